@@ -1,0 +1,158 @@
+//! Holds the rule for one component: look, decide, act, again.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Instant;
+
+use super::{Agent, Log, Pace, State};
+use crate::cluster::{Component, ETCD_CLIENT_PORT, LOCAL, SELF_HOSTED, TEMPORARY};
+use crate::host::addresses;
+use crate::plane::report::Mode;
+use crate::plane::rule::{Route, Seen, Step, next_step};
+use crate::plane::{Cover, Door, Health};
+
+const PACE: Pace = Pace::millis(100, 1000);
+/// Debian gives the host's own name the second of these.
+const LOOPBACK: [IpAddr; 3] =
+    [LOCAL, IpAddr::V4(Ipv4Addr::new(127, 0, 1, 1)), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+pub async fn component(agent: &Agent, component: Component) {
+    let (cover, duty) = (Cover { host: &agent.host, component }, format!("cover {component}"));
+    let (mut log, mut view) = (Log::new(&duty), agent.view.subscribe());
+    let mut door = (component == Component::ApiServer)
+        .then(|| Door::new((SELF_HOSTED, agent.plane.port).into()));
+    let mut step = Step { cover: cover.is_raised(), route: Route::Hold };
+    let (mut healthy_since, mut copy_runs) = (None, step.cover);
+    let mut first_boot = !agent.host.finished;
+    loop {
+        let (own, copy) = tokio::join!(probe_own(agent, component), async {
+            match door.is_some() && step.cover {
+                true => agent.prober.api_server((TEMPORARY, agent.plane.port).into()).await,
+                false => Health::Absent,
+            }
+        });
+        healthy_since = (own == Health::Ready).then(|| healthy_since.unwrap_or_else(Instant::now));
+        let healthy_for = healthy_since.map(|since| since.elapsed()).unwrap_or_default();
+        let seen =
+            Seen { own, healthy_for, copy, first_boot, retired: agent.membership.borrow().retired };
+        step = next_step(step, &seen);
+        first_boot &= step.cover;
+
+        if let Some(door) = &mut door {
+            steer(agent, door, step.route).await;
+        }
+        if step.cover {
+            log.outcome(cover.raise());
+        } else if cover.is_raised() {
+            log.outcome(cover.lower());
+        }
+
+        copy_runs = (step.cover || copy_runs) && cover.is_running();
+        let copy_serves = if door.is_some() { step.route != Route::Hold } else { copy_runs };
+        let mode = match step.route {
+            Route::Peer => Mode::Retired,
+            _ if seen.own == Health::Ready && !step.cover && !copy_runs => Mode::SelfHosted,
+            _ if seen.own == Health::Ready || copy_serves => Mode::Temporary,
+            _ => Mode::Down,
+        };
+        let since = agent
+            .state(component)
+            .filter(|state| state.mode == mode)
+            .map_or_else(Instant::now, |state| state.since);
+        agent.update(|view| {
+            drop(view.components.insert(component, State { mode, since, own: seen.own }))
+        });
+        view.mark_unchanged();
+        agent.pause(&PACE, &mut view).await;
+    }
+}
+
+async fn probe_own(agent: &Agent, component: Component) -> Health {
+    if component == Component::ApiServer {
+        return agent.prober.api_server((SELF_HOSTED, agent.plane.port).into()).await;
+    }
+    if agent
+        .idlers
+        .borrow()
+        .get(&component)
+        .is_some_and(|all| all.iter().any(|process| process.is_running()))
+    {
+        return Health::Unready("it runs, but does not take the lease".into());
+    }
+    let usual = component.default_port();
+    match agent.prober.controller((LOCAL, usual).into()).await {
+        Health::Absent => match moved_port(component).filter(|&port| port != usual) {
+            Some(port) => agent.prober.controller((LOCAL, port).into()).await,
+            None => Health::Absent,
+        },
+        health => health,
+    }
+}
+
+/// The `--secure-port` of the self-hosted controller, if one runs with that flag.
+fn moved_port(component: Component) -> Option<u16> {
+    let running = crate::host::process::Process::named(component.name());
+    let ports = running
+        .iter()
+        .filter_map(|it| crate::pod::find_flag(&it.arguments(), "--secure-port")?.parse().ok());
+    ports.into_iter().find(|&port| port != 0)
+}
+
+async fn steer(agent: &Agent, door: &mut Door, route: Route) {
+    let port = agent.plane.port;
+    match route {
+        Route::SelfHosted => door.close(),
+        Route::Hold => door.open(&LOOPBACK, None),
+        Route::Peer => door.open(
+            &LOOPBACK,
+            healthy_peer(agent, port, async |peer| agent.prober.api_server(peer).await).await,
+        ),
+        Route::Copy => {
+            // Listed anew each time, as an address may move to this host while the door is open.
+            let own = addresses::all().into_iter().flatten().map(|interface| interface.ip());
+            door.open(&own.chain(LOOPBACK).collect::<Vec<_>>(), Some((TEMPORARY, port).into()));
+        }
+    }
+}
+
+/// While this host's etcd member is down, leads its API server to another member.
+pub async fn etcd(agent: &Agent) {
+    if !agent.plane.runs_etcd {
+        return;
+    }
+    let own = SocketAddr::new(agent.host.node.address, ETCD_CLIENT_PORT);
+    let (mut door, mut view) = (Door::new(own), agent.view.subscribe());
+    loop {
+        let health = agent.prober.etcd(own).await;
+        let peer = match health {
+            Health::Ready => None,
+            _ => {
+                healthy_peer(agent, ETCD_CLIENT_PORT, async |peer| agent.prober.etcd(peer).await)
+                    .await
+            }
+        };
+        match peer {
+            Some(peer) => door.open(&[LOCAL], Some(peer)),
+            None => door.close(),
+        }
+        agent.update(|view| view.etcd = Some(health));
+        view.mark_unchanged();
+        agent.pause(&Pace::millis(500, 1000), &mut view).await;
+    }
+}
+
+async fn healthy_peer(
+    agent: &Agent,
+    port: u16,
+    probe: impl AsyncFn(SocketAddr) -> Health,
+) -> Option<SocketAddr> {
+    let peers: Vec<_> =
+        agent.membership.borrow().peers.iter().map(|&peer| SocketAddr::new(peer, port)).collect();
+    let mut answers: futures::stream::FuturesUnordered<_> =
+        peers.into_iter().map(async |peer| (peer, probe(peer).await)).collect();
+    while let Some((peer, health)) = futures::StreamExt::next(&mut answers).await {
+        if health == Health::Ready {
+            return Some(peer);
+        }
+    }
+    None
+}

@@ -1,0 +1,184 @@
+//! The agent of a control-plane host.
+//!
+//! Its [`guard`]s hold the rule, and depend on nothing but this host. Its other duties use the API,
+//! each in a loop of its own, so that none can delay a guard or another duty.
+
+mod approve;
+mod endpoints;
+mod guard;
+mod keep;
+mod lease;
+pub mod membership;
+pub mod renew;
+mod reporter;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use futures::future::join_all;
+use kube::Client;
+use tokio::sync::watch;
+
+use self::membership::Membership;
+use crate::cluster::Component;
+use crate::error::describe;
+use crate::host::process::Process;
+use crate::host::{ControlPlane, Host};
+use crate::https::Renewing;
+use crate::pki::table::AGENT;
+use crate::plane::report::Mode;
+use crate::plane::{Health, Prober};
+use crate::wait::within;
+use crate::{api, say};
+
+/// For this long after a change the agent looks often, as more changes tend to follow.
+const ALERT: Duration = Duration::from_secs(30);
+/// The longest that one round of a duty may take.
+const ROUND: Duration = Duration::from_secs(10);
+
+struct Agent {
+    host: Host,
+    plane: ControlPlane,
+    prober: Prober,
+    client: Renewing<Client>,
+    view: watch::Sender<View>,
+    changed: Cell<Instant>,
+    membership: RefCell<Membership>,
+    /// Self-hosted controllers that say they are healthy, but leave the lease to nobody.
+    idlers: RefCell<BTreeMap<Component, Vec<Process>>>,
+}
+
+/// What the guards see.
+#[derive(Clone, Default, PartialEq)]
+struct View {
+    components: BTreeMap<Component, State>,
+    etcd: Option<Health>,
+}
+
+#[derive(Clone, PartialEq)]
+struct State {
+    mode: Mode,
+    since: Instant,
+    own: Health,
+}
+
+pub async fn run(host: Host, plane: ControlPlane) -> Result<()> {
+    let agent = &Agent {
+        host,
+        plane,
+        prober: Prober::new(),
+        client: Renewing::new(AGENT),
+        view: watch::Sender::default(),
+        changed: Cell::new(Instant::now()),
+        membership: RefCell::new(Membership::load()),
+        idlers: RefCell::default(),
+    };
+    // Certificates may have expired while the host was off, and nothing works until they are renewed.
+    Log::new("renew certificates").outcome(renew::round(agent).map(drop));
+    let leases =
+        [Component::ControllerManager, Component::Scheduler].map(|it| lease::run(agent, it));
+    tokio::join!(
+        join_all(Component::ALL.map(|component| guard::component(agent, component))),
+        guard::etcd(agent),
+        announce_ready(agent),
+        join_all(leases),
+        approve::run(agent),
+        endpoints::run(agent),
+        keep::run(agent),
+        membership::run(agent),
+        renew::run(agent),
+        reporter::run(agent),
+    );
+    Ok(())
+}
+
+/// Lets systemd start the kubelet, once the door is there for its first connection.
+async fn announce_ready(agent: &Agent) {
+    let _ =
+        agent.view.subscribe().wait_for(|view| view.components.len() == Component::ALL.len()).await;
+    Log::new("tell systemd that the agent is ready")
+        .outcome(sd_notify::notify(&[sd_notify::NotifyState::Ready]).map_err(Into::into));
+}
+
+/// How long to pause between rounds: while things change, and while they do not.
+struct Pace {
+    alert: Duration,
+    calm: Duration,
+}
+
+impl Pace {
+    const fn millis(alert: u64, calm: u64) -> Self {
+        Self { alert: Duration::from_millis(alert), calm: Duration::from_millis(calm) }
+    }
+}
+
+impl Agent {
+    async fn client(&self) -> Result<Client> {
+        self.client.get(api::local).await
+    }
+
+    fn state(&self, component: Component) -> Option<State> {
+        self.view.borrow().components.get(&component).cloned()
+    }
+
+    fn api_is_up(&self) -> bool {
+        self.state(Component::ApiServer).is_some_and(|state| state.mode != Mode::Down)
+    }
+
+    fn update(&self, change: impl FnOnce(&mut View)) {
+        let modified = self.view.send_if_modified(|view| {
+            let before = view.clone();
+            change(view);
+            *view != before
+        });
+        if modified {
+            self.changed.set(Instant::now());
+        }
+    }
+
+    /// Sleeps until the next round is due, or the view changes.
+    async fn pause(&self, pace: &Pace, view: &mut watch::Receiver<View>) {
+        let length = if self.changed.get().elapsed() < ALERT { pace.alert } else { pace.calm };
+        let _ = tokio::time::timeout(length, view.changed()).await;
+    }
+
+    /// Does a duty round after round, whenever the API is up.
+    async fn repeat(
+        &self,
+        duty: &str,
+        pace: Pace,
+        mut round: impl AsyncFnMut(Client) -> Result<()>,
+    ) {
+        let (mut log, mut view) = (Log::new(duty), self.view.subscribe());
+        loop {
+            if self.api_is_up() {
+                log.outcome(within(ROUND, async { round(self.client().await?).await }).await);
+            }
+            self.pause(&pace, &mut view).await;
+        }
+    }
+}
+
+/// Logs a duty's failure once, rather than at every round.
+struct Log<'a> {
+    duty: &'a str,
+    last: Option<String>,
+}
+
+impl<'a> Log<'a> {
+    fn new(duty: &'a str) -> Self {
+        Self { duty, last: None }
+    }
+
+    fn outcome(&mut self, result: Result<()>) {
+        let failure = result.err().as_ref().map(describe);
+        if let Some(failure) =
+            failure.as_ref().filter(|&failure| Some(failure) != self.last.as_ref())
+        {
+            say::warning(format_args!("cannot {}: {failure}", self.duty));
+        }
+        self.last = failure;
+    }
+}

@@ -1,0 +1,54 @@
+//! The kubelet's configuration and unit, which every node shares.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::cluster::BOOTKUBE;
+use crate::manifest::Manifest;
+use crate::yaml;
+
+#[derive(Clone)]
+pub struct KubeletFiles {
+    pub config: String,
+    pub unit: String,
+    pub parsed: KubeletConfig,
+}
+
+/// The part of a `KubeletConfiguration` that bootkube reads.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeletConfig {
+    #[serde(rename = "clusterDNS")]
+    pub cluster_dns: Vec<IpAddr>,
+    pub cluster_domain: String,
+    pub container_runtime_endpoint: Option<String>,
+    pub static_pod_path: Option<PathBuf>,
+    pub fail_swap_on: Option<bool>,
+    #[serde(rename = "serverTLSBootstrap")]
+    pub server_tls_bootstrap: bool,
+}
+
+impl KubeletFiles {
+    pub fn new(config: String, unit: String) -> Result<Self> {
+        Ok(Self { parsed: yaml::parse(config.as_bytes())?, config, unit })
+    }
+
+    /// The ConfigMap from which a joining host learns all that it needs.
+    pub fn config_map(&self, facts: &super::Facts) -> Manifest {
+        let object = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": "kubelet", "namespace": BOOTKUBE},
+            "data": {
+                "config.yaml": self.config,
+                "kubelet.service": self.unit,
+                "network.json": json!(facts.network()).to_string(),
+            },
+        });
+        Manifest { file: "kubelet/".into(), object }
+    }
+}

@@ -1,0 +1,195 @@
+//! An asset directory, read back. The files are the only truth, hand edits included.
+
+mod check;
+mod facts;
+mod kubelet;
+mod write;
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Pod;
+use serde::Deserialize;
+
+pub use self::facts::{Facts, NetworkNeeds};
+pub use self::kubelet::{KubeletConfig, KubeletFiles};
+pub use self::write::{mode, update, write};
+use crate::cluster::{Component, KUBE_SYSTEM};
+use crate::error::{Problems, problem, refuse};
+use crate::files::{self, Tree};
+use crate::layout::asset;
+use crate::manifest::Manifest;
+use crate::pki::{self, Plan, Renew};
+use crate::{FORMAT, kubeconfig, text, yaml};
+
+pub struct Assets {
+    pub manifests: Vec<Manifest>,
+    pub static_pods: Vec<Manifest>,
+    pub tls: Tree,
+    /// Copied to every control-plane host.
+    pub files: Tree,
+    pub kubelet: KubeletFiles,
+    pub facts: Facts,
+}
+
+impl Assets {
+    pub fn read(dir: &Path) -> Result<Self> {
+        Self::parse(&read_files(dir)?)
+    }
+
+    /// Parses the files, and refuses them if they contradict each other.
+    pub fn parse(tree: &Tree) -> Result<Self> {
+        let mut problems = Problems::default();
+        let mut objects_in = |folder: &str| -> Vec<Manifest> {
+            let files = tree.iter().filter(|(path, _)| is_manifest_in(folder, path));
+            files
+                .filter_map(|(path, bytes)| problems.check(Manifest::parse(path, bytes)))
+                .flatten()
+                .collect()
+        };
+        let (manifests, static_pods) =
+            (objects_in(asset::MANIFESTS), objects_in(asset::STATIC_MANIFESTS));
+        problems.finish()?;
+
+        let text =
+            |path| anyhow::Ok(text::decode(required(tree, path)?).context(path)?.into_owned());
+        let kubelet = KubeletFiles::new(text(asset::KUBELET_CONFIG)?, text(asset::KUBELET_UNIT)?);
+        let kubelet = kubelet.context(asset::KUBELET_CONFIG)?;
+        let join = kubeconfig::summarise(required(tree, asset::JOIN_KUBECONFIG)?)
+            .context(asset::JOIN_KUBECONFIG)?;
+        let assets = Self {
+            facts: Facts::gather(&manifests, &static_pods, join.endpoint)?,
+            tls: files::subtree(tree, asset::TLS),
+            files: files::subtree(tree, asset::FILES),
+            manifests,
+            static_pods,
+            kubelet,
+        };
+        check::all(&assets)?;
+        Ok(assets)
+    }
+
+    pub fn daemon_set(&self, component: Component) -> Result<&Manifest> {
+        daemon_set(&self.manifests, component)
+    }
+
+    /// `None` if etcd is external.
+    pub fn etcd(&self) -> Result<Option<Pod>> {
+        etcd(&self.static_pods).map(|manifest| manifest.typed("")).transpose()
+    }
+
+    /// The rendered certificates, with the names that the manifests call for as they stand now.
+    pub fn pki_plan(&self) -> Result<Plan> {
+        let (mut plan, facts) = (Plan::of(&self.tls)?, &self.facts);
+        plan.subjects.add_services(
+            &self.kubelet.parsed.cluster_domain,
+            facts.services.api(),
+            facts.etcd_address,
+        );
+        plan.subjects.api.insert(facts.endpoint.host.clone());
+        Ok(plan)
+    }
+}
+
+/// Every file of an asset directory that means something to bootkube.
+pub fn read_files(dir: &Path) -> Result<Tree> {
+    if !dir.join(asset::MANIFESTS).is_dir() {
+        refuse!(
+            "{} is not an asset directory: it has no {}/", dir.display(), asset::MANIFESTS;
+            "run `bootkube render` first, or give the directory with --asset-dir"
+        );
+    }
+    let tree = files::read_tree(dir, |path| match path.split_once('/') {
+        Some((asset::MANIFESTS | asset::STATIC_MANIFESTS, _)) => Manifest::is_manifest(path),
+        Some((folder, _)) => {
+            [asset::TLS, asset::FILES, "auth", "kubelet", "charts"].contains(&folder)
+        }
+        None => path == asset::SETTINGS,
+    })?;
+    check_format(&tree)?;
+    Ok(tree)
+}
+
+/// The files that a second render builds on.
+pub fn read_secrets(dir: &Path) -> Result<Tree> {
+    if dir.exists() && !dir.is_dir() {
+        refuse!("--asset-dir {} is not a directory", dir.display(); "choose another path");
+    }
+    let mut tree: Tree =
+        files::nested(asset::TLS, files::read_tree(dir.join(asset::TLS), |_| true)?).collect();
+    for path in [asset::JOIN_KUBECONFIG, asset::SETTINGS] {
+        tree.extend(files::read_if_present(dir.join(path))?.map(|bytes| (path.to_owned(), bytes)));
+    }
+    check_format(&tree)?;
+    Ok(tree)
+}
+
+/// Reissues the certificates of an asset directory by `plan`, with the kubeconfig that holds one.
+pub fn renew(dir: &Path, plan: &Plan, renew: Renew, now: SystemTime) -> Result<Vec<&'static str>> {
+    let present = read_secrets(dir)?;
+    let mut tls = files::subtree(&present, asset::TLS);
+    let issued = plan.issue(&mut tls, renew, now)?;
+    if issued.is_empty() {
+        return Ok(issued);
+    }
+    let mut changed = Tree::new();
+    if issued.contains(&pki::table::ADMIN) {
+        let join = kubeconfig::summarise(required(&present, asset::JOIN_KUBECONFIG)?)?;
+        changed.insert(
+            asset::ADMIN_KUBECONFIG.into(),
+            kubeconfig::admin(&join.cluster, &join.endpoint, &tls)?.into(),
+        );
+    }
+    changed.extend(
+        files::nested(asset::TLS, tls).filter(|(path, bytes)| present.get(path) != Some(bytes)),
+    );
+    update(dir, changed)?;
+    Ok(issued)
+}
+
+/// The format is all that is ever read from the settings: a directory without them is of format 1.
+fn check_format(tree: &Tree) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    match tree.get(asset::SETTINGS).and_then(|bytes| yaml::parse(bytes).ok()) {
+        Some(Versioned { format }) if format > FORMAT => {
+            refuse!("the assets have format {format}, and this bootkube reads format {FORMAT}"; "use a newer bootkube")
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_manifest_in(folder: &str, path: &str) -> bool {
+    path.split_once('/').is_some_and(|(first, _)| first == folder) && Manifest::is_manifest(path)
+}
+
+fn required<'a>(tree: &'a Tree, path: &str) -> Result<&'a [u8]> {
+    let bytes = tree.get(path).map(Vec::as_slice);
+    bytes.ok_or_else(
+        || problem!("the assets have no {path}"; "put it back, or run `bootkube render` again"),
+    )
+}
+
+fn find<'a>(manifests: &'a [Manifest], kind: &str, name: &str) -> Option<&'a Manifest> {
+    manifests.iter().find(|manifest| manifest.is(kind, KUBE_SYSTEM, name))
+}
+
+pub fn is_etcd(static_pod: &Manifest) -> bool {
+    static_pod.is("Pod", KUBE_SYSTEM, "etcd")
+}
+
+fn etcd(static_pods: &[Manifest]) -> Option<&Manifest> {
+    static_pods.iter().find(|pod| is_etcd(pod))
+}
+
+fn daemon_set(manifests: &[Manifest], component: Component) -> Result<&Manifest> {
+    find(manifests, "DaemonSet", component.name()).ok_or_else(|| {
+        problem!(
+            "{}/ has no DaemonSet {component} in {KUBE_SYSTEM}", asset::MANIFESTS;
+            "put {component}.yaml back, or run `bootkube render` again"
+        )
+    })
+}

@@ -1,0 +1,138 @@
+//! Writes an asset directory: all of the files or none, and never over a hand edit.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::error::{Hint, refuse};
+use crate::files::{self, PRIVATE, PUBLIC, Tree};
+use crate::layout::asset;
+use crate::text::{self, sha256};
+
+type Checksums = BTreeMap<String, String>;
+
+/// Makes `dir` hold `rendered` and the user's own files, and nothing that an earlier render left.
+pub fn write(dir: &Path, mut rendered: Tree, force: bool) -> Result<()> {
+    let earlier = read_checksums(dir)?;
+    let checksums: Checksums =
+        rendered.iter().map(|(path, bytes)| (path.clone(), sha256(bytes))).collect();
+    let (mut edited, mut obsolete) = (Vec::new(), Vec::new());
+    for path in checksums.keys().chain(earlier.keys().filter(|path| !checksums.contains_key(*path)))
+    {
+        let Some(present) = files::read_if_present(dir.join(path))? else { continue };
+        let present = Some(&sha256(present));
+        if present == checksums.get(path) {
+            rendered.remove(path);
+        } else if present != earlier.get(path) && !force {
+            edited.push(path);
+        } else if !checksums.contains_key(path) {
+            obsolete.push(path);
+        }
+    }
+    if !edited.is_empty() {
+        refuse!(
+            "this would overwrite hand edits in {}: {}", dir.display(), text::join(edited, ", ");
+            "keep an edit as a patch in the --config file, or give --force to discard it"
+        );
+    }
+    if checksums != earlier {
+        rendered.insert(asset::CHECKSUMS.into(), format_checksums(&checksums));
+    }
+    commit(dir, &rendered)?;
+    for path in obsolete.into_iter().map(|path| dir.join(path)) {
+        files::remove(&path)?;
+        // This fails, rightly, at the first folder that still holds something.
+        let _ = path.ancestors().skip(1).try_for_each(fs::remove_dir);
+    }
+    Ok(())
+}
+
+/// Replaces some files, so that the next render takes them for its own work.
+pub fn update(dir: &Path, mut changed: Tree) -> Result<()> {
+    let mut checksums = read_checksums(dir)?;
+    checksums.extend(changed.iter().map(|(path, bytes)| (path.clone(), sha256(bytes))));
+    changed.insert(asset::CHECKSUMS.into(), format_checksums(&checksums));
+    commit(dir, &changed)
+}
+
+/// Only what is known to hold no secret is readable by others.
+pub fn mode(path: &str) -> u32 {
+    let is_in = |folder: &str| path.starts_with(&format!("{folder}/"));
+    let is_public = [".crt", ".pub"].iter().any(|suffix| path.ends_with(suffix))
+        || ([asset::MANIFESTS, asset::STATIC_MANIFESTS, "kubelet"].into_iter().any(is_in)
+            && path != asset::TOKEN);
+    if is_public { PUBLIC } else { PRIVATE }
+}
+
+fn commit(dir: &Path, tree: &Tree) -> Result<()> {
+    if tree.is_empty() {
+        return Ok(());
+    }
+    let result = if dir.exists() { replace_files(dir, tree) } else { create(dir, tree) };
+    result
+        .with_context(|| format!("cannot write to {}", dir.display()))
+        .hint("choose an --asset-dir that you may write to, on a disk with free space")
+}
+
+fn create(dir: &Path, tree: &Tree) -> Result<()> {
+    fs::create_dir_all(files::folder_of(dir))?;
+    // Nothing is replaced, so nothing can be lost, and the slow sync is not needed.
+    let staged = stage(files::folder_of(dir), tree, false)?;
+    Ok(fs::rename(staged.path().join("assets"), dir)?)
+}
+
+fn replace_files(dir: &Path, tree: &Tree) -> Result<()> {
+    let staged = stage(dir, tree, true)?;
+    for path in tree.keys() {
+        let folder = files::folder_of(&dir.join(path)).to_owned();
+        fs::create_dir_all(&folder)?;
+        rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK)
+            .with_context(|| folder.display().to_string())?;
+    }
+    // The checksums sort first and go last: until then, a second try knows the old files as ours.
+    for path in tree.keys().rev() {
+        fs::rename(staged.path().join("assets").join(path), dir.join(path))?;
+    }
+    Ok(())
+}
+
+/// Writes `tree` to `assets` in a hidden folder under `parent`, which is removed when dropped.
+fn stage(parent: &Path, tree: &Tree, sync: bool) -> Result<tempfile::TempDir> {
+    let staged = tempfile::Builder::new().prefix(".bootkube-").tempdir_in(parent)?;
+    let mut made = None;
+    for (path, bytes) in tree {
+        let target = staged.path().join("assets").join(path);
+        let folder = Some(files::folder_of(&target).to_owned());
+        if made != folder {
+            DirBuilder::new().recursive(true).mode(0o755).create(files::folder_of(&target))?;
+            made = folder;
+        }
+        let mut file =
+            OpenOptions::new().write(true).create_new(true).mode(mode(path)).open(&target)?;
+        file.write_all(bytes)?;
+        if sync {
+            file.sync_all()?;
+        }
+    }
+    Ok(staged)
+}
+
+/// In the format of `sha256sum`, so that `sha256sum --check .rendered` lists the hand edits.
+fn format_checksums(checksums: &Checksums) -> Vec<u8> {
+    checksums.iter().map(|(path, sum)| format!("{sum}  {path}\n")).collect::<String>().into()
+}
+
+fn read_checksums(dir: &Path) -> Result<Checksums> {
+    let bytes = files::read_if_present(dir.join(asset::CHECKSUMS))?.unwrap_or_default();
+    let is_inside = |path: &str| {
+        Path::new(path).components().all(|part| matches!(part, std::path::Component::Normal(_)))
+    };
+    let text = String::from_utf8_lossy(&bytes);
+    let entries =
+        text.lines().filter_map(|line| line.split_once("  ")).filter(|(_, path)| is_inside(path));
+    Ok(entries.map(|(sum, path)| (path.to_owned(), sum.to_owned())).collect())
+}

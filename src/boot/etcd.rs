@@ -1,0 +1,101 @@
+//! This host's etcd member: its pod, and its data.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{EnvVar, Pod};
+
+use crate::cluster::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, LOCAL};
+use crate::error::refuse;
+use crate::files::{self, PRIVATE, Tree};
+use crate::host::Host;
+use crate::layout::host::ETCD_DATA;
+use crate::pod::{Flags, main_container_mut};
+use crate::{pki, yaml};
+
+/// In the data folder: the id of the cluster whose data it is.
+const OWNER: &str = ".bootkube-cluster";
+
+pub fn manifest_path(host: &Host) -> PathBuf {
+    host.static_pod_dir.join("etcd.yaml")
+}
+
+pub fn peer_url(address: IpAddr) -> String {
+    format!("https://{}", SocketAddr::new(address, ETCD_PEER_PORT))
+}
+
+/// Where on the host the pod keeps its data.
+pub fn data_dir(pod: &Pod) -> PathBuf {
+    let find = || {
+        let spec = pod.spec.as_ref()?;
+        let container = crate::pod::main_container(spec, "etcd")?;
+        let inside = Path::new(container.flag("--data-dir")?);
+        let mount = container
+            .volume_mounts
+            .iter()
+            .flatten()
+            .find(|mount| inside.starts_with(&mount.mount_path))?;
+        let volume = spec.volumes.iter().flatten().find(|volume| volume.name == mount.name)?;
+        let path = Path::new(&volume.host_path.as_ref()?.path)
+            .join(inside.strip_prefix(&mount.mount_path).ok()?);
+        Some(path.components().collect())
+    };
+    find().unwrap_or_else(|| ETCD_DATA.into())
+}
+
+pub fn has_data(pod: &Pod) -> bool {
+    data_dir(pod).join("member").exists()
+}
+
+/// Refuses data that an earlier cluster left: its Secrets would not decrypt with these keys.
+pub fn check_data(pod: &Pod, tls: &Tree) -> Result<()> {
+    let dir = data_dir(pod);
+    if has_data(pod)
+        && files::read_if_present(dir.join(OWNER))? != Some(pki::cluster_id(tls)?.into())
+    {
+        refuse!("{} holds the data of another cluster", dir.display(); "move it away, or use that cluster's assets");
+    }
+    Ok(())
+}
+
+/// Has the kubelet run this host's member. `others` are those that it joins, as `NAME=PEER_URL`.
+pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
+    let (name, address, dir) = (host.node.name.clone(), host.node.address, data_dir(pod));
+    let client = |address| format!("https://{}", SocketAddr::new(address, ETCD_CLIENT_PORT));
+    let settings = [
+        ("name", name.clone()),
+        ("listen-client-urls", format!("{},{}", client(LOCAL), client(address))),
+        ("advertise-client-urls", client(address)),
+        ("listen-peer-urls", peer_url(address)),
+        ("initial-advertise-peer-urls", peer_url(address)),
+        (
+            "initial-cluster",
+            [others, &[format!("{name}={}", peer_url(address))]].concat().join(","),
+        ),
+        ("initial-cluster-state", if others.is_empty() { "new" } else { "existing" }.into()),
+    ];
+    let mut pod = pod.clone();
+    let container = pod
+        .spec
+        .as_mut()
+        .and_then(|spec| main_container_mut(spec, "etcd"))
+        .context("etcd's pod has no container")?;
+    // As variables they stay apart from the user's flags, so the pod can be moved to another host.
+    for (flag, value) in settings {
+        let name = format!("ETCD_{}", flag.to_uppercase().replace('-', "_"));
+        let is_given = container.flag(&format!("--{flag}")).is_some();
+        let variables = container.env.get_or_insert_default();
+        variables.retain(|variable| variable.name != name);
+        variables.extend((!is_given).then_some(EnvVar {
+            name,
+            value: Some(value),
+            value_from: None,
+        }));
+    }
+    files::write(dir.join(OWNER), &host.cluster, PRIVATE)?;
+    std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    let mut install = crate::host::install::Install::default();
+    install.add(manifest_path(host), yaml::to_string(&pod)?, PRIVATE);
+    install.commit(host).map(drop)
+}

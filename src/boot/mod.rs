@@ -1,0 +1,132 @@
+//! Makes this host a control-plane host: the steps that `start`, `join` and `recover` share.
+//!
+//! None of them runs a temporary copy itself. They seed the agent with specs and wait for it, so
+//! there is one handover, and killing the command does not interrupt it.
+
+pub mod etcd;
+pub mod waits;
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
+use crate::cluster::{Component, Version};
+use crate::files::{PRIVATE, PUBLIC, Tree};
+use crate::host::install::Install;
+use crate::host::preflight::Needs;
+use crate::host::store::Store;
+use crate::host::{self, ControlPlane, Host, kubelet, systemd};
+use crate::layout::host::{self as paths, FILES, TLS, UNITS};
+use crate::manifest::Manifest;
+use crate::pki::table::{ADMIN, AGENT, CONTROLLER_MANAGER, KUBELET, SCHEDULER};
+use crate::pki::{Plan, Renew};
+use crate::plane::{Spec, copy};
+use crate::{kubeconfig, say, yaml};
+
+const AGENT_UNIT: &str = include_str!("../../templates/bootkube-agent.service");
+
+/// Everything that a control-plane host is made from, be it assets or a backup.
+pub struct Blueprint {
+    pub version: Version,
+    pub port: u16,
+    pub network: NetworkNeeds,
+    pub plan: Plan,
+    pub tls: Tree,
+    pub files: Tree,
+    pub kubelet: KubeletFiles,
+    pub etcd: Option<Pod>,
+    /// The user's own.
+    pub static_pods: Vec<Manifest>,
+    pub specs: BTreeMap<Component, Spec>,
+}
+
+impl Blueprint {
+    pub fn from_assets(assets: &Assets) -> Result<Self> {
+        let mut specs = BTreeMap::new();
+        for component in Component::ALL {
+            let (spec, file) =
+                (Spec::from_assets(assets, component)?, &assets.daemon_set(component)?.file);
+            copy::derive(component, &spec, None)
+                .with_context(|| format!("no temporary copy can be made of {file}"))?;
+            specs.insert(component, spec);
+        }
+        Ok(Self {
+            version: assets.facts.version.clone(),
+            port: assets.facts.port,
+            network: assets.facts.network(),
+            plan: assets.pki_plan()?,
+            tls: assets.tls.clone(),
+            files: assets.files.clone(),
+            kubelet: assets.kubelet.clone(),
+            etcd: assets.etcd()?,
+            static_pods: assets
+                .static_pods
+                .iter()
+                .filter(|pod| !crate::assets::is_etcd(pod))
+                .cloned()
+                .collect(),
+            specs,
+        })
+    }
+
+    pub fn needs(&self) -> Needs<'_> {
+        Needs {
+            tls: &self.tls,
+            version: &self.version,
+            kubelet: &self.kubelet.parsed,
+            network: &self.network,
+            control_plane: Some(ControlPlane { port: self.port, runs_etcd: self.etcd.is_some() }),
+        }
+    }
+
+    /// Writes all but etcd's pod, and says whether that changed anything. Nothing is started yet.
+    pub fn install(&self, host: &mut Host) -> Result<bool> {
+        let mut install = Install::default();
+        install.add_tree(TLS, &self.certificates(host)?);
+        install.add_tree(FILES, &self.files);
+        for identity in [ADMIN, AGENT, CONTROLLER_MANAGER, KUBELET, SCHEDULER] {
+            install.add(
+                paths::kubeconfig(identity),
+                kubeconfig::local(identity, self.port)?,
+                PRIVATE,
+            );
+        }
+        for pod in &self.static_pods {
+            let file = format!("{}.{}.yaml", pod.name(), pod.namespace()).replace('/', "-");
+            install.add(host.static_pod_dir.join(file), yaml::to_string(&pod.object)?, PRIVATE);
+        }
+        install.add(format!("{UNITS}/{}", systemd::AGENT), AGENT_UNIT, PUBLIC);
+        if host.own_kubelet {
+            kubelet::add_files(&mut install, host, &self.kubelet, kubelet::Extras::default())?;
+        }
+        install.commit(host)
+    }
+
+    /// Starts the agent, which raises the temporary copies, and the kubelet, which runs them.
+    pub fn launch(&self, host: &Host, restart: bool) -> Result<()> {
+        self.specs
+            .iter()
+            .try_for_each(|(&component, spec)| spec.seed(&Store::host(), component))?;
+        if host.own_kubelet {
+            say::step("starting the agent and the kubelet");
+            systemd::enable(&[systemd::AGENT, systemd::KUBELET], restart)
+        } else {
+            say::step("starting the agent; the kubelet that runs already is used as it is");
+            systemd::enable(&[systemd::AGENT], restart)
+        }
+    }
+
+    /// The host's own, with its name and addresses. Those of an earlier run are kept if they fit.
+    fn certificates(&self, host: &Host) -> Result<Tree> {
+        let (mut plan, mut tls) = (self.plan.clone(), self.tls.clone());
+        plan.subjects.add_host(&host.node.name, &host.node.addresses());
+        if !host.installed.is_empty() {
+            tls.extend(host::read_tls()?.into_iter().filter(|(path, _)| plan.is_leaf(path)));
+        }
+        plan.issue(&mut tls, Renew::Due, SystemTime::now())?;
+        Ok(tls)
+    }
+}

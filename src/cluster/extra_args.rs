@@ -1,0 +1,56 @@
+//! Flags of the user's own for a component.
+
+use anyhow::Result;
+
+use crate::error::{nearest, refuse};
+
+const PROGRAMS: [&str; 6] = [
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "kube-proxy",
+    "etcd",
+    "kubelet",
+];
+
+#[derive(Debug)]
+pub struct ExtraArgs(Vec<(String, String)>);
+
+impl ExtraArgs {
+    pub fn parse(given: &[String]) -> Result<Self> {
+        given.iter().map(|text| parse_one(text)).collect::<Result<_>>().map(Self)
+    }
+
+    /// Our flags for `program`, less those that the user replaces, and then the user's.
+    pub fn merge(&self, program: &str, mut flags: Vec<String>) -> Vec<String> {
+        let extra = || self.0.iter().filter(|(name, _)| name == program).map(|(_, flag)| flag);
+        flags.retain(|ours| !extra().any(|theirs| flag_name(theirs) == flag_name(ours)));
+        flags.extend(extra().cloned());
+        flags
+    }
+}
+
+// A flag's value may be a secret, so errors show only its name.
+fn parse_one(text: &str) -> Result<(String, String)> {
+    let (program, flag) = text.split_once('=').unwrap_or((text, ""));
+    let name = flag_name(flag);
+    if !PROGRAMS.contains(&program) {
+        refuse!(
+            "--extra-arg names no component: {program:?}";
+            "write COMPONENT=--flag=value, as in {}=--v=2; the components are {}",
+            nearest(program, PROGRAMS).unwrap_or_default(), PROGRAMS.join(", ")
+        );
+    }
+    if !name.starts_with("--") || name.len() == 2 || name.contains(char::is_whitespace) {
+        let name = name.split_whitespace().next().unwrap_or("flag").trim_start_matches('-');
+        refuse!("--extra-arg for {program} is not one flag"; "write {program}=--{name}=VALUE");
+    }
+    if flag.contains('\0') {
+        refuse!("--extra-arg {program}={name} holds a NUL character"; "remove it");
+    }
+    Ok((program.to_owned(), flag.to_owned()))
+}
+
+fn flag_name(flag: &str) -> String {
+    flag.split_once('=').map_or(flag, |(name, _)| name).replace('_', "-")
+}

@@ -1,0 +1,53 @@
+//! `bootkube render`
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+
+use crate::assets::{self, Assets};
+use crate::cluster::{Cluster, Settings};
+use crate::text::{join, shell_quote};
+use crate::{render, say};
+
+pub fn run(settings: Settings) -> Result<()> {
+    let cluster = Cluster::new(settings)?;
+    cluster.warnings.iter().for_each(say::warning);
+    let (dir, force) = (&cluster.settings.asset_dir, cluster.settings.force);
+
+    let rendered = render::render(&cluster, &assets::read_secrets(dir)?, SystemTime::now())?;
+    // An extra flag or a patch can contradict the rest. That is better learnt here than on a host.
+    Assets::parse(&rendered)?;
+    assets::write(dir, rendered, force)?;
+    say::data(summary(&cluster))
+}
+
+fn summary(cluster: &Cluster) -> String {
+    let (dir, services) = (cluster.settings.asset_dir.to_string_lossy(), &cluster.services);
+    let pods = cluster
+        .pods
+        .ranges
+        .iter()
+        .map(|range| format!("{range} (/{} for each node)", cluster.pods.node_mask(range)));
+    let etcd = services
+        .etcd()
+        .map_or_else(|| join(&cluster.external_etcd, ", "), |address| address.to_string());
+    let reach = if cluster.endpoint.host.is_loopback() {
+        " (one host only; --api-servers lets others join)"
+    } else {
+        ""
+    };
+    let rows = [
+        ("pod range", join(pods, ", ")),
+        ("service range", join(services.ranges.iter(), ", ")),
+        ("API address", services.api().to_string()),
+        ("DNS address", services.dns().to_string()),
+        ("etcd", etcd),
+        ("endpoint", format!("{}{reach}", cluster.endpoint)),
+    ];
+    format!(
+        "Rendered Kubernetes {} to {dir}\n{}Next, as root on the first host: bootkube start --asset-dir {}\n",
+        cluster.version,
+        join(rows.map(|(name, value)| format!("  {name:15}{value}\n")), ""),
+        shell_quote(&dir),
+    )
+}

@@ -1,0 +1,185 @@
+//! `bootkube start`
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use kube::Client;
+
+use crate::api::MANAGER;
+use crate::api::apply::Applier;
+use crate::assets::{self, Assets};
+use crate::boot::waits::{self, RequiredPod};
+use crate::boot::{Blueprint, etcd};
+use crate::cluster::token::{self, TTL_ANNOTATION};
+use crate::cluster::{Component, Span};
+use crate::error::{Problems, describe, refuse};
+use crate::host::preflight::{self, NodeOptions};
+use crate::host::{self, Host};
+use crate::layout::host::kubeconfig;
+use crate::pki::Renew;
+use crate::pki::table::ADMIN;
+use crate::plane::copy;
+use crate::wait::Deadline;
+use crate::{say, yaml};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The rendered assets
+    #[arg(long, value_name = "DIR", default_value = "assets")]
+    asset_dir: PathBuf,
+
+    /// Check the assets and print the temporary pods; needs no root and changes nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Stop at the first object that the API rejects
+    #[arg(long)]
+    strict: bool,
+
+    /// Also wait for these pods; NAME may be the start of a pod's name
+    #[arg(long, value_name = "NAMESPACE/NAME", value_delimiter = ',')]
+    required_pods: Vec<RequiredPod>,
+
+    /// Let ordinary pods run on this node
+    #[arg(long)]
+    no_taint: bool,
+
+    /// How long to wait in all
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    timeout: Span,
+
+    #[command(flatten)]
+    node: NodeOptions,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let mut assets = Assets::read(&args.asset_dir)?;
+    let blueprint = Blueprint::from_assets(&assets)?;
+    if args.dry_run {
+        return print_temporary_pods(&blueprint, &args.node);
+    }
+
+    let _only_change = host::lock("command")?;
+    let earlier = preflight::earlier(&blueprint.tls, true)?;
+    if earlier.as_ref().is_some_and(|host| host.finished) {
+        say::note(
+            "This host runs the cluster already, so nothing was changed. Use kubectl to change the cluster.",
+        );
+        return Ok(());
+    }
+    say::step("checking this host");
+    let found = Problems(
+        blueprint
+            .etcd
+            .iter()
+            .filter_map(|pod| etcd::check_data(pod, &blueprint.tls).err())
+            .collect(),
+    );
+    let mut host = preflight::survey(&args.node, &blueprint.needs(), earlier, found)?;
+    renew_expired(&args.asset_dir, &blueprint);
+    start_tokens(&mut assets, host.first_boot)?;
+
+    let deadline = Deadline::after(args.timeout);
+    let changed = blueprint.install(&mut host)?;
+    blueprint.etcd.iter().try_for_each(|pod| etcd::install(&mut host, pod, &[]))?;
+    blueprint.launch(&host, changed)?;
+    let client = waits::api(&host, deadline).await?;
+
+    let (rejected, ()) = tokio::try_join!(
+        apply(&client, &assets, args.strict, deadline),
+        waits::control_plane_node(&client, &host, !args.no_taint, deadline),
+    )?;
+    waits::handover(&client, &host, deadline).await?;
+    if host.own_kubelet && blueprint.kubelet.parsed.server_tls_bootstrap {
+        waits::serving_certificate(&client, &host, deadline).await?;
+    }
+    for pod in &args.required_pods {
+        waits::required_pod(&client, pod, deadline).await?;
+    }
+    conclude(host, rejected)
+}
+
+fn print_temporary_pods(blueprint: &Blueprint, node: &NodeOptions) -> Result<()> {
+    let address = node.node_ip.first().copied();
+    for (&component, spec) in &blueprint.specs {
+        let mut pod = copy::derive(component, spec, address)?.pod;
+        copy::hide_secrets(&mut pod, spec);
+        say::data(format!("---\n{}", yaml::to_string(&pod)?))?;
+    }
+    Ok(())
+}
+
+/// The host issues its own certificates in any case. This is for the kubeconfig in the assets.
+fn renew_expired(dir: &Path, blueprint: &Blueprint) {
+    let now = SystemTime::now();
+    if crate::pki::certificate(&blueprint.tls, ADMIN)
+        .is_ok_and(|admin| admin.check_valid(now).is_err())
+    {
+        match assets::renew(dir, &blueprint.plan, Renew::Expired, now) {
+            Ok(issued) => say::step(format_args!(
+                "renewed {} expired certificates in {}",
+                issued.len(),
+                dir.display()
+            )),
+            Err(error) => say::warning(format_args!(
+                "the assets' kubeconfig has expired: {}",
+                describe(&error)
+            )),
+        }
+    }
+}
+
+/// A rendered token's life counts from the first boot, however long ago it was rendered.
+fn start_tokens(assets: &mut Assets, first_boot: SystemTime) -> Result<()> {
+    for secret in
+        assets.manifests.iter_mut().filter(|it| it.text("/type") == Some(token::SECRET_TYPE))
+    {
+        if let Some(ttl) = secret.object["metadata"]["annotations"][TTL_ANNOTATION].as_str() {
+            let ttl: Span = ttl
+                .parse()
+                .map_err(anyhow::Error::msg)
+                .with_context(|| format!("{TTL_ANNOTATION} of {secret}"))?;
+            token::expire(&mut secret.object, first_boot, ttl.0);
+        }
+    }
+    Ok(())
+}
+
+/// Returns how many objects the API rejected, each of which has been reported.
+async fn apply(
+    client: &Client,
+    assets: &Assets,
+    strict: bool,
+    deadline: Deadline,
+) -> Result<usize> {
+    let kubelet = assets.kubelet.config_map(&assets.facts);
+    let rejected = Applier::new(client.clone(), deadline, strict)
+        .apply(assets.manifests.iter().chain([&kubelet]), MANAGER)
+        .await?;
+    let is_rejected = |it: &crate::manifest::Manifest| {
+        rejected.0.iter().any(|error| error.to_string().starts_with(&it.to_string()))
+    };
+    if Component::ALL.iter().any(|&component| assets.daemon_set(component).is_ok_and(is_rejected)) {
+        // There is nothing to hand over to.
+        return Err(rejected.into());
+    }
+    rejected.0.iter().for_each(say::error);
+    say::step(format_args!("applied {} objects", assets.manifests.len() + 1 - rejected.0.len()));
+    Ok(rejected.0.len())
+}
+
+fn conclude(host: Host, rejected: usize) -> Result<()> {
+    if rejected > 0 {
+        refuse!(
+            "the cluster is up, but the API rejected {rejected} of its objects";
+            "correct the files named above, and run `bootkube start` again"
+        );
+    }
+    host.finish()?;
+    say::note(format_args!(
+        "The cluster is up. On this host: export KUBECONFIG={}",
+        kubeconfig(ADMIN)
+    ));
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! The machine that bootkube runs on.
+
+pub mod addresses;
+pub mod install;
+pub mod kubelet;
+pub mod logs;
+pub mod preflight;
+pub mod process;
+pub mod store;
+pub mod systemd;
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use self::store::Store;
+use crate::assets::NetworkNeeds;
+use crate::error::{problem, refuse};
+use crate::files::{self, Tree};
+use crate::layout::host::{RUN, TLS};
+
+/// What `start`, `join` or `recover` made of this host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Host {
+    /// See [`crate::pki::cluster_id`].
+    pub cluster: String,
+    pub node: Node,
+    /// `None` on a worker.
+    pub control_plane: Option<ControlPlane>,
+    pub network: NetworkNeeds,
+    pub static_pod_dir: PathBuf,
+    /// False if the operator runs the kubelet.
+    pub own_kubelet: bool,
+    pub first_boot: SystemTime,
+    /// Until this is set, the command that began the work carries on with it when run again.
+    pub finished: bool,
+    /// Every file that bootkube put outside its own folders, for `reset`.
+    pub installed: BTreeSet<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Node {
+    pub name: String,
+    /// One of each family in use.
+    pub address: IpAddr,
+    pub second_address: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ControlPlane {
+    pub port: u16,
+    pub runs_etcd: bool,
+}
+
+impl Node {
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        [self.address].into_iter().chain(self.second_address).collect()
+    }
+}
+
+impl Host {
+    pub fn load() -> Result<Option<Self>> {
+        require_root()?;
+        Store::host().load("host")
+    }
+
+    pub fn load_control_plane() -> Result<(Self, ControlPlane)> {
+        let found = Self::load()?.and_then(|host| host.control_plane.map(|plane| (host, plane)));
+        found.ok_or_else(|| problem!("this is not a control-plane host"; "run the command on one"))
+    }
+
+    pub fn save(&self) -> Result<()> {
+        Store::host().save("host", self).map(drop)
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.finished = true;
+        self.save()
+    }
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn require_root() -> Result<()> {
+    if !is_root() {
+        refuse!("this command needs root"; "run it with sudo");
+    }
+    Ok(())
+}
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn read_tls() -> Result<Tree> {
+    files::read_tree(TLS, |_| true)
+}
+
+/// Keeps a second `holder` from running until the file is dropped or the process ends.
+pub fn lock(holder: &str) -> Result<File> {
+    require_root()?;
+    fs::create_dir_all(RUN)?;
+    let file = File::create(format!("{RUN}/{holder}.lock"))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(_) => {
+            refuse!("another bootkube {holder} is running on this host"; "wait for it to end")
+        }
+    }
+}

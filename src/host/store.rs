@@ -1,0 +1,120 @@
+//! The records in /var/lib/bootkube: versioned, checksummed, and each backed by the one before.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::error::refuse;
+use crate::files::{self, PRIVATE};
+use crate::layout::host::STATE;
+use crate::{FORMAT, text};
+
+#[derive(Serialize, Deserialize)]
+struct Envelope {
+    format: u32,
+    sha256: String,
+    data: Value,
+}
+
+pub struct Store(pub PathBuf);
+
+impl Store {
+    pub fn host() -> Self {
+        Self(STATE.into())
+    }
+
+    /// The newest record of that name that is whole, or `None` if none was ever saved.
+    pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let paths = self.paths(name);
+        for path in &paths {
+            if let Some(data) = read(path)? {
+                return serde_json::from_value(data)
+                    .with_context(|| format!("cannot read {}", path.display()));
+            }
+        }
+        match paths.iter().find(|path| path.exists()) {
+            Some(path) => refuse!(
+                "{} is damaged, and there is no earlier copy", path.display();
+                "put it back from a copy of this host's disk, or reset the host and add it again"
+            ),
+            None => Ok(None),
+        }
+    }
+
+    /// Says whether that changed anything.
+    pub fn save(&self, name: &str, record: &impl Serialize) -> Result<bool> {
+        let ([current, previous], data) = (self.paths(name), serde_json::to_value(record)?);
+        let before = read(&current)?;
+        if before.as_ref() == Some(&data) {
+            return Ok(false);
+        }
+        // The first record is its own fallback; a damaged one must not replace a whole one.
+        if let Some(before) = before.or_else(|| (!previous.exists()).then(|| data.clone())) {
+            write(&previous, before)?;
+        }
+        write(&current, data)?;
+        fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
+        Ok(true)
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        self.paths(name).iter().rev().try_for_each(files::remove)
+    }
+
+    fn paths(&self, name: &str) -> [PathBuf; 2] {
+        ["json", "previous.json"].map(|suffix| self.0.join(format!("{name}.{suffix}")))
+    }
+}
+
+/// `None` if the file is missing or damaged.
+fn read(path: &Path) -> Result<Option<Value>> {
+    let envelope = files::read_if_present(path)?
+        .and_then(|bytes| serde_json::from_slice::<Envelope>(&bytes).ok());
+    match envelope.filter(|envelope| envelope.sha256 == checksum(envelope.format, &envelope.data)) {
+        Some(Envelope { format, .. }) if format > FORMAT => {
+            refuse!("{} has format {format}, and this bootkube reads format {FORMAT}", path.display(); "use a newer bootkube")
+        }
+        envelope => Ok(envelope.map(|envelope| envelope.data)),
+    }
+}
+
+fn write(path: &Path, data: Value) -> Result<bool> {
+    let envelope = Envelope { format: FORMAT, sha256: checksum(FORMAT, &data), data };
+    files::write(path, serde_json::to_vec_pretty(&envelope)?, PRIVATE)
+}
+
+fn checksum(format: u32, data: &Value) -> String {
+    text::sha256(format!("{format}\n{data}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_damage_to_a_record_falls_back_to_the_one_before() {
+        let dir = tempfile::tempdir().unwrap();
+        let (store, path) = (Store(dir.path().into()), dir.path().join("spec.json"));
+        assert_eq!(store.load::<String>("spec").unwrap(), None);
+        assert!(store.save("spec", &"old").unwrap() && store.save("spec", &"new").unwrap());
+        assert!(!store.save("spec", &"new").unwrap());
+        assert_eq!(store.load::<String>("spec").unwrap().unwrap(), "new");
+
+        let whole = fs::read(&path).unwrap();
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 0x04;
+            for damaged in [&whole[..at], &flipped] {
+                fs::write(&path, damaged).unwrap();
+                assert_eq!(store.load::<String>("spec").unwrap().unwrap(), "old", "at byte {at}");
+            }
+        }
+        fs::write(dir.path().join("spec.previous.json"), "").unwrap();
+        assert!(store.load::<String>("spec").unwrap_err().to_string().contains("damaged"));
+    }
+}

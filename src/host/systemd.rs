@@ -1,0 +1,46 @@
+//! Running programs of the host, systemd above all.
+
+use std::ffi::OsStr;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+
+use crate::error::Hint;
+
+pub const KUBELET: &str = "kubelet.service";
+pub const AGENT: &str = "bootkube-agent.service";
+
+/// Runs a program to its end, and returns what it printed.
+pub fn run(program: impl AsRef<OsStr>, arguments: &[&str]) -> Result<String> {
+    let line = format!("`{} {}`", program.as_ref().display(), arguments.join(" "));
+    let output = Command::new(program).args(arguments).stdin(Stdio::null()).output();
+    let output = output.with_context(|| format!("cannot run {line}"))?;
+    if !output.status.success() {
+        bail!("{line} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Starts units now and at every boot. Those that run already are restarted if `restart` is set.
+pub fn enable(units: &[&str], restart: bool) -> Result<()> {
+    run("systemctl", &[&["enable"], units].concat())?;
+    let verb = if restart { "restart" } else { "start" };
+    run("systemctl", &[&[verb], units].concat())
+        .hint(format_args!("see `journalctl -u {}`", units.join(" -u ")))?;
+    Ok(())
+}
+
+pub fn is_active(unit: &str) -> bool {
+    run("systemctl", &["is-active", "--quiet", unit]).is_ok()
+}
+
+/// The last errors that a unit logged, or else its last lines.
+pub fn last_lines(unit: &str) -> Vec<String> {
+    let journal = run("journalctl", &["--unit", unit, "--boot", "--lines=300", "--output=cat"])
+        .unwrap_or_default();
+    let is_error = |line: &&str| {
+        line.starts_with(['E', 'F']) && !line.contains("dial tcp") && !line.contains("NetworkReady")
+    };
+    let errors: Vec<_> = journal.lines().filter(is_error).collect();
+    super::logs::telling_lines(if errors.is_empty() { journal.lines().collect() } else { errors })
+}

@@ -1,0 +1,41 @@
+//! Where things are: in an asset directory, and on a host.
+
+/// Paths in an asset directory.
+pub mod asset {
+    pub const SETTINGS: &str = "cluster.yaml";
+    pub const ADMIN_KUBECONFIG: &str = "auth/kubeconfig";
+    pub const JOIN_KUBECONFIG: &str = "auth/kubeconfig-kubelet";
+    pub const TLS: &str = "tls";
+    pub const FILES: &str = "files";
+    pub const MANIFESTS: &str = "manifests";
+    pub const TOKEN: &str = "manifests/bootstrap-token.yaml";
+    pub const STATIC_MANIFESTS: &str = "static-manifests";
+    pub const KUBELET_CONFIG: &str = "kubelet/config.yaml";
+    pub const KUBELET_UNIT: &str = "kubelet/kubelet.service";
+    /// The checksum of every file as it was rendered, which is how a hand edit is noticed.
+    pub const CHECKSUMS: &str = ".rendered";
+}
+
+/// Paths on a host.
+pub mod host {
+    pub const PROGRAM: &str = "/opt/bin/bootkube";
+    pub const TLS: &str = "/etc/kubernetes/tls";
+    pub const AUTH: &str = "/etc/kubernetes/auth";
+    pub const FILES: &str = "/etc/kubernetes/files";
+    pub const KUBELET: &str = "/etc/kubernetes/kubelet";
+    pub const KUBELET_CONFIG: &str = "/etc/kubernetes/kubelet/config.yaml";
+    pub const STATIC_PODS: &str = "/etc/kubernetes/manifests";
+    pub const UNITS: &str = "/etc/systemd/system";
+    pub const STATE: &str = "/var/lib/bootkube";
+    pub const RUN: &str = "/run/bootkube";
+    pub const ETCD_DATA: &str = "/var/lib/etcd";
+    pub const AUDIT_LOGS: &str = "/var/log/kubernetes";
+    pub const POD_LOGS: &str = "/var/log/pods";
+
+    pub fn kubeconfig(identity: &str) -> String {
+        format!("{AUTH}/{identity}.kubeconfig")
+    }
+}
+
+/// In a `tls` folder: the key that encrypts Secrets, as the API server reads it.
+pub const ENCRYPTION: &str = "encryption.yaml";

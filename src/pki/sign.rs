@@ -1,0 +1,106 @@
+//! Signing one certificate.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose as Extended, IsCa, Issuer, KeyIdMethod, KeyUsagePurpose as Usage,
+    SanType, SigningKey,
+};
+
+use super::table::{Purpose, Row};
+use super::{BACKDATE, Certificate, Key, Pair};
+use crate::cluster::Name;
+
+pub fn authority(row: &Row, key: &Key, now: SystemTime, lifetime: Duration) -> Result<Certificate> {
+    Certificate::from_der(parameters(row, now, lifetime)?.self_signed(&key.pair)?.der())
+}
+
+pub fn leaf(
+    row: &Row,
+    key: &Key,
+    ca: &Pair,
+    now: SystemTime,
+    lifetime: Duration,
+) -> Result<Certificate> {
+    let mut issuer = CertificateParams::default();
+    issuer.distinguished_name = subject(&ca.certificate.common_name, None);
+    let mut parameters = parameters(row, now, lifetime)?;
+    if let Some(id) = &ca.certificate.key_id {
+        issuer.key_identifier_method = KeyIdMethod::PreSpecified(id.clone());
+        parameters.use_authority_key_identifier_extension = true;
+    }
+    let signed = parameters.signed_by(&key.pair, &Issuer::new(issuer, &ca.key.pair))?;
+    let certificate = Certificate::from_der(signed.der())?;
+    if certificate.issuer == ca.certificate.subject {
+        return Ok(certificate);
+    }
+    Certificate::from_der(&with_issuer(signed.der(), ca)?)
+}
+
+fn parameters(row: &Row, now: SystemTime, lifetime: Duration) -> Result<CertificateParams> {
+    let mut serial: [u8; 16] =
+        aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new())?.expose();
+    serial[0] = serial[0] & 0x3f | 0x40;
+    let mut parameters = CertificateParams::default();
+    parameters.serial_number = Some(serial.to_vec().into());
+    parameters.not_before = (now - BACKDATE).into();
+    parameters.not_after = (now + lifetime).into();
+    parameters.distinguished_name = subject(&row.user, row.group);
+    parameters.is_ca = IsCa::ExplicitNoCa;
+    parameters.key_usages = vec![Usage::DigitalSignature];
+    match row.purpose {
+        Purpose::Authority => {
+            parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+            parameters.key_usages.extend([Usage::KeyCertSign, Usage::CrlSign]);
+        }
+        Purpose::Client => parameters.extended_key_usages = vec![Extended::ClientAuth],
+        Purpose::Server => parameters.extended_key_usages = vec![Extended::ServerAuth],
+        Purpose::Both => {
+            parameters.extended_key_usages = vec![Extended::ServerAuth, Extended::ClientAuth]
+        }
+    }
+    for name in &row.names {
+        parameters.subject_alt_names.push(match name {
+            Name::Dns(name) => SanType::DnsName(name.as_str().try_into()?),
+            Name::Ip(address) => SanType::IpAddress(*address),
+        });
+    }
+    Ok(parameters)
+}
+
+fn subject(user: &str, group: Option<&str>) -> DistinguishedName {
+    let mut name = DistinguishedName::new();
+    if let Some(group) = group {
+        name.push(DnType::OrganizationName, group);
+    }
+    name.push(DnType::CommonName, user);
+    name
+}
+
+/// Signs `der` again with the CA's exact subject as its issuer. Verifiers compare the bytes, and
+/// rcgen cannot write a name that repeats an attribute, as `DC=corp,DC=example` does.
+fn with_issuer(der: &[u8], ca: &Pair) -> Result<Vec<u8>> {
+    const ISSUER: usize = 3;
+    let split = |der: &[u8]| {
+        yasna::parse_der(der, |reader| reader.collect_sequence_of(|item| item.read_der()))
+    };
+    let join = |items: &[Vec<u8>]| {
+        yasna::construct_der(|der| {
+            der.write_sequence(|out| items.iter().for_each(|item| out.next().write_der(item)))
+        })
+    };
+    let [body, algorithm, _] =
+        split(der)?.try_into().ok().context("a certificate has three parts")?;
+    let mut fields = split(&body)?;
+    fields
+        .get_mut(ISSUER)
+        .context("a certificate has an issuer")?
+        .clone_from(&ca.certificate.subject);
+    let body = join(&fields);
+    let signature = ca.key.pair.sign(&body)?;
+    let signature =
+        yasna::construct_der(|der| der.write_bitvec_bytes(&signature, signature.len() * 8));
+    Ok(join(&[body, algorithm, signature]))
+}

@@ -1,0 +1,65 @@
+//! Raises and lowers a component's temporary copy on this host.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+
+use super::{Spec, copy};
+use crate::cluster::Component;
+use crate::files::{self, PRIVATE};
+use crate::host::Host;
+use crate::host::process::Process;
+use crate::host::store::Store;
+use crate::yaml;
+
+pub struct Cover<'a> {
+    pub host: &'a Host,
+    pub component: Component,
+}
+
+impl Cover<'_> {
+    pub fn is_raised(&self) -> bool {
+        self.manifest().exists()
+    }
+
+    /// Whether its process is there, which it is from a little after raising until after lowering.
+    pub fn is_running(&self) -> bool {
+        Process::named(self.component.name())
+            .into_iter()
+            .any(|process| process.has_variable(copy::VARIABLE))
+    }
+
+    /// Has the kubelet run the copy, unless it runs this very one already.
+    pub fn raise(&self) -> Result<()> {
+        let spec = Spec::load(&Store::host(), self.component)?
+            .context("this host has no spec to make a copy from")?;
+        let mut copy = copy::derive(self.component, &spec, Some(self.host.node.address))?;
+        if fs::read_to_string(self.manifest())
+            .is_ok_and(|present| present.contains(&copy.fingerprint))
+        {
+            return Ok(());
+        }
+        files::remove(copy::mounts_folder(self.component))?;
+        copy.files
+            .iter()
+            .try_for_each(|file| files::write(&file.path, &file.bytes, file.mode).map(drop))?;
+        copy.folders.iter().try_for_each(fs::create_dir_all)?;
+        // The time makes it a new pod to the kubelet, free of the last one's back-off.
+        let raised = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        let annotations =
+            [("bootkube.io/spec".into(), copy.fingerprint), ("bootkube.io/raised".into(), raised)];
+        copy.pod.metadata.annotations = Some(annotations.into());
+        files::write(self.manifest(), yaml::to_string(&copy.pod)?, PRIVATE).map(drop)
+    }
+
+    pub fn lower(&self) -> Result<()> {
+        files::remove(self.manifest())?;
+        files::remove(copy::mounts_folder(self.component))
+    }
+
+    fn manifest(&self) -> PathBuf {
+        self.host.static_pod_dir.join(format!("{}.yaml", self.component.temporary_name()))
+    }
+}

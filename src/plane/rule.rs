@@ -1,0 +1,118 @@
+//! The one rule, as a pure function: while a self-hosted component is not healthy, a copy runs.
+
+use std::time::Duration;
+
+use super::Health::{self, Absent, Ready, Stopping, Unready};
+
+/// How long a component must stay healthy before its copy goes, in case it is about to crash.
+const PROBATION: Duration = Duration::from_secs(5);
+/// At the first boot the copy is made from the same spec, and only has to finish its requests.
+const FIRST_PROBATION: Duration = Duration::from_millis(300);
+
+/// Where the door sends new connections to the API.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Route {
+    /// It is closed.
+    SelfHosted,
+    Copy,
+    /// Local clients wait for a server. Refused, they would back off for up to half a minute.
+    Hold,
+    /// Local clients go to another host.
+    Peer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Step {
+    pub cover: bool,
+    pub route: Route,
+}
+
+pub struct Seen {
+    pub own: Health,
+    pub healthy_for: Duration,
+    pub copy: Health,
+    pub first_boot: bool,
+    /// This host was taken out of the control plane, and another carries on.
+    pub retired: bool,
+}
+
+pub fn next_step(last: Step, seen: &Seen) -> Step {
+    let probation = if seen.first_boot { FIRST_PROBATION } else { PROBATION };
+    let route = match (&seen.own, &seen.copy, last.route) {
+        (Ready, ..) => {
+            return Step {
+                cover: last.cover && seen.healthy_for < probation,
+                route: Route::SelfHosted,
+            };
+        }
+        _ if seen.retired => return Step { cover: false, route: Route::Peer },
+        (_, Ready, _) => Route::Copy,
+        // A server that is still starting answers 403, while one that is stopping serves well.
+        (Stopping, ..) => Route::SelfHosted,
+        // One slow answer is no reason to leave a server when there is no better one.
+        (Unready(_), _, Route::SelfHosted) | (_, Unready(_), Route::Copy) => last.route,
+        (Unready(_) | Absent, ..) => Route::Hold,
+    };
+    Step { cover: true, route }
+}
+
+#[cfg(test)]
+mod tests {
+    use Route::{Copy, Hold, Peer, SelfHosted};
+
+    use super::*;
+
+    const IDLE: Step = Step { cover: false, route: SelfHosted };
+
+    fn ill() -> Health {
+        Unready(String::new())
+    }
+
+    /// Each row is what is seen, with the seconds of health, and the step that must follow.
+    fn follow(retired: bool, rows: &[(Health, u64, Health, bool, Route)]) {
+        rows.iter().enumerate().fold(IDLE, |last, (row, (own, seconds, copy, cover, route))| {
+            let healthy_for = Duration::from_secs(*seconds);
+            let seen = Seen {
+                own: own.clone(),
+                healthy_for,
+                copy: copy.clone(),
+                first_boot: false,
+                retired,
+            };
+            let step = next_step(last, &seen);
+            assert_eq!(step, Step { cover: *cover, route: *route }, "row {row}");
+            step
+        });
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn a_rollout_never_leads_to_a_server_that_is_starting() {
+        follow(false, &[
+            (Ready,    99, Absent, false, SelfHosted),
+            (Stopping, 0,  ill(),  true,  SelfHosted),
+            (Stopping, 0,  Ready,  true,  Copy),
+            (Absent,   0,  Ready,  true,  Copy),
+            (ill(),    0,  ill(),  true,  Copy),
+            (Ready,    1,  Ready,  true,  SelfHosted),
+            (Ready,    5,  Ready,  false, SelfHosted),
+        ]);
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn after_a_crash_clients_wait_for_whichever_server_is_ready_first() {
+        follow(false, &[
+            (Absent, 0, Absent, true, Hold),
+            (ill(),  0, ill(),  true, Hold),
+            (Ready,  0, ill(),  true, SelfHosted),
+            (Absent, 0, Ready,  true, Copy),
+            (Absent, 0, Absent, true, Hold),
+        ]);
+    }
+
+    #[test]
+    fn a_retired_host_runs_no_copy() {
+        follow(true, &[(Ready, 99, Absent, false, SelfHosted), (Stopping, 0, Ready, false, Peer)]);
+    }
+}

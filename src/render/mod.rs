@@ -1,0 +1,31 @@
+//! Turns a checked cluster into the files of an asset directory, in memory.
+
+mod flags;
+mod secrets;
+mod templates;
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+
+use crate::cluster::Cluster;
+use crate::files::Tree;
+use crate::layout::asset;
+use crate::yaml;
+
+/// `present` holds the secrets of an earlier render, which are kept.
+pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
+    let mut tree = templates::fill(cluster)?;
+    tree.append(&mut secrets::make(cluster, present, now)?);
+    tree.insert(asset::SETTINGS.into(), settings(cluster)?.into());
+    Ok(tree)
+}
+
+/// The settings as a config file, less those that say where and how to write rather than what.
+fn settings(cluster: &Cluster) -> Result<String> {
+    let mut settings = serde_json::to_value(&cluster.settings)?;
+    if let Some(keys) = settings.as_object_mut() {
+        keys.retain(|key, _| key != "asset-dir" && key != "force");
+    }
+    yaml::to_string(&settings)
+}

@@ -1,0 +1,131 @@
+//! The secret assets: keys, certificates, the join token and the kubeconfigs that hold them.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+
+use crate::cluster::token::{TTL_ANNOTATION, Token};
+use crate::cluster::{Cluster, Settings};
+use crate::error::refuse;
+use crate::files::{self, Tree};
+use crate::layout::{ENCRYPTION, asset};
+use crate::pki::table::{CA, ETCD_CLIENT};
+use crate::pki::{self, Certificate, ETCD_TRUST, Key, Pair, Plan, Renew, Subjects};
+use crate::{kubeconfig, say, yaml};
+
+/// Makes them, keeping whatever in `present` still fits.
+pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
+    let (settings, services) = (&cluster.settings, &cluster.services);
+    let mut tls = files::subtree(present, asset::TLS);
+    import_ca(settings, &mut tls, now)?;
+    import_etcd(settings, &mut tls, now)?;
+
+    let mut subjects =
+        Subjects { api: cluster.api_names.iter().cloned().collect(), ..Subjects::default() };
+    subjects.add_services(&cluster.domain, services.api(), services.etcd());
+    let plan =
+        Plan { subjects, algorithm: settings.key_algorithm, lifetime: settings.cert_lifetime.0 };
+    plan.issue(&mut tls, Renew::Expired, now)?;
+    if !tls.contains_key(ENCRYPTION) {
+        tls.insert(ENCRYPTION.into(), encryption()?.into());
+    }
+
+    let earlier = present
+        .get(asset::JOIN_KUBECONFIG)
+        .and_then(|bytes| kubeconfig::summarise(bytes).ok()?.token);
+    let token = earlier.map_or_else(Token::generate, Ok)?;
+    let mut secret = token.secret("Rendered with the cluster");
+    secret["metadata"]["annotations"] = json!({TTL_ANNOTATION: settings.token_ttl});
+
+    let (name, ca) = (&settings.cluster_name, pki::certificate(&tls, CA)?.pem());
+    let texts = [
+        (asset::ADMIN_KUBECONFIG, kubeconfig::admin(name, &cluster.endpoint, &tls)?),
+        (asset::JOIN_KUBECONFIG, kubeconfig::join(name, &cluster.endpoint, ca.as_bytes(), &token)?),
+        (asset::TOKEN, yaml::to_string(&secret)?),
+    ];
+    Ok(files::nested(asset::TLS, tls)
+        .chain(texts.map(|(path, text)| (path.into(), text.into())))
+        .collect())
+}
+
+fn import_ca(settings: &Settings, tls: &mut Tree, now: SystemTime) -> Result<()> {
+    let (Some(certificate), Some(key)) =
+        (&settings.ca_certificate_path, &settings.ca_private_key_path)
+    else {
+        return Ok(());
+    };
+    let (ca, chain) = read_pair(certificate, key)?;
+    let ca = ca
+        .into_authority(now)
+        .with_context(|| format!("--ca-certificate-path {}", certificate.display()))?;
+    if chain.len() > 1 {
+        // Trusting the rest would let anything that they signed into the cluster.
+        say::warning(format_args!(
+            "of {}, only the certificate that matches the key is used",
+            certificate.display()
+        ));
+    }
+    if ca.certificate.not_after < now + settings.cert_lifetime.0 {
+        say::warning(format_args!(
+            "{} expires before the certificates that it signs",
+            certificate.display()
+        ));
+    }
+    if !settings.force
+        && pki::certificate(tls, CA).is_ok_and(|earlier| !earlier.belongs_to(&ca.key))
+    {
+        refuse!(
+            "{} holds another CA than {}", settings.asset_dir.display(), certificate.display();
+            "render into a new directory, or give --force to replace that CA and lose its key"
+        );
+    }
+    tls.insert(format!("{CA}.crt"), ca.certificate.pem().into());
+    tls.insert(format!("{CA}.key"), ca.key.pem.into());
+    Ok(())
+}
+
+fn import_etcd(settings: &Settings, tls: &mut Tree, now: SystemTime) -> Result<()> {
+    let (Some(ca), Some(certificate), Some(key)) =
+        (&settings.etcd_ca_path, &settings.etcd_certificate_path, &settings.etcd_private_key_path)
+    else {
+        return Ok(());
+    };
+    let (client, chain) = read_pair(certificate, key)?;
+    client
+        .certificate
+        .check_valid(now)
+        .with_context(|| format!("--etcd-certificate-path {}", certificate.display()))?;
+    let bundle =
+        |all: Vec<Certificate>| all.iter().map(Certificate::pem).collect::<String>().into_bytes();
+    tls.retain(|path, _| !path.starts_with("etcd/"));
+    tls.insert(format!("{ETCD_TRUST}.crt"), bundle(read(ca, Certificate::parse_all)?));
+    tls.insert(format!("{ETCD_CLIENT}.crt"), bundle(chain));
+    tls.insert(format!("{ETCD_CLIENT}.key"), client.key.pem.into());
+    Ok(())
+}
+
+/// The key with its certificate, and all the certificates of that file.
+fn read_pair(certificate: &Path, key: &Path) -> Result<(Pair, Vec<Certificate>)> {
+    let (mut chain, private) = (read(certificate, Certificate::parse_all)?, read(key, Key::parse)?);
+    chain.sort_by_key(|certificate| !certificate.belongs_to(&private));
+    let pair = Pair::new(chain[0].clone(), private);
+    Ok((pair.with_context(|| format!("{} and {}", key.display(), certificate.display()))?, chain))
+}
+
+fn read<T>(path: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
+    parse(&files::read(path)?).with_context(|| path.display().to_string())
+}
+
+fn encryption() -> Result<String> {
+    let key: [u8; 32] = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new())?.expose();
+    let secretbox =
+        json!({"secretbox": {"keys": [{"name": "key1", "secret": BASE64_STANDARD.encode(key)}]}});
+    yaml::to_string(&json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{"resources": ["secrets"], "providers": [secretbox, {"identity": {}}]}],
+    }))
+}

@@ -1,0 +1,56 @@
+# Each host adds its member's name, its addresses and its peers, unless those flags are given here.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: etcd
+  namespace: kube-system
+  labels:
+    tier: control-plane
+    k8s-app: etcd
+spec:
+  hostNetwork: true
+  priorityClassName: system-node-critical
+  securityContext:
+    seccompProfile:
+      type: RuntimeDefault
+    seLinuxOptions:
+      type: spc_t
+  containers:
+  - name: etcd
+    image: {{images.etcd}}
+    command:
+    - etcd
+    {{#each flags.etcd}}
+    - {{this}}
+    {{/each}}
+    resources:
+      requests: {cpu: 200m, memory: 100Mi}
+    securityContext:
+      allowPrivilegeEscalation: false
+      capabilities:
+        drop: [ALL]
+    readinessProbe:
+      httpGet: {host: 127.0.0.1, port: 2381, path: /readyz}
+      periodSeconds: 2
+      timeoutSeconds: 15
+    livenessProbe:
+      httpGet: {host: 127.0.0.1, port: 2381, path: /livez}
+      initialDelaySeconds: 240
+      timeoutSeconds: 15
+      failureThreshold: 8
+    terminationMessagePolicy: FallbackToLogsOnError
+    volumeMounts:
+    - name: data
+      mountPath: /var/lib/etcd
+    - name: tls
+      mountPath: /etc/kubernetes/tls/etcd
+      readOnly: true
+  volumes:
+  - name: data
+    hostPath:
+      path: /var/lib/etcd
+      type: DirectoryOrCreate
+  - name: tls
+    hostPath:
+      path: /etc/kubernetes/tls/etcd
+      type: Directory
