@@ -37,9 +37,10 @@ pub fn last_words(pod: &str, container: &str) -> Option<LastWords> {
 /// The last few lines that are not blank, each cut to a readable length.
 pub fn telling_lines(mut lines: Vec<&str>) -> Vec<String> {
     // A Go program's usage text or stack trace would bury the line that matters.
-    if let Some(at) =
-        lines.iter().rposition(|line| line.starts_with("Error: ") || line.starts_with("panic: "))
-    {
+    let is_fatal = |line: &&str| {
+        ["Error: ", "panic: ", r#"{"level":"fatal""#].iter().any(|start| line.starts_with(start))
+    };
+    if let Some(at) = lines.iter().rposition(is_fatal) {
         lines = vec![lines[at]];
     }
     lines.retain(|line| !line.trim().is_empty());

@@ -29,6 +29,8 @@ spec:
       allowPrivilegeEscalation: false
       capabilities:
         drop: [ALL]
+        # A distribution's etcd package may have left the data folder to a user of its own.
+        add: [DAC_OVERRIDE]
     readinessProbe:
       httpGet: {host: 127.0.0.1, port: 2381, path: /readyz}
       periodSeconds: 2
