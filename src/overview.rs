@@ -8,11 +8,12 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 
-use crate::api::{Access, node};
+use crate::api::{self, Access, node};
 use crate::cluster::BOOTKUBE;
 use crate::error::{Hint, describe};
 use crate::host::{Host, systemd};
 use crate::plane::report::{Mode, REPORT, Report};
+use crate::text::sha256;
 use crate::wait::within;
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -36,21 +37,25 @@ pub struct HostStatus {
 impl Overview {
     /// On a control-plane host, this works while the API is down.
     pub async fn gather(access: &Access) -> Result<Self> {
-        let published = within(PATIENCE, from_api(&access.client().await?)).await;
-        if !access.is_local() {
+        let config = access.config().await?;
+        let is_ours =
+            |host: &Host| config.root_cert.iter().flatten().any(|ca| sha256(ca) == host.cluster);
+        let here = Host::load_control_plane().ok().map(|(host, _)| host).filter(is_ours);
+        let published = within(PATIENCE, from_api(&api::client(config)?)).await;
+        let Some(here) = here else {
             let hint = "on a control-plane host, `sudo bootkube status` works without the API";
             return Ok(Self::judge(
                 published.context("the API does not answer").hint(hint)?,
                 Vec::new(),
             ));
-        }
+        };
         let (mut hosts, problems) = match published {
             Ok(hosts) => (hosts, Vec::new()),
             Err(error) => {
                 (Vec::new(), vec![format!("The API does not answer: {}", describe(&error))])
             }
         };
-        let name = Host::load_control_plane()?.0.node.name;
+        let name = here.node.name;
         hosts.retain(|host| host.report.node != name);
         hosts.push(HostStatus::new(
             name,

@@ -29,7 +29,7 @@ const YOUNG: Duration = Duration::from_secs(30);
 
 pub(super) async fn run(agent: &Agent) {
     let (mut log, mut refused, mut view) =
-        (Log::new("approve kubelet certificates"), HashSet::new(), agent.view.subscribe());
+        (Log::patient("approve kubelet certificates"), HashSet::new(), agent.view.subscribe());
     loop {
         while !agent.api_is_up() {
             let _ = view.changed().await;

@@ -151,7 +151,7 @@ impl Agent {
         pace: Pace,
         mut round: impl AsyncFnMut(Client) -> Result<()>,
     ) {
-        let (mut log, mut view) = (Log::new(duty), self.view.subscribe());
+        let (mut log, mut view) = (Log::patient(duty), self.view.subscribe());
         loop {
             if self.api_is_up() {
                 log.outcome(within(ROUND, async { round(self.client().await?).await }).await);
@@ -164,21 +164,29 @@ impl Agent {
 /// Logs a duty's failure once, rather than at every round.
 struct Log<'a> {
     duty: &'a str,
-    last: Option<String>,
+    /// A failure that passes within this time is not worth a line.
+    patience: Duration,
+    failing_since: Option<Instant>,
+    logged: Option<String>,
 }
 
 impl<'a> Log<'a> {
     fn new(duty: &'a str) -> Self {
-        Self { duty, last: None }
+        Self { duty, patience: Duration::ZERO, failing_since: None, logged: None }
+    }
+
+    /// For a duty that uses the API, which fails for a moment whenever it changes hands.
+    fn patient(duty: &'a str) -> Self {
+        Self { patience: ROUND, ..Self::new(duty) }
     }
 
     fn outcome(&mut self, result: Result<()>) {
-        let failure = result.err().as_ref().map(describe);
-        if let Some(failure) =
-            failure.as_ref().filter(|&failure| Some(failure) != self.last.as_ref())
-        {
+        let Err(error) = result else { return (self.failing_since, self.logged) = (None, None) };
+        let (failure, since) =
+            (describe(&error), self.failing_since.get_or_insert_with(Instant::now));
+        if since.elapsed() >= self.patience && self.logged.as_ref() != Some(&failure) {
             say::warning(format_args!("cannot {}: {failure}", self.duty));
+            self.logged = Some(failure);
         }
-        self.last = failure;
     }
 }

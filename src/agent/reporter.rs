@@ -28,7 +28,7 @@ const RECHECK: Duration = Duration::from_secs(60);
 const MAX_UNSENT_EVENTS: usize = 30;
 
 pub(super) async fn run(agent: &Agent) {
-    let (mut log, mut view) = (Log::new("report"), agent.view.subscribe());
+    let (mut log, mut view) = (Log::patient("report"), agent.view.subscribe());
     let mut reporter = Reporter { agent, last: None, published: None, events: VecDeque::new() };
     loop {
         agent.pause(&PACE, &mut view).await;

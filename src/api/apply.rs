@@ -132,7 +132,7 @@ impl Applier {
     async fn apply_once(&self, manifest: &Manifest, manager: &str) -> Result<()> {
         let options = PatchParams::apply(manager).force().validation_strict();
         let patch = self.request(manifest).await?.patch(
-            &escape(manifest.name()),
+            manifest.name(),
             &options,
             &Patch::Apply(&manifest.object),
         );
@@ -144,8 +144,7 @@ impl Applier {
 
     /// The object as it is in the cluster.
     pub async fn get(&self, manifest: &Manifest) -> Result<Value> {
-        let request =
-            self.request(manifest).await?.get(&escape(manifest.name()), &Default::default())?;
+        let request = self.request(manifest).await?.get(manifest.name(), &Default::default())?;
         Ok(self.client.request(request).await?)
     }
 
@@ -154,7 +153,7 @@ impl Applier {
         let resource = self.discover(manifest).await?;
         let root = if manifest.group().is_empty() { "api" } else { "apis" };
         let scope = if resource.namespaced {
-            format!("/namespaces/{}", escape(manifest.namespace()))
+            format!("/namespaces/{}", manifest.namespace())
         } else {
             String::new()
         };
@@ -191,9 +190,4 @@ impl Applier {
             || problem!("the API has no kind {kind} in {version}"; "correct {}, or add the CRD that it needs", manifest.file),
         )
     }
-}
-
-/// RBAC objects may have almost any name.
-fn escape(name: &str) -> String {
-    url::form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>().replace('+', "%20")
 }

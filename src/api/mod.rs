@@ -34,22 +34,17 @@ pub struct Access {
 }
 
 impl Access {
-    /// Whether this means the cluster of the control-plane host that we are on.
-    pub fn is_local(&self) -> bool {
-        let is_named = self.kubeconfig.is_some()
-            || self.context.is_some()
-            || std::env::var_os("KUBECONFIG").is_some();
-        !is_named && crate::host::is_root() && Path::new(&host::kubeconfig(ADMIN)).exists()
-    }
-
     pub async fn client(&self) -> Result<Client> {
-        if self.is_local() { local(ADMIN).await } else { client(self.config().await?) }
+        client(self.config().await?)
     }
 
     pub async fn config(&self) -> Result<Config> {
+        let is_named = self.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
         let kubeconfig = match &self.kubeconfig {
             Some(path) => read(path)?,
-            None if self.is_local() => read(Path::new(&host::kubeconfig(ADMIN)))?,
+            None if !is_named && std::fs::File::open(host::kubeconfig(ADMIN)).is_ok() => {
+                return local_config(ADMIN).await;
+            }
             None => read_default()?,
         };
         configure(kubeconfig, self.context.clone()).await
@@ -58,9 +53,13 @@ impl Access {
 
 /// A client for this control-plane host's own API, as one of its identities.
 pub async fn local(identity: &str) -> Result<Client> {
+    client(local_config(identity).await?)
+}
+
+async fn local_config(identity: &str) -> Result<Config> {
     let mut config = configure(read(Path::new(&host::kubeconfig(identity)))?, None).await?;
     config.proxy_url = None;
-    client(config)
+    Ok(config)
 }
 
 pub fn client(mut config: Config) -> Result<Client> {

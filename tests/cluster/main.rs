@@ -1,0 +1,5 @@
+//! Clusters on real kubelets, in the lab. `hack/test` prepares the lab and runs these.
+
+mod boot;
+mod stays_up;
+mod support;

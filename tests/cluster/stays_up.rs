@@ -1,0 +1,1 @@
+//! Reboots, live edits and bad edits, on one host.

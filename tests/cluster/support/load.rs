@@ -1,0 +1,125 @@
+//! A client that calls the API all the time, and counts what fails.
+
+use std::collections::HashSet;
+use std::io::{Read, Seek};
+use std::process::{Child, Command, Stdio};
+
+use serde::Deserialize;
+
+use super::{Host, lab};
+
+const SCRIPT: &str = include_str!("load.py");
+
+pub struct Load {
+    client: Child,
+    log: std::fs::File,
+    _credentials: Option<tempfile::TempDir>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Request {
+    pub began: f64,
+    pub ended: f64,
+    pub url: String,
+    pub wrote: Option<String>,
+    pub outcome: String,
+}
+
+pub struct Tally(pub Vec<Request>);
+
+impl Load {
+    /// From a machine on the hosts' network, with the rendered credentials in `host`'s /assets.
+    pub fn outside(host: &Host, urls: &[&str]) -> Self {
+        let tls = tempfile::tempdir().unwrap();
+        for file in ["ca.crt", "scheduler.crt", "scheduler.key"] {
+            std::fs::write(tls.path().join(file), host.read(&format!("/assets/tls/{file}")))
+                .unwrap();
+        }
+        let mut command = lab(&["outside", "python3", "-c", SCRIPT]);
+        command.arg(tls.path()).args(urls);
+        Self::spawn(command, Some(tls))
+    }
+
+    /// From the host itself, where loopback and Service addresses work, with the host's credentials.
+    pub fn on(host: &Host, urls: &[&str]) -> Self {
+        let mut command = host.command(&["python3", "-c", SCRIPT, "/etc/kubernetes/tls"]);
+        command.args(urls);
+        Self::spawn(command, None)
+    }
+
+    fn spawn(mut command: Command, credentials: Option<tempfile::TempDir>) -> Self {
+        let log = tempfile::Builder::new().append(true).tempfile().unwrap().into_file();
+        let client =
+            command.stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).spawn().unwrap();
+        Self { client, log, _credentials: credentials }
+    }
+
+    pub fn stop(mut self) -> Tally {
+        assert!(self.client.wait().unwrap().success(), "the load client failed");
+        let mut log = String::new();
+        self.log.rewind().unwrap();
+        self.log.read_to_string(&mut log).unwrap();
+        let mut requests: Vec<Request> =
+            log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        requests.sort_by(|a, b| a.began.total_cmp(&b.began));
+        Tally(requests)
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        // Waiting closes its input, which stops it.
+        let _ = self.client.wait();
+    }
+}
+
+impl Request {
+    pub fn is_ok(&self) -> bool {
+        self.outcome == "ok"
+    }
+}
+
+impl Tally {
+    #[track_caller]
+    pub fn assert_none_failed(&self) {
+        let failed: Vec<_> = self.0.iter().filter(|request| !request.is_ok()).collect();
+        let slowest =
+            self.0.iter().map(|request| request.ended - request.began).fold(0.0, f64::max);
+        println!(
+            "{} of {} requests failed; the slowest took {slowest:.1} s",
+            failed.len(),
+            self.0.len()
+        );
+        assert!(self.0.len() >= 20, "the client hardly ran");
+        let shown: Vec<_> = failed
+            .iter()
+            .take(8)
+            .map(|it| format!("{:.1} {} {}", it.began, it.url, it.outcome))
+            .collect();
+        assert!(failed.is_empty(), "{} requests failed:\n{}", failed.len(), shown.join("\n"));
+    }
+
+    #[track_caller]
+    pub fn assert_no_write_lost(&self, host: &Host) {
+        let listed = host.kubectl("get leases -o jsonpath='{.items[*].metadata.name}'");
+        let present: HashSet<&str> = listed.split(' ').collect();
+        let written: Vec<&str> =
+            self.0.iter().filter(|it| it.is_ok()).filter_map(|it| it.wrote.as_deref()).collect();
+        assert!(!written.is_empty(), "no write was acknowledged");
+        let lost: Vec<_> = written.iter().filter(|name| !present.contains(*name)).collect();
+        assert!(lost.is_empty(), "acknowledged writes are gone: {lost:?}");
+    }
+
+    /// The longest time, in seconds, in which no write was acknowledged.
+    pub fn longest_write_gap(&self) -> f64 {
+        let mut times: Vec<f64> = self
+            .0
+            .iter()
+            .filter(|it| it.is_ok() && it.wrote.is_some())
+            .map(|it| it.ended)
+            .collect();
+        times.extend(self.0.last().map(|last| last.began));
+        times.sort_by(f64::total_cmp);
+        times.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max)
+    }
+}

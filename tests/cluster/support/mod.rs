@@ -1,0 +1,227 @@
+//! Lab hosts, as tests drive them.
+
+mod cluster;
+mod load;
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub use self::cluster::LAB_FLAGS;
+pub use self::load::Load;
+
+/// What a failed test prints of each host.
+const POST_MORTEM: &str = "timeout 8 bootkube status; kubectl get pods -A -o wide --request-timeout=3s
+    journalctl -u 'bootkube*' -o short-unix -n 40 | cut -c-260; journalctl -u kubelet -o cat | grep ^E | tail -n 6 | cut -c-300";
+
+/// The binary under test. `$BOOTKUBE` names another, such as a release build.
+pub fn bootkube() -> String {
+    std::env::var("BOOTKUBE").unwrap_or_else(|_| env!("CARGO_BIN_EXE_bootkube").into())
+}
+
+pub fn lab(arguments: &[&str]) -> Command {
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/hack/lab"));
+    command.args(arguments).stdin(Stdio::null());
+    command
+}
+
+/// The whole lab, for one test at a time. Its hosts are removed when it is dropped.
+pub struct Lab {
+    hosts: RefCell<Vec<Host>>,
+    began: Instant,
+    _lock: File,
+}
+
+impl Lab {
+    pub fn new() -> Self {
+        let lock =
+            File::create("/run/k8s-lab.lock").expect("cluster tests need root: run hack/test");
+        lock.lock().unwrap();
+        run(&mut lab(&["destroy"])).ok();
+        Self { hosts: RefCell::default(), began: Instant::now(), _lock: lock }
+    }
+
+    /// A blank host with bootkube in /usr/local/bin.
+    pub fn host(&self, number: u8) -> Host {
+        self.host_with(number, "1.34.3")
+    }
+
+    /// The same, with the kubelet and the images of another Kubernetes version.
+    pub fn host_with(&self, number: u8, version: &str) -> Host {
+        let host = Host(number);
+        run(lab(&["create", &number.to_string()]).env("LAB_KUBERNETES", version)).ok();
+        host.put(Path::new(&bootkube()), "/usr/local/bin/bootkube");
+        self.hosts.borrow_mut().push(host);
+        host
+    }
+
+    /// Runs a script on this machine, on the hosts' network as 198.18.0.1.
+    pub fn outside(&self, script: &str) -> Outcome {
+        run(&mut lab(&["outside", "bash", "-ec", script]))
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        for host in self.hosts.borrow().iter().filter(|_| std::thread::panicking()) {
+            let seen = host.run(&format!("set +e; exec 2>&1; {POST_MORTEM}"));
+            println!("--- {} ---\n{}", host.name(), seen.stdout);
+        }
+        println!("the test took {:.0?}", self.began.elapsed());
+        // KEEP_LAB=1 leaves the hosts to look at.
+        if std::env::var_os("KEEP_LAB").is_none() {
+            run(&mut lab(&["destroy"]));
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Host(u8);
+
+impl Host {
+    pub fn name(&self) -> String {
+        format!("node{}", self.0)
+    }
+
+    pub fn address(&self) -> String {
+        format!("198.18.0.{}", self.0)
+    }
+
+    pub fn url(&self) -> String {
+        format!("https://{}:6443", self.address())
+    }
+
+    /// `hack/lab VERB N ARGUMENTS`, for `halt`, `boot`, `load`, `provision` and `destroy`.
+    pub fn lab(&self, verb: &str, arguments: &[&str]) -> Outcome {
+        run(lab(&[verb, &self.0.to_string()]).args(arguments))
+    }
+
+    pub fn cut_power(&self) {
+        self.lab("halt", &[]).ok();
+        self.lab("boot", &[]).ok();
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = lab(&["exec", &self.0.to_string()]);
+        command.args(arguments);
+        command
+    }
+
+    /// Runs a script in `/`. Its `kubectl` is the administrator, on a control-plane host.
+    pub fn run(&self, script: &str) -> Outcome {
+        let kubectl = r#"kubectl() { KUBECONFIG=/etc/kubernetes/auth/admin.kubeconfig timeout 180 kubectl "$@"; }"#;
+        let outcome = run(&mut self.command(&[
+            "timeout",
+            "400",
+            "bash",
+            "-ec",
+            &format!("{kubectl}\n{script}"),
+        ]));
+        Outcome { what: format!("{}: {script}", self.name()), ..outcome }
+    }
+
+    /// The output of a script that must succeed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.run(script).ok()
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        self.sh(&format!("kubectl {arguments}"))
+    }
+
+    pub fn put(&self, from: &Path, to: &str) {
+        self.lab("put", &[from.to_str().unwrap(), to]).ok();
+    }
+
+    pub fn write(&self, path: &str, text: &str) {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(text.as_bytes()).unwrap();
+        self.put(file.path(), path);
+    }
+
+    #[track_caller]
+    pub fn read(&self, path: &str) -> String {
+        self.sh(&format!("cat {path}")) + "\n"
+    }
+
+    /// Copies a file or folder to the same path on another host.
+    pub fn copy_to(&self, other: &Host, path: &str) {
+        let mut pack =
+            self.command(&["tar", "-cPf", "-", path]).stdout(Stdio::piped()).spawn().unwrap();
+        run(other.command(&["tar", "-xPf", "-"]).stdin(pack.stdout.take().unwrap())).ok();
+        assert!(pack.wait().unwrap().success());
+    }
+}
+
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+    what: String,
+}
+
+impl Outcome {
+    pub fn succeeded(&self) -> bool {
+        self.code == Some(0)
+    }
+
+    /// Asserts success, and returns the output without its final newline.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert!(
+            self.succeeded(),
+            "{}\nexited {:?}:\n{}{}",
+            self.what,
+            self.code,
+            self.stdout,
+            self.stderr
+        );
+        self.stdout.trim_end().to_owned()
+    }
+
+    /// Asserts exit status 1, and that each of `words` was printed.
+    #[track_caller]
+    pub fn fails_with(self, words: &[&str]) {
+        let printed = self.stdout + &self.stderr;
+        assert_eq!(self.code, Some(1), "{}\n{printed}", self.what);
+        assert_has(&printed, words);
+    }
+}
+
+pub fn run(command: &mut Command) -> Outcome {
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Outcome {
+        code: output.status.code(),
+        stdout: text(&output.stdout),
+        stderr: text(&output.stderr),
+        what: format!("{command:?}"),
+    }
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, words: &[&str]) {
+    for word in words {
+        assert!(text.contains(word), "{word:?} is not in:\n{text}");
+    }
+}
+
+/// Waits for a state that the cluster should reach by itself. The limit only ends a test that has failed.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < Duration::from_secs(150), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(400));
+    }
+    println!(
+        "{:5.1} s until {}",
+        began.elapsed().as_secs_f32(),
+        what.lines().next().unwrap_or_default()
+    );
+}
