@@ -3,15 +3,18 @@
 mod agent;
 mod api;
 mod assets;
+mod backup;
 mod boot;
 mod bridge;
 mod cli;
 mod cluster;
 mod commands;
 mod error;
+mod etcd;
 mod files;
 mod host;
 mod https;
+mod join;
 mod kubeconfig;
 mod layout;
 mod manifest;
@@ -21,9 +24,11 @@ mod plane;
 mod pod;
 mod render;
 mod say;
+mod teardown;
 #[cfg(test)]
 mod testing;
 mod text;
+mod upgrade;
 mod wait;
 mod yaml;
 

@@ -15,17 +15,13 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::{Agent, Pace};
-use crate::api::{self, MANAGER};
+use crate::api::{self, MANAGER, node};
 use crate::plane::Health;
 use crate::say;
 
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
 /// How long another host must fail to answer. Its own agent puts the slice back once it serves.
 const GRACE: Duration = Duration::from_secs(5);
-
-pub fn slice_name(node: &str) -> String {
-    format!("kubernetes.{node}")
-}
 
 pub(super) async fn run(agent: &Agent) {
     let mut failing = HashMap::new();
@@ -43,7 +39,7 @@ async fn round(
 ) -> Result<()> {
     let slices = Api::<EndpointSlice>::namespaced(client, "default");
     let (name, own) = (
-        slice_name(&agent.host.node.name),
+        node::slice_name(&agent.host.node.name),
         SocketAddr::new(agent.host.node.address, agent.plane.port),
     );
     let listed =

@@ -1,34 +1,12 @@
-//! Follows who the other control-plane hosts are, and whether this still is one.
+//! Keeps this host's [`Membership`] in step with the Nodes.
 
-use std::net::IpAddr;
-
-use anyhow::Result;
 use kube::ResourceExt;
-use serde::{Deserialize, Serialize};
 
 use super::{Agent, Pace};
 use crate::api::node;
 use crate::host::Host;
-use crate::host::store::Store;
+use crate::host::membership::Membership;
 use crate::say;
-
-/// It is on disk because it is needed most when there is no API to ask.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Membership {
-    pub peers: Vec<IpAddr>,
-    pub retired: bool,
-}
-
-impl Membership {
-    /// Without a record the agent covers, which is the safe side.
-    pub fn load() -> Self {
-        Store::host().load("membership").ok().flatten().unwrap_or_default()
-    }
-
-    pub fn save(&self) -> Result<()> {
-        Store::host().save("membership", self).map(drop)
-    }
-}
 
 pub(super) async fn run(agent: &Agent) {
     let own = &agent.host.node;

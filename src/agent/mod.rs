@@ -8,8 +8,8 @@ mod endpoints;
 mod guard;
 mod keep;
 mod lease;
-pub mod membership;
-pub mod renew;
+mod membership;
+mod renew;
 mod reporter;
 
 use std::cell::{Cell, RefCell};
@@ -21,9 +21,9 @@ use futures::future::join_all;
 use kube::Client;
 use tokio::sync::watch;
 
-use self::membership::Membership;
 use crate::cluster::Component;
 use crate::error::describe;
+use crate::host::membership::Membership;
 use crate::host::process::Process;
 use crate::host::{ControlPlane, Host};
 use crate::https::Renewing;

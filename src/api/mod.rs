@@ -1,6 +1,7 @@
 //! Talking to a cluster's API.
 
 pub mod apply;
+pub mod invitation;
 pub mod node;
 pub mod pods;
 
@@ -12,10 +13,13 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
+use crate::cluster::Endpoint;
 use crate::error::{Hint, refuse};
+use crate::files::{self, Tree};
 use crate::layout::host;
+use crate::pki::Certificate;
 use crate::pki::table::ADMIN;
-use crate::{files, text, yaml};
+use crate::{kubeconfig, text, yaml};
 
 /// The field manager of what bootkube applies.
 pub const MANAGER: &str = "bootkube";
@@ -60,6 +64,24 @@ async fn local_config(identity: &str) -> Result<Config> {
     let mut config = configure(read(Path::new(&host::kubeconfig(identity)))?, None).await?;
     config.proxy_url = None;
     Ok(config)
+}
+
+/// A client for any of the cluster's API servers, with the administrator's certificate in `tls`.
+pub async fn as_admin(server: &Endpoint, tls: &Tree) -> Result<Client> {
+    client(
+        configure(Kubeconfig::from_yaml(&kubeconfig::admin("cluster", server, tls)?)?, None)
+            .await?,
+    )
+}
+
+/// The certificates, as PEM, by which a client knows its cluster.
+pub fn trusted_ca(config: &Config) -> Result<String> {
+    let roots = config
+        .root_cert
+        .as_ref()
+        .context("the kubeconfig names no CA")
+        .hint("use one that bootkube wrote")?;
+    roots.iter().map(|der| Ok(Certificate::from_der(der)?.pem())).collect()
 }
 
 pub fn client(mut config: Config) -> Result<Client> {

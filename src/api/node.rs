@@ -8,7 +8,7 @@ use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::json;
 
-use crate::cluster::CONTROL_PLANE;
+use crate::cluster::{CONTROL_PLANE, Version};
 
 /// Gives a node the control-plane label, which a kubelet may not give itself, and the taint.
 pub async fn make_control_plane(client: &Client, name: &str, taint: bool) -> Result<()> {
@@ -50,10 +50,6 @@ pub async fn reach_kubelet(client: &Client, name: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn is_ready(node: &Node) -> bool {
-    readiness(node) == Some("True")
-}
-
 /// Whether its kubelet reports. It may still be unready, as it is until there is a pod network.
 pub fn is_alive(node: &Node) -> bool {
     matches!(readiness(node), Some("True" | "False"))
@@ -72,4 +68,17 @@ pub fn internal_address(node: &Node, ipv4: bool) -> Option<IpAddr> {
     internal
         .filter_map(|it| it.address.parse::<IpAddr>().ok())
         .find(|address| address.is_ipv4() == ipv4)
+}
+
+pub async fn all(client: &Client) -> Result<Vec<Node>> {
+    Ok(Api::all(client.clone()).list(&ListParams::default()).await?.items)
+}
+
+pub fn kubelet_version(node: &Node) -> Option<Version> {
+    node.status.as_ref()?.node_info.as_ref()?.kubelet_version.parse().ok()
+}
+
+/// The name of the EndpointSlice that keeps a control-plane node behind the `kubernetes` Service.
+pub fn slice_name(node: &str) -> String {
+    format!("kubernetes.{node}")
 }

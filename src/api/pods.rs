@@ -14,6 +14,15 @@ pub async fn on_node(client: &Client, node: &str) -> Result<Vec<Pod>> {
     Ok(Api::namespaced(client.clone(), KUBE_SYSTEM).list(&selector).await?.items)
 }
 
+/// The pods of `kube-system`.
+pub async fn all(client: &Client) -> Result<Vec<Pod>> {
+    Ok(Api::namespaced(client.clone(), KUBE_SYSTEM).list(&ListParams::default()).await?.items)
+}
+
+pub fn node(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
 pub fn is_of(pod: &Pod, daemon_set: &str) -> bool {
     pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet" && owner.name == daemon_set)
 }
@@ -53,7 +62,7 @@ fn container_failure(container: &ContainerStatus) -> Option<String> {
     if let Some(reason) = reason
         .filter(|it| !["ContainerCreating", "PodInitializing", "CrashLoopBackOff"].contains(it))
     {
-        if reason.contains("Image") {
+        if lacks_image(container) {
             return Some(format!("container {name} cannot get its image {}", container.image));
         }
         let message =
@@ -71,4 +80,9 @@ fn container_failure(container: &ContainerStatus) -> Option<String> {
         logs::telling_lines(exit.message.as_deref().unwrap_or_default().lines().collect()).pop();
     let words = last_line.or_else(|| exit.reason.clone()).unwrap_or_default();
     Some(format!("container {name} exited with status {}; last line: {words}", exit.exit_code))
+}
+
+pub fn lacks_image(container: &ContainerStatus) -> bool {
+    let reason = container.state.as_ref().and_then(|state| state.waiting.as_ref()?.reason.as_ref());
+    reason.is_some_and(|reason| reason.contains("Image"))
 }

@@ -25,11 +25,18 @@ pub struct KubeletConfig {
     #[serde(rename = "clusterDNS")]
     pub cluster_dns: Vec<IpAddr>,
     pub cluster_domain: String,
-    pub container_runtime_endpoint: Option<String>,
+    container_runtime_endpoint: Option<String>,
     pub static_pod_path: Option<PathBuf>,
     pub fail_swap_on: Option<bool>,
     #[serde(rename = "serverTLSBootstrap")]
     pub server_tls_bootstrap: bool,
+}
+
+impl KubeletConfig {
+    pub fn runtime_socket(&self) -> &str {
+        let endpoint = self.container_runtime_endpoint.as_deref();
+        endpoint.unwrap_or("/run/containerd/containerd.sock").trim_start_matches("unix://")
+    }
 }
 
 impl KubeletFiles {
@@ -44,6 +51,7 @@ impl KubeletFiles {
             "kind": "ConfigMap",
             "metadata": {"name": "kubelet", "namespace": BOOTKUBE},
             "data": {
+                "endpoint": facts.endpoint.to_string(),
                 "config.yaml": self.config,
                 "kubelet.service": self.unit,
                 "network.json": json!(facts.network()).to_string(),

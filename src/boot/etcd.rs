@@ -1,28 +1,51 @@
 //! This host's etcd member: its pod, and its data.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
 
-use crate::cluster::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, LOCAL};
+use crate::cluster::{ETCD_CLIENT_PORT, LOCAL, Span};
 use crate::error::refuse;
+use crate::etcd::peer_url;
 use crate::files::{self, PRIVATE, Tree};
 use crate::host::Host;
+use crate::host::process::Process;
 use crate::layout::host::ETCD_DATA;
 use crate::pod::{Flags, main_container_mut};
-use crate::{pki, yaml};
+use crate::wait::Deadline;
+use crate::{pki, say, yaml};
 
 /// In the data folder: the id of the cluster whose data it is.
 const OWNER: &str = ".bootkube-cluster";
 
-pub fn manifest_path(host: &Host) -> PathBuf {
+/// The static pod that restores a snapshot.
+pub const RESTORE_MANIFEST: &str = "restore-etcd.yaml";
+
+fn manifest_path(host: &Host) -> PathBuf {
     host.static_pod_dir.join("etcd.yaml")
 }
 
-pub fn peer_url(address: IpAddr) -> String {
-    format!("https://{}", SocketAddr::new(address, ETCD_PEER_PORT))
+/// The pod as it is on this host, hand edits included.
+pub fn installed(host: &Host) -> Result<Pod> {
+    let path = manifest_path(host);
+    yaml::parse(&files::read(&path)?).with_context(|| path.display().to_string())
+}
+
+/// Returns once the member's process has exited.
+pub async fn stop(host: &Host) -> Result<()> {
+    files::remove(manifest_path(host))?;
+    let is_ours = |process: &Process| process.has_variable("ETCD_INITIAL_CLUSTER_STATE");
+    let has_exited = async || {
+        let running: Vec<_> = Process::named("etcd").into_iter().filter(is_ours).collect();
+        // The kubelet, which would do this, may not be running.
+        running.iter().copied().for_each(Process::terminate);
+        ensure!(running.is_empty(), "it is still running");
+        Ok(())
+    };
+    Deadline::after(Span(Duration::from_secs(60))).until("stopping etcd", has_exited).await
 }
 
 /// Where on the host the pod keeps its data.
@@ -46,6 +69,22 @@ pub fn data_dir(pod: &Pod) -> PathBuf {
 
 pub fn has_data(pod: &Pod) -> bool {
     data_dir(pod).join("member").exists()
+}
+
+/// Renames the member's data within its folder, which may be a disk of its own.
+pub fn set_data_aside(pod: &Pod) -> Result<()> {
+    if has_data(pod) {
+        let now = humantime::format_rfc3339_seconds(SystemTime::now());
+        let aside = data_dir(pod).join(format!("member.{now}"));
+        files::rename(data_dir(pod).join("member"), &aside)?;
+        say::step(format_args!("moved this host's etcd data to {}", aside.display()));
+    }
+    Ok(())
+}
+
+/// Empties a data folder, if it is one of ours.
+pub fn delete_data(dir: &Path) -> Result<()> {
+    if dir.join(OWNER).exists() { crate::host::empty_folder(dir) } else { Ok(()) }
 }
 
 /// Refuses data that an earlier cluster left: its Secrets would not decrypt with these keys.

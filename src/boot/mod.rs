@@ -4,6 +4,8 @@
 //! there is one handover, and killing the command does not interrupt it.
 
 pub mod etcd;
+pub mod members;
+pub mod restore;
 pub mod waits;
 
 use std::collections::BTreeMap;
@@ -11,6 +13,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
+use serde::{Deserialize, Serialize};
 
 use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
 use crate::cluster::{Component, Version};
@@ -20,12 +23,12 @@ use crate::host::preflight::Needs;
 use crate::host::store::Store;
 use crate::host::{self, ControlPlane, Host, kubelet, systemd};
 use crate::layout::host::{self as paths, FILES, TLS, UNITS};
-use crate::manifest::Manifest;
 use crate::pki::table::{ADMIN, AGENT, CONTROLLER_MANAGER, KUBELET, SCHEDULER};
 use crate::pki::{Plan, Renew};
 use crate::plane::{Spec, copy};
 use crate::{kubeconfig, say, yaml};
 
+const SHARED: &str = "shared";
 const AGENT_UNIT: &str = include_str!("../../templates/bootkube-agent.service");
 
 /// Everything that a control-plane host is made from, be it assets or a backup.
@@ -38,9 +41,23 @@ pub struct Blueprint {
     pub files: Tree,
     pub kubelet: KubeletFiles,
     pub etcd: Option<Pod>,
-    /// The user's own.
-    pub static_pods: Vec<Manifest>,
+    /// The user's own, as files for the kubelet's folder.
+    pub static_pods: BTreeMap<String, String>,
     pub specs: BTreeMap<Component, Spec>,
+}
+
+/// The part of a blueprint that cannot be read back from a host's files. It is kept for backups.
+#[derive(Serialize, Deserialize)]
+pub struct Shared {
+    pub kubelet_config: String,
+    pub kubelet_unit: String,
+    pub static_pods: BTreeMap<String, String>,
+}
+
+impl Shared {
+    pub fn load(store: &Store) -> Result<Self> {
+        store.load(SHARED)?.context("this host was never set up whole")
+    }
 }
 
 impl Blueprint {
@@ -53,6 +70,11 @@ impl Blueprint {
                 .with_context(|| format!("no temporary copy can be made of {file}"))?;
             specs.insert(component, spec);
         }
+        let mut static_pods = BTreeMap::new();
+        for pod in assets.static_pods.iter().filter(|pod| !crate::assets::is_etcd(pod)) {
+            let file = format!("{}.{}.yaml", pod.name(), pod.namespace()).replace('/', "-");
+            static_pods.insert(file, yaml::to_string(&pod.object)?);
+        }
         Ok(Self {
             version: assets.facts.version.clone(),
             port: assets.facts.port,
@@ -62,12 +84,7 @@ impl Blueprint {
             files: assets.files.clone(),
             kubelet: assets.kubelet.clone(),
             etcd: assets.etcd()?,
-            static_pods: assets
-                .static_pods
-                .iter()
-                .filter(|pod| !crate::assets::is_etcd(pod))
-                .cloned()
-                .collect(),
+            static_pods,
             specs,
         })
     }
@@ -82,6 +99,18 @@ impl Blueprint {
         }
     }
 
+    /// Certificates that are valid now, however long ago the blueprint was made.
+    pub fn current_tls(&self) -> Result<Tree> {
+        let mut tls = self.tls.clone();
+        self.plan.issue(&mut tls, Renew::Expired, SystemTime::now())?;
+        Ok(tls)
+    }
+
+    /// Drops the rendered leaves, which the first host uses, so that this one makes its own keys.
+    pub fn use_own_keys(&mut self) {
+        self.tls.retain(|path, _| !self.plan.is_leaf(path));
+    }
+
     /// Writes all but etcd's pod, and says whether that changed anything. Nothing is started yet.
     pub fn install(&self, host: &mut Host) -> Result<bool> {
         let mut install = Install::default();
@@ -94,15 +123,21 @@ impl Blueprint {
                 PRIVATE,
             );
         }
-        for pod in &self.static_pods {
-            let file = format!("{}.{}.yaml", pod.name(), pod.namespace()).replace('/', "-");
-            install.add(host.static_pod_dir.join(file), yaml::to_string(&pod.object)?, PRIVATE);
+        for (file, pod) in &self.static_pods {
+            install.add(host.static_pod_dir.join(file), pod.clone(), PRIVATE);
         }
         install.add(format!("{UNITS}/{}", systemd::AGENT), AGENT_UNIT, PUBLIC);
         if host.own_kubelet {
             kubelet::add_files(&mut install, host, &self.kubelet, kubelet::Extras::default())?;
         }
-        install.commit(host)
+        let changed = install.commit(host)?;
+        let (kubelet_config, kubelet_unit) =
+            (self.kubelet.config.clone(), self.kubelet.unit.clone());
+        Store::host().save(
+            SHARED,
+            &Shared { kubelet_config, kubelet_unit, static_pods: self.static_pods.clone() },
+        )?;
+        Ok(changed)
     }
 
     /// Starts the agent, which raises the temporary copies, and the kubelet, which runs them.

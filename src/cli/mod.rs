@@ -6,7 +6,9 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::cluster::SUPPORTED_MINORS;
-use crate::commands::{agent, bridge, render, start, status};
+use crate::commands::{
+    agent, backup, bridge, certs, join, recover, render, reset, start, status, token, upgrade,
+};
 use crate::say;
 
 /// Boots self-hosted Kubernetes clusters that stay up
@@ -25,6 +27,22 @@ enum Command {
     Start(start::Args),
     /// Show how each control-plane host is; exits 1 if any is degraded
     Status(status::Args),
+    /// Add this host to a cluster, as a worker or a control-plane host
+    Join(join::Args),
+    /// Create, list and delete the tokens with which workers join
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Undo all that bootkube did to this host, or remove a dead one from the cluster
+    Reset(reset::Args),
+    /// Move the control plane and kube-proxy to another version; rolls back if that fails
+    Upgrade(upgrade::Args),
+    /// Check and renew certificates
+    #[command(subcommand)]
+    Certs(certs::Command),
+    /// Write etcd's data, the keys and the healthy specs to one file
+    Backup(backup::Args),
+    /// Rebuild the cluster on this host from a backup
+    Recover(recover::Args),
     /// Keep this control-plane host's components covered; systemd runs this
     Agent,
     /// Print a script that completes commands and flags in a shell
@@ -45,6 +63,13 @@ pub fn run() -> Result<()> {
         Command::Render(args) => render::run(args.settings(matches)?),
         Command::Start(args) => block_on(start::run(args)),
         Command::Status(args) => block_on(status::run(args)),
+        Command::Join(args) => block_on(join::run(args)),
+        Command::Token(command) => block_on(token::run(command)),
+        Command::Reset(args) => block_on(reset::run(args)),
+        Command::Upgrade(args) => block_on(upgrade::run(args)),
+        Command::Certs(command) => certs::run(command),
+        Command::Backup(args) => block_on(backup::run(args)),
+        Command::Recover(args) => block_on(recover::run(args)),
         Command::Agent => block_on(agent::run()),
         Command::Completions { shell } => completions(shell),
         Command::Bridge(args) => block_on(bridge::run(args)),

@@ -22,7 +22,7 @@ pub use self::ranges::{PodRanges, Ranges, ServiceRanges};
 use self::ranges::{alternative, family};
 pub use self::settings::{KeyAlgorithm, ProxyMode, Settings};
 pub use self::span::Span;
-pub use self::version::{SUPPORTED_MINORS, Version};
+pub use self::version::{SUPPORTED_MINORS, Version, split_image};
 use crate::error::{problem, refuse};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -19,6 +19,10 @@ use crate::pod::find_flag;
 use crate::text::{join, shell_quote};
 use crate::yaml;
 
+pub const ROOT: &str = "/var/lib/kubelet";
+pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+pub const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
+
 const SEARCHED: [&str; 3] = ["/opt/bin", "/usr/local/bin", "/usr/bin"];
 const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 /// Distribution packages ship this drop-in, which would replace our command line.

@@ -1,9 +1,11 @@
 //! The machine that bootkube runs on.
 
 pub mod addresses;
+pub mod certificates;
 pub mod install;
 pub mod kubelet;
 pub mod logs;
+pub mod membership;
 pub mod preflight;
 pub mod process;
 pub mod store;
@@ -114,4 +116,9 @@ pub fn lock(holder: &str) -> Result<File> {
             refuse!("another bootkube {holder} is running on this host"; "wait for it to end")
         }
     }
+}
+
+/// Removes what is in a folder, but not the folder, which may be a mount point.
+pub fn empty_folder(folder: impl AsRef<std::path::Path>) -> Result<()> {
+    fs::read_dir(folder).into_iter().flatten().try_for_each(|entry| files::remove(entry?.path()))
 }

@@ -91,6 +91,7 @@ pub fn survey(
             .0
             .extend(ports(needs.control_plane, own_kubelet).filter_map(|port| is_free(port).err()));
         problems.check(ranges(needs.network));
+        problems.check(if own_kubelet { no_old_identity() } else { Ok(()) });
     }
     problems.finish()?;
 
@@ -203,14 +204,23 @@ fn cni_plugins(network: &NetworkNeeds) -> Result<()> {
 }
 
 fn runtime(config: &KubeletConfig) -> Result<()> {
-    let endpoint = config
-        .container_runtime_endpoint
-        .as_deref()
-        .unwrap_or("unix:///run/containerd/containerd.sock");
-    let socket = endpoint.trim_start_matches("unix://");
+    let socket = config.runtime_socket();
     UnixStream::connect(socket)
         .with_context(|| format!("no container runtime answers at {socket}"))
         .hint("start containerd, or set containerRuntimeEndpoint in kubelet/config.yaml")?;
+    Ok(())
+}
+
+fn no_old_identity() -> Result<()> {
+    if [kubelet::CLIENT_CERTIFICATE, kubelet::SERVING_CERTIFICATE]
+        .iter()
+        .any(|path| Path::new(path).exists())
+    {
+        refuse!(
+            "{}/pki holds a kubelet's certificates from an earlier cluster", kubelet::ROOT;
+            "undo that cluster on this host with the tool that made it, or delete that folder"
+        );
+    }
     Ok(())
 }
 

@@ -1,14 +1,18 @@
 //! Running programs of the host, systemd above all.
 
 use std::ffi::OsStr;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 
 use crate::error::Hint;
+use crate::layout::host::UNITS;
 
 pub const KUBELET: &str = "kubelet.service";
 pub const AGENT: &str = "bootkube-agent.service";
+/// The unit with which user data runs `start` or `join`.
+pub const BOOT: &str = "bootkube-boot.service";
 
 /// Runs a program to its end, and returns what it printed.
 pub fn run(program: impl AsRef<OsStr>, arguments: &[&str]) -> Result<String> {
@@ -27,6 +31,14 @@ pub fn enable(units: &[&str], restart: bool) -> Result<()> {
     let verb = if restart { "restart" } else { "start" };
     run("systemctl", &[&[verb], units].concat())
         .hint(format_args!("see `journalctl -u {}`", units.join(" -u ")))?;
+    Ok(())
+}
+
+/// Stops a unit, if there is one, and keeps it from starting at boot.
+pub fn disable(unit: &str) -> Result<()> {
+    if Path::new(UNITS).join(unit).exists() {
+        run("systemctl", &["disable", "--now", unit])?;
+    }
     Ok(())
 }
 

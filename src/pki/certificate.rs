@@ -45,7 +45,7 @@ impl Certificate {
         blocks.iter().map(|block| Self::from_der(block.contents())).collect()
     }
 
-    pub(super) fn from_der(der: &[u8]) -> Result<Self> {
+    pub fn from_der(der: &[u8]) -> Result<Self> {
         let (_, x509) = X509Certificate::from_der(der)
             .map_err(|_| problem!("the certificate is damaged"; "check it: openssl x509 -in FILE -noout -text"))?;
         let time = |at: x509_parser::time::ASN1Time| {

@@ -111,6 +111,10 @@ impl Spec {
         Ok(is_new)
     }
 
+    pub fn forget(store: &Store, component: Component) -> Result<()> {
+        store.remove(&format!("specs/{component}"))
+    }
+
     fn add_secret(&mut self, name: String, secret: Secret) -> ObjectMeta {
         self.secrets.insert(name, merge(secret.data, secret.string_data));
         secret.metadata

@@ -277,7 +277,7 @@ fn start_reports_every_problem_of_a_host_and_finishes_after_any_failure() {
         [("KILL", "starting the agent"), ("INT", "the API is ready"), ("KILL", "applied")]
     {
         host.sh(&format!(
-            "set -m; : >/run/log; bootkube start 2>/run/log & timeout 90 sh -c \"until grep -q '{step}' /run/log; do sleep 0.02; done\"
+            "set -m; : >/run/steps; bootkube start 2>/run/steps & timeout 90 sh -c \"until grep -q '{step}' /run/steps; do sleep 0.02; done\"
             kill -{signal} $!; ! wait $!"
         ));
     }

@@ -1,5 +1,6 @@
 //! Clusters on real kubelets, in the lab. `hack/test` prepares the lab and runs these.
 
 mod boot;
+mod soak;
 mod stays_up;
 mod support;

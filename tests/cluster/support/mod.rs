@@ -1,6 +1,7 @@
 //! Lab hosts, as tests drive them.
 
 mod cluster;
+pub mod events;
 mod load;
 
 use std::cell::RefCell;

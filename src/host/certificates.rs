@@ -1,0 +1,43 @@
+//! Renews a control-plane host's certificates under the programs that use them.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+
+use super::process::Process;
+use super::{Host, systemd};
+use crate::cluster::Component;
+use crate::files::{self, PUBLIC, Tree};
+use crate::layout::host::TLS;
+use crate::pki::{self, Plan, Renew};
+
+/// Kubernetes' clients look for a new certificate every five minutes.
+const RELOAD: Duration = Duration::from_secs(6 * 60);
+
+/// Reissues this host's certificates. The keys stay, so a reader never sees half of a pair.
+pub fn renew(host: &Host, plan: &Plan, tls: &mut Tree, renew: Renew) -> Result<Vec<&'static str>> {
+    let (before, now) = (tls.clone(), SystemTime::now());
+    let issued = plan.issue(tls, renew, now)?;
+    // In reverse, a key that had to be made comes before its certificate.
+    for (path, bytes) in tls.iter().rev().filter(|(path, bytes)| before.get(*path) != Some(bytes)) {
+        let mode = if path.ends_with(".key") { files::PRIVATE } else { PUBLIC };
+        files::write(format!("{TLS}/{path}"), bytes, mode)?;
+    }
+    // Servers reload at once. A client's open connections would outlive its old certificate.
+    let ends_soon = |name| {
+        issued.contains(&name)
+            && !pki::certificate(&before, name).is_ok_and(|old| old.not_after > now + RELOAD)
+    };
+    for (name, component) in [
+        (pki::table::CONTROLLER_MANAGER, Component::ControllerManager),
+        (pki::table::SCHEDULER, Component::Scheduler),
+    ] {
+        if ends_soon(name) {
+            Process::named(component.name()).into_iter().for_each(Process::terminate);
+        }
+    }
+    if ends_soon(pki::table::KUBELET) && host.own_kubelet {
+        systemd::run("systemctl", &["try-restart", "--no-block", systemd::KUBELET])?;
+    }
+    Ok(issued)
+}

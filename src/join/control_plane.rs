@@ -1,0 +1,94 @@
+//! Makes this host one more control-plane host.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::{Api, Client, ResourceExt};
+
+use super::{check_endpoint, check_name_is_free, greet, has_joined};
+use crate::api::{self, node};
+use crate::assets::Assets;
+use crate::boot::{Blueprint, etcd, members, waits};
+use crate::cluster::{Component, KUBE_SYSTEM};
+use crate::error::{Hint, Problems};
+use crate::etcd::Etcd;
+use crate::host::membership::Membership;
+use crate::host::preflight::{self, NodeOptions};
+use crate::plane::Spec;
+use crate::wait::Deadline;
+use crate::{host, say};
+
+pub async fn join(
+    asset_dir: &Path,
+    options: &NodeOptions,
+    taint: bool,
+    deadline: Deadline,
+) -> Result<()> {
+    let assets = Assets::read(asset_dir)?;
+    let (mut blueprint, endpoint) = (Blueprint::from_assets(&assets)?, &assets.facts.endpoint);
+    check_endpoint(endpoint)?;
+
+    let _only_change = host::lock("command")?;
+    let earlier = preflight::earlier(&blueprint.tls, true)?;
+    if has_joined(earlier.as_ref()) {
+        return Ok(());
+    }
+    let cluster = api::as_admin(endpoint, &blueprint.current_tls()?).await?;
+    blueprint.version = greet(&cluster, endpoint).await?;
+    // The cluster may have been edited or upgraded since the assets were rendered.
+    for component in Component::ALL {
+        let spec = live_spec(&cluster, component)
+            .await
+            .hint("try again once `bootkube status` is healthy")?;
+        blueprint.specs.insert(component, spec);
+    }
+    say::step(format_args!("{endpoint} runs Kubernetes {}; checking this host", blueprint.version));
+    let found = Problems(
+        blueprint
+            .etcd
+            .iter()
+            .filter_map(|pod| etcd::check_data(pod, &blueprint.tls).err())
+            .collect(),
+    );
+    let mut host = preflight::survey(options, &blueprint.needs(), earlier, found)?;
+    check_name_is_free(&cluster, &host).await?;
+
+    let others = node::control_plane(&cluster)
+        .await?
+        .into_iter()
+        .filter(|node| node.name_any() != host.node.name);
+    let peers: Vec<_> = others
+        .filter_map(|node| node::internal_address(&node, host.node.address.is_ipv4()))
+        .collect();
+    blueprint.use_own_keys();
+    blueprint.install(&mut host)?;
+    if let Some(pod) = &blueprint.etcd {
+        members::enter(&Etcd::new(&host::read_tls()?, peers.clone())?, &mut host, pod, deadline)
+            .await?;
+    }
+    Membership { peers, retired: false }.save()?;
+    blueprint.launch(&host, true)?;
+
+    let client = waits::api(&host, deadline).await?;
+    waits::control_plane_node(&client, &host, taint, deadline).await?;
+    waits::handover(&client, &host, deadline).await?;
+    if host.own_kubelet && blueprint.kubelet.parsed.server_tls_bootstrap {
+        waits::serving_certificate(&client, &host, deadline).await?;
+    }
+    say::note(format_args!("Node {} has joined the control plane.", host.node.name));
+    host.finish()
+}
+
+async fn live_spec(cluster: &Client, component: Component) -> Result<Spec> {
+    let daemon_set =
+        Api::<DaemonSet>::namespaced(cluster.clone(), KUBE_SYSTEM).get(component.name()).await?;
+    let mut spec = Spec::new(
+        daemon_set
+            .spec
+            .and_then(|it| it.template.spec)
+            .context("a DaemonSet has a pod template")?,
+    );
+    spec.fetch_references(cluster).await?;
+    Ok(spec)
+}

@@ -1,0 +1,100 @@
+//! Things that happen to a control plane. Each returns once the cluster has got over it.
+
+use serde_json::{Value, json};
+
+use super::{Host, assert_has, eventually};
+
+pub const API_SERVER: &str = "kube-apiserver";
+pub const CONTROLLER_MANAGER: &str = "kube-controller-manager";
+pub const SCHEDULER: &str = "kube-scheduler";
+
+pub enum BadEdit<'a> {
+    /// A flag, and words of the line with which it makes the program exit.
+    Flag(&'a str, &'a str),
+    MissingImage,
+}
+
+pub const UNKNOWN_FLAG: BadEdit = BadEdit::Flag("--no-such-flag", "unknown flag: --no-such-flag");
+
+impl Host {
+    /// Adds a flag, and waits until the process has it.
+    pub fn edit_well(&self, component: &str, flag: &str) {
+        self.add_flag(component, flag);
+        self.settle();
+        self.sh(&format!("pgrep -f '^{component} .*{flag}'"));
+    }
+
+    /// Breaks a component, and waits until `status` says how.
+    pub fn edit_badly(&self, component: &str, edit: &BadEdit) {
+        let cause = match edit {
+            BadEdit::Flag(flag, words) => {
+                self.add_flag(component, flag);
+                words
+            }
+            BadEdit::MissingImage => {
+                // `Never` keeps the runtime from asking any registry for it.
+                let set = |field, value| json!({"op": "add", "path": format!("/spec/template/spec/containers/0/{field}"), "value": value});
+                self.patch(
+                    component,
+                    &json!([
+                        set("image", "lab.invalid/missing:v1.34.3"),
+                        set("imagePullPolicy", "Never")
+                    ]),
+                );
+                &"cannot get its image lab.invalid/missing"
+            }
+        };
+        eventually(&format!("status blames {cause:?}"), || {
+            self.covered(component)
+                .iter()
+                .any(|it| it["cause"].to_string().contains(cause) && it["undo"].is_string())
+        });
+    }
+
+    /// Runs the command that `status` gives.
+    pub fn undo(&self, component: &str) {
+        let mut command = None;
+        eventually("status gives a command", || {
+            command =
+                self.covered(component).iter().find_map(|it| it["undo"].as_str().map(String::from));
+            command.is_some()
+        });
+        let command = command.unwrap();
+        assert_has(&command, &["kubectl", component]);
+        self.sh(&command);
+        self.settle();
+    }
+
+    /// The component's entries in `status`, for the hosts on which its copy serves.
+    pub fn covered(&self, component: &str) -> Vec<Value> {
+        let status = self.status();
+        let components = status["hosts"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .flat_map(|host| host["components"].as_array().unwrap());
+        components
+            .filter(|it| it["name"] == component && it["mode"] == "temporary")
+            .cloned()
+            .collect()
+    }
+
+    /// Needs the API server, the controller manager, the scheduler and the kubelet.
+    pub fn runs_a_new_deployment(&self) {
+        self.sh("name=new-$RANDOM; kubectl create deployment $name --image docker.io/lab/busybox:1
+            kubectl rollout status deployment/$name --timeout=120s; kubectl delete deployment $name --wait=false");
+    }
+
+    /// Kills every process of that name, and waits until it is back and all is well.
+    pub fn kill(&self, program: &str) {
+        let killed =
+            self.sh(&format!("pids=$(pgrep -f '^{program}'); kill -KILL $pids; echo $pids"));
+        self.until(&format!("pgrep -f '^{program}' | grep -vxF \"$(printf '%s\\n' {killed})\""));
+        self.settle();
+    }
+
+    /// Waits until the pod `web` finds itself by name.
+    pub fn resolves_names(&self) {
+        self.call("web", "web");
+    }
+}
