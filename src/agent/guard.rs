@@ -6,9 +6,11 @@ use std::time::Instant;
 use super::{Agent, Log, Pace, State};
 use crate::cluster::{Component, ETCD_CLIENT_PORT, LOCAL, SELF_HOSTED, TEMPORARY};
 use crate::host::addresses;
+use crate::host::process::Process;
 use crate::plane::report::Mode;
 use crate::plane::rule::{Route, Seen, Step, next_step};
 use crate::plane::{Cover, Door, Health};
+use crate::pod::find_flag;
 
 const PACE: Pace = Pace::millis(100, 1000);
 /// Debian gives the host's own name the second of these.
@@ -21,7 +23,7 @@ pub async fn component(agent: &Agent, component: Component) {
     let mut door = (component == Component::ApiServer)
         .then(|| Door::new((SELF_HOSTED, agent.plane.port).into()));
     let mut step = Step { cover: cover.is_raised(), route: Route::Hold };
-    let (mut healthy_since, mut copy_runs) = (None, step.cover);
+    let (mut healthy_since, mut copy_process) = (None, None);
     let mut first_boot = !agent.host.finished;
     loop {
         let (own, copy) = tokio::join!(probe_own(agent, component), async {
@@ -34,6 +36,7 @@ pub async fn component(agent: &Agent, component: Component) {
         let healthy_for = healthy_since.map(|since| since.elapsed()).unwrap_or_default();
         let seen =
             Seen { own, healthy_for, copy, first_boot, retired: agent.membership.borrow().retired };
+        let was_covering = step.cover;
         step = next_step(step, &seen);
         first_boot &= step.cover;
 
@@ -46,7 +49,11 @@ pub async fn component(agent: &Agent, component: Component) {
             log.outcome(cover.lower());
         }
 
-        copy_runs = (step.cover || copy_runs) && cover.is_running();
+        copy_process = copy_process.filter(|it: &Process| it.is_running());
+        if copy_process.is_none() && (step.cover || was_covering) {
+            copy_process = cover.process();
+        }
+        let copy_runs = copy_process.is_some();
         let copy_serves = if door.is_some() { step.route != Route::Hold } else { copy_runs };
         let mode = match step.route {
             Route::Peer => Mode::Retired,
@@ -90,10 +97,9 @@ async fn probe_own(agent: &Agent, component: Component) -> Health {
 
 /// The `--secure-port` of the self-hosted controller, if one runs with that flag.
 fn moved_port(component: Component) -> Option<u16> {
-    let running = crate::host::process::Process::named(component.name());
-    let ports = running
-        .iter()
-        .filter_map(|it| crate::pod::find_flag(&it.arguments(), "--secure-port")?.parse().ok());
+    let running = Process::named(component.name());
+    let ports =
+        running.iter().filter_map(|it| find_flag(&it.arguments(), "--secure-port")?.parse().ok());
     ports.into_iter().find(|&port| port != 0)
 }
 

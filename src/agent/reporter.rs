@@ -154,7 +154,7 @@ impl Reporter<'_> {
             );
             let data = Some([(REPORT.to_owned(), serde_json::to_string(report)?)].into());
             if maps.get_opt(&name).await?.is_none_or(|present| present.data != data) {
-                let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data});
+                let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data});
                 maps.patch(&name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(map)).await?;
             }
             self.published = Some(Instant::now());

@@ -59,7 +59,6 @@ pub fn run(command: Command) -> Result<()> {
 }
 
 #[derive(Serialize)]
-#[serde(rename_all = "kebab-case")]
 struct Listed {
     name: String,
     subject: String,

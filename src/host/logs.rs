@@ -46,8 +46,21 @@ pub fn telling_lines(mut lines: Vec<&str>) -> Vec<String> {
     lines.retain(|line| !line.trim().is_empty());
     let last = lines.split_off(lines.len().saturating_sub(LINES));
     last.iter()
-        .map(|line| line.trim().chars().filter(|c| !c.is_control()).take(LINE_LENGTH).collect())
+        .map(|line| {
+            without_header(line)
+                .trim()
+                .chars()
+                .filter(|c| !c.is_control())
+                .take(LINE_LENGTH)
+                .collect()
+        })
         .collect()
+}
+
+/// Drops klog's `E0102 15:04:05.000000 1 run.go:72] `, whose time would make each crash look new.
+fn without_header(line: &str) -> &str {
+    let is_header = |head: &str| head.starts_with(['I', 'W', 'E', 'F']) && head.contains(".go:");
+    line.split_once("] ").filter(|(head, _)| is_header(head)).map_or(line, |(_, message)| message)
 }
 
 fn read_tail(path: &Path) -> Option<Vec<String>> {
@@ -78,6 +91,10 @@ mod tests {
     fn the_error_is_found_above_a_usage_text() {
         let log = "t stderr F Error: unknown flag: --x\nt stdout F Usage:\nt stdout F   --v int\nt stdout F \n";
         assert_eq!(messages(log), ["Error: unknown flag: --x"]);
+        assert_eq!(
+            messages("t stderr F E0102 15:04:05.000000  1 run.go:72] failed [a] b"),
+            ["failed [a] b"]
+        );
         assert_eq!(
             messages("t stderr F a\nt stderr F b\nt stderr F c d\nt stderr F e\n"),
             ["b", "c d", "e"]

@@ -24,11 +24,11 @@ impl Cover<'_> {
         self.manifest().exists()
     }
 
-    /// Whether its process is there, which it is from a little after raising until after lowering.
-    pub fn is_running(&self) -> bool {
+    /// Its process, which is there from a little after raising until a little after lowering.
+    pub fn process(&self) -> Option<Process> {
         Process::named(self.component.name())
             .into_iter()
-            .any(|process| process.has_variable(copy::VARIABLE))
+            .find(|process| process.has_variable(copy::VARIABLE))
     }
 
     /// Has the kubelet run the copy, unless it runs this very one already.

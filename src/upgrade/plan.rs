@@ -51,7 +51,7 @@ impl Plan {
 
     pub async fn save(&self, client: &Client) -> Result<()> {
         let map = Patch::Apply(
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {KEY: serde_json::to_string(self)?}}),
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": NAME}, "data": {KEY: serde_json::to_string(self)?}}),
         );
         let save = async || {
             Ok(config_maps(client).patch(NAME, &PatchParams::apply(MANAGER).force(), &map).await?)

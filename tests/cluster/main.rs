@@ -1,6 +1,9 @@
 //! Clusters on real kubelets, in the lab. `hack/test` prepares the lab and runs these.
 
 mod boot;
+mod life;
 mod soak;
 mod stays_up;
 mod support;
+mod three_hosts;
+mod workers;

@@ -105,7 +105,7 @@ fn a_power_cut_at_any_time_brings_the_cluster_back_with_its_data() {
 
     host.apply(
         "{apiVersion: v1, kind: ConfigMap, metadata: {name: audit, namespace: kube-system},
-        data: {policy: '{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: None}]}'}}",
+        data: {policy: \"apiVersion: audit.k8s.io/v1\\nkind: Policy\\nrules: [{level: None}]\"}}",
     );
     let add = |path, value| json!({"op": "add", "path": format!("/spec/template/spec/{path}/-"), "value": value});
     host.patch(

@@ -217,7 +217,7 @@ pub fn assert_has(text: &str, words: &[&str]) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(150), "gave up waiting until {what}");
+        assert!(began.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(400));
     }
     println!(

@@ -1,0 +1,180 @@
+//! Three control-plane hosts behind HAProxy.
+
+use std::process::Child;
+use std::thread;
+
+use crate::support::events::{API_SERVER, CONTROLLER_MANAGER, UNKNOWN_FLAG};
+use crate::support::{Host, Lab, Load, assert_has, eventually, lab};
+
+const BALANCER: &str = "https://198.18.0.1:6443";
+const JOIN: &str = "bootkube join --control-plane --no-taint --timeout 3m";
+
+struct Balancer(Child);
+
+impl Drop for Balancer {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// The first host starts while the balancer has no back end, and the others join at the same moment.
+fn three_hosts(hosts: [Host; 3], flags: &str) -> Balancer {
+    let config = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/fixtures/haproxy.cfg");
+    let balancer =
+        Balancer(lab(&["outside", "haproxy", "-q", "-db", "-f", config]).spawn().unwrap());
+    hosts[0].start_cluster(&format!("--api-servers {BALANCER} {flags}"));
+    join_at_once(&hosts[0], &hosts[1..]);
+    balancer
+}
+
+fn join_at_once(first: &Host, others: &[Host]) {
+    first.until(&format!("curl -fsS --cacert assets/tls/ca.crt {BALANCER}/readyz"));
+    others.iter().for_each(|host| first.copy_to(host, "/assets"));
+    thread::scope(|scope| {
+        for host in others {
+            scope.spawn(move || println!("{}", host.sh(&format!("{JOIN} 2>&1"))));
+        }
+    });
+    assert_three(first);
+}
+
+#[track_caller]
+fn assert_three(host: &Host) {
+    host.settle();
+    assert_eq!(members(host), ["node2 false", "node3 false", "node4 false"]);
+    assert_eq!(
+        host.kubectl("-n kube-system get ds -l tier=control-plane -o jsonpath='{..numberReady}'"),
+        "3 3 3"
+    );
+}
+
+/// Each member's name, and whether it is a learner.
+fn members(host: &Host) -> Vec<String> {
+    let listed = host.sh("cd /etc/kubernetes/tls; etcdctl --endpoints https://127.0.0.1:2379 --cacert etcd/ca.crt \
+        --cert etcd-client.crt --key etcd-client.key member list | awk -F', ' '{ print $3, $6 }' | sort");
+    listed.lines().map(String::from).collect()
+}
+
+fn names_in_service(host: &Host, other: &Host) -> bool {
+    let slices = host.run("kubectl get endpointslices -l kubernetes.io/service-name=kubernetes -o jsonpath='{..addresses}'");
+    !slices.succeeded() || slices.stdout.contains(&other.address())
+}
+
+fn controller_leader(host: &Host) -> String {
+    let holder = host.run("kubectl -n kube-system get lease kube-controller-manager --request-timeout=2s -o jsonpath='{.spec.holderIdentity}'");
+    holder.stdout.split('_').next().unwrap().to_owned()
+}
+
+#[test]
+fn three_hosts_outlive_power_cuts_a_partition_and_a_dead_host() {
+    let lab = Lab::new();
+    let hosts @ [first, second, third] = [2, 3, 4].map(|number| lab.host(number));
+    let _balancer = three_hosts(hosts, "");
+    let keys = hosts.map(|host| host.sh("sha256sum /etc/kubernetes/tls/apiserver.key"));
+    assert!(keys[0] != keys[1] && keys[1] != keys[2]);
+    let load = Load::outside(&second, &[BALANCER]);
+
+    // The first host leads both etcd and the controllers.
+    assert_eq!(controller_leader(&second), "node2");
+    let leader = first.sh("pgrep -f ^kube-controller-manager");
+    first.sh("nft 'table inet cut { chain in { type filter hook input priority 0; iifname eth0 drop; }; chain out { type filter hook output priority 0; oifname eth0 drop; }; }'");
+    eventually("another controller manager leads", || {
+        ["node3", "node4"].contains(&controller_leader(&second).as_str())
+    });
+    first.sh(&format!("test ! -e /proc/{leader}"));
+    first.sh("nft delete table inet cut");
+    first.settle();
+
+    first.lab("halt", &[]).ok();
+    eventually("the Service no longer names the dead host", || !names_in_service(&second, &first));
+    second
+        .run("bootkube reset --yes")
+        .fails_with(&["would lose its quorum", "node2 does not answer"]);
+    second.run("bootkube reset --yes --node node4").fails_with(&["node4 is alive"]);
+    first.lab("boot", &[]).ok();
+    first.settle();
+    eventually("the Service names it again", || names_in_service(&second, &first));
+
+    third.sh("mv /etc/kubernetes/manifests/etcd.yaml /");
+    third.until("! pgrep -x etcd");
+    third.until("kubectl create configmap without-local-etcd --request-timeout=3s --dry-run=server; kubectl get --raw /readyz");
+    second.until("bootkube status | grep 'etcd on node4 is unhealthy'");
+    third.sh("mv /etcd.yaml /etc/kubernetes/manifests");
+    third.settle();
+
+    let tally = load.stop();
+    println!("writes paused for {:.1} s at most", tally.longest_write_gap());
+    assert!(tally.longest_write_gap() < 15.0);
+    let load = Load::outside(&second, &[BALANCER]);
+    second.until("kubectl get --raw /readyz; sleep 1");
+    hosts.iter().for_each(|host| drop(host.lab("halt", &[]).ok()));
+    hosts.iter().for_each(|host| drop(host.lab("boot", &[]).ok()));
+    hosts.iter().for_each(|host| host.until("bootkube status"));
+    tally.assert_no_write_lost(&third);
+    load.stop().assert_no_write_lost(&third);
+
+    first.lab("destroy", &[]).ok();
+    let first = lab.host(2);
+    second.copy_to(&first, "/assets");
+    first.run("bootkube start").fails_with(&["is running already", "join --control-plane"]);
+    first.run(JOIN).fails_with(&["bootkube reset --node node2"]);
+    first.sh("bootkube reset --yes");
+    second.sh("bootkube reset --yes --node node2");
+    first.sh("cp -r assets broken; sed -i 's/--snapshot-count/--no-such-flag/' broken/static-manifests/etcd.yaml");
+    first
+        .run("bootkube join --control-plane --asset-dir broken --timeout 12s")
+        .fails_with(&["gave up on this host's etcd"]);
+    assert_eq!(members(&second), ["node3 false", "node4 false"], "the learner is gone");
+    join_at_once(&second, &[first]);
+
+    third.kubectl("label node node4 node-role.kubernetes.io/control-plane-");
+    third.until("! pgrep 'kube-(apiserver|controller|scheduler)' && ! ls /etc/kubernetes/manifests/bootstrap*");
+    assert_has(&third.sh("bootkube status"), &["retired"]);
+    third.sh("bootkube reset --yes");
+    assert_eq!(members(&second), ["node2 false", "node3 false"]);
+    assert_eq!(second.kubectl("get nodes -o name"), "node/node2\nnode/node3");
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn three_hosts_take_edits_and_an_upgrade_and_recover_from_losing_two() {
+    let lab = Lab::new();
+    let hosts @ [first, second, third] = [2, 3, 4].map(|number| lab.host_with(number, "1.33.4"));
+    let _balancer = three_hosts(hosts, "--kubernetes-version v1.33.4");
+    hosts.iter().for_each(|host| drop(host.lab("load", &["1.34.3"]).ok()));
+    let load = Load::outside(&first, &[BALANCER]);
+
+    first.edit_well(API_SERVER, "--event-ttl=2h");
+    hosts.iter().for_each(|host| host.until_kept(API_SERVER, "--event-ttl=2h"));
+    first.edit_badly(API_SERVER, &UNKNOWN_FLAG);
+    first.runs_a_new_deployment();
+    assert_eq!(
+        first.kubectl(
+            "-n kube-system get ds kube-apiserver -o jsonpath='{.status.updatedNumberScheduled}'"
+        ),
+        "1"
+    );
+    assert_eq!(first.covered(API_SERVER).len(), 1, "a bad edit stops at the first host");
+    first.undo(API_SERVER);
+    println!("{}", second.sh("bootkube upgrade --kubernetes-version v1.34.3 2>&1"));
+    assert_eq!(third.sh("bootkube status | grep -c 'self-hosted  v1.34.3'"), "9");
+    hosts.iter().for_each(|host| host.until_kept(CONTROLLER_MANAGER, "v1.34.3"));
+    hosts.iter().for_each(|host| drop(host.sh("bootkube certs renew; bootkube certs check")));
+    let tally = load.stop();
+    tally.assert_none_failed();
+
+    third.sh("bootkube backup --output /backup");
+    third
+        .run("bootkube recover --from /backup --move-data-aside")
+        .fails_with(&["still has a quorum"]);
+    [first, second].iter().for_each(|host| drop(host.lab("destroy", &[]).ok()));
+    println!(
+        "{}",
+        third.sh(
+            "bootkube recover --from /backup --move-data-aside 2>&1; ls -d /var/lib/etcd/member.2*"
+        )
+    );
+    tally.assert_no_write_lost(&third);
+    third.runs_a_new_deployment();
+    join_at_once(&third, &[lab.host(2), lab.host(3)]);
+}

@@ -1,0 +1,133 @@
+//! Workers, their tokens, and undoing hosts.
+
+use crate::support::{Host, LAB_FLAGS, Lab, assert_has};
+
+/// All that `reset` must leave as it found it.
+const FOOTPRINT: &str = "find /etc /opt /var/lib/kubelet /var/lib/bootkube /var/log/pods /run/bootkube ! -type d 2>/dev/null | sort
+    cat /etc/systemd/system/kubelet.service; ip route; ip -6 route | grep -v fe80; ip -br link | cut -d' ' -f1
+    iptables-save | grep -E '^-A|^:[A-Z]*-' || true; ip6tables-save | grep ^-A || true; nft list tables | grep -E 'bootkube|kube-proxy' || true
+    grep -c kubelet /proc/mounts || true; ctr -n k8s.io containers list -q; pgrep -l 'kube|etcd|coredns' || true";
+
+/// Gives a host things of the operator's own, and returns its footprint.
+fn furnish(host: &Host) -> String {
+    host.sh("mkdir -p /var/lib/kubelet /etc/kubernetes; echo theirs | tee /var/lib/kubelet/config.json /etc/kubernetes/notes
+        echo '# theirs' >/etc/systemd/system/kubelet.service; iptables -t nat -A OUTPUT -d 192.0.2.1 -j RETURN");
+    host.sh(FOOTPRINT)
+}
+
+#[test]
+fn a_worker_joins_a_dual_stack_cluster_with_no_more_rights_than_it_needs() {
+    let lab = Lab::new();
+    let (first, worker) = (lab.host(2), lab.host(3));
+    let blank = furnish(&worker);
+    first.start_cluster(
+        "--pod-cidr 10.2.0.0/16,fd00:2::/56 --service-cidr 10.3.0.0/24,fd00:3::/108",
+    );
+    first.copy_to(&worker, "/assets/auth/kubeconfig-kubelet");
+    let join = "bootkube join --kubeconfig /assets/auth/kubeconfig-kubelet";
+
+    worker.write("/expired", &first.sh("bootkube token create --ttl 1s; sleep 2"));
+    worker
+        .run("bootkube join --kubeconfig /expired")
+        .fails_with(&["token has expired", "bootkube token create"]);
+    worker.sh(&format!("bootkube render --asset-dir other --api-servers {}", first.url()));
+    worker
+        .run("bootkube join --kubeconfig other/auth/kubeconfig-kubelet")
+        .fails_with(&["another CA"]);
+    worker.run("bootkube join --kubeconfig other/auth/kubeconfig").fails_with(&["no join token"]);
+    worker
+        .run("sed s/6443/6444/ /expired >/closed; bootkube join --kubeconfig /closed")
+        .fails_with(&["cannot reach"]);
+    worker.run(&format!("{join} --node-name node2")).fails_with(&["has a node node2 already"]);
+    worker
+        .run(&format!("{join} --node-labels node-role.kubernetes.io/gpu"))
+        .fails_with(&["kubectl label node node3 node-role.kubernetes.io/gpu="]);
+    assert_eq!(worker.sh(FOOTPRINT), blank);
+
+    worker.sh(&format!("{join} --node-name w1 --node-ip 198.18.0.3 --node-labels zone=a --node-taints slow=yes:PreferNoSchedule"));
+    assert_has(&worker.sh(&format!("{join} 2>&1")), &["nothing was changed"]);
+    assert_has(
+        &first.kubectl("get node w1 -o jsonpath='{.metadata.labels} {.spec.taints}'"),
+        &[r#""zone":"a""#, "PreferNoSchedule"],
+    );
+    first.until("ip route | grep '10.2.1.0/24 via 198.18.0.3'; ip -6 route | grep 'fd00:2:0:1::/64 via fd00:18::3'");
+    worker.run("bootkube reset").fails_with(&["--yes"]);
+    worker.sh("bootkube reset --yes");
+    assert_eq!(worker.sh(FOOTPRINT), blank);
+    first.kubectl("delete node w1");
+    first.until("test -z \"$(ip route show proto 98; ip -6 route show proto 98)\"");
+
+    worker.write("/fresh", &first.sh("bootkube token create --description spare"));
+    worker.sh("bootkube join --kubeconfig /fresh");
+    first.kubectl("wait --for=condition=Ready node/node3 --timeout=60s");
+    first.serve("near", &first);
+    first.serve("far", &worker);
+    let (near, far) = (first.pod_addresses("near"), first.pod_addresses("far"));
+    assert_eq!(
+        [first.call("near", &far[0]), first.call("near", &format!("[{}]", far[1]))],
+        near[..]
+    );
+    assert_eq!(
+        [first.call("far", &near[0]), first.call("far", &format!("[{}]", near[1]))],
+        far[..]
+    );
+    assert!(far.contains(&first.call("far", "near")));
+    assert_eq!(first.kubectl("logs far"), "serving");
+
+    first.kubectl("create secret generic unrelated --from-literal=a=b");
+    let as_node = "command kubectl --kubeconfig /etc/kubernetes/auth/kubelet.kubeconfig";
+    worker.run(&format!("{as_node} get secret unrelated")).fails_with(&["Forbidden"]);
+    worker
+        .run(&format!("{as_node} label node node3 node-role.kubernetes.io/control-plane="))
+        .fails_with(&["Forbidden"]);
+    worker
+        .run("command kubectl --kubeconfig /fresh -n kube-system get secrets")
+        .fails_with(&["Forbidden"]);
+    let to_etcd = worker.run("curl -sSk --cert /var/lib/kubelet/pki/kubelet-client-current.pem https://198.18.0.2:2379/version");
+    assert_has(&to_etcd.stderr, &["alert"]);
+    assert_eq!(
+        worker.sh("curl -s --cacert /etc/kubernetes/tls/ca.crt https://198.18.0.3:10250/pods"),
+        "Unauthorized"
+    );
+    assert_has(&worker.sh("bootkube certs check"), &["kubelet-serving", "system:node:node3"]);
+
+    let id = first.sh("bootkube token list | awk '/spare/ { print $1 }'");
+    first.sh(&format!("bootkube token delete {id}; ! bootkube token list | grep spare"));
+    first.run(&format!("bootkube token delete {id}")).fails_with(&["no token"]);
+}
+
+#[test]
+fn a_reset_host_starts_anew_and_a_loopback_endpoint_can_be_changed() {
+    let lab = Lab::new();
+    let (host, second) = (lab.host(2), lab.host(3));
+    let blank = furnish(&host);
+    host.start_cluster("--api-servers https://127.0.0.1:6443");
+    host.kubectl("create configmap kept");
+    host.copy_to(&second, "/assets");
+    for join in ["--control-plane", "--kubeconfig assets/auth/kubeconfig-kubelet"] {
+        second
+            .run(&format!("bootkube join {join}"))
+            .fails_with(&["no other host can reach", "--api-servers"]);
+    }
+
+    // The steps of docs/operating.md.
+    host.sh(&format!(
+        r#"bootkube render --config assets/cluster.yaml --api-servers {url}; bootkube certs renew --api-server-alt-names 198.18.0.2
+        kubectl apply --server-side --force-conflicts -f assets/manifests/kube-proxy-config.yaml -f assets/manifests/bridge.yaml
+        kubectl -n bootkube patch configmap kubelet -p '{{"data": {{"endpoint": "{url}"}}}}'"#,
+        url = host.url()
+    ));
+    second.write("/token", &host.sh("bootkube token create"));
+    second.sh("bootkube join --kubeconfig /token");
+    host.kubectl("wait --for=condition=Ready node/node3 --timeout=60s");
+    second.lab("destroy", &[]).ok();
+
+    host.sh("bootkube reset --yes");
+    assert_eq!(host.sh(FOOTPRINT), blank);
+    host.run(&format!(
+        "bootkube render {LAB_FLAGS} --asset-dir other; bootkube start --asset-dir other"
+    ))
+    .fails_with(&["data of another cluster"]);
+    host.sh("bootkube start; kubectl get configmap kept");
+    host.sh("bootkube reset --yes --delete-data; test -z \"$(ls -A /var/lib/etcd)\"");
+}
