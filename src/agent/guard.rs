@@ -22,7 +22,7 @@ pub async fn component(agent: &Agent, component: Component) {
     let (mut log, mut view) = (Log::new(&duty), agent.view.subscribe());
     let mut door = (component == Component::ApiServer)
         .then(|| Door::new((SELF_HOSTED, agent.plane.port).into()));
-    let mut step = Step { cover: cover.is_raised(), route: Route::Hold };
+    let mut step = Step { cover: cover.is_raised(), route: Route::Nowhere };
     let (mut healthy_since, mut copy_process) = (None, None);
     let mut first_boot = !agent.host.finished;
     loop {
@@ -34,8 +34,18 @@ pub async fn component(agent: &Agent, component: Component) {
         });
         healthy_since = (own == Health::Ready).then(|| healthy_since.unwrap_or_else(Instant::now));
         let healthy_for = healthy_since.map(|since| since.elapsed()).unwrap_or_default();
-        let seen =
-            Seen { own, healthy_for, copy, first_boot, retired: agent.membership.borrow().retired };
+        let has_etcd = || !agent.plane.runs_etcd || !Process::named("etcd").is_empty();
+        let copy_is_starting = door.is_some()
+            && copy_process.is_some()
+            && (step.route == Route::Hold || copy == Health::Ready || has_etcd());
+        let seen = Seen {
+            own,
+            healthy_for,
+            copy,
+            copy_is_starting,
+            first_boot,
+            retired: agent.membership.borrow().retired,
+        };
         let was_covering = step.cover;
         step = next_step(step, &seen);
         first_boot &= step.cover;
@@ -54,7 +64,11 @@ pub async fn component(agent: &Agent, component: Component) {
             copy_process = cover.process();
         }
         let copy_runs = copy_process.is_some();
-        let copy_serves = if door.is_some() { step.route != Route::Hold } else { copy_runs };
+        let copy_serves = if door.is_some() {
+            !matches!(step.route, Route::Hold | Route::Nowhere)
+        } else {
+            copy_runs
+        };
         let mode = match step.route {
             Route::Peer => Mode::Retired,
             _ if seen.own == Health::Ready && !step.cover && !copy_runs => Mode::SelfHosted,
@@ -106,7 +120,7 @@ fn moved_port(component: Component) -> Option<u16> {
 async fn steer(agent: &Agent, door: &mut Door, route: Route) {
     let port = agent.plane.port;
     match route {
-        Route::SelfHosted => door.close(),
+        Route::SelfHosted | Route::Nowhere => door.close(),
         Route::Hold => door.open(&LOOPBACK, None),
         Route::Peer => door.open(
             &LOOPBACK,

@@ -17,6 +17,9 @@ pub enum Route {
     Copy,
     /// Local clients wait for a server. Refused, they would back off for up to half a minute.
     Hold,
+    /// It is closed, as no server is on its way. After a reboot a kubelet starts no pod until its
+    /// first call has ended, so holding that call would keep the very server from starting.
+    Nowhere,
     /// Local clients go to another host.
     Peer,
 }
@@ -31,6 +34,8 @@ pub struct Seen {
     pub own: Health,
     pub healthy_for: Duration,
     pub copy: Health,
+    /// The processes of the copy and of etcd are there, so it needs no more from the kubelet.
+    pub copy_is_starting: bool,
     pub first_boot: bool,
     /// This host was taken out of the control plane, and another carries on.
     pub retired: bool,
@@ -51,14 +56,15 @@ pub fn next_step(last: Step, seen: &Seen) -> Step {
         (Stopping, ..) => Route::SelfHosted,
         // One slow answer is no reason to leave a server when there is no better one.
         (Unready(_), _, Route::SelfHosted) | (_, Unready(_), Route::Copy) => last.route,
-        (Unready(_) | Absent, ..) => Route::Hold,
+        _ if seen.copy_is_starting => Route::Hold,
+        _ => Route::Nowhere,
     };
     Step { cover: true, route }
 }
 
 #[cfg(test)]
 mod tests {
-    use Route::{Copy, Hold, Peer, SelfHosted};
+    use Route::{Copy, Hold, Nowhere, Peer, SelfHosted};
 
     use super::*;
 
@@ -76,6 +82,7 @@ mod tests {
                 own: own.clone(),
                 healthy_for,
                 copy: copy.clone(),
+                copy_is_starting: *copy != Absent,
                 first_boot: false,
                 retired,
             };
@@ -103,11 +110,11 @@ mod tests {
     #[rustfmt::skip]
     fn after_a_crash_clients_wait_for_whichever_server_is_ready_first() {
         follow(false, &[
-            (Absent, 0, Absent, true, Hold),
+            (Absent, 0, Absent, true, Nowhere),
             (ill(),  0, ill(),  true, Hold),
             (Ready,  0, ill(),  true, SelfHosted),
             (Absent, 0, Ready,  true, Copy),
-            (Absent, 0, Absent, true, Hold),
+            (Absent, 0, Absent, true, Nowhere),
         ]);
     }
 
