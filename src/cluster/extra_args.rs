@@ -25,7 +25,8 @@ impl ExtraArgs {
     pub fn merge(&self, program: &str, mut flags: Vec<String>) -> Vec<String> {
         let extra = || self.0.iter().filter(|(name, _)| name == program).map(|(_, flag)| flag);
         flags.retain(|ours| !extra().any(|theirs| flag_name(theirs) == flag_name(ours)));
-        flags.extend(extra().cloned());
+        let is_pod = program != "kubelet";
+        flags.extend(extra().map(|flag| if is_pod { escape_dollars(flag) } else { flag.clone() }));
         flags
     }
 }
@@ -48,7 +49,13 @@ fn parse_one(text: &str) -> Result<(String, String)> {
     if flag.contains('\0') {
         refuse!("--extra-arg {program}={name} holds a NUL character"; "remove it");
     }
-    Ok((program.to_owned(), flag.to_owned()))
+    // Components read `_` in a name as `-`, and the cross-checks know only the latter.
+    Ok((program.to_owned(), format!("{name}{}", &flag[name.len()..])))
+}
+
+/// In a pod's command, a kubelet reads `$$` as `$`. `$(NAME)` is left for it to expand.
+fn escape_dollars(flag: &str) -> String {
+    flag.replace('$', "$$").replace("$$(", "$(")
 }
 
 fn flag_name(flag: &str) -> String {

@@ -25,6 +25,9 @@ pub use self::span::Span;
 pub use self::version::{SUPPORTED_MINORS, Version, split_image};
 use crate::error::{problem, refuse};
 
+/// The kubelet's health, and kube-proxy's metrics and health.
+const NODE_HEALTH_PORTS: [u16; 3] = [10248, 10249, 10256];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Network {
     Flannel,
@@ -111,8 +114,10 @@ impl Cluster {
             );
         }
         let etcd_hosts = self.external_etcd.iter().map(|server| &server.host);
-        let given = self.api_names.iter().chain(etcd_hosts).filter_map(Name::ip);
-        let hosts: Vec<IpAddr> = given.filter(|&ip| ip != self.services.api()).collect();
+        // The API's Service address is harmless as a name, but no endpoint: kube-proxy makes it work.
+        let names = self.api_names.iter().filter(|name| name.ip() != Some(self.services.api()));
+        let given = names.chain(etcd_hosts).chain([&self.endpoint.host]);
+        let hosts: Vec<IpAddr> = given.filter_map(Name::ip).collect();
         let taken: Vec<_> =
             pods.iter().chain(services.iter()).chain(hosts.iter().map(|&ip| ip.into())).collect();
         if let Some((pod_range, service_range)) = pods.overlap(services) {
@@ -151,7 +156,7 @@ fn endpoint(api_servers: &[Endpoint]) -> Result<Endpoint> {
     let controllers =
         [Component::ControllerManager, Component::Scheduler].map(Component::default_port);
     let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT];
-    if controllers.contains(&endpoint.port) || others.contains(&endpoint.port) {
+    if [&controllers[..], &others, &NODE_HEALTH_PORTS].concat().contains(&endpoint.port) {
         refuse!("--api-servers {endpoint} has the port of another component"; "use port 6443");
     }
     if endpoint.host.ip().is_some_and(|ip| ip.is_ipv4() && ip.is_loopback() && ip != LOCAL) {

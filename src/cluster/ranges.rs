@@ -171,10 +171,12 @@ impl PodRanges {
                 );
             }
             if range.prefix() > mask {
+                let raise = (range.prefix() <= narrowest).then(|| {
+                    format!(", or raise --node-cidr-mask-size to {} or more", range.prefix())
+                });
                 refuse!(
                     "--pod-cidr {range} is narrower than one node's /{mask}";
-                    "use {} or wider, or raise --node-cidr-mask-size to {} or more",
-                    with_host_bits(range, width(range) - mask), range.prefix()
+                    "use {} or wider{}", with_host_bits(range, width(range) - mask), raise.unwrap_or_default()
                 );
             }
             if range.is_ipv6() && mask - range.prefix() > 16 {
