@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -26,7 +26,9 @@ pub fn write(dir: &Path, mut rendered: Tree, force: bool) -> Result<()> {
         let Some(present) = files::read_if_present(dir.join(path))? else { continue };
         let present = Some(&sha256(present));
         if present == checksums.get(path) {
-            rendered.remove(path);
+            if !is_exposed(dir, path) {
+                rendered.remove(path);
+            }
         } else if present != earlier.get(path) && !force {
             edited.push(path);
         } else if !checksums.contains_key(path) {
@@ -68,6 +70,12 @@ pub fn mode(path: &str) -> u32 {
     if is_public { PUBLIC } else { PRIVATE }
 }
 
+/// Whether anyone may read a private file, as after a copy that dropped the modes.
+fn is_exposed(dir: &Path, path: &str) -> bool {
+    mode(path) == PRIVATE
+        && fs::metadata(dir.join(path)).is_ok_and(|found| found.mode() & 0o004 != 0)
+}
+
 fn commit(dir: &Path, tree: &Tree) -> Result<()> {
     if tree.is_empty() {
         return Ok(());
@@ -79,6 +87,8 @@ fn commit(dir: &Path, tree: &Tree) -> Result<()> {
 }
 
 fn create(dir: &Path, tree: &Tree) -> Result<()> {
+    // Nothing can be renamed to a path that ends in `/.`, which this drops.
+    let dir = dir.components().as_path();
     fs::create_dir_all(files::folder_of(dir))?;
     // Nothing is replaced, so nothing can be lost, and the slow sync is not needed.
     let staged = stage(files::folder_of(dir), tree, false)?;

@@ -9,10 +9,10 @@ use serde_json::json;
 
 use crate::cluster::token::{TTL_ANNOTATION, Token};
 use crate::cluster::{Cluster, Settings};
-use crate::error::refuse;
+use crate::error::{Hint, refuse};
 use crate::files::{self, Tree};
 use crate::layout::{ENCRYPTION, asset};
-use crate::pki::table::{CA, ETCD_CLIENT};
+use crate::pki::table::{API_SERVER, CA, ETCD_CA, ETCD_CLIENT};
 use crate::pki::{self, Certificate, ETCD_TRUST, Key, Pair, Plan, Renew, Subjects};
 use crate::{kubeconfig, say, yaml};
 
@@ -29,6 +29,12 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
     let plan =
         Plan { subjects, algorithm: settings.key_algorithm, lifetime: settings.cert_lifetime.0 };
     plan.issue(&mut tls, Renew::Expired, now)?;
+    if pki::certificate(&tls, API_SERVER)?.algorithm != settings.key_algorithm {
+        say::warning(format_args!(
+            "the keys in {} are kept, and are of another kind: --key-algorithm applies to new keys",
+            settings.asset_dir.display()
+        ));
+    }
     if !tls.contains_key(ENCRYPTION) {
         tls.insert(ENCRYPTION.into(), encryption()?.into());
     }
@@ -93,6 +99,12 @@ fn import_etcd(settings: &Settings, tls: &mut Tree, now: SystemTime) -> Result<(
     else {
         return Ok(());
     };
+    if !settings.force && tls.contains_key(&format!("{ETCD_CA}.key")) {
+        refuse!(
+            "{} holds the CA of an etcd that bootkube runs", settings.asset_dir.display();
+            "render into a new directory, or give --force to remove that CA and lose its key"
+        );
+    }
     let (client, chain) = read_pair(certificate, key)?;
     client
         .certificate
@@ -116,7 +128,8 @@ fn read_pair(certificate: &Path, key: &Path) -> Result<(Pair, Vec<Certificate>)>
 }
 
 fn read<T>(path: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
-    parse(&files::read(path)?).with_context(|| path.display().to_string())
+    let bytes = files::read(path).hint("give the path of a PEM file that you may read")?;
+    parse(&bytes).with_context(|| path.display().to_string())
 }
 
 fn encryption() -> Result<String> {
