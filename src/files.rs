@@ -8,9 +8,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
-use crate::error::refuse;
+use crate::error::{Hint, refuse};
 
 /// The contents of a folder, by relative path.
 pub type Tree = BTreeMap<String, Vec<u8>>;
@@ -46,29 +46,30 @@ pub fn read_tree(root: impl AsRef<Path>, wanted: impl Fn(&str) -> bool) -> Resul
     if !root.exists() {
         return Ok(tree);
     }
-    let is_litter = |entry: &DirEntry| {
-        let name = entry.file_name().to_string_lossy();
-        entry.depth() > 0 && (name.starts_with(['.', '#']) || name.ends_with('~'))
+    let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).display().to_string();
+    // An editor's lock, for one, is a link that leads nowhere.
+    let is_idle_link = |path: &Path| {
+        path.is_symlink() && !path.exists() && (is_litter(path) || !wanted(&relative(path)))
     };
-    for entry in WalkDir::new(root).follow_links(true).into_iter().filter_entry(|e| !is_litter(e)) {
+    let walk = WalkDir::new(root).follow_links(true).into_iter();
+    for entry in walk.filter_entry(|entry| entry.depth() == 0 || !is_litter(entry.path())) {
         let entry = match entry {
-            // An editor's lock is a link that leads nowhere.
-            Err(error)
-                if error
-                    .path()
-                    .and_then(Path::file_name)
-                    .is_some_and(|n| n.as_encoded_bytes().starts_with(b".")) =>
-            {
-                continue;
-            }
-            entry => entry.with_context(|| format!("cannot read {}", root.display()))?,
+            Err(error) if error.path().is_some_and(is_idle_link) => continue,
+            entry => entry
+                .with_context(|| format!("cannot read {}", root.display()))
+                .hint("make that path readable, or remove it")?,
         };
-        let path = entry.path().strip_prefix(root)?.to_string_lossy();
+        let path = relative(entry.path());
         if entry.file_type().is_file() && wanted(&path) {
-            tree.insert(path.into_owned(), read(entry.path())?);
+            tree.insert(path, read(entry.path())?);
         }
     }
     Ok(tree)
+}
+
+fn is_litter(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with(['.', '#']) || name.ends_with('~')
 }
 
 /// The part of `tree` under `folder`, relative to it.

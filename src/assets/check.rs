@@ -9,19 +9,25 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::facts::Program;
 use super::{Assets, etcd, find};
+use crate::cluster::ranges::family;
 use crate::cluster::{Component, ETCD_CLIENT_PORT, LOCAL, Ranges};
 use crate::error::{Problems, problem, refuse};
 use crate::layout::{ENCRYPTION, asset, host};
 use crate::manifest::Manifest;
+use crate::pki::table::{CA, ETCD_CA, FRONT_PROXY_CA};
+use crate::pki::{self, Pair};
 use crate::pod::Flags;
 
 pub fn all(assets: &Assets) -> Result<()> {
     let checks = [
         ranges_agree,
+        nodes_fit,
         services_fit,
         dns_agrees,
         handover_is_possible,
         storage_is_there,
+        files_are_there,
+        keys_are_there,
         nothing_is_twice,
     ];
     Problems(checks.iter().filter_map(|check| check(assets).err()).collect()).finish()
@@ -69,6 +75,24 @@ fn pod_ranges_in(manifest: &Manifest) -> Result<Option<Ranges>> {
     Ok(Ranges::parse("", &ranges, &mut Vec::new()).ok())
 }
 
+fn nodes_fit(assets: &Assets) -> Result<()> {
+    let manager = Program::of(assets.daemon_set(Component::ControllerManager)?)?;
+    if manager.container.flag("--allocate-node-cidrs") != Some("true") {
+        return Ok(());
+    }
+    for range in assets.facts.pods.iter().flat_map(Ranges::iter) {
+        let flag = format!("--node-cidr-mask-size-{}", family(range.is_ipv4()).to_lowercase());
+        let mask = manager.container.flag(&flag).and_then(|text| text.parse::<u8>().ok());
+        if let Some(mask) = mask.filter(|&mask| mask < range.prefix()) {
+            refuse!(
+                "the pod range {range} in {} is narrower than one node's /{mask}", manager.manifest.file;
+                "widen it, or raise {flag}"
+            );
+        }
+    }
+    Ok(())
+}
+
 fn services_fit(assets: &Assets) -> Result<()> {
     let (api, services) = (assets.daemon_set(Component::ApiServer)?, &assets.facts.services);
     let mut owners = HashMap::from([(services.api(), api)]);
@@ -83,7 +107,8 @@ fn services_fit(assets: &Assets) -> Result<()> {
                     "change one of them; in that range DNS would be {}", services.dns()
                 );
             }
-            if let Some(other) = owners.insert(address, service).filter(|&other| other != service) {
+            let earlier = owners.insert(address, service);
+            if let Some(other) = earlier.filter(|other| other.object != service.object) {
                 refuse!("{service} and {other} both take the address {address}"; "give the first another, or none");
             }
         }
@@ -125,8 +150,10 @@ fn handover_is_possible(assets: &Assets) -> Result<()> {
         if program.pod.host_network != Some(true) {
             refuse!("{file} is not on the host network, which it needs before there is a pod network"; "set hostNetwork: true");
         }
-        let probes = container.readiness_probe.iter().chain(&container.liveness_probe);
-        let mut probed = probes.filter_map(|probe| Some(&probe.http_get.as_ref()?.port));
+        let probes =
+            [&container.startup_probe, &container.readiness_probe, &container.liveness_probe];
+        let mut probed =
+            probes.into_iter().filter_map(|probe| Some(&probe.as_ref()?.http_get.as_ref()?.port));
         if let Some(IntOrString::Int(other)) =
             probed.find(|&probed| *probed != IntOrString::Int(port.into()))
         {
@@ -163,17 +190,13 @@ fn handover_is_possible(assets: &Assets) -> Result<()> {
 fn storage_is_there(assets: &Assets) -> Result<()> {
     let api = Program::of(assets.daemon_set(Component::ApiServer)?)?;
     let file = &api.manifest.file;
-    if api.container.flag("--encryption-provider-config")
-        == Some(&format!("{}/{ENCRYPTION}", host::TLS))
-        && !assets.tls.contains_key(ENCRYPTION)
-    {
-        refuse!("{file} needs {}/{ENCRYPTION}, which is missing", asset::TLS; "put it back, or run `bootkube render` again");
-    }
     for manifest in &assets.static_pods {
         if manifest.kind() != "Pod" {
             refuse!("{manifest} is no Pod, and a kubelet runs nothing else"; "move it to {}/", asset::MANIFESTS);
         }
-        manifest.typed::<Pod>("")?.spec.with_context(|| format!("{manifest} has no spec"))?;
+        if manifest.typed::<Pod>("")?.spec.is_none() {
+            refuse!("{manifest} has no spec"; "add one");
+        }
     }
     // An external etcd at that address has a CA that is not ours.
     let dials_ours = api.container.flag("--etcd-servers")
@@ -183,6 +206,35 @@ fn storage_is_there(assets: &Assets) -> Result<()> {
         refuse!("{file} uses this host's etcd, but {}/ has no Pod etcd", asset::STATIC_MANIFESTS; "put etcd.yaml back, or run `bootkube render` again");
     }
     Ok(())
+}
+
+/// Only the rendered ones: the user may bring a file of their own to the host in another way.
+fn files_are_there(assets: &Assets) -> Result<()> {
+    let api = Program::of(assets.daemon_set(Component::ApiServer)?)?;
+    let (tls, files) =
+        ((host::TLS, asset::TLS, &assets.tls), (host::FILES, asset::FILES, &assets.files));
+    for (flag, (on_host, folder, tree), name) in [
+        ("--encryption-provider-config", tls, ENCRYPTION),
+        ("--audit-policy-file", files, "audit-policy.yaml"),
+        ("--authentication-config", files, "authentication.yaml"),
+    ] {
+        if api.container.flag(flag) == Some(&format!("{on_host}/{name}"))
+            && !tree.contains_key(name)
+        {
+            refuse!("{} needs {folder}/{name}, which is missing", api.manifest.file; "put it back, or run `bootkube render` again");
+        }
+    }
+    Ok(())
+}
+
+/// A host would fail late without these keys, or make new ones that the assets know nothing of.
+fn keys_are_there(assets: &Assets) -> Result<()> {
+    let tls = &assets.tls;
+    for name in [CA, FRONT_PROXY_CA].into_iter().chain(etcd(&assets.static_pods).map(|_| ETCD_CA)) {
+        Pair::new(pki::certificate(tls, name)?, pki::key(tls, name)?)
+            .with_context(|| format!("{0}/{name}.key and {0}/{name}.crt", asset::TLS))?;
+    }
+    pki::key(tls, "service-account").map(drop)
 }
 
 fn nothing_is_twice(assets: &Assets) -> Result<()> {
