@@ -1,3 +1,9 @@
 //! The commands that need neither root nor a cluster.
 
+mod certificates;
+mod dry_run;
+mod generated;
+mod properties;
+mod render;
+mod rerender;
 mod support;

@@ -1,7 +1,8 @@
 //! Runs bootkube in a folder of its own.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use assert_cmd::Command;
 use serde_json::Value;
@@ -65,6 +66,23 @@ impl Sandbox {
     pub fn documents(&self, relative: &str) -> Vec<Value> {
         documents(&self.read(relative))
     }
+
+    pub fn files(&self, relative: &str) -> BTreeMap<String, String> {
+        files(&self.path(relative))
+    }
+
+    /// The command line of the first container of a rendered DaemonSet or Pod.
+    #[track_caller]
+    pub fn command_line(&self, relative: &str) -> Vec<String> {
+        command_line(&self.documents(relative)[0])
+    }
+
+    /// Runs `openssl` here, with the arguments split at spaces.
+    pub fn openssl(&self, arguments: &str) -> Run {
+        Run::of(
+            Command::new("openssl").current_dir(self.path("")).args(arguments.split_whitespace()),
+        )
+    }
 }
 
 impl Run {
@@ -103,5 +121,32 @@ pub fn documents(yaml: &str) -> Vec<Value> {
 pub fn assert_has(text: &str, words: &[&str]) {
     for word in words {
         assert!(text.contains(word), "{word:?} is not in:\n{text}");
+    }
+}
+
+/// The text of every file under `root`, hidden ones too, by relative path.
+pub fn files(root: &Path) -> BTreeMap<String, String> {
+    let entries = walkdir::WalkDir::new(root).into_iter().map(Result::unwrap);
+    let read = |path: &Path| {
+        let relative = path.strip_prefix(root).unwrap().display().to_string();
+        (relative, fs::read_to_string(path).unwrap())
+    };
+    entries.filter(|entry| entry.file_type().is_file()).map(|entry| read(entry.path())).collect()
+}
+
+/// The `command` and `args` of the first container of a DaemonSet or Pod.
+#[track_caller]
+pub fn command_line(object: &Value) -> Vec<String> {
+    let pod = object.pointer("/spec/template/spec").unwrap_or(&object["spec"]);
+    let words = ["command", "args"].map(|list| pod["containers"][0][list].as_array());
+    words.into_iter().flatten().flatten().map(|word| word.as_str().unwrap().to_owned()).collect()
+}
+
+#[track_caller]
+pub fn assert_flags(command_line: &[String], flags: &[&str]) {
+    for flag in flags {
+        let name = |word: &str| word.split('=').next().map(str::to_owned);
+        let found: Vec<_> = command_line.iter().filter(|word| name(word) == name(flag)).collect();
+        assert_eq!(found, [flag], "in {command_line:#?}");
     }
 }

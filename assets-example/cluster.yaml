@@ -1,0 +1,16 @@
+format: 1
+pod-cidr:
+- 10.2.0.0/16
+service-cidr:
+- 10.3.0.0/24
+network-provider: flannel
+proxy-mode: iptables
+no-proxy-cluster-cidr: false
+cluster-domain: cluster.local
+api-servers:
+- https://127.0.0.1:6443
+cluster-name: bootkube
+kubernetes-version: v1.34.3
+token-ttl: 1d
+key-algorithm: ecdsa-p256
+cert-lifetime: 365d

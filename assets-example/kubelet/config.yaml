@@ -1,0 +1,23 @@
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+clusterDNS:
+- "10.3.0.10"
+clusterDomain: "cluster.local"
+containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+cgroupDriver: systemd
+staticPodPath: /etc/kubernetes/manifests
+# The default is under /usr, which some systems mount read-only.
+volumePluginDir: /var/lib/kubelet/volume-plugins
+authentication:
+  anonymous:
+    enabled: false
+  webhook:
+    enabled: true
+  x509:
+    clientCAFile: /etc/kubernetes/tls/ca.crt
+authorization:
+  mode: Webhook
+rotateCertificates: true
+serverTLSBootstrap: true
+enableProfilingHandler: false
+enableDebugFlagsHandler: false

@@ -1,0 +1,61 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: kube-proxy
+  namespace: kube-system
+  labels:
+    k8s-app: kube-proxy
+spec:
+  selector:
+    matchLabels:
+      k8s-app: kube-proxy
+  template:
+    metadata:
+      labels:
+        k8s-app: kube-proxy
+    spec:
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      serviceAccountName: kube-proxy
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - operator: Exists
+      containers:
+      - name: kube-proxy
+        image: "registry.k8s.io/kube-proxy:v1.34.3"
+        # Flags, not --config: with a config file kube-proxy silently ignores them all.
+        command:
+        - kube-proxy
+        - "--kubeconfig=/etc/kube-proxy/kubeconfig"
+        - "--hostname-override=$(NODE_NAME)"
+        - "--proxy-mode=iptables"
+        - "--cluster-cidr=10.2.0.0/16"
+        env:
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
+        securityContext:
+          privileged: true
+        terminationMessagePolicy: FallbackToLogsOnError
+        volumeMounts:
+        - name: kubeconfig
+          mountPath: /etc/kube-proxy
+          readOnly: true
+        - name: modules
+          mountPath: /lib/modules
+          readOnly: true
+        - name: xtables-lock
+          mountPath: /run/xtables.lock
+      volumes:
+      - name: kubeconfig
+        configMap:
+          name: kube-proxy
+      - name: modules
+        hostPath:
+          path: /lib/modules
+      - name: xtables-lock
+        hostPath:
+          path: /run/xtables.lock
+          type: FileOrCreate
