@@ -1,0 +1,3 @@
+"""`driver` and `table` run on this machine. The rest runs on a lab host, entered at `host`."""
+
+Figures = dict[str, float]

@@ -1,0 +1,111 @@
+"""Sets the lab up, and gives each tool a fresh host for each run."""
+
+import argparse
+import contextlib
+import fcntl
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import Figures, table
+
+HACK = Path(__file__).resolve().parent.parent
+HOST = "2"
+# For each tool, the hosts of one run and the benchmarks on each, in order.
+HOSTS = [
+    # bootkube applies manifests while it boots, so a thousand more would distort the rest.
+    ("bootkube", ["render", "dry-run", "start", "idle", "flag-change", "power-cut"]),
+    ("bootkube", ["apply"]),
+    # kubectl too meets an API server that has only just become ready.
+    ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply"]),
+]
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if os.geteuid() != 0:
+        sys.exit("bench: run this as root")
+    try:
+        runs = measure(binary(), arguments.names or list(table.ROWS), arguments.runs)
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"bench: {error}")
+    print(table.markdown(runs))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="hack/bench",
+        description="Runs bootkube and kubeadm in turn in the lab, and prints medians and ratios.",
+        epilog="It builds dist/bootkube with hack/release, unless $BOOTKUBE names a binary.",
+    )
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(table.ROWS)}")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in table.ROWS]:
+        parser.error(f"there is no benchmark {unknown[0]}: choose from {', '.join(table.ROWS)}")
+    if arguments.runs < 1:
+        parser.error("--runs must be 1 or more")
+    return arguments
+
+
+def binary() -> Path:
+    if given := os.environ.get("BOOTKUBE"):
+        if not Path(given).is_file():
+            sys.exit(f"bench: $BOOTKUBE names {given}, which is not a file")
+        return Path(given)
+    subprocess.run([HACK / "need", "apt", "build-essential"], check=True, stdout=sys.stderr)
+    subprocess.run([HACK / "release"], check=True, stdout=sys.stderr)
+    return HACK.parent / "dist/bootkube"
+
+
+def measure(bootkube: Path, chosen: list[str], count: int) -> dict[str, list[Figures]]:
+    runs: dict[str, list[Figures]] = {tool: [] for tool, _ in HOSTS}
+    # Python opens files close-on-exec, so no host inherits the lock.
+    with open("/run/k8s-lab.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        lab("prepare")
+        for run in range(1, count + 1):
+            for tool, offered in HOSTS:
+                if names := [name for name in offered if name in chosen]:
+                    print(f"run {run} of {count}: {tool}", file=sys.stderr)
+                    with fresh_host(bootkube):
+                        runs[tool] += [benchmark(tool, name) for name in names]
+    return runs
+
+
+@contextlib.contextmanager
+def fresh_host(bootkube: Path) -> Iterator[None]:
+    lab("destroy")
+    try:
+        lab("create", HOST)
+        lab("put", HOST, bootkube, "/usr/local/bin/bootkube")
+        lab("put", HOST, HACK / "benchmarks", "/benchmarks")
+        yield
+    finally:
+        lab("destroy")
+
+
+def benchmark(tool: str, name: str) -> Figures:
+    if name == "power-cut":
+        on_host(tool, "boot")
+        lab("halt", HOST)
+        lab("boot", HOST)
+    figures = on_host(tool, name)
+    for figure, value in figures.items():
+        print(f"  {figure}: {value:.4g}", file=sys.stderr)
+    return figures
+
+
+def on_host(tool: str, step: str) -> Figures:
+    figures: Figures = json.loads(lab("exec", HOST, "python3", "-m", "benchmarks.host", tool, step))
+    return figures
+
+
+def lab(*arguments: str | Path) -> bytes:
+    environment = {**os.environ, "LAB_KUBERNETES": "1.34.3"}
+    return subprocess.check_output(
+        [HACK / "lab", *arguments], stdin=subprocess.DEVNULL, env=environment
+    )

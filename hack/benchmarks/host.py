@@ -1,0 +1,28 @@
+"""Runs one step on a lab host, and prints its figures: `python3 -m benchmarks.host TOOL STEP`.
+
+Every clock is read here, so that entering the host is never counted.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+
+from . import Figures, idle, live, offline
+from .tools import Bootkube, Kubeadm, Tool
+
+TOOLS: dict[str, Tool] = {"bootkube": Bootkube(), "kubeadm": Kubeadm()}
+STEPS: dict[str, Callable[[Tool], Figures]] = {
+    "render": offline.render,
+    "dry-run": offline.dry_run,
+    "start": live.start,
+    "boot": live.boot,
+    "idle": idle.agent,
+    "flag-change": live.flag_change,
+    "power-cut": live.after_power_cut,
+    "apply": live.apply,
+}
+
+if os.environ.get("container") != "oci" or __file__ != "/benchmarks/host.py":
+    sys.exit("this wipes /etc/kubernetes, so it is for lab hosts only: run hack/bench")
+print(json.dumps(STEPS[sys.argv[2]](TOOLS[sys.argv[1]])))

@@ -1,0 +1,74 @@
+"""The benchmarks of a cluster."""
+
+import os
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import Figures
+from .api import Client
+from .manifests import RESOLVED, RESOLVER
+from .system import run, until
+from .tools import Tool
+
+
+def start(tool: Tool) -> Figures:
+    def start_tool() -> float:
+        run(tool.start)
+        return time.time()
+
+    def is_ready() -> bool:
+        # A tool that has failed ends the wait with its own words.
+        return bool(done.done() and done.result()) or anonymous.is_ready()
+
+    tool.prepare()
+    anonymous = Client()
+    with ThreadPoolExecutor() as pool:
+        began, done = time.time(), pool.submit(start_tool)
+        until("the API is ready", is_ready)
+        ready, admin = time.time(), Client(tool.admin)
+        tool.adapt_to_lab(admin)
+        # It is refused until the namespace has its service account.
+        pod = "/api/v1/namespaces/default/pods/resolver"
+        until("the pod is admitted", lambda: admin.apply(pod, RESOLVER), every=0.2)
+        finished = done.result()
+    until("the pod resolves a Service", Path(RESOLVED).exists)
+    return {
+        "api_s": ready - began,
+        "done_s": finished - began,
+        "resolved_s": Path(RESOLVED).stat().st_mtime - began,
+    }
+
+
+def boot(tool: Tool) -> Figures:
+    """Starts a cluster, unless an earlier benchmark did."""
+    return {} if Path(tool.admin).exists() else start(tool)
+
+
+def after_power_cut(_: Tool) -> Figures:
+    """Counts from the start of the host's init."""
+    until("the API is back", Client().is_ready)
+    ticks = int(Path("/proc/1/stat").read_text().split()[21])
+    return {"returned_s": time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")}
+
+
+def flag_change(tool: Tool) -> Figures:
+    """Counts until every API server on the host has the flag, and one is ready."""
+    boot(tool)
+    flag, client = "--event-ttl=2h", Client(tool.scheduler)
+
+    def is_live() -> bool:
+        servers = subprocess.getoutput("pgrep --list-full --exact kube-apiserver").splitlines()
+        return bool(servers) and all(flag in server for server in servers) and client.is_ready()
+
+    with client.load() as outcomes:
+        tool.add_api_server_flag(flag)
+        until("the flag is live", is_live, every=0.5)
+    return {"failed": sum(not outcome.result() for outcome in outcomes), "sent": len(outcomes)}
+
+
+def apply(tool: Tool) -> Figures:
+    if not tool.applies_while_starting:
+        boot(tool)
+    return {"apply_s": tool.seconds_to_apply(1_000)}

@@ -1,0 +1,51 @@
+"""The objects that benchmarks put into a cluster."""
+
+from .system import write
+
+RESOLVED = "/run/resolver/resolved"
+
+# It leaves a file on the host, so that nobody has to poll the API for its result.
+RESOLVER = {
+    "apiVersion": "v1",
+    "kind": "Pod",
+    "metadata": {"name": "resolver"},
+    "spec": {
+        "restartPolicy": "Never",
+        "tolerations": [{"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}],
+        "volumes": [
+            {"name": "out", "hostPath": {"path": "/run/resolver", "type": "DirectoryOrCreate"}}
+        ],
+        "containers": [
+            {
+                "name": "resolver",
+                "image": "docker.io/lab/busybox:1",
+                "volumeMounts": [{"name": "out", "mountPath": "/run/resolver"}],
+                "command": [
+                    "sh",
+                    "-c",
+                    "until timeout 1 nslookup -type=a kubernetes.default.svc.cluster.local;"
+                    f" do sleep 0.1; done; touch {RESOLVED}",
+                ],
+            }
+        ],
+    },
+}
+
+# kubeadm's own Corefile, less the `disable` lines that the lab's older CoreDNS refuses.
+COREFILE = {
+    "apiVersion": "v1",
+    "kind": "ConfigMap",
+    "metadata": {"name": "coredns"},
+    "data": {
+        "Corefile": ".:53 {\nerrors\nhealth\nready\nkubernetes cluster.local in-addr.arpa ip6.arpa\n"
+        "prometheus :9153\nforward . /etc/resolv.conf\ncache 30\nloop\nreload\nloadbalance\n}\n"
+    },
+}
+
+
+def write_config_maps(folder: str, count: int) -> None:
+    """One file each, of about 1 kB."""
+    data = "".join(f"  setting-{key:02}: {'value ' * 6}end\n" for key in range(18))
+    for number in range(count):
+        metadata = f"metadata:\n  name: extra-{number}\n  namespace: default\n"
+        write(f"{folder}/{number}.yaml", f"apiVersion: v1\nkind: ConfigMap\n{metadata}data:\n{data}")

@@ -1,0 +1,65 @@
+"""The rows of each benchmark, and the table of their medians."""
+
+import statistics
+from typing import NamedTuple
+
+from . import Figures
+
+
+class Row(NamedTuple):
+    figure: str
+    title: str
+    unit: str
+    decimals: int = 1
+
+
+ROWS = {
+    "render": [
+        Row("ecdsa_ms", "render with ECDSA keys", "ms"),
+        Row("ecdsa_mb", "… peak memory", "MB"),
+        Row("rsa_ms", "render with RSA-2048 keys", "ms", 0),
+        Row("rsa_mb", "… peak memory", "MB"),
+    ],
+    "start": [
+        Row("api_s", "start, until the API is ready", "s"),
+        Row("done_s", "start, until the handover or `kubeadm init` is done", "s"),
+        Row("resolved_s", "start, until a pod resolves a Service", "s"),
+    ],
+    "power-cut": [Row("returned_s", "power on after a cut, until the API is ready", "s")],
+    "flag-change": [
+        Row("failed", "failed requests while an API server flag changes", "", 0),
+        Row("sent", "… of requests sent", "", 0),
+    ],
+    "apply": [Row("apply_s", "apply 1,000 manifests, against `kubectl apply --server-side`", "s")],
+    "idle": [
+        Row("idle_mb", "idle agent: memory", "MB"),
+        Row("idle_cpu", "… share of a core", "%", 2),
+        Row("idle_bytes", "… written to disk in 30 s", "bytes", 0),
+        Row("idle_writes", "… writes to the API in 30 s", "", 0),
+    ],
+    "dry-run": [
+        Row("thousand_ms", "`start --dry-run` of 1,000 manifests", "ms", 0),
+        Row("ten_thousand_ms", "`start --dry-run` of 10,000 manifests", "ms", 0),
+        Row("growth", "… against 1,000", "times"),
+        Row("ten_thousand_mb", "… peak memory", "MB"),
+    ],
+}
+
+
+def markdown(runs: dict[str, list[Figures]]) -> str:
+    lines = ["| Work | bootkube | kubeadm | kubeadm ÷ bootkube |", "|---|--:|--:|--:|"]
+    for row in (row for rows in ROWS.values() for row in rows):
+        ours, theirs = (median(runs[tool], row.figure) for tool in ("bootkube", "kubeadm"))
+        if ours is not None:
+            ratio = f"{theirs / ours:.2f}" if ours and theirs and row.unit else ""
+            lines.append(f"| {row.title} | {cell(row, ours)} | {cell(row, theirs)} | {ratio} |")
+    return "\n".join(lines)
+
+
+def median(runs: list[Figures], figure: str) -> float | None:
+    values = [run[figure] for run in runs if figure in run]
+    return statistics.median(values) if values else None
+
+
+def cell(row: Row, value: float | None) -> str:
+    return "" if value is None else f"{value:,.{row.decimals}f} {row.unit}".rstrip()
