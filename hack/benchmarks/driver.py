@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import Figures, table
+from . import Figures, Runs, table
 
 HACK = Path(__file__).resolve().parent.parent
 HOST = "2"
@@ -22,17 +22,22 @@ HOSTS = [
     # kubectl too meets an API server that has only just become ready.
     ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply"]),
 ]
+# It takes a minute, and is an average already.
+ONCE = {"idle"}
 
 
 def main() -> None:
     arguments = parse_arguments()
     if os.geteuid() != 0:
         sys.exit("bench: run this as root")
+    runs: Runs = {tool: [] for tool, _ in HOSTS}
     try:
-        runs = measure(binary(), arguments.names or list(table.ROWS), arguments.runs)
+        for tool, figures in measure(binary(), arguments.names or list(table.ROWS), arguments.runs):
+            runs[tool].append(figures)
     except subprocess.CalledProcessError as error:
-        sys.exit(f"bench: {error}")
-    print(table.markdown(runs))
+        sys.exit(f"bench: `{' '.join(map(str, error.cmd))}` failed, so the table is incomplete")
+    finally:
+        print(table.markdown(runs))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -61,19 +66,18 @@ def binary() -> Path:
     return HACK.parent / "dist/bootkube"
 
 
-def measure(bootkube: Path, chosen: list[str], count: int) -> dict[str, list[Figures]]:
-    runs: dict[str, list[Figures]] = {tool: [] for tool, _ in HOSTS}
+def measure(bootkube: Path, chosen: list[str], count: int) -> Iterator[tuple[str, Figures]]:
     # Python opens files close-on-exec, so no host inherits the lock.
     with open("/run/k8s-lab.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         lab("prepare")
         for run in range(1, count + 1):
+            due = set(chosen) if run == 1 else set(chosen) - ONCE
             for tool, offered in HOSTS:
-                if names := [name for name in offered if name in chosen]:
+                if names := [name for name in offered if name in due]:
                     print(f"run {run} of {count}: {tool}", file=sys.stderr)
                     with fresh_host(bootkube):
-                        runs[tool] += [benchmark(tool, name) for name in names]
-    return runs
+                        yield from ((tool, benchmark(tool, name)) for name in names)
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ from . import Figures, live
 from .system import megabytes, run
 from .tools import Tool
 
-# The agent keeps a spec only once it has stayed healthy, which is the last work of a boot.
-SETTLING_SECONDS = 5
+# For this long after the handover the agent is alert, not idle.
+SETTLING_SECONDS = 30
 SECONDS = 30
 
 

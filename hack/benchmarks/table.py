@@ -3,7 +3,7 @@
 import statistics
 from typing import NamedTuple
 
-from . import Figures
+from . import Figures, Runs
 
 
 class Row(NamedTuple):
@@ -46,7 +46,7 @@ ROWS = {
 }
 
 
-def markdown(runs: dict[str, list[Figures]]) -> str:
+def markdown(runs: Runs) -> str:
     lines = ["| Work | bootkube | kubeadm | kubeadm ÷ bootkube |", "|---|--:|--:|--:|"]
     for row in (row for rows in ROWS.values() for row in rows):
         ours, theirs = (median(runs[tool], row.figure) for tool in ("bootkube", "kubeadm"))
