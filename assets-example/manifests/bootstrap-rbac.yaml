@@ -18,7 +18,25 @@ roleRef:
 subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:bootkube"}
 ---
-# A node may renew its own.
+# `bootkube join` makes sure that its node's name is free.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: bootkube:join
+rules:
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: bootkube:join
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "bootkube:join"}
+subjects:
+- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:bootkube"}
+---
+# A node may renew its own certificate.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
