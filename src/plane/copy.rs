@@ -186,8 +186,10 @@ fn inline_variables(container: &mut Container, spec: &Spec, address: Option<IpAd
     Ok(())
 }
 
-/// The name, content and mode of each file or variable that one use gives.
-fn resolve(used: &Use, spec: &Spec) -> Result<Vec<(String, Vec<u8>, Option<i32>)>> {
+/// The name, content and mode of a file or variable.
+type Entry = (String, Vec<u8>, Option<i32>);
+
+fn resolve(used: &Use, spec: &Spec) -> Result<Vec<Entry>> {
     let Use { source, name, .. } = used;
     let Some(data) = spec.data(*source, name) else {
         let missing = || problem!("it needs the {source:?} {name} of {KUBE_SYSTEM}"; "add that {source:?} to manifests/");
