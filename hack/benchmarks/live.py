@@ -23,6 +23,9 @@ def start(tool: Tool) -> Figures:
         return bool(done.done() and done.result()) or anonymous.is_ready()
 
     tool.prepare()
+    # The lab's gateway drops packets silently, so a CoreDNS that starts before kube-proxy would
+    # hang for 30 s. This fails such a call at once, and kube-proxy's rules come before it.
+    run("ip route add unreachable 10.3.0.0/24")
     anonymous = Client()
     with ThreadPoolExecutor() as pool:
         began, done = time.time(), pool.submit(start_tool)
