@@ -6,6 +6,7 @@ mod assets;
 mod backup;
 mod boot;
 mod bridge;
+mod charts;
 mod cli;
 mod cluster;
 mod commands;

@@ -4,10 +4,30 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::error::{Hint, problem, refuse};
 use crate::yaml;
+
+/// The built-in kinds that live in no namespace, beside those of [`CLUSTER_GROUPS`].
+const CLUSTER_KINDS: [&str; 10] = [
+    "ClusterRole",
+    "ClusterRoleBinding",
+    "CSIDriver",
+    "IngressClass",
+    "Namespace",
+    "Node",
+    "PersistentVolume",
+    "PriorityClass",
+    "RuntimeClass",
+    "StorageClass",
+];
+const CLUSTER_GROUPS: [&str; 4] = [
+    "admissionregistration.k8s.io",
+    "apiextensions.k8s.io",
+    "apiregistration.k8s.io",
+    "flowcontrol.apiserver.k8s.io",
+];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Manifest {
@@ -24,6 +44,13 @@ impl Manifest {
     /// The objects of a YAML or JSON file.
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Self>> {
         yaml::documents(bytes)
+            .and_then(|documents| Self::of(file, documents))
+            .with_context(|| file.to_owned())
+    }
+
+    /// As [`Self::parse`], for a file of somebody else's making.
+    pub fn parse_generated(file: &str, bytes: &[u8]) -> Result<Vec<Self>> {
+        yaml::generated_documents(bytes)
             .and_then(|documents| Self::of(file, documents))
             .with_context(|| file.to_owned())
     }
@@ -83,6 +110,52 @@ impl Manifest {
         (self.kind(), self.namespace(), self.name()) == (kind, namespace, name)
     }
 
+    /// What no two objects of a cluster share.
+    pub fn identity(&self) -> [&str; 4] {
+        let namespace = if self.is_cluster_wide() { "" } else { self.namespace() };
+        [self.group(), self.kind(), namespace, self.name()]
+    }
+
+    /// Puts it in `namespace` if it names none. The API drops that from a cluster-wide custom kind.
+    pub fn default_namespace(&mut self, namespace: &str) {
+        if self.text("/metadata/namespace").is_none() && !self.is_cluster_wide() {
+            json_patch::merge(&mut self.object, &json!({"metadata": {"namespace": namespace}}));
+        }
+    }
+
+    fn is_cluster_wide(&self) -> bool {
+        CLUSTER_GROUPS.contains(&self.group())
+            || (self.is_built_in() && CLUSTER_KINDS.contains(&self.kind()))
+    }
+
+    /// Whether its group is named like one of Kubernetes' own.
+    pub fn is_built_in(&self) -> bool {
+        !self.group().contains('.') || self.group().ends_with(".k8s.io")
+    }
+
+    /// The group of the kind that a CRD defines.
+    pub fn defined_group(&self) -> Option<&str> {
+        self.text("/spec/group").filter(|_| self.kind() == "CustomResourceDefinition")
+    }
+
+    /// The spec of a Pod, or of the pods that a workload makes.
+    pub fn pod_spec(&self) -> Option<&Value> {
+        self.object.pointer(self.pod_spec_pointer()?)
+    }
+
+    pub fn pod_spec_mut(&mut self) -> Option<&mut Value> {
+        self.object.pointer_mut(self.pod_spec_pointer()?)
+    }
+
+    fn pod_spec_pointer(&self) -> Option<&'static str> {
+        match (self.group(), self.kind()) {
+            ("", "Pod") => Some("/spec"),
+            ("batch", "CronJob") => Some("/spec/jobTemplate/spec/template/spec"),
+            ("apps" | "batch", _) | ("", "ReplicationController") => Some("/spec/template/spec"),
+            _ => None,
+        }
+    }
+
     /// The addresses that a Service asks for, as written.
     pub fn cluster_ips(&self) -> impl Iterator<Item = &str> {
         let pointers = ["/spec/clusterIP", "/spec/clusterIPs/0", "/spec/clusterIPs/1"];
@@ -106,6 +179,9 @@ impl Manifest {
 
 impl fmt::Display for Manifest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} in {}", self.kind(), self.name(), self.file)
+        match self.name() {
+            "" => write!(f, "{} in {}", self.kind(), self.file),
+            name => write!(f, "{} {name} in {}", self.kind(), self.file),
+        }
     }
 }

@@ -57,6 +57,11 @@ pub fn to_string(value: &impl Serialize) -> Result<String> {
     serde_saphyr::to_string_with_options(value, options).hint("report this as a bug in bootkube")
 }
 
+/// One file of several documents.
+pub fn to_documents<'a>(documents: impl IntoIterator<Item = &'a Value>) -> Result<String> {
+    Ok(documents.into_iter().map(to_string).collect::<Result<Vec<_>>>()?.join("---\n"))
+}
+
 fn explain(error: serde_saphyr::Error) -> anyhow::Error {
     use serde_saphyr::Error::{AliasReplayLimitExceeded, Budget, SerdeUnknownField};
     let line = error.location().map_or(0, |location| location.line());

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResource;
 use kube::Client;
-use kube::api::{Patch, PatchParams};
+use kube::api::{DeleteParams, Patch, PatchParams};
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use super::status_of;
+use super::{gone, status_of};
 use crate::error::{Hint, Problems, problem};
 use crate::manifest::Manifest;
 use crate::wait::{Deadline, within};
@@ -36,8 +36,7 @@ pub enum Phase {
 
 impl Phase {
     pub fn of(manifest: &Manifest) -> Self {
-        let group = manifest.group();
-        match (group, manifest.kind()) {
+        match (manifest.group(), manifest.kind()) {
             ("", "Namespace") | ("apiextensions.k8s.io", _) => Self::Definitions,
             ("admissionregistration.k8s.io" | "apiregistration.k8s.io", _) => Self::Interceptors,
             ("", "Service") if manifest.cluster_ips().next().is_some() => Self::Foundations,
@@ -50,7 +49,7 @@ impl Phase {
             ("", "Service" | "Pod" | "ReplicationController") | ("apps" | "batch", _) => {
                 Self::Workloads
             }
-            _ if !group.contains('.') || group.ends_with(".k8s.io") => Self::Foundations,
+            _ if manifest.is_built_in() => Self::Foundations,
             _ => Self::Custom,
         }
     }
@@ -78,9 +77,7 @@ impl Applier {
     ) -> Result<Problems> {
         let (mut phases, mut rejected) = (BTreeMap::<_, Vec<_>>::new(), Problems::default());
         let manifests: Vec<_> = manifests.into_iter().collect();
-        let is_crd = |it: &&&Manifest| it.kind() == "CustomResourceDefinition";
-        let custom: Vec<_> =
-            manifests.iter().filter(is_crd).filter_map(|crd| crd.text("/spec/group")).collect();
+        let custom: Vec<_> = manifests.iter().filter_map(|it| it.defined_group()).collect();
         for manifest in manifests {
             let phase = if custom.contains(&manifest.group()) {
                 Phase::Custom
@@ -143,13 +140,41 @@ impl Applier {
     }
 
     /// The object as it is in the cluster.
-    pub async fn get(&self, manifest: &Manifest) -> Result<Value> {
+    pub async fn get(&self, manifest: &Manifest) -> Result<Option<Value>> {
         let request = self.request(manifest).await?.get(manifest.name(), &Default::default())?;
-        Ok(self.client.request(request).await?)
+        match self.client.request(request).await {
+            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+            found => Ok(Some(found?)),
+        }
+    }
+
+    /// Deletes the object if it is there, and waits until its name is free.
+    pub async fn delete(&self, manifest: &Manifest) -> Result<()> {
+        let delete = async || {
+            // A Job's pods would be left behind by default.
+            let options = DeleteParams::background();
+            let request = self.request(manifest).await?.delete(manifest.name(), &options)?;
+            gone(self.client.request_text(request).await)?;
+            ensure!(self.get(manifest).await?.is_none(), "it is still there");
+            Ok(())
+        };
+        self.deadline.until(&format!("the deletion of {manifest}"), delete).await
+    }
+
+    /// Waits until the API serves their kinds, which an operator may define only once it runs.
+    pub async fn await_kinds<'a>(
+        &self,
+        manifests: impl IntoIterator<Item = &'a Manifest>,
+    ) -> Result<()> {
+        for manifest in manifests {
+            let what = format!("the kind of {manifest}");
+            self.deadline.until(&what, async || self.discover(manifest).await).await?;
+        }
+        Ok(())
     }
 
     /// A builder of requests to the collection that the object belongs in.
-    pub async fn request(&self, manifest: &Manifest) -> Result<kube::core::Request> {
+    async fn request(&self, manifest: &Manifest) -> Result<kube::core::Request> {
         let resource = self.discover(manifest).await?;
         let root = if manifest.group().is_empty() { "api" } else { "apis" };
         let scope = if resource.namespaced {

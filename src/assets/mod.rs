@@ -15,6 +15,7 @@ use serde::Deserialize;
 pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
 pub use self::write::{mode, update, write};
+use crate::charts::{self, Release};
 use crate::cluster::{Component, KUBE_SYSTEM};
 use crate::error::{Problems, problem, refuse};
 use crate::files::{self, Tree};
@@ -26,6 +27,7 @@ use crate::{FORMAT, kubeconfig, text, yaml};
 pub struct Assets {
     pub manifests: Vec<Manifest>,
     pub static_pods: Vec<Manifest>,
+    pub releases: Vec<Release>,
     pub tls: Tree,
     /// Copied to every control-plane host.
     pub files: Tree,
@@ -60,6 +62,7 @@ impl Assets {
             .context(asset::JOIN_KUBECONFIG)?;
         let assets = Self {
             facts: Facts::gather(&manifests, &static_pods, join.endpoint)?,
+            releases: Release::all(tree)?,
             tls: files::subtree(tree, asset::TLS),
             files: files::subtree(tree, asset::FILES),
             manifests,
@@ -67,6 +70,7 @@ impl Assets {
             kubelet,
         };
         check::all(&assets)?;
+        charts::check_owners(&assets.releases, &assets.manifests)?;
         Ok(assets)
     }
 
@@ -77,6 +81,11 @@ impl Assets {
     /// `None` if etcd is external.
     pub fn etcd(&self) -> Result<Option<Pod>> {
         etcd(&self.static_pods).map(|manifest| manifest.typed("")).transpose()
+    }
+
+    pub fn install_plan(&self) -> charts::Plan<'_> {
+        // Only our own networks ask for the standard plugins.
+        charts::Plan::new(&self.releases, self.facts.network().cni_plugins)
     }
 
     /// The rendered certificates, with the names that the manifests call for as they stand now.
@@ -103,7 +112,7 @@ pub fn read_files(dir: &Path) -> Result<Tree> {
     let tree = files::read_tree(dir, |path| match path.split_once('/') {
         Some((asset::MANIFESTS | asset::STATIC_MANIFESTS, _)) => Manifest::is_manifest(path),
         Some((folder, _)) => {
-            [asset::TLS, asset::FILES, "auth", "kubelet", "charts"].contains(&folder)
+            [asset::TLS, asset::FILES, "auth", "kubelet", charts::FOLDER].contains(&folder)
         }
         None => path == asset::SETTINGS,
     })?;
@@ -118,6 +127,8 @@ pub fn read_secrets(dir: &Path) -> Result<Tree> {
     }
     let mut tree: Tree =
         files::nested(asset::TLS, files::read_tree(dir.join(asset::TLS), |_| true)?).collect();
+    let origins = files::read_tree(dir.join(charts::FOLDER), charts::is_origin)?;
+    tree.extend(files::nested(charts::FOLDER, origins));
     for path in [asset::JOIN_KUBECONFIG, asset::SETTINGS] {
         tree.extend(files::read_if_present(dir.join(path))?.map(|bytes| (path.to_owned(), bytes)));
     }

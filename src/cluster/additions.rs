@@ -3,8 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+use super::dns_name;
+use crate::error::refuse;
+
+/// Helm's limit, which leaves room in the names that it derives.
+const MAX_RELEASE_NAME: usize = 53;
 
 /// A change to the rendered objects of one kind and name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,6 +55,44 @@ impl Chart {
     /// Whether `chart` is a folder or an archive, rather than something to download.
     pub fn is_local(&self) -> bool {
         self.repo.is_none() && !self.chart.contains("://")
+    }
+
+    pub fn check_all(charts: &[Self]) -> Result<()> {
+        for (place, chart) in charts.iter().enumerate() {
+            chart.check()?;
+            if charts[..place].iter().any(|earlier| earlier.name == chart.name) {
+                refuse!("two releases are named {}", chart.name; "rename one: each gets a folder of its name in the assets");
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
+        let (name, namespace) = (&self.name, &self.namespace);
+        let is_name = |text: &str| dns_name("", text).is_ok_and(|plain| plain == text);
+        if !is_name(name) || name.len() > MAX_RELEASE_NAME {
+            refuse!("{name:?} is not a release's name"; "use up to {MAX_RELEASE_NAME} lower-case letters, digits and inner hyphens");
+        }
+        if !is_name(namespace) || namespace.contains('.') {
+            refuse!("the namespace {namespace:?} of release {name} is not a name"; "use up to 63 lower-case letters, digits and inner hyphens");
+        }
+        let mut urls = self.repo.iter().chain([&self.chart]).flat_map(|it| url::Url::parse(it));
+        if urls.any(|url| url.password().is_some()) {
+            refuse!(
+                "release {name} has a password in a URL, which would end up in the assets and in errors";
+                "use `helm registry login`, or `helm pull` the chart and give the .tgz"
+            );
+        }
+        match (&self.repo, &self.version) {
+            (Some(_), None) => {
+                refuse!("release {name} has a `repo` but no `version`"; "add one, so that every render gets the same chart")
+            }
+            (None, Some(_)) if self.is_local() => refuse!(
+                "release {name} has a `version`, but its chart is taken for a path";
+                "add `repo` with the repository's URL, or leave `version` out"
+            ),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -4,6 +4,7 @@ pub mod agent;
 pub mod backup;
 pub mod bridge;
 pub mod certs;
+pub mod images;
 pub mod join;
 pub mod recover;
 pub mod render;

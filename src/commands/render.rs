@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 
 use crate::assets::{self, Assets};
+use crate::charts::Release;
 use crate::cluster::{Cluster, Settings};
 use crate::text::{join, shell_quote};
 use crate::{render, say};
@@ -16,7 +17,9 @@ pub fn run(settings: Settings) -> Result<()> {
 
     let rendered = render::render(&cluster, &assets::read_secrets(dir)?, SystemTime::now())?;
     // An extra flag or a patch can contradict the rest. That is better learnt here than on a host.
-    Assets::parse(&rendered)?;
+    let parsed = Assets::parse(&rendered)?;
+    parsed.releases.iter().try_for_each(Release::check_size)?;
+    parsed.install_plan().warnings.iter().for_each(say::warning);
     assets::write(dir, rendered, force)?;
     say::data(summary(&cluster))
 }
@@ -44,6 +47,10 @@ fn summary(cluster: &Cluster) -> String {
         ("etcd", etcd),
         ("endpoint", format!("{}{reach}", cluster.endpoint)),
     ];
+    let releases = cluster.settings.charts.iter();
+    let rows = rows
+        .into_iter()
+        .chain(releases.map(|it| ("release", format!("{} in {}", it.name, it.namespace))));
     format!(
         "Rendered Kubernetes {} to {dir}\n{}Next, as root on the first host: bootkube start --asset-dir {}\n",
         cluster.version,

@@ -4,19 +4,20 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use kube::Client;
 
 use crate::api::MANAGER;
-use crate::api::apply::Applier;
+use crate::api::apply::{Applier, Phase};
 use crate::assets::{self, Assets};
 use crate::boot::waits::{self, RequiredPod};
 use crate::boot::{Blueprint, etcd};
+use crate::charts::{Installer, Release};
 use crate::cluster::token::{self, TTL_ANNOTATION};
 use crate::cluster::{Component, Span};
 use crate::error::{Problems, describe, refuse};
 use crate::host::preflight::{self, NodeOptions};
 use crate::host::{self, Host};
 use crate::layout::host::kubeconfig;
+use crate::manifest::Manifest;
 use crate::pki::Renew;
 use crate::pki::table::ADMIN;
 use crate::plane::copy;
@@ -86,14 +87,25 @@ pub async fn run(args: Args) -> Result<()> {
     blueprint.launch(&host, changed)?;
     let client = waits::api(&host, deadline).await?;
 
-    let (rejected, ()) = tokio::try_join!(
-        apply(&client, &assets, args.strict, deadline),
+    let applier = Applier::new(client.clone(), deadline, args.strict);
+    let charts = Installer::new(&client, &assets.releases, deadline).await?;
+    let (plan, kubelet) = (assets.install_plan(), assets.kubelet.config_map(&assets.facts));
+    let (mut early, late) = part(&assets);
+    early.push(&kubelet);
+
+    charts.define().await?;
+    let (mut rejected, ()) = tokio::try_join!(
+        apply(&applier, &assets, &early),
         waits::control_plane_node(&client, &host, !args.no_taint, deadline),
     )?;
+    charts.take(&plan.early).await?;
     waits::handover(&client, &host, deadline).await?;
     if host.own_kubelet && blueprint.kubelet.parsed.server_tls_bootstrap {
         waits::serving_certificate(&client, &host, deadline).await?;
     }
+    charts.take(&plan.late).await?;
+    applier.await_kinds(late.iter().copied().filter(|it| !it.is_built_in())).await?;
+    rejected += apply(&applier, &assets, &late).await?;
     for pod in &args.required_pods {
         waits::required_pod(&client, pod, deadline).await?;
     }
@@ -146,18 +158,23 @@ fn start_tokens(assets: &mut Assets, first_boot: SystemTime) -> Result<()> {
     Ok(())
 }
 
+/// Parts the manifests that can go in at once from those that wait for the handover and the charts:
+/// webhooks, which could refuse the pods of either, and kinds that a chart's operator may define.
+fn part(assets: &Assets) -> (Vec<&Manifest>, Vec<&Manifest>) {
+    let all =
+        assets.manifests.iter().chain(assets.releases.iter().flat_map(Release::without_hooks));
+    let defined: Vec<_> = all.filter_map(Manifest::defined_group).collect();
+    assets.manifests.iter().partition(|it| match Phase::of(it) {
+        Phase::Interceptors => false,
+        Phase::Custom => assets.releases.is_empty() || defined.contains(&it.group()),
+        _ => true,
+    })
+}
+
 /// Returns how many objects the API rejected, each of which has been reported.
-async fn apply(
-    client: &Client,
-    assets: &Assets,
-    strict: bool,
-    deadline: Deadline,
-) -> Result<usize> {
-    let kubelet = assets.kubelet.config_map(&assets.facts);
-    let rejected = Applier::new(client.clone(), deadline, strict)
-        .apply(assets.manifests.iter().chain([&kubelet]), MANAGER)
-        .await?;
-    let is_rejected = |it: &crate::manifest::Manifest| {
+async fn apply(applier: &Applier, assets: &Assets, manifests: &[&Manifest]) -> Result<usize> {
+    let rejected = applier.apply(manifests.iter().copied(), MANAGER).await?;
+    let is_rejected = |it: &Manifest| {
         rejected.0.iter().any(|error| error.to_string().starts_with(&it.to_string()))
     };
     if Component::ALL.iter().any(|&component| assets.daemon_set(component).is_ok_and(is_rejected)) {
@@ -165,7 +182,9 @@ async fn apply(
         return Err(rejected.into());
     }
     rejected.0.iter().for_each(say::error);
-    say::step(format_args!("applied {} objects", assets.manifests.len() + 1 - rejected.0.len()));
+    if !manifests.is_empty() {
+        say::step(format_args!("applied {} objects", manifests.len() - rejected.0.len()));
+    }
     Ok(rejected.0.len())
 }
 

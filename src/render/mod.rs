@@ -1,6 +1,8 @@
 //! Turns a checked cluster into the files of an asset directory, in memory.
 
 mod flags;
+mod merge;
+mod patches;
 mod secrets;
 mod templates;
 
@@ -11,12 +13,14 @@ use anyhow::Result;
 use crate::cluster::Cluster;
 use crate::files::Tree;
 use crate::layout::asset;
-use crate::yaml;
+use crate::{charts, yaml};
 
 /// `present` holds the secrets of an earlier render, which are kept.
 pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
     let mut tree = templates::fill(cluster)?;
     tree.append(&mut secrets::make(cluster, present, now)?);
+    tree.append(&mut charts::render(cluster, present)?);
+    patches::apply(&mut tree, &cluster.settings.patches)?;
     tree.insert(asset::SETTINGS.into(), settings(cluster)?.into());
     Ok(tree)
 }

@@ -1,6 +1,7 @@
 //! Clusters on real kubelets, in the lab. `hack/test` prepares the lab and runs these.
 
 mod boot;
+mod charts;
 mod life;
 mod soak;
 mod stays_up;
