@@ -28,7 +28,8 @@ fn options() -> Options {
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    serde_saphyr::from_str_with_options(&text::decode(bytes)?, options()).map_err(explain)
+    let text = text::decode(bytes)?;
+    serde_saphyr::from_str_with_options(&text, options()).map_err(|error| explain(&error, &text))
 }
 
 /// The documents of a file that are not empty.
@@ -45,8 +46,8 @@ pub fn generated_documents(bytes: &[u8]) -> Result<Vec<Value>> {
 
 fn split(bytes: &[u8], options: Options) -> Result<Vec<Value>> {
     let text = text::decode(bytes)?;
-    let mut documents: Vec<Value> =
-        serde_saphyr::from_str_multiple_with_options(&text, options).map_err(explain)?;
+    let mut documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(&text, options)
+        .map_err(|error| explain(&error, &text))?;
     documents.retain(|document| !document.is_null());
     Ok(documents)
 }
@@ -62,10 +63,10 @@ pub fn to_documents<'a>(documents: impl IntoIterator<Item = &'a Value>) -> Resul
     Ok(documents.into_iter().map(to_string).collect::<Result<Vec<_>>>()?.join("---\n"))
 }
 
-fn explain(error: serde_saphyr::Error) -> anyhow::Error {
+fn explain(error: &serde_saphyr::Error, text: &str) -> anyhow::Error {
     use serde_saphyr::Error::{AliasReplayLimitExceeded, Budget, SerdeUnknownField};
     let line = error.location().map_or(0, |location| location.line());
-    match &error {
+    match error {
         SerdeUnknownField { field, expected, .. } => match nearest(field, expected.iter().copied())
         {
             Some(key) => problem!("line {line}: unknown key `{field}`"; "did you mean `{key}`?"),
@@ -76,9 +77,24 @@ fn explain(error: serde_saphyr::Error) -> anyhow::Error {
             "a file may nest 100 deep and use 10,000 aliases that expand to 250,000 nodes in all"
         ),
         _ => {
-            problem!("{}", error.render_with_formatter(&serde_saphyr::UserMessageFormatter); "correct line {line} of the file")
+            problem!("{}", error.render_with_formatter(&serde_saphyr::UserMessageFormatter); "{}", cure(text, line))
         }
     }
+}
+
+/// Names what an editor does not show, if it is on the failing line or next to it.
+fn cure(text: &str, line: u64) -> String {
+    let mut near = (1u64..).zip(text.lines()).filter(|(number, _)| number.abs_diff(line) <= 1);
+    let unseen = near.find_map(|(number, text)| {
+        if text.contains('\u{a0}') {
+            Some(format!("replace the no-break space in line {number} with a plain one"))
+        } else if text.trim_start_matches(' ').starts_with('\t') {
+            Some(format!("indent line {number} with spaces, not tabs"))
+        } else {
+            None
+        }
+    });
+    unseen.unwrap_or_else(|| format!("correct line {line} of the file"))
 }
 
 #[cfg(test)]

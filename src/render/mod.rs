@@ -1,6 +1,8 @@
 //! Turns a checked cluster into the files of an asset directory, in memory.
 
 mod flags;
+#[cfg(test)]
+mod fuzz;
 mod merge;
 mod patches;
 mod secrets;

@@ -1,0 +1,3 @@
+image: example.test/app:1
+greeting: default
+colour: default
