@@ -281,26 +281,41 @@ fn a_patched_cluster_takes_oidc_tokens_and_is_found_by_its_context() {
     assert_eq!(host.kubectl("get node node2 -o jsonpath='{.status.capacity.pods}'"), "42");
     assert_has(&host.sh("pgrep -a etcd"), &["--snapshot-count=4242"]);
 
-    host.sh("cp /assets/auth/kubeconfig /two; config='kubectl config --kubeconfig /two'
+    the_context_picks_the_cluster(&host, &lab.host(3));
+}
+
+/// Renames a kubeconfig's context to `here`, and makes `away`, where nothing listens, the current one.
+fn add_second_cluster(host: &Host, kubeconfig: &str) {
+    host.sh(&format!(
+        "config='kubectl config --kubeconfig {kubeconfig}'
         $config rename-context $($config current-context) here
         $config set-cluster away --server https://127.0.0.1:1
-        $config set-context away --cluster away --user $($config view -o jsonpath='{.users[0].name}')");
-    for command in ["status"] {
-        for (current, other) in [("here", "away"), ("away", "here")] {
-            host.kubectl(&format!("config --kubeconfig /two use-context {current}"));
-            let before = host.read("/two");
-            let reaches = |flags: &str| {
-                host.run(&format!("bootkube {command} --kubeconfig /two {flags}")).succeeded()
-            };
-            assert_eq!(reaches(""), current == "here", "{command} in {current}");
-            assert_eq!(
-                reaches(&format!("--context {other}")),
-                other == "here",
-                "{command} in {other}"
-            );
-            assert_eq!(host.read("/two"), before);
-        }
-        host.run(&format!("bootkube {command} --kubeconfig /two --context typo"))
-            .fails_with(&["typo", "away", "here"]);
+        $config set-context away --cluster away --user $($config view -o jsonpath='{{.users[0].name}}')
+        $config use-context away"
+    ));
+}
+
+fn the_context_picks_the_cluster(host: &Host, worker: &Host) {
+    host.sh("cp /assets/auth/kubeconfig /two");
+    add_second_cluster(host, "/two");
+    let before = host.read("/two");
+    let commands = [
+        "status",
+        "upgrade --dry-run --kubernetes-version v1.34.3",
+        "token list",
+        "token delete $(grep -Po 'token: \"?\\K\\w+' /assets/auth/kubeconfig-kubelet)",
+        "token create >/invitation",
+    ];
+    host.settle();
+    for command in commands.map(|it| format!("bootkube {it} --kubeconfig /two")) {
+        host.run(&command).fails_with(&["hint: "]);
+        host.run(&format!("{command} --context typo")).fails_with(&["typo", "away", "here"]);
+        host.sh(&format!("{command} --context here"));
     }
+    assert_eq!(host.read("/two"), before);
+
+    add_second_cluster(host, "/invitation");
+    host.copy_to(worker, "/invitation");
+    worker.sh("bootkube join --kubeconfig /invitation --context here");
+    host.kubectl("get node node3");
 }
