@@ -6,4 +6,8 @@ mod generated;
 mod properties;
 mod render;
 mod rerender;
+mod charts;
+mod config;
+mod images;
+mod patches;
 mod support;
