@@ -29,6 +29,7 @@ mod teardown;
 mod testing;
 mod text;
 mod upgrade;
+mod userdata;
 mod wait;
 mod yaml;
 

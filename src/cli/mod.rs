@@ -25,6 +25,8 @@ enum Command {
     Render(Box<config::RenderArgs>),
     /// Boot the cluster on its first control-plane host
     Start(start::Args),
+    /// Print a cloud-init or Ignition config for a host
+    Userdata(crate::commands::userdata::Args),
     /// Show how each control-plane host is; exits 1 if any is degraded
     Status(status::Args),
     /// Add this host to a cluster, as a worker or a control-plane host
@@ -62,6 +64,7 @@ pub fn run() -> Result<()> {
     match command {
         Command::Render(args) => render::run(args.settings(matches)?),
         Command::Start(args) => block_on(start::run(args)),
+        Command::Userdata(args) => crate::commands::userdata::run(&args),
         Command::Status(args) => block_on(status::run(args)),
         Command::Join(args) => block_on(join::run(args)),
         Command::Token(command) => block_on(token::run(command)),

@@ -12,6 +12,7 @@ pub mod start;
 pub mod status;
 pub mod token;
 pub mod upgrade;
+pub mod userdata;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Output {

@@ -1,3 +1,4 @@
 //! The commands that need neither root nor a cluster.
 
 mod support;
+mod userdata;

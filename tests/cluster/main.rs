@@ -4,3 +4,4 @@ mod boot;
 mod soak;
 mod stays_up;
 mod support;
+mod userdata;

@@ -1,0 +1,231 @@
+//! Hosts that boot from nothing but their user data, by the real cloud-init and the real Ignition.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use crate::support::{Host, LAB_FLAGS, Lab, assert_has, bootkube, eventually, lab, run};
+
+const SERVER: &str = "http://198.18.0.1:8000";
+const KUBELET: &str = "release/v1.34.3/bin/linux/amd64/kubelet";
+const PLUGINS: &str =
+    "containernetworking/plugins/releases/download/v1.8.0/cni-plugins-linux-amd64-v1.8.0.tgz";
+const LOG: &str = "journalctl -u bootkube-boot -o cat";
+
+/// Packs the host's containerd as an apt repository, which becomes its only one, and removes it.
+const TAKE_CONTAINERD: &str = r#"mkdir -p /root/deb/DEBIAN /root/apt; cd /root/deb
+    dpkg -L containerd | grep -v /usr/share/ | tar -c --no-recursion -T - | tar -x
+    for part in conffiles postinst; do cp /var/lib/dpkg/info/containerd.$part DEBIAN/$part; done
+    dpkg -s containerd | grep -E '^(Package|Version|Architecture|Maintainer|Depends|Description):' >DEBIAN/control
+    dpkg-deb -Znone -b . ../apt/containerd.deb; cd ../apt
+    { cat ../deb/DEBIAN/control; echo Filename: containerd.deb; stat -c 'Size: %s' *.deb; echo SHA256: $(sha256sum <*.deb | head -c 64); } >Packages
+    echo 'deb [trusted=yes] http://198.18.0.1:8000/apt ./' >/etc/apt/sources.list
+    dpkg --purge containerd; test ! -e /etc/containerd/config.toml"#;
+
+/// The machine that renders. It serves its `www` folder to the hosts.
+struct Laptop {
+    home: tempfile::TempDir,
+    server: Child,
+}
+
+impl Laptop {
+    fn new(first: &Host) -> Self {
+        let home = tempfile::tempdir().unwrap();
+        let www = home.path().join("www");
+        fs::create_dir(&www).unwrap();
+        let server = lab(&["outside", "python3", "-m", "http.server", "-b", "198.18.0.1", "8000"])
+            .current_dir(www)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let laptop = Self { home, server };
+        laptop.sh(&format!(
+            "bootkube render {LAB_FLAGS} --network-provider bridge --api-servers {}",
+            first.url()
+        ));
+        first.until(&format!("curl -fsS {SERVER}"));
+        laptop
+    }
+
+    fn path(&self, relative: &str) -> PathBuf {
+        self.home.path().join(relative)
+    }
+
+    #[track_caller]
+    fn sh(&self, script: &str) -> String {
+        let script = format!("bootkube() {{ \"$0\" \"$@\"; }}\n{script}");
+        run(Command::new("bash").args(["-ec", &script, &bootkube()]).current_dir(&self.home)).ok()
+    }
+
+    /// Serves what `script` prints on a host, and its checksum beside it, which is returned.
+    fn publish(&self, path: &str, host: &Host, script: &str) -> String {
+        let file = self.path("www").join(path);
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        run(host.command(&["sh", "-ec", script]).stdout(File::create(file).unwrap())).ok();
+        self.sh(&format!("cd www; sha256sum {path} | tee {path}.sha256 | cut -c-64"))
+    }
+
+    /// Moves a host's programs to the server, and returns the flags that name its bootkube.
+    fn take_programs(&self, host: &Host) -> String {
+        self.publish(KUBELET, host, "cat /usr/local/bin/kubelet");
+        self.publish(
+            PLUGINS,
+            host,
+            "cd /opt/cni/bin; tar -c bridge host-local loopback portmap | gzip -1",
+        );
+        let checksum = self.publish("bootkube", host, "cat /usr/local/bin/bootkube");
+        host.sh("rm -r /usr/local/bin/kubelet /usr/local/bin/bootkube /opt/cni /usr/lib/cni");
+        format!("--bootkube-url {SERVER}/bootkube --bootkube-sha256 {checksum}")
+    }
+
+    /// Reboots a host into its user data, which the format's own checker must accept first.
+    #[track_caller]
+    fn provision(&self, host: &Host, format: &str, role: &str, flags: &str) {
+        self.sh(&format!(
+            "bootkube userdata --format {format} --role {role} --mirror {SERVER} {flags} >config"
+        ));
+        host.put(&self.path("config"), "/run/config");
+        match format {
+            "ignition" => assert_eq!(host.sh("ignition-validate /run/config 2>&1"), ""),
+            _ => assert_eq!(
+                host.sh("gzip -dcf /run/config >/run/plain; cloud-init schema -c /run/plain"),
+                "Valid schema /run/plain"
+            ),
+        }
+        host.lab("provision", &[self.path("config").to_str().unwrap()]).ok();
+    }
+}
+
+impl Drop for Laptop {
+    fn drop(&mut self) {
+        let _ = self.server.kill().and_then(|()| self.server.wait());
+    }
+}
+
+/// Waits until a host has finished, and has no copy left of what it was given.
+#[track_caller]
+fn until_finished(host: &Host) {
+    host.until("test -e /etc/bootkube/finished -a ! -e /etc/bootkube/boot.env");
+    assert_eq!(host.sh("ls /etc/bootkube | grep -v '[.]sh$'"), "finished");
+}
+
+#[track_caller]
+fn until_ready(first: &Host, hosts: &[Host]) {
+    for host in hosts {
+        until_finished(host);
+        first.kubectl(&format!("wait --for=condition=Ready node/{} --timeout=120s", host.name()));
+    }
+}
+
+/// Reboots a host, and asserts that systemd passed its boot unit over.
+#[track_caller]
+fn assert_boots_no_more(host: &Host) {
+    host.cut_power();
+    let show = |property| host.sh(&format!("systemctl show bootkube-boot --value -p {property}"));
+    eventually("systemd has come to the unit", || !show("ConditionTimestamp").is_empty());
+    assert_eq!(show("ConditionResult"), "no");
+}
+
+#[test]
+fn cloud_init_boots_a_bare_worker_first_and_each_host_only_once() {
+    let lab = Lab::new();
+    let (first, worker) = (lab.host(2), lab.host(3));
+    let laptop = Laptop::new(&first);
+    let from_server = laptop.take_programs(&worker);
+    worker.sh(TAKE_CONTAINERD);
+    for file in ["apt/containerd.deb", "apt/Packages"] {
+        laptop.publish(file, &worker, &format!("cat /root/{file}"));
+    }
+
+    laptop.provision(&worker, "cloud-init", "worker", &from_server);
+    worker.until(&format!("{LOG} | grep 'error: .*{}'", first.address()));
+    assert_has(
+        &worker.sh("containerd config dump"),
+        &["SystemdCgroup = true", "/opt/cni/bin", "pause:3.10.1"],
+    );
+    // A lab host may not lower a process's OOM score.
+    worker.sh("sed -i '/^sandbox_image/a restrict_oom_score_adj = true' /etc/containerd/config.toml; systemctl restart containerd");
+
+    laptop.provision(&first, "cloud-init", "control-plane", "--gzip -- --no-taint");
+    until_ready(&first, &[first, worker]);
+    assert_eq!(
+        first.kubectl(
+            "get node node2 -o jsonpath='{.spec.taints[*].key}' | grep -c control-plane || true"
+        ),
+        "0"
+    );
+    assert!(!first.sh(LOG).contains("downloading"), "what the image has is used");
+    assert_eq!(worker.sh("ls /usr/local/bin/kubelet"), "/usr/local/bin/kubelet");
+
+    assert_boots_no_more(&first);
+    first.until("kubectl get node node3 --request-timeout=3s");
+    worker.sh("bootkube reset --yes");
+    assert_boots_no_more(&worker);
+    assert!(!worker.run("pgrep kubelet").succeeded());
+}
+
+#[test]
+fn ignition_boots_from_a_hosted_bundle_and_a_worker_and_a_second_control_plane_host_join() {
+    let lab = Lab::new();
+    let (first, second, worker) = (lab.host(2), lab.host(3), lab.host(4));
+    let laptop = Laptop::new(&first);
+    let hosted =
+        format!("--assets-url '{SERVER}/assets.tgz?signature=hunter2' --bundle www/assets.tgz");
+    laptop.provision(&first, "ignition", "control-plane", &hosted);
+    let from_server = laptop.take_programs(&worker);
+    until_finished(&first);
+    assert!(!first.sh(LOG).contains("hunter2"));
+
+    laptop.provision(&second, "ignition", "control-plane-join", "");
+    fs::write(
+        laptop.path("fresh"),
+        first.sh("bootkube token create --kubeconfig /etc/kubernetes/auth/admin.kubeconfig"),
+    )
+    .unwrap();
+    // As on Flatcar.
+    worker.write(
+        "/etc/systemd/system/bootkube-boot.service.d/usr.conf",
+        "[Service]\nReadOnlyPaths=/usr\n",
+    );
+    laptop.provision(
+        &worker,
+        "ignition",
+        "worker",
+        &format!("{from_server} --kubeconfig fresh -- --node-labels rack=r7"),
+    );
+
+    until_ready(&first, &[first, second, worker]);
+    assert_eq!(first.kubectl("get nodes -l rack=r7 -o name"), "node/node4");
+    assert_eq!(worker.sh("readlink /proc/$(pgrep kubelet)/exe"), "/opt/bin/kubelet");
+    first.until("kubectl -n kube-system get ds kube-apiserver -o jsonpath='{.status.numberReady}' | grep -x 2");
+    assert_boots_no_more(&worker);
+}
+
+#[test]
+fn a_wrong_checksum_stops_the_boot_until_it_is_corrected() {
+    let lab = Lab::new();
+    let host = lab.host(2);
+    let laptop = Laptop::new(&host);
+    let (from_server, wrong) = (laptop.take_programs(&host), "0".repeat(64));
+    let flags = format!(
+        "{from_server} --kubelet-sha256 {wrong} --assets-url {SERVER}/assets.tgz --bundle www/assets.tgz"
+    );
+    laptop.provision(&host, "ignition", "control-plane", &flags);
+    let stops_at = |file: &str, absent: &str| {
+        host.until(&format!(
+            "{LOG} | grep 'error: wrong checksum: {SERVER}/{file} has the SHA-256'"
+        ));
+        host.until("systemctl is-failed bootkube-boot");
+        assert_eq!(host.sh("systemctl show bootkube-boot --value -p NRestarts"), "0");
+        host.sh(&format!("test ! -e {absent} -a ! -e /etc/kubernetes"));
+    };
+
+    stops_at(KUBELET, "/usr/local/bin/kubelet");
+    laptop.sh(&format!("cd www; cp {PLUGINS} intact; echo changed | tee -a {PLUGINS} assets.tgz"));
+    host.sh(&format!("sed -i s/{wrong}// /etc/bootkube/boot.env; systemctl restart bootkube-boot"));
+    stops_at(PLUGINS, "/opt/cni/bin");
+    laptop.sh(&format!("cd www; mv intact {PLUGINS}"));
+    host.sh("systemctl restart bootkube-boot");
+    stops_at("assets.tgz", "/etc/bootkube/assets");
+}
