@@ -8,8 +8,8 @@ use anyhow::Result;
 use crate::assets::{self, Assets};
 use crate::error::{Hint, refuse};
 use crate::files::{self, PRIVATE};
-use crate::say;
 use crate::userdata::{self, Boot, Bundle, Downloads, Format, Role, limits};
+use crate::{join, say};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,7 +55,7 @@ pub fn run(args: &Args) -> Result<()> {
     let tree = assets::read_files(&args.asset_dir)?;
     let assets = Assets::parse(&tree)?;
     if args.role == Role::ControlPlaneJoin {
-        userdata::require_shared(&assets.facts.endpoint)?;
+        join::check_endpoint(&assets.facts.endpoint)?;
     }
 
     args.downloads.add_to(&mut boot, &assets.facts.version)?;

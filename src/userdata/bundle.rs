@@ -2,7 +2,6 @@
 
 use std::io::Write;
 use std::path::Path;
-use std::time::SystemTime;
 
 use anyhow::Result;
 use flate2::Compression;
@@ -13,8 +12,8 @@ use crate::assets::{self, Assets};
 use crate::boot::Blueprint;
 use crate::files::Tree;
 use crate::layout::asset;
+use crate::pki::Plan;
 use crate::pki::table::{API_SERVER, ETCD_SERVER};
-use crate::pki::{Plan, Renew};
 use crate::yaml;
 
 pub struct Bundle(Vec<u8>);
@@ -23,10 +22,10 @@ impl Bundle {
     /// `assets` are those that `tree` parses to.
     pub fn for_control_plane(mut tree: Tree, assets: &Assets) -> Result<Self> {
         // What would stop `start` is better learnt here than on a host that nobody watches.
-        let Blueprint { plan, mut tls, .. } = Blueprint::from_assets(assets)?;
-        plan.issue(&mut tls, Renew::Due, SystemTime::now())?;
+        let blueprint = Blueprint::from_assets(assets)?;
+        blueprint.current_tls()?;
 
-        tree.retain(|path, _| is_needed(path, &plan));
+        tree.retain(|path, _| is_needed(path, &blueprint.plan));
         for (path, bytes) in &mut tree {
             let is_manifest = [asset::MANIFESTS, asset::STATIC_MANIFESTS].contains(&folder(path));
             if let Some(shorter) = is_manifest.then(|| shorten(bytes)).flatten() {

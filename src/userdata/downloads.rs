@@ -92,8 +92,7 @@ impl Downloads {
 
 /// What a containerd of ours starts pods with. `None` if the kubelet uses another runtime.
 pub fn pause_image(tree: &Tree, assets: &Assets) -> Result<Option<String>> {
-    let runtime = assets.kubelet.parsed.container_runtime_endpoint.as_ref();
-    if runtime.is_some_and(|socket| !socket.contains("containerd")) {
+    if !assets.kubelet.parsed.runtime_socket().contains("containerd") {
         return Ok(None);
     }
     // No manifest names this image, so only the settings can tell.

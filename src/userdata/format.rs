@@ -4,8 +4,9 @@ use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use super::{Boot, FOLDER, UNIT, gzip};
+use super::{Boot, FOLDER, gzip};
 use crate::files::PRIVATE;
+use crate::host::systemd::BOOT;
 use crate::layout::host::UNITS;
 use crate::yaml;
 
@@ -51,11 +52,11 @@ fn cloud_init(files: &[Encoded], unit: &str) -> Result<String> {
             "content": file.base64,
         })
     });
-    let unit = json!({"path": format!("{UNITS}/{UNIT}"), "content": unit});
+    let unit = json!({"path": format!("{UNITS}/{BOOT}"), "content": unit});
     let config = json!({
         "write_files": files.chain([unit]).collect::<Vec<_>>(),
         // cloud-init must not wait: units that this one needs may be waiting for cloud-init.
-        "runcmd": [format!("systemctl enable --now --no-block {UNIT}")],
+        "runcmd": [format!("systemctl enable --now --no-block {BOOT}")],
     });
     Ok(format!("#cloud-config\n{}", yaml::to_string(&config)?))
 }
@@ -72,7 +73,7 @@ fn ignition(files: &[Encoded], unit: &str) -> String {
         // The newest that every supported Flatcar takes.
         "ignition": {"version": "3.3.0"},
         "storage": {"files": files.collect::<Vec<_>>()},
-        "systemd": {"units": [{"name": UNIT, "enabled": true, "contents": unit}]},
+        "systemd": {"units": [{"name": BOOT, "enabled": true, "contents": unit}]},
     });
     format!("{config}\n")
 }

@@ -17,13 +17,12 @@ use url::Url;
 pub use self::bundle::Bundle;
 pub use self::downloads::{Downloads, pause_image, web_url};
 pub use self::format::Format;
-pub use self::role::{Role, require_shared};
+pub use self::role::Role;
 use crate::files::Tree;
 use crate::text::{join, sha256, shell_quote, unit_quote};
 
 /// The templates name this folder too.
 const FOLDER: &str = "/etc/bootkube";
-const UNIT: &str = "bootkube-boot.service";
 
 const UNIT_TEMPLATE: &str = include_str!("../../templates/userdata/bootkube-boot.service");
 const BOOT_SCRIPT: &str = include_str!("../../templates/userdata/boot.sh");

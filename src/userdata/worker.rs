@@ -6,14 +6,13 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use super::role::require_shared;
 use crate::assets::Assets;
 use crate::error::{Hint, refuse};
 use crate::files::{self, Tree};
 use crate::layout::asset::JOIN_KUBECONFIG;
 use crate::pki::table::CA;
 use crate::pki::{self, Certificate};
-use crate::{kubeconfig, yaml};
+use crate::{join, kubeconfig, yaml};
 
 const CURE: &str = "give --kubeconfig a file that `bootkube token create` printed";
 
@@ -40,5 +39,5 @@ fn check(bytes: &[u8], assets: &Assets) -> Result<()> {
     if ca.der != pki::certificate(&assets.tls, CA)?.der {
         refuse!("it is for a cluster with another CA than the assets'"; "give that cluster's --asset-dir");
     }
-    require_shared(&summary.endpoint)
+    join::check_endpoint(&summary.endpoint)
 }

@@ -132,8 +132,8 @@ fn the_control_plane_gets_hand_edits_and_the_same_temporary_pods() {
 fn the_only_keys_that_travel_are_those_that_a_host_cannot_issue() {
     let keys = |sandbox: &Sandbox| {
         let assets = Disk::of(sandbox.run(FIRST)).assets().into_iter();
-        let keys =
-            assets.filter(|(_, text)| text.contains("PRIVATE KEY") || text.contains("client-key-data"));
+        let keys = assets
+            .filter(|(_, text)| text.contains("PRIVATE KEY") || text.contains("client-key-data"));
         keys.map(|(path, _)| path).collect::<Vec<_>>()
     };
     let own = Sandbox::rendered("");
@@ -296,6 +296,9 @@ fn a_bad_flag_is_refused_and_nothing_is_written() {
         (hosted, "-- --asset-dir other", "--asset-dir"),
         (hosted, "-- --dry-run", "no cluster"),
         (WORKER, "--assets-url https://files.test/a", "a worker gets no assets"),
+        (hosted, "-- --node-name a_b", "not a DNS name"),
+        (WORKER, "-- --node-labels node-role.kubernetes.io/db=", "may not give itself"),
+        (WORKER, "-- --node-taints db", "no effect"),
         (WORKER, "-- --strict", "`bootkube join` would refuse"),
     ] {
         let run = sandbox.run(&format!("{call} {flags}")).fails_with(&[cause]);
