@@ -4,14 +4,15 @@ set -eu
 if command -v containerd >/dev/null; then exit; fi
 echo "installing containerd"
 
-# This comes first, so that a containerd of ours never runs without it. Debian's own settings
-# look for CNI plugins in a folder that no pod network writes to.
+# This comes first, so that a containerd of ours never runs without it. Debian's build
+# would look for CNI plugins in /usr/lib/cni, where no pod network puts its own.
 config=/etc/containerd/config.toml
 mkdir -p /etc/containerd
 [ -s $config ] || cat >$config <<TOML
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "$1"
+cni.bin_dir = "/opt/cni/bin"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 options.SystemdCgroup = true

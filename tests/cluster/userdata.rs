@@ -141,7 +141,7 @@ fn cloud_init_boots_a_bare_worker_first_and_each_host_only_once() {
     laptop.provision(&worker, "cloud-init", "worker", &from_server);
     worker.until(&format!("{LOG} | grep 'error: .*{}'", first.address()));
     assert_has(
-        &worker.sh("containerd config dump"),
+        &worker.sh("containerd config dump | grep -E 'Cgroup|bin_dir|sandbox_image'"),
         &["SystemdCgroup = true", "/opt/cni/bin", "pause:3.10.1"],
     );
     // A lab host may not lower a process's OOM score.
@@ -157,6 +157,7 @@ fn cloud_init_boots_a_bare_worker_first_and_each_host_only_once() {
     );
     assert!(!first.sh(LOG).contains("downloading"), "what the image has is used");
     assert_eq!(worker.sh("ls /usr/local/bin/kubelet"), "/usr/local/bin/kubelet");
+    first.serve("web", &worker);
 
     assert_boots_no_more(&first);
     first.until("kubectl get node node3 --request-timeout=3s");
