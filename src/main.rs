@@ -30,6 +30,7 @@ mod teardown;
 mod testing;
 mod text;
 mod upgrade;
+mod userdata;
 mod wait;
 mod yaml;
 

@@ -11,3 +11,4 @@ mod config;
 mod images;
 mod patches;
 mod support;
+mod userdata;

@@ -8,3 +8,4 @@ mod stays_up;
 mod support;
 mod three_hosts;
 mod workers;
+mod userdata;
