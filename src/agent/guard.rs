@@ -118,18 +118,20 @@ fn moved_port(component: Component) -> Option<u16> {
 }
 
 async fn steer(agent: &Agent, door: &mut Door, route: Route) {
-    let port = agent.plane.port;
+    let (port, is_alone) = (agent.plane.port, agent.membership.borrow().peers.is_empty());
+    // Listed anew each time, as an address may move to this host while the door is open.
+    let everywhere = || -> Vec<IpAddr> {
+        addresses::all().into_iter().flatten().map(|link| link.ip()).chain(LOOPBACK).collect()
+    };
     match route {
         Route::SelfHosted | Route::Nowhere => door.close(),
+        Route::Copy => door.open(&everywhere(), Some((TEMPORARY, port).into())),
+        Route::Hold if is_alone => door.open(&everywhere(), None),
+        // Clients from elsewhere are better refused, so that they try another host.
         Route::Hold => door.open(&LOOPBACK, None),
-        Route::Peer => door.open(
-            &LOOPBACK,
-            healthy_peer(agent, port, async |peer| agent.prober.api_server(peer).await).await,
-        ),
-        Route::Copy => {
-            // Listed anew each time, as an address may move to this host while the door is open.
-            let own = addresses::all().into_iter().flatten().map(|interface| interface.ip());
-            door.open(&own.chain(LOOPBACK).collect::<Vec<_>>(), Some((TEMPORARY, port).into()));
+        Route::Peer => {
+            let probe = async |peer| agent.prober.api_server(peer).await;
+            door.open(&LOOPBACK, healthy_peer(agent, port, probe).await);
         }
     }
 }

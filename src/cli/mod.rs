@@ -7,7 +7,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::cluster::SUPPORTED_MINORS;
 use crate::commands::{
-    agent, backup, bridge, certs, join, recover, render, reset, start, status, token, upgrade,
+    agent, backup, bridge, certs, images, join, recover, render, reset, start, status, token,
+    upgrade, userdata,
 };
 use crate::say;
 
@@ -26,9 +27,9 @@ enum Command {
     /// Boot the cluster on its first control-plane host
     Start(start::Args),
     /// List every image that the assets use
-    Images(crate::commands::images::Args),
+    Images(images::Args),
     /// Print a cloud-init or Ignition config for a host
-    Userdata(crate::commands::userdata::Args),
+    Userdata(userdata::Args),
     /// Show how each control-plane host is; exits 1 if any is degraded
     Status(status::Args),
     /// Add this host to a cluster, as a worker or a control-plane host
@@ -66,8 +67,8 @@ pub fn run() -> Result<()> {
     match command {
         Command::Render(args) => render::run(args.settings(matches)?),
         Command::Start(args) => block_on(start::run(args)),
-        Command::Images(args) => crate::commands::images::run(&args),
-        Command::Userdata(args) => crate::commands::userdata::run(&args),
+        Command::Images(args) => images::run(&args),
+        Command::Userdata(args) => userdata::run(&args),
         Command::Status(args) => block_on(status::run(args)),
         Command::Join(args) => block_on(join::run(args)),
         Command::Token(command) => block_on(token::run(command)),

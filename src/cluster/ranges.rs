@@ -53,10 +53,6 @@ impl Ranges {
         [self.primary].into_iter().chain(self.secondary)
     }
 
-    pub fn primary(&self) -> IpNetwork {
-        self.primary
-    }
-
     pub fn of_family(&self, ipv4: bool) -> Option<IpNetwork> {
         self.iter().find(|range| range.is_ipv4() == ipv4)
     }
@@ -310,7 +306,7 @@ mod tests {
             version in "1\\.3[234]\\.0",
         ) {
             let found = services(&text, &version).or_else(|error| services(suggested(&error), &version)).unwrap();
-            let range = found.ranges.primary();
+            let range = found.ranges.primary;
             let derived = [found.api(), found.dns(), found.etcd().unwrap()];
             prop_assert_eq!(derived.map(Some), [1, 10, 15].map(|n| range.iter().nth(n)));
             prop_assert!(range.is_ipv6() || !derived.contains(&range.broadcast()));
@@ -319,14 +315,14 @@ mod tests {
         #[test]
         fn a_pod_range_fits_a_node_or_names_one_that_does(text in private_range()) {
             let found = pods(&text).or_else(|error| pods(suggested(&error))).unwrap();
-            let range = found.ranges.primary();
+            let range = found.ranges.primary;
             prop_assert!(range.prefix() <= found.node_mask(range));
         }
 
         #[test]
         fn overlap_agrees_with_comparing_the_ends(a in private_range(), b in private_range()) {
             let [a, b] = [a, b].map(|text| Ranges::parse("", &text, &mut Vec::new()).unwrap());
-            let (x, y) = (a.primary(), b.primary());
+            let (x, y) = (a.primary, b.primary);
             let expected = x.network() <= y.broadcast() && y.network() <= x.broadcast();
             prop_assert_eq!(a.overlap(&b).is_some(), expected);
         }

@@ -104,7 +104,7 @@ fn make_way(container: &mut Container) {
         .take()
         .filter(|policy| policy == "Never")
         .or(Some("IfNotPresent".into()));
-    let requests = Some([("cpu".into(), Quantity("100m".into()))].into());
+    let requests = Some([("cpu".into(), Quantity("250m".into()))].into());
     container.resources =
         Some(ResourceRequirements { requests, ..ResourceRequirements::default() });
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Health::{self, Absent, Ready, Stopping, Unready};
+use super::Health::{self, Ready, Stopping, Unready};
 
 /// How long a component must stay healthy before its copy goes, in case it is about to crash.
 const PROBATION: Duration = Duration::from_secs(5);
@@ -15,7 +15,7 @@ pub enum Route {
     /// It is closed.
     SelfHosted,
     Copy,
-    /// Local clients wait for a server. Refused, they would back off for up to half a minute.
+    /// Clients wait for a server. Refused, a kubelet would back off for up to half a minute.
     Hold,
     /// It is closed, as no server is on its way. After a reboot a kubelet starts no pod until its
     /// first call has ended, so holding that call would keep the very server from starting.
@@ -64,6 +64,7 @@ pub fn next_step(last: Step, seen: &Seen) -> Step {
 
 #[cfg(test)]
 mod tests {
+    use Health::Absent;
     use Route::{Copy, Hold, Nowhere, Peer, SelfHosted};
 
     use super::*;

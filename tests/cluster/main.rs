@@ -7,5 +7,5 @@ mod soak;
 mod stays_up;
 mod support;
 mod three_hosts;
-mod workers;
 mod userdata;
+mod workers;
