@@ -27,9 +27,17 @@ fn options() -> Options {
     }
 }
 
+/// A file of one document. Empty ones around it, as after a closing `---`, do not count.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let text = text::decode(bytes)?;
-    serde_saphyr::from_str_with_options(&text, options()).map_err(|error| explain(&error, &text))
+    let explain = |error| explain(&error, &text);
+    let documents: Vec<Option<T>> =
+        serde_saphyr::from_str_multiple_with_options(&text, options()).map_err(explain)?;
+    match <[T; 1]>::try_from(documents.into_iter().flatten().collect::<Vec<_>>()) {
+        Ok([only]) => Ok(only),
+        // This reader says what is missing, or where a second document starts.
+        Err(_) => serde_saphyr::from_str_with_options(&text, options()).map_err(explain),
+    }
 }
 
 /// The documents of a file that are not empty.
@@ -64,9 +72,10 @@ pub fn to_documents<'a>(documents: impl IntoIterator<Item = &'a Value>) -> Resul
 }
 
 fn explain(error: &serde_saphyr::Error, text: &str) -> anyhow::Error {
-    use serde_saphyr::Error::{AliasReplayLimitExceeded, Budget, SerdeUnknownField};
+    use serde_saphyr::Error::{AliasError, AliasReplayLimitExceeded, Budget, SerdeUnknownField};
     let line = error.location().map_or(0, |location| location.line());
     match error {
+        AliasError { error, .. } => explain(error, text),
         SerdeUnknownField { field, expected, .. } => match nearest(field, expected.iter().copied())
         {
             Some(key) => problem!("line {line}: unknown key `{field}`"; "did you mean `{key}`?"),
@@ -116,7 +125,10 @@ mod tests {
         let level = |n| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(10));
         let bomb = "a0: &a0 x\n".to_owned() + &(1..12).map(level).collect::<String>();
         for text in [bomb, "[".repeat(200) + &"]".repeat(200)] {
-            let error = documents(text.as_bytes()).unwrap_err().to_string();
+            // The stack of the main thread, where files are read. A test's own is a quarter of it.
+            let main = std::thread::Builder::new().stack_size(8 << 20);
+            let read = main.spawn(move || documents(text.as_bytes())).unwrap();
+            let error = read.join().unwrap().unwrap_err().to_string();
             assert!(error.contains("limit"), "{error}");
         }
     }

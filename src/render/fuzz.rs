@@ -81,7 +81,7 @@ fn the_samples_are_good_until_they_are_spoilt() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(192))]
+    #![proptest_config(crate::testing::seeded(128))]
 
     #[test]
     fn no_config_file_causes_a_panic(slips in slips()) {

@@ -220,6 +220,9 @@ fn a_network_chart_makes_the_node_ready_and_helm_owns_every_release() {
         assert_has(&pod, &overrides);
         manage(&host, release, |arguments| helm(&format!("-n {release} {arguments}")));
     }
+    desk.helm(&lab, 4, "upgrade net ./net -n net-system --reuse-values --server-side=true");
+    let overrides = "{.spec.template.spec['hostNetwork','tolerations','nodeSelector']}";
+    assert_eq!(host.kubectl(&format!("-n net-system get ds net -o jsonpath=\"{overrides}\"")), "");
 }
 
 fn start_despite_a_kill_and_a_failed_hook(host: &Host) {
