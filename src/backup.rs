@@ -193,3 +193,60 @@ fn copy_snapshot(from: &mut impl Read, size: u64, to: &mut impl Write) -> Result
     ensure!(hash.finish().as_ref() == stated, "the etcd snapshot does not match its checksum");
     Ok(to.write_all(&stated)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::error::hint_of;
+    use crate::testing::{format_1, seeded};
+
+    fn read(bytes: &[u8]) -> Result<(Tree, Vec<u8>)> {
+        let (mut file, mut snapshot) = (tempfile::NamedTempFile::new()?, Vec::new());
+        file.write_all(bytes)?;
+        Ok((Backup::read(file.path(), &mut snapshot)?.tree, snapshot))
+    }
+
+    #[test]
+    fn a_backup_of_format_1_opens_whole_and_is_written_back_the_same() {
+        let mut snapshot = tempfile::tempfile().unwrap();
+        let backup = Backup::read(&format_1("backup.tar.gz"), &mut snapshot).unwrap();
+        let blueprint = backup.blueprint().unwrap();
+        assert_eq!((blueprint.version.to_string(), blueprint.specs.len()), ("v1.34.3".into(), 3));
+        assert!(
+            blueprint.etcd.is_some()
+                && blueprint.current_tls().unwrap().contains_key("encryption.yaml")
+        );
+
+        let copy = tempfile::NamedTempFile::new().unwrap();
+        backup.write(copy.path(), Some(snapshot)).unwrap();
+        let [copy, original] = [copy.path(), &format_1("backup.tar.gz")]
+            .map(|path| read(&files::read(path).unwrap()).unwrap());
+        assert!(copy == original);
+    }
+
+    #[test]
+    fn a_snapshot_that_fails_its_checksum_is_never_written() {
+        let (dir, mut snapshot) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
+        snapshot.write_all(&[0; 512 + 32]).unwrap();
+        let backup = Backup::read(&format_1("backup.tar.gz"), &mut io::sink()).unwrap();
+        assert!(backup.write(&dir.path().join("backup"), Some(snapshot)).is_err());
+        assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(24))]
+
+        #[test]
+        fn a_cut_or_changed_backup_is_refused(at: prop::sample::Index, flip in 1..=255u8) {
+            const GZIP_HEADER: usize = 10;
+            let mut bytes = files::read(format_1("backup.tar.gz")).unwrap();
+            let cut = read(&bytes[..at.index(bytes.len())]).err();
+            *at.get_mut(&mut bytes[GZIP_HEADER..]) ^= flip;
+            for error in [cut, read(&bytes).err()] {
+                prop_assert!(error.is_some_and(|error| hint_of(&error).is_some()));
+            }
+        }
+    }
+}

@@ -6,3 +6,8 @@ use proptest::test_runner::{Config, RngSeed};
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
+
+/// A path among the files that format 1 was released with. Their keys are throwaways.
+pub fn format_1(path: &str) -> std::path::PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "tests/fixtures/format-1", path].iter().collect()
+}

@@ -9,7 +9,7 @@ use crate::host::addresses;
 use crate::host::process::Process;
 use crate::plane::report::Mode;
 use crate::plane::rule::{Route, Seen, Step, next_step};
-use crate::plane::{Cover, Door, Health};
+use crate::plane::{Cover, Door, Health, copy};
 use crate::pod::find_flag;
 
 const PACE: Pace = Pace::millis(100, 1000);
@@ -26,7 +26,7 @@ pub async fn component(agent: &Agent, component: Component) {
     let (mut healthy_since, mut copy_process) = (None, None);
     let mut first_boot = !agent.host.finished;
     loop {
-        let (own, copy) = tokio::join!(probe_own(agent, component), async {
+        let (own, copy) = tokio::join!(probe_own(agent, component, step.cover), async {
             match door.is_some() && step.cover {
                 true => agent.prober.api_server((TEMPORARY, agent.plane.port).into()).await,
                 false => Health::Absent,
@@ -87,8 +87,16 @@ pub async fn component(agent: &Agent, component: Component) {
     }
 }
 
-async fn probe_own(agent: &Agent, component: Component) -> Health {
+async fn probe_own(agent: &Agent, component: Component, is_covered: bool) -> Health {
     if component == Component::ApiServer {
+        let own = || {
+            Process::named(component.name())
+                .into_iter()
+                .filter(|it| !it.has_variable(copy::VARIABLE))
+        };
+        if is_covered && own().filter(|it| it.is_running()).count() > 1 {
+            return Health::Doubled;
+        }
         return agent.prober.api_server((SELF_HOSTED, agent.plane.port).into()).await;
     }
     if agent

@@ -87,8 +87,7 @@ pub fn delete_data(dir: &Path) -> Result<()> {
     if dir.join(OWNER).exists() { crate::host::empty_folder(dir) } else { Ok(()) }
 }
 
-/// Refuses data that an earlier cluster left: its Secrets would not decrypt with these keys.
-pub fn check_data(pod: &Pod, tls: &Tree) -> Result<()> {
+pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
     let dir = data_dir(pod);
     if has_data(pod)
         && files::read_if_present(dir.join(OWNER))? != Some(pki::cluster_id(tls)?.into())

@@ -9,24 +9,26 @@ pub mod restore;
 pub mod waits;
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
 use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
-use crate::cluster::{Component, Version};
+use crate::cluster::{Component, Endpoint, Version};
+use crate::error::refuse;
 use crate::files::{PRIVATE, PUBLIC, Tree};
 use crate::host::install::Install;
 use crate::host::preflight::Needs;
 use crate::host::store::Store;
-use crate::host::{self, ControlPlane, Host, kubelet, systemd};
+use crate::host::{self, ControlPlane, Host, addresses, kubelet, systemd};
 use crate::layout::host::{self as paths, FILES, TLS, UNITS};
 use crate::pki::table::{ADMIN, AGENT, CONTROLLER_MANAGER, KUBELET, SCHEDULER};
 use crate::pki::{Plan, Renew};
 use crate::plane::{Spec, copy};
-use crate::{kubeconfig, say, yaml};
+use crate::wait::within;
+use crate::{api, kubeconfig, say, yaml};
 
 const SHARED: &str = "shared";
 const AGENT_UNIT: &str = include_str!("../../templates/bootkube-agent.service");
@@ -111,6 +113,27 @@ impl Blueprint {
         self.tls.retain(|path, _| !self.plan.is_leaf(path));
     }
 
+    /// Refuses etcd data that an earlier cluster left: its Secrets would not decrypt with these keys.
+    pub fn check_data(&self) -> Result<()> {
+        self.etcd.iter().try_for_each(|pod| etcd::check_owner(pod, &self.tls))
+    }
+
+    /// On a blank host, `start` would found a second cluster with the identity of the first.
+    pub async fn check_is_first(&self, endpoint: &Endpoint) -> Result<()> {
+        let is_here = |ip| addresses::all().is_ok_and(|own| own.iter().any(|link| link.ip() == ip));
+        if self.etcd.is_none()
+            || endpoint.host.is_loopback()
+            || endpoint.host.ip().is_some_and(is_here)
+        {
+            return Ok(());
+        }
+        let client = api::as_admin(endpoint, &self.current_tls()?).await?;
+        if within(Duration::from_secs(2), client.apiserver_version()).await.is_ok() {
+            refuse!("this cluster is running already, at {endpoint}"; "add this host with `bootkube join --control-plane`");
+        }
+        Ok(())
+    }
+
     /// Writes all but etcd's pod, and says whether that changed anything. Nothing is started yet.
     pub fn install(&self, host: &mut Host) -> Result<bool> {
         let mut install = Install::default();
@@ -163,5 +186,45 @@ impl Blueprint {
         }
         plan.issue(&mut tls, Renew::Due, SystemTime::now())?;
         Ok(tls)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::membership::Membership;
+    use crate::testing::format_1;
+
+    #[test]
+    fn assets_and_host_state_of_format_1_open_whole() {
+        let blueprint =
+            Blueprint::from_assets(&Assets::read(&format_1("assets")).unwrap()).unwrap();
+        let store = Store(format_1("state"));
+        let host: Host = store.load("host").unwrap().unwrap();
+        assert_eq!(host.cluster, crate::pki::cluster_id(&blueprint.tls).unwrap());
+        assert_eq!(
+            (host.node.name.as_str(), host.finished, &host.network),
+            ("node2", true, &blueprint.network)
+        );
+        assert_eq!(Shared::load(&store).unwrap().kubelet_config, blueprint.kubelet.config);
+        assert_eq!(
+            store.load::<Membership>("membership").unwrap().unwrap().peers,
+            [std::net::IpAddr::from([198, 18, 0, 3])]
+        );
+        for component in Component::ALL {
+            let kept = Spec::load(&store, component).unwrap().unwrap();
+            let command = |spec| {
+                copy::derive(component, spec, None)
+                    .unwrap()
+                    .pod
+                    .spec
+                    .unwrap()
+                    .containers
+                    .remove(0)
+                    .command
+            };
+            assert!(kept.revision.is_some());
+            assert_eq!(command(&kept), command(&blueprint.specs[&component]));
+        }
     }
 }

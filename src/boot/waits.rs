@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
+use super::Blueprint;
 use crate::api::{self, node, pods};
 use crate::cluster::{Component, KUBE_SYSTEM};
 use crate::error::{Hint, problem};
@@ -85,8 +86,13 @@ pub async fn control_plane_node(
     Ok(())
 }
 
-/// Until the self-hosted components serve, and nothing is left of their copies.
-pub async fn handover(client: &Client, host: &Host, deadline: Deadline) -> Result<()> {
+/// Until the self-hosted components serve, nothing is left of their copies, and `logs` and `exec` work.
+pub async fn handover(
+    client: &Client,
+    host: &Host,
+    blueprint: &Blueprint,
+    deadline: Deadline,
+) -> Result<()> {
     let mut pending = Component::ALL.to_vec();
     let check = async || {
         let report = Report::read_local().hint("see `journalctl -u bootkube-agent`")?;
@@ -112,6 +118,11 @@ pub async fn handover(client: &Client, host: &Host, deadline: Deadline) -> Resul
     };
     deadline.until("the handover", check).await?;
     say::step("the temporary control plane is gone");
+    if host.own_kubelet && blueprint.kubelet.parsed.server_tls_bootstrap {
+        let hint = "see `kubectl get csr` and `journalctl -u bootkube-agent`";
+        let is_trusted = async || node::reach_kubelet(client, &host.node.name).await.hint(hint);
+        deadline.until("the kubelet's serving certificate", is_trusted).await?;
+    }
     Ok(())
 }
 
@@ -141,16 +152,6 @@ async fn api_agrees(client: &Client, host: &Host) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// Until `logs` and `exec` work on this node.
-pub async fn serving_certificate(client: &Client, host: &Host, deadline: Deadline) -> Result<()> {
-    let hint = "see `kubectl get csr` and `journalctl -u bootkube-agent`";
-    deadline
-        .until("the kubelet's serving certificate", async || {
-            node::reach_kubelet(client, &host.node.name).await.hint(hint)
-        })
-        .await
 }
 
 /// `NAMESPACE/NAME`, which stands for any pod whose name starts like that.

@@ -79,10 +79,7 @@ pub async fn run(args: Args) -> Result<()> {
 
     let client = waits::api(&host, deadline).await?;
     take_the_lost_hosts_place(&client, &host, deadline).await?;
-    waits::handover(&client, &host, deadline).await?;
-    if host.own_kubelet && blueprint.kubelet.parsed.server_tls_bootstrap {
-        waits::serving_certificate(&client, &host, deadline).await?;
-    }
+    waits::handover(&client, &host, &blueprint, deadline).await?;
     host.finish()?;
     Store::host().remove(RECOVERY)?;
     say::note(format_args!("The cluster is back, as it was at {created}."));

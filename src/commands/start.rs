@@ -70,13 +70,11 @@ pub async fn run(args: Args) -> Result<()> {
         return Ok(());
     }
     say::step("checking this host");
-    let found = Problems(
-        blueprint
-            .etcd
-            .iter()
-            .filter_map(|pod| etcd::check_data(pod, &blueprint.tls).err())
-            .collect(),
-    );
+    let mut found = Problems::default();
+    found.check(blueprint.check_data());
+    if earlier.is_none() {
+        found.check(blueprint.check_is_first(&assets.facts.endpoint).await);
+    }
     let mut host = preflight::survey(&args.node, &blueprint.needs(), earlier, found)?;
     renew_expired(&args.asset_dir, &blueprint);
     start_tokens(&mut assets, host.first_boot)?;
@@ -99,10 +97,7 @@ pub async fn run(args: Args) -> Result<()> {
         waits::control_plane_node(&client, &host, !args.no_taint, deadline),
     )?;
     charts.take(&plan.early).await?;
-    waits::handover(&client, &host, deadline).await?;
-    if host.own_kubelet && blueprint.kubelet.parsed.server_tls_bootstrap {
-        waits::serving_certificate(&client, &host, deadline).await?;
-    }
+    waits::handover(&client, &host, &blueprint, deadline).await?;
     charts.take(&plan.late).await?;
     applier.await_kinds(late.iter().copied().filter(|it| !it.is_built_in())).await?;
     rejected += apply(&applier, &assets, &late).await?;

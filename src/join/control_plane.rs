@@ -9,7 +9,7 @@ use kube::{Api, Client, ResourceExt};
 use super::{check_endpoint, check_name_is_free, greet, has_joined};
 use crate::api::{self, node};
 use crate::assets::Assets;
-use crate::boot::{Blueprint, etcd, members, waits};
+use crate::boot::{Blueprint, members, waits};
 use crate::cluster::{Component, KUBE_SYSTEM};
 use crate::error::{Hint, Problems};
 use crate::etcd::Etcd;
@@ -44,13 +44,7 @@ pub async fn join(
         blueprint.specs.insert(component, spec);
     }
     say::step(format_args!("{endpoint} runs Kubernetes {}; checking this host", blueprint.version));
-    let found = Problems(
-        blueprint
-            .etcd
-            .iter()
-            .filter_map(|pod| etcd::check_data(pod, &blueprint.tls).err())
-            .collect(),
-    );
+    let found = Problems(blueprint.check_data().err().into_iter().collect());
     let mut host = preflight::survey(options, &blueprint.needs(), earlier, found)?;
     check_name_is_free(&cluster, &host).await?;
 
@@ -72,10 +66,7 @@ pub async fn join(
 
     let client = waits::api(&host, deadline).await?;
     waits::control_plane_node(&client, &host, taint, deadline).await?;
-    waits::handover(&client, &host, deadline).await?;
-    if host.own_kubelet && blueprint.kubelet.parsed.server_tls_bootstrap {
-        waits::serving_certificate(&client, &host, deadline).await?;
-    }
+    waits::handover(&client, &host, &blueprint, deadline).await?;
     say::note(format_args!("Node {} has joined the control plane.", host.node.name));
     host.finish()
 }

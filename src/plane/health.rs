@@ -24,6 +24,8 @@ pub enum Health {
     Stopping,
     /// It is starting or ill, for the reason given.
     Unready(String),
+    /// Two pods share the port, as when a DaemonSet is replaced, and the new one would answer 403.
+    Doubled,
     /// Nothing listens.
     Absent,
 }
@@ -34,6 +36,7 @@ impl fmt::Display for Health {
             Self::Ready => f.write_str("it is ready"),
             Self::Stopping => f.write_str("it is shutting down"),
             Self::Unready(reason) => write!(f, "it is not ready: {reason}"),
+            Self::Doubled => f.write_str("its new pod has started before the old one has ended"),
             Self::Absent => f.write_str("it is not running"),
         }
     }

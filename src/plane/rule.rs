@@ -120,6 +120,16 @@ mod tests {
     }
 
     #[test]
+    #[rustfmt::skip]
+    fn clients_wait_for_the_copy_while_two_pods_share_the_port() {
+        follow(false, &[
+            (Stopping,        0, ill(), true, SelfHosted),
+            (Health::Doubled, 0, ill(), true, Hold),
+            (Health::Doubled, 0, Ready, true, Copy),
+        ]);
+    }
+
+    #[test]
     fn a_retired_host_runs_no_copy() {
         follow(true, &[(Ready, 99, Absent, false, SelfHosted), (Stopping, 0, Ready, false, Peer)]);
     }

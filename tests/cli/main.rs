@@ -1,14 +1,15 @@
 //! The commands that need neither root nor a cluster.
 
 mod certificates;
+mod certs;
+mod charts;
+mod config;
 mod dry_run;
 mod generated;
+mod images;
+mod patches;
 mod properties;
 mod render;
 mod rerender;
-mod charts;
-mod config;
-mod images;
-mod patches;
 mod support;
 mod userdata;

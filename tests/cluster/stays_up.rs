@@ -9,8 +9,7 @@ const SERVICE: &str = "https://10.3.0.1:443";
 const LOOPBACK: &str = "https://127.0.0.1:6443";
 
 /// A cluster whose agent has kept all three specs, and whose Services work.
-fn steady_cluster(lab: &Lab, flags: &str) -> Host {
-    let host = lab.host(2);
+fn steady_cluster(host: Host, flags: &str) -> Host {
     host.start_cluster(flags);
     host.serve("web", &host);
     host.resolves_names();
@@ -23,7 +22,7 @@ fn steady_cluster(lab: &Lab, flags: &str) -> Host {
 #[test]
 fn no_edit_of_the_api_server_fails_a_request() {
     let lab = Lab::new();
-    let host = steady_cluster(&lab, "");
+    let host = steady_cluster(lab.host(2), "");
     let loads = [Load::outside(&host, &[&host.url()]), Load::on(&host, &[SERVICE])];
 
     host.edit_well(API_SERVER, "--event-ttl=2h");
@@ -49,8 +48,12 @@ fn no_edit_of_the_api_server_fails_a_request() {
     eventually("status misses the DaemonSet", || {
         host.covered(API_SERVER).iter().any(|it| it["cause"] == "it has no DaemonSet")
     });
-    host.until("test $(pgrep -c kube-apiserver) = 1");
+    host.until("! kubectl -n kube-system get pods -o name | grep ^pod/kube-apiserver");
     host.undo(API_SERVER);
+
+    // The new DaemonSet does not wait for the pod of the old one to end.
+    host.kubectl("replace --force -f assets/manifests/kube-apiserver.yaml");
+    host.settle();
 
     for tally in loads.map(Load::stop) {
         tally.assert_none_failed();
@@ -65,7 +68,7 @@ fn no_edit_of_the_api_server_fails_a_request() {
 #[test]
 fn no_edit_of_a_controller_stops_new_pods() {
     let lab = Lab::new();
-    let host = steady_cluster(&lab, "");
+    let host = steady_cluster(lab.host(2), "");
     let controllers = [CONTROLLER_MANAGER, SCHEDULER];
     for edit in [UNKNOWN_FLAG, BadEdit::MissingImage] {
         controllers.iter().for_each(|component| host.edit_badly(component, &edit));
@@ -100,7 +103,7 @@ fn no_edit_of_a_controller_stops_new_pods() {
 #[test]
 fn a_power_cut_at_any_time_brings_the_cluster_back_with_its_data() {
     let lab = Lab::new();
-    let host = steady_cluster(&lab, "");
+    let host = steady_cluster(lab.host(2), "");
     let load = Load::outside(&host, &[&host.url()]);
 
     host.apply(
@@ -142,9 +145,10 @@ fn a_power_cut_at_any_time_brings_the_cluster_back_with_its_data() {
 #[test]
 fn on_the_default_endpoint_it_survives_an_edit_a_power_cut_and_any_kill() {
     let lab = Lab::new();
-    let host = steady_cluster(&lab, &format!("--api-servers {LOOPBACK}"));
+    let host = lab.host(2);
     // Without ::1 an API server dials itself at 127.0.0.1, where the door is.
     host.sh("ip addr del ::1/128 dev lo");
+    steady_cluster(host, &format!("--api-servers {LOOPBACK}"));
     let load = Load::on(&host, &[LOOPBACK, SERVICE]);
     host.edit_well(API_SERVER, "--event-ttl=2h");
     let tally = load.stop();
