@@ -161,7 +161,8 @@ fn cloud_init_boots_a_bare_worker_first_and_each_host_only_once() {
 
     assert_boots_no_more(&first);
     first.until("kubectl get node node3 --request-timeout=3s");
-    worker.sh("bootkube reset --yes");
+    // `reset` disables the unit, which must not be all that holds it back.
+    worker.sh("bootkube reset --yes; systemctl enable bootkube-boot");
     assert_boots_no_more(&worker);
     assert!(!worker.run("pgrep kubelet").succeeded());
 }
