@@ -30,6 +30,12 @@ pub mod host {
     pub const RUN: &str = "/run/bootkube";
     pub const ETCD_DATA: &str = "/var/lib/etcd";
     pub const AUDIT_LOGS: &str = "/var/log/kubernetes";
+    pub const USER_DATA_SECRETS: [&str; 4] = [
+        "/etc/bootkube/boot.env",
+        "/etc/bootkube/assets",
+        "/etc/bootkube/assets.part",
+        "/etc/bootkube/assets.tgz",
+    ];
     pub const POD_LOGS: &str = "/var/log/pods";
 
     pub fn kubeconfig(identity: &str) -> String {

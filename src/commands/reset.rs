@@ -8,9 +8,9 @@ use crate::boot::etcd;
 use crate::error::refuse;
 use crate::host::kubelet::Running;
 use crate::host::{self, Host, systemd};
-use crate::layout::host::ETCD_DATA;
-use crate::say;
+use crate::layout::host::{ETCD_DATA, USER_DATA_SECRETS};
 use crate::teardown::{self, leave};
+use crate::{files, say};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,6 +53,8 @@ pub async fn run(args: Args) -> Result<()> {
             )?;
             // User data would set the host up again, and holds the lock while it tries.
             systemd::disable(systemd::BOOT)?;
+            // If it never finished, its keys or its token are still there.
+            USER_DATA_SECRETS.into_iter().try_for_each(files::remove)?;
             host::lock("command")?
         }
     };

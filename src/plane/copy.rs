@@ -118,6 +118,7 @@ fn set_flags(component: Component, container: &mut Container) {
     container.set_flag("--endpoint-reconciler-type", "none");
     // By the time that it stops, the door leads nobody to it.
     container.set_flag("--shutdown-delay-duration", "0s");
+    container.set_flag("--shutdown-watch-termination-grace-period", "250ms");
     if let Some(log) = container.flag("--audit-log-path").filter(|&path| path != "-") {
         // Two servers would rotate one file from under each other.
         let own = format!("{}.temporary", log.to_owned());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Health::{self, Ready, Stopping, Unready};
+use super::Health::{self, Doubled, Ready, Stopping, Unready};
 
 /// How long a component must stay healthy before its copy goes, in case it is about to crash.
 const PROBATION: Duration = Duration::from_secs(5);
@@ -56,6 +56,7 @@ pub fn next_step(last: Step, seen: &Seen) -> Step {
         (Stopping, ..) => Route::SelfHosted,
         // One slow answer is no reason to leave a server when there is no better one.
         (Unready(_), _, Route::SelfHosted) | (_, Unready(_), Route::Copy) => last.route,
+        (Doubled, ..) => Route::Hold,
         _ if seen.copy_is_starting => Route::Hold,
         _ => Route::Nowhere,
     };
@@ -123,9 +124,9 @@ mod tests {
     #[rustfmt::skip]
     fn clients_wait_for_the_copy_while_two_pods_share_the_port() {
         follow(false, &[
-            (Stopping,        0, ill(), true, SelfHosted),
-            (Health::Doubled, 0, ill(), true, Hold),
-            (Health::Doubled, 0, Ready, true, Copy),
+            (Stopping, 0, Absent, true, SelfHosted),
+            (Doubled,  0, Absent, true, Hold),
+            (Doubled,  0, Ready,  true, Copy),
         ]);
     }
 

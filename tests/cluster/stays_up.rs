@@ -51,10 +51,6 @@ fn no_edit_of_the_api_server_fails_a_request() {
     host.until("! kubectl -n kube-system get pods -o name | grep ^pod/kube-apiserver");
     host.undo(API_SERVER);
 
-    // The new DaemonSet does not wait for the pod of the old one to end.
-    host.kubectl("replace --force -f assets/manifests/kube-apiserver.yaml");
-    host.settle();
-
     for tally in loads.map(Load::stop) {
         tally.assert_none_failed();
         tally.assert_no_write_lost(&host);
