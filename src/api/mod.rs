@@ -146,11 +146,11 @@ pub fn gone<T>(result: kube::Result<T>) -> Result<()> {
     }
 }
 
-/// Whether every pod of a DaemonSet is of its latest template, and available.
+/// Whether every pod of a DaemonSet is of its latest template, and ready.
 pub fn is_rolled_out(daemon_set: &DaemonSet) -> bool {
     daemon_set.status.as_ref().is_some_and(|status| {
         let all = Some(status.desired_number_scheduled).filter(|&all| all > 0);
-        let counts = [status.updated_number_scheduled, status.number_available]
+        let counts = [status.updated_number_scheduled, Some(status.number_ready)]
             .map(|count| count.filter(|&n| n > 0));
         status.observed_generation >= daemon_set.metadata.generation && counts == [all, all]
     })

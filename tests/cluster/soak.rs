@@ -88,7 +88,7 @@ fn cause(host: &Host, event: Event, component: &str, number: u32, millis: u64) {
     let harmless = format!("--log-flush-frequency={number}s");
     let break_with = |edit| {
         // `status` names the revision that was kept, so the current one must be.
-        let current = host.kubectl(&format!("-n kube-system get pods -l k8s-app={component} -o jsonpath='{{..controller-revision-hash}}'"));
+        let current = host.kubectl(&format!("-n kube-system get pods -l k8s-app={component} -o jsonpath='{{.items[0].metadata.labels.controller-revision-hash}}'"));
         host.until_kept(component, &current);
         host.edit_badly(component, edit);
     };
@@ -104,7 +104,7 @@ fn cause(host: &Host, event: Event, component: &str, number: u32, millis: u64) {
             host.undo(component);
         }
         Event::Deletion => {
-            host.kubectl(&format!("-n kube-system delete ds {component}"));
+            host.delete(component);
             host.undo(component);
         }
         Event::Kill => host.kill(component),

@@ -44,11 +44,10 @@ fn no_edit_of_the_api_server_fails_a_request() {
     );
     host.undo(API_SERVER);
 
-    host.kubectl("-n kube-system delete ds kube-apiserver");
+    host.delete(API_SERVER);
     eventually("status misses the DaemonSet", || {
         host.covered(API_SERVER).iter().any(|it| it["cause"] == "it has no DaemonSet")
     });
-    host.until("! kubectl -n kube-system get pods -o name | grep ^pod/kube-apiserver");
     host.undo(API_SERVER);
 
     for tally in loads.map(Load::stop) {
@@ -79,10 +78,7 @@ fn no_edit_of_a_controller_stops_new_pods() {
     host.runs_a_new_deployment();
     host.sh("! grep -r /missing /var/lib/bootkube");
 
-    host.kubectl("-n kube-system delete ds kube-controller-manager kube-scheduler");
-    host.until(
-        "! kubectl -n kube-system get pods -o name | grep -E '^pod/kube-(controller|scheduler)'",
-    );
+    controllers.iter().for_each(|component| host.delete(component));
     host.runs_a_new_deployment();
     host.kubectl("apply -f assets/manifests/kube-controller-manager.yaml -f assets/manifests/kube-scheduler.yaml");
     host.settle();

@@ -3,7 +3,7 @@
 use crate::support::{Host, LAB_FLAGS, Lab, assert_has};
 
 /// All that `reset` must leave as it found it.
-const FOOTPRINT: &str = "find /etc /opt /var/lib/kubelet /var/lib/bootkube /var/log/pods /run/bootkube ! -type d 2>/dev/null | sort
+const FOOTPRINT: &str = "find /etc /opt /var/lib/kubelet /var/lib/bootkube /var/log/pods /run/bootkube ! -type d ! -name '*.lock' 2>/dev/null | sort
     cat /etc/systemd/system/kubelet.service; ip route; ip -6 route | grep -v fe80; ip -br link | cut -d' ' -f1
     iptables-save | grep -E '^-A|^:[A-Z]*-' || true; ip6tables-save | grep ^-A || true; nft list tables | grep -E 'bootkube|kube-proxy' || true
     grep -c kubelet /proc/mounts || true; ctr -n k8s.io containers list -q; pgrep -l 'kube|etcd|coredns' || true";

@@ -51,6 +51,12 @@ impl Host {
         });
     }
 
+    /// Deletes the component's DaemonSet, and waits until its pod has gone.
+    pub fn delete(&self, component: &str) {
+        self.kubectl(&format!("-n kube-system delete ds {component}"));
+        self.until(&format!("pods=$(kubectl -n kube-system get pods -l k8s-app={component} -o name); test -z \"$pods\""));
+    }
+
     /// Runs the command that `status` gives.
     pub fn undo(&self, component: &str) {
         let mut command = None;
