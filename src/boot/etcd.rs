@@ -37,15 +37,19 @@ pub fn installed(host: &Host) -> Result<Pod> {
 /// Returns once the member's process has exited.
 pub async fn stop(host: &Host) -> Result<()> {
     files::remove(manifest_path(host))?;
-    let is_ours = |process: &Process| process.has_variable("ETCD_INITIAL_CLUSTER_STATE");
     let has_exited = async || {
-        let running: Vec<_> = Process::named("etcd").into_iter().filter(is_ours).collect();
+        let running = processes();
         // The kubelet, which would do this, may not be running.
         running.iter().copied().for_each(Process::terminate);
         ensure!(running.is_empty(), "it is still running");
         Ok(())
     };
     Deadline::after(Span(Duration::from_secs(60))).until("stopping etcd", has_exited).await
+}
+
+fn processes() -> Vec<Process> {
+    let is_ours = |process: &Process| process.has_variable("ETCD_INITIAL_CLUSTER_STATE");
+    Process::named("etcd").into_iter().filter(is_ours).collect()
 }
 
 /// Where on the host the pod keeps its data.
@@ -98,7 +102,8 @@ pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
 }
 
 /// Has the kubelet run this host's member. `others` are those that it joins, as `NAME=PEER_URL`.
-pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
+/// Says whether that changed its pod.
+pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<bool> {
     let (name, address, dir) = (host.node.name.clone(), host.node.address, data_dir(pod));
     let client = |address| format!("https://{}", SocketAddr::new(address, ETCD_CLIENT_PORT));
     let settings = [
@@ -135,5 +140,7 @@ pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
     std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
     let mut install = crate::host::install::Install::default();
     install.add(manifest_path(host), yaml::to_string(&pod)?, PRIVATE);
-    install.commit(host).map(drop)
+    let (replaced, changed) = (processes(), install.commit(host)?);
+    replaced.into_iter().filter(|_| changed).for_each(Process::terminate);
+    Ok(changed)
 }

@@ -33,7 +33,7 @@ pub async fn enter(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) 
     let address = host.node.address;
     match deadline.until("etcd", async || find(etcd, address).await).await? {
         Some(member) if !member.is_learner && local::has_data(pod) => {
-            return local::install(host, pod, &[]);
+            return local::install(host, pod, &[]).map(drop);
         }
         Some(member) if !member.is_learner => refuse!(
             "etcd has a member {} at {address} already, and its data is not on this host", member.label();

@@ -164,10 +164,13 @@ impl Blueprint {
     }
 
     /// Starts the agent, which raises the temporary copies, and the kubelet, which runs them.
-    pub fn launch(&self, host: &Host, restart: bool) -> Result<()> {
-        self.specs
-            .iter()
-            .try_for_each(|(&component, spec)| spec.seed(&Store::host(), component))?;
+    ///
+    /// They are restarted after any change. A kubelet that has not reached the API yet never lets go
+    /// of a static pod, and so would not start the corrected pod of the same name.
+    pub fn launch(&self, host: &Host, mut restart: bool) -> Result<()> {
+        for (&component, spec) in &self.specs {
+            restart |= spec.seed(&Store::host(), component)?;
+        }
         if host.own_kubelet {
             say::step("starting the agent and the kubelet");
             systemd::enable(&[systemd::AGENT, systemd::KUBELET], restart)

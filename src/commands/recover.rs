@@ -74,7 +74,7 @@ pub async fn run(args: Args) -> Result<()> {
         };
         restore::run(&host, pod, unpack, deadline).await?;
     }
-    blueprint.etcd.iter().try_for_each(|pod| etcd::install(&mut host, pod, &[]))?;
+    blueprint.etcd.iter().try_for_each(|pod| etcd::install(&mut host, pod, &[]).map(drop))?;
     blueprint.launch(&host, true)?;
 
     let client = waits::api(&host, deadline).await?;

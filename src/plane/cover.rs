@@ -51,7 +51,11 @@ impl Cover<'_> {
         let annotations =
             [("bootkube.io/spec".into(), copy.fingerprint), ("bootkube.io/raised".into(), raised)];
         copy.pod.metadata.annotations = Some(annotations.into());
-        files::write(self.manifest(), yaml::to_string(&copy.pod)?, PRIVATE).map(drop)
+        let replaced = self.is_raised().then(|| self.process()).flatten();
+        files::write(self.manifest(), yaml::to_string(&copy.pod)?, PRIVATE)?;
+        // A kubelet stops no pod until it has reached the API.
+        replaced.into_iter().for_each(Process::terminate);
+        Ok(())
     }
 
     pub fn lower(&self) -> Result<()> {

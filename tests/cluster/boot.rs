@@ -277,7 +277,7 @@ fn start_reports_every_problem_of_a_host_and_finishes_after_any_failure() {
         [("KILL", "starting the agent"), ("INT", "the API is ready"), ("KILL", "applied")]
     {
         host.sh(&format!(
-            "set -m; : >/run/steps; bootkube start 2>/run/steps & timeout 90 sh -c \"until grep -q '{step}' /run/steps; do sleep 0.02; done\"
+            "set -m; : >/run/steps; bootkube start >/run/steps 2>&1 & timeout 90 sh -c \"until grep -q '{step}' /run/steps; do sleep 0.02; done\"
             kill -{signal} $!; ! wait $!"
         ));
     }
@@ -286,6 +286,7 @@ fn start_reports_every_problem_of_a_host_and_finishes_after_any_failure() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn a_kubelet_that_the_operator_runs_is_used_as_it_is() {
     let lab = Lab::new();
     let host = lab.host(2);

@@ -52,6 +52,7 @@ fn an_interrupted_upgrade_resumes_and_fails_no_request() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn an_upgrade_that_crashes_is_rolled_back_and_fails_no_request() {
     let lab = Lab::new();
     let host = cluster_on_1_33(&lab);
@@ -79,6 +80,7 @@ fn an_upgrade_that_crashes_is_rolled_back_and_fails_no_request() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn certificates_renew_themselves_even_after_expiring_while_the_host_was_off() {
     let lab = Lab::new();
     let host = lab.host(2);

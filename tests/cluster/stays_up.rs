@@ -135,6 +135,7 @@ fn a_power_cut_at_any_time_brings_the_cluster_back_with_its_data() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn on_the_default_endpoint_it_survives_an_edit_a_power_cut_and_any_kill() {
     let lab = Lab::new();
     let host = lab.host(2);

@@ -66,12 +66,37 @@ fn controller_leader(host: &Host) -> String {
 }
 
 #[test]
-fn three_hosts_outlive_power_cuts_a_partition_and_a_dead_host() {
+fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
     let lab = Lab::new();
-    let hosts @ [first, second, third] = [2, 3, 4].map(|number| lab.host(number));
+    let hosts @ [first, second, _] = [2, 3, 4].map(|number| lab.host(number));
     let _balancer = three_hosts(hosts, "");
     let keys = hosts.map(|host| host.sh("sha256sum /etc/kubernetes/tls/apiserver.key"));
     assert!(keys[0] != keys[1] && keys[1] != keys[2]);
+    let load = Load::outside(&second, &[BALANCER]);
+    second.until("test $(kubectl get leases -o name | wc -l) -gt 2");
+
+    first.lab("halt", &[]).ok();
+    eventually("the Service no longer names the dead host", || !names_in_service(&second, &first));
+    second
+        .run("bootkube reset --yes")
+        .fails_with(&["would lose its quorum", "node2 does not answer"]);
+    second.run("bootkube reset --yes --node node4").fails_with(&["node4 is alive"]);
+    first.lab("boot", &[]).ok();
+    first.settle();
+    eventually("the Service names it again", || names_in_service(&second, &first));
+
+    let tally = load.stop();
+    println!("writes paused for {:.1} s at most", tally.longest_write_gap());
+    assert!(tally.longest_write_gap() < 15.0);
+    tally.assert_no_write_lost(&first);
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn three_hosts_outlive_a_partition_a_blackout_and_a_dead_host() {
+    let lab = Lab::new();
+    let hosts @ [first, second, third] = [2, 3, 4].map(|number| lab.host(number));
+    let _balancer = three_hosts(hosts, "");
     let load = Load::outside(&second, &[BALANCER]);
 
     // The first host leads both etcd and the controllers.
@@ -84,16 +109,6 @@ fn three_hosts_outlive_power_cuts_a_partition_and_a_dead_host() {
     first.sh(&format!("test ! -e /proc/{leader}"));
     first.sh("nft delete table inet cut");
     first.settle();
-
-    first.lab("halt", &[]).ok();
-    eventually("the Service no longer names the dead host", || !names_in_service(&second, &first));
-    second
-        .run("bootkube reset --yes")
-        .fails_with(&["would lose its quorum", "node2 does not answer"]);
-    second.run("bootkube reset --yes --node node4").fails_with(&["node4 is alive"]);
-    first.lab("boot", &[]).ok();
-    first.settle();
-    eventually("the Service names it again", || names_in_service(&second, &first));
 
     third.sh("mv /etc/kubernetes/manifests/etcd.yaml /");
     third.until("! pgrep -x etcd");
