@@ -89,7 +89,7 @@ spec:
               fieldPath: status.hostIP
         resources:
           requests:
-            cpu: 250m
+            cpu: 500m
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:

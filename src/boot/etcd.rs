@@ -102,8 +102,7 @@ pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
 }
 
 /// Has the kubelet run this host's member. `others` are those that it joins, as `NAME=PEER_URL`.
-/// Says whether that changed its pod.
-pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<bool> {
+pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
     let (name, address, dir) = (host.node.name.clone(), host.node.address, data_dir(pod));
     let client = |address| format!("https://{}", SocketAddr::new(address, ETCD_CLIENT_PORT));
     let settings = [
@@ -141,6 +140,7 @@ pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<bool> {
     let mut install = crate::host::install::Install::default();
     install.add(manifest_path(host), yaml::to_string(&pod)?, PRIVATE);
     let (replaced, changed) = (processes(), install.commit(host)?);
+    // A kubelet stops no pod until it has reached the API.
     replaced.into_iter().filter(|_| changed).for_each(Process::terminate);
-    Ok(changed)
+    Ok(())
 }

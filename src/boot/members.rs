@@ -33,7 +33,7 @@ pub async fn enter(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) 
     let address = host.node.address;
     match deadline.until("etcd", async || find(etcd, address).await).await? {
         Some(member) if !member.is_learner && local::has_data(pod) => {
-            return local::install(host, pod, &[]).map(drop);
+            return local::install(host, pod, &[]);
         }
         Some(member) if !member.is_learner => refuse!(
             "etcd has a member {} at {address} already, and its data is not on this host", member.label();
@@ -83,7 +83,7 @@ async fn catch_up(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) -
         .collect();
     local::install(host, pod, &others)?;
     if host.own_kubelet {
-        systemd::enable(&[systemd::KUBELET], true)?;
+        systemd::enable(&[systemd::KUBELET])?;
     }
     let promote = async || match find(etcd, address).await?.context("the learner was removed")? {
         member if member.name.is_empty() => {

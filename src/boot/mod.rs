@@ -134,8 +134,8 @@ impl Blueprint {
         Ok(())
     }
 
-    /// Writes all but etcd's pod, and says whether that changed anything. Nothing is started yet.
-    pub fn install(&self, host: &mut Host) -> Result<bool> {
+    /// Writes all but etcd's pod. Nothing is started yet.
+    pub fn install(&self, host: &mut Host) -> Result<()> {
         let mut install = Install::default();
         install.add_tree(TLS, &self.certificates(host)?);
         install.add_tree(FILES, &self.files);
@@ -153,30 +153,30 @@ impl Blueprint {
         if host.own_kubelet {
             kubelet::add_files(&mut install, host, &self.kubelet, kubelet::Extras::default())?;
         }
-        let changed = install.commit(host)?;
+        install.commit(host)?;
         let (kubelet_config, kubelet_unit) =
             (self.kubelet.config.clone(), self.kubelet.unit.clone());
         Store::host().save(
             SHARED,
             &Shared { kubelet_config, kubelet_unit, static_pods: self.static_pods.clone() },
         )?;
-        Ok(changed)
+        Ok(())
     }
 
     /// Starts the agent, which raises the temporary copies, and the kubelet, which runs them.
     ///
-    /// They are restarted after any change. A kubelet that has not reached the API yet never lets go
-    /// of a static pod, and so would not start the corrected pod of the same name.
-    pub fn launch(&self, host: &Host, mut restart: bool) -> Result<()> {
-        for (&component, spec) in &self.specs {
-            restart |= spec.seed(&Store::host(), component)?;
-        }
+    /// Those of an earlier run are restarted. A kubelet that has not reached the API yet never lets
+    /// go of a static pod, and so would not start a corrected pod of the same name.
+    pub fn launch(&self, host: &Host) -> Result<()> {
+        self.specs
+            .iter()
+            .try_for_each(|(&component, spec)| spec.seed(&Store::host(), component))?;
         if host.own_kubelet {
             say::step("starting the agent and the kubelet");
-            systemd::enable(&[systemd::AGENT, systemd::KUBELET], restart)
+            systemd::enable(&[systemd::AGENT, systemd::KUBELET])
         } else {
             say::step("starting the agent; the kubelet that runs already is used as it is");
-            systemd::enable(&[systemd::AGENT], restart)
+            systemd::enable(&[systemd::AGENT])
         }
     }
 

@@ -34,7 +34,7 @@ pub async fn run(
     let name = format!("restore-etcd-{}", std::time::UNIX_EPOCH.elapsed()?.as_millis());
     files::write(&manifest, yaml::to_string(&restore_pod(&name, host, pod, &work)?)?, PRIVATE)?;
     if host.own_kubelet {
-        systemd::enable(&[systemd::KUBELET], true)?;
+        systemd::enable(&[systemd::KUBELET])?;
     }
     // Without an API, the sign that the init container has succeeded is that the next one has run.
     let has_run = async || {

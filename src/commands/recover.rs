@@ -74,8 +74,8 @@ pub async fn run(args: Args) -> Result<()> {
         };
         restore::run(&host, pod, unpack, deadline).await?;
     }
-    blueprint.etcd.iter().try_for_each(|pod| etcd::install(&mut host, pod, &[]).map(drop))?;
-    blueprint.launch(&host, true)?;
+    blueprint.etcd.iter().try_for_each(|pod| etcd::install(&mut host, pod, &[]))?;
+    blueprint.launch(&host)?;
 
     let client = waits::api(&host, deadline).await?;
     take_the_lost_hosts_place(&client, &host, deadline).await?;

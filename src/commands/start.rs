@@ -80,11 +80,9 @@ pub async fn run(args: Args) -> Result<()> {
     start_tokens(&mut assets, host.first_boot)?;
 
     let deadline = Deadline::after(args.timeout);
-    let mut changed = blueprint.install(&mut host)?;
-    if let Some(pod) = &blueprint.etcd {
-        changed |= etcd::install(&mut host, pod, &[])?;
-    }
-    blueprint.launch(&host, changed)?;
+    blueprint.install(&mut host)?;
+    blueprint.etcd.iter().try_for_each(|pod| etcd::install(&mut host, pod, &[]))?;
+    blueprint.launch(&host)?;
     let client = waits::api(&host, deadline).await?;
 
     let applier = Applier::new(client.clone(), deadline, args.strict);

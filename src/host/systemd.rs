@@ -25,11 +25,10 @@ pub fn run(program: impl AsRef<OsStr>, arguments: &[&str]) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// Starts units now and at every boot. Those that run already are restarted if `restart` is set.
-pub fn enable(units: &[&str], restart: bool) -> Result<()> {
+/// Starts or restarts units, and has them start at every boot.
+pub fn enable(units: &[&str]) -> Result<()> {
     run("systemctl", &[&["enable"], units].concat())?;
-    let verb = if restart { "restart" } else { "start" };
-    run("systemctl", &[&[verb], units].concat())
+    run("systemctl", &[&["restart"], units].concat())
         .hint(format_args!("see `journalctl -u {}`", units.join(" -u ")))?;
     Ok(())
 }

@@ -62,7 +62,7 @@ pub async fn join(
             .await?;
     }
     Membership { peers, retired: false }.save()?;
-    blueprint.launch(&host, true)?;
+    blueprint.launch(&host)?;
 
     let client = waits::api(&host, deadline).await?;
     waits::control_plane_node(&client, &host, taint, deadline).await?;

@@ -69,7 +69,7 @@ pub async fn join(
     host.installed.insert(paths::kubeconfig(KUBELET).into());
     install.commit(&mut host)?;
     say::step("starting the kubelet");
-    systemd::enable(&[systemd::KUBELET], true)?;
+    systemd::enable(&[systemd::KUBELET])?;
 
     await_node(&host, invitation.kubelet.parsed.server_tls_bootstrap, deadline).await?;
     say::note(format_args!(

@@ -60,7 +60,7 @@ pub fn derive(component: Component, spec: &Spec, address: Option<IpAddr>) -> Res
             namespace = UNMIRRORED;
         }
         inline_variables(container, spec, address)?;
-        make_way(container);
+        make_way(component, container);
     }
     if let Some(main) = main_container_mut(&mut pod, component.name()) {
         set_flags(component, main);
@@ -95,7 +95,7 @@ fn unbound(pod: PodSpec) -> PodSpec {
 }
 
 /// Lets the copy start at once, beside the self-hosted container and with the registry down.
-fn make_way(container: &mut Container) {
+fn make_way(component: Component, container: &mut Container) {
     (container.liveness_probe, container.readiness_probe, container.startup_probe) =
         (None, None, None);
     container.ports = None;
@@ -104,7 +104,8 @@ fn make_way(container: &mut Container) {
         .take()
         .filter(|policy| policy == "Never")
         .or(Some("IfNotPresent".into()));
-    let requests = Some([("cpu".into(), Quantity("250m".into()))].into());
+    let cpu = if component == Component::ApiServer { "250m" } else { "50m" };
+    let requests = Some([("cpu".into(), Quantity(cpu.into()))].into());
     container.resources =
         Some(ResourceRequirements { requests, ..ResourceRequirements::default() });
 }

@@ -97,9 +97,11 @@ impl Spec {
         }
     }
 
-    /// Offers a spec for the time until one has been healthy here, and says whether it is a new one.
-    pub fn seed(&self, store: &Store, component: Component) -> Result<bool> {
-        store.save(&format!("seeds/{component}"), &Self { revision: None, ..self.clone() })
+    /// Offers a spec for the time until one has been healthy here.
+    pub fn seed(&self, store: &Store, component: Component) -> Result<()> {
+        store
+            .save(&format!("seeds/{component}"), &Self { revision: None, ..self.clone() })
+            .map(drop)
     }
 
     /// Keeps a spec that has been healthy here, and says whether it is a new one.

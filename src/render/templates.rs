@@ -101,7 +101,7 @@ fn component_values(cluster: &Cluster, component: Component) -> Value {
         "name": component,
         "image": cluster.image(KUBERNETES_REGISTRY, &format!("{component}:{}", cluster.version)),
         "flags": flags::component(cluster, component),
-        "cpu": if component == Component::ApiServer { "250m" } else { "100m" },
+        "cpu": if component == Component::ApiServer { "500m" } else { "100m" },
         "probe": probe,
         "mounts": mounts,
     })
