@@ -39,4 +39,4 @@ def dry_run(tool: Tool) -> Figures:
 
 
 def median(samples: list[Cost]) -> Cost:
-    return Cost(*map(statistics.median, zip(*samples)))
+    return Cost(*(statistics.median(column) for column in zip(*samples)))

@@ -5,12 +5,12 @@ ctl() { runc --root "$LAB/runc" "$@"; }
 
 network() {
   [[ -e /run/netns/$SWITCH ]] && return
-  ip netns add $SWITCH
-  ip -n $SWITCH link add br0 type bridge
-  ip -n $SWITCH addr add 198.18.0.1/24 dev br0
-  ip -n $SWITCH addr add fd00:18::1/64 dev br0 nodad
-  ip -n $SWITCH link set br0 up
-  ip -n $SWITCH link set lo up
+  ip netns add "$SWITCH"
+  ip -n "$SWITCH" link add br0 type bridge
+  ip -n "$SWITCH" addr add 198.18.0.1/24 dev br0
+  ip -n "$SWITCH" addr add fd00:18::1/64 dev br0 nodad
+  ip -n "$SWITCH" link set br0 up
+  ip -n "$SWITCH" link set lo up
 }
 
 # A disk is a plain folder: nothing is mounted outside the host, so `rm` removes it. Programs are
@@ -123,7 +123,7 @@ boot() {
   [[ -d $dir ]] || fail "there is no node$n: make it with 'lab create $n'"
   network
   ip netns add "$ns"
-  ip -n $SWITCH link add "port$n" master br0 up type veth peer eth0 netns "$ns"
+  ip -n "$SWITCH" link add "port$n" master br0 up type veth peer eth0 netns "$ns"
   ip -n "$ns" addr add "198.18.0.$n/24" dev eth0
   ip -n "$ns" addr add "fd00:18::$n/64" dev eth0 nodad
   ip -n "$ns" link set lo up
@@ -149,7 +149,7 @@ halt() {
     done
   fi
   [[ ! -d $LAB/runc/node$1 ]] || ctl delete "node$1"
-  ip -n $SWITCH link del "port$1" 2>/dev/null || true
+  ip -n "$SWITCH" link del "port$1" 2>/dev/null || true
   ip netns del "lab-node$1" 2>/dev/null || true
 }
 
@@ -161,7 +161,7 @@ destroy() {
     halt "$n"
     rm -rf --one-file-system "${LAB:?}/node$n"
   done
-  (($#)) || ip netns del $SWITCH 2>/dev/null || true
+  (($#)) || ip netns del "$SWITCH" 2>/dev/null || true
 }
 
 put() {
