@@ -205,7 +205,9 @@ fn a_network_chart_makes_the_node_ready_and_helm_owns_every_release() {
     let hooks = "b-first\na-second\nthree-post-install-ok\nfour-post-install-ok\n";
     assert_eq!(host.read("/run/hooks/log"), hooks);
     assert_eq!(host.kubectl("-n net-system get sa/hooks pod/b-first --ignore-not-found"), "");
-    let address = host.kubectl("-n three get pods -o jsonpath='{.items[*].status.podIP}'");
+    host.kubectl("-n kube-system rollout status deployment/coredns --timeout=2m");
+    let address =
+        host.kubectl("-n kube-system get pods -l k8s-app=kube-dns -o jsonpath='{..podIP}'");
     assert!(address.starts_with("10.77."), "{address}");
     host.kubectl("get network/of-the-chart validatingwebhookconfiguration/of-the-user");
 
