@@ -16,9 +16,10 @@ use crate::etcd::Etcd;
 use crate::files::{self, PRIVATE};
 use crate::host::membership::Membership;
 use crate::host::preflight::{self, NodeOptions};
+use crate::host::process::Process;
 use crate::host::store::Store;
 use crate::host::{self, Host, addresses, systemd};
-use crate::plane::Spec;
+use crate::plane::{Cover, Spec};
 use crate::say;
 use crate::wait::Deadline;
 
@@ -66,6 +67,7 @@ pub async fn run(args: Args) -> Result<()> {
     forget_the_old_cluster()?;
     blueprint.install(&mut host)?;
     if let Some(pod) = to_restore {
+        stop_the_old_api_server(&host)?;
         etcd::stop(&host).await?;
         etcd::set_data_aside(pod)?;
         Store::host().save(RECOVERY, created)?;
@@ -119,6 +121,16 @@ fn forget_the_old_cluster() -> Result<()> {
     systemd::disable(systemd::AGENT)?;
     Membership::default().save()?;
     Component::ALL.into_iter().try_for_each(|component| Spec::forget(&Store::host(), component))
+}
+
+/// Without its etcd it lets every call hang, and a kubelet starts no pod while its calls do.
+fn stop_the_old_api_server(host: &Host) -> Result<()> {
+    if host.own_kubelet {
+        systemd::disable(systemd::KUBELET)?;
+    }
+    Cover { host, component: Component::ApiServer }.lower()?;
+    Process::named(Component::ApiServer.name()).into_iter().for_each(Process::kill);
+    Ok(())
 }
 
 async fn take_the_lost_hosts_place(client: &Client, host: &Host, deadline: Deadline) -> Result<()> {

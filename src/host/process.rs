@@ -61,9 +61,17 @@ impl Process {
     }
 
     pub fn terminate(self) {
+        self.signal(Signal::TERM);
+    }
+
+    pub fn kill(self) {
+        self.signal(Signal::KILL);
+    }
+
+    fn signal(self, signal: Signal) {
         if let Some(pid) = Pid::from_raw(self.pid).filter(|_| self.is_running()) {
             // It can only fail because the process has just ended.
-            let _ = rustix::process::kill_process(pid, Signal::TERM);
+            let _ = rustix::process::kill_process(pid, signal);
         }
     }
 }
