@@ -13,12 +13,12 @@ use flate2::{bufread::GzDecoder, write::GzEncoder};
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
-use crate::FORMAT;
 use crate::assets::{KubeletFiles, NetworkNeeds};
 use crate::boot::{Blueprint, Shared, etcd};
 use crate::cluster::Component;
-use crate::error::{Hint, refuse};
+use crate::error::Hint;
 use crate::files::{self, MAX_MEGABYTES, PRIVATE, Tree};
+use crate::format::{self, FORMAT};
 use crate::host::store::Store;
 use crate::host::{self, ControlPlane, Host};
 use crate::layout::{self, asset};
@@ -115,9 +115,7 @@ impl Backup {
             .hint("use another copy, or an older backup")?;
         let record: serde_json::Value =
             serde_json::from_slice(&tree.remove(RECORD).unwrap_or_default()).unwrap_or_default();
-        if let Some(format) = record["format"].as_u64().filter(|&format| format > FORMAT.into()) {
-            refuse!("{} has format {format}, and this bootkube reads format {FORMAT}", path.display(); "use a newer bootkube");
-        }
+        format::check(path.display(), record["format"].as_u64().unwrap_or(1))?;
         let record = serde_json::from_value::<Record>(record)
             .ok()
             .filter(|record| record.etcd.is_some() == has_snapshot);

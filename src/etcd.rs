@@ -18,6 +18,7 @@ use crate::files::Tree;
 use crate::https::Https;
 use crate::pki::ETCD_TRUST;
 use crate::pki::table::ETCD_CLIENT;
+use crate::text::join;
 use crate::wait::within;
 
 const CALL: Duration = Duration::from_secs(8);
@@ -123,7 +124,7 @@ impl Etcd {
                 return Ok(host);
             }
         }
-        bail!("no etcd member with a quorum answers at {}", crate::text::join(&self.hosts, ", "))
+        bail!("no etcd member with a quorum answers at {}", join(&self.hosts, ", "))
     }
 
     async fn call<T: DeserializeOwned>(&self, method: &str, request: Value) -> Result<T> {

@@ -123,6 +123,11 @@ pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     }
 }
 
+/// Removes what is in a folder, but not the folder, which may be a mount point.
+pub fn empty_folder(folder: impl AsRef<Path>) -> Result<()> {
+    fs::read_dir(folder).into_iter().flatten().try_for_each(|entry| remove(entry?.path()))
+}
+
 pub fn rename(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
     let (from, to) = (from.as_ref(), to.as_ref());
     fs::rename(from, to)

@@ -13,6 +13,7 @@ mod commands;
 mod error;
 mod etcd;
 mod files;
+mod format;
 mod host;
 mod https;
 mod join;
@@ -23,6 +24,7 @@ mod overview;
 mod pki;
 mod plane;
 mod pod;
+mod random;
 mod render;
 mod say;
 mod teardown;
@@ -35,9 +37,6 @@ mod wait;
 mod yaml;
 
 use std::process::ExitCode;
-
-/// The version of all that bootkube stores: asset directories, host state and backups.
-const FORMAT: u32 = 1;
 
 fn main() -> ExitCode {
     match cli::run() {

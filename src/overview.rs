@@ -3,13 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 
 use crate::api::{self, Access, node};
-use crate::cluster::BOOTKUBE;
+use crate::cluster::{BOOTKUBE, CONTROL_PLANE};
 use crate::error::{Hint, describe};
 use crate::host::{Host, systemd};
 use crate::plane::report::{Mode, REPORT, Report};
@@ -73,7 +73,7 @@ impl Overview {
         hosts.sort_by(|a, b| a.report.node.cmp(&b.report.node));
         problems.extend(hosts.iter().flat_map(HostStatus::problems));
         if hosts.is_empty() {
-            problems.push(format!("No node has the label {}.", crate::cluster::CONTROL_PLANE));
+            problems.push(format!("No node has the label {CONTROL_PLANE}."));
         }
         Self { healthy: problems.is_empty(), hosts, problems }
     }
@@ -130,7 +130,7 @@ impl HostStatus {
 async fn from_api(client: &Client) -> Result<Vec<HostStatus>> {
     let maps =
         Api::<ConfigMap>::namespaced(client.clone(), BOOTKUBE).list(&ListParams::default()).await?;
-    let status = |node: k8s_openapi::api::core::v1::Node| {
+    let status = |node: Node| {
         let map = maps.iter().find(|map| map.name_any() == Report::object_name(&node.name_any()));
         let report = map.and_then(|map| serde_json::from_str(map.data.as_ref()?.get(REPORT)?).ok());
         HostStatus::new(node.name_any(), report, node::is_alive(&node))

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster::Span;
@@ -68,4 +69,21 @@ pub async fn within<T, E: Into<anyhow::Error>>(
         .await
         .map_err(|_| anyhow!("no answer within {}", Span(limit)))?
         .map_err(Into::into)
+}
+
+/// Turns SIGINT and SIGTERM into an error for as long as `work` runs, so that it can be undone.
+pub async fn unless_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let result = tokio::select! {
+        result = work => result,
+        _ = interrupt.recv() => Err(anyhow!("interrupted")),
+        _ = terminate.recv() => Err(anyhow!("interrupted")),
+    };
+    // A signal handler cannot be taken back, so from here on it does what no handler would.
+    tokio::spawn(async move {
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        std::process::exit(1);
+    });
+    result
 }

@@ -16,6 +16,7 @@ use serde_json::json;
 
 use super::{Agent, Pace};
 use crate::api::{self, MANAGER, node};
+use crate::cluster::ranges::family;
 use crate::plane::Health;
 use crate::say;
 
@@ -88,7 +89,7 @@ fn slice(name: &str, address: SocketAddr) -> serde_json::Value {
         "apiVersion": "discovery.k8s.io/v1",
         "kind": "EndpointSlice",
         "metadata": {"name": name, "labels": {"kubernetes.io/service-name": "kubernetes", MANAGED_BY: MANAGER}},
-        "addressType": crate::cluster::ranges::family(address.is_ipv4()),
+        "addressType": family(address.is_ipv4()),
         "endpoints": [{"addresses": [address.ip()], "conditions": {"ready": true}}],
         "ports": [{"name": "https", "protocol": "TCP", "port": address.port()}],
     })

@@ -1,10 +1,10 @@
 //! Holds the rule for one component: look, decide, act, again.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Instant;
 
-use super::{Agent, Log, Pace, State};
-use crate::cluster::{Component, ETCD_CLIENT_PORT, LOCAL, SELF_HOSTED, TEMPORARY};
+use super::{Agent, Log, Pace};
+use crate::cluster::{Component, LOCAL, SELF_HOSTED, TEMPORARY};
 use crate::host::addresses;
 use crate::host::process::Process;
 use crate::plane::report::Mode;
@@ -17,7 +17,7 @@ const PACE: Pace = Pace::millis(100, 1000);
 const LOOPBACK: [IpAddr; 3] =
     [LOCAL, IpAddr::V4(Ipv4Addr::new(127, 0, 1, 1)), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
-pub async fn component(agent: &Agent, component: Component) {
+pub async fn run(agent: &Agent, component: Component) {
     let (cover, duty) = (Cover { host: &agent.host, component }, format!("cover {component}"));
     let (mut log, mut view) = (Log::new(&duty), agent.view.subscribe());
     let mut door = (component == Component::ApiServer)
@@ -63,25 +63,17 @@ pub async fn component(agent: &Agent, component: Component) {
         if copy_process.is_none() && (step.cover || was_covering) {
             copy_process = cover.process();
         }
-        let copy_runs = copy_process.is_some();
-        let copy_serves = if door.is_some() {
-            !matches!(step.route, Route::Hold | Route::Nowhere)
-        } else {
-            copy_runs
+        let copy_serves = match door {
+            Some(_) => !matches!(step.route, Route::Hold | Route::Nowhere),
+            None => copy_process.is_some(),
         };
-        let mode = match step.route {
-            Route::Peer => Mode::Retired,
-            _ if seen.own == Health::Ready && !step.cover && !copy_runs => Mode::SelfHosted,
-            _ if seen.own == Health::Ready || copy_serves => Mode::Temporary,
+        let mode = match (step.route, &seen.own) {
+            (Route::Peer, _) => Mode::Retired,
+            (_, Health::Ready) if !step.cover && copy_process.is_none() => Mode::SelfHosted,
+            (_, own) if *own == Health::Ready || copy_serves => Mode::Temporary,
             _ => Mode::Down,
         };
-        let since = agent
-            .state(component)
-            .filter(|state| state.mode == mode)
-            .map_or_else(Instant::now, |state| state.since);
-        agent.update(|view| {
-            drop(view.components.insert(component, State { mode, since, own: seen.own }))
-        });
+        agent.note(component, mode, seen.own);
         view.mark_unchanged();
         agent.pause(&PACE, &mut view).await;
     }
@@ -139,50 +131,7 @@ async fn steer(agent: &Agent, door: &mut Door, route: Route) {
         Route::Hold => door.open(&LOOPBACK, None),
         Route::Peer => {
             let probe = async |peer| agent.prober.api_server(peer).await;
-            door.open(&LOOPBACK, healthy_peer(agent, port, probe).await);
+            door.open(&LOOPBACK, agent.healthy_peer(port, probe).await);
         }
     }
-}
-
-/// While this host's etcd member is down, leads its API server to another member.
-pub async fn etcd(agent: &Agent) {
-    if !agent.plane.runs_etcd {
-        return;
-    }
-    let own = SocketAddr::new(agent.host.node.address, ETCD_CLIENT_PORT);
-    let (mut door, mut view) = (Door::new(own), agent.view.subscribe());
-    loop {
-        let health = agent.prober.etcd(own).await;
-        let peer = match health {
-            Health::Ready => None,
-            _ => {
-                healthy_peer(agent, ETCD_CLIENT_PORT, async |peer| agent.prober.etcd(peer).await)
-                    .await
-            }
-        };
-        match peer {
-            Some(peer) => door.open(&[LOCAL], Some(peer)),
-            None => door.close(),
-        }
-        agent.update(|view| view.etcd = Some(health));
-        view.mark_unchanged();
-        agent.pause(&Pace::millis(500, 1000), &mut view).await;
-    }
-}
-
-async fn healthy_peer(
-    agent: &Agent,
-    port: u16,
-    probe: impl AsyncFn(SocketAddr) -> Health,
-) -> Option<SocketAddr> {
-    let peers: Vec<_> =
-        agent.membership.borrow().peers.iter().map(|&peer| SocketAddr::new(peer, port)).collect();
-    let mut answers: futures::stream::FuturesUnordered<_> =
-        peers.into_iter().map(async |peer| (peer, probe(peer).await)).collect();
-    while let Some((peer, health)) = futures::StreamExt::next(&mut answers).await {
-        if health == Health::Ready {
-            return Some(peer);
-        }
-    }
-    None
 }

@@ -4,25 +4,32 @@
 //! each in a loop of its own, so that none can delay a guard or another duty.
 
 mod approve;
+mod diagnose;
 mod endpoints;
+mod etcd;
 mod guard;
 mod keep;
 mod lease;
+mod log;
 mod membership;
 mod renew;
 mod reporter;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use futures::StreamExt;
 use futures::future::join_all;
+use futures::stream::FuturesUnordered;
 use kube::Client;
 use tokio::sync::watch;
 
+use self::log::Log;
+use crate::api;
 use crate::cluster::Component;
-use crate::error::describe;
 use crate::host::membership::Membership;
 use crate::host::process::Process;
 use crate::host::{ControlPlane, Host};
@@ -31,7 +38,6 @@ use crate::pki::table::AGENT;
 use crate::plane::report::Mode;
 use crate::plane::{Health, Prober};
 use crate::wait::within;
-use crate::{api, say};
 
 /// For this long after a change the agent looks often, as more changes tend to follow.
 const ALERT: Duration = Duration::from_secs(30);
@@ -80,8 +86,8 @@ pub async fn run(host: Host, plane: ControlPlane) -> Result<()> {
     let leases =
         [Component::ControllerManager, Component::Scheduler].map(|it| lease::run(agent, it));
     tokio::join!(
-        join_all(Component::ALL.map(|component| guard::component(agent, component))),
-        guard::etcd(agent),
+        join_all(Component::ALL.map(|component| guard::run(agent, component))),
+        etcd::run(agent),
         announce_ready(agent),
         join_all(leases),
         approve::run(agent),
@@ -123,6 +129,12 @@ impl Agent {
         self.view.borrow().components.get(&component).cloned()
     }
 
+    fn note(&self, component: Component, mode: Mode, own: Health) {
+        let unchanged = self.state(component).filter(|state| state.mode == mode);
+        let since = unchanged.map_or_else(Instant::now, |state| state.since);
+        self.update(|view| drop(view.components.insert(component, State { mode, since, own })));
+    }
+
     fn api_is_up(&self) -> bool {
         self.state(Component::ApiServer).is_some_and(|state| state.mode != Mode::Down)
     }
@@ -136,6 +148,24 @@ impl Agent {
         if modified {
             self.changed.set(Instant::now());
         }
+    }
+
+    /// The first other control-plane host that answers as ready on `port`.
+    async fn healthy_peer(
+        &self,
+        port: u16,
+        probe: impl AsyncFn(SocketAddr) -> Health,
+    ) -> Option<SocketAddr> {
+        let peers = self.membership.borrow().peers.clone();
+        let ask = async |peer| (peer, probe(peer).await);
+        let mut answers: FuturesUnordered<_> =
+            peers.into_iter().map(|peer| ask(SocketAddr::new(peer, port))).collect();
+        while let Some((peer, health)) = answers.next().await {
+            if health == Health::Ready {
+                return Some(peer);
+            }
+        }
+        None
     }
 
     /// Sleeps until the next round is due, or the view changes.
@@ -157,36 +187,6 @@ impl Agent {
                 log.outcome(within(ROUND, async { round(self.client().await?).await }).await);
             }
             self.pause(&pace, &mut view).await;
-        }
-    }
-}
-
-/// Logs a duty's failure once, rather than at every round.
-struct Log<'a> {
-    duty: &'a str,
-    /// A failure that passes within this time is not worth a line.
-    patience: Duration,
-    failing_since: Option<Instant>,
-    logged: Option<String>,
-}
-
-impl<'a> Log<'a> {
-    fn new(duty: &'a str) -> Self {
-        Self { duty, patience: Duration::ZERO, failing_since: None, logged: None }
-    }
-
-    /// For a duty that uses the API, which fails for a moment whenever it changes hands.
-    fn patient(duty: &'a str) -> Self {
-        Self { patience: ROUND, ..Self::new(duty) }
-    }
-
-    fn outcome(&mut self, result: Result<()>) {
-        let Err(error) = result else { return (self.failing_since, self.logged) = (None, None) };
-        let (failure, since) =
-            (describe(&error), self.failing_since.get_or_insert_with(Instant::now));
-        if since.elapsed() >= self.patience && self.logged.as_ref() != Some(&failure) {
-            say::warning(format_args!("cannot {}: {failure}", self.duty));
-            self.logged = Some(failure);
         }
     }
 }

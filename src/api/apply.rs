@@ -12,8 +12,8 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 
 use super::{gone, status_of};
-use crate::error::{Hint, Problems, problem};
-use crate::manifest::Manifest;
+use crate::error::{Hint, Problems, describe, hint_of, problem};
+use crate::manifest::{Manifest, Phase};
 use crate::wait::{Deadline, within};
 
 const AT_ONCE: usize = 16;
@@ -21,39 +21,6 @@ const CALL: Duration = Duration::from_secs(60);
 /// How long "not found" or "forbidden" may mean "not yet": a new API server is still creating its
 /// namespaces and accounts, and a new CRD takes a moment to be served.
 const SETTLING: Duration = Duration::from_secs(10);
-
-/// Objects of one phase do not depend on each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
-    Definitions,
-    /// Services with fixed addresses are here, so that no other Service is handed one of those.
-    Foundations,
-    Workloads,
-    Custom,
-    /// Until their pods run, these fail the requests that they intercept.
-    Interceptors,
-}
-
-impl Phase {
-    pub fn of(manifest: &Manifest) -> Self {
-        match (manifest.group(), manifest.kind()) {
-            ("", "Namespace") | ("apiextensions.k8s.io", _) => Self::Definitions,
-            ("admissionregistration.k8s.io" | "apiregistration.k8s.io", _) => Self::Interceptors,
-            ("", "Service") if manifest.cluster_ips().next().is_some() => Self::Foundations,
-            // A token's Secret is deleted if its account does not exist yet.
-            ("", "Secret")
-                if manifest.text("/type") == Some("kubernetes.io/service-account-token") =>
-            {
-                Self::Workloads
-            }
-            ("", "Service" | "Pod" | "ReplicationController") | ("apps" | "batch", _) => {
-                Self::Workloads
-            }
-            _ if manifest.is_built_in() => Self::Foundations,
-            _ => Self::Custom,
-        }
-    }
-}
 
 pub struct Applier {
     client: Client,
@@ -110,11 +77,9 @@ impl Applier {
             let is_transient = match status_of(&error) {
                 Some(403 | 404) => began.elapsed() < SETTLING,
                 // Server-side apply reports a field that is not in the schema as its own failure.
-                Some(500) => {
-                    !crate::error::describe(&error).contains("failed to create typed patch")
-                }
+                Some(500) => !describe(&error).contains("failed to create typed patch"),
                 Some(code) => matches!(code, 408 | 409 | 429 | 501..),
-                None => crate::error::hint_of(&error).is_none() || began.elapsed() < SETTLING,
+                None => hint_of(&error).is_none() || began.elapsed() < SETTLING,
             };
             if !is_transient || self.deadline.has_passed() {
                 return Err(error)

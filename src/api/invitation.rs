@@ -1,12 +1,16 @@
-//! What the cluster publishes for hosts that join it. See [`KubeletFiles::config_map`].
+//! The ConfigMap from which a joining host learns all that it needs.
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
+use serde_json::json;
 
-use crate::assets::{KubeletFiles, NetworkNeeds};
+use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
 use crate::cluster::BOOTKUBE;
 use crate::error::Hint;
+use crate::manifest::Manifest;
+
+const NAME: &str = "kubelet";
 
 pub struct Invitation {
     pub kubelet: KubeletFiles,
@@ -15,10 +19,25 @@ pub struct Invitation {
 }
 
 impl Invitation {
+    pub fn manifest(assets: &Assets) -> Manifest {
+        let object = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": NAME, "namespace": BOOTKUBE},
+            "data": {
+                "endpoint": assets.facts.endpoint.to_string(),
+                "config.yaml": assets.kubelet.config,
+                "kubelet.service": assets.kubelet.unit,
+                "network.json": json!(assets.facts.network()).to_string(),
+            },
+        });
+        Manifest { file: "kubelet/".into(), object }
+    }
+
     pub async fn fetch(client: &Client) -> Result<Self> {
         let fetch = async {
             let data = Api::<ConfigMap>::namespaced(client.clone(), BOOTKUBE)
-                .get("kubelet")
+                .get(NAME)
                 .await?
                 .data
                 .unwrap_or_default();
@@ -33,7 +52,7 @@ impl Invitation {
         fetch
             .await
             .with_context(|| {
-                format!("cannot read the ConfigMap kubelet in the namespace {BOOTKUBE}")
+                format!("cannot read the ConfigMap {NAME} in the namespace {BOOTKUBE}")
             })
             .hint("check that this is a bootkube cluster, and that `bootkube start` has finished")
     }

@@ -78,7 +78,7 @@ impl Facts {
 }
 
 /// The main container of a DaemonSet.
-pub(super) struct Program<'a> {
+pub struct Program<'a> {
     pub manifest: &'a Manifest,
     pub pod: PodSpec,
     pub container: Container,

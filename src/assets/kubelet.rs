@@ -5,10 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Deserialize;
-use serde_json::json;
 
-use crate::cluster::BOOTKUBE;
-use crate::manifest::Manifest;
 use crate::yaml;
 
 #[derive(Clone)]
@@ -42,21 +39,5 @@ impl KubeletConfig {
 impl KubeletFiles {
     pub fn new(config: String, unit: String) -> Result<Self> {
         Ok(Self { parsed: yaml::parse(config.as_bytes())?, config, unit })
-    }
-
-    /// The ConfigMap from which a joining host learns all that it needs.
-    pub fn config_map(&self, facts: &super::Facts) -> Manifest {
-        let object = json!({
-            "apiVersion": "v1",
-            "kind": "ConfigMap",
-            "metadata": {"name": "kubelet", "namespace": BOOTKUBE},
-            "data": {
-                "endpoint": facts.endpoint.to_string(),
-                "config.yaml": self.config,
-                "kubelet.service": self.unit,
-                "network.json": json!(facts.network()).to_string(),
-            },
-        });
-        Manifest { file: "kubelet/".into(), object }
     }
 }

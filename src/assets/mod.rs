@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
-use serde::Deserialize;
+use serde_json::Value;
 
 pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
@@ -22,7 +22,7 @@ use crate::files::{self, Tree};
 use crate::layout::asset;
 use crate::manifest::Manifest;
 use crate::pki::{self, Plan, Renew};
-use crate::{FORMAT, kubeconfig, text, yaml};
+use crate::{format, kubeconfig, text, yaml};
 
 pub struct Assets {
     pub manifests: Vec<Manifest>,
@@ -161,16 +161,8 @@ pub fn renew(dir: &Path, plan: &Plan, renew: Renew, now: SystemTime) -> Result<V
 
 /// The format is all that is ever read from the settings: a directory without them is of format 1.
 fn check_format(tree: &Tree) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format: u32,
-    }
-    match tree.get(asset::SETTINGS).and_then(|bytes| yaml::parse(bytes).ok()) {
-        Some(Versioned { format }) if format > FORMAT => {
-            refuse!("the assets have format {format}, and this bootkube reads format {FORMAT}"; "use a newer bootkube")
-        }
-        _ => Ok(()),
-    }
+    let settings: Option<Value> = tree.get(asset::SETTINGS).and_then(|it| yaml::parse(it).ok());
+    format::check("the asset directory", settings.and_then(|it| it["format"].as_u64()).unwrap_or(1))
 }
 
 fn is_manifest_in(folder: &str, path: &str) -> bool {

@@ -12,11 +12,12 @@ use crate::error::refuse;
 use crate::etcd::peer_url;
 use crate::files::{self, PRIVATE, Tree};
 use crate::host::Host;
+use crate::host::install::Install;
 use crate::host::process::Process;
 use crate::layout::host::ETCD_DATA;
-use crate::pod::{Flags, main_container_mut};
+use crate::pod::{Flags, main_container, main_container_mut};
 use crate::wait::Deadline;
-use crate::{pki, say, yaml};
+use crate::{pki, say, text, yaml};
 
 /// In the data folder: the id of the cluster whose data it is.
 const OWNER: &str = ".bootkube-cluster";
@@ -56,7 +57,7 @@ fn processes() -> Vec<Process> {
 pub fn data_dir(pod: &Pod) -> PathBuf {
     let find = || {
         let spec = pod.spec.as_ref()?;
-        let container = crate::pod::main_container(spec, "etcd")?;
+        let container = main_container(spec, "etcd")?;
         let inside = Path::new(container.flag("--data-dir")?);
         let mount = container
             .volume_mounts
@@ -78,7 +79,7 @@ pub fn has_data(pod: &Pod) -> bool {
 /// Renames the member's data within its folder, which may be a disk of its own.
 pub fn set_data_aside(pod: &Pod) -> Result<()> {
     if has_data(pod) {
-        let now = humantime::format_rfc3339_seconds(SystemTime::now());
+        let now = text::date(SystemTime::now());
         let aside = data_dir(pod).join(format!("member.{now}"));
         files::rename(data_dir(pod).join("member"), &aside)?;
         say::step(format_args!("moved this host's etcd data to {}", aside.display()));
@@ -88,7 +89,7 @@ pub fn set_data_aside(pod: &Pod) -> Result<()> {
 
 /// Empties a data folder, if it is one of ours.
 pub fn delete_data(dir: &Path) -> Result<()> {
-    if dir.join(OWNER).exists() { crate::host::empty_folder(dir) } else { Ok(()) }
+    if dir.join(OWNER).exists() { files::empty_folder(dir) } else { Ok(()) }
 }
 
 pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
@@ -137,7 +138,7 @@ pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
     }
     files::write(dir.join(OWNER), &host.cluster, PRIVATE)?;
     std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-    let mut install = crate::host::install::Install::default();
+    let mut install = Install::default();
     install.add(manifest_path(host), yaml::to_string(&pod)?, PRIVATE);
     let (replaced, changed) = (processes(), install.commit(host)?);
     // A kubelet stops no pod until it has reached the API.

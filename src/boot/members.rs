@@ -2,13 +2,12 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::{etcd as local, waits};
 use crate::api::{gone, node};
@@ -19,7 +18,7 @@ use crate::host::{Host, systemd};
 use crate::plane::report::Report;
 use crate::say;
 use crate::text::join;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, unless_interrupted};
 
 /// etcd refuses changes for five seconds after any member has connected.
 const CHANGE: Span = Span(std::time::Duration::from_secs(30));
@@ -41,18 +40,7 @@ pub async fn enter(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) 
         ),
         _ => withdraw(etcd, host, pod).await?,
     }
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let result = tokio::select! {
-        result = catch_up(etcd, host, pod, deadline) => result,
-        _ = interrupt.recv() => Err(anyhow!("interrupted")),
-        _ = terminate.recv() => Err(anyhow!("interrupted")),
-    };
-    // A signal handler cannot be taken back, so from here on it does what no handler would.
-    tokio::spawn(async move {
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-        std::process::exit(1);
-    });
+    let result = unless_interrupted(catch_up(etcd, host, pod, deadline)).await;
     if result.is_err()
         && let Err(error) = withdraw(etcd, host, pod).await
     {

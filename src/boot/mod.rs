@@ -3,6 +3,7 @@
 //! None of them runs a temporary copy itself. They seed the agent with specs and wait for it, so
 //! there is one handover, and killing the command does not interrupt it.
 
+pub mod charts;
 pub mod etcd;
 pub mod members;
 pub mod restore;
@@ -15,7 +16,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
-use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
+use crate::assets::{Assets, KubeletFiles, NetworkNeeds, is_etcd};
 use crate::cluster::{Component, Endpoint, Version};
 use crate::error::refuse;
 use crate::files::{PRIVATE, PUBLIC, Tree};
@@ -73,7 +74,7 @@ impl Blueprint {
             specs.insert(component, spec);
         }
         let mut static_pods = BTreeMap::new();
-        for pod in assets.static_pods.iter().filter(|pod| !crate::assets::is_etcd(pod)) {
+        for pod in assets.static_pods.iter().filter(|pod| !is_etcd(pod)) {
             let file = format!("{}.{}.yaml", pod.name(), pod.namespace()).replace('/', "-");
             static_pods.insert(file, yaml::to_string(&pod.object)?);
         }
@@ -120,10 +121,9 @@ impl Blueprint {
 
     /// On a blank host, `start` would found a second cluster with the identity of the first.
     pub async fn check_is_first(&self, endpoint: &Endpoint) -> Result<()> {
-        let is_here = |ip| addresses::all().is_ok_and(|own| own.iter().any(|link| link.ip() == ip));
         if self.etcd.is_none()
             || endpoint.host.is_loopback()
-            || endpoint.host.ip().is_some_and(is_here)
+            || endpoint.host.ip().is_some_and(addresses::is_own)
         {
             return Ok(());
         }

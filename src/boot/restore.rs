@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
 use super::{etcd, waits};
+use crate::cluster::KUBE_SYSTEM;
 use crate::etcd::peer_url;
 use crate::files::{self, PRIVATE};
 use crate::host::{Host, logs, systemd};
@@ -72,7 +73,7 @@ fn restore_pod(name: &str, host: &Host, etcd: &Pod, work: &Path) -> Result<serde
     Ok(json!({
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": name, "namespace": crate::cluster::KUBE_SYSTEM},
+        "metadata": {"name": name, "namespace": KUBE_SYSTEM},
         "spec": {
             "hostNetwork": true,
             "restartPolicy": "Never",

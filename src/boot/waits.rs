@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::ListParams;
+use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 
 use super::Blueprint;
@@ -134,9 +134,7 @@ async fn api_agrees(client: &Client, host: &Host) -> Result<()> {
     for mirror in pods.iter().filter(|pod| pod.labels().contains_key(copy::LABEL)) {
         // Its process has exited. The kubelet would take a few seconds more to say so.
         api::gone(
-            in_api
-                .delete(&mirror.name_any(), &kube::api::DeleteParams::default().grace_period(0))
-                .await,
+            in_api.delete(&mirror.name_any(), &DeleteParams::default().grace_period(0)).await,
         )?;
     }
     for name in Component::ALL.map(Component::name) {

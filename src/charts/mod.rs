@@ -4,10 +4,10 @@ mod apis;
 mod archive;
 mod helm;
 mod hook;
-mod install;
+
 mod overrides;
 mod plan;
-mod record;
+pub mod record;
 mod render;
 mod values;
 
@@ -15,10 +15,10 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-pub use self::install::Installer;
-pub use self::plan::Plan;
+pub use self::hook::{Hook, Progress};
+pub use self::plan::{Plan, Stage, Step};
 pub use self::render::render;
 use crate::error::{Hint, refuse};
 use crate::files::Tree;
@@ -33,12 +33,12 @@ const HOOKS: &str = "hooks.yaml";
 /// One folder of `charts/`.
 #[derive(Default)]
 pub struct Release {
-    name: String,
+    pub name: String,
     origin: Origin,
     /// From the chart's `crds/`. Helm does not own these, and so never deletes them.
-    crds: Vec<Manifest>,
-    objects: Vec<Manifest>,
-    hooks: Vec<Manifest>,
+    pub crds: Vec<Manifest>,
+    pub objects: Vec<Manifest>,
+    pub hooks: Vec<Manifest>,
 }
 
 /// What Helm was given and what it gave back, before any override or patch.
@@ -74,6 +74,15 @@ impl Release {
         };
         let (crds, objects, hooks) = (read(CRDS)?, read(OBJECTS)?, read(HOOKS)?);
         Ok(Self { name: name.to_owned(), origin, crds, objects, hooks })
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.origin.namespace
+    }
+
+    pub fn namespace_object(&self) -> Manifest {
+        let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace()}});
+        Manifest { file: path(&self.name, ORIGIN), object }
     }
 
     pub fn manifests(&self) -> impl Iterator<Item = &Manifest> {

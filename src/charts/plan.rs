@@ -2,8 +2,7 @@
 
 use super::Release;
 use super::hook::{Hook, POST_INSTALL, PRE_INSTALL};
-use crate::api::apply::Phase;
-use crate::manifest::Manifest;
+use crate::manifest::{Manifest, Phase};
 
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 

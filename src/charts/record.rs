@@ -13,7 +13,7 @@ use super::hook::Hook;
 use super::{ORIGIN, Release, path};
 use crate::error::refuse;
 use crate::manifest::Manifest;
-use crate::yaml;
+use crate::{text, yaml};
 
 const SECRET_LIMIT: usize = 1 << 20;
 
@@ -64,7 +64,7 @@ pub fn marked(release: &Release, manifest: &Manifest) -> Manifest {
 }
 
 fn record(release: &Release, now: SystemTime) -> Result<Value> {
-    let (origin, now) = (&release.origin, humantime::format_rfc3339_seconds(now).to_string());
+    let (origin, now) = (&release.origin, text::date(now));
     let hooks = release.hooks.iter().map(Hook).map(hook).collect::<Result<Vec<_>>>()?;
     Ok(json!({
         "name": release.name,

@@ -5,11 +5,11 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::ArgMatches;
 use clap::parser::ValueSource;
-use serde_json::Value;
 
 use crate::cluster::Settings;
-use crate::error::{Hint, refuse};
-use crate::{FORMAT, files, text, yaml};
+use crate::error::Hint;
+use crate::format::{self, FORMAT};
+use crate::{files, yaml};
 
 #[derive(clap::Args)]
 pub struct RenderArgs {
@@ -48,30 +48,13 @@ fn read(bytes: &[u8], path: &Path) -> Result<Settings> {
     let Some(document) = yaml::documents(bytes)?.into_iter().next() else {
         return Ok(Settings::default());
     };
-    if let Some(format) = document["format"].as_u64().filter(|&format| format > FORMAT.into()) {
-        refuse!("it has format {format}, and this bootkube reads format {FORMAT}"; "use a newer bootkube");
-    }
-    let mut settings = Settings {
-        format: FORMAT,
-        ..yaml::parse(without_empty_lists(bytes, &document)?.as_bytes())?
-    };
+    format::check("it", document["format"].as_u64().unwrap_or(1))?;
+    let mut settings = Settings { format: FORMAT, ..yaml::parse(bytes)? };
     resolve_paths(&mut settings, files::folder_of(path))?;
     if document.get("asset-dir").is_some() {
         settings.asset_dir = files::folder_of(path).join(settings.asset_dir);
     }
     Ok(settings)
-}
-
-/// A list whose items are all commented out is null. Its key becomes `[]`, and no line moves.
-fn without_empty_lists(bytes: &[u8], document: &Value) -> Result<String> {
-    let is_empty_list = |key: &&str| {
-        ["charts", "patches"].contains(key) && document.get(key).is_some_and(Value::is_null)
-    };
-    let fill = |line: &str| match line.split(':').next().filter(is_empty_list) {
-        Some(key) => format!("{key}: []\n"),
-        None => line.to_owned(),
-    };
-    Ok(text::decode(bytes)?.split_inclusive('\n').map(fill).collect())
 }
 
 fn resolve_paths(settings: &mut Settings, base: &Path) -> Result<()> {

@@ -101,7 +101,7 @@ fn default_namespace() -> String {
 }
 
 /// A key whose items are all commented out is null.
-fn or_empty<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+pub(super) fn or_empty<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
     T: Deserialize<'de> + Default,

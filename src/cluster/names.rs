@@ -121,6 +121,16 @@ impl Endpoint {
         }
         Ok(endpoint)
     }
+
+    pub fn check_others_can_join(&self) -> Result<()> {
+        if self.host.is_loopback() {
+            refuse!(
+                "the cluster's endpoint is {self}, which no other host can reach";
+                "render again with --api-servers https://NAME:{}, and follow \"Changing the endpoint\" in docs/operating.md", self.port
+            );
+        }
+        Ok(())
+    }
 }
 
 /// `HOST:PORT` with brackets, if the host is an IPv6 address that lacks them.

@@ -6,13 +6,15 @@ use clap::{Parser, ValueEnum};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+use super::additions::or_empty;
 use super::{Chart, Patch, Span};
+use crate::format::FORMAT;
 
 #[derive(Clone, Debug, Parser, Serialize, Deserialize)]
 #[command(about = None, long_about = None)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
-    #[arg(skip = crate::FORMAT)]
+    #[arg(skip = FORMAT)]
     pub format: u32,
 
     /// Where to write the assets
@@ -148,11 +150,11 @@ pub struct Settings {
     pub etcd_private_key_path: Option<PathBuf>,
 
     #[arg(skip)]
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
     pub patches: Vec<Patch>,
 
     #[arg(skip)]
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
     pub charts: Vec<Chart>,
 }
 

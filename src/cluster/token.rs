@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::KUBE_SYSTEM;
+use crate::{random, text};
 
 pub const SECRET_TYPE: &str = "bootstrap.kubernetes.io/token";
 pub const SECRET_PREFIX: &str = "bootstrap-token-";
@@ -54,10 +55,7 @@ impl Token {
 /// Makes a token's Secret expire `ttl` after `from`. Zero means never.
 pub fn expire(secret: &mut Value, from: SystemTime, ttl: Duration) {
     if let (false, Some(data)) = (ttl.is_zero(), secret["stringData"].as_object_mut()) {
-        data.insert(
-            "expiration".into(),
-            humantime::format_rfc3339_seconds(from + ttl).to_string().into(),
-        );
+        data.insert("expiration".into(), text::date(from + ttl).into());
     }
 }
 
@@ -72,8 +70,7 @@ fn is_allowed(byte: u8) -> bool {
 fn random_word(length: usize) -> Result<String> {
     let mut word = String::new();
     while word.len() < length {
-        let bytes: [u8; 64] =
-            aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new())?.expose();
+        let bytes: [u8; 64] = random::bytes()?;
         word.extend(bytes.into_iter().filter(|&byte| is_allowed(byte)).map(char::from));
     }
     word.truncate(length);

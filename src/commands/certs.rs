@@ -14,7 +14,7 @@ use crate::files::{self, Tree};
 use crate::host::{self, Host, certificates, kubelet};
 use crate::layout::asset;
 use crate::pki::{self, Certificate, Plan, Renew};
-use crate::text::join;
+use crate::text::{self, join};
 use crate::{assets, say, yaml};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -73,7 +73,7 @@ fn check(asset_dir: Option<&Path>, within: Option<Span>, output: Output) -> Resu
     let describe = |(name, it): (String, Certificate)| Listed {
         near_end: it.not_after
             < now + within.map_or((it.lifetime() / 10).min(30 * DAY), |span| span.0),
-        expires: humantime::format_rfc3339_seconds(it.not_after).to_string(),
+        expires: text::date(it.not_after),
         names: it.names.iter().map(Name::to_string).collect(),
         subject: it.common_name,
         is_ca: it.is_ca,

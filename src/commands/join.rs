@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::cluster::Span;
+use crate::host::hostname;
 use crate::host::preflight::NodeOptions;
 use crate::join::{self, Registration};
 use crate::wait::Deadline;
@@ -62,8 +63,7 @@ pub async fn run(args: Args) -> Result<()> {
     let Some(kubeconfig) = args.kubeconfig else {
         return join::control_plane(&args.asset_dir, &args.node, !args.no_taint, deadline).await;
     };
-    let name =
-        args.node.node_name.clone().unwrap_or_else(|| crate::host::hostname().to_lowercase());
+    let name = args.node.node_name.clone().unwrap_or_else(|| hostname().to_lowercase());
     let registration = Registration::parse(&name, &args.node_labels, &args.node_taints)?;
     join::worker(&kubeconfig, args.context, &args.node, registration, deadline).await
 }

@@ -97,15 +97,10 @@ fn check_data(pod: &Pod, may_move: bool) -> Result<()> {
 
 /// Two clusters with one identity would both give orders to the same nodes.
 async fn check_others_are_gone(backup: &Backup, blueprint: &Blueprint) -> Result<()> {
-    let (etcd, own) = (Etcd::new(&blueprint.current_tls()?, Vec::new())?, addresses::all()?);
-    let peers = Membership::load().peers;
-    for &other in backup
-        .record
-        .addresses
-        .iter()
-        .chain(&peers)
-        .filter(|&&it| own.iter().all(|link| link.ip() != it))
-    {
+    let (etcd, peers) =
+        (Etcd::new(&blueprint.current_tls()?, Vec::new())?, Membership::load().peers);
+    let known = backup.record.addresses.iter().chain(&peers).copied();
+    for other in known.filter(|&address| !addresses::is_own(address)) {
         if etcd.is_healthy(other).await {
             refuse!(
                 "the cluster's etcd still has a quorum, at {other}";

@@ -6,20 +6,22 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 
 use crate::api::MANAGER;
-use crate::api::apply::{Applier, Phase};
+use crate::api::apply::Applier;
+use crate::api::invitation::Invitation;
 use crate::assets::{self, Assets};
+use crate::boot::charts::Installer;
 use crate::boot::waits::{self, RequiredPod};
 use crate::boot::{Blueprint, etcd};
-use crate::charts::{Installer, Release};
+use crate::charts::Release;
 use crate::cluster::token::{self, TTL_ANNOTATION};
 use crate::cluster::{Component, Span};
 use crate::error::{Problems, describe, refuse};
 use crate::host::preflight::{self, NodeOptions};
 use crate::host::{self, Host};
 use crate::layout::host::kubeconfig;
-use crate::manifest::Manifest;
-use crate::pki::Renew;
+use crate::manifest::{Manifest, Phase};
 use crate::pki::table::ADMIN;
+use crate::pki::{self, Renew};
 use crate::plane::copy;
 use crate::wait::Deadline;
 use crate::{say, yaml};
@@ -87,9 +89,9 @@ pub async fn run(args: Args) -> Result<()> {
 
     let applier = Applier::new(client.clone(), deadline, args.strict);
     let charts = Installer::new(&client, &assets.releases, deadline).await?;
-    let (plan, kubelet) = (assets.install_plan(), assets.kubelet.config_map(&assets.facts));
+    let (plan, invitation) = (assets.install_plan(), Invitation::manifest(&assets));
     let (mut early, late) = part(&assets);
-    early.push(&kubelet);
+    early.push(&invitation);
 
     charts.define().await?;
     let (mut rejected, ()) = tokio::try_join!(
@@ -120,9 +122,7 @@ fn print_temporary_pods(blueprint: &Blueprint, node: &NodeOptions) -> Result<()>
 /// The host issues its own certificates in any case. This is for the kubeconfig in the assets.
 fn renew_expired(dir: &Path, blueprint: &Blueprint) {
     let now = SystemTime::now();
-    if crate::pki::certificate(&blueprint.tls, ADMIN)
-        .is_ok_and(|admin| admin.check_valid(now).is_err())
-    {
+    if pki::certificate(&blueprint.tls, ADMIN).is_ok_and(|admin| admin.check_valid(now).is_err()) {
         match assets::renew(dir, &blueprint.plan, Renew::Expired, now) {
             Ok(issued) => say::step(format_args!(
                 "renewed {} expired certificates in {}",

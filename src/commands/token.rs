@@ -14,7 +14,7 @@ use crate::api::{self, Access};
 use crate::cluster::token::{self, SECRET_PREFIX, SECRET_TYPE, Token};
 use crate::cluster::{Endpoint, KUBE_SYSTEM, Span};
 use crate::error::{Hint, refuse};
-use crate::{join, kubeconfig, say};
+use crate::{kubeconfig, say};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -63,7 +63,7 @@ async fn create(access: &Access, ttl: Span, description: &str) -> Result<()> {
     let config = access.config().await?;
     let (ca, client) = (api::trusted_ca(&config)?, api::client(config)?);
     let endpoint = Endpoint::parse("the endpoint", &Invitation::fetch(&client).await?.endpoint)?;
-    join::check_endpoint(&endpoint)?;
+    endpoint.check_others_can_join()?;
 
     let token = Token::generate()?;
     let mut secret = token.secret(description);

@@ -4,9 +4,11 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::{Args as _, Command};
 
 use crate::assets::{self, Assets};
-use crate::error::{Hint, refuse};
+use crate::cluster::dns_name;
+use crate::error::{Hint, problem, refuse};
 use crate::files::{self, PRIVATE};
 use crate::userdata::{self, Boot, Bundle, Downloads, Format, Role, limits};
 use crate::{join, say};
@@ -51,11 +53,13 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     check_flags(args)?;
-    let mut boot = Boot::new(&args.role.arguments(&args.flags)?);
+    let call = args.role.arguments(&args.flags);
+    check_call(args.role, &call)?;
+    let mut boot = Boot::new(&call);
     let tree = assets::read_files(&args.asset_dir)?;
     let assets = Assets::parse(&tree)?;
     if args.role == Role::ControlPlaneJoin {
-        join::check_endpoint(&assets.facts.endpoint)?;
+        assets.facts.endpoint.check_others_can_join()?;
     }
 
     args.downloads.add_to(&mut boot, &assets.facts.version)?;
@@ -103,6 +107,32 @@ fn check_flags(args: &Args) -> Result<()> {
         refuse!("--gzip would print binary data to the terminal"; "redirect it to a file");
     }
     Ok(())
+}
+
+/// A host would repeat a wrong call for ever, with nobody watching.
+fn check_call(role: Role, arguments: &[String]) -> Result<()> {
+    let command = match role {
+        Role::ControlPlane => super::start::Args::augment_args(Command::new("start")),
+        Role::ControlPlaneJoin | Role::Worker => {
+            super::join::Args::augment_args(Command::new("join"))
+        }
+    };
+    let name = command.get_name().to_owned();
+    let call = command.disable_help_flag(true).try_get_matches_from(arguments).map_err(|error| {
+        let error = error.to_string();
+        let cause = error.trim_start_matches("error: ").lines().next().unwrap_or_default();
+        problem!("`bootkube {name}` would refuse the flags after --: {cause}"; "see `bootkube {name} --help`")
+    })?;
+    if matches!(call.try_get_one("dry_run"), Ok(Some(true))) {
+        refuse!("with --dry-run, the host would boot no cluster"; "leave the flag out");
+    }
+    let values = |flag| -> Vec<String> {
+        call.try_get_many(flag).into_iter().flatten().flatten().cloned().collect()
+    };
+    for name in values("node_name") {
+        dns_name("--node-name", &name)?;
+    }
+    join::Registration::parse("NAME", &values("node_labels"), &values("node_taints")).map(drop)
 }
 
 fn report_size(args: &Args, size: usize) {

@@ -8,6 +8,7 @@ use if_addrs::Interface;
 use crate::assets::NetworkNeeds;
 use crate::cluster::ranges::family;
 use crate::error::{problem, refuse};
+use crate::text::join;
 
 /// Every address that another host could use, with its interface.
 pub fn all() -> Result<Vec<Interface>> {
@@ -16,13 +17,17 @@ pub fn all() -> Result<Vec<Interface>> {
     Ok(interfaces)
 }
 
+pub fn is_own(address: IpAddr) -> bool {
+    all().is_ok_and(|own| own.iter().any(|link| link.ip() == address))
+}
+
 /// The node's address in the primary family, and in the other if the cluster uses both.
 pub fn choose(given: &[IpAddr], network: &NetworkNeeds) -> Result<(IpAddr, Option<IpAddr>)> {
     let own: Vec<IpAddr> = all()?.iter().map(Interface::ip).collect();
     let is_used = |ipv4: bool| network.ranges.iter().any(|range| range.is_ipv4() == ipv4);
     for &address in given {
         if !own.contains(&address) {
-            refuse!("--node-ip {address} is not an address of this host"; "use one of {}", crate::text::join(&own, ", "));
+            refuse!("--node-ip {address} is not an address of this host"; "use one of {}", join(&own, ", "));
         }
         let same_family = given.iter().filter(|other| other.is_ipv4() == address.is_ipv4());
         if !is_used(address.is_ipv4()) || same_family.count() > 1 {

@@ -37,7 +37,7 @@ pub fn renew(host: &Host, plan: &Plan, tls: &mut Tree, renew: Renew) -> Result<V
         }
     }
     if ends_soon(pki::table::KUBELET) && host.own_kubelet {
-        systemd::run("systemctl", &["try-restart", "--no-block", systemd::KUBELET])?;
+        systemd::restart_soon(systemd::KUBELET)?;
     }
     Ok(issued)
 }

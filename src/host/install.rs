@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::Host;
+use crate::assets;
 use crate::files::{self, Tree};
 use crate::layout::host::{PROGRAM, STATE};
 
@@ -21,7 +22,7 @@ impl Install {
 
     pub fn add_tree(&mut self, folder: &str, tree: &Tree) {
         for (path, bytes) in tree {
-            self.add(format!("{folder}/{path}"), bytes.clone(), crate::assets::mode(path));
+            self.add(format!("{folder}/{path}"), bytes.clone(), assets::mode(path));
         }
     }
 

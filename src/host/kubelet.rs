@@ -4,11 +4,12 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Taint;
 use serde_json::{Value, json};
 
 use super::install::Install;
 use super::process::Process;
-use super::{Host, systemd};
+use super::{Host, program, systemd};
 use crate::assets::{KubeletConfig, KubeletFiles};
 use crate::cluster::Version;
 use crate::error::{Hint, problem};
@@ -69,7 +70,7 @@ pub fn find_program() -> Result<PathBuf> {
 }
 
 pub fn version(program: &Path) -> Result<Version> {
-    let output = systemd::run(program, &["--version"])
+    let output = program::run(program, &["--version"])
         .hint("install a kubelet that is built for this host")?;
     output
         .trim()
@@ -82,7 +83,7 @@ pub fn version(program: &Path) -> Result<Version> {
 #[derive(Default)]
 pub struct Extras {
     pub flags: Vec<String>,
-    pub taints: Vec<k8s_openapi::api::core::v1::Taint>,
+    pub taints: Vec<Taint>,
 }
 
 /// Adds the files that make systemd run this host's kubelet.

@@ -8,6 +8,7 @@ pub mod logs;
 pub mod membership;
 pub mod preflight;
 pub mod process;
+pub mod program;
 pub mod store;
 pub mod systemd;
 
@@ -116,9 +117,4 @@ pub fn lock(holder: &str) -> Result<File> {
             refuse!("another bootkube {holder} is running on this host"; "wait for it to end")
         }
     }
-}
-
-/// Removes what is in a folder, but not the folder, which may be a mount point.
-pub fn empty_folder(folder: impl AsRef<std::path::Path>) -> Result<()> {
-    fs::read_dir(folder).into_iter().flatten().try_for_each(|entry| files::remove(entry?.path()))
 }

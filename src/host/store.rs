@@ -11,8 +11,9 @@ use serde_json::Value;
 
 use crate::error::refuse;
 use crate::files::{self, PRIVATE};
+use crate::format::{self, FORMAT};
 use crate::layout::host::STATE;
-use crate::{FORMAT, text};
+use crate::text;
 
 #[derive(Serialize, Deserialize)]
 struct Envelope {
@@ -75,12 +76,8 @@ impl Store {
 fn read(path: &Path) -> Result<Option<Value>> {
     let envelope = files::read_if_present(path)?
         .and_then(|bytes| serde_json::from_slice::<Envelope>(&bytes).ok());
-    match envelope.filter(|envelope| envelope.sha256 == checksum(envelope.format, &envelope.data)) {
-        Some(Envelope { format, .. }) if format > FORMAT => {
-            refuse!("{} has format {format}, and this bootkube reads format {FORMAT}", path.display(); "use a newer bootkube")
-        }
-        envelope => Ok(envelope.map(|envelope| envelope.data)),
-    }
+    let whole = envelope.filter(|it| it.sha256 == checksum(it.format, &it.data));
+    whole.map(|it| format::check(path.display(), it.format.into()).map(|()| it.data)).transpose()
 }
 
 fn write(path: &Path, data: Value) -> Result<bool> {

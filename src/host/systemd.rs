@@ -1,11 +1,11 @@
-//! Running programs of the host, systemd above all.
+//! The units of this host.
 
-use std::ffi::OsStr;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 
+use super::logs;
+use super::program::run;
 use crate::error::Hint;
 use crate::layout::host::UNITS;
 
@@ -13,17 +13,6 @@ pub const KUBELET: &str = "kubelet.service";
 pub const AGENT: &str = "bootkube-agent.service";
 /// The unit with which user data runs `start` or `join`.
 pub const BOOT: &str = "bootkube-boot.service";
-
-/// Runs a program to its end, and returns what it printed.
-pub fn run(program: impl AsRef<OsStr>, arguments: &[&str]) -> Result<String> {
-    let line = format!("`{} {}`", program.as_ref().display(), arguments.join(" "));
-    let output = Command::new(program).args(arguments).stdin(Stdio::null()).output();
-    let output = output.with_context(|| format!("cannot run {line}"))?;
-    if !output.status.success() {
-        bail!("{line} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
-    }
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-}
 
 /// Starts or restarts units, and has them start at every boot.
 pub fn enable(units: &[&str]) -> Result<()> {
@@ -41,6 +30,15 @@ pub fn disable(unit: &str) -> Result<()> {
     Ok(())
 }
 
+/// Restarts a unit that is running, without waiting for it.
+pub fn restart_soon(unit: &str) -> Result<()> {
+    run("systemctl", &["try-restart", "--no-block", unit]).map(drop)
+}
+
+pub fn reload() -> Result<()> {
+    run("systemctl", &["daemon-reload"]).map(drop)
+}
+
 pub fn is_active(unit: &str) -> bool {
     run("systemctl", &["is-active", "--quiet", unit]).is_ok()
 }
@@ -53,5 +51,5 @@ pub fn last_lines(unit: &str) -> Vec<String> {
         line.starts_with(['E', 'F']) && !line.contains("dial tcp") && !line.contains("NetworkReady")
     };
     let errors: Vec<_> = journal.lines().filter(is_error).collect();
-    super::logs::telling_lines(if errors.is_empty() { journal.lines().collect() } else { errors })
+    logs::telling_lines(if errors.is_empty() { journal.lines().collect() } else { errors })
 }

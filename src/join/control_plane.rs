@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{Api, Client, ResourceExt};
 
-use super::{check_endpoint, check_name_is_free, greet, has_joined};
+use super::{check_name_is_free, greet, has_joined};
 use crate::api::{self, node};
 use crate::assets::Assets;
 use crate::boot::{Blueprint, members, waits};
@@ -27,7 +27,7 @@ pub async fn join(
 ) -> Result<()> {
     let assets = Assets::read(asset_dir)?;
     let (mut blueprint, endpoint) = (Blueprint::from_assets(&assets)?, &assets.facts.endpoint);
-    check_endpoint(endpoint)?;
+    endpoint.check_others_can_join()?;
 
     let _only_change = host::lock("command")?;
     let earlier = preflight::earlier(&blueprint.tls, true)?;

@@ -20,16 +20,6 @@ use crate::host::Host;
 use crate::say;
 use crate::wait::within;
 
-pub fn check_endpoint(endpoint: &Endpoint) -> Result<()> {
-    if endpoint.host.is_loopback() {
-        refuse!(
-            "the cluster's endpoint is {endpoint}, which no other host can reach";
-            "render again with --api-servers https://NAME:{}, and follow \"Changing the endpoint\" in docs/operating.md", endpoint.port
-        );
-    }
-    Ok(())
-}
-
 fn has_joined(earlier: Option<&Host>) -> bool {
     let has_joined = earlier.is_some_and(|host| host.finished);
     if has_joined {

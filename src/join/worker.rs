@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 
-use super::{Registration, check_endpoint, check_name_is_free, greet, has_joined};
+use super::{Registration, check_name_is_free, greet, has_joined};
 use crate::api::{self, invitation::Invitation};
 use crate::cluster::Endpoint;
 use crate::cluster::token::Token;
@@ -29,7 +29,7 @@ pub async fn join(
 ) -> Result<()> {
     let config = api::configure(api::read(file)?, context).await?;
     let endpoint = Endpoint::parse("the server", &config.cluster_url.to_string())?;
-    check_endpoint(&endpoint)?;
+    endpoint.check_others_can_join()?;
     let (ca, token) = (api::trusted_ca(&config)?, token_of(&config, file)?);
     let tls = Tree::from([("ca.crt".to_owned(), ca.clone().into())]);
 

@@ -5,13 +5,14 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use humantime::format_rfc3339_seconds as date;
+
 use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificate};
 use x509_parser::public_key::PublicKey;
 
 use super::{BACKDATE, Key, blocks};
 use crate::cluster::{KeyAlgorithm, Name};
 use crate::error::{problem, refuse};
+use crate::text::date;
 
 #[derive(Clone)]
 pub struct Certificate {

@@ -12,6 +12,7 @@ use rcgen::{
 use super::table::{Purpose, Row};
 use super::{BACKDATE, Certificate, Key, Pair};
 use crate::cluster::Name;
+use crate::random;
 
 pub fn authority(row: &Row, key: &Key, now: SystemTime, lifetime: Duration) -> Result<Certificate> {
     Certificate::from_der(parameters(row, now, lifetime)?.self_signed(&key.pair)?.der())
@@ -40,8 +41,7 @@ pub fn leaf(
 }
 
 fn parameters(row: &Row, now: SystemTime, lifetime: Duration) -> Result<CertificateParams> {
-    let mut serial: [u8; 16] =
-        aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new())?.expose();
+    let mut serial: [u8; 16] = random::bytes()?;
     serial[0] = serial[0] & 0x3f | 0x40;
     let mut parameters = CertificateParams::default();
     parameters.serial_number = Some(serial.to_vec().into());

@@ -17,6 +17,9 @@ pub const KUBELET: &str = "kubelet";
 pub const ETCD_CLIENT: &str = "etcd-client";
 pub const ETCD_SERVER: &str = "etcd/server";
 
+/// A key with no certificate.
+pub const SERVICE_ACCOUNT: &str = "service-account";
+
 /// What differs between the certificates of one cluster or host and another.
 #[derive(Clone, Debug, Default)]
 pub struct Subjects {

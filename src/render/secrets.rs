@@ -14,7 +14,7 @@ use crate::files::{self, Tree};
 use crate::layout::{ENCRYPTION, asset};
 use crate::pki::table::{API_SERVER, CA, ETCD_CA, ETCD_CLIENT};
 use crate::pki::{self, Certificate, ETCD_TRUST, Key, Pair, Plan, Renew, Subjects};
-use crate::{kubeconfig, say, yaml};
+use crate::{kubeconfig, random, say, yaml};
 
 /// Makes them, keeping whatever in `present` still fits.
 pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
@@ -133,7 +133,7 @@ fn read<T>(path: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
 }
 
 fn encryption() -> Result<String> {
-    let key: [u8; 32] = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new())?.expose();
+    let key: [u8; 32] = random::bytes()?;
     let secretbox =
         json!({"secretbox": {"keys": [{"name": "key1", "secret": BASE64_STANDARD.encode(key)}]}});
     yaml::to_string(&json!({

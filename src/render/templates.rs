@@ -5,7 +5,9 @@ use handlebars::Handlebars;
 use serde_json::{Value, json};
 
 use super::flags;
-use crate::cluster::{Cluster, Component, KUBE_SYSTEM, LOCAL, Network, ProxyMode, SELF_HOSTED};
+use crate::cluster::{
+    BOOTKUBE, Cluster, Component, KUBE_SYSTEM, LOCAL, Network, ProxyMode, SELF_HOSTED,
+};
 use crate::files::Tree;
 use crate::layout::host;
 use crate::text::yaml_quote;
@@ -75,7 +77,7 @@ fn values(cluster: &Cluster) -> Value {
         "ipv4": pods.of_family(true).is_some(),
         "ipv6": pods.of_family(false).is_some(),
         "nftables": cluster.settings.proxy_mode == ProxyMode::Nftables,
-        "agent_namespaces": [KUBE_SYSTEM, "default", crate::cluster::BOOTKUBE],
+        "agent_namespaces": [KUBE_SYSTEM, "default", BOOTKUBE],
         "flags": {"proxy": flags::proxy(cluster), "etcd": flags::etcd(cluster), "kubelet": flags::kubelet(cluster)},
         "images": {
             "proxy": cluster.image(KUBERNETES_REGISTRY, &format!("kube-proxy:{}", cluster.version)),

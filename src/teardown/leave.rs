@@ -11,7 +11,7 @@ use crate::api::{self, node};
 use crate::boot::{etcd as local, members};
 use crate::cluster::{Endpoint, Name};
 use crate::error::{Hint, describe, refuse};
-use crate::etcd::Etcd;
+use crate::etcd::{Etcd, Member};
 use crate::host::membership::Membership;
 use crate::host::{self, Host};
 use crate::pki::table::ADMIN;
@@ -34,7 +34,7 @@ pub async fn depart(host: &Host) -> Result<Option<Departure>> {
     if plane.runs_etcd
         && let Ok(tls) = host::read_tls()
     {
-        let is_ours = |member: &&crate::etcd::Member| member.address() == Some(host.node.address);
+        let is_ours = |member: &&Member| member.address() == Some(host.node.address);
         // Our own member is asked last, as it stops once it is removed.
         let ask = |peers: &[IpAddr]| Etcd::new(&tls, [peers, &[host.node.address]].concat());
         match async { ask(&peers)?.members().await }.await {

@@ -14,7 +14,7 @@ use crate::assets::KubeletConfig;
 use crate::boot::etcd::RESTORE_MANIFEST;
 use crate::cluster::Component;
 use crate::error::Hint;
-use crate::host::{self, Host, install, kubelet, systemd};
+use crate::host::{Host, install, kubelet, systemd};
 use crate::layout::host::{AUDIT_LOGS, KUBELET_CONFIG, POD_LOGS, RUN, STATE};
 use crate::plane::Cover;
 use crate::{files, say, yaml};
@@ -60,7 +60,7 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
             unmount_under(&entry)?;
             files::remove(entry)?;
         }
-        [POD_LOGS, "/var/log/containers"].into_iter().try_for_each(host::empty_folder)?;
+        [POD_LOGS, "/var/log/containers"].into_iter().try_for_each(files::empty_folder)?;
     }
     Component::ALL.into_iter().try_for_each(|component| Cover { host, component }.lower())?;
     files::remove(host.static_pod_dir.join(RESTORE_MANIFEST))?;
@@ -81,7 +81,7 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
             .take_while(|it| it.starts_with("/etc/kubernetes"))
             .try_for_each(fs::remove_dir);
     }
-    systemd::run("systemctl", &["daemon-reload"])?;
+    systemd::reload()?;
     audit_logs.then_some(AUDIT_LOGS).into_iter().chain([STATE, RUN]).try_for_each(files::remove)
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 
-use crate::host::systemd::run;
+use crate::host::program::run;
 use crate::{bridge, files, say};
 
 const FLANNEL_CONFIG: &str = "/etc/cni/net.d/10-flannel.conflist";
@@ -32,7 +32,7 @@ const IPTABLES: [&str; 6] = [
 ];
 
 pub async fn remove() -> Result<()> {
-    bridge::set_routes(&BTreeSet::new()).await?;
+    bridge::routes::set(&BTreeSet::new()).await?;
     remove_link(bridge::LINK).await?;
     files::remove(bridge::CNI_CONFIG)?;
     if Path::new(FLANNEL_CONFIG).exists() {
@@ -57,7 +57,7 @@ pub async fn remove() -> Result<()> {
 }
 
 async fn remove_link(name: &str) -> Result<()> {
-    let netlink = bridge::connect()?;
+    let netlink = bridge::routes::connect()?;
     if let Ok(Some(link)) =
         netlink.link().get().match_name(name.to_owned()).execute().try_next().await
     {

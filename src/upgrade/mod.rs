@@ -28,13 +28,9 @@ pub async fn check_and_plan(client: &Client, target: &Version) -> Result<Plan> {
     for name in DAEMON_SETS {
         let Some(daemon_set) = daemon_sets(client).get_opt(name).await? else { continue };
         if name == Component::ApiServer.name() {
-            let current = plan::images(&daemon_set).find_map(|(_, image)| Version::of_image(image));
-            check_skew(
-                &current
-                    .context("the API server's image names no version")
-                    .hint("give it a tag such as v1.34.3")?,
-                target,
-            )?;
+            let current =
+                plan::version_of(&daemon_set).context("the API server's image names no version");
+            check_skew(&current.hint("give it a tag such as v1.34.3")?, target)?;
         }
         if let Some(step) = Step::new(&daemon_set, target) {
             if !api::is_rolled_out(&daemon_set) {

@@ -13,6 +13,7 @@ use serde_json::{Map, Value, json};
 
 use crate::api::{self, MANAGER};
 use crate::cluster::{BOOTKUBE, Span, Version, split_image};
+use crate::say;
 use crate::wait::Deadline;
 
 const NAME: &str = "upgrade";
@@ -73,7 +74,7 @@ impl fmt::Display for Plan {
         };
         match self.steps.iter().filter_map(row).collect::<Vec<_>>() {
             rows if rows.is_empty() => writeln!(f, "Every image is at {} already.", self.target),
-            rows => f.write_str(&crate::say::table(["DAEMONSET", "FROM", "TO"], rows)),
+            rows => f.write_str(&say::table(["DAEMONSET", "FROM", "TO"], rows)),
         }
     }
 }
@@ -111,10 +112,9 @@ impl Step {
     }
 }
 
-/// Each container's name and image.
-pub fn images(daemon_set: &DaemonSet) -> impl Iterator<Item = (&str, &str)> {
-    containers(daemon_set)
-        .filter_map(|(_, container)| Some((container.name.as_str(), container.image.as_deref()?)))
+/// The first that any of its images names.
+pub fn version_of(daemon_set: &DaemonSet) -> Option<Version> {
+    containers(daemon_set).find_map(|(_, container)| Version::of_image(container.image.as_ref()?))
 }
 
 fn containers(daemon_set: &DaemonSet) -> impl Iterator<Item = (&'static str, &Container)> {

@@ -12,7 +12,7 @@ use crate::files::{self, Tree};
 use crate::layout::asset::JOIN_KUBECONFIG;
 use crate::pki::table::CA;
 use crate::pki::{self, Certificate};
-use crate::{join, kubeconfig, yaml};
+use crate::{kubeconfig, yaml};
 
 const CURE: &str = "give --kubeconfig a file that `bootkube token create` printed";
 
@@ -39,5 +39,5 @@ fn check(bytes: &[u8], assets: &Assets) -> Result<()> {
     if ca.der != pki::certificate(&assets.tls, CA)?.der {
         refuse!("it is for a cluster with another CA than the assets'"; "give that cluster's --asset-dir");
     }
-    join::check_endpoint(&summary.endpoint)
+    summary.endpoint.check_others_can_join()
 }

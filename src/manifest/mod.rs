@@ -1,11 +1,14 @@
 //! One Kubernetes object, and the file that it came from.
 
+mod phase;
+
 use std::fmt;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use self::phase::Phase;
 use crate::error::{Hint, problem, refuse};
 use crate::yaml;
 

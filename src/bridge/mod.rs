@@ -1,33 +1,28 @@
 //! The bridge network of one node: its CNI configuration, and a route to each other node's pods.
 
+pub mod routes;
+
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use futures::TryStreamExt;
+use anyhow::Result;
 use ipnetwork::IpNetwork;
 use k8s_openapi::api::core::v1::{Node, NodeStatus};
 use kube::ResourceExt;
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol};
-use rtnetlink::{Handle, RouteMessageBuilder};
 use serde_json::json;
 
+use self::routes::Route;
 use crate::api::node;
-use crate::error::{Hint, Problems};
 use crate::files::{self, PUBLIC};
 use crate::host::addresses;
 use crate::say;
+use crate::text::join;
 
 pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-bootkube.conflist";
 pub const LINK: &str = "bootkube0";
 /// Under /run, so that a reboot frees every address.
-pub const LEASES: &str = "/run/bootkube/ipam";
-/// Marks a route as ours: `ip route show proto 98`.
-const PROTOCOL: RouteProtocol = RouteProtocol::Other(98);
-
-/// A pod range, and the address of its node.
-type Route = (IpNetwork, IpAddr);
+const LEASES: &str = "/run/bootkube/ipam";
 
 #[derive(Debug, PartialEq)]
 pub struct Plan {
@@ -79,10 +74,10 @@ impl Plan {
         if files::write(CNI_CONFIG, serde_json::to_vec_pretty(&self.cni_config())?, PUBLIC)? {
             say::note(format_args!(
                 "pods on this node get addresses in {}",
-                crate::text::join(&self.own_ranges, ", ")
+                join(&self.own_ranges, ", ")
             ));
         }
-        set_routes(&self.routes).await
+        routes::set(&self.routes).await
     }
 
     fn cni_config(&self) -> serde_json::Value {
@@ -109,56 +104,4 @@ impl Plan {
             .parse()
             .ok()
     }
-}
-
-/// Makes `wanted` the only routes of ours.
-pub async fn set_routes(wanted: &BTreeSet<Route>) -> Result<()> {
-    let (netlink, mut missing, mut problems) = (connect()?, wanted.clone(), Problems::default());
-    for family in [
-        RouteMessageBuilder::<Ipv4Addr>::new().build(),
-        RouteMessageBuilder::<Ipv6Addr>::new().build(),
-    ] {
-        let present: Vec<RouteMessage> =
-            netlink.route().get(family).execute().try_collect().await?;
-        for message in present.into_iter().filter(|message| message.header.protocol == PROTOCOL) {
-            if !route_of(&message).is_some_and(|route| missing.remove(&route)) {
-                problems.check(
-                    netlink.route().del(message).execute().await.context("cannot remove a route"),
-                );
-            }
-        }
-    }
-    for (range, via) in missing {
-        let route = RouteMessageBuilder::<IpAddr>::new()
-            .destination_prefix(range.ip(), range.prefix())?
-            .gateway(via)?;
-        let added = netlink.route().add(route.protocol(PROTOCOL).build()).replace().execute().await;
-        let hint = "the bridge network needs all nodes on one link; use flannel across routers";
-        problems.check(added.with_context(|| format!("cannot route {range} via {via}")).hint(hint));
-    }
-    problems.finish()
-}
-
-pub fn connect() -> Result<Handle> {
-    let (connection, handle, _) =
-        rtnetlink::new_connection().context("cannot open a netlink socket")?;
-    tokio::spawn(connection);
-    Ok(handle)
-}
-
-fn route_of(message: &RouteMessage) -> Option<Route> {
-    let ip = |address: &RouteAddress| match address {
-        RouteAddress::Inet(ip) => Some(IpAddr::from(*ip)),
-        RouteAddress::Inet6(ip) => Some(IpAddr::from(*ip)),
-        _ => None,
-    };
-    let (mut destination, mut gateway) = (None, None);
-    for attribute in &message.attributes {
-        match attribute {
-            RouteAttribute::Destination(address) => destination = ip(address),
-            RouteAttribute::Gateway(address) => gateway = ip(address),
-            _ => {}
-        }
-    }
-    Some((IpNetwork::new(destination?, message.header.destination_prefix_length).ok()?, gateway?))
 }

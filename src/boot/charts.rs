@@ -1,4 +1,4 @@
-//! Takes the steps of a plan in the cluster. Each is safe to take again, and the record comes last.
+//! Installs Helm releases. Each step is safe to take again, and Helm's record comes last.
 
 use std::time::SystemTime;
 
@@ -8,13 +8,11 @@ use kube::api::ListParams;
 use kube::{Api, Client};
 use serde_json::json;
 
-use super::hook::{Hook, Progress};
-use super::plan::{Stage, Step};
-use super::{ORIGIN, Release, path, record};
-use crate::api::apply::{Applier, Phase};
+use crate::api::apply::Applier;
 use crate::api::{MANAGER, pods};
+use crate::charts::{Hook, Progress, Release, Stage, Step, record};
 use crate::error::{Hint, refuse};
-use crate::manifest::Manifest;
+use crate::manifest::Phase;
 use crate::say;
 use crate::text::sha256;
 use crate::wait::Deadline;
@@ -36,7 +34,7 @@ impl<'a> Installer<'a> {
     pub async fn new(client: &Client, releases: &'a [Release], deadline: Deadline) -> Result<Self> {
         let mut missing = Vec::new();
         for release in releases {
-            let secrets = Api::<Secret>::namespaced(client.clone(), &release.origin.namespace);
+            let secrets = Api::<Secret>::namespaced(client.clone(), release.namespace());
             let records = ListParams::default().labels(&record::selector(release));
             let list = async || Ok(secrets.list_metadata(&records).await?.items);
             if deadline.until("Helm's records", list).await?.is_empty() {
@@ -52,12 +50,8 @@ impl<'a> Installer<'a> {
     /// Creates the namespaces and CRDs of all releases, which the user's manifests may need too.
     pub async fn define(&self) -> Result<()> {
         for &release in &self.missing {
-            let namespace = Manifest {
-                file: path(&release.name, ORIGIN),
-                object: json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": release.origin.namespace}}),
-            };
             // A manager of its own: under another, this would drop the labels that that one set.
-            self.applier.apply([&namespace], &format!("{MANAGER}-charts")).await?;
+            self.applier.apply([&release.namespace_object()], &format!("{MANAGER}-charts")).await?;
             self.applier.apply(&release.crds, HELM).await?;
             self.apply_objects(release, |phase| phase == Phase::Definitions).await?;
         }
@@ -86,7 +80,7 @@ impl<'a> Installer<'a> {
             }
             Stage::Record => {
                 self.applier.apply([&record::secret(release, SystemTime::now())?], HELM).await?;
-                let (name, namespace) = (&release.name, &release.origin.namespace);
+                let (name, namespace) = (&release.name, release.namespace());
                 say::step(format_args!("installed release {name} in {namespace}"));
                 Ok(())
             }

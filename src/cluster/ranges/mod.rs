@@ -1,18 +1,18 @@
-//! Pod and service ranges, and the addresses derived from them.
+//! Address ranges as users write them.
+
+mod pods;
+mod services;
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use anyhow::Result;
 use ipnetwork::IpNetwork;
 
-use super::Version;
+pub use self::pods::PodRanges;
+pub use self::services::ServiceRanges;
 use crate::error::{problem, refuse};
 use crate::text::join;
-
-const API: u128 = 1;
-const DNS: u128 = 10;
-const ETCD: u128 = 15;
 
 /// No pod or Service can have an address in these.
 const RESERVED: [(&str, &str); 8] = [
@@ -84,118 +84,6 @@ impl fmt::Display for Ranges {
     }
 }
 
-/// Service ranges that Kubernetes accepts, and that hold every address we derive.
-#[derive(Clone, Debug)]
-pub struct ServiceRanges {
-    pub ranges: Ranges,
-    with_etcd: bool,
-}
-
-impl ServiceRanges {
-    pub fn new(flag: &str, ranges: Ranges, version: &Version, with_etcd: bool) -> Result<Self> {
-        let primary = ranges.primary;
-        let (user, offset) = if with_etcd { ("etcd", ETCD) } else { ("DNS", DNS) };
-        let last = u128::MAX.checked_shr(128 - u32::from(host_bits(primary))).unwrap_or(0);
-        let is_broadcast = primary.is_ipv4() && offset == last;
-        if offset > last || is_broadcast {
-            let place =
-                if is_broadcast { "its broadcast address" } else { "which lies outside it" };
-            refuse!(
-                "{flag} {primary} is too small: {user} needs {}, {place}", nth(primary, offset);
-                "use {} or wider", with_host_bits(primary, 5)
-            );
-        }
-        for range in ranges.iter() {
-            let most = match (version.minor, range) {
-                (..34, _) => 20,
-                (_, IpNetwork::V4(_)) => 32,
-                (_, IpNetwork::V6(_)) => 64,
-            };
-            if host_bits(range) > most {
-                refuse!(
-                    "{flag} {range} is too large for Kubernetes 1.{}", version.minor;
-                    "use {} or narrower", with_host_bits(range, most)
-                );
-            }
-            if host_bits(range) < 3 {
-                refuse!(
-                    "{flag} {range} is too small: a service range needs eight addresses";
-                    "use {} or wider", with_host_bits(range, 3)
-                );
-            }
-        }
-        Ok(Self { ranges, with_etcd })
-    }
-
-    pub fn api(&self) -> IpAddr {
-        nth(self.ranges.primary, API)
-    }
-
-    pub fn dns(&self) -> IpAddr {
-        nth(self.ranges.primary, DNS)
-    }
-
-    pub fn etcd(&self) -> Option<IpAddr> {
-        self.with_etcd.then(|| nth(self.ranges.primary, ETCD))
-    }
-}
-
-/// Pod ranges that can be split among nodes.
-#[derive(Clone, Debug)]
-pub struct PodRanges {
-    pub ranges: Ranges,
-    masks: Vec<u8>,
-}
-
-impl PodRanges {
-    /// In a dual-stack cluster, a mask of up to 32 is for IPv4 and a longer one for IPv6.
-    pub fn new(ranges: Ranges, masks: &[u8]) -> Result<Self> {
-        let given = join(masks, ",");
-        let pods = Self { ranges, masks: masks.to_vec() };
-        if pods.ranges.iter().any(|range| pods.given_masks(range).count() > 1) {
-            refuse!(
-                "--node-cidr-mask-size {given} has two masks for one range of --pod-cidr {}", pods.ranges;
-                "give one mask per family, such as 24 for IPv4 and 64 for IPv6"
-            );
-        }
-        for range in pods.ranges.iter() {
-            let (mask, narrowest) = (pods.node_mask(range), width(range) - 2);
-            if mask > narrowest {
-                refuse!(
-                    "--node-cidr-mask-size {mask} leaves a node no address for a pod in {range}";
-                    "use --node-cidr-mask-size {narrowest} or less"
-                );
-            }
-            if range.prefix() > mask {
-                let raise = (range.prefix() <= narrowest).then(|| {
-                    format!(", or raise --node-cidr-mask-size to {} or more", range.prefix())
-                });
-                refuse!(
-                    "--pod-cidr {range} is narrower than one node's /{mask}";
-                    "use {} or wider{}", with_host_bits(range, width(range) - mask), raise.unwrap_or_default()
-                );
-            }
-            if range.is_ipv6() && mask - range.prefix() > 16 {
-                refuse!(
-                    "--pod-cidr {range} is too large: Kubernetes splits it into 65536 /{mask}s at most";
-                    "use {} or narrower, or lower --node-cidr-mask-size to {}",
-                    with_host_bits(range, 128 - (mask - 16)), range.prefix() + 16
-                );
-            }
-        }
-        Ok(pods)
-    }
-
-    pub fn node_mask(&self, range: IpNetwork) -> u8 {
-        self.given_masks(range).next().unwrap_or(if range.is_ipv4() { 24 } else { 64 })
-    }
-
-    fn given_masks(&self, range: IpNetwork) -> impl Iterator<Item = u8> {
-        let single = self.ranges.secondary.is_none();
-        self.masks.iter().copied().filter(move |&mask| single || (mask <= 32) == range.is_ipv4())
-    }
-}
-
 /// A private range as large as `range` that is clear of all of `taken`, for a hint.
 pub fn alternative(range: IpNetwork, taken: &[IpNetwork]) -> String {
     let bases =
@@ -259,15 +147,10 @@ fn with_host_bits(range: IpNetwork, bits: u8) -> IpNetwork {
         .unwrap_or(range)
 }
 
-fn nth(range: IpNetwork, offset: u128) -> IpAddr {
-    match range.network() {
-        IpAddr::V4(base) => Ipv4Addr::from_bits(base.to_bits().wrapping_add(offset as u32)).into(),
-        IpAddr::V6(base) => Ipv6Addr::from_bits(base.to_bits().wrapping_add(offset)).into(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv6Addr;
+
     use proptest::prelude::*;
 
     use super::*;

@@ -1,0 +1,122 @@
+//! From a kubeconfig to a client.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+
+use crate::cluster::Endpoint;
+use crate::error::{Hint, refuse};
+use crate::files::{self, Tree};
+use crate::layout::host;
+use crate::pki::Certificate;
+use crate::pki::table::ADMIN;
+use crate::{kubeconfig, text, yaml};
+
+/// How a command finds the user's cluster.
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Access {
+    /// The kubeconfig to use [default: $KUBECONFIG, a control-plane host's own, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+
+    /// The context in it [default: its current one]
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
+}
+
+impl Access {
+    pub async fn client(&self) -> Result<Client> {
+        client(self.config().await?)
+    }
+
+    pub async fn config(&self) -> Result<Config> {
+        let is_named = self.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
+        let kubeconfig = match &self.kubeconfig {
+            Some(path) => read(path)?,
+            None if !is_named && std::fs::File::open(host::kubeconfig(ADMIN)).is_ok() => {
+                return local_config(ADMIN).await;
+            }
+            None => read_default()?,
+        };
+        configure(kubeconfig, self.context.clone()).await
+    }
+}
+
+/// A client for this control-plane host's own API, as one of its identities.
+pub async fn local(identity: &str) -> Result<Client> {
+    client(local_config(identity).await?)
+}
+
+async fn local_config(identity: &str) -> Result<Config> {
+    let mut config = configure(read(Path::new(&host::kubeconfig(identity)))?, None).await?;
+    config.proxy_url = None;
+    Ok(config)
+}
+
+/// A client for any of the cluster's API servers, with the administrator's certificate in `tls`.
+pub async fn as_admin(server: &Endpoint, tls: &Tree) -> Result<Client> {
+    client(
+        configure(Kubeconfig::from_yaml(&kubeconfig::admin("cluster", server, tls)?)?, None)
+            .await?,
+    )
+}
+
+/// The certificates, as PEM, by which a client knows its cluster.
+pub fn trusted_ca(config: &Config) -> Result<String> {
+    let roots = config
+        .root_cert
+        .as_ref()
+        .context("the kubeconfig names no CA")
+        .hint("use one that bootkube wrote")?;
+    roots.iter().map(|der| Ok(Certificate::from_der(der)?.pem())).collect()
+}
+
+pub fn client(mut config: Config) -> Result<Client> {
+    config.connect_timeout = Some(Duration::from_secs(10));
+    // Longer than any watch of ours stays silent.
+    config.read_timeout = Some(Duration::from_secs(90));
+    // Callers retry, each within its own deadline.
+    config.default_retry = false;
+    Client::try_from(config)
+        .context("cannot use the kubeconfig")
+        .hint("check it with `kubectl config view`")
+}
+
+pub async fn configure(kubeconfig: Kubeconfig, context: Option<String>) -> Result<Config> {
+    let known: Vec<&str> =
+        kubeconfig.contexts.iter().map(|context| context.name.as_str()).collect();
+    let wanted =
+        context.as_ref().or(kubeconfig.current_context.as_ref()).map_or("", String::as_str);
+    if !known.contains(&wanted) {
+        refuse!("the kubeconfig has no context {wanted:?}"; "give --context one of: {}", text::join(known, ", "));
+    }
+    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
+    Config::from_custom_kubeconfig(kubeconfig, &options)
+        .await
+        .hint("check it with `kubectl config view`")
+}
+
+pub fn read(path: &Path) -> Result<Kubeconfig> {
+    // Our reader goes first, as its errors never quote the file, and with it a key.
+    yaml::documents(&files::read(path)?).with_context(|| path.display().to_string())?;
+    let unusable = format!("{} is not a kubeconfig", path.display());
+    Kubeconfig::read_from(path)
+        .ok()
+        .context(unusable)
+        .hint("give a file such as assets/auth/kubeconfig")
+}
+
+fn read_default() -> Result<Kubeconfig> {
+    let home = || std::env::home_dir().unwrap_or_default().join(".kube/config").into();
+    let paths =
+        std::env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty()).unwrap_or_else(home);
+    let present: Vec<_> = std::env::split_paths(&paths).filter(|path| path.is_file()).collect();
+    if present.is_empty() {
+        refuse!("there is no kubeconfig at {}", paths.display(); "give one with --kubeconfig, such as assets/auth/kubeconfig");
+    }
+    present.iter().try_fold(Kubeconfig::default(), |merged, path| Ok(merged.merge(read(path)?)?))
+}

@@ -1,0 +1,80 @@
+//! What one asset needs of another is there, and only once.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::assets::facts::Program;
+use crate::assets::{Assets, etcd};
+use crate::cluster::{Component, ETCD_CLIENT_PORT, LOCAL};
+use crate::error::refuse;
+use crate::layout::{ENCRYPTION, asset, host};
+use crate::pki::table::{CA, ETCD_CA, FRONT_PROXY_CA, SERVICE_ACCOUNT};
+use crate::pki::{self, Pair};
+use crate::pod::Flags;
+
+pub fn storage_is_there(assets: &Assets) -> Result<()> {
+    let api = Program::of(assets.daemon_set(Component::ApiServer)?)?;
+    let file = &api.manifest.file;
+    for manifest in &assets.static_pods {
+        if manifest.kind() != "Pod" {
+            refuse!("{manifest} is no Pod, and a kubelet runs nothing else"; "move it to {}/", asset::MANIFESTS);
+        }
+        if manifest.typed::<Pod>("")?.spec.is_none() {
+            refuse!("{manifest} has no spec"; "add one");
+        }
+    }
+    // An external etcd at that address has a CA that is not ours.
+    let dials_ours = api.container.flag("--etcd-servers")
+        == Some(&format!("https://{LOCAL}:{ETCD_CLIENT_PORT}"))
+        && assets.tls.contains_key("etcd/ca.crt");
+    if dials_ours && etcd(&assets.static_pods).is_none() {
+        refuse!("{file} uses this host's etcd, but {}/ has no Pod etcd", asset::STATIC_MANIFESTS; "put etcd.yaml back, or run `bootkube render` again");
+    }
+    Ok(())
+}
+
+/// Only the rendered ones: the user may bring a file of their own to the host in another way.
+pub fn files_are_there(assets: &Assets) -> Result<()> {
+    let api = Program::of(assets.daemon_set(Component::ApiServer)?)?;
+    let (tls, files) =
+        ((host::TLS, asset::TLS, &assets.tls), (host::FILES, asset::FILES, &assets.files));
+    for (flag, (on_host, folder, tree), name) in [
+        ("--encryption-provider-config", tls, ENCRYPTION),
+        ("--audit-policy-file", files, "audit-policy.yaml"),
+        ("--authentication-config", files, "authentication.yaml"),
+    ] {
+        if api.container.flag(flag) == Some(&format!("{on_host}/{name}"))
+            && !tree.contains_key(name)
+        {
+            refuse!("{} needs {folder}/{name}, which is missing", api.manifest.file; "put it back, or run `bootkube render` again");
+        }
+    }
+    Ok(())
+}
+
+/// A host would fail late without these keys, or make new ones that the assets know nothing of.
+pub fn keys_are_there(assets: &Assets) -> Result<()> {
+    let tls = &assets.tls;
+    for name in [CA, FRONT_PROXY_CA].into_iter().chain(etcd(&assets.static_pods).map(|_| ETCD_CA)) {
+        Pair::new(pki::certificate(tls, name)?, pki::key(tls, name)?)
+            .with_context(|| format!("{0}/{name}.key and {0}/{name}.crt", asset::TLS))?;
+    }
+    pki::key(tls, SERVICE_ACCOUNT).map(drop)
+}
+
+pub fn nothing_is_twice(assets: &Assets) -> Result<()> {
+    for manifests in [&assets.manifests, &assets.static_pods] {
+        let mut seen = HashMap::new();
+        for manifest in manifests {
+            if let Some(first) = seen
+                .insert(manifest.identity(), manifest)
+                .filter(|first| first.object != manifest.object)
+            {
+                refuse!("{first} is defined again, differently, in {}", manifest.file; "keep one of them");
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! The version of all that bootkube stores: asset directories, host state and backups.
+
+use anyhow::Result;
+
+use crate::error::refuse;
+
+pub const FORMAT: u32 = 1;
+
+/// Refuses what a later release stored.
+pub fn check(what: impl std::fmt::Display, format: u64) -> Result<()> {
+    if format > FORMAT.into() {
+        refuse!("{what} has format {format}, and this bootkube reads format {FORMAT}"; "use a newer bootkube");
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! What a host must have before it can run a kubelet for the cluster.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use procfs::Current;
+
+use crate::assets::{KubeletConfig, NetworkNeeds};
+use crate::cluster::{
+    Component, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, ETCD_PEER_PORT, KUBELET_PORT, Version,
+};
+use crate::error::{Hint, refuse};
+use crate::files::Tree;
+use crate::host::kubelet::{self, Running};
+use crate::host::{ControlPlane, addresses};
+use crate::pki::{self, table::CA};
+
+pub fn systemd() -> Result<()> {
+    if !Path::new("/run/systemd/system").is_dir() {
+        refuse!("this host does not run systemd"; "use a host that does: it keeps the kubelet and the agent running");
+    }
+    Ok(())
+}
+
+pub fn kubelet_version(running: Option<&Running>, api: &Version) -> Result<()> {
+    let program =
+        running.map_or_else(kubelet::find_program, |kubelet| Ok(kubelet.program.clone()))?;
+    let version = kubelet::version(&program)?;
+    if !version.may_serve_under(api) {
+        refuse!("the kubelet is {version}, which may not run under a control plane of {api}"; "install the kubelet {api}");
+    }
+    Ok(())
+}
+
+pub fn clock(tls: &Tree) -> Result<()> {
+    pki::certificate(tls, CA)?.check_valid(SystemTime::now()).context("the cluster's CA")
+}
+
+pub fn cni_plugins(network: &NetworkNeeds) -> Result<()> {
+    let is_in = |folder| {
+        ["bridge", "host-local", "portmap"].iter().all(|name| Path::new(folder).join(name).exists())
+    };
+    if network.cni_plugins
+        && !["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"].into_iter().any(is_in)
+    {
+        refuse!("the CNI plugins bridge, host-local and portmap are not in /opt/cni/bin"; "install the standard CNI plugins there");
+    }
+    Ok(())
+}
+
+pub fn runtime(config: &KubeletConfig) -> Result<()> {
+    let socket = config.runtime_socket();
+    UnixStream::connect(socket)
+        .with_context(|| format!("no container runtime answers at {socket}"))
+        .hint("start containerd, or set containerRuntimeEndpoint in kubelet/config.yaml")?;
+    Ok(())
+}
+
+pub fn no_old_identity() -> Result<()> {
+    if [kubelet::CLIENT_CERTIFICATE, kubelet::SERVING_CERTIFICATE]
+        .iter()
+        .any(|path| Path::new(path).exists())
+    {
+        refuse!(
+            "{}/pki holds a kubelet's certificates from an earlier cluster", kubelet::ROOT;
+            "undo that cluster on this host with the tool that made it, or delete that folder"
+        );
+    }
+    Ok(())
+}
+
+pub fn swap(config: &KubeletConfig) -> Result<()> {
+    if config.fail_swap_on != Some(false) && procfs::Meminfo::current()?.swap_total > 0 {
+        refuse!("swap is on, and the kubelet would refuse to start"; "run `swapoff -a` and remove it from /etc/fstab, or set failSwapOn: false in kubelet/config.yaml");
+    }
+    Ok(())
+}
+
+pub fn ports(control_plane: Option<ControlPlane>, own_kubelet: bool) -> impl Iterator<Item = u16> {
+    let components = control_plane.map(|plane| {
+        [
+            plane.port,
+            Component::ControllerManager.default_port(),
+            Component::Scheduler.default_port(),
+        ]
+    });
+    let etcd = control_plane
+        .filter(|plane| plane.runs_etcd)
+        .map(|_| [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT]);
+    components.into_iter().chain(etcd).flatten().chain(own_kubelet.then_some(KUBELET_PORT))
+}
+
+pub fn is_free(port: u16) -> Result<()> {
+    if TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).is_err() {
+        refuse!("port {port} is in use"; "stop what holds it: `ss -ltnp sport = :{port}` names it");
+    }
+    Ok(())
+}
+
+pub fn ranges(network: &NetworkNeeds) -> Result<()> {
+    for interface in addresses::all()? {
+        if let Some(range) = network.ranges.iter().find(|range| range.contains(interface.ip())) {
+            refuse!(
+                "the cluster's range {range} contains {}, this host's address on {}", interface.ip(), interface.name;
+                "render again with a --pod-cidr and a --service-cidr apart from the hosts' networks"
+            );
+        }
+    }
+    Ok(())
+}

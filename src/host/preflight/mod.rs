@@ -1,0 +1,96 @@
+//! Looks a host over before anything on it is changed, and reports all that is wrong at once.
+
+mod checks;
+mod options;
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+
+pub use self::options::NodeOptions;
+use super::kubelet::Running;
+use super::{ControlPlane, Host};
+use crate::assets::{KubeletConfig, NetworkNeeds};
+use crate::cluster::Version;
+use crate::error::{Problems, refuse};
+use crate::files::Tree;
+use crate::pki;
+
+/// What the cluster asks of a host.
+pub struct Needs<'a> {
+    /// Holds the CA's certificate at least.
+    pub tls: &'a Tree,
+    pub version: &'a Version,
+    pub kubelet: &'a KubeletConfig,
+    pub network: &'a NetworkNeeds,
+    pub control_plane: Option<ControlPlane>,
+}
+
+/// The record of an earlier run for this cluster and role. One of any other is refused.
+pub fn earlier(tls: &Tree, control_plane: bool) -> Result<Option<Host>> {
+    let Some(host) = Host::load()? else { return Ok(None) };
+    if host.cluster != pki::cluster_id(tls)? {
+        refuse!("this host belongs to a cluster with another CA"; "use that cluster's assets, or run `bootkube reset` first");
+    }
+    if host.control_plane.is_some() != control_plane {
+        refuse!("this host has another role in this cluster already"; "run `bootkube reset` first");
+    }
+    Ok(Some(host))
+}
+
+/// Returns the record that this host is to have. `problems` are those that the caller has found.
+pub fn survey(
+    options: &NodeOptions,
+    needs: &Needs,
+    earlier: Option<Host>,
+    mut problems: Problems,
+) -> Result<Host> {
+    let operators =
+        Running::find().filter(|_| earlier.as_ref().is_none_or(|host| !host.own_kubelet));
+    let own_kubelet = earlier.as_ref().map_or(operators.is_none(), |host| host.own_kubelet);
+
+    let node =
+        problems.check(options::node(options, operators.as_ref(), earlier.as_ref(), needs.network));
+    let static_pod_dir = problems.check(options::static_pod_dir(
+        options,
+        operators.as_ref(),
+        earlier.as_ref(),
+        needs.kubelet,
+    ));
+    problems.check(checks::systemd());
+    problems.check(checks::kubelet_version(operators.as_ref(), needs.version));
+    problems.check(checks::clock(needs.tls));
+    problems.check(checks::cni_plugins(needs.network));
+    if own_kubelet {
+        problems.check(checks::runtime(needs.kubelet));
+        problems.check(checks::swap(needs.kubelet));
+    }
+    // After an earlier run, the ports and the pod addresses on this host are our own.
+    if earlier.is_none() {
+        problems.0.extend(
+            checks::ports(needs.control_plane, own_kubelet)
+                .filter_map(|port| checks::is_free(port).err()),
+        );
+        problems.check(checks::ranges(needs.network));
+        problems.check(if own_kubelet { checks::no_old_identity() } else { Ok(()) });
+    }
+    problems.finish()?;
+
+    let (node, static_pod_dir) = node.zip(static_pod_dir).context("the checks passed")?;
+    let (first_boot, installed) = earlier.map_or_else(
+        || (SystemTime::now(), BTreeSet::new()),
+        |host| (host.first_boot, host.installed),
+    );
+    Ok(Host {
+        cluster: pki::cluster_id(needs.tls)?,
+        control_plane: needs.control_plane,
+        network: needs.network.clone(),
+        finished: false,
+        node,
+        static_pod_dir,
+        own_kubelet,
+        first_boot,
+        installed,
+    })
+}

@@ -1,0 +1,85 @@
+//! Settles a node's name, addresses and static pod folder, from the flags and what the host has.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::assets::{KubeletConfig, NetworkNeeds};
+use crate::cluster::dns_name;
+use crate::error::refuse;
+use crate::host::kubelet::Running;
+use crate::host::{Host, Node, addresses, hostname};
+use crate::layout::host::STATIC_PODS;
+
+/// What the user says of this host.
+#[derive(clap::Args, Default)]
+#[command(about = None, long_about = None)]
+pub struct NodeOptions {
+    /// The node's name [default: the host name]
+    #[arg(long, value_name = "NAME")]
+    pub node_name: Option<String>,
+
+    /// The node's address; one of each family for dual-stack [default: that of the default route]
+    #[arg(long, value_name = "ADDRESSES", value_delimiter = ',')]
+    pub node_ip: Vec<IpAddr>,
+
+    /// The folder that the kubelet takes static pods from [default: the kubelet's staticPodPath]
+    #[arg(long, value_name = "DIR")]
+    pub pod_manifest_path: Option<PathBuf>,
+}
+
+pub fn node(
+    options: &NodeOptions,
+    running: Option<&Running>,
+    earlier: Option<&Host>,
+    network: &NetworkNeeds,
+) -> Result<Node> {
+    let settled = match (earlier, running) {
+        (Some(host), _) => Some(host.node.name.clone()),
+        (_, Some(kubelet)) => Some(kubelet.name.clone().unwrap_or_else(hostname).to_lowercase()),
+        _ => None,
+    };
+    let name = match options.node_name.as_ref().or(settled.as_ref()) {
+        Some(name) => dns_name("--node-name", name)?,
+        None => dns_name("the host name", &hostname())
+            .context("without --node-name, the node is named after the host")?,
+    };
+    if let Some(settled) = settled.filter(|settled| *settled != name) {
+        refuse!("--node-name is {name}, but this host's kubelet is {settled}"; "leave the flag out, or run `bootkube reset` first");
+    }
+    let given = match (&options.node_ip[..], earlier, running) {
+        ([], Some(host), _) => host.node.addresses(),
+        ([], _, Some(kubelet)) => {
+            kubelet.addresses.iter().copied().filter(|ip| !ip.is_unspecified()).collect()
+        }
+        (given, ..) => given.to_vec(),
+    };
+    let (address, second_address) = addresses::choose(&given, network)?;
+    Ok(Node { name, address, second_address })
+}
+
+pub fn static_pod_dir(
+    options: &NodeOptions,
+    running: Option<&Running>,
+    earlier: Option<&Host>,
+    config: &KubeletConfig,
+) -> Result<PathBuf> {
+    let given = options.pod_manifest_path.as_ref().map(std::path::absolute).transpose()?;
+    let settled = earlier
+        .map(|host| &host.static_pod_dir)
+        .or(running.and_then(|kubelet| kubelet.static_pod_dir.as_ref()));
+    match (given, settled) {
+        (Some(given), Some(settled)) if given != *settled => refuse!(
+            "--pod-manifest-path is {}, but this host's kubelet reads {}", given.display(), settled.display();
+            "leave the flag out"
+        ),
+        (Some(given), _) => Ok(given),
+        (None, Some(settled)) => Ok(settled.clone()),
+        (None, None) if running.is_some() => refuse!(
+            "a kubelet is running, and it seems to take no static pods";
+            "set its staticPodPath, name that folder with --pod-manifest-path, or stop it so that bootkube runs its own"
+        ),
+        (None, None) => Ok(config.static_pod_path.clone().unwrap_or_else(|| STATIC_PODS.into())),
+    }
+}

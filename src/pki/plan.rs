@@ -1,0 +1,219 @@
+//! Brings a `tls` folder into line with the table of certificates.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow};
+
+use super::table::{self, Purpose, Row, SERVICE_ACCOUNT, Subjects};
+use super::{Certificate, ETCD_TRUST, Key, Pair, certificate, key, sign};
+use crate::cluster::KeyAlgorithm;
+use crate::error::refuse;
+use crate::files::Tree;
+use crate::text;
+
+const CA_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
+
+/// Which certificates to replace although nothing else about them is wrong.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Renew {
+    Expired,
+    Due,
+    All,
+}
+
+/// What a `tls` folder should hold.
+#[derive(Clone)]
+pub struct Plan {
+    pub subjects: Subjects,
+    pub algorithm: KeyAlgorithm,
+    pub lifetime: Duration,
+}
+
+impl Plan {
+    /// The plan that made `tls`. Its certificates are the only record of it.
+    pub fn of(tls: &Tree) -> Result<Self> {
+        let api = certificate(tls, table::API_SERVER)?;
+        let optional = |name: &str| {
+            tls.contains_key(&format!("{name}.crt")).then(|| certificate(tls, name)).transpose()
+        };
+        let node = optional(table::KUBELET)?
+            .map(|kubelet| kubelet.common_name.replacen("system:node:", "", 1));
+        let etcd = optional(table::ETCD_SERVER)?.map(|server| server.names);
+        Ok(Self {
+            algorithm: api.algorithm,
+            lifetime: api.lifetime(),
+            subjects: Subjects { api: api.names, etcd, node },
+        })
+    }
+
+    /// Issues what `tls` lacks. It keeps every key, and every certificate that still fits.
+    pub fn issue(
+        &self,
+        tls: &mut Tree,
+        renew: Renew,
+        now: SystemTime,
+    ) -> Result<Vec<&'static str>> {
+        let rows = table::rows(&self.subjects);
+        let mut keys = self.keys(tls, &rows)?;
+        let (mut authorities, mut issued) = (BTreeMap::new(), Vec::new());
+        for row in &rows {
+            let key = keys.remove(row.name).context("every row has a key")?;
+            let file = format!("{}.crt", row.name);
+            if row.purpose == Purpose::Authority {
+                if !tls.contains_key(&file) {
+                    let lifetime = CA_LIFETIME.max(self.lifetime);
+                    tls.insert(
+                        file.clone(),
+                        sign::authority(row, &key, now, lifetime)?.pem().into(),
+                    );
+                }
+                let ca = Pair::new(certificate(tls, row.name)?, key)
+                    .and_then(|ca| ca.into_authority(now));
+                authorities.insert(row.name, ca.with_context(|| format!("tls/{file}"))?);
+                continue;
+            }
+            let ca = authorities.get(row.issuer).context("an issuer comes before its leaves")?;
+            if !certificate(tls, row.name)
+                .is_ok_and(|leaf| self.fits(&leaf, row, &key, ca) && !is_old(&leaf, renew, now))
+            {
+                tls.insert(file, sign::leaf(row, &key, ca, now, self.lifetime)?.pem().into());
+                issued.push(row.name);
+            }
+        }
+        if let Some(ca) = authorities.get(table::ETCD_CA) {
+            tls.insert(format!("{ETCD_TRUST}.crt"), ca.certificate.pem().into());
+        }
+        let signer = keys.get(SERVICE_ACCOUNT).context("service accounts have a key")?;
+        // During a key rotation the file lists the old public key too.
+        let public = tls.entry(format!("{SERVICE_ACCOUNT}.pub")).or_default();
+        if !text::decode(public)?.contains(signer.public_pem().trim()) {
+            *public = signer.public_pem().into();
+        }
+        Ok(issued)
+    }
+
+    /// Whether `path` is the certificate or key of a leaf, which `issue` can make anew.
+    pub fn is_leaf(&self, path: &str) -> bool {
+        let name = path.rsplit_once('.').map(|(name, _)| name);
+        table::rows(&self.subjects)
+            .iter()
+            .any(|row| row.purpose != Purpose::Authority && Some(row.name) == name)
+    }
+
+    fn fits(&self, leaf: &Certificate, row: &Row, key: &Key, ca: &Pair) -> bool {
+        leaf.belongs_to(key)
+            && leaf.common_name == row.user
+            && leaf.names == row.names
+            && leaf.lifetime() == self.lifetime
+            && leaf.is_signed_by(&ca.certificate)
+    }
+
+    fn keys(&self, tls: &mut Tree, rows: &[Row]) -> Result<BTreeMap<&'static str, Key>> {
+        let has = |name: &str, suffix| tls.contains_key(&format!("{name}.{suffix}"));
+        let is_orphan = |row: &&Row| {
+            row.purpose == Purpose::Authority && has(row.name, "crt") && !has(row.name, "key")
+        };
+        if let Some(Row { name, .. }) = rows.iter().find(is_orphan) {
+            refuse!("tls/{name}.crt is there, but tls/{name}.key is not"; "put the key back: nothing can be signed without it");
+        }
+        let names = rows.iter().map(|row| row.name).chain([SERVICE_ACCOUNT]);
+        let (present, missing): (Vec<_>, Vec<_>) = names.partition(|name| has(name, "key"));
+        let mut keys = generate(missing, self.algorithm)?;
+        tls.extend(keys.iter().map(|(name, key)| (format!("{name}.key"), key.pem.clone().into())));
+        for name in present {
+            keys.insert(name, key(tls, name)?);
+        }
+        Ok(keys)
+    }
+}
+
+fn is_old(leaf: &Certificate, renew: Renew, now: SystemTime) -> bool {
+    leaf.check_valid(now).is_err()
+        || renew == Renew::All
+        || (renew == Renew::Due && now >= leaf.due())
+}
+
+/// Uses every core, as an RSA key takes about a tenth of a second.
+fn generate(
+    names: Vec<&'static str>,
+    algorithm: KeyAlgorithm,
+) -> Result<BTreeMap<&'static str, Key>> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let helpers = if algorithm == KeyAlgorithm::EcdsaP256 {
+        0
+    } else {
+        cores.min(names.len()).saturating_sub(1)
+    };
+    let queue = Mutex::new(names);
+    let work = || -> Result<Vec<_>> {
+        std::iter::from_fn(|| queue.lock().ok()?.pop())
+            .map(|name| Ok((name, Key::generate(algorithm)?)))
+            .collect()
+    };
+    std::thread::scope(|scope| {
+        let helpers: Vec<_> = (0..helpers).map(|_| scope.spawn(work)).collect();
+        let mut keys = BTreeMap::from_iter(work()?);
+        for helper in helpers {
+            keys.extend(helper.join().map_err(|_| anyhow!("key generation failed"))??);
+        }
+        Ok(keys)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::pki::{BACKDATE, encode};
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn issued(now: SystemTime) -> Tree {
+        let mut subjects = Subjects::default();
+        subjects.add_services("cluster.local", [10, 3, 0, 1].into(), Some([10, 3, 0, 15].into()));
+        subjects.add_host("node2", &[[192, 0, 2, 2].into()]);
+        let mut tls = Tree::new();
+        let plan = Plan { subjects, algorithm: KeyAlgorithm::EcdsaP256, lifetime: 3 * HOUR };
+        plan.issue(&mut tls, Renew::Expired, now).unwrap();
+        tls
+    }
+
+    #[test]
+    fn leaves_are_renewed_at_two_thirds_with_the_same_keys_and_names() {
+        let now = SystemTime::now();
+        let before = issued(now);
+        let (plan, mut tls) = (Plan::of(&before).unwrap(), before.clone());
+        assert!(plan.issue(&mut tls, Renew::Due, now + 2 * HOUR - BACKDATE).unwrap().is_empty());
+        assert_eq!(tls, before);
+
+        assert_eq!(plan.issue(&mut tls, Renew::Due, now + 2 * HOUR).unwrap().len(), 11);
+        assert!(tls.iter().all(|(path, bytes)| !path.ends_with(".key") || before[path] == *bytes));
+        assert_eq!(tls["ca.crt"], before["ca.crt"]);
+        assert_eq!(Plan::of(&tls).unwrap().subjects.api, plan.subjects.api);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn a_damaged_pem_file_is_never_taken_for_the_original(at: prop::sample::Index, flip in 1..=255u8) {
+            let tls = issued(SystemTime::now());
+            let damaged = |file: &str| {
+                let block = pem::parse(&tls[file]).unwrap();
+                let mut der = block.contents().to_vec();
+                *at.get_mut(&mut der) ^= flip;
+                encode(&pem::Pem::new(block.tag(), der))
+            };
+            let original = certificate(&tls, "apiserver").unwrap();
+            if let Ok(read) = Certificate::parse(damaged("apiserver.crt").as_bytes()) {
+                prop_assert!(read.der != original.der && read.due() <= read.not_after);
+            }
+            if let Err(error) = Key::parse(damaged("apiserver.key").as_bytes()) {
+                prop_assert!(crate::error::hint_of(&error).is_some());
+            }
+        }
+    }
+}

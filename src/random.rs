@@ -1,0 +1,9 @@
+//! Random bytes, fit for secrets.
+
+use anyhow::Result;
+
+pub fn bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes)?;
+    Ok(bytes)
+}
