@@ -14,6 +14,8 @@ mod error;
 mod etcd;
 mod files;
 mod format;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod https;
 mod join;

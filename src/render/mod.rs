@@ -1,8 +1,7 @@
 //! Turns a checked cluster into the files of an asset directory, in memory.
 
 mod flags;
-#[cfg(test)]
-mod fuzz;
+
 mod merge;
 mod patches;
 mod secrets;

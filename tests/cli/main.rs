@@ -7,6 +7,7 @@ mod config;
 mod dry_run;
 mod generated;
 mod images;
+mod manual;
 mod patches;
 mod properties;
 mod render;

@@ -1,4 +1,4 @@
-//! No config file and no manifest makes bootkube panic: it is taken, or refused with a message.
+//! No config file, manifest or rendered chart makes bootkube panic: it is taken, or refused with a message.
 
 use std::sync::LazyLock;
 use std::time::SystemTime;
@@ -7,11 +7,12 @@ use anyhow::Result;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use super::render;
 use crate::assets::Assets;
 use crate::boot::Blueprint;
+use crate::charts::{Plan, Release};
 use crate::cluster::{Chart, Cluster, Settings};
 use crate::files::Tree;
+use crate::render::render;
 use crate::yaml;
 
 const CONFIG: &str = "\
@@ -29,6 +30,27 @@ patches:
 - { kind: Service , name: kube-dns , patch: { spec: { ports: [ { port: 53 , $patch: delete } ] } } }
 - { kind: Pod , name: etcd , patch: [ { op: replace , path: /spec/hostNetwork , value: true } ] }
 ";
+
+/// The files of a release, as `render` writes them.
+const RELEASE: [(&str, &str); 4] = [
+    (
+        "release.json",
+        r#"{"order": 0 , "namespace": "a" , "digest": "0" , "values": { "a": 1 } , "chart": { } , "output": "kind: A" }"#,
+    ),
+    (
+        "crds.yaml",
+        "{ apiVersion: apiextensions.k8s.io/v1 , kind: CustomResourceDefinition , metadata: { name: a } , spec: { group: a.test } }",
+    ),
+    (
+        "objects.yaml",
+        "{ apiVersion: apps/v1 , kind: DaemonSet , metadata: { name: a } , spec: { template: { spec: { hostNetwork: true } } } }",
+    ),
+    (
+        "hooks.yaml",
+        "{ apiVersion: v1 , kind: Pod , metadata: { name: a , annotations: { helm.sh/hook: pre-install , helm.sh/hook-weight: '1' } } , \
+        spec: { hostNetwork: true , tolerations: [ { key: a , effect: NoSchedule } ] } }",
+    ),
+];
 
 #[rustfmt::skip]
 const WORDS: &[&str] = &[
@@ -70,6 +92,13 @@ fn take_assets(tree: &Tree) -> Result<()> {
     Blueprint::from_assets(&Assets::parse(tree)?).map(drop)
 }
 
+fn take_release(files: [(&str, String); 4]) -> Result<()> {
+    let tree = files.map(|(name, text)| (format!("charts/a/{name}"), text.into())).into();
+    let releases = Release::all(&tree)?;
+    Plan::new(&releases, false);
+    releases.iter().try_for_each(Release::check_size)
+}
+
 fn is_explained(result: Result<()>) -> bool {
     result.err().is_none_or(|error| !crate::error::describe(&error).is_empty())
 }
@@ -78,6 +107,7 @@ fn is_explained(result: Result<()>) -> bool {
 fn the_samples_are_good_until_they_are_spoilt() {
     take_config(CONFIG).unwrap();
     take_assets(&RENDERED).unwrap();
+    take_release(RELEASE.map(|(name, text)| (name, text.into()))).unwrap();
 }
 
 proptest! {
@@ -86,6 +116,14 @@ proptest! {
     #[test]
     fn no_config_file_causes_a_panic(slips in slips()) {
         prop_assert!(is_explained(take_config(&spoil(CONFIG, &slips))));
+    }
+
+    #[test]
+    fn no_rendered_chart_causes_a_panic(file: Index, slips in slips()) {
+        let mut files = RELEASE.map(|(name, text)| (name, text.to_owned()));
+        let (_, text) = file.get_mut(&mut files);
+        *text = spoil(text, &slips);
+        prop_assert!(is_explained(take_release(files)));
     }
 
     #[test]
