@@ -111,7 +111,7 @@ pub async fn handover(
         if let Some(late) = report.components.iter().find(|it| it.mode != Mode::SelfHosted) {
             let (name, cause) = (late.name, late.cause.as_deref().unwrap_or_default());
             return Err(
-                problem!("the self-hosted {name} is not ready: {cause}"; "correct manifests/{name}.yaml, and run the command again"),
+                problem!("the self-hosted {name} has not taken over: {cause}"; "correct manifests/{name}.yaml, and run the command again"),
             );
         }
         api_agrees(client, host).await
