@@ -84,7 +84,7 @@ impl Manifest {
     }
 
     pub fn api_version(&self) -> &str {
-        self.text("/apiVersion").unwrap_or_default()
+        self.object["apiVersion"].as_str().unwrap_or_default()
     }
 
     /// Empty for the core group.
@@ -93,15 +93,16 @@ impl Manifest {
     }
 
     pub fn kind(&self) -> &str {
-        self.text("/kind").unwrap_or_default()
+        self.object["kind"].as_str().unwrap_or_default()
     }
 
     pub fn name(&self) -> &str {
-        self.text("/metadata/name").unwrap_or_default()
+        self.object["metadata"]["name"].as_str().unwrap_or_default()
     }
 
     pub fn namespace(&self) -> &str {
-        self.text("/metadata/namespace").unwrap_or("default")
+        let given = self.object["metadata"]["namespace"].as_str();
+        given.filter(|name| !name.is_empty()).unwrap_or("default")
     }
 
     /// The text at a JSON pointer, unless it is empty.
@@ -138,7 +139,7 @@ impl Manifest {
 
     /// The group of the kind that a CRD defines.
     pub fn defined_group(&self) -> Option<&str> {
-        self.text("/spec/group").filter(|_| self.kind() == "CustomResourceDefinition")
+        (self.kind() == "CustomResourceDefinition").then(|| self.text("/spec/group"))?
     }
 
     /// The spec of a Pod, or of the pods that a workload makes.
