@@ -1,7 +1,9 @@
 //! Holds the rule for one component: look, decide, act, again.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
 
 use super::{Agent, Log, Pace};
 use crate::cluster::{Component, LOCAL, SELF_HOSTED, TEMPORARY};
@@ -12,71 +14,135 @@ use crate::plane::rule::{Route, Seen, Step, next_step};
 use crate::plane::{Cover, Door, Health, copy};
 use crate::pod::find_flag;
 
-const PACE: Pace = Pace::millis(100, 1000);
+/// While a handover is under way, each look may be the one that ends it.
+const HANDOVER: Pace = Pace::millis(100, 1000);
+const STEADY: Pace = Pace::millis(1000, 1000);
+/// A copy that is raised and ready is checked this rarely, which leaves the cores to what is starting.
+const RECHECK: Duration = Duration::from_secs(1);
 /// Debian gives the host's own name the second of these.
 const LOOPBACK: [IpAddr; 3] =
     [LOCAL, IpAddr::V4(Ipv4Addr::new(127, 0, 1, 1)), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
+struct Guard<'a> {
+    agent: &'a Agent,
+    cover: Cover<'a>,
+    /// Only the API server has one.
+    door: Option<Door>,
+    step: Step,
+    first_boot: bool,
+    healthy_since: Option<Instant>,
+    copy_process: Option<Process>,
+    /// When the copy was last raised, and last found ready.
+    raised: Option<Instant>,
+    copy_ready: Option<Instant>,
+}
+
 pub async fn run(agent: &Agent, component: Component) {
-    let (cover, duty) = (Cover { host: &agent.host, component }, format!("cover {component}"));
+    let (mut guard, duty) = (Guard::new(agent, component), format!("cover {component}"));
     let (mut log, mut view) = (Log::new(&duty), agent.view.subscribe());
-    let mut door = (component == Component::ApiServer)
-        .then(|| Door::new((SELF_HOSTED, agent.plane.port).into()));
-    let mut step = Step { cover: cover.is_raised(), route: Route::Nowhere };
-    let (mut healthy_since, mut copy_process) = (None, None);
-    let mut first_boot = !agent.host.finished;
     loop {
-        let (own, copy) = tokio::join!(probe_own(agent, component, step.cover), async {
-            match door.is_some() && step.cover {
-                true => agent.prober.api_server((TEMPORARY, agent.plane.port).into()).await,
-                false => Health::Absent,
-            }
-        });
-        healthy_since = (own == Health::Ready).then(|| healthy_since.unwrap_or_else(Instant::now));
-        let healthy_for = healthy_since.map(|since| since.elapsed()).unwrap_or_default();
-        let has_etcd = || !agent.plane.runs_etcd || !Process::named("etcd").is_empty();
-        let copy_is_starting = door.is_some()
-            && copy_process.is_some()
-            && (step.route == Route::Hold || copy == Health::Ready || has_etcd());
-        let seen = Seen {
-            own,
-            healthy_for,
-            copy,
-            copy_is_starting,
-            first_boot,
-            retired: agent.membership.borrow().retired,
-        };
-        let was_covering = step.cover;
-        step = next_step(step, &seen);
-        first_boot &= step.cover;
-
-        if let Some(door) = &mut door {
-            steer(agent, door, step.route).await;
+        let seen = guard.look().await;
+        if let Some(outcome) = guard.act(next_step(guard.step, &seen)).await {
+            log.outcome(outcome);
         }
-        if step.cover {
-            log.outcome(cover.raise());
-        } else if cover.is_raised() {
-            log.outcome(cover.lower());
-        }
-
-        copy_process = copy_process.filter(|it: &Process| it.is_running());
-        if copy_process.is_none() && (step.cover || was_covering) {
-            copy_process = cover.process();
-        }
-        let copy_serves = match door {
-            Some(_) => !matches!(step.route, Route::Hold | Route::Nowhere),
-            None => copy_process.is_some(),
-        };
-        let mode = match (step.route, &seen.own) {
-            (Route::Peer, _) => Mode::Retired,
-            (_, Health::Ready) if !step.cover && copy_process.is_none() => Mode::SelfHosted,
-            (_, own) if *own == Health::Ready || copy_serves => Mode::Temporary,
-            _ => Mode::Down,
-        };
+        let mode = guard.mode(&seen.own);
         agent.note(component, mode, seen.own);
         view.mark_unchanged();
-        agent.pause(&PACE, &mut view).await;
+        agent.pause(if mode == Mode::SelfHosted { &STEADY } else { &HANDOVER }, &mut view).await;
     }
+}
+
+impl<'a> Guard<'a> {
+    fn new(agent: &'a Agent, component: Component) -> Self {
+        let cover = Cover { host: &agent.host, component };
+        Self {
+            agent,
+            door: (component == Component::ApiServer)
+                .then(|| Door::new((SELF_HOSTED, agent.plane.port).into())),
+            step: Step { cover: cover.is_raised(), route: Route::Nowhere },
+            cover,
+            first_boot: !agent.host.finished,
+            healthy_since: None,
+            copy_process: None,
+            raised: None,
+            copy_ready: None,
+        }
+    }
+
+    async fn look(&mut self) -> Seen {
+        let agent = self.agent;
+        let (own, copy) = tokio::join!(
+            probe_own(agent, self.cover.component, self.step.cover),
+            self.probe_copy()
+        );
+        self.healthy_since =
+            (own == Health::Ready).then(|| self.healthy_since.unwrap_or_else(Instant::now));
+        let has_etcd = || !agent.plane.runs_etcd || !Process::named("etcd").is_empty();
+        Seen {
+            healthy_for: self.healthy_since.map(|since| since.elapsed()).unwrap_or_default(),
+            copy_is_starting: self.door.is_some()
+                && self.copy_process.is_some()
+                && (self.step.route == Route::Hold || copy == Health::Ready || has_etcd()),
+            first_boot: self.first_boot,
+            retired: agent.membership.borrow().retired,
+            own,
+            copy,
+        }
+    }
+
+    async fn probe_copy(&mut self) -> Health {
+        if self.door.is_none() || !self.step.cover {
+            return Health::Absent;
+        }
+        if is_recent(self.copy_ready) && self.copy_process.is_some_and(Process::is_running) {
+            return Health::Ready;
+        }
+        let health = self.agent.prober.api_server((TEMPORARY, self.agent.plane.port).into()).await;
+        self.copy_ready = (health == Health::Ready).then(Instant::now);
+        health
+    }
+
+    /// Returns how raising or lowering the copy went, if either was due.
+    async fn act(&mut self, step: Step) -> Option<Result<()>> {
+        let last = std::mem::replace(&mut self.step, step);
+        self.first_boot &= step.cover;
+        if let Some(door) = &mut self.door {
+            steer(self.agent, door, step.route).await;
+        }
+        self.copy_process = self.copy_process.filter(|it| it.is_running());
+        if self.copy_process.is_none() && (step.cover || last.cover) {
+            self.copy_process = self.cover.process();
+        }
+        if !step.cover {
+            (self.raised, self.copy_ready) = (None, None);
+            return self.cover.is_raised().then(|| self.cover.lower());
+        }
+        if is_recent(self.raised) {
+            return None;
+        }
+        self.raised = Some(Instant::now());
+        Some(self.cover.raise())
+    }
+
+    fn mode(&self, own: &Health) -> Mode {
+        let copy_serves = match self.door {
+            Some(_) => !matches!(self.step.route, Route::Hold | Route::Nowhere),
+            None => self.copy_process.is_some(),
+        };
+        match (self.step.route, own) {
+            (Route::Peer, _) => Mode::Retired,
+            (_, Health::Ready) if !self.step.cover && self.copy_process.is_none() => {
+                Mode::SelfHosted
+            }
+            (_, Health::Ready) => Mode::Temporary,
+            _ if copy_serves => Mode::Temporary,
+            _ => Mode::Down,
+        }
+    }
+}
+
+fn is_recent(moment: Option<Instant>) -> bool {
+    moment.is_some_and(|moment| moment.elapsed() < RECHECK)
 }
 
 async fn probe_own(agent: &Agent, component: Component, is_covered: bool) -> Health {

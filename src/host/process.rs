@@ -20,19 +20,21 @@ impl Process {
         // The kernel keeps the first 15 bytes of a name.
         let name = name.get(..15).unwrap_or(name);
         let network = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
-        let stats = procfs::process::all_processes()
-            .into_iter()
-            .flatten()
-            .filter_map(|it| it.ok()?.stat().ok());
-        stats
-            .filter(|stat| stat.comm == name && network(&stat.pid.to_string()) == network("self"))
+        let has_name = |pid: &String| {
+            fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| it.trim_end() == name)
+        };
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .filter(|pid| pid.starts_with(|c: char| c.is_ascii_digit()) && has_name(pid))
+            .filter(|pid| network(pid) == network("self"))
+            .filter_map(|pid| stat(pid.parse().ok()?))
             .map(|stat| Self { pid: stat.pid, started_ticks: stat.starttime })
             .collect()
     }
 
     pub fn is_running(self) -> bool {
-        let stat = procfs::process::Process::new(self.pid).and_then(|process| process.stat());
-        stat.is_ok_and(|stat| stat.starttime == self.started_ticks && stat.state != 'Z')
+        stat(self.pid).is_some_and(|it| it.starttime == self.started_ticks && it.state != 'Z')
     }
 
     pub fn started(self) -> Option<SystemTime> {
@@ -74,4 +76,8 @@ impl Process {
             let _ = rustix::process::kill_process(pid, signal);
         }
     }
+}
+
+fn stat(pid: i32) -> Option<procfs::process::Stat> {
+    procfs::process::Process::new(pid).and_then(|process| process.stat()).ok()
 }
