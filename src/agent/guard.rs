@@ -46,7 +46,7 @@ pub async fn run(agent: &Agent, component: Component) {
             log.outcome(outcome);
         }
         let mode = guard.mode(&seen.own);
-        agent.note(component, mode, seen.own);
+        agent.note(component, mode, guard.step.route, seen.own);
         view.mark_unchanged();
         agent.pause(if mode == Mode::SelfHosted { &STEADY } else { &HANDOVER }, &mut view).await;
     }
@@ -83,6 +83,7 @@ impl<'a> Guard<'a> {
             copy_is_starting: self.door.is_some()
                 && self.copy_process.is_some()
                 && (self.step.route == Route::Hold || copy == Health::Ready || has_etcd()),
+            lacks_api: self.door.is_none() && !agent.api_is_expected(),
             first_boot: self.first_boot,
             retired: agent.membership.borrow().retired,
             own,
@@ -105,7 +106,7 @@ impl<'a> Guard<'a> {
     /// Returns how raising or lowering the copy went, if either was due.
     async fn act(&mut self, step: Step) -> Option<Result<()>> {
         let last = std::mem::replace(&mut self.step, step);
-        self.first_boot &= step.cover;
+        self.first_boot &= step.cover || step.route != Route::SelfHosted;
         if let Some(door) = &mut self.door {
             steer(self.agent, door, step.route).await;
         }

@@ -36,6 +36,7 @@ use crate::host::{ControlPlane, Host};
 use crate::https::Renewing;
 use crate::pki::table::AGENT;
 use crate::plane::report::Mode;
+use crate::plane::rule::Route;
 use crate::plane::{Health, Prober};
 use crate::wait::within;
 
@@ -67,6 +68,7 @@ struct View {
 struct State {
     mode: Mode,
     since: Instant,
+    route: Route,
     own: Health,
 }
 
@@ -129,14 +131,20 @@ impl Agent {
         self.view.borrow().components.get(&component).cloned()
     }
 
-    fn note(&self, component: Component, mode: Mode, own: Health) {
+    fn note(&self, component: Component, mode: Mode, route: Route, own: Health) {
         let unchanged = self.state(component).filter(|state| state.mode == mode);
         let since = unchanged.map_or_else(Instant::now, |state| state.since);
-        self.update(|view| drop(view.components.insert(component, State { mode, since, own })));
+        let state = State { mode, since, route, own };
+        self.update(|view| drop(view.components.insert(component, state)));
     }
 
     fn api_is_up(&self) -> bool {
         self.state(Component::ApiServer).is_some_and(|state| state.mode != Mode::Down)
+    }
+
+    /// Whether a call to this host's API would be answered, if only after a wait at the door.
+    fn api_is_expected(&self) -> bool {
+        self.state(Component::ApiServer).is_some_and(|state| state.route != Route::Nowhere)
     }
 
     fn update(&self, change: impl FnOnce(&mut View)) {

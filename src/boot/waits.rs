@@ -1,7 +1,7 @@
 //! What a booting host waits for, and what it says when a wait runs out.
 
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::apps::v1::DaemonSet;
@@ -20,9 +20,12 @@ use crate::plane::report::{Mode, Report};
 use crate::wait::{Deadline, within};
 use crate::{pod, say};
 
+/// A kubelet that has been refused for this long waits up to a minute before it calls again.
+const BACKED_OFF: Duration = Duration::from_secs(15);
+
 /// Returns the administrator's client.
 pub async fn api(host: &Host, deadline: Deadline) -> Result<Client> {
-    let client = api::local(ADMIN).await?;
+    let (client, began) = (api::local(ADMIN).await?, Instant::now());
     let ask = async || {
         let request = http::Request::get("/readyz").body(Vec::new())?;
         // The door holds this until a server is ready.
@@ -30,6 +33,9 @@ pub async fn api(host: &Host, deadline: Deadline) -> Result<Client> {
     };
     deadline.until("the API", async || ask().await.map_err(|_| why_no_api(host))).await?;
     say::step("the API is ready");
+    if host.own_kubelet && began.elapsed() > BACKED_OFF {
+        systemd::restart_soon(systemd::KUBELET)?;
+    }
     Ok(client)
 }
 

@@ -36,6 +36,8 @@ pub struct Seen {
     pub copy: Health,
     /// The processes of the copy and of etcd are there, so it needs no more from the kubelet.
     pub copy_is_starting: bool,
+    /// It is a controller, and this host has no API server, nor one on its way.
+    pub lacks_api: bool,
     pub first_boot: bool,
     /// This host was taken out of the control plane, and another carries on.
     pub retired: bool,
@@ -60,7 +62,8 @@ pub fn next_step(last: Step, seen: &Seen) -> Step {
         _ if seen.copy_is_starting => Route::Hold,
         _ => Route::Nowhere,
     };
-    Step { cover: true, route }
+    // A controller that is refused by the API backs off, and would then lie idle for up to a minute.
+    Step { cover: last.cover || !seen.lacks_api, route }
 }
 
 #[cfg(test)]
@@ -85,6 +88,7 @@ mod tests {
                 healthy_for,
                 copy: copy.clone(),
                 copy_is_starting: *copy != Absent,
+                lacks_api: false,
                 first_boot: false,
                 retired,
             };
@@ -128,6 +132,25 @@ mod tests {
             (Doubled,  0, Absent, true, Hold),
             (Doubled,  0, Ready,  true, Copy),
         ]);
+    }
+
+    #[test]
+    fn the_copy_of_a_controller_waits_for_an_api_server_and_then_outlasts_it() {
+        let seen = |lacks_api| Seen {
+            own: Absent,
+            healthy_for: Duration::ZERO,
+            copy: Absent,
+            copy_is_starting: false,
+            lacks_api,
+            first_boot: false,
+            retired: false,
+        };
+        let mut step = IDLE;
+        let covers = [true, false, true].map(|lacks_api| {
+            step = next_step(step, &seen(lacks_api));
+            step.cover
+        });
+        assert_eq!(covers, [false, true, true]);
     }
 
     #[test]

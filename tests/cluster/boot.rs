@@ -304,3 +304,18 @@ fn a_kubelet_that_the_operator_runs_is_used_as_it_is() {
     );
     assert_handed_over(&host);
 }
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn a_kubelet_that_had_to_wait_long_for_the_api_is_restarted_to_end_its_back_off() {
+    let lab = Lab::new();
+    let host = lab.host(2);
+    host.render("");
+    // As slow as a pull of etcd's image.
+    let delay =
+        r#"  initContainers: [{name: a, image: docker.io/lab/busybox:1, command: [sleep, "25"]}]"#;
+    host.sh(&format!("echo '{delay}' >>assets/static-manifests/etcd.yaml"));
+    println!("{}", host.sh("bootkube start 2>&1"));
+    assert_eq!(host.sh("journalctl -u kubelet | grep -c 'Started kubelet.service'"), "2");
+    assert_handed_over(&host);
+}
