@@ -38,7 +38,7 @@ const EVENTS: [Event; 10] = {
 };
 
 #[test]
-#[ignore = "it takes a quarter of an hour: run hack/soak"]
+#[ignore = "it takes ten minutes: run hack/soak"]
 fn soak() {
     let setting = |name| std::env::var(name).unwrap().parse::<usize>().unwrap();
     let mut runner = TestRunner::new(Config {
