@@ -115,7 +115,7 @@ impl Backup {
             .hint("use another copy, or an older backup")?;
         let record: serde_json::Value =
             serde_json::from_slice(&tree.remove(RECORD).unwrap_or_default()).unwrap_or_default();
-        format::check(path.display(), record["format"].as_u64().unwrap_or(1))?;
+        format::check(path.display(), record["format"].as_u64())?;
         let record = serde_json::from_value::<Record>(record)
             .ok()
             .filter(|record| record.etcd.is_some() == has_snapshot);

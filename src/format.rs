@@ -6,9 +6,9 @@ use crate::error::refuse;
 
 pub const FORMAT: u32 = 1;
 
-/// Refuses what a later release stored.
-pub fn check(what: impl std::fmt::Display, format: u64) -> Result<()> {
-    if format > FORMAT.into() {
+/// Refuses what a later release stored. What names no format is of the first.
+pub fn check(what: impl std::fmt::Display, format: Option<u64>) -> Result<()> {
+    if let Some(format) = format.filter(|&format| format > FORMAT.into()) {
         refuse!("{what} has format {format}, and this bootkube reads format {FORMAT}"; "use a newer bootkube");
     }
     Ok(())

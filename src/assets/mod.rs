@@ -162,7 +162,7 @@ pub fn renew(dir: &Path, plan: &Plan, renew: Renew, now: SystemTime) -> Result<V
 /// The format is all that is ever read from the settings: a directory without them is of format 1.
 fn check_format(tree: &Tree) -> Result<()> {
     let settings: Option<Value> = tree.get(asset::SETTINGS).and_then(|it| yaml::parse(it).ok());
-    format::check("the asset directory", settings.and_then(|it| it["format"].as_u64()).unwrap_or(1))
+    format::check("the asset directory", settings.and_then(|it| it["format"].as_u64()))
 }
 
 fn is_manifest_in(folder: &str, path: &str) -> bool {

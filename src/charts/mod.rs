@@ -4,7 +4,6 @@ mod apis;
 mod archive;
 mod helm;
 mod hook;
-
 mod overrides;
 mod plan;
 pub mod record;

@@ -36,7 +36,7 @@ pub fn secret(release: &Release, now: SystemTime) -> Result<Manifest> {
         "type": "helm.sh/release.v1",
         "metadata": {
             "name": format!("sh.helm.release.v1.{name}.v1"),
-            "namespace": release.origin.namespace,
+            "namespace": release.namespace(),
             "labels": {"owner": "helm", "name": name, "status": "deployed", "version": "1", "createdAt": created},
         },
         "data": {"release": BASE64_STANDARD.encode(encoded)},
@@ -55,7 +55,7 @@ pub fn marked(release: &Release, manifest: &Manifest) -> Manifest {
         "labels": {"app.kubernetes.io/managed-by": "Helm"},
         "annotations": {
             "meta.helm.sh/release-name": release.name,
-            "meta.helm.sh/release-namespace": release.origin.namespace,
+            "meta.helm.sh/release-namespace": release.namespace(),
         },
     }});
     let mut marked = manifest.clone();

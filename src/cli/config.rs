@@ -48,7 +48,7 @@ fn read(bytes: &[u8], path: &Path) -> Result<Settings> {
     let Some(document) = yaml::documents(bytes)?.into_iter().next() else {
         return Ok(Settings::default());
     };
-    format::check("it", document["format"].as_u64().unwrap_or(1))?;
+    format::check("it", document["format"].as_u64())?;
     let mut settings = Settings { format: FORMAT, ..yaml::parse(bytes)? };
     resolve_paths(&mut settings, files::folder_of(path))?;
     if document.get("asset-dir").is_some() {

@@ -6,8 +6,9 @@ use anyhow::Result;
 
 use super::process::Process;
 use super::{Host, systemd};
+use crate::assets;
 use crate::cluster::Component;
-use crate::files::{self, PUBLIC, Tree};
+use crate::files::{self, Tree};
 use crate::layout::host::TLS;
 use crate::pki::{self, Plan, Renew};
 
@@ -20,8 +21,7 @@ pub fn renew(host: &Host, plan: &Plan, tls: &mut Tree, renew: Renew) -> Result<V
     let issued = plan.issue(tls, renew, now)?;
     // In reverse, a key that had to be made comes before its certificate.
     for (path, bytes) in tls.iter().rev().filter(|(path, bytes)| before.get(*path) != Some(bytes)) {
-        let mode = if path.ends_with(".key") { files::PRIVATE } else { PUBLIC };
-        files::write(format!("{TLS}/{path}"), bytes, mode)?;
+        files::write(format!("{TLS}/{path}"), bytes, assets::mode(path))?;
     }
     // Servers reload at once. A client's open connections would outlive its old certificate.
     let ends_soon = |name| {

@@ -77,7 +77,9 @@ fn read(path: &Path) -> Result<Option<Value>> {
     let envelope = files::read_if_present(path)?
         .and_then(|bytes| serde_json::from_slice::<Envelope>(&bytes).ok());
     let whole = envelope.filter(|it| it.sha256 == checksum(it.format, &it.data));
-    whole.map(|it| format::check(path.display(), it.format.into()).map(|()| it.data)).transpose()
+    whole
+        .map(|it| format::check(path.display(), Some(it.format.into())).map(|()| it.data))
+        .transpose()
 }
 
 fn write(path: &Path, data: Value) -> Result<bool> {

@@ -1,7 +1,6 @@
 //! Turns a checked cluster into the files of an asset directory, in memory.
 
 mod flags;
-
 mod merge;
 mod patches;
 mod secrets;
