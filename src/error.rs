@@ -43,7 +43,11 @@ impl<T, E: Into<anyhow::Error>> Hint<T> for Result<T, E> {
     fn hint(self, hint: impl fmt::Display) -> anyhow::Result<T> {
         self.map_err(Into::into).map_err(|error| match hint_of(&error) {
             Some(_) => error,
-            None => problem!("{}", describe(&error); "{hint}"),
+            // As context, it leaves the error's own type to be asked for.
+            None => {
+                let cause = describe(&error);
+                error.context(Problem { cause, hint: hint.to_string() })
+            }
         })
     }
 }
@@ -56,13 +60,17 @@ pub fn hint_of(error: &anyhow::Error) -> Option<&str> {
 pub fn describe(error: &anyhow::Error) -> String {
     let mut line = String::new();
     for cause in error.chain() {
-        let text = match cause.downcast_ref::<kube::Error>() {
-            Some(kube::Error::Api(status)) => return line + &status.message,
-            _ => cause.to_string(),
+        let refusal = match cause.downcast_ref::<kube::Error>() {
+            Some(kube::Error::Api(status)) => Some(status.message.clone()),
+            _ => None,
         };
+        let text = refusal.clone().unwrap_or_else(|| cause.to_string());
         if !line.contains(&text) {
             line += &text;
             line += ": ";
+        }
+        if refusal.is_some() {
+            break;
         }
     }
     line.trim_end_matches(": ").to_owned()

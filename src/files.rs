@@ -17,6 +17,7 @@ pub type Tree = BTreeMap<String, Vec<u8>>;
 
 pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
+pub const EXECUTABLE: u32 = 0o755;
 
 pub const MAX_MEGABYTES: u64 = 32;
 

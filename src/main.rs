@@ -10,6 +10,7 @@ mod charts;
 mod cli;
 mod cluster;
 mod commands;
+mod dns;
 mod error;
 mod etcd;
 mod files;
@@ -45,7 +46,13 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             say::error(&error);
-            ExitCode::FAILURE
+            hopeless(&error).unwrap_or(ExitCode::FAILURE)
         }
     }
+}
+
+/// A boot config's unit tries again after any failure, but for the status that its script names.
+fn hopeless(error: &anyhow::Error) -> Option<ExitCode> {
+    let status: u8 = std::env::var("BOOTKUBE_HOPELESS").ok()?.parse().ok()?;
+    error.is::<host::prepare::WrongChecksum>().then(|| status.into())
 }

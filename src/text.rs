@@ -73,9 +73,7 @@ pub fn date(time: SystemTime) -> String {
 }
 
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
-    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes.as_ref());
-    let digits = hash.as_ref().iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
-    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes.as_ref()))
 }
 
 #[cfg(test)]

@@ -26,6 +26,10 @@ impl Deadline {
         Self { at: Instant::now() + length.0, length }
     }
 
+    pub fn elapsed(&self) -> Duration {
+        (self.at - self.length.0).elapsed()
+    }
+
     pub fn has_passed(&self) -> bool {
         Instant::now() >= self.at
     }

@@ -15,8 +15,10 @@ use crate::plane::{Cover, Door, Health, copy};
 use crate::pod::find_flag;
 
 /// While a handover is under way, each look may be the one that ends it.
-const HANDOVER: Pace = Pace::millis(100, 1000);
-const STEADY: Pace = Pace::millis(1000, 1000);
+const HANDOVER: Duration = Duration::from_millis(100);
+const STEADY: Duration = Duration::from_secs(1);
+/// A guard rests this many times as long as it has looked, which leaves a slow host its cores.
+const IDLE_SHARE: u32 = 4;
 /// A copy that is raised and ready is checked this rarely, which leaves the cores to what is starting.
 const RECHECK: Duration = Duration::from_secs(1);
 /// Debian gives the host's own name the second of these.
@@ -30,7 +32,8 @@ struct Guard<'a> {
     door: Option<Door>,
     step: Step,
     first_boot: bool,
-    healthy_since: Option<Instant>,
+    /// What the last look saw of the self-hosted one, and since when each has seen that.
+    own: (Health, Instant),
     copy_process: Option<Process>,
     /// When the copy was last raised, and last found ready.
     raised: Option<Instant>,
@@ -41,6 +44,7 @@ pub async fn run(agent: &Agent, component: Component) {
     let (mut guard, duty) = (Guard::new(agent, component), format!("cover {component}"));
     let (mut log, mut view) = (Log::new(&duty), agent.view.subscribe());
     loop {
+        let began = Instant::now();
         let seen = guard.look().await;
         if let Some(outcome) = guard.act(next_step(guard.step, &seen)).await {
             log.outcome(outcome);
@@ -48,7 +52,9 @@ pub async fn run(agent: &Agent, component: Component) {
         let mode = guard.mode(&seen.own);
         agent.note(component, mode, guard.step.route, seen.own);
         view.mark_unchanged();
-        agent.pause(if mode == Mode::SelfHosted { &STEADY } else { &HANDOVER }, &mut view).await;
+        let alert = (IDLE_SHARE * began.elapsed()).clamp(HANDOVER, STEADY);
+        let alert = if mode == Mode::SelfHosted { STEADY } else { alert };
+        agent.pause(&Pace { alert, calm: STEADY }, &mut view).await;
     }
 }
 
@@ -62,7 +68,7 @@ impl<'a> Guard<'a> {
             step: Step { cover: cover.is_raised(), route: Route::Nowhere },
             cover,
             first_boot: !agent.host.finished,
-            healthy_since: None,
+            own: (Health::Absent, Instant::now()),
             copy_process: None,
             raised: None,
             copy_ready: None,
@@ -75,14 +81,15 @@ impl<'a> Guard<'a> {
             probe_own(agent, self.cover.component, self.step.cover),
             self.probe_copy()
         );
-        self.healthy_since =
-            (own == Health::Ready).then(|| self.healthy_since.unwrap_or_else(Instant::now));
-        let has_etcd = || !agent.plane.runs_etcd || !Process::named("etcd").is_empty();
+        if own != self.own.0 {
+            self.own = (own.clone(), Instant::now());
+        }
+        let has_etcd = async || !agent.plane.runs_etcd || !running(agent, "etcd").await.is_empty();
         Seen {
-            healthy_for: self.healthy_since.map(|since| since.elapsed()).unwrap_or_default(),
+            lasted: self.own.1.elapsed(),
             copy_is_starting: self.door.is_some()
                 && self.copy_process.is_some()
-                && (self.step.route == Route::Hold || copy == Health::Ready || has_etcd()),
+                && (self.step.route == Route::Hold || copy == Health::Ready || has_etcd().await),
             lacks_api: self.door.is_none() && !agent.api_is_expected(),
             first_boot: self.first_boot,
             retired: agent.membership.borrow().retired,
@@ -112,7 +119,7 @@ impl<'a> Guard<'a> {
         }
         self.copy_process = self.copy_process.filter(|it| it.is_running());
         if self.copy_process.is_none() && (step.cover || last.cover) {
-            self.copy_process = self.cover.process();
+            self.copy_process = self.cover.process(&self.agent.containers).await;
         }
         if !step.cover {
             (self.raised, self.copy_ready) = (None, None);
@@ -122,7 +129,7 @@ impl<'a> Guard<'a> {
             return None;
         }
         self.raised = Some(Instant::now());
-        Some(self.cover.raise())
+        Some(self.cover.raise(self.copy_process))
     }
 
     fn mode(&self, own: &Health) -> Mode {
@@ -132,7 +139,9 @@ impl<'a> Guard<'a> {
         };
         match (self.step.route, own) {
             (Route::Peer, _) => Mode::Retired,
-            (_, Health::Ready) if !self.step.cover && self.copy_process.is_none() => {
+            (_, Health::Ready | Health::Slow)
+                if !self.step.cover && self.copy_process.is_none() =>
+            {
                 Mode::SelfHosted
             }
             (_, Health::Ready) => Mode::Temporary,
@@ -148,15 +157,15 @@ fn is_recent(moment: Option<Instant>) -> bool {
 
 async fn probe_own(agent: &Agent, component: Component, is_covered: bool) -> Health {
     if component == Component::ApiServer {
-        let own = || {
-            Process::named(component.name())
-                .into_iter()
-                .filter(|it| !it.has_variable(copy::VARIABLE))
-        };
-        if is_covered && own().filter(|it| it.is_running()).count() > 1 {
+        let address = (SELF_HOSTED, agent.plane.port).into();
+        if !is_covered {
+            return agent.prober.api_server_alone(address).await;
+        }
+        let all = running(agent, component.name()).await;
+        if all.into_iter().filter(|it| !it.has_variable(copy::VARIABLE)).count() > 1 {
             return Health::Doubled;
         }
-        return agent.prober.api_server((SELF_HOSTED, agent.plane.port).into()).await;
+        return agent.prober.api_server(address).await;
     }
     if agent
         .idlers
@@ -168,7 +177,7 @@ async fn probe_own(agent: &Agent, component: Component, is_covered: bool) -> Hea
     }
     let usual = component.default_port();
     match agent.prober.controller((LOCAL, usual).into()).await {
-        Health::Absent => match moved_port(component).filter(|&port| port != usual) {
+        Health::Absent => match moved_port(agent, component).await.filter(|&port| port != usual) {
             Some(port) => agent.prober.controller((LOCAL, port).into()).await,
             None => Health::Absent,
         },
@@ -177,11 +186,16 @@ async fn probe_own(agent: &Agent, component: Component, is_covered: bool) -> Hea
 }
 
 /// The `--secure-port` of the self-hosted controller, if one runs with that flag.
-fn moved_port(component: Component) -> Option<u16> {
-    let running = Process::named(component.name());
+async fn moved_port(agent: &Agent, component: Component) -> Option<u16> {
+    let running = running(agent, component.name()).await;
     let ports =
         running.iter().filter_map(|it| find_flag(&it.arguments(), "--secure-port")?.parse().ok());
     ports.into_iter().find(|&port| port != 0)
+}
+
+/// A guard goes on by its probes alone while the runtime does not answer.
+async fn running(agent: &Agent, name: &str) -> Vec<Process> {
+    agent.containers.named(name).await.unwrap_or_default()
 }
 
 async fn steer(agent: &Agent, door: &mut Door, route: Route) {

@@ -55,8 +55,8 @@ impl Watch<'_> {
         let unchanged = self.unchanged.take();
         let Some(mut lease) = leases.get_opt(name).await? else { return Ok(()) };
         let spec = lease.spec.get_or_insert_default();
-        self.note_vacancy(unchanged, spec);
-        if self.holder_has_exited(spec) {
+        self.note_vacancy(unchanged, spec).await?;
+        if self.holder_has_exited(spec).await? {
             spec.holder_identity = Some(String::new());
             // It carries its resource version, so this fails if anyone has renewed it meanwhile.
             leases.replace(name, &PostParams::default(), &lease).await?;
@@ -67,24 +67,27 @@ impl Watch<'_> {
 
     /// Nothing says which process holds a lease. But it is one of those that had started by the
     /// time of its last renewal, so once all of them have exited, the holder has.
-    fn holder_has_exited(&mut self, lease: &LeaseSpec) -> bool {
+    async fn holder_has_exited(&mut self, lease: &LeaseSpec) -> Result<bool> {
         let holder = lease.holder_identity.as_ref().filter(|holder| is_here(self.agent, holder));
-        let Some((holder, renewed)) = holder.zip(lease.renew_time.as_ref()) else { return false };
+        let Some((holder, renewed)) = holder.zip(lease.renew_time.as_ref()) else {
+            return Ok(false);
+        };
         if self.suspects.as_ref().is_none_or(|(known, _)| known != holder) {
-            let mut processes = Process::named(self.component.name());
+            let mut processes = self.agent.containers.named(self.component.name()).await?;
             let renewed = SystemTime::from(renewed.0) + Duration::from_millis(100);
             processes.retain(|process| process.started().is_none_or(|started| started <= renewed));
             self.suspects = Some((holder.clone(), processes));
         }
-        !self
-            .suspects
-            .iter()
-            .flat_map(|(_, processes)| processes)
-            .any(|process| process.is_running())
+        let mut suspects = self.suspects.iter().flat_map(|(_, processes)| processes);
+        Ok(!suspects.any(|process| process.is_running()))
     }
 
     /// A controller that cannot reach the API, say for a wrong kubeconfig, still says it is healthy.
-    fn note_vacancy(&mut self, before: Option<(LeaseSpec, Instant)>, lease: &LeaseSpec) {
+    async fn note_vacancy(
+        &mut self,
+        before: Option<(LeaseSpec, Instant)>,
+        lease: &LeaseSpec,
+    ) -> Result<()> {
         let since = before
             .filter(|(before, _)| before == lease)
             .map_or_else(Instant::now, |(_, since)| since);
@@ -101,12 +104,13 @@ impl Watch<'_> {
             && was_steady(self.component)
             && was_steady(Component::ApiServer)
         {
-            let mut idlers = Process::named(self.component.name());
+            let mut idlers = self.agent.containers.named(self.component.name()).await?;
             idlers.retain(|process| {
                 let arguments = process.arguments();
                 is_used_with(|name| find_flag(&arguments, name))
             });
             self.agent.idlers.borrow_mut().insert(self.component, idlers);
         }
+        Ok(())
     }
 }

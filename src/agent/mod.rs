@@ -30,6 +30,7 @@ use tokio::sync::watch;
 use self::log::Log;
 use crate::api;
 use crate::cluster::Component;
+use crate::host::containers::Containers;
 use crate::host::membership::Membership;
 use crate::host::process::Process;
 use crate::host::{ControlPlane, Host};
@@ -49,6 +50,7 @@ struct Agent {
     host: Host,
     plane: ControlPlane,
     prober: Prober,
+    containers: Containers,
     client: Renewing<Client>,
     view: watch::Sender<View>,
     changed: Cell<Instant>,
@@ -77,6 +79,7 @@ pub async fn run(host: Host, plane: ControlPlane) -> Result<()> {
         host,
         plane,
         prober: Prober::new(),
+        containers: Containers::default(),
         client: Renewing::new(AGENT),
         view: watch::Sender::default(),
         changed: Cell::new(Instant::now()),
@@ -84,7 +87,7 @@ pub async fn run(host: Host, plane: ControlPlane) -> Result<()> {
         idlers: RefCell::default(),
     };
     // Certificates may have expired while the host was off, and nothing works until they are renewed.
-    Log::new("renew certificates").outcome(renew::round(agent).map(drop));
+    Log::new("renew certificates").outcome(renew::round(agent).await.map(drop));
     let leases =
         [Component::ControllerManager, Component::Scheduler].map(|it| lease::run(agent, it));
     tokio::join!(

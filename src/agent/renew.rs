@@ -15,7 +15,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 pub(super) async fn run(agent: &Agent) {
     let mut log = Log::new("renew certificates");
     loop {
-        let due = round(agent);
+        let due = round(agent).await;
         let sleep = due
             .as_ref()
             .map_or(LONGEST_SLEEP, |due| due.duration_since(SystemTime::now()).unwrap_or_default());
@@ -25,9 +25,9 @@ pub(super) async fn run(agent: &Agent) {
 }
 
 /// Returns when the next one is due.
-pub(super) fn round(agent: &Agent) -> Result<SystemTime> {
+pub(super) async fn round(agent: &Agent) -> Result<SystemTime> {
     let (mut tls, now) = (host::read_tls()?, SystemTime::now());
-    let issued = certificates::renew(&agent.host, &Plan::of(&tls)?, &mut tls, Renew::Due)?;
+    let issued = certificates::renew(&agent.host, &Plan::of(&tls)?, &mut tls, Renew::Due).await?;
     if !issued.is_empty() {
         say::note(format_args!("renewed {}", issued.join(", ")));
     }

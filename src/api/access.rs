@@ -1,12 +1,12 @@
 //! From a kubeconfig to a client.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
+use super::client;
 use crate::cluster::Endpoint;
 use crate::error::{Hint, refuse};
 use crate::files::{self, Tree};
@@ -52,17 +52,13 @@ pub async fn local(identity: &str) -> Result<Client> {
 }
 
 async fn local_config(identity: &str) -> Result<Config> {
-    let mut config = configure(read(Path::new(&host::kubeconfig(identity)))?, None).await?;
-    config.proxy_url = None;
-    Ok(config)
+    configure(read(Path::new(&host::kubeconfig(identity)))?, None).await.map(direct)
 }
 
 /// A client for any of the cluster's API servers, with the administrator's certificate in `tls`.
 pub async fn as_admin(server: &Endpoint, tls: &Tree) -> Result<Client> {
-    client(
-        configure(Kubeconfig::from_yaml(&kubeconfig::admin("cluster", server, tls)?)?, None)
-            .await?,
-    )
+    let kubeconfig = Kubeconfig::from_yaml(&kubeconfig::admin("cluster", server, tls)?)?;
+    client(direct(configure(kubeconfig, None).await?))
 }
 
 /// The certificates, as PEM, by which a client knows its cluster.
@@ -75,15 +71,10 @@ pub fn trusted_ca(config: &Config) -> Result<String> {
     roots.iter().map(|der| Ok(Certificate::from_der(der)?.pem())).collect()
 }
 
-pub fn client(mut config: Config) -> Result<Client> {
-    config.connect_timeout = Some(Duration::from_secs(10));
-    // Longer than any watch of ours stays silent.
-    config.read_timeout = Some(Duration::from_secs(90));
-    // Callers retry, each within its own deadline.
-    config.default_retry = false;
-    Client::try_from(config)
-        .context("cannot use the kubeconfig")
-        .hint("check it with `kubectl config view`")
+/// For a host's calls to its own cluster, which its kubelet too makes past any proxy.
+pub fn direct(mut config: Config) -> Config {
+    config.proxy_url = None;
+    config
 }
 
 pub async fn configure(kubeconfig: Kubeconfig, context: Option<String>) -> Result<Config> {
@@ -111,7 +102,9 @@ pub fn read(path: &Path) -> Result<Kubeconfig> {
 }
 
 fn read_default() -> Result<Kubeconfig> {
-    let home = || std::env::home_dir().unwrap_or_default().join(".kube/config").into();
+    // Without the variable, `home_dir` would ask NSS, which crashes a static binary.
+    let home = PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
+    let home = || home.join(".kube/config").into();
     let paths =
         std::env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty()).unwrap_or_else(home);
     let present: Vec<_> = std::env::split_paths(&paths).filter(|path| path.is_file()).collect();

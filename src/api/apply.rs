@@ -21,6 +21,9 @@ const CALL: Duration = Duration::from_secs(60);
 /// How long "not found" or "forbidden" may mean "not yet": a new API server is still creating its
 /// namespaces and accounts, and a new CRD takes a moment to be served.
 const SETTLING: Duration = Duration::from_secs(10);
+/// An API server that has just started may not know the service range yet, and one that was cut off
+/// while it made a Service frees that address only after a minute.
+const ALLOCATOR: Duration = Duration::from_secs(150);
 
 pub struct Applier {
     client: Client,
@@ -78,6 +81,9 @@ impl Applier {
                 Some(403 | 404) => began.elapsed() < SETTLING,
                 // Server-side apply reports a field that is not in the schema as its own failure.
                 Some(500) => !describe(&error).contains("failed to create typed patch"),
+                Some(422) if describe(&error).contains("failed to allocate") => {
+                    began.elapsed() < ALLOCATOR
+                }
                 Some(code) => matches!(code, 408 | 409 | 429 | 501..),
                 None => hint_of(&error).is_none() || began.elapsed() < SETTLING,
             };

@@ -16,10 +16,11 @@ pub struct Invitation {
     pub kubelet: KubeletFiles,
     pub network: NetworkNeeds,
     pub endpoint: String,
+    pub registry: Option<String>,
 }
 
 impl Invitation {
-    pub fn manifest(assets: &Assets) -> Manifest {
+    pub fn manifest(assets: &Assets, registry: Option<&str>) -> Manifest {
         let object = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
@@ -29,6 +30,7 @@ impl Invitation {
                 "config.yaml": assets.kubelet.config,
                 "kubelet.service": assets.kubelet.unit,
                 "network.json": json!(assets.facts.network()).to_string(),
+                "registry": registry.unwrap_or_default(),
             },
         });
         Manifest { file: "kubelet/".into(), object }
@@ -47,6 +49,7 @@ impl Invitation {
                 kubelet: KubeletFiles::new(value("config.yaml")?, value("kubelet.service")?)?,
                 network: serde_json::from_str(&value("network.json")?)?,
                 endpoint: value("endpoint")?,
+                registry: value("registry").ok().filter(|registry| !registry.is_empty()),
             })
         };
         fetch

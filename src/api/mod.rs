@@ -2,6 +2,7 @@
 
 mod access;
 pub mod apply;
+mod connect;
 pub mod invitation;
 pub mod node;
 pub mod pods;
@@ -9,7 +10,8 @@ pub mod pods;
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::DaemonSet;
 
-pub use self::access::{Access, as_admin, client, configure, local, read, trusted_ca};
+pub use self::access::{Access, as_admin, configure, direct, local, read, trusted_ca};
+pub use self::connect::client;
 
 /// The field manager of what bootkube applies.
 pub const MANAGER: &str = "bootkube";

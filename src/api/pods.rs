@@ -86,3 +86,8 @@ pub fn lacks_image(container: &ContainerStatus) -> bool {
     let reason = container.state.as_ref().and_then(|state| state.waiting.as_ref()?.reason.as_ref());
     reason.is_some_and(|reason| reason.contains("Image"))
 }
+
+/// Whether waiting will not help it.
+pub fn keeps_failing(pod: &Pod) -> bool {
+    containers(pod).any(|it| !it.ready && (it.restart_count > 1 || lacks_image(it)))
+}

@@ -1,6 +1,7 @@
 //! What the manifests say of the cluster.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
@@ -25,14 +26,18 @@ pub struct Facts {
     pub etcd_address: Option<IpAddr>,
     /// Whether the pod network is one of ours, which use the standard CNI plugins.
     needs_cni_plugins: bool,
+    flannel_dir: Option<PathBuf>,
 }
 
 /// What the cluster's network asks of a host.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct NetworkNeeds {
     /// The service ranges, the primary first, and then the pod ranges.
     pub ranges: Vec<IpNetwork>,
     pub cni_plugins: bool,
+    /// Where flannel puts its plugin, if it is the network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flannel_dir: Option<PathBuf>,
 }
 
 impl Facts {
@@ -63,6 +68,7 @@ impl Facts {
             needs_cni_plugins: manifests
                 .iter()
                 .any(|it| it.kind() == "DaemonSet" && ["bridge", "flannel"].contains(&it.name())),
+            flannel_dir: manifests.iter().find_map(flannel_dir),
             version,
             endpoint,
         })
@@ -73,8 +79,15 @@ impl Facts {
         NetworkNeeds {
             ranges: self.services.ranges.iter().chain(pods).collect(),
             cni_plugins: self.needs_cni_plugins,
+            flannel_dir: self.flannel_dir.clone(),
         }
     }
+}
+
+fn flannel_dir(manifest: &Manifest) -> Option<PathBuf> {
+    let pod = manifest.pod_spec().filter(|_| manifest.name() == "flannel")?;
+    let volume = pod["volumes"].as_array()?.iter().find(|it| it["name"] == "cni-plugins")?;
+    volume["hostPath"]["path"].as_str().map(PathBuf::from)
 }
 
 /// The main container of a DaemonSet.

@@ -12,6 +12,7 @@ use crate::error::refuse;
 use crate::etcd::peer_url;
 use crate::files::{self, PRIVATE, Tree};
 use crate::host::Host;
+use crate::host::containers::Containers;
 use crate::host::install::Install;
 use crate::host::process::Process;
 use crate::layout::host::ETCD_DATA;
@@ -39,7 +40,7 @@ pub fn installed(host: &Host) -> Result<Pod> {
 pub async fn stop(host: &Host) -> Result<()> {
     files::remove(manifest_path(host))?;
     let has_exited = async || {
-        let running = processes();
+        let running = processes().await?;
         // The kubelet, which would do this, may not be running.
         running.iter().copied().for_each(Process::terminate);
         ensure!(running.is_empty(), "it is still running");
@@ -48,9 +49,9 @@ pub async fn stop(host: &Host) -> Result<()> {
     Deadline::after(Span(Duration::from_secs(60))).until("stopping etcd", has_exited).await
 }
 
-fn processes() -> Vec<Process> {
+async fn processes() -> Result<Vec<Process>> {
     let is_ours = |process: &Process| process.has_variable("ETCD_INITIAL_CLUSTER_STATE");
-    Process::named("etcd").into_iter().filter(is_ours).collect()
+    Ok(Containers::default().named("etcd").await?.into_iter().filter(is_ours).collect())
 }
 
 /// Where on the host the pod keeps its data.
@@ -103,7 +104,7 @@ pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
 }
 
 /// Has the kubelet run this host's member. `others` are those that it joins, as `NAME=PEER_URL`.
-pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
+pub async fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
     let (name, address, dir) = (host.node.name.clone(), host.node.address, data_dir(pod));
     let client = |address| format!("https://{}", SocketAddr::new(address, ETCD_CLIENT_PORT));
     let settings = [
@@ -140,7 +141,8 @@ pub fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
     std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
     let mut install = Install::default();
     install.add(manifest_path(host), yaml::to_string(&pod)?, PRIVATE);
-    let (replaced, changed) = (processes(), install.commit(host)?);
+    let replaced = processes().await?;
+    let changed = install.commit(host)?;
     // A kubelet stops no pod until it has reached the API.
     replaced.into_iter().filter(|_| changed).for_each(Process::terminate);
     Ok(())

@@ -32,7 +32,7 @@ pub async fn enter(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) 
     let address = host.node.address;
     match deadline.until("etcd", async || find(etcd, address).await).await? {
         Some(member) if !member.is_learner && local::has_data(pod) => {
-            return local::install(host, pod, &[]);
+            return local::install(host, pod, &[]).await;
         }
         Some(member) if !member.is_learner => refuse!(
             "etcd has a member {} at {address} already, and its data is not on this host", member.label();
@@ -69,7 +69,7 @@ async fn catch_up(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) -
     let others: Vec<_> = others
         .flat_map(|it| it.peer_urls.iter().map(|url| format!("{}={url}", it.label())))
         .collect();
-    local::install(host, pod, &others)?;
+    local::install(host, pod, &others).await?;
     if host.own_kubelet {
         systemd::enable(&[systemd::KUBELET])?;
     }

@@ -3,6 +3,7 @@
 //! None of them runs a temporary copy itself. They seed the agent with specs and wait for it, so
 //! there is one handover, and killing the command does not interrupt it.
 
+pub mod add_ons;
 pub mod charts;
 pub mod etcd;
 pub mod members;
@@ -17,7 +18,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
 use crate::assets::{Assets, KubeletFiles, NetworkNeeds, is_etcd};
-use crate::cluster::{Component, Endpoint, Version};
+use crate::cluster::{Component, Endpoint, Version, split_image};
 use crate::error::refuse;
 use crate::files::{PRIVATE, PUBLIC, Tree};
 use crate::host::install::Install;
@@ -99,7 +100,17 @@ impl Blueprint {
             kubelet: &self.kubelet.parsed,
             network: &self.network,
             control_plane: Some(ControlPlane { port: self.port, runs_etcd: self.etcd.is_some() }),
+            registry: self.registry(),
         }
+    }
+
+    /// The one that all three components' images are from, if there is one.
+    pub fn registry(&self) -> Option<&str> {
+        let mut registries = self.specs.iter().map(|(&component, spec)| {
+            Some(split_image(spec.image(component)?).0.rsplit_once('/')?.0)
+        });
+        let first = registries.next()?;
+        first.filter(|_| registries.all(|other| other == first))
     }
 
     /// Certificates that are valid now, however long ago the blueprint was made.
@@ -184,7 +195,7 @@ impl Blueprint {
     fn certificates(&self, host: &Host) -> Result<Tree> {
         let (mut plan, mut tls) = (self.plan.clone(), self.tls.clone());
         plan.subjects.add_host(&host.node.name, &host.node.addresses());
-        if !host.installed.is_empty() {
+        if host.installed.iter().any(|path| path.starts_with(TLS)) {
             tls.extend(host::read_tls()?.into_iter().filter(|(path, _)| plan.is_leaf(path)));
         }
         plan.issue(&mut tls, Renew::Due, SystemTime::now())?;

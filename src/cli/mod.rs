@@ -5,7 +5,7 @@ mod config;
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::cluster::SUPPORTED_MINORS;
+use crate::cluster::releases::{NEWEST, OLDEST};
 use crate::commands::{
     agent, backup, bridge, certs, images, join, recover, render, reset, start, status, token,
     upgrade, userdata,
@@ -74,7 +74,7 @@ pub fn run() -> Result<()> {
         Command::Token(command) => block_on(token::run(command)),
         Command::Reset(args) => block_on(reset::run(args)),
         Command::Upgrade(args) => block_on(upgrade::run(args)),
-        Command::Certs(command) => certs::run(command),
+        Command::Certs(command) => block_on(certs::run(command)),
         Command::Backup(args) => block_on(backup::run(args)),
         Command::Recover(args) => block_on(recover::run(args)),
         Command::Agent => block_on(agent::run()),
@@ -94,6 +94,5 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
 }
 
 fn version() -> String {
-    let (oldest, newest) = SUPPORTED_MINORS.into_inner();
-    format!("{} (Kubernetes 1.{oldest} to 1.{newest})", env!("CARGO_PKG_VERSION"))
+    format!("{} (Kubernetes 1.{} to 1.{})", env!("CARGO_PKG_VERSION"), OLDEST.minor, NEWEST.minor)
 }

@@ -5,6 +5,7 @@ mod component;
 mod extra_args;
 mod names;
 pub mod ranges;
+pub mod releases;
 mod settings;
 mod span;
 pub mod token;
@@ -22,7 +23,7 @@ pub use self::ranges::{PodRanges, Ranges, ServiceRanges};
 use self::ranges::{alternative, family};
 pub use self::settings::{KeyAlgorithm, ProxyMode, Settings};
 pub use self::span::Span;
-pub use self::version::{SUPPORTED_MINORS, Version, split_image};
+pub use self::version::{Version, split_image};
 use crate::error::{problem, refuse};
 
 /// The kubelet's health, and kube-proxy's metrics and health.

@@ -1,17 +1,17 @@
 //! Kubernetes versions and their skew rules.
 
+use std::cmp::Ordering;
 use std::fmt;
-use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::time::SystemTime;
 
 use anyhow::Result;
 
+use super::releases::{NEWEST, OLDEST, Release};
 use crate::error::{problem, refuse};
 
-pub const SUPPORTED_MINORS: RangeInclusive<u16> = 32..=34;
-
 /// A release `v1.MINOR.PATCH`, with any suffix such as `-rc.1`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version {
     pub minor: u16,
     pub patch: u16,
@@ -24,15 +24,25 @@ impl Version {
         split_image(image).1?.parse().ok()
     }
 
-    /// Refuses a version that is too old, and words a warning for one that is too new.
+    /// In an image's reference, where `+` may not stand.
+    pub fn tag(&self) -> String {
+        self.to_string().replace('+', "_")
+    }
+
+    pub fn release(&self) -> &'static Release {
+        Release::of(self.minor)
+    }
+
+    /// Refuses a version that is too old, and words a warning for one that is risky.
     pub fn check_supported(&self) -> Result<Option<String>> {
-        let (oldest, newest) = SUPPORTED_MINORS.into_inner();
-        if self.minor < oldest {
-            refuse!("--kubernetes-version {self} is too old"; "use v1.{oldest}.0 or newer");
+        if self.minor < OLDEST.minor {
+            refuse!("--kubernetes-version {self} is too old"; "use v1.{}.0 or newer", OLDEST.minor);
         }
-        Ok((self.minor > newest).then(|| {
-            format!("Kubernetes {self} is newer than 1.{newest}, the newest that bootkube supports")
-        }))
+        if self.minor > NEWEST.minor {
+            let newest = format!("1.{}, the newest that bootkube supports", NEWEST.minor);
+            return Ok(Some(format!("Kubernetes {self} is newer than {newest}")));
+        }
+        Ok(self.release().warning(SystemTime::now()))
     }
 
     /// Whether a kubelet of this version may talk to an API server of `api`'s.
@@ -50,6 +60,20 @@ pub fn split_image(image: &str) -> (&str, Option<&str>) {
     }
 }
 
+impl Ord for Version {
+    /// A candidate such as `-rc.1` comes before its release.
+    fn cmp(&self, other: &Self) -> Ordering {
+        let key = |it: &Self| (it.minor, it.patch, !it.suffix.starts_with('-'), it.suffix.clone());
+        key(self).cmp(&key(other))
+    }
+}
+
+impl PartialOrd for Version {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
 impl FromStr for Version {
     type Err = anyhow::Error;
 
@@ -62,7 +86,7 @@ impl FromStr for Version {
             Some(Self {
                 minor: minor.parse().ok()?,
                 patch: patch.parse().ok()?,
-                suffix: suffix.to_owned(),
+                suffix: suffix.replace('_', "+"),
             })
         };
         parse().ok_or_else(|| problem!("{text:?} is not a Kubernetes version"; "give all three numbers, as in v1.34.3"))
@@ -88,6 +112,19 @@ mod tests {
         );
         assert_eq!(version("kube-apiserver:v1.35.0-rc.1").unwrap(), "v1.35.0-rc.1");
         assert_eq!(version("mirror.test:5000/kube-apiserver"), None);
+    }
+
+    #[test]
+    fn a_build_suffix_survives_an_image_tag() {
+        let version: Version = "v1.33.4+fips.0".parse().unwrap();
+        assert_eq!(version.tag(), "v1.33.4_fips.0");
+        assert_eq!(Version::of_image("kube-proxy:v1.33.4_fips.0"), Some(version));
+    }
+
+    #[test]
+    fn a_candidate_comes_before_its_release() {
+        let versions = ["1.33.9", "1.34.0-beta.0", "1.34.0-rc.1", "1.34.0", "1.34.0+fips.0"];
+        assert!(versions.map(|text| text.parse::<Version>().unwrap()).is_sorted());
     }
 
     #[test]

@@ -47,13 +47,13 @@ pub enum Command {
     },
 }
 
-pub fn run(command: Command) -> Result<()> {
+pub async fn run(command: Command) -> Result<()> {
     match command {
         Command::Check { asset_dir, within, output } => check(asset_dir.as_deref(), within, output),
         Command::Renew { asset_dir, api_server_alt_names } => {
             let names =
                 api_server_alt_names.iter().map(|name| Name::parse("--api-server-alt-names", name));
-            renew(asset_dir.as_deref(), &names.collect::<Result<Vec<_>>>()?)
+            renew(asset_dir.as_deref(), &names.collect::<Result<Vec<_>>>()?).await
         }
     }
 }
@@ -122,7 +122,7 @@ fn of_host() -> Result<Tree> {
     Ok(tls)
 }
 
-fn renew(asset_dir: Option<&Path>, names: &[Name]) -> Result<()> {
+async fn renew(asset_dir: Option<&Path>, names: &[Name]) -> Result<()> {
     let plan_for = |tls: &Tree| {
         let mut plan = Plan::of(tls)?;
         plan.subjects.api.extend(names.iter().cloned());
@@ -136,8 +136,9 @@ fn renew(asset_dir: Option<&Path>, names: &[Name]) -> Result<()> {
             issued
         }
         None => {
-            let ((host, _), mut tls) = (Host::load_control_plane()?, host::read_tls()?);
-            certificates::renew(&host, &plan_for(&tls)?, &mut tls, Renew::All)?
+            let (host, _) = Host::load_control_plane()?;
+            let mut tls = host::read_tls()?;
+            certificates::renew(&host, &plan_for(&tls)?, &mut tls, Renew::All).await?
         }
     };
     say::note(format_args!("Renewed {}.", issued.join(", ")));

@@ -8,7 +8,6 @@ use crate::cluster::Span;
 use crate::host::hostname;
 use crate::host::preflight::NodeOptions;
 use crate::join::{self, Registration};
-use crate::wait::Deadline;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,11 +58,11 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let deadline = Deadline::after(args.timeout);
     let Some(kubeconfig) = args.kubeconfig else {
-        return join::control_plane(&args.asset_dir, &args.node, !args.no_taint, deadline).await;
+        return join::control_plane(&args.asset_dir, &args.node, !args.no_taint, args.timeout)
+            .await;
     };
     let name = args.node.node_name.clone().unwrap_or_else(|| hostname().to_lowercase());
     let registration = Registration::parse(&name, &args.node_labels, &args.node_taints)?;
-    join::worker(&kubeconfig, args.context, &args.node, registration, deadline).await
+    join::worker(&kubeconfig, args.context, &args.node, registration, args.timeout).await
 }

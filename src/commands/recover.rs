@@ -14,11 +14,12 @@ use crate::cluster::{CONTROL_PLANE, Component, Span};
 use crate::error::{Problems, refuse};
 use crate::etcd::Etcd;
 use crate::files::{self, PRIVATE};
+use crate::host::containers::Containers;
 use crate::host::membership::Membership;
 use crate::host::preflight::{self, NodeOptions};
 use crate::host::process::Process;
 use crate::host::store::Store;
-use crate::host::{self, Host, addresses, systemd};
+use crate::host::{self, Host, addresses, prepare, systemd};
 use crate::plane::{Cover, Spec};
 use crate::say;
 use crate::wait::Deadline;
@@ -61,13 +62,14 @@ pub async fn run(args: Args) -> Result<()> {
         found.check(check_data(pod, args.move_data_aside));
         found.check(check_others_are_gone(&backup, &blueprint).await);
     }
-    let mut host = preflight::survey(&args.node, &blueprint.needs(), earlier, found)?;
+    let mut host = preflight::survey(&args.node, &blueprint.needs(), earlier, found).await?;
+    prepare::run(&args.node, &blueprint.needs(), &mut host).await?;
 
     let deadline = Deadline::after(args.timeout);
     forget_the_old_cluster()?;
     blueprint.install(&mut host)?;
     if let Some(pod) = to_restore {
-        stop_the_old_api_server(&host)?;
+        stop_the_old_api_server(&host).await?;
         etcd::stop(&host).await?;
         etcd::set_data_aside(pod)?;
         Store::host().save(RECOVERY, created)?;
@@ -76,7 +78,9 @@ pub async fn run(args: Args) -> Result<()> {
         };
         restore::run(&host, pod, unpack, deadline).await?;
     }
-    blueprint.etcd.iter().try_for_each(|pod| etcd::install(&mut host, pod, &[]))?;
+    if let Some(pod) = &blueprint.etcd {
+        etcd::install(&mut host, pod, &[]).await?;
+    }
     blueprint.launch(&host)?;
 
     let client = waits::api(&host, deadline).await?;
@@ -119,12 +123,13 @@ fn forget_the_old_cluster() -> Result<()> {
 }
 
 /// Without its etcd it lets every call hang, and a kubelet starts no pod while its calls do.
-fn stop_the_old_api_server(host: &Host) -> Result<()> {
+async fn stop_the_old_api_server(host: &Host) -> Result<()> {
     if host.own_kubelet {
         systemd::disable(systemd::KUBELET)?;
     }
     Cover { host, component: Component::ApiServer }.lower()?;
-    Process::named(Component::ApiServer.name()).into_iter().for_each(Process::kill);
+    let running = Containers::default().named(Component::ApiServer.name()).await?;
+    running.into_iter().for_each(Process::kill);
     Ok(())
 }
 

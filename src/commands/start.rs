@@ -11,13 +11,13 @@ use crate::api::invitation::Invitation;
 use crate::assets::{self, Assets};
 use crate::boot::charts::Installer;
 use crate::boot::waits::{self, RequiredPod};
-use crate::boot::{Blueprint, etcd};
+use crate::boot::{Blueprint, add_ons, etcd};
 use crate::charts::Release;
 use crate::cluster::token::{self, TTL_ANNOTATION};
 use crate::cluster::{Component, Span};
 use crate::error::{Problems, describe, refuse};
 use crate::host::preflight::{self, NodeOptions};
-use crate::host::{self, Host};
+use crate::host::{self, Host, prepare};
 use crate::layout::host::kubeconfig;
 use crate::manifest::{Manifest, Phase};
 use crate::pki::table::ADMIN;
@@ -77,19 +77,29 @@ pub async fn run(args: Args) -> Result<()> {
     if earlier.is_none() {
         found.check(blueprint.check_is_first(&assets.facts.endpoint).await);
     }
-    let mut host = preflight::survey(&args.node, &blueprint.needs(), earlier, found)?;
+    let mut host = preflight::survey(&args.node, &blueprint.needs(), earlier, found).await?;
+    if host.node.is_unnamed() {
+        say::warning(format_args!(
+            "this node is named {}, which no second host can be: give --node-name, or name the host",
+            host.node.name
+        ));
+    }
     renew_expired(&args.asset_dir, &blueprint);
     start_tokens(&mut assets, host.first_boot)?;
+    prepare::run(&args.node, &blueprint.needs(), &mut host).await?;
 
     let deadline = Deadline::after(args.timeout);
     blueprint.install(&mut host)?;
-    blueprint.etcd.iter().try_for_each(|pod| etcd::install(&mut host, pod, &[]))?;
+    if let Some(pod) = &blueprint.etcd {
+        etcd::install(&mut host, pod, &[]).await?;
+    }
     blueprint.launch(&host)?;
     let client = waits::api(&host, deadline).await?;
 
     let applier = Applier::new(client.clone(), deadline, args.strict);
     let charts = Installer::new(&client, &assets.releases, deadline).await?;
-    let (plan, invitation) = (assets.install_plan(), Invitation::manifest(&assets));
+    let plan = assets.install_plan();
+    let invitation = Invitation::manifest(&assets, blueprint.registry());
     let (mut early, late) = part(&assets);
     early.push(&invitation);
 
@@ -106,6 +116,7 @@ pub async fn run(args: Args) -> Result<()> {
     for pod in &args.required_pods {
         waits::required_pod(&client, pod, deadline).await?;
     }
+    add_ons::trouble(&client, &assets, deadline).await.into_iter().for_each(say::warning);
     conclude(host, rejected)
 }
 

@@ -10,6 +10,7 @@ use crate::assets::{self, Assets};
 use crate::cluster::dns_name;
 use crate::error::{Hint, problem, refuse};
 use crate::files::{self, PRIVATE};
+use crate::host::prepare::web_url;
 use crate::userdata::{self, Boot, Bundle, Downloads, Format, Role, limits};
 use crate::{join, say};
 
@@ -62,19 +63,13 @@ pub fn run(args: &Args) -> Result<()> {
         assets.facts.endpoint.check_others_can_join()?;
     }
 
-    args.downloads.add_to(&mut boot, &assets.facts.version)?;
-    // The systems that read Ignition come with containerd.
-    if args.format == Format::CloudInit
-        && let Some(image) = userdata::pause_image(&tree, &assets)?
-    {
-        boot.install_containerd(&image);
-    }
+    args.downloads.add_to(&mut boot, &tree, &assets)?;
     let bundle = match args.role {
         Role::ControlPlane | Role::ControlPlaneJoin => Bundle::for_control_plane(tree, &assets)?,
         Role::Worker => Bundle::for_worker(&tree, &assets, args.kubeconfig.as_deref())?,
     };
     match &args.assets_url {
-        Some(url) => boot.fetch(&bundle, &userdata::web_url("--assets-url", url)?),
+        Some(url) => boot.fetch(&bundle, &web_url("--assets-url", url)?),
         None => boot.carry(&bundle),
     }
     let config = args.format.write(&boot)?.into_bytes();
@@ -125,6 +120,9 @@ fn check_call(role: Role, arguments: &[String]) -> Result<()> {
     })?;
     if matches!(call.try_get_one("dry_run"), Ok(Some(true))) {
         refuse!("with --dry-run, the host would boot no cluster"; "leave the flag out");
+    }
+    if call.contains_id("Sources") {
+        refuse!("a flag that says where to download is after --"; "put it before --, where it is `bootkube userdata`'s own");
     }
     let values = |flag| -> Vec<String> {
         call.try_get_many(flag).into_iter().flatten().flatten().cloned().collect()

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 
+use super::containers::Containers;
 use super::process::Process;
 use super::{Host, systemd};
 use crate::assets;
@@ -16,7 +17,12 @@ use crate::pki::{self, Plan, Renew};
 const RELOAD: Duration = Duration::from_secs(6 * 60);
 
 /// Reissues this host's certificates. The keys stay, so a reader never sees half of a pair.
-pub fn renew(host: &Host, plan: &Plan, tls: &mut Tree, renew: Renew) -> Result<Vec<&'static str>> {
+pub async fn renew(
+    host: &Host,
+    plan: &Plan,
+    tls: &mut Tree,
+    renew: Renew,
+) -> Result<Vec<&'static str>> {
     let (before, now) = (tls.clone(), SystemTime::now());
     let issued = plan.issue(tls, renew, now)?;
     // In reverse, a key that had to be made comes before its certificate.
@@ -33,7 +39,9 @@ pub fn renew(host: &Host, plan: &Plan, tls: &mut Tree, renew: Renew) -> Result<V
         (pki::table::SCHEDULER, Component::Scheduler),
     ] {
         if ends_soon(name) {
-            Process::named(component.name()).into_iter().for_each(Process::terminate);
+            // At boot the runtime may not answer yet, and then none of them runs.
+            let running = Containers::default().named(component.name()).await;
+            running.into_iter().flatten().for_each(Process::terminate);
         }
     }
     if ends_soon(pki::table::KUBELET) && host.own_kubelet {

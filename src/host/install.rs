@@ -1,13 +1,13 @@
 //! Puts files on this host in a way that `reset` can undo.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::Host;
+use super::{Host, selinux};
 use crate::assets;
 use crate::files::{self, Tree};
 use crate::layout::host::{PROGRAM, STATE};
@@ -26,26 +26,38 @@ impl Install {
         }
     }
 
-    /// Writes the files and this program, and says whether that changed any.
+    /// Writes the files, and says whether that changed any.
     pub fn commit(self, host: &mut Host) -> Result<bool> {
-        let (this, program) = (Path::new("/proc/self/exe"), Path::new(PROGRAM));
-        let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
-        let is_in_place = identity(this) == identity(program);
-        for path in self.0.keys().map(PathBuf::as_path).chain((!is_in_place).then_some(program)) {
-            if host.installed.insert(path.to_owned()) && path.is_file() {
-                copy(path, &displaced(path))?;
-            }
-        }
-        // The record comes first, so that no file is ever on the host without being in it.
-        host.save()?;
-        fs::create_dir_all(&host.static_pod_dir)?;
-        let mut changed =
-            !is_in_place && !same_content(this, program) && copy(this, program).map(|()| true)?;
+        claim(host, self.0.keys().map(PathBuf::as_path))?;
+        let mut changed = false;
         for (path, (bytes, mode)) in self.0 {
             changed |= files::write(path, bytes, mode)?;
         }
         Ok(changed)
     }
+}
+
+/// Notes that these files are about to be ours, and keeps a copy of any that is the operator's.
+pub fn claim<'a>(host: &mut Host, paths: impl IntoIterator<Item = &'a Path>) -> Result<()> {
+    for path in paths {
+        if host.installed.insert(path.to_owned()) && path.is_file() {
+            copy(path, &displaced(path))?;
+        }
+    }
+    host.save()
+}
+
+/// Puts this very program where the units and the bridge network run it.
+pub fn this_program(host: &mut Host) -> Result<()> {
+    let this = Path::new("/proc/self/exe");
+    let program = Path::new(PROGRAM);
+    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    if identity(this) != identity(program) {
+        claim(host, [program])?;
+        copy(this, program)?;
+    }
+    selinux::label_as_program(program);
+    Ok(())
 }
 
 /// Removes an installed file, and puts back the operator's file that it had replaced.
@@ -61,8 +73,4 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut source = File::open(from)?;
     let mode = source.metadata()?.permissions().mode() & 0o777;
     files::write_with(to, mode, |file| Ok(std::io::copy(&mut source, file).map(drop)?))
-}
-
-fn same_content(a: &Path, b: &Path) -> bool {
-    fs::read(b).is_ok_and(|b| fs::read(a).is_ok_and(|a| a == b))
 }

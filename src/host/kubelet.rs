@@ -12,7 +12,6 @@ use super::process::Process;
 use super::{Host, program, systemd};
 use crate::assets::{KubeletConfig, KubeletFiles};
 use crate::cluster::Version;
-use crate::error::{Hint, problem};
 use crate::files::{self, PUBLIC};
 use crate::layout::host::{self, KUBELET_CONFIG, UNITS};
 use crate::pki::table::KUBELET;
@@ -24,7 +23,6 @@ pub const ROOT: &str = "/var/lib/kubelet";
 pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
 
-const SEARCHED: [&str; 3] = ["/opt/bin", "/usr/local/bin", "/usr/bin"];
 const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 /// Distribution packages ship this drop-in, which would replace our command line.
 const KUBEADM_DROP_IN: &str = "kubelet.service.d/10-kubeadm.conf";
@@ -34,16 +32,14 @@ pub struct Running {
     pub program: PathBuf,
     pub name: Option<String>,
     pub addresses: Vec<IpAddr>,
-    pub static_pod_dir: Option<PathBuf>,
+    pub config: KubeletConfig,
 }
 
 impl Running {
     pub fn find() -> Option<Self> {
-        let process = Process::named("kubelet").pop()?;
+        let process = Process::daemon("kubelet")?;
         let arguments = process.arguments();
         let flag = |name| find_flag(&arguments, name);
-        let config = flag("--config")
-            .and_then(|path| yaml::parse::<KubeletConfig>(&files::read(path).ok()?).ok());
         Some(Self {
             program: process.program(),
             name: flag("--hostname-override").map(str::to_owned),
@@ -52,27 +48,33 @@ impl Running {
                 .split(',')
                 .filter_map(|ip| ip.parse().ok())
                 .collect(),
-            static_pod_dir: flag("--pod-manifest-path")
-                .map(PathBuf::from)
-                .or_else(|| config?.static_pod_path),
+            config: flag("--config").map(read_config).unwrap_or_default().with_flags(&arguments),
         })
     }
 }
 
+/// That of the kubelet which runs, or else of the one that bootkube has set up.
+pub fn runtime_socket() -> String {
+    let installed = || {
+        let read = |path| String::from_utf8(files::read(path).ok()?).ok();
+        let unit = read(format!("{UNITS}/{}", systemd::KUBELET)).unwrap_or_default();
+        Some(KubeletFiles::new(read(KUBELET_CONFIG.into())?, unit).ok()?.parsed)
+    };
+    let config = Running::find().map(|kubelet| kubelet.config).or_else(installed);
+    config.unwrap_or_default().runtime_socket().to_owned()
+}
+
+fn read_config(path: &str) -> KubeletConfig {
+    files::read(path).and_then(|bytes| yaml::parse(&bytes)).unwrap_or_default()
+}
+
 pub fn find_program() -> Result<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path)
-        .filter(|folder| folder.is_absolute())
-        .chain(SEARCHED.map(PathBuf::from));
-    folders.map(|folder| folder.join("kubelet")).find(|program| program.is_file()).ok_or_else(
-        || problem!("no kubelet is on the PATH or in {}", SEARCHED.join(", "); "install the kubelet of the cluster's Kubernetes version"),
-    )
+    let searched = program::SEARCHED.join(", ");
+    program::find("kubelet").with_context(|| format!("no kubelet is on the PATH or in {searched}"))
 }
 
 pub fn version(program: &Path) -> Result<Version> {
-    let output = program::run(program, &["--version"])
-        .hint("install a kubelet that is built for this host")?;
-    output
+    program::run(program, &["--version"])?
         .trim()
         .trim_start_matches("Kubernetes ")
         .parse()
@@ -93,11 +95,16 @@ pub fn add_files(
     shared: &KubeletFiles,
     extras: Extras,
 ) -> Result<()> {
+    let program = find_program()?;
     let mut config: serde_json::Map<String, Value> = yaml::parse(shared.config.as_bytes())?;
     config.insert("staticPodPath".into(), json!(host.static_pod_dir));
     if host.control_plane.is_some() {
         // The agent renews this certificate, which works even after it has expired.
         config.insert("rotateCertificates".into(), false.into());
+        if version(&program)?.release().guards_pulled_images {
+            // A temporary copy cannot name the Secret with which its image was pulled.
+            config.entry("imagePullCredentialsVerificationPolicy").or_insert("NeverVerify".into());
+        }
     }
     if !extras.taints.is_empty() {
         config.insert("registerWithTaints".into(), json!(extras.taints));
@@ -113,7 +120,7 @@ pub fn add_files(
     ];
     let environment = format!(
         "KUBELET={}\nKUBELET_HOST_FLAGS={}\n",
-        shell_quote(&find_program()?.to_string_lossy()),
+        shell_quote(&program.to_string_lossy()),
         shell_quote(&join(flags.iter().chain(&extras.flags), " ")),
     );
     install.add(KUBELET_CONFIG, yaml::to_string(&config)?, PUBLIC);

@@ -2,13 +2,19 @@
 
 pub mod addresses;
 pub mod certificates;
+pub mod containers;
+pub mod cri;
 pub mod install;
+mod kernel;
 pub mod kubelet;
 pub mod logs;
 pub mod membership;
 pub mod preflight;
+pub mod prepare;
 pub mod process;
 pub mod program;
+mod runtime;
+mod selinux;
 pub mod store;
 pub mod systemd;
 
@@ -63,6 +69,11 @@ pub struct ControlPlane {
 impl Node {
     pub fn addresses(&self) -> Vec<IpAddr> {
         [self.address].into_iter().chain(self.second_address).collect()
+    }
+
+    /// Whether it has the name of a host that nobody has named.
+    pub fn is_unnamed(&self) -> bool {
+        self.name.split('.').next() == Some("localhost")
     }
 }
 

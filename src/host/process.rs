@@ -15,22 +15,34 @@ pub struct Process {
 }
 
 impl Process {
-    /// Those of that name on the host's network, which leaves out clusters nested in pods.
-    pub fn named(name: &str) -> Vec<Self> {
+    pub fn of(pid: i32) -> Option<Self> {
+        stat(pid).map(|stat| Self { pid, started_ticks: stat.starttime })
+    }
+
+    /// The one that root runs from a program of that name. It reads all of /proc, so call it seldom.
+    pub fn daemon(name: &str) -> Option<Self> {
+        let is_genuine = |process: &procfs::process::Process| {
+            // Through a link, anyone can give that name to a program that becomes root.
+            let program = process.exe().unwrap_or_default();
+            program.file_name().is_some_and(|file| file.to_string_lossy().starts_with(name))
+                && process.status().is_ok_and(|status| status.ruid == 0 && status.euid == 0)
+        };
+        let all = procfs::process::all_processes().ok()?.flatten();
+        all.filter(is_genuine)
+            .filter_map(|process| Self::of(process.pid))
+            .find(|process| process.is(name) && process.is_on_host_network())
+    }
+
+    pub fn is(self, name: &str) -> bool {
         // The kernel keeps the first 15 bytes of a name.
         let name = name.get(..15).unwrap_or(name);
+        fs::read_to_string(format!("/proc/{}/comm", self.pid)).is_ok_and(|it| it.trim_end() == name)
+    }
+
+    /// This leaves out clusters that are nested in pods.
+    pub fn is_on_host_network(self) -> bool {
         let network = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
-        let has_name = |pid: &String| {
-            fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| it.trim_end() == name)
-        };
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        entries
-            .filter_map(|entry| entry.file_name().into_string().ok())
-            .filter(|pid| pid.starts_with(|c: char| c.is_ascii_digit()) && has_name(pid))
-            .filter(|pid| network(pid) == network("self"))
-            .filter_map(|pid| stat(pid.parse().ok()?))
-            .map(|stat| Self { pid: stat.pid, started_ticks: stat.starttime })
-            .collect()
+        network(&self.pid.to_string()) == network("self")
     }
 
     pub fn is_running(self) -> bool {

@@ -10,6 +10,7 @@ use crate::error::Hint;
 use crate::layout::host::UNITS;
 
 pub const KUBELET: &str = "kubelet.service";
+pub const CONTAINERD: &str = "containerd.service";
 pub const AGENT: &str = "bootkube-agent.service";
 /// The unit with which user data runs `start` or `join`.
 pub const BOOT: &str = "bootkube-boot.service";
@@ -28,6 +29,11 @@ pub fn disable(unit: &str) -> Result<()> {
         run("systemctl", &["disable", "--now", unit])?;
     }
     Ok(())
+}
+
+/// Restarts a unit that is running.
+pub fn restart(unit: &str) -> Result<()> {
+    run("systemctl", &["try-restart", unit]).map(drop)
 }
 
 /// Restarts a unit that is running, without waiting for it.

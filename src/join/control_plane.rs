@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{Api, Client, ResourceExt};
 
-use super::{check_name_is_free, greet, has_joined};
+use super::{check_name, greet, has_joined};
 use crate::api::{self, node};
 use crate::assets::Assets;
 use crate::boot::{Blueprint, members, waits};
-use crate::cluster::{Component, KUBE_SYSTEM};
+use crate::cluster::{Component, KUBE_SYSTEM, Span};
 use crate::error::{Hint, Problems};
 use crate::etcd::Etcd;
 use crate::host::membership::Membership;
@@ -23,7 +23,7 @@ pub async fn join(
     asset_dir: &Path,
     options: &NodeOptions,
     taint: bool,
-    deadline: Deadline,
+    timeout: Span,
 ) -> Result<()> {
     let assets = Assets::read(asset_dir)?;
     let (mut blueprint, endpoint) = (Blueprint::from_assets(&assets)?, &assets.facts.endpoint);
@@ -45,9 +45,11 @@ pub async fn join(
     }
     say::step(format_args!("{endpoint} runs Kubernetes {}; checking this host", blueprint.version));
     let found = Problems(blueprint.check_data().err().into_iter().collect());
-    let mut host = preflight::survey(options, &blueprint.needs(), earlier, found)?;
-    check_name_is_free(&cluster, &host).await?;
+    let mut host = preflight::survey(options, &blueprint.needs(), earlier, found).await?;
+    check_name(&cluster, options, &host).await?;
+    host::prepare::run(options, &blueprint.needs(), &mut host).await?;
 
+    let deadline = Deadline::after(timeout);
     let others = node::control_plane(&cluster)
         .await?
         .into_iter()

@@ -17,6 +17,7 @@ use crate::api::{self, node};
 use crate::cluster::{CONTROL_PLANE, Endpoint, Version};
 use crate::error::{describe, problem, refuse};
 use crate::host::Host;
+use crate::host::preflight::NodeOptions;
 use crate::say;
 use crate::wait::within;
 
@@ -62,8 +63,11 @@ async fn greet(client: &Client, endpoint: &Endpoint) -> Result<Version> {
 }
 
 /// Two hosts under one name would each run the other's pods.
-async fn check_name_is_free(client: &Client, host: &Host) -> Result<()> {
+async fn check_name(client: &Client, options: &NodeOptions, host: &Host) -> Result<()> {
     let name = &host.node.name;
+    if host.node.is_unnamed() && options.node_name.is_none() {
+        refuse!("this host is named {name}, as any other without a name is"; "name it with `hostnamectl set-hostname`, or give --node-name");
+    }
     let Some(node) = Api::<Node>::all(client.clone()).get_opt(name).await? else { return Ok(()) };
     let is_elsewhere = node::internal_address(&node, host.node.address.is_ipv4())
         .is_some_and(|it| it != host.node.address);

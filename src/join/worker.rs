@@ -6,10 +6,10 @@ use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 
-use super::{Registration, check_name_is_free, greet, has_joined};
+use super::{Registration, check_name, greet, has_joined};
 use crate::api::{self, invitation::Invitation};
-use crate::cluster::Endpoint;
 use crate::cluster::token::Token;
+use crate::cluster::{Endpoint, Span};
 use crate::error::{Hint, Problems, refuse};
 use crate::files::{PRIVATE, Tree};
 use crate::host::install::Install;
@@ -25,7 +25,7 @@ pub async fn join(
     context: Option<String>,
     options: &NodeOptions,
     registration: Registration,
-    deadline: Deadline,
+    timeout: Span,
 ) -> Result<()> {
     let config = api::configure(api::read(file)?, context).await?;
     let endpoint = Endpoint::parse("the server", &config.cluster_url.to_string())?;
@@ -38,7 +38,7 @@ pub async fn join(
     if has_joined(earlier.as_ref()) {
         return Ok(());
     }
-    let client = api::client(config)?;
+    let client = api::client(api::direct(config))?;
     let version = greet(&client, &endpoint).await?;
     let invitation = Invitation::fetch(&client).await?;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
@@ -48,12 +48,14 @@ pub async fn join(
         kubelet: &invitation.kubelet.parsed,
         network: &invitation.network,
         control_plane: None,
+        registry: invitation.registry.as_deref(),
     };
-    let mut host = preflight::survey(options, &needs, earlier, Problems::default())?;
+    let mut host = preflight::survey(options, &needs, earlier, Problems::default()).await?;
     if !host.own_kubelet {
         refuse!("a kubelet is running on this host"; "stop it, or have it join by itself with --bootstrap-kubeconfig");
     }
-    check_name_is_free(&client, &host).await?;
+    check_name(&client, options, &host).await?;
+    host::prepare::run(options, &needs, &mut host).await?;
 
     let (mut install, mut extras) = (Install::default(), registration.into_extras());
     let bootstrap = paths::kubeconfig("bootstrap");
@@ -71,7 +73,8 @@ pub async fn join(
     say::step("starting the kubelet");
     systemd::enable(&[systemd::KUBELET])?;
 
-    await_node(&host, invitation.kubelet.parsed.server_tls_bootstrap, deadline).await?;
+    await_node(&host, invitation.kubelet.parsed.server_tls_bootstrap, Deadline::after(timeout))
+        .await?;
     say::note(format_args!(
         "Node {} has joined. It is Ready once the pod network runs on it.",
         host.node.name
@@ -91,7 +94,7 @@ async fn await_node(host: &Host, serves_with_certificate: bool, deadline: Deadli
     let is_registered = async || {
         let config =
             api::configure(api::read(Path::new(&paths::kubeconfig(KUBELET)))?, None).await?;
-        anyhow::Ok(Api::<Node>::all(api::client(config)?).get(&host.node.name).await?)
+        anyhow::Ok(Api::<Node>::all(api::client(api::direct(config))?).get(&host.node.name).await?)
     };
     let last_errors = |_| {
         anyhow!(

@@ -14,6 +14,7 @@ use super::Spec;
 use super::uses::{self, Source, Use};
 use crate::cluster::{Component, KUBE_SYSTEM, TEMPORARY};
 use crate::error::{problem, refuse};
+use crate::host::containers::UNMIRRORED;
 use crate::layout::host::STATE;
 use crate::pod::{Flags, main_container_mut};
 use crate::text;
@@ -22,9 +23,6 @@ use crate::text;
 pub const LABEL: &str = "bootkube.io/temporary";
 /// The variable that tells a temporary process from a self-hosted one.
 pub const VARIABLE: &str = "BOOTKUBE_TEMPORARY";
-/// A kubelet mirrors static pods into the API, where anyone who reads pods would see a Secret
-/// that we wrote into a variable. It cannot mirror into a namespace that does not exist.
-const UNMIRRORED: &str = "bootkube-unmirrored";
 
 pub struct Copy {
     pub pod: Pod,
@@ -85,6 +83,7 @@ fn unbound(pod: PodSpec) -> PodSpec {
         image_pull_secrets: None,
         node_selector: None,
         readiness_gates: None,
+        resource_claims: None,
         resources: None,
         runtime_class_name: None,
         service_account: None,
@@ -104,7 +103,8 @@ fn make_way(component: Component, container: &mut Container) {
         .take()
         .filter(|policy| policy == "Never")
         .or(Some("IfNotPresent".into()));
-    let cpu = if component == Component::ApiServer { "250m" } else { "50m" };
+    // With the rest of what bootkube runs, these fit on one CPU.
+    let cpu = if component == Component::ApiServer { "150m" } else { "25m" };
     let requests = Some([("cpu".into(), Quantity(cpu.into()))].into());
     container.resources =
         Some(ResourceRequirements { requests, ..ResourceRequirements::default() });

@@ -10,6 +10,7 @@ use super::{Spec, copy};
 use crate::cluster::Component;
 use crate::files::{self, PRIVATE};
 use crate::host::Host;
+use crate::host::containers::Containers;
 use crate::host::process::Process;
 use crate::host::store::Store;
 use crate::yaml;
@@ -25,14 +26,13 @@ impl Cover<'_> {
     }
 
     /// Its process, which is there from a little after raising until a little after lowering.
-    pub fn process(&self) -> Option<Process> {
-        Process::named(self.component.name())
-            .into_iter()
-            .find(|process| process.has_variable(copy::VARIABLE))
+    pub async fn process(&self, containers: &Containers) -> Option<Process> {
+        let all = containers.named(self.component.name()).await.ok()?;
+        all.into_iter().find(|process| process.has_variable(copy::VARIABLE))
     }
 
     /// Has the kubelet run the copy, unless it runs this very one already.
-    pub fn raise(&self) -> Result<()> {
+    pub fn raise(&self, running: Option<Process>) -> Result<()> {
         let spec = Spec::load(&Store::host(), self.component)?
             .context("this host has no spec to make a copy from")?;
         let mut copy = copy::derive(self.component, &spec, Some(self.host.node.address))?;
@@ -51,7 +51,7 @@ impl Cover<'_> {
         let annotations =
             [("bootkube.io/spec".into(), copy.fingerprint), ("bootkube.io/raised".into(), raised)];
         copy.pod.metadata.annotations = Some(annotations.into());
-        let replaced = self.is_raised().then(|| self.process()).flatten();
+        let replaced = running.filter(|_| self.is_raised());
         files::write(self.manifest(), yaml::to_string(&copy.pod)?, PRIVATE)?;
         // A kubelet stops no pod until it has reached the API.
         replaced.into_iter().for_each(Process::terminate);

@@ -8,12 +8,12 @@ use anyhow::Result;
 use http::Request;
 use http_body_util::{BodyExt, Limited};
 
+use crate::cluster::Span;
 use crate::error::describe;
 use crate::host;
 use crate::https::{Https, Renewing};
 use crate::pki::ETCD_TRUST;
 use crate::pki::table::{AGENT, CA, ETCD_CLIENT};
-use crate::wait::within;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -24,6 +24,8 @@ pub enum Health {
     Stopping,
     /// It is starting or ill, for the reason given.
     Unready(String),
+    /// It has not answered in time, as happens on a busy host.
+    Slow,
     /// Two pods share the port, as when a DaemonSet is replaced, and the new one would answer 403.
     Doubled,
     /// Nothing listens.
@@ -36,6 +38,7 @@ impl fmt::Display for Health {
             Self::Ready => f.write_str("it is ready"),
             Self::Stopping => f.write_str("it is shutting down"),
             Self::Unready(reason) => write!(f, "it is not ready: {reason}"),
+            Self::Slow => write!(f, "it is not ready: no answer within {}", Span(PATIENCE)),
             Self::Doubled => f.write_str("its new pod has started before the old one has ended"),
             Self::Absent => f.write_str("it is not running"),
         }
@@ -55,6 +58,12 @@ impl Prober {
     /// An API server that no longer accepts the cluster's certificates counts as unready.
     pub async fn api_server(&self, address: SocketAddr) -> Health {
         probe(&self.cluster, CA, address, "kubernetes", "/readyz").await
+    }
+
+    /// How it is but for etcd, whose trouble no other API server on this host would be spared.
+    pub async fn api_server_alone(&self, address: SocketAddr) -> Health {
+        let path = "/readyz?exclude=etcd&exclude=etcd-readiness";
+        probe(&self.cluster, CA, address, "kubernetes", path).await
     }
 
     pub async fn controller(&self, address: SocketAddr) -> Health {
@@ -85,11 +94,10 @@ async fn probe(
             .to_bytes();
         Result::<_>::Ok(judge(head.status, &String::from_utf8_lossy(&body)))
     };
-    within(PATIENCE, ask).await.unwrap_or_else(|error| {
-        match error.downcast_ref().map(io::Error::kind) {
-            Some(io::ErrorKind::ConnectionRefused) => Health::Absent,
-            _ => Health::Unready(describe(&error)),
-        }
+    let Ok(answer) = tokio::time::timeout(PATIENCE, ask).await else { return Health::Slow };
+    answer.unwrap_or_else(|error| match error.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::ConnectionRefused) => Health::Absent,
+        _ => Health::Unready(describe(&error)),
     })
 }
 

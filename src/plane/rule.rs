@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use super::Health::{self, Doubled, Ready, Stopping, Unready};
+use super::Health::{self, Doubled, Ready, Slow, Stopping, Unready};
 
 /// How long a component must stay healthy before its copy goes, in case it is about to crash.
 const PROBATION: Duration = Duration::from_secs(5);
 /// At the first boot the copy is made from the same spec, and only has to finish its requests.
 const FIRST_PROBATION: Duration = Duration::from_millis(300);
+/// How long a component may give no answer at all. On a host that is only busy, a copy adds to the load.
+const SILENCE: Duration = Duration::from_secs(20);
 
 /// Where the door sends new connections to the API.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,7 +34,8 @@ pub struct Step {
 
 pub struct Seen {
     pub own: Health,
-    pub healthy_for: Duration,
+    /// How long `own` has been ready, or slow, without a break.
+    pub lasted: Duration,
     pub copy: Health,
     /// The processes of the copy and of etcd are there, so it needs no more from the kubelet.
     pub copy_is_starting: bool,
@@ -47,17 +50,19 @@ pub fn next_step(last: Step, seen: &Seen) -> Step {
     let probation = if seen.first_boot { FIRST_PROBATION } else { PROBATION };
     let route = match (&seen.own, &seen.copy, last.route) {
         (Ready, ..) => {
-            return Step {
-                cover: last.cover && seen.healthy_for < probation,
-                route: Route::SelfHosted,
-            };
+            return Step { cover: last.cover && seen.lasted < probation, route: Route::SelfHosted };
         }
         _ if seen.retired => return Step { cover: false, route: Route::Peer },
+        (Slow, ..) if !last.cover && seen.lasted < SILENCE => {
+            return Step { cover: false, route: Route::SelfHosted };
+        }
         (_, Ready, _) => Route::Copy,
         // A server that is still starting answers 403, while one that is stopping serves well.
         (Stopping, ..) => Route::SelfHosted,
         // One slow answer is no reason to leave a server when there is no better one.
-        (Unready(_), _, Route::SelfHosted) | (_, Unready(_), Route::Copy) => last.route,
+        (Unready(_) | Slow, _, Route::SelfHosted) | (_, Unready(_) | Slow, Route::Copy) => {
+            last.route
+        }
         (Doubled, ..) => Route::Hold,
         _ if seen.copy_is_starting => Route::Hold,
         _ => Route::Nowhere,
@@ -79,13 +84,13 @@ mod tests {
         Unready(String::new())
     }
 
-    /// Each row is what is seen, with the seconds of health, and the step that must follow.
+    /// Each row is what is seen, with the seconds that it has lasted, and the step that must follow.
     fn follow(retired: bool, rows: &[(Health, u64, Health, bool, Route)]) {
         rows.iter().enumerate().fold(IDLE, |last, (row, (own, seconds, copy, cover, route))| {
-            let healthy_for = Duration::from_secs(*seconds);
+            let lasted = Duration::from_secs(*seconds);
             let seen = Seen {
                 own: own.clone(),
-                healthy_for,
+                lasted,
                 copy: copy.clone(),
                 copy_is_starting: *copy != Absent,
                 lacks_api: false,
@@ -126,6 +131,19 @@ mod tests {
 
     #[test]
     #[rustfmt::skip]
+    fn a_slow_server_is_covered_only_once_it_has_been_silent_for_long() {
+        follow(false, &[
+            (Slow,  3,  Absent, false, SelfHosted),
+            (Ready, 0,  Absent, false, SelfHosted),
+            (Slow,  19, Absent, false, SelfHosted),
+            (Slow,  20, Absent, true,  SelfHosted),
+            (Slow,  25, Ready,  true,  Copy),
+            (Slow,  28, Slow,   true,  Copy),
+        ]);
+    }
+
+    #[test]
+    #[rustfmt::skip]
     fn clients_wait_for_the_copy_while_two_pods_share_the_port() {
         follow(false, &[
             (Stopping, 0, Absent, true, SelfHosted),
@@ -138,7 +156,7 @@ mod tests {
     fn the_copy_of_a_controller_waits_for_an_api_server_and_then_outlasts_it() {
         let seen = |lacks_api| Seen {
             own: Absent,
-            healthy_for: Duration::ZERO,
+            lasted: Duration::ZERO,
             copy: Absent,
             copy_is_starting: false,
             lacks_api,

@@ -86,7 +86,11 @@ impl Spec {
     }
 
     pub fn version(&self, component: Component) -> Option<Version> {
-        Version::of_image(main_container(&self.pod, component.name())?.image.as_ref()?)
+        Version::of_image(self.image(component)?)
+    }
+
+    pub fn image(&self, component: Component) -> Option<&str> {
+        main_container(&self.pod, component.name())?.image.as_deref()
     }
 
     /// The last spec that was healthy on this host, or else the one that the host was seeded with.

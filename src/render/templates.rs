@@ -76,6 +76,7 @@ fn values(cluster: &Cluster) -> Value {
         "pod_ranges": pods.iter().map(pod_range).collect::<Vec<_>>(),
         "ipv4": pods.of_family(true).is_some(),
         "ipv6": pods.of_family(false).is_some(),
+        "ipv6_first": !cluster.services.api().is_ipv4(),
         "nftables": cluster.settings.proxy_mode == ProxyMode::Nftables,
         "agent_namespaces": [KUBE_SYSTEM, "default", BOOTKUBE],
         "flags": {"proxy": flags::proxy(cluster), "etcd": flags::etcd(cluster), "kubelet": flags::kubelet(cluster)},

@@ -1,6 +1,5 @@
 //! Undoes a host. It removes what bootkube and its pods made, each by name, and nothing else.
 
-mod cri;
 pub mod leave;
 mod network;
 
@@ -10,14 +9,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::mount::{UnmountFlags, unmount};
 
-use crate::assets::KubeletConfig;
 use crate::boot::etcd::RESTORE_MANIFEST;
 use crate::cluster::Component;
 use crate::error::Hint;
+use crate::host::cri::Cri;
 use crate::host::{Host, install, kubelet, systemd};
 use crate::layout::host::{AUDIT_LOGS, KUBELET_CONFIG, POD_LOGS, RUN, STATE};
 use crate::plane::Cover;
-use crate::{files, say, yaml};
+use crate::{files, say};
 
 /// What a kubelet makes in its folder. An operator's registry credentials may lie beside them.
 const KUBELET_MADE: [&str; 12] = [
@@ -39,11 +38,14 @@ const KUBELET_MADE: [&str; 12] = [
 pub async fn stop(host: &Host) -> Result<()> {
     systemd::disable(systemd::AGENT)?;
     if host.own_kubelet {
+        if !host.installed.contains(Path::new(KUBELET_CONFIG)) {
+            // The host was never prepared to the end, and may have no runtime.
+            return Ok(());
+        }
         systemd::disable(systemd::KUBELET)?;
     }
-    let config: KubeletConfig =
-        files::read(KUBELET_CONFIG).and_then(|bytes| yaml::parse(&bytes)).unwrap_or_default();
-    let removed = cri::remove_pods(config.runtime_socket()).await;
+    let removed =
+        async { Cri::connect(&kubelet::runtime_socket()).await?.remove_pods().await }.await;
     say::step(format_args!(
         "removed {} pods",
         removed.hint("start the container runtime, and run the command again")?
@@ -82,6 +84,10 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
             .try_for_each(fs::remove_dir);
     }
     systemd::reload()?;
+    if host.installed.iter().any(|path| path.to_string_lossy().contains("containerd")) {
+        systemd::restart(systemd::CONTAINERD)?;
+        say::step("containerd has its earlier settings again");
+    }
     audit_logs.then_some(AUDIT_LOGS).into_iter().chain([STATE, RUN]).try_for_each(files::remove)
 }
 

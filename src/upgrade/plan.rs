@@ -88,7 +88,7 @@ impl Step {
             let repository = split_image(&from).0;
             let is_ours = container.name == name
                 || super::DAEMON_SETS.iter().any(|it| repository.ends_with(&format!("/{it}")));
-            let to = format!("{repository}:{target}");
+            let to = format!("{repository}:{}", target.tag());
             (is_ours && Version::of_image(&from)? != *target).then(|| Change {
                 list: list.into(),
                 container: container.name.clone(),

@@ -18,7 +18,6 @@ use crate::wait::Deadline;
 
 /// A controller may fail only once it leads, which is after its copy has gone.
 const STEADY: Duration = Duration::from_secs(4);
-const RESTARTS_ALLOWED: i32 = 1;
 
 pub async fn forward(client: &Client, plan: &Plan, timeout: Span) -> Result<()> {
     for step in &plan.steps {
@@ -74,8 +73,7 @@ async fn roll(
 }
 
 fn lasting_failure(pod: &Pod) -> Option<String> {
-    pods::containers(pod)
-        .find(|it| !it.ready && (it.restart_count > RESTARTS_ALLOWED || pods::lacks_image(it)))?;
+    pods::keeps_failing(pod).then_some(())?;
     Some(format!("{}: {}", pods::node(pod)?, pods::failure(pod)?))
 }
 

@@ -1,4 +1,4 @@
-//! Where a host finds what its image lacks.
+//! Where a host finds what its image lacks, and through which proxy.
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -6,16 +6,13 @@ use url::Url;
 
 use super::Boot;
 use crate::assets::Assets;
-use crate::cluster::Version;
-use crate::error::{Hint, refuse};
+use crate::cluster::{Version, releases};
+use crate::error::refuse;
 use crate::files::Tree;
+use crate::host::prepare::{Sources, checksum, web_url};
 use crate::layout::asset::SETTINGS;
+use crate::text::join;
 use crate::yaml;
-
-const KUBELET_HOST: &str = "https://dl.k8s.io";
-const CNI_HOST: &str = "https://github.com";
-const CNI_RELEASE: &str = "containernetworking/plugins/releases/download/v1.8.0";
-const PAUSE: &str = "pause:3.10.1";
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "For an image that lacks a program")]
@@ -28,35 +25,43 @@ pub struct Downloads {
     #[arg(long, value_name = "HEX", value_parser = checksum, requires = "bootkube_url")]
     bootkube_sha256: Option<String>,
 
-    /// Download the kubelet and the CNI plugins from here, under the paths of their releases
+    #[command(flatten)]
+    sources: Sources,
+
+    /// The proxy for the host's downloads, packages and images
     #[arg(long, value_name = "URL")]
-    mirror: Option<String>,
+    http_proxy: Option<String>,
 
-    /// The kubelet's version [default: that of the API server in the assets]
-    #[arg(long, value_name = "VERSION")]
-    kubelet_version: Option<Version>,
-
-    /// The kubelet's checksum [default: the one published beside it]
-    #[arg(long, value_name = "HEX", value_parser = checksum)]
-    kubelet_sha256: Option<String>,
-
-    /// The checksum of the CNI plugins' archive [default: the one published beside it]
-    #[arg(long, value_name = "HEX", value_parser = checksum)]
-    cni_sha256: Option<String>,
+    /// Hosts, domains and ranges to reach without that proxy, beside the cluster's own
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "http_proxy")]
+    no_proxy: Vec<String>,
 }
 
 impl Downloads {
-    pub fn add_to(&self, boot: &mut Boot, cluster: &Version) -> Result<()> {
+    /// `assets` are those that `tree` parses to.
+    pub fn add_to(&self, boot: &mut Boot, tree: &Tree, assets: &Assets) -> Result<()> {
+        let sources = &self.sources;
         let bootkube = self.bootkube_url.as_ref().map(|url| web_url("--bootkube-url", url));
-        let mirror = self.mirror()?;
-        let from = |official| mirror.as_ref().map_or(official, Url::as_str).trim_end_matches('/');
-        let version = self.kubelet_version.as_ref().unwrap_or(cluster);
+        let version = sources.kubelet_version.as_ref().unwrap_or(&assets.facts.version);
+        let pause_image = match &sources.pause_image {
+            Some(given) => given.clone(),
+            None => releases::pause_image(registry(tree)?.as_deref()),
+        };
         boot.set("BOOTKUBE_URL", bootkube.transpose()?.as_ref().map_or("", Url::as_str));
         boot.set("BOOTKUBE_SHA256", self.bootkube_sha256.as_deref().unwrap_or_default());
-        boot.set("KUBELET_RELEASE", &format!("{}/release/{version}", from(KUBELET_HOST)));
-        boot.set("KUBELET_SHA256", self.kubelet_sha256.as_deref().unwrap_or_default());
-        boot.set("CNI_RELEASE", &format!("{}/{CNI_RELEASE}", from(CNI_HOST)));
-        boot.set("CNI_SHA256", self.cni_sha256.as_deref().unwrap_or_default());
+        boot.set("MIRROR", sources.mirror()?.as_ref().map_or("", Url::as_str));
+        boot.set("KUBELET_VERSION", &version.to_string());
+        boot.set("KUBELET_SHA256", sources.kubelet_sha256.as_deref().unwrap_or_default());
+        boot.set("CNI_SHA256", sources.cni_sha256.as_deref().unwrap_or_default());
+        boot.set("PAUSE_IMAGE", &pause_image);
+        if let Some(proxy) = self.proxy()? {
+            let own =
+                ["localhost".into(), "127.0.0.1".into(), assets.facts.endpoint.host.to_string()];
+            let direct = own.iter().chain(&self.no_proxy).map(|name| name.trim());
+            boot.set("http_proxy", proxy);
+            boot.set("https_proxy", proxy);
+            boot.set("no_proxy", &join(direct.filter(|name| !name.is_empty()), ","));
+        }
         Ok(())
     }
 
@@ -65,15 +70,10 @@ impl Downloads {
         if self.bootkube_url.is_none() {
             warnings.push("without --bootkube-url, the host's image must have bootkube".into());
         }
-        let is_pinned = self.kubelet_sha256.is_some() && self.cni_sha256.is_some();
-        if !is_pinned && self.mirror().ok().flatten().is_some_and(|url| url.scheme() == "http") {
-            warnings.push(
-                "over http, whoever can change a download can change its published checksum: give --kubelet-sha256 and --cni-sha256".into(),
-            );
-        }
+        warnings.extend(self.sources.warning().map(String::from));
         // The cluster may have been upgraded since the assets were rendered.
         if let Some(version) =
-            self.kubelet_version.as_ref().filter(|it| !it.may_serve_under(cluster))
+            self.sources.kubelet_version.as_ref().filter(|it| !it.may_serve_under(cluster))
         {
             warnings
                 .push(format!("a kubelet of {version} may not run under the assets' {cluster}"));
@@ -81,41 +81,19 @@ impl Downloads {
         warnings
     }
 
-    fn mirror(&self) -> Result<Option<Url>> {
-        let mirror = self.mirror.as_ref().map(|url| web_url("--mirror", url)).transpose()?;
-        if mirror.as_ref().is_some_and(|url| url.query().is_some() || url.fragment().is_some()) {
-            refuse!("--mirror has a ? or a #, so no path can be added to it"; "give the URL of a folder");
+    /// It may hold a password, so no error repeats it.
+    fn proxy(&self) -> Result<Option<&str>> {
+        let Some(text) = self.http_proxy.as_deref().map(str::trim) else { return Ok(None) };
+        let is_proxy = |url: Url| ["http", "https"].contains(&url.scheme()) && url.path() == "/";
+        if !Url::parse(text).is_ok_and(is_proxy) || text.contains(char::is_whitespace) {
+            refuse!("--http-proxy is not a proxy's URL"; "write http://HOST:PORT, with USER:PASSWORD@ before the host if it needs them");
         }
-        Ok(mirror)
+        Ok(Some(text))
     }
 }
 
-/// What a containerd of ours starts pods with. `None` if the kubelet uses another runtime.
-pub fn pause_image(tree: &Tree, assets: &Assets) -> Result<Option<String>> {
-    if !assets.kubelet.parsed.runtime_socket().contains("containerd") {
-        return Ok(None);
-    }
-    // No manifest names this image, so only the settings can tell.
+fn registry(tree: &Tree) -> Result<Option<String>> {
     let settings = tree.get(SETTINGS).map(|bytes| yaml::parse::<Value>(bytes));
     let settings = settings.transpose().context(SETTINGS)?.unwrap_or_default();
-    let registry = settings["image-registry"].as_str().unwrap_or("registry.k8s.io");
-    Ok(Some(format!("{}/{PAUSE}", registry.trim_end_matches('/'))))
-}
-
-/// The URL may be signed, so no error repeats it.
-pub fn web_url(flag: &str, text: &str) -> Result<Url> {
-    let cure = "write https://HOST/PATH";
-    let url = Url::parse(text).with_context(|| format!("{flag} is not a URL")).hint(cure)?;
-    if !["http", "https"].contains(&url.scheme()) {
-        refuse!("{flag} is not an http or https URL"; "{cure}");
-    }
-    if !url.username().is_empty() || url.password().is_some() {
-        refuse!("{flag} has a user name or password, which the host would log"; "use a signed URL, or a server that only the hosts can reach");
-    }
-    Ok(url)
-}
-
-fn checksum(text: &str) -> Result<String, &'static str> {
-    let is_valid = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_valid.then(|| text.to_lowercase()).ok_or("give the 64 hex digits that `sha256sum` prints")
+    Ok(settings["image-registry"].as_str().map(String::from))
 }

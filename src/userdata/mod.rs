@@ -15,7 +15,7 @@ use flate2::write::GzEncoder;
 use url::Url;
 
 pub use self::bundle::Bundle;
-pub use self::downloads::{Downloads, pause_image, web_url};
+pub use self::downloads::Downloads;
 pub use self::format::Format;
 pub use self::role::Role;
 use crate::files::Tree;
@@ -26,7 +26,6 @@ const FOLDER: &str = "/etc/bootkube";
 
 const UNIT_TEMPLATE: &str = include_str!("../../templates/userdata/bootkube-boot.service");
 const BOOT_SCRIPT: &str = include_str!("../../templates/userdata/boot.sh");
-const CONTAINERD_SCRIPT: &str = include_str!("../../templates/userdata/containerd.sh");
 
 /// What a boot config puts on a host, in either format.
 pub struct Boot {
@@ -43,11 +42,6 @@ impl Boot {
             files: Tree::from([("boot.sh".into(), without_comments(BOOT_SCRIPT).into())]),
             unit: without_comments(UNIT_TEMPLATE).replace("{{arguments}}", &arguments),
         }
-    }
-
-    pub fn install_containerd(&mut self, pause_image: &str) {
-        self.files.insert("containerd.sh".into(), without_comments(CONTAINERD_SCRIPT).into());
-        self.set("PAUSE_IMAGE", pause_image);
     }
 
     pub fn carry(&mut self, bundle: &Bundle) {

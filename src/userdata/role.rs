@@ -22,6 +22,7 @@ impl Role {
             Self::ControlPlaneJoin => &["join", "--control-plane", "--asset-dir", assets],
             Self::Worker => &["join", "--kubeconfig", &format!("{assets}/{JOIN_KUBECONFIG}")],
         };
-        ours.iter().map(ToString::to_string).chain(flags.iter().cloned()).collect()
+        let ours = ours.iter().chain(&["--prepare-host"]);
+        ours.map(ToString::to_string).chain(flags.iter().cloned()).collect()
     }
 }

@@ -101,8 +101,21 @@ spec:
       containers:
       - name: flannel
         image: {{images.flannel}}
-        command: [/opt/bin/flanneld, --ip-masq, --kube-subnet-mgr, --healthz-port=8081]
+        command:
+        - /opt/bin/flanneld
+        - --ip-masq
+        - --kube-subnet-mgr
+        - --healthz-port=8081
+        # Otherwise it takes the link of the default route, which may be a public one.
+        - --iface=$(HOST_IP)
+        {{#if ipv6_first}}
+        - --public-ipv6=$(HOST_IP)
+        {{/if}}
         env:
+        - name: HOST_IP
+          valueFrom:
+            fieldRef:
+              fieldPath: status.hostIP
         - name: KUBERNETES_SERVICE_HOST
           value: {{endpoint.host}}
         - name: KUBERNETES_SERVICE_PORT
@@ -116,7 +129,7 @@ spec:
             fieldRef:
               fieldPath: metadata.namespace
         resources:
-          requests: {cpu: 100m, memory: 50Mi}
+          requests: {cpu: 50m, memory: 50Mi}
         securityContext:
           capabilities:
             add: [NET_ADMIN, NET_RAW]

@@ -239,29 +239,32 @@ fn downloads_follow_the_assets_and_the_mirror() {
         Sandbox::rendered("--kubernetes-version v1.33.4 --image-registry images.test/k8s");
     let call = "userdata --format cloud-init --role control-plane";
     let official = Disk::of(sandbox.run(call));
-    assert_eq!(official.setting("KUBELET_RELEASE"), "https://dl.k8s.io/release/v1.33.4");
+    assert_eq!(official.setting("KUBELET_VERSION"), "v1.33.4");
+    assert_eq!(official.setting("MIRROR"), "");
+    assert_has(&official.unit, &[" --prepare-host"]);
     assert_eq!(official.setting("PAUSE_IMAGE"), "images.test/k8s/pause:3.10.1");
 
     let run =
         sandbox.run(&format!("{call} --mirror http://files.test/k8s/ --kubelet-version 1.34.1"));
     assert_has(&run.stderr, &["over http", "may not run under", "must have bootkube"]);
     let mirrored = Disk::of(run);
-    assert_eq!(mirrored.setting("KUBELET_RELEASE"), "http://files.test/k8s/release/v1.34.1");
-    assert!(
-        mirrored.setting("CNI_RELEASE").starts_with("http://files.test/k8s/containernetworking/")
-    );
+    assert_eq!(mirrored.setting("KUBELET_VERSION"), "v1.34.1");
+    assert_eq!(mirrored.setting("MIRROR"), "http://files.test/k8s/");
 }
 
 #[test]
-fn containerd_is_not_installed_beside_another_runtime() {
-    let sandbox = Sandbox::rendered("");
-    let installs = || {
-        let run = sandbox.run("userdata --format cloud-init --role control-plane");
-        Disk::of(run).files.contains_key("containerd.sh")
-    };
-    assert!(installs());
-    sandbox.edit("assets/kubelet/config.yaml", "containerd/containerd", "crio/crio");
-    assert!(!installs());
+fn a_proxy_reaches_the_script_alone_and_spares_the_endpoint() {
+    let proxy = "http://me:hunter2$x@proxy.test:3128";
+    let call = format!("{WORKER} --http-proxy {proxy} --no-proxy .corp.test,192.0.2.0/24");
+    let run = Sandbox::rendered(SHARED).run(&call);
+    assert!(!run.stderr.contains("hunter2"));
+    let disk = Disk::of(run);
+    assert_eq!([disk.setting("http_proxy"), disk.setting("https_proxy")], [proxy; 2]);
+    assert_eq!(
+        disk.setting("no_proxy"),
+        "localhost,127.0.0.1,api.cluster.test,.corp.test,192.0.2.0/24"
+    );
+    assert!(!disk.unit.contains("hunter2"));
 }
 
 #[test]
@@ -294,6 +297,8 @@ fn a_bad_flag_is_refused_and_nothing_is_written() {
         (hosted, "-- --no-tiant", "--no-tiant"),
         (hosted, "-- --node-ip nowhere", "nowhere"),
         (hosted, "-- --asset-dir other", "--asset-dir"),
+        (hosted, "--http-proxy me:hunter2@proxy.test:3128", "not a proxy's URL"),
+        (hosted, "-- --mirror https://files.test", "put it before --"),
         (hosted, "-- --dry-run", "no cluster"),
         (WORKER, "--assets-url https://files.test/a", "a worker gets no assets"),
         (hosted, "-- --node-name a_b", "not a DNS name"),

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::support::{Host, Lab, Load, assert_has, eventually};
+use crate::support::{Host, Lab, Load, assert_has, eventually, lab_flags};
 
 const ETCDCTL: &str = "etcdctl --cacert /assets/tls/etcd-client-ca.crt --cert /assets/tls/etcd-client.crt --key /assets/tls/etcd-client.key";
 /// A fingerprint of all that `start` could change.
@@ -36,8 +36,14 @@ fn seen_from_outside(lab: &Lab, host: &Host) -> String {
 fn the_two_commands_give_a_self_hosted_cluster_and_a_third_changes_nothing() {
     let lab = Lab::new();
     let host = lab.host(2);
-    host.sh("bootkube render --service-cidr 10.3.0.0/24 --pod-cidr 10.2.0.0/16");
-    println!("{}", host.sh("bootkube start --asset-dir assets 2>&1"));
+    let chosen = std::env::var("LAB_KUBERNETES")
+        .map(|version| format!("--kubernetes-version {version} {}", lab_flags()))
+        .unwrap_or_default();
+    host.sh(&format!("bootkube render --service-cidr 10.3.0.0/24 --pod-cidr 10.2.0.0/16 {chosen}"));
+    let said = host.sh("bootkube start --asset-dir assets 2>&1");
+    println!("{said}");
+    // The lab has no image of flannel, and here kube-proxy may not size the conntrack table.
+    assert_has(&said, &["The cluster is up", "does not work: ", "kubectl -n kube-"]);
     assert_handed_over(&host);
     let node = host.kubectl("get node node2 -o jsonpath='{.metadata.labels} {.spec.taints}'");
     assert_eq!(node.matches("node-role.kubernetes.io/control-plane").count(), 2, "{node}");

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{Host, LAB_FLAGS, Lab, Outcome, assert_has, bootkube, run};
+use crate::support::{Host, Lab, Outcome, assert_has, bootkube, lab_flags, run, version};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/charts");
 const HELMS: [u8; 2] = [3, 4];
@@ -195,7 +195,11 @@ fn a_network_chart_makes_the_node_ready_and_helm_owns_every_release() {
     let (lab, desk) = (Lab::new(), Desk::new(4));
     let host = lab.host(2);
     let url = host.url();
-    desk.sh(&format!("bootkube render --config cluster.yaml --api-servers {url} {LAB_FLAGS}"));
+    desk.sh(&format!(
+        "bootkube render --config cluster.yaml --api-servers {url} --kubernetes-version {} {}",
+        version(),
+        lab_flags()
+    ));
     desk.sh("cp manifests.yaml assets/manifests/own.yaml");
     host.put(&desk.path("assets"), "/assets");
     start_despite_a_kill_and_a_failed_hook(&host);
@@ -306,7 +310,7 @@ fn the_context_picks_the_cluster(host: &Host, worker: &Host) {
     let before = host.read("/two");
     let commands = [
         "status",
-        "upgrade --dry-run --kubernetes-version v1.34.3",
+        &format!("upgrade --dry-run --kubernetes-version {}", version()),
         "token list",
         "token delete $(grep -Po 'token: \"?\\K\\w+' /assets/auth/kubeconfig-kubelet)",
         "token create >/invitation",

@@ -5,6 +5,7 @@ mod charts;
 mod life;
 mod soak;
 mod stays_up;
+mod stock;
 mod support;
 mod three_hosts;
 mod userdata;

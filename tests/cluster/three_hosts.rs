@@ -1,27 +1,17 @@
 //! Three control-plane hosts behind HAProxy.
 
-use std::process::Child;
 use std::thread;
 
 use crate::support::events::{API_SERVER, CONTROLLER_MANAGER, UNKNOWN_FLAG};
-use crate::support::{Host, Lab, Load, assert_has, eventually, lab};
+use crate::support::{Host, Lab, Load, Server, assert_has, eventually};
 
 const BALANCER: &str = "https://198.18.0.1:6443";
 const JOIN: &str = "bootkube join --control-plane --no-taint --timeout 3m";
 
-struct Balancer(Child);
-
-impl Drop for Balancer {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
 /// The first host starts while the balancer has no back end, and the others join at the same moment.
-fn three_hosts(hosts: [Host; 3], flags: &str) -> Balancer {
+fn three_hosts(lab: &Lab, hosts: [Host; 3], flags: &str) -> Server {
     let config = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/fixtures/haproxy.cfg");
-    let balancer =
-        Balancer(lab(&["outside", "haproxy", "-q", "-db", "-f", config]).spawn().unwrap());
+    let balancer = lab.serve(&["outside", "haproxy", "-q", "-db", "-f", config]);
     hosts[0].start_cluster(&format!("--api-servers {BALANCER} {flags}"));
     join_at_once(&hosts[0], &hosts[1..]);
     balancer
@@ -69,7 +59,7 @@ fn controller_leader(host: &Host) -> String {
 fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
     let lab = Lab::new();
     let hosts @ [first, second, _] = [2, 3, 4].map(|number| lab.host(number));
-    let _balancer = three_hosts(hosts, "");
+    let _balancer = three_hosts(&lab, hosts, "");
     let keys = hosts.map(|host| host.sh("sha256sum /etc/kubernetes/tls/apiserver.key"));
     assert!(keys[0] != keys[1] && keys[1] != keys[2]);
     let load = Load::outside(&second, &[BALANCER]);
@@ -96,7 +86,7 @@ fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
 fn three_hosts_outlive_a_partition_a_blackout_and_a_dead_host() {
     let lab = Lab::new();
     let hosts @ [first, second, third] = [2, 3, 4].map(|number| lab.host(number));
-    let _balancer = three_hosts(hosts, "");
+    let _balancer = three_hosts(&lab, hosts, "");
     let load = Load::outside(&second, &[BALANCER]);
 
     // The first host leads both etcd and the controllers.
@@ -155,7 +145,7 @@ fn three_hosts_outlive_a_partition_a_blackout_and_a_dead_host() {
 fn three_hosts_take_edits_and_an_upgrade_and_recover_from_losing_two() {
     let lab = Lab::new();
     let hosts @ [first, second, third] = [2, 3, 4].map(|number| lab.host_with(number, "1.33.4"));
-    let _balancer = three_hosts(hosts, "--kubernetes-version v1.33.4");
+    let _balancer = three_hosts(&lab, hosts, "--kubernetes-version v1.33.4");
     hosts.iter().for_each(|host| drop(host.lab("load", &["1.34.3"]).ok()));
     let load = Load::outside(&first, &[BALANCER]);
 

@@ -2,47 +2,50 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
-use crate::support::{Host, LAB_FLAGS, Lab, assert_has, bootkube, eventually, lab, run};
+use crate::support::{
+    Host, Lab, MIRROR as SERVER, Server, assert_has, bootkube, eventually, lab_dir, lab_flags, run,
+    version,
+};
 
-const SERVER: &str = "http://198.18.0.1:8000";
-const KUBELET: &str = "release/v1.34.3/bin/linux/amd64/kubelet";
 const PLUGINS: &str =
     "containernetworking/plugins/releases/download/v1.8.0/cni-plugins-linux-amd64-v1.8.0.tgz";
 const LOG: &str = "journalctl -u bootkube-boot -o cat";
 
-/// Packs the host's containerd as an apt repository, which becomes its only one, and removes it.
-const TAKE_CONTAINERD: &str = r#"mkdir -p /root/deb/DEBIAN /root/apt; cd /root/deb
-    dpkg -L containerd | grep -v /usr/share/ | tar -c --no-recursion -T - | tar -x
-    for part in conffiles postinst; do cp /var/lib/dpkg/info/containerd.$part DEBIAN/$part; done
-    dpkg -s containerd | grep -E '^(Package|Version|Architecture|Maintainer|Depends|Description):' >DEBIAN/control
-    dpkg-deb -Znone -b . ../apt/containerd.deb; cd ../apt
-    { cat ../deb/DEBIAN/control; echo Filename: containerd.deb; stat -c 'Size: %s' *.deb; echo SHA256: $(sha256sum <*.deb | head -c 64); } >Packages
-    echo 'deb [trusted=yes] http://198.18.0.1:8000/apt ./' >/etc/apt/sources.list
-    dpkg --purge containerd; test ! -e /etc/containerd/config.toml"#;
+fn kubelet() -> String {
+    format!("release/v{}/bin/linux/amd64/kubelet", version())
+}
 
 /// The machine that renders. It serves its `www` folder to the hosts.
 struct Laptop {
     home: tempfile::TempDir,
-    server: Child,
+    _server: Server,
 }
 
 impl Laptop {
-    fn new(first: &Host) -> Self {
+    fn new(lab: &Lab, first: &Host) -> Self {
         let home = tempfile::tempdir().unwrap();
-        let www = home.path().join("www");
-        fs::create_dir(&www).unwrap();
-        let server = lab(&["outside", "python3", "-m", "http.server", "-b", "198.18.0.1", "8000"])
-            .current_dir(www)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        let laptop = Self { home, server };
+        let www = home.path().join("www").display().to_string();
+        let server = lab.serve(&[
+            "outside",
+            "python3",
+            "-m",
+            "http.server",
+            "-b",
+            "198.18.0.1",
+            "-d",
+            &www,
+            "8000",
+        ]);
+        let laptop = Self { home, _server: server };
         laptop.sh(&format!(
-            "bootkube render {LAB_FLAGS} --network-provider bridge --api-servers {}",
-            first.url()
+            "mkdir www; ln -s {}/cache/mirror/apt www
+            bootkube render {} --network-provider bridge --api-servers {} --kubernetes-version {}",
+            lab_dir(),
+            lab_flags(),
+            first.url(),
+            version()
         ));
         first.until(&format!("curl -fsS {SERVER}"));
         laptop
@@ -68,22 +71,28 @@ impl Laptop {
 
     /// Moves a host's programs to the server, and returns the flags that name its bootkube.
     fn take_programs(&self, host: &Host) -> String {
-        self.publish(KUBELET, host, "cat /usr/local/bin/kubelet");
+        let flags = self.copy_programs(host);
+        host.sh("rm -r /usr/local/bin/kubelet /usr/local/bin/bootkube /opt/cni /usr/lib/cni");
+        flags
+    }
+
+    fn copy_programs(&self, host: &Host) -> String {
+        self.publish(&kubelet(), host, "cat /usr/local/bin/kubelet");
         self.publish(
             PLUGINS,
             host,
             "cd /opt/cni/bin; tar -c bridge host-local loopback portmap | gzip -1",
         );
         let checksum = self.publish("bootkube", host, "cat /usr/local/bin/bootkube");
-        host.sh("rm -r /usr/local/bin/kubelet /usr/local/bin/bootkube /opt/cni /usr/lib/cni");
         format!("--bootkube-url {SERVER}/bootkube --bootkube-sha256 {checksum}")
     }
 
     /// Reboots a host into its user data, which the format's own checker must accept first.
     #[track_caller]
     fn provision(&self, host: &Host, format: &str, role: &str, flags: &str) {
+        let mirror = if flags.contains("--mirror") { "" } else { &format!("--mirror {SERVER}") };
         self.sh(&format!(
-            "bootkube userdata --format {format} --role {role} --mirror {SERVER} {flags} >config"
+            "bootkube userdata --format {format} --role {role} {mirror} {flags} >config"
         ));
         host.put(&self.path("config"), "/run/config");
         match format {
@@ -94,12 +103,6 @@ impl Laptop {
             ),
         }
         host.lab("provision", &[self.path("config").to_str().unwrap()]).ok();
-    }
-}
-
-impl Drop for Laptop {
-    fn drop(&mut self) {
-        let _ = self.server.kill().and_then(|()| self.server.wait());
     }
 }
 
@@ -128,25 +131,20 @@ fn assert_boots_no_more(host: &Host) {
 }
 
 #[test]
-fn cloud_init_boots_a_bare_worker_first_and_each_host_only_once() {
+fn cloud_init_boots_a_bare_worker_behind_a_proxy_first_and_each_host_only_once() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.host(3));
-    let laptop = Laptop::new(&first);
-    let from_server = laptop.take_programs(&worker);
-    worker.sh(TAKE_CONTAINERD);
-    for file in ["apt/containerd.deb", "apt/Packages"] {
-        laptop.publish(file, &worker, &format!("cat /root/{file}"));
-    }
+    let (first, worker) = (lab.host(2), lab.stock(3, "bare"));
+    let laptop = Laptop::new(&lab, &first);
+    let config = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/fixtures/proxy.cfg");
+    let _proxy = lab.serve(&["outside", "haproxy", "-q", "-db", "-f", config]);
+    // Only the proxy knows this name. It knows no way to the API.
+    let flags = format!("{} --mirror {SERVER}", laptop.copy_programs(&first))
+        .replace("198.18.0.1", "files.lab.test");
+    worker.sh("rm /usr/local/bin/bootkube");
 
-    laptop.provision(&worker, "cloud-init", "worker", &from_server);
+    let proxy = "http://198.18.0.1:3128";
+    laptop.provision(&worker, "cloud-init", "worker", &format!("{flags} --http-proxy {proxy}"));
     worker.until(&format!("{LOG} | grep 'error: .*{}'", first.address()));
-    assert_has(
-        &worker.sh("containerd config dump | grep -E 'Cgroup|bin_dir|sandbox_image'"),
-        &["SystemdCgroup = true", "/opt/cni/bin", "pause:3.10.1"],
-    );
-    // A lab host may not lower a process's OOM score.
-    worker.sh("sed -i '/^sandbox_image/a restrict_oom_score_adj = true' /etc/containerd/config.toml; systemctl restart containerd");
-
     laptop.provision(&first, "cloud-init", "control-plane", "--gzip -- --no-taint");
     until_ready(&first, &[first, worker]);
     assert_eq!(
@@ -157,6 +155,14 @@ fn cloud_init_boots_a_bare_worker_first_and_each_host_only_once() {
     );
     assert!(!first.sh(LOG).contains("downloading"), "what the image has is used");
     assert_eq!(worker.sh("ls /usr/local/bin/kubelet"), "/usr/local/bin/kubelet");
+    assert_has(
+        &worker.sh("containerd config dump | grep -E 'Cgroup|bin_dir|sandbox_image'"),
+        &["SystemdCgroup = true", "/opt/cni/bin", "pause:3.10.1"],
+    );
+    assert_has(
+        &worker.sh("xargs -0 </proc/$(pgrep -x containerd)/environ"),
+        &[&format!("HTTPS_PROXY={proxy}"), "198.18.0.2,", "10.3.0.0/24,10.2.0.0/16,198.18.0.3"],
+    );
     first.serve("web", &worker);
 
     assert_boots_no_more(&first);
@@ -171,7 +177,7 @@ fn cloud_init_boots_a_bare_worker_first_and_each_host_only_once() {
 fn ignition_boots_from_a_hosted_bundle_and_a_worker_and_a_second_control_plane_host_join() {
     let lab = Lab::new();
     let (first, second, worker) = (lab.host(2), lab.host(3), lab.host(4));
-    let laptop = Laptop::new(&first);
+    let laptop = Laptop::new(&lab, &first);
     let hosted =
         format!("--assets-url '{SERVER}/assets.tgz?signature=hunter2' --bundle www/assets.tgz");
     laptop.provision(&first, "ignition", "control-plane", &hosted);
@@ -208,7 +214,7 @@ fn ignition_boots_from_a_hosted_bundle_and_a_worker_and_a_second_control_plane_h
 fn a_wrong_checksum_stops_the_boot_until_it_is_corrected() {
     let lab = Lab::new();
     let host = lab.host(2);
-    let laptop = Laptop::new(&host);
+    let laptop = Laptop::new(&lab, &host);
     let (from_server, wrong) = (laptop.take_programs(&host), "0".repeat(64));
     let flags = format!(
         "{from_server} --kubelet-sha256 {wrong} --assets-url {SERVER}/assets.tgz --bundle www/assets.tgz"
@@ -223,7 +229,7 @@ fn a_wrong_checksum_stops_the_boot_until_it_is_corrected() {
         host.sh(&format!("test ! -e {absent} -a ! -e /etc/kubernetes"));
     };
 
-    stops_at(KUBELET, "/usr/local/bin/kubelet");
+    stops_at(&kubelet(), "/usr/local/bin/kubelet");
     laptop.sh(&format!("cd www; cp {PLUGINS} intact; echo changed | tee -a {PLUGINS} assets.tgz"));
     host.sh(&format!("sed -i s/{wrong}// /etc/bootkube/boot.env; systemctl restart bootkube-boot"));
     stops_at(PLUGINS, "/opt/cni/bin");

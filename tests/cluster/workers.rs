@@ -1,6 +1,6 @@
 //! Workers, their tokens, and undoing hosts.
 
-use crate::support::{Host, LAB_FLAGS, Lab, assert_has};
+use crate::support::{Host, Lab, assert_has};
 
 /// All that `reset` must leave as it found it.
 const FOOTPRINT: &str = "find /etc /opt /var/lib/kubelet /var/lib/bootkube /var/log/pods /run/bootkube ! -type d ! -name '*.lock' 2>/dev/null | sort
@@ -124,10 +124,8 @@ fn a_reset_host_starts_anew_and_a_loopback_endpoint_can_be_changed() {
 
     host.sh("bootkube reset --yes");
     assert_eq!(host.sh(FOOTPRINT), blank);
-    host.run(&format!(
-        "bootkube render {LAB_FLAGS} --asset-dir other; bootkube start --asset-dir other"
-    ))
-    .fails_with(&["data of another cluster"]);
+    host.run("bootkube render --asset-dir other; bootkube start --asset-dir other")
+        .fails_with(&["data of another cluster"]);
     host.sh("bootkube start; kubectl get configmap kept");
     host.sh("bootkube reset --yes --delete-data; test -z \"$(ls -A /var/lib/etcd)\"");
 }

@@ -1,18 +1,17 @@
 //! What a host must have before it can run a kubelet for the cluster.
 
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use procfs::Current;
 
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::cluster::{
     Component, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, ETCD_PEER_PORT, KUBELET_PORT, Version,
 };
-use crate::error::{Hint, refuse};
+use crate::error::refuse;
 use crate::files::Tree;
 use crate::host::kubelet::{self, Running};
 use crate::host::{ControlPlane, addresses};
@@ -25,38 +24,30 @@ pub fn systemd() -> Result<()> {
     Ok(())
 }
 
-pub fn kubelet_version(running: Option<&Running>, api: &Version) -> Result<()> {
+/// Returns the kubelet's version.
+pub fn kubelet(running: Option<&Running>, api: &Version) -> Result<Version> {
     let program =
         running.map_or_else(kubelet::find_program, |kubelet| Ok(kubelet.program.clone()))?;
     let version = kubelet::version(&program)?;
-    if !version.may_serve_under(api) {
-        refuse!("the kubelet is {version}, which may not run under a control plane of {api}"; "install the kubelet {api}");
+    ensure!(
+        version.may_serve_under(api),
+        "the kubelet is {version}, which may not run under a control plane of {api}"
+    );
+    Ok(version)
+}
+
+pub fn cgroups(has_v2: bool, kubelet: &Version, config: &KubeletConfig) -> Result<()> {
+    if !has_v2 && config.fail_cgroup_v1.unwrap_or(kubelet.release().refuses_cgroup_v1) {
+        refuse!(
+            "this host has cgroup v1, on which the kubelet {kubelet} would refuse to start";
+            "boot it with systemd.unified_cgroup_hierarchy=1, or set failCgroupV1: false in kubelet/config.yaml"
+        );
     }
     Ok(())
 }
 
 pub fn clock(tls: &Tree) -> Result<()> {
     pki::certificate(tls, CA)?.check_valid(SystemTime::now()).context("the cluster's CA")
-}
-
-pub fn cni_plugins(network: &NetworkNeeds) -> Result<()> {
-    let is_in = |folder| {
-        ["bridge", "host-local", "portmap"].iter().all(|name| Path::new(folder).join(name).exists())
-    };
-    if network.cni_plugins
-        && !["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"].into_iter().any(is_in)
-    {
-        refuse!("the CNI plugins bridge, host-local and portmap are not in /opt/cni/bin"; "install the standard CNI plugins there");
-    }
-    Ok(())
-}
-
-pub fn runtime(config: &KubeletConfig) -> Result<()> {
-    let socket = config.runtime_socket();
-    UnixStream::connect(socket)
-        .with_context(|| format!("no container runtime answers at {socket}"))
-        .hint("start containerd, or set containerRuntimeEndpoint in kubelet/config.yaml")?;
-    Ok(())
 }
 
 pub fn no_old_identity() -> Result<()> {
@@ -110,4 +101,20 @@ pub fn ranges(network: &NetworkNeeds) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn from_1_35_a_kubelet_takes_cgroup_v1_only_if_it_is_told_to() {
+        let passes = |has_v2, version: &str, config: &str| {
+            let config = crate::yaml::parse(config.as_bytes()).unwrap();
+            cgroups(has_v2, &version.parse().unwrap(), &config).is_ok()
+        };
+        assert!(passes(false, "1.34.3", "{}") && passes(true, "1.35.0", "{}"));
+        assert!(!passes(false, "1.35.0", "{}") && !passes(false, "1.38.0", "{}"));
+        assert!(passes(false, "1.35.0", "failCgroupV1: false"));
+    }
 }

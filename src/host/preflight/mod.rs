@@ -2,18 +2,21 @@
 
 mod checks;
 mod options;
+mod runtime;
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 
 pub use self::options::NodeOptions;
+use self::runtime::Machine;
 use super::kubelet::Running;
 use super::{ControlPlane, Host};
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::cluster::Version;
-use crate::error::{Problems, refuse};
+use crate::error::{Hint, Problems, refuse};
 use crate::files::Tree;
 use crate::pki;
 
@@ -25,6 +28,8 @@ pub struct Needs<'a> {
     pub kubelet: &'a KubeletConfig,
     pub network: &'a NetworkNeeds,
     pub control_plane: Option<ControlPlane>,
+    /// Of the control plane's images.
+    pub registry: Option<&'a str>,
 }
 
 /// The record of an earlier run for this cluster and role. One of any other is refused.
@@ -40,9 +45,9 @@ pub fn earlier(tls: &Tree, control_plane: bool) -> Result<Option<Host>> {
 }
 
 /// Returns the record that this host is to have. `problems` are those that the caller has found.
-pub fn survey(
+pub async fn survey(
     options: &NodeOptions,
-    needs: &Needs,
+    needs: &Needs<'_>,
     earlier: Option<Host>,
     mut problems: Problems,
 ) -> Result<Host> {
@@ -59,11 +64,15 @@ pub fn survey(
         needs.kubelet,
     ));
     problems.check(checks::systemd());
-    problems.check(checks::kubelet_version(operators.as_ref(), needs.version));
     problems.check(checks::clock(needs.tls));
-    problems.check(checks::cni_plugins(needs.network));
+    problems.check(options.sources.mirror());
+    if !options.prepare_host {
+        problems.0.extend(check_programs(needs, own_kubelet, false).await.0);
+    }
     if own_kubelet {
-        problems.check(checks::runtime(needs.kubelet));
+        let to_install = options.sources.kubelet_version.as_ref().unwrap_or(needs.version);
+        let kubelet = checks::kubelet(None, needs.version).unwrap_or_else(|_| to_install.clone());
+        problems.check(checks::cgroups(has_cgroup_v2(), &kubelet, needs.kubelet));
         problems.check(checks::swap(needs.kubelet));
     }
     // After an earlier run, the ports and the pod addresses on this host are our own.
@@ -93,4 +102,25 @@ pub fn survey(
         first_boot,
         installed,
     })
+}
+
+/// All that `--prepare-host` can cure. With that flag, it is checked once the host `is_prepared`.
+pub async fn check_programs(needs: &Needs<'_>, own_kubelet: bool, is_prepared: bool) -> Problems {
+    let machine = Machine {
+        has_cgroup_v2: has_cgroup_v2(),
+        own_kubelet,
+        is_prepared,
+        has_file: Path::exists,
+    };
+    let operators = if own_kubelet { None } else { Running::find() };
+    let socket = operators.as_ref().map_or(needs.kubelet, |it| &it.config).runtime_socket();
+    let mut problems = runtime::check(socket, needs, &machine).await;
+    let install = format!("install the kubelet {}", needs.version);
+    let cure = if own_kubelet { machine.cure(&install) } else { install };
+    problems.check(checks::kubelet(operators.as_ref(), needs.version).hint(cure));
+    problems
+}
+
+fn has_cgroup_v2() -> bool {
+    Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
 }

@@ -9,12 +9,13 @@ use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::cluster::dns_name;
 use crate::error::refuse;
 use crate::host::kubelet::Running;
+use crate::host::prepare::Sources;
 use crate::host::{Host, Node, addresses, hostname};
 use crate::layout::host::STATIC_PODS;
 
 /// What the user says of this host.
 #[derive(clap::Args, Default)]
-#[command(about = None, long_about = None)]
+#[command(about = None, long_about = None, mut_group("Sources", |it| it.requires("prepare_host")))]
 pub struct NodeOptions {
     /// The node's name [default: the host name]
     #[arg(long, value_name = "NAME")]
@@ -27,6 +28,13 @@ pub struct NodeOptions {
     /// The folder that the kubelet takes static pods from [default: the kubelet's staticPodPath]
     #[arg(long, value_name = "DIR")]
     pub pod_manifest_path: Option<PathBuf>,
+
+    /// Install and set up what this host lacks: containerd, the CNI plugins, the kubelet
+    #[arg(long, help_heading = "For a host that lacks a program")]
+    pub prepare_host: bool,
+
+    #[command(flatten, next_help_heading = "For a host that lacks a program")]
+    pub sources: Sources,
 }
 
 pub fn node(
@@ -68,7 +76,7 @@ pub fn static_pod_dir(
     let given = options.pod_manifest_path.as_ref().map(std::path::absolute).transpose()?;
     let settled = earlier
         .map(|host| &host.static_pod_dir)
-        .or(running.and_then(|kubelet| kubelet.static_pod_dir.as_ref()));
+        .or(running.and_then(|kubelet| kubelet.config.static_pod_path.as_ref()));
     match (given, settled) {
         (Some(given), Some(settled)) if given != *settled => refuse!(
             "--pod-manifest-path is {}, but this host's kubelet reads {}", given.display(), settled.display();

@@ -2,10 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::{Host, eventually};
+use super::{Host, eventually, patience, version};
 
-/// A lab host cannot size the conntrack table.
-pub const LAB_FLAGS: &str = "--extra-arg kube-proxy=--conntrack-max-per-core=0";
+/// A container host cannot size the conntrack table, and has this machine's cgroup version.
+pub fn lab_flags() -> String {
+    let has_cgroup_v2 = std::path::Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
+    let cgroups = if has_cgroup_v2 { "" } else { " --extra-arg kubelet=--fail-cgroupv1=false" };
+    format!("--extra-arg kube-proxy=--conntrack-max-per-core=0{cgroups}")
+}
 
 impl Host {
     /// Renders to /assets, with the bridge network and this host as the endpoint unless `flags` differ.
@@ -14,11 +18,10 @@ impl Host {
         let unless_given = |flag: &str, value: &str| {
             if flags.contains(flag) { String::new() } else { format!("{flag} {value}") }
         };
-        let (network, endpoint) = (
-            unless_given("--network-provider", "bridge"),
-            unless_given("--api-servers", &self.url()),
-        );
-        self.sh(&format!("bootkube render {LAB_FLAGS} {network} {endpoint} {flags}"));
+        let network = unless_given("--network-provider", "bridge");
+        let endpoint = unless_given("--api-servers", &self.url());
+        let version = unless_given("--kubernetes-version", &version());
+        self.sh(&format!("bootkube render {} {network} {endpoint} {version} {flags}", lab_flags()));
     }
 
     /// Renders, and starts an untainted cluster.
@@ -47,9 +50,10 @@ impl Host {
     #[track_caller]
     pub fn settle(&self) {
         let counts = r#"{range .items[*]}{.metadata.generation}/{.status.desiredNumberScheduled}/{.status.desiredNumberScheduled} {.status.observedGeneration}/{.status.updatedNumberScheduled}/{.status.numberReady}{"\n"}{end}"#;
+        let limit = patience(3);
         self.until(&format!(
             "# the control plane has settled
-            kubectl -n kube-system get ds kube-apiserver kube-controller-manager kube-scheduler --request-timeout=3s -o jsonpath='{counts}' >/run/counts
+            kubectl -n kube-system get ds kube-apiserver kube-controller-manager kube-scheduler --request-timeout={limit}s -o jsonpath='{counts}' >/run/counts
             awk '$1 != $2 {{ exit 1 }}' /run/counts
             bootkube status
             test -z \"$(kubectl get pods -A -l bootkube.io/temporary -o name)\""
@@ -92,14 +96,19 @@ impl Host {
             ]})
             .to_string(),
         );
-        self.kubectl(&format!("wait --for=condition=Ready pod/{name} --timeout=120s"));
+        self.kubectl(&format!(
+            "wait --for=condition=Ready pod/{name} --timeout={}s",
+            patience(120)
+        ));
     }
 
     /// Waits until `pod` reaches a server of [`Self::serve`], and returns the address that it saw.
     #[track_caller]
     pub fn call(&self, pod: &str, server: &str) -> String {
-        let script =
-            format!("kubectl exec {pod} -- timeout 2 wget -qO- http://{server}/cgi-bin/me");
+        let script = format!(
+            "kubectl exec {pod} -- timeout {} wget -qO- http://{server}/cgi-bin/me",
+            patience(2)
+        );
         self.until(&script);
         self.sh(&script).replace("::ffff:", "").replace(['[', ']'], "")
     }

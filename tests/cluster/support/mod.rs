@@ -8,15 +8,34 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-pub use self::cluster::LAB_FLAGS;
+pub use self::cluster::lab_flags;
 pub use self::load::Load;
 
 /// What a failed test prints of each host.
 const POST_MORTEM: &str = "timeout 8 bootkube status; kubectl get pods -A -o wide --request-timeout=3s
     journalctl -u 'bootkube*' -o short-unix -n 40 | cut -c-260; journalctl -u kubelet -o cat | grep ^E | tail -n 6 | cut -c-300";
+
+pub const MIRROR: &str = "http://198.18.0.1:8000";
+
+/// How many times longer than usual a test waits before it gives up.
+static SLOWNESS: AtomicU32 = AtomicU32::new(1);
+
+fn patience(seconds: u32) -> u32 {
+    seconds * SLOWNESS.load(Ordering::Relaxed)
+}
+
+/// The Kubernetes version of every test that names none.
+pub fn version() -> String {
+    std::env::var("LAB_KUBERNETES").unwrap_or_else(|_| "1.34.3".into())
+}
+
+pub fn lab_dir() -> String {
+    std::env::var("LAB_DIR").unwrap_or_else(|_| "/var/lib/k8s-lab".into())
+}
 
 /// The binary under test. `$BOOTKUBE` names another, such as a release build.
 pub fn bootkube() -> String {
@@ -41,19 +60,41 @@ impl Lab {
         let lock =
             File::create("/run/k8s-lab.lock").expect("cluster tests need root: run hack/test");
         lock.lock().unwrap();
+        SLOWNESS.store(1, Ordering::Relaxed);
         run(&mut lab(&["destroy"])).ok();
         Self { hosts: RefCell::default(), began: Instant::now(), _lock: lock }
     }
 
     /// A blank host with bootkube in /usr/local/bin.
     pub fn host(&self, number: u8) -> Host {
-        self.host_with(number, "1.34.3")
+        self.host_with(number, &version())
     }
 
     /// The same, with the kubelet and the images of another Kubernetes version.
     pub fn host_with(&self, number: u8, version: &str) -> Host {
-        let host = Host(number);
-        run(lab(&["create", &number.to_string()]).env("LAB_KUBERNETES", version)).ok();
+        self.add(Host(number), lab(&["create", &number.to_string()]).env("LAB_KUBERNETES", version))
+    }
+
+    /// One of the kinds of docs/lab.md, with bootkube and no kubelet.
+    pub fn stock(&self, number: u8, kind: &str) -> Host {
+        SLOWNESS.fetch_max(if kind == "vm" { 6 } else { 1 }, Ordering::Relaxed);
+        self.add(Host(number), &mut lab(&["create", &number.to_string(), kind]))
+    }
+
+    /// Runs a command of `hack/lab` that serves until it is killed.
+    pub fn serve(&self, arguments: &[&str]) -> Server {
+        Server(lab(arguments).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+    }
+
+    /// Returns once `client` reaches it.
+    pub fn mirror(&self, client: &Host) -> Server {
+        let server = self.serve(&["mirror"]);
+        client.until(&format!("curl -fsS {MIRROR}"));
+        server
+    }
+
+    fn add(&self, host: Host, create: &mut Command) -> Host {
+        run(create).ok();
         host.put(Path::new(&bootkube()), "/usr/local/bin/bootkube");
         self.hosts.borrow_mut().push(host);
         host
@@ -76,6 +117,14 @@ impl Drop for Lab {
         if std::env::var_os("KEEP_LAB").is_none() {
             run(&mut lab(&["destroy"]));
         }
+    }
+}
+
+pub struct Server(Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
@@ -113,10 +162,13 @@ impl Host {
 
     /// Runs a script in `/`. Its `kubectl` is the administrator, on a control-plane host.
     pub fn run(&self, script: &str) -> Outcome {
-        let kubectl = r#"kubectl() { KUBECONFIG=/etc/kubernetes/auth/admin.kubeconfig timeout 180 kubectl "$@"; }"#;
+        let kubectl = format!(
+            r#"kubectl() {{ KUBECONFIG=/etc/kubernetes/auth/admin.kubeconfig timeout {} kubectl "$@"; }}"#,
+            patience(180)
+        );
         let outcome = run(&mut self.command(&[
             "timeout",
-            "400",
+            &patience(400).to_string(),
             "bash",
             "-ec",
             &format!("{kubectl}\n{script}"),
@@ -217,8 +269,11 @@ pub fn assert_has(text: &str, words: &[&str]) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(400));
+        assert!(
+            began.elapsed() < Duration::from_secs(patience(120).into()),
+            "gave up waiting until {what}"
+        );
+        std::thread::sleep(Duration::from_millis(patience(400).into()));
     }
     println!(
         "{:5.1} s until {}",

@@ -1,0 +1,179 @@
+//! The container runtime, through the interface that a kubelet uses, so that no `crictl` is needed.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::{BufMut, Bytes, BytesMut};
+use h2::client::SendRequest;
+use prost::Message;
+use serde_json::Value;
+use tokio::net::UnixStream;
+
+use crate::wait::within;
+
+const CALL: Duration = Duration::from_secs(60);
+const UNIMPLEMENTED: &str = "12";
+const RUNNING: i32 = 1;
+
+#[derive(Clone)]
+pub struct Cri(SendRequest<Bytes>);
+
+/// The runtime answers, but lacks that call, or has the whole interface turned off.
+#[derive(Debug, thiserror::Error)]
+#[error("the container runtime does not serve {0}")]
+pub struct Unimplemented(&'static str);
+
+#[derive(Message)]
+pub struct Identity {
+    #[prost(string, tag = "2")]
+    pub name: String,
+    #[prost(string, tag = "3")]
+    pub version: String,
+}
+
+#[derive(Message)]
+pub struct Container {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(int32, tag = "6")]
+    state: i32,
+    #[prost(map = "string, string", tag = "8")]
+    pub labels: HashMap<String, String>,
+}
+
+#[derive(Message)]
+struct Containers {
+    #[prost(message, repeated, tag = "1")]
+    items: Vec<Container>,
+}
+
+/// A `PodSandbox`, and the requests to stop and to remove one, all start with this field.
+#[derive(Message)]
+struct Sandbox {
+    #[prost(string, tag = "1")]
+    id: String,
+}
+
+#[derive(Message)]
+struct Sandboxes {
+    #[prost(message, repeated, tag = "1")]
+    items: Vec<Sandbox>,
+}
+
+#[derive(Message)]
+struct StatusRequest {
+    #[prost(bool, tag = "1")]
+    verbose: bool,
+}
+
+#[derive(Message)]
+struct ContainerStatusRequest {
+    #[prost(string, tag = "1")]
+    id: String,
+    #[prost(bool, tag = "2")]
+    verbose: bool,
+}
+
+/// What a verbose request adds to a status: JSON, in a form that is the runtime's own.
+#[derive(Message)]
+struct Details {
+    #[prost(map = "string, string", tag = "2")]
+    info: HashMap<String, String>,
+}
+
+impl Details {
+    fn get(&self, key: &str) -> Value {
+        self.info.get(key).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    }
+}
+
+impl Cri {
+    pub async fn connect(socket: &str) -> Result<Self> {
+        let stream = UnixStream::connect(socket)
+            .await
+            .with_context(|| format!("no container runtime answers at {socket}"))?;
+        let (runtime, connection) = h2::client::handshake(stream).await?;
+        tokio::spawn(connection);
+        Ok(Self(runtime))
+    }
+
+    pub async fn identity(&self) -> Result<Identity> {
+        self.call("Version", &()).await
+    }
+
+    /// Whether it tells the kubelet which cgroup driver to use, as containerd does from 2.0.
+    pub async fn names_its_driver(&self) -> bool {
+        self.call::<()>("RuntimeConfig", &()).await.is_ok()
+    }
+
+    /// The settings that it runs with, after all defaults and imports.
+    pub async fn settings(&self) -> Result<Value> {
+        Ok(self.call::<Details>("Status", &StatusRequest { verbose: true }).await?.get("config"))
+    }
+
+    pub async fn running_containers(&self) -> Result<Vec<Container>> {
+        let mut containers = self.call::<Containers>("ListContainers", &()).await?.items;
+        containers.retain(|container| container.state == RUNNING);
+        Ok(containers)
+    }
+
+    /// `None` if the container has ended meanwhile.
+    pub async fn pid(&self, container: &Container) -> Result<Option<i32>> {
+        let request = ContainerStatusRequest { id: container.id.clone(), verbose: true };
+        let info = self.call::<Details>("ContainerStatus", &request).await?.get("info");
+        Ok(info["pid"].as_i64().and_then(|pid| pid.try_into().ok()).filter(|&pid| pid > 0))
+    }
+
+    /// Returns how many there were.
+    pub async fn remove_pods(&self) -> Result<usize> {
+        let sandboxes: Sandboxes = self.call("ListPodSandbox", &()).await?;
+        for sandbox in &sandboxes.items {
+            for method in ["StopPodSandbox", "RemovePodSandbox"] {
+                let removed = self.call::<()>(method, sandbox).await;
+                removed.with_context(|| format!("cannot remove the pod {}", sandbox.id))?;
+            }
+        }
+        Ok(sandboxes.items.len())
+    }
+
+    async fn call<T: Message + Default>(
+        &self,
+        method: &'static str,
+        request: &impl Message,
+    ) -> Result<T> {
+        // Each message has a five-byte prefix: a compression flag, and its length.
+        let mut framed = BytesMut::new();
+        framed.put_u8(0);
+        framed.put_u32(request.encoded_len().try_into()?);
+        request.encode(&mut framed)?;
+        let answer = within(CALL, self.exchange(method, framed.freeze())).await?;
+        Ok(T::decode(answer.get(5..).unwrap_or_default())?)
+    }
+
+    async fn exchange(&self, method: &'static str, request: Bytes) -> Result<Vec<u8>> {
+        let url = format!("http://localhost/runtime.v1.RuntimeService/{method}");
+        let head = http::Request::post(url)
+            .header("content-type", "application/grpc")
+            .header("te", "trailers")
+            .body(())?;
+        let (response, mut sending) = self.0.clone().ready().await?.send_request(head, false)?;
+        sending.send_data(request, true)?;
+
+        let (head, mut body) = response.await?.into_parts();
+        let mut received = Vec::new();
+        while let Some(chunk) = body.data().await.transpose()? {
+            body.flow_control().release_capacity(chunk.len())?;
+            received.extend_from_slice(&chunk);
+        }
+        let trailers = body.trailers().await?.unwrap_or(head.headers);
+        let trailer = |name| trailers.get(name).and_then(|value| value.to_str().ok());
+        match trailer("grpc-status") {
+            Some("0") => Ok(received),
+            Some(UNIMPLEMENTED) => Err(Unimplemented(method).into()),
+            _ => {
+                anyhow::bail!("{method}: {}", trailer("grpc-message").unwrap_or("no reason given"))
+            }
+        }
+    }
+}

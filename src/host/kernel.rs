@@ -1,0 +1,80 @@
+//! What a node needs of its kernel: two modules, and forwarding.
+
+use std::fs;
+
+use anyhow::Result;
+
+use super::install::Install;
+use super::{Host, addresses, program};
+use crate::files::PUBLIC;
+use crate::say;
+
+const MODULES: [&str; 2] = ["overlay", "br_netfilter"];
+const MODULES_FILE: &str = "/etc/modules-load.d/bootkube.conf";
+/// The last file wins, and hardened images turn forwarding off in one whose name starts with 99.
+const SETTINGS_FILE: &str = "/etc/sysctl.d/zz-bootkube.conf";
+
+/// Sets them now, and at every boot.
+pub fn set_up(host: &mut Host) -> Result<()> {
+    let has_family = |ipv4| host.network.ranges.iter().any(|range| range.is_ipv4() == ipv4);
+    let settings = settings(has_family(true), has_family(false), &autoconfigured_links(host)?);
+    let lines = settings.iter().map(|(key, value)| format!("{key} = {value}\n"));
+    let mut install = Install::default();
+    install.add(SETTINGS_FILE, lines.collect::<String>(), PUBLIC);
+    install.add(MODULES_FILE, MODULES.join("\n") + "\n", PUBLIC);
+    install.commit(host)?;
+
+    // A host that is a container can load none, and may have them from the machine.
+    let _ = program::run("modprobe", &[&["--all"], &MODULES[..]].concat());
+    for (key, value) in settings {
+        let path = format!("/proc/sys/{key}");
+        let is_set = fs::read_to_string(&path).is_ok_and(|present| present.trim() == value);
+        if !is_set && let Err(error) = fs::write(&path, value) {
+            say::warning(format_args!("cannot set {path} to {value}, as pods need: {error}"));
+        }
+    }
+    Ok(())
+}
+
+/// With slashes, which leave a dot in a link's name alone.
+fn settings(ipv4: bool, ipv6: bool, autoconfigured: &[String]) -> Vec<(String, &'static str)> {
+    let mut settings = Vec::new();
+    if ipv4 {
+        settings.push(("net/ipv4/ip_forward".into(), "1"));
+    }
+    if ipv6 {
+        // A kernel that forwards ignores routers' advertisements, and would lose its default route.
+        let keep = |link| (format!("net/ipv6/conf/{link}/accept_ra"), "2");
+        settings.extend(autoconfigured.iter().map(keep));
+        settings.push(("net/ipv6/conf/all/forwarding".into(), "1"));
+    }
+    settings
+}
+
+/// The links of the node's addresses on which the kernel itself takes advertisements.
+fn autoconfigured_links(host: &Host) -> Result<Vec<String>> {
+    let mut links = addresses::all()?;
+    links.retain(|link| link.ip().is_ipv6() && host.node.addresses().contains(&link.ip()));
+    let takes_them = |name: &String| {
+        fs::read_to_string(format!("/proc/sys/net/ipv6/conf/{name}/accept_ra"))
+            .is_ok_and(|setting| setting.trim() != "0")
+    };
+    Ok(links.into_iter().map(|link| link.name).filter(takes_them).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_clusters_families_are_forwarded_and_ipv6_keeps_its_routers() {
+        let keys = |ipv4, ipv6| -> Vec<String> {
+            settings(ipv4, ipv6, &["eth0.7".into()]).into_iter().map(|(key, _)| key).collect()
+        };
+        assert_eq!(keys(true, false), ["net/ipv4/ip_forward"]);
+        assert_eq!(
+            keys(false, true),
+            ["net/ipv6/conf/eth0.7/accept_ra", "net/ipv6/conf/all/forwarding"]
+        );
+    }
+}

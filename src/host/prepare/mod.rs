@@ -1,0 +1,45 @@
+//! Gives a host that has passed its checks what a node needs, before any of the cluster is put on it.
+
+mod containerd;
+mod containerd_config;
+mod download;
+mod programs;
+mod proxy;
+mod sources;
+
+use std::fs;
+
+use anyhow::Result;
+
+pub use self::download::WrongChecksum;
+use self::programs::Programs;
+pub use self::sources::{Sources, checksum, web_url};
+use super::preflight::{self, Needs, NodeOptions};
+use super::{Host, install, kernel};
+use crate::cluster::releases;
+use crate::say;
+
+pub async fn run(options: &NodeOptions, needs: &Needs<'_>, host: &mut Host) -> Result<()> {
+    if options.prepare_host {
+        let sources = &options.sources;
+        sources.warning().into_iter().for_each(say::warning);
+        // First, so that a download that fails leaves the host as it was.
+        let programs = Programs::fetch(sources, host, needs.version).await?;
+        if needs.kubelet.uses_containerd() {
+            let pause_image = sources
+                .pause_image
+                .clone()
+                .unwrap_or_else(|| releases::pause_image(needs.registry));
+            containerd::set_up(host, needs, &pause_image).await?;
+        }
+        programs.install(host)?;
+        preflight::check_programs(needs, host.own_kubelet, true).await.finish()?;
+    }
+    install::this_program(host)?;
+    fs::create_dir_all(&host.static_pod_dir)?;
+    kernel::set_up(host)?;
+    if options.prepare_host {
+        say::step("forwarding and the kernel's modules are on, now and at every boot");
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! What this host's container runtime says of its own settings.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::cri::Cri;
+
+/// Where pod networks put their plugins.
+pub const PLUGIN_DIR: &str = "/opt/cni/bin";
+/// Where Debian and Fedora put the standard plugins, and have containerd look.
+pub const PACKAGED_PLUGIN_DIRS: [&str; 2] = ["/usr/lib/cni", "/usr/libexec/cni"];
+/// What our pod networks run.
+pub const NETWORK_PLUGINS: [&str; 3] = ["bridge", "host-local", "portmap"];
+/// containerd runs this one for every pod, whatever its network.
+pub const LOOPBACK_PLUGIN: &str = "loopback";
+
+#[derive(Debug, Default)]
+pub struct Runtime {
+    pub name: String,
+    pub version: String,
+    /// The kubelet then takes its cgroup driver from the runtime.
+    pub names_its_driver: bool,
+    /// `None` if it does not say.
+    pub systemd_cgroups: Option<bool>,
+    /// Empty if it does not say.
+    pub plugin_dirs: Vec<PathBuf>,
+    pub runs_loopback_plugin: bool,
+    /// The entry in its settings by which it runs a pod that asks for no other.
+    pub default_handler: String,
+}
+
+impl Runtime {
+    pub async fn ask(socket: &str) -> Result<Self> {
+        let cri = Cri::connect(socket).await?;
+        let identity = cri.identity().await?;
+        Ok(Self {
+            name: identity.name,
+            version: identity.version,
+            names_its_driver: cri.names_its_driver().await,
+            ..Self::of_settings(&cri.settings().await?)
+        })
+    }
+
+    /// Reads containerd's. Those of any other runtime give no facts, and so no refusal.
+    fn of_settings(settings: &Value) -> Self {
+        let handler = settings["containerd"]["defaultRuntimeName"].as_str().unwrap_or_default();
+        let runtime = &settings["containerd"]["runtimes"][handler];
+        let is_runc = runtime["runtimeType"].as_str().is_some_and(|kind| kind.contains(".runc."));
+        let cni = &settings["cni"];
+        let dirs = cni["binDirs"].as_array().into_iter().flatten().chain([&cni["binDir"]]);
+        Self {
+            systemd_cgroups: is_runc.then(|| runtime["options"]["SystemdCgroup"] == true),
+            plugin_dirs: dirs
+                .filter_map(Value::as_str)
+                .filter(|dir| !dir.is_empty())
+                .map(PathBuf::from)
+                .collect(),
+            runs_loopback_plugin: cni.is_object() && cni["useInternalLoopback"] != true,
+            default_handler: handler.to_owned(),
+            ..Self::default()
+        }
+    }
+
+    /// Major, minor and patch, from the likes of `v2.1.9` and `1.7.24~ds1`.
+    pub fn containerd_version(&self) -> Option<[u16; 3]> {
+        let numbers = self.version.trim_start_matches('v').split(|c: char| !c.is_ascii_digit());
+        let numbers: Vec<u16> = numbers.take(3).map_while(|number| number.parse().ok()).collect();
+        numbers.try_into().ok().filter(|_| self.name == "containerd")
+    }
+
+    pub fn looks_in(&self, folder: &Path) -> bool {
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        self.plugin_dirs.iter().any(|dir| real(dir) == real(folder))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn of(options: Value, cni: Value) -> Runtime {
+        let runc = json!({"runtimeType": "io.containerd.runc.v2", "options": options});
+        let containerd = json!({"defaultRuntimeName": "runc", "runtimes": {"runc": runc}});
+        Runtime::of_settings(&json!({"containerd": containerd, "cni": cni}))
+    }
+
+    #[test]
+    fn the_driver_and_the_plugin_folders_are_read_from_containerd_1_and_2() {
+        let debian = of(Value::Null, json!({"binDir": "/usr/lib/cni"}));
+        assert_eq!(debian.systemd_cgroups, Some(false));
+        assert_eq!(debian.plugin_dirs, [Path::new("/usr/lib/cni")]);
+
+        let two =
+            of(json!({"SystemdCgroup": true}), json!({"binDir": "", "binDirs": ["/a", "/b"]}));
+        assert_eq!(two.systemd_cgroups, Some(true));
+        assert_eq!(two.plugin_dirs, [Path::new("/a"), Path::new("/b")]);
+
+        let other = Runtime::of_settings(&json!({"sandboxImage": "pause"}));
+        assert!(other.systemd_cgroups.is_none() && other.plugin_dirs.is_empty());
+        assert!(!other.runs_loopback_plugin);
+    }
+
+    #[test]
+    fn a_version_is_read_as_distributions_write_it() {
+        let read = |name: &str, version: &str| {
+            Runtime { name: name.into(), version: version.into(), ..Runtime::default() }
+                .containerd_version()
+        };
+        assert_eq!(read("containerd", "1.7.24~ds1"), Some([1, 7, 24]));
+        assert_eq!(read("containerd", "v2.2.0-rc.1"), Some([2, 2, 0]));
+        assert_eq!(read("containerd", "unknown"), None);
+        assert_eq!(read("cri-o", "1.34.0"), None);
+    }
+}

@@ -1,0 +1,179 @@
+//! Hosts as their distribution ships them, and what `--prepare-host` makes of them.
+
+use std::path::Path;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::support::{Host, Lab, Load, MIRROR, assert_has, lab, run, version};
+
+const ENDPOINT: &str = "--api-servers https://api.lab.test:6443";
+const NAME: &str = "api.lab.test=198.18.0.2";
+const CONFIG: &str = "/etc/containerd/config.toml";
+const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
+
+fn prepared(command: &str) -> String {
+    format!("bootkube {command} --prepare-host --mirror {MIRROR} 2>&1")
+}
+
+/// Replaces the host's bootkube with the static one.
+fn give_release(host: &Host) {
+    let release = std::env::var("BOOTKUBE_RELEASE").expect("hack/soak sets this");
+    host.put(Path::new(&release), "/usr/local/bin/bootkube");
+}
+
+#[test]
+fn a_bare_host_with_one_cpu_boots_and_a_debian_worker_joins_it_by_name() {
+    let lab = Lab::new();
+    let (first, worker) = (lab.stock(2, "bare"), lab.stock(3, "debian"));
+    let _servers = [lab.mirror(&first), lab.serve(&["dns", NAME])];
+    first.sh("echo \"patches: [{kind: KubeletConfiguration, patch: {systemReserved: {cpu: '$(($(nproc) - 1))'}}}]\" >one-cpu");
+    first.render(&format!("{ENDPOINT} --config one-cpu"));
+    first.run("bootkube start").fails_with(&[
+        "no container runtime",
+        "no kubelet",
+        "CNI plugins",
+        "give --prepare-host",
+    ]);
+    let wrong = format!("start --cni-sha256 {}", "0".repeat(64));
+    first.run(&prepared(&wrong)).fails_with(&["wrong checksum"]);
+    first.sh(
+        "test ! -e /var/lib/bootkube -a ! -e /usr/local/bin/kubelet -a ! -e /usr/bin/containerd",
+    );
+    assert_eq!(first.read(FORWARDING), "0\n");
+
+    let said = first.sh(&prepared("start --no-taint"));
+    println!("{said}");
+    assert_has(
+        &said,
+        &[" MiB", "installed the kubelet", "SystemdCgroup = true", "The cluster is up"],
+    );
+    assert!(!said.contains("does not work"));
+    assert_eq!(first.kubectl("get node node2 -o jsonpath='{.status.allocatable.cpu}'"), "1");
+    assert_eq!(first.kubectl("get pods -A --field-selector status.phase=Failed -o name"), "");
+
+    worker.sh(&format!("bootkube render --asset-dir flannel"));
+    let start = "bootkube start --asset-dir flannel";
+    worker.run(start).fails_with(&["in /usr/lib/cni, but flannel", "SystemdCgroup = true"]);
+    worker.sh(&format!("sed -i '1i disabled_plugins = [\"io.containerd.grpc.v1.cri\"]' {CONFIG}; cp {CONFIG} /theirs; systemctl restart containerd"));
+    worker.run(start).fails_with(&["has CRI turned off", "disabled_plugins"]);
+
+    worker.write("/token", &first.sh("bootkube token create"));
+    let join = prepared("join --kubeconfig /token");
+    worker
+        .run(&format!("hostname localhost; {join}"))
+        .fails_with(&["is named localhost", "--node-name"]);
+    assert_has(&worker.sh(&format!("hostname node3; {join}")), &["CRI is on", "/opt/cni/bin"]);
+    first.serve("web", &first);
+    worker.cut_power();
+    assert_eq!(worker.read(FORWARDING), "1\n");
+    first.serve("client", &worker);
+    first.call("client", "web");
+
+    worker.sh(&format!("bootkube reset --yes; cmp {CONFIG} /theirs; ! ls /etc/sysctl.d /etc/modules-load.d | grep bootkube"));
+    worker.run(start).fails_with(&["has CRI turned off"]);
+}
+
+#[test]
+#[ignore = "it builds a disk of its own: run hack/soak"]
+fn the_static_binary_boots_on_containerd_2_with_a_name_as_the_endpoint() {
+    let lab = Lab::new();
+    let host = lab.stock(2, "testing");
+    let _servers = [lab.mirror(&host), lab.serve(&["dns", NAME])];
+    give_release(&host);
+    host.sh("grep -q 'myhostname resolve' /etc/nsswitch.conf; hostname localhost");
+    host.render(ENDPOINT);
+    let said = host.sh(&prepared("start --no-taint"));
+    assert_has(&said, &["this node is named localhost"]);
+    assert_has(&host.kubectl("get nodes -o wide"), &["containerd://2."]);
+    host.apply("{apiVersion: v1, kind: Pod, metadata: {name: a}, spec: {containers: [{name: a, image: docker.io/lab/busybox:1}]}}");
+    host.until("kubectl exec a -- nslookup kubernetes.default.svc.cluster.local");
+
+    let token = "env -u HOME bootkube token create --kubeconfig";
+    host.sh(&format!("{token} assets/auth/kubeconfig"));
+    host.run(&format!("sed s/api.lab/absent.lab/ assets/auth/kubeconfig >absent; {token} absent"))
+        .fails_with(&["cannot look up absent.lab.test"]);
+}
+
+#[test]
+#[ignore = "it takes a quarter of an hour: run hack/soak"]
+fn stock_debian_on_its_own_kernel_boots_rests_loses_no_write_and_resets() {
+    let lab = Lab::new();
+    let host = lab.stock(2, "vm");
+    let _mirror = lab.mirror(&host);
+    give_release(&host);
+    host.sh("test -e /sys/fs/cgroup/cgroup.controllers; aa-enabled; systemctl is-active systemd-resolved");
+    host.sh(&format!("bootkube render --service-cidr 10.3.0.0/24 --pod-cidr 10.2.0.0/16 --network-provider bridge --kubernetes-version {}", version()));
+    let said = host.sh(&prepared("start --asset-dir assets --timeout 20m"));
+    println!("{said}");
+    assert!(!said.contains("does not work"));
+    host.serve("web", &host);
+    host.resolves_names();
+
+    let raised = || host.sh("journalctl -u bootkube-agent | grep -c 'a temporary'");
+    let ticks = || -> f64 {
+        host.sh("awk '{ print $14 + $15 }' /proc/$(pgrep -f 'bootkube agent$')/stat")
+            .parse()
+            .unwrap()
+    };
+    let before = (raised(), ticks());
+    sleep(Duration::from_secs(300));
+    println!("left alone, the agent took {:.1}% of a core", (ticks() - before.1) / 300.0);
+    assert_eq!(raised(), before.0, "a copy was raised");
+
+    let load = Load::outside(&host, &[&host.url()]);
+    host.until("test $(kubectl get leases -o name | wc -l) -gt 20");
+    host.lab("halt", &[]).ok();
+    let tally = load.stop();
+    host.lab("boot", &[]).ok();
+    host.settle();
+    tally.assert_no_write_lost(&host);
+    host.sh(&format!("grep -q 1 {FORWARDING}; test -d /sys/module/br_netfilter"));
+    host.resolves_names();
+
+    host.sh(&format!("sed -i 's/SystemdCgroup = true/SystemdCgroup = false/' {CONFIG}; bootkube reset --yes --delete-data"));
+    host.sh("test ! -e /etc/kubernetes; ! pgrep 'kube|etcd'");
+    host.run("systemctl restart containerd; bootkube start")
+        .fails_with(&["cgroup driver cgroupfs", "no pod would keep running"]);
+}
+
+#[test]
+#[ignore = "it builds images of its own: run hack/soak"]
+fn the_lab_takes_a_release_from_a_url() {
+    const RELEASE: &str = "1.34.99";
+    let lab_dir = crate::support::lab_dir();
+    let lab = Lab::new();
+    let site = tempfile::tempdir().unwrap();
+    let folder = site.path().join(format!("release/v{RELEASE}/bin/linux/amd64"));
+    let forget =
+        format!("rm -rf {lab_dir}/cache/*-{RELEASE}* {lab_dir}/cache/mirror/release/v{RELEASE}");
+    lab.outside(&format!(
+        "{forget}; mkdir -p {0}; cd {0}; ln -s {lab_dir}/cache/k8s-1.34.3/bin/kube* .
+        for name in kube*; do sha256sum <$name | head -c 64 >$name.sha256; done",
+        folder.display()
+    ))
+    .ok();
+    let site = site.path().to_str().unwrap();
+    let _server = lab.serve(&[
+        "outside",
+        "python3",
+        "-m",
+        "http.server",
+        "-b",
+        "127.0.0.1",
+        "-d",
+        site,
+        "8001",
+    ]);
+    crate::support::eventually("it serves", || {
+        lab.outside("curl -fsS --noproxy '*' 127.0.0.1:8001").succeeded()
+    });
+
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/hack/lab");
+    let mut prepare = self::lab(&["outside", script, "prepare"]);
+    run(prepare.env("LAB_RELEASE_URL", "http://127.0.0.1:8001").env("LAB_KUBERNETES", RELEASE))
+        .ok();
+    let host = lab.host_with(2, RELEASE);
+    host.start_cluster(&format!("--kubernetes-version v{RELEASE}"));
+    assert_has(&host.kubectl("-n kube-system get pods -o jsonpath='{..image}'"), &[RELEASE]);
+    lab.outside(&forget).ok();
+}
