@@ -1,6 +1,7 @@
 //! Keys and certificates, as the files of a `tls` folder.
 
 mod certificate;
+mod constraints;
 mod key;
 mod plan;
 mod sign;

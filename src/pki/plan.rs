@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow};
 
 use super::table::{self, Purpose, Row, SERVICE_ACCOUNT, Subjects};
-use super::{Certificate, ETCD_TRUST, Key, Pair, certificate, key, sign};
+use super::{Certificate, ETCD_TRUST, Key, Pair, certificate, constraints, key, sign};
 use crate::cluster::KeyAlgorithm;
 use crate::error::refuse;
 use crate::files::Tree;
@@ -55,6 +55,7 @@ impl Plan {
         renew: Renew,
         now: SystemTime,
     ) -> Result<Vec<&'static str>> {
+        self.check_names(tls)?;
         let rows = table::rows(&self.subjects);
         let mut keys = self.keys(tls, &rows)?;
         let (mut authorities, mut issued) = (BTreeMap::new(), Vec::new());
@@ -92,6 +93,17 @@ impl Plan {
             *public = signer.public_pem().into();
         }
         Ok(issued)
+    }
+
+    /// Refuses a CA in `tls` that may not sign the names of its leaves.
+    pub fn check_names(&self, tls: &Tree) -> Result<()> {
+        let rows = table::rows(&self.subjects);
+        for Row { name, .. } in rows.iter().filter(|row| row.purpose == Purpose::Authority) {
+            let Ok(ca) = certificate(tls, name) else { continue };
+            let names = rows.iter().filter(|row| row.issuer == *name).flat_map(|row| &row.names);
+            constraints::check(&ca, names).with_context(|| format!("tls/{name}.crt"))?;
+        }
+        Ok(())
     }
 
     /// Whether `path` is the certificate or key of a leaf, which `issue` can make anew.
