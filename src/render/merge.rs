@@ -87,6 +87,11 @@ fn merge_items(items: &mut Vec<Value>, changes: &[Value], field: &str, key: &str
     Ok(())
 }
 
+/// Whether `patch` removes the very thing that it is applied to.
+pub fn deletes(patch: &Value) -> bool {
+    patch[DIRECTIVE] == "delete"
+}
+
 /// The item that says that a list is to be replaced.
 fn is_marker(item: &Value) -> bool {
     *item == json!({DIRECTIVE: "replace"})

@@ -29,11 +29,18 @@ pub fn apply(tree: &mut Tree, patches: &[Patch]) -> Result<()> {
     }
     let rendered = files.clone();
     for (number, patch) in (1..).zip(patches) {
-        apply_one(patch, files.values_mut().flatten().collect())
+        apply_one(patch, files.values_mut().flatten().filter(|it| !it.object.is_null()).collect())
             .with_context(|| format!("patch {number}"))?;
     }
     for (path, documents) in files.into_iter().filter(|(path, it)| rendered.get(path) != Some(it)) {
-        tree.insert(path, yaml::to_documents(documents.iter().map(|it| &it.object))?.into());
+        let left: Vec<_> =
+            documents.iter().map(|it| &it.object).filter(|it| !it.is_null()).collect();
+        // A release is read back from all of its files.
+        if left.is_empty() && !path.starts_with(charts::FOLDER) {
+            tree.remove(&path);
+        } else {
+            tree.insert(path, yaml::to_documents(left)?.into());
+        }
     }
     Ok(())
 }
@@ -65,6 +72,7 @@ fn apply_one(patch: &Patch, documents: Vec<&mut Manifest>) -> Result<()> {
 
 fn change_one(target: &mut Manifest, change: &Value) -> Result<()> {
     match change {
+        _ if merge::deletes(change) => target.object = Value::Null,
         Value::Object(_) if target.is_built_in() => merge::strategic(&mut target.object, change)?,
         Value::Object(_) => json_patch::merge(&mut target.object, change),
         Value::Array(_) => {
