@@ -9,7 +9,7 @@ use clap::parser::ValueSource;
 use crate::cluster::Settings;
 use crate::error::Hint;
 use crate::format::{self, FORMAT};
-use crate::{files, yaml};
+use crate::{files, say, text, yaml};
 
 #[derive(clap::Args)]
 pub struct RenderArgs {
@@ -29,8 +29,9 @@ impl RenderArgs {
         let Some(path) = self.config else { return Ok(flags) };
 
         let bytes = files::read(&path).hint("give --config a YAML file that you may read")?;
-        let mut merged =
-            serde_json::to_value(read(&bytes, &path).with_context(|| path.display().to_string())?)?;
+        let file = read(&bytes, &path).with_context(|| path.display().to_string())?;
+        warn_of_dropped(&file, &flags, &path);
+        let mut merged = serde_json::to_value(file)?;
         let flags = serde_json::to_value(flags)?;
         let given = matches
             .ids()
@@ -41,6 +42,30 @@ impl RenderArgs {
             }
         }
         Ok(serde_json::from_value(merged)?)
+    }
+}
+
+/// These two flags read as if they added to the file's list.
+fn warn_of_dropped(file: &Settings, flags: &Settings, path: &Path) {
+    // `COMPONENT=--flag` or `DNS=NAME`, without a flag's value, which may be a secret.
+    let names = |items: &[String]| -> Vec<String> {
+        let name = |item: &String| text::join(item.split([' ', '=']).take(2), "=");
+        items.iter().map(name).collect()
+    };
+    for (key, listed, given) in [
+        ("extra-arg", &file.extra_arg, &flags.extra_arg),
+        ("api-server-alt-names", &file.api_server_alt_names, &flags.api_server_alt_names),
+    ] {
+        let kept = names(given);
+        let mut dropped = names(listed);
+        dropped.retain(|name| !kept.contains(name));
+        if !kept.is_empty() && !dropped.is_empty() {
+            say::warning(format_args!(
+                "--{key} replaces the whole list in {}, which drops {}; to keep both, add to that list instead",
+                path.display(),
+                dropped.join(", ")
+            ));
+        }
     }
 }
 
