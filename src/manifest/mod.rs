@@ -1,6 +1,7 @@
 //! One Kubernetes object, and the file that it came from.
 
 mod phase;
+mod sources;
 
 use std::fmt;
 
@@ -46,9 +47,12 @@ impl Manifest {
 
     /// The objects of a YAML or JSON file.
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Self>> {
-        yaml::documents(bytes)
-            .and_then(|documents| Self::of(file, documents))
-            .with_context(|| file.to_owned())
+        let parse = || {
+            let documents = yaml::documents(bytes)?;
+            sources::refuse_source(file, &documents)?;
+            Self::of(file, documents)
+        };
+        parse().with_context(|| file.to_owned())
     }
 
     /// As [`Self::parse`], for a file of somebody else's making.
