@@ -4,6 +4,7 @@ mod flags;
 mod merge;
 mod patches;
 mod secrets;
+mod sources;
 mod templates;
 
 use std::time::SystemTime;

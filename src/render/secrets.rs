@@ -1,27 +1,27 @@
 //! The secret assets: keys, certificates, the join token and the kubeconfigs that hold them.
 
-use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
+use super::sources::Source;
 use crate::cluster::token::{TTL_ANNOTATION, Token};
 use crate::cluster::{Cluster, Settings};
-use crate::error::{Hint, refuse};
+use crate::error::refuse;
 use crate::files::{self, Tree};
 use crate::layout::{ENCRYPTION, asset};
 use crate::pki::table::{API_SERVER, CA, ETCD_CA, ETCD_CLIENT};
-use crate::pki::{self, Certificate, ETCD_TRUST, Key, Pair, Plan, Renew, Subjects};
+use crate::pki::{self, Certificate, ETCD_TRUST, Plan, Renew, Subjects};
 use crate::{kubeconfig, random, say, yaml};
 
 /// Makes them, keeping whatever in `present` still fits.
 pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
     let (settings, services) = (&cluster.settings, &cluster.services);
     let mut tls = files::subtree(present, asset::TLS);
-    import_ca(settings, &mut tls, now)?;
-    import_etcd(settings, &mut tls, now)?;
+    import_ca(settings, present, &mut tls, now)?;
+    import_etcd(settings, present, &mut tls, now)?;
 
     let mut subjects =
         Subjects { api: cluster.api_names.iter().cloned().collect(), ..Subjects::default() };
@@ -57,13 +57,15 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
         .collect())
 }
 
-fn import_ca(settings: &Settings, tls: &mut Tree, now: SystemTime) -> Result<()> {
+fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTime) -> Result<()> {
     let (Some(certificate), Some(key)) =
         (&settings.ca_certificate_path, &settings.ca_private_key_path)
     else {
         return Ok(());
     };
-    let (ca, chain) = read_pair(certificate, key)?;
+    let source = Source::read("ca-certificate-path", certificate, &format!("{CA}.crt"), present)?;
+    let key = Source::read("ca-private-key-path", key, &format!("{CA}.key"), present)?;
+    let (ca, chain) = source.pair_with(&key)?;
     let ca = ca
         .into_authority(now)
         .with_context(|| format!("--ca-certificate-path {}", certificate.display()))?;
@@ -93,7 +95,7 @@ fn import_ca(settings: &Settings, tls: &mut Tree, now: SystemTime) -> Result<()>
     Ok(())
 }
 
-fn import_etcd(settings: &Settings, tls: &mut Tree, now: SystemTime) -> Result<()> {
+fn import_etcd(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTime) -> Result<()> {
     let (Some(ca), Some(certificate), Some(key)) =
         (&settings.etcd_ca_path, &settings.etcd_certificate_path, &settings.etcd_private_key_path)
     else {
@@ -105,7 +107,11 @@ fn import_etcd(settings: &Settings, tls: &mut Tree, now: SystemTime) -> Result<(
             "render into a new directory, or give --force to remove that CA and lose its key"
         );
     }
-    let (client, chain) = read_pair(certificate, key)?;
+    let read = |setting, path, copy: String| Source::read(setting, path, &copy, present);
+    let ca = read("etcd-ca-path", ca, format!("{ETCD_TRUST}.crt"))?;
+    let source = read("etcd-certificate-path", certificate, format!("{ETCD_CLIENT}.crt"))?;
+    let key = read("etcd-private-key-path", key, format!("{ETCD_CLIENT}.key"))?;
+    let (client, chain) = source.pair_with(&key)?;
     client
         .certificate
         .check_valid(now)
@@ -113,23 +119,10 @@ fn import_etcd(settings: &Settings, tls: &mut Tree, now: SystemTime) -> Result<(
     let bundle =
         |all: Vec<Certificate>| all.iter().map(Certificate::pem).collect::<String>().into_bytes();
     tls.retain(|path, _| !path.starts_with("etcd/"));
-    tls.insert(format!("{ETCD_TRUST}.crt"), bundle(read(ca, Certificate::parse_all)?));
+    tls.insert(format!("{ETCD_TRUST}.crt"), bundle(ca.certificates()?));
     tls.insert(format!("{ETCD_CLIENT}.crt"), bundle(chain));
     tls.insert(format!("{ETCD_CLIENT}.key"), client.key.pem.into());
     Ok(())
-}
-
-/// The key with its certificate, and all the certificates of that file.
-fn read_pair(certificate: &Path, key: &Path) -> Result<(Pair, Vec<Certificate>)> {
-    let (mut chain, private) = (read(certificate, Certificate::parse_all)?, read(key, Key::parse)?);
-    chain.sort_by_key(|certificate| !certificate.belongs_to(&private));
-    let pair = Pair::new(chain[0].clone(), private);
-    Ok((pair.with_context(|| format!("{} and {}", key.display(), certificate.display()))?, chain))
-}
-
-fn read<T>(path: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
-    let bytes = files::read(path).hint("give the path of a PEM file that you may read")?;
-    parse(&bytes).with_context(|| path.display().to_string())
 }
 
 fn encryption() -> Result<String> {
