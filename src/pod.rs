@@ -1,6 +1,6 @@
 //! Reading and changing pods: their main container, and its flags.
 
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Container, HTTPGetAction, Pod, PodSpec};
 
 /// The container of that name, or else the first.
 pub fn main_container<'a>(spec: &'a PodSpec, name: &str) -> Option<&'a Container> {
@@ -22,27 +22,42 @@ pub fn is_ready(pod: &Pod) -> bool {
         && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
-/// The value of the last `--name=value` or `--name value`. A flag that stands alone is `true`.
+pub fn http_probes(container: &Container) -> impl Iterator<Item = &HTTPGetAction> {
+    let probes = [&container.startup_probe, &container.readiness_probe, &container.liveness_probe];
+    probes.into_iter().filter_map(|probe| probe.as_ref()?.http_get.as_ref())
+}
+
+/// Each `--name=value` or `--name value`. A flag that stands alone is `true`.
+pub fn flags<'a>(
+    words: impl IntoIterator<Item = &'a String>,
+) -> impl Iterator<Item = (String, &'a str)> {
+    let mut words = words.into_iter().peekable();
+    std::iter::from_fn(move || {
+        let (word, name) = words.find_map(|word| Some((word, flag_name(word)?)))?;
+        let value = match word.split_once('=') {
+            Some((_, value)) => value,
+            None => words.next_if(|next| !next.starts_with('-')).map_or("true", String::as_str),
+        };
+        Some((name, value))
+    })
+}
+
+/// Kubernetes reads `_` in a name as `-`, and etcd takes one dash for two.
+fn flag_name(word: &str) -> Option<String> {
+    let name = word.split('=').next()?.strip_prefix('-')?.trim_start_matches('-');
+    Some(format!("--{}", name.replace('_', "-")))
+}
+
+/// The value of the last flag of that name.
 pub fn find_flag<'a>(words: impl IntoIterator<Item = &'a String>, name: &str) -> Option<&'a str> {
-    let (mut words, mut found) = (words.into_iter().peekable(), None);
-    while let Some(word) = words.next() {
-        match word.strip_prefix(name) {
-            Some("") => {
-                found = Some(
-                    words.next_if(|next| !next.starts_with('-')).map_or("true", String::as_str),
-                )
-            }
-            Some(rest) => found = rest.strip_prefix('=').or(found),
-            None => {}
-        }
-    }
-    found
+    flags(words).filter(|(found, _)| found == name).last().map(|(_, value)| value)
 }
 
 /// The flags of a container, wherever in `command` and `args` they stand.
 pub trait Flags {
     fn flag(&self, name: &str) -> Option<&str>;
     fn set_flag(&mut self, name: &str, value: impl std::fmt::Display);
+    fn remove_flag(&mut self, name: &str);
 }
 
 impl Flags for Container {
@@ -51,20 +66,25 @@ impl Flags for Container {
     }
 
     fn set_flag(&mut self, name: &str, value: impl std::fmt::Display) {
-        let mut follows_name = false;
-        for words in [&mut self.command, &mut self.args].into_iter().flatten() {
-            words.retain(|word| {
-                let is_value =
-                    std::mem::replace(&mut follows_name, word == name) && !word.starts_with('-');
-                !is_value && word.split('=').next() != Some(name)
-            });
-        }
+        self.remove_flag(name);
         let last = if self.args.is_some() || self.command.is_none() {
             &mut self.args
         } else {
             &mut self.command
         };
         last.get_or_insert_default().push(format!("{name}={value}"));
+    }
+
+    fn remove_flag(&mut self, name: &str) {
+        let mut follows_name = false;
+        for words in [&mut self.command, &mut self.args].into_iter().flatten() {
+            words.retain(|word| {
+                let is_flag = flag_name(word).is_some_and(|found| found == name);
+                let is_value = follows_name && !word.starts_with('-');
+                follows_name = is_flag && !word.contains('=');
+                !is_flag && !is_value
+            });
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod check;
 mod facts;
 mod kubelet;
+mod launch;
 mod write;
 
 use std::path::Path;
@@ -14,6 +15,7 @@ use serde_json::Value;
 
 pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
+pub use self::launch::Launch;
 pub use self::write::{mode, update, write};
 use crate::charts::{self, Release};
 use crate::cluster::{Component, KUBE_SYSTEM};
@@ -33,6 +35,8 @@ pub struct Assets {
     pub files: Tree,
     pub kubelet: KubeletFiles,
     pub facts: Facts,
+    /// What may work, but is likely a mistake.
+    pub warnings: Vec<String>,
 }
 
 impl Assets {
@@ -60,7 +64,7 @@ impl Assets {
         let kubelet = kubelet.context(asset::KUBELET_CONFIG)?;
         let join = kubeconfig::summarise(required(tree, asset::JOIN_KUBECONFIG)?)
             .context(asset::JOIN_KUBECONFIG)?;
-        let assets = Self {
+        let mut assets = Self {
             facts: Facts::gather(&manifests, &static_pods, join.endpoint)?,
             releases: Release::all(tree)?,
             tls: files::subtree(tree, asset::TLS),
@@ -68,8 +72,9 @@ impl Assets {
             manifests,
             static_pods,
             kubelet,
+            warnings: Vec::new(),
         };
-        check::all(&assets)?;
+        assets.warnings = check::all(&assets)?;
         charts::check_owners(&assets.releases, &assets.manifests)?;
         Ok(assets)
     }

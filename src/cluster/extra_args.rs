@@ -2,16 +2,8 @@
 
 use anyhow::Result;
 
+use super::flags::{KUBELET, PROGRAMS};
 use crate::error::{nearest, refuse};
-
-const PROGRAMS: [&str; 6] = [
-    "kube-apiserver",
-    "kube-controller-manager",
-    "kube-scheduler",
-    "kube-proxy",
-    "etcd",
-    "kubelet",
-];
 
 #[derive(Debug)]
 pub struct ExtraArgs(Vec<(String, String)>);
@@ -25,7 +17,7 @@ impl ExtraArgs {
     pub fn merge(&self, program: &str, mut flags: Vec<String>) -> Vec<String> {
         let extra = || self.0.iter().filter(|(name, _)| name == program).map(|(_, flag)| flag);
         flags.retain(|ours| !extra().any(|theirs| flag_name(theirs) == flag_name(ours)));
-        let is_pod = program != "kubelet";
+        let is_pod = program != KUBELET;
         flags.extend(extra().map(|flag| if is_pod { escape_dollars(flag) } else { flag.clone() }));
         flags
     }

@@ -3,7 +3,9 @@
 mod additions;
 mod component;
 mod extra_args;
+pub mod flags;
 mod names;
+pub mod node;
 pub mod ranges;
 mod settings;
 mod span;
@@ -43,6 +45,8 @@ pub struct Cluster {
     pub services: ServiceRanges,
     pub domain: String,
     pub endpoint: Endpoint,
+    /// Where API servers listen, unless a flag of the user's moves them.
+    pub api_port: u16,
     /// The hosts of all API URLs, and the alternative names.
     pub api_names: Vec<Name>,
     /// Empty if bootkube runs etcd.
@@ -70,6 +74,7 @@ impl Cluster {
             Ranges::parse("--service-cidr", &settings.service_cidr.join(","), &mut warnings)?;
         let pods = Ranges::parse("--pod-cidr", &settings.pod_cidr.join(","), &mut warnings)?;
         let masks = each(&settings.node_cidr_mask_size, node_mask)?;
+        let endpoint = endpoint(&api_servers)?;
         let cluster = Self {
             pods: PodRanges::new(pods.ordered_like(&services), &masks)?,
             services: ServiceRanges::new(
@@ -79,7 +84,8 @@ impl Cluster {
                 external_etcd.is_empty(),
             )?,
             domain: dns_name("--cluster-domain", &settings.cluster_domain)?,
-            endpoint: endpoint(&api_servers)?,
+            api_port: api_port(settings.api_server_port, &endpoint)?,
+            endpoint,
             api_names: api_servers
                 .iter()
                 .map(|server| server.host.clone())
@@ -153,16 +159,30 @@ fn endpoint(api_servers: &[Endpoint]) -> Result<Endpoint> {
     let Some(endpoint) = api_servers.first() else {
         refuse!("--api-servers is empty"; "give a URL such as https://api.example.com:6443");
     };
-    let controllers =
-        [Component::ControllerManager, Component::Scheduler].map(Component::default_port);
-    let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT];
-    if [&controllers[..], &others, &NODE_HEALTH_PORTS].concat().contains(&endpoint.port) {
-        refuse!("--api-servers {endpoint} has the port of another component"; "use port 6443");
-    }
     if endpoint.host.ip().is_some_and(|ip| ip.is_ipv4() && ip.is_loopback() && ip != LOCAL) {
         refuse!("--api-servers {endpoint} is a loopback address that the handover does not serve"; "use {LOCAL}");
     }
     Ok(endpoint.clone())
+}
+
+fn api_port(given: Option<u16>, endpoint: &Endpoint) -> Result<u16> {
+    let controllers =
+        [Component::ControllerManager, Component::Scheduler].map(Component::default_port);
+    let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT];
+    let is_taken = |port| [&controllers[..], &others, &NODE_HEALTH_PORTS].concat().contains(&port);
+    match given {
+        None if is_taken(endpoint.port) => {
+            refuse!("--api-servers {endpoint} has the port of another component"; "use port 6443")
+        }
+        Some(port) if port == 0 || is_taken(port) => {
+            refuse!("--api-server-port {port} is not free for an API server"; "use port 6443")
+        }
+        Some(port) if port != endpoint.port && endpoint.host.is_loopback() => refuse!(
+            "nothing would lead from the endpoint {endpoint} to --api-server-port {port}";
+            "give --api-servers your load balancer's URL, or https://{LOCAL}:{port}"
+        ),
+        _ => Ok(given.unwrap_or(endpoint.port)),
+    }
 }
 
 fn external_etcd(settings: &Settings) -> Result<Vec<Endpoint>> {

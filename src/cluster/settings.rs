@@ -68,7 +68,7 @@ pub struct Settings {
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", help_heading = "Network")]
     pub cluster_domain: String,
 
-    /// URLs of the API; the first is the endpoint, and its port is the one that API servers listen on
+    /// URLs of the API; the first is the endpoint
     #[arg(
         long,
         value_name = "URLS",
@@ -78,6 +78,11 @@ pub struct Settings {
     )]
     #[serde(deserialize_with = "comma_list")]
     pub api_servers: Vec<String>,
+
+    /// The port that API servers listen on [default: the endpoint's]
+    #[arg(long, value_name = "PORT", help_heading = "Cluster")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_server_port: Option<u16>,
 
     /// The cluster's name in kubeconfigs
     #[arg(long, value_name = "NAME", default_value = "bootkube", help_heading = "Cluster")]

@@ -19,6 +19,7 @@ pub fn run(settings: Settings) -> Result<()> {
     // An extra flag or a patch can contradict the rest. That is better learnt here than on a host.
     let parsed = Assets::parse(&rendered)?;
     parsed.releases.iter().try_for_each(Release::check_size)?;
+    parsed.warnings.iter().for_each(say::warning);
     parsed.install_plan().warnings.iter().for_each(say::warning);
     assets::write(dir, rendered, force)?;
     say::data(summary(&cluster))

@@ -58,6 +58,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let mut assets = Assets::read(&args.asset_dir)?;
+    assets.warnings.iter().for_each(say::warning);
     let blueprint = Blueprint::from_assets(&assets)?;
     if args.dry_run {
         return print_temporary_pods(&blueprint, &args.node);

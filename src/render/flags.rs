@@ -1,29 +1,33 @@
 //! The command line of each component.
 
-use crate::cluster::{Cluster, Component, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, LOCAL, ProxyMode};
+use crate::cluster::{Cluster, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, LOCAL, ProxyMode, flags};
 use crate::layout::ENCRYPTION;
 use crate::layout::host::{self, AUDIT_LOGS, ETCD_DATA, FILES, TLS};
 use crate::pki::table::{CONTROLLER_MANAGER, SCHEDULER};
-use crate::text::{join, unit_quote};
+use crate::text::join;
 
 macro_rules! flags {
     ($($flag:literal),* $(,)?) => { vec![$(format!($flag)),*] };
 }
 
-pub fn component(cluster: &Cluster, component: Component) -> Vec<String> {
-    let ours = match component {
-        Component::ApiServer => api_server(cluster),
-        Component::ControllerManager => {
-            [controller(CONTROLLER_MANAGER), controller_manager(cluster)].concat()
-        }
-        Component::Scheduler => controller(SCHEDULER),
-    };
-    cluster.extra_args.merge(component.name(), ours)
+/// Our flags for `program`, less those that `extra-arg` replaces, and then the user's.
+pub fn all(cluster: &Cluster, program: &str) -> Vec<String> {
+    cluster.extra_args.merge(program, ours(cluster, program))
+}
+
+pub fn ours(cluster: &Cluster, program: &str) -> Vec<String> {
+    match program {
+        flags::API_SERVER => api_server(cluster),
+        flags::MANAGER => [controller(CONTROLLER_MANAGER), controller_manager(cluster)].concat(),
+        flags::SCHEDULER => controller(SCHEDULER),
+        flags::PROXY => proxy(cluster),
+        flags::ETCD => etcd(),
+        _ => kubelet(cluster),
+    }
 }
 
 fn api_server(cluster: &Cluster) -> Vec<String> {
-    let (port, services, domain) =
-        (cluster.endpoint.port, &cluster.services.ranges, &cluster.domain);
+    let (port, services, domain) = (cluster.api_port, &cluster.services.ranges, &cluster.domain);
     let etcd = match &cluster.external_etcd[..] {
         [] => format!("https://{LOCAL}:{ETCD_CLIENT_PORT}"),
         servers => join(servers, ","),
@@ -117,7 +121,7 @@ fn controller_manager(cluster: &Cluster) -> Vec<String> {
     flags
 }
 
-pub fn proxy(cluster: &Cluster) -> Vec<String> {
+fn proxy(cluster: &Cluster) -> Vec<String> {
     let mode =
         if cluster.settings.proxy_mode == ProxyMode::Nftables { "nftables" } else { "iptables" };
     let mut flags = flags![
@@ -128,12 +132,12 @@ pub fn proxy(cluster: &Cluster) -> Vec<String> {
     if !cluster.settings.no_proxy_cluster_cidr {
         flags.push(format!("--cluster-cidr={}", cluster.pods.ranges));
     }
-    cluster.extra_args.merge("kube-proxy", flags)
+    flags
 }
 
 /// Only flags that etcd 3.5 and 3.6 both take.
-pub fn etcd(cluster: &Cluster) -> Vec<String> {
-    let flags = flags![
+fn etcd() -> Vec<String> {
+    flags![
         "--data-dir={ETCD_DATA}",
         "--snapshot-count=10000",
         "--listen-metrics-urls=http://{LOCAL}:{ETCD_METRICS_PORT}",
@@ -148,15 +152,11 @@ pub fn etcd(cluster: &Cluster) -> Vec<String> {
         "--peer-trusted-ca-file={TLS}/etcd/ca.crt",
         "--peer-cert-file={TLS}/etcd/peer.crt",
         "--peer-key-file={TLS}/etcd/peer.key",
-    ];
-    cluster.extra_args.merge("etcd", flags)
+    ]
 }
 
-/// Quoted for a unit file.
-pub fn kubelet(cluster: &Cluster) -> Vec<String> {
-    let flags =
-        [format!("--config={}", host::KUBELET_CONFIG)].into_iter().chain(cloud(cluster)).collect();
-    cluster.extra_args.merge("kubelet", flags).iter().map(|flag| unit_quote(flag)).collect()
+fn kubelet(cluster: &Cluster) -> Vec<String> {
+    [format!("--config={}", host::KUBELET_CONFIG)].into_iter().chain(cloud(cluster)).collect()
 }
 
 fn cloud(cluster: &Cluster) -> Option<String> {

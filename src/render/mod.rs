@@ -1,5 +1,6 @@
 //! Turns a checked cluster into the files of an asset directory, in memory.
 
+mod fit;
 mod flags;
 mod merge;
 mod patches;
@@ -22,6 +23,7 @@ pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree
     tree.append(&mut secrets::make(cluster, present, now)?);
     tree.append(&mut charts::render(cluster, present)?);
     patches::apply(&mut tree, &cluster.settings.patches)?;
+    fit::apply(&mut tree, cluster)?;
     tree.insert(asset::SETTINGS.into(), settings(cluster)?.into());
     Ok(tree)
 }

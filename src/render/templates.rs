@@ -5,12 +5,13 @@ use handlebars::Handlebars;
 use serde_json::{Value, json};
 
 use super::flags;
+use crate::cluster::flags::{ETCD, KUBELET, PROXY};
 use crate::cluster::{
     BOOTKUBE, Cluster, Component, KUBE_SYSTEM, LOCAL, Network, ProxyMode, SELF_HOSTED,
 };
 use crate::files::Tree;
 use crate::layout::host;
-use crate::text::yaml_quote;
+use crate::text::{unit_quote, yaml_quote};
 
 const KUBERNETES_REGISTRY: &str = "registry.k8s.io";
 const FLANNEL_REGISTRY: &str = "ghcr.io";
@@ -68,6 +69,7 @@ pub fn fill(cluster: &Cluster) -> Result<Tree> {
 fn values(cluster: &Cluster) -> Value {
     let (pods, endpoint) = (&cluster.pods.ranges, &cluster.endpoint);
     let pod_range = |range: ipnetwork::IpNetwork| json!({"range": range.to_string(), "ipv4": range.is_ipv4(), "nft": if range.is_ipv4() { "ip" } else { "ip6" }});
+    let kubelet: Vec<_> = flags::all(cluster, KUBELET).iter().map(|it| unit_quote(it)).collect();
     json!({
         "domain": cluster.domain,
         "dns_address": cluster.services.dns(),
@@ -78,7 +80,7 @@ fn values(cluster: &Cluster) -> Value {
         "ipv6": pods.of_family(false).is_some(),
         "nftables": cluster.settings.proxy_mode == ProxyMode::Nftables,
         "agent_namespaces": [KUBE_SYSTEM, "default", BOOTKUBE],
-        "flags": {"proxy": flags::proxy(cluster), "etcd": flags::etcd(cluster), "kubelet": flags::kubelet(cluster)},
+        "flags": {"proxy": flags::all(cluster, PROXY), "etcd": flags::all(cluster, ETCD), "kubelet": kubelet},
         "images": {
             "proxy": cluster.image(KUBERNETES_REGISTRY, &format!("kube-proxy:{}", cluster.version)),
             "etcd": cluster.image(KUBERNETES_REGISTRY, "etcd:3.6.5-0"),
@@ -94,7 +96,7 @@ fn component_values(cluster: &Cluster, component: Component) -> Value {
     let mut mounts = vec![mount("tls", host::TLS, true), mount("files", host::FILES, true)];
     let probe = if component == Component::ApiServer {
         mounts.push(mount("audit", host::AUDIT_LOGS, false));
-        json!({"host": SELF_HOSTED, "port": cluster.endpoint.port, "ready": "/readyz", "live": "/livez?exclude=etcd"})
+        json!({"host": SELF_HOSTED, "port": cluster.api_port, "ready": "/readyz", "live": "/livez?exclude=etcd"})
     } else {
         mounts.push(mount("auth", host::AUTH, true));
         json!({"host": LOCAL, "port": component.default_port(), "ready": "/healthz", "live": "/healthz"})
@@ -102,7 +104,7 @@ fn component_values(cluster: &Cluster, component: Component) -> Value {
     json!({
         "name": component,
         "image": cluster.image(KUBERNETES_REGISTRY, &format!("{component}:{}", cluster.version)),
-        "flags": flags::component(cluster, component),
+        "flags": flags::all(cluster, component.name()),
         "cpu": if component == Component::ApiServer { "500m" } else { "100m" },
         "probe": probe,
         "mounts": mounts,

@@ -62,6 +62,14 @@ pub fn nodes_fit(assets: &Assets) -> Result<()> {
     if manager.container.flag("--allocate-node-cidrs") != Some("true") {
         return Ok(());
     }
+    for (ipv4, flag) in
+        [(true, "--node-cidr-mask-size-ipv4"), (false, "--node-cidr-mask-size-ipv6")]
+    {
+        let is_absent = assets.facts.pods.as_ref().is_some_and(|it| it.of_family(ipv4).is_none());
+        if is_absent && manager.container.flag(flag).is_some_and(|mask| mask != "0") {
+            refuse!("{} has {flag}, but no {} pod range", manager.manifest.file, family(ipv4); "remove that flag");
+        }
+    }
     for range in assets.facts.pods.iter().flat_map(Ranges::iter) {
         let flag = format!("--node-cidr-mask-size-{}", family(range.is_ipv4()).to_lowercase());
         let mask = manager.container.flag(&flag).and_then(|text| text.parse::<u8>().ok());

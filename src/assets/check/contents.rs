@@ -64,6 +64,11 @@ pub fn keys_are_there(assets: &Assets) -> Result<()> {
     pki::key(tls, SERVICE_ACCOUNT).map(drop)
 }
 
+pub fn names_can_be_signed(assets: &Assets) -> Result<()> {
+    // A certificate that is missing is reported by whatever needs it.
+    assets.pki_plan().map_or(Ok(()), |plan| plan.check_names(&assets.tls))
+}
+
 pub fn nothing_is_twice(assets: &Assets) -> Result<()> {
     for manifests in [&assets.manifests, &assets.static_pods] {
         let mut seen = HashMap::new();

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod contents;
+mod flags;
 mod handover;
 
 use anyhow::Result;
@@ -9,17 +10,24 @@ use anyhow::Result;
 use super::Assets;
 use crate::error::Problems;
 
-pub fn all(assets: &Assets) -> Result<()> {
+/// Returns the warnings.
+pub fn all(assets: &Assets) -> Result<Vec<String>> {
     let checks = [
         addresses::ranges_agree,
         addresses::nodes_fit,
         addresses::services_fit,
         addresses::dns_agrees,
         handover::is_possible,
+        handover::ports_are_apart,
         contents::storage_is_there,
         contents::files_are_there,
         contents::keys_are_there,
+        contents::names_can_be_signed,
         contents::nothing_is_twice,
     ];
-    Problems(checks.iter().filter_map(|check| check(assets).err()).collect()).finish()
+    let mut problems = Problems(checks.iter().filter_map(|check| check(assets).err()).collect());
+    let launches = flags::launches(assets);
+    flags::check(&launches, &mut problems);
+    problems.finish()?;
+    Ok(launches.iter().flat_map(flags::warnings).collect())
 }

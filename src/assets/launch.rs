@@ -1,0 +1,117 @@
+//! How the assets start one of the programs in the table of flags.
+
+use std::path::{Component, Path};
+
+use k8s_openapi::api::core::v1::{Container, PodSpec, VolumeMount};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use crate::cluster::KUBE_SYSTEM;
+use crate::cluster::flags::{self, ETCD, KUBELET, PROGRAMS, Rule};
+use crate::layout::asset;
+use crate::manifest::Manifest;
+use crate::pod::{self, main_container};
+
+#[derive(Clone)]
+pub struct Launch {
+    pub program: &'static str,
+    pub file: String,
+    pub pod: PodSpec,
+    pub container: Container,
+}
+
+impl Launch {
+    /// `None` for another object, a malformed one, or one whose flags are hidden in a script.
+    pub fn of(manifest: &Manifest) -> Option<Self> {
+        let is_run = |&program: &&str| {
+            manifest.is(if program == ETCD { "Pod" } else { "DaemonSet" }, KUBE_SYSTEM, program)
+        };
+        let program = PROGRAMS.into_iter().filter(|&it| it != KUBELET).find(is_run)?;
+        let pod: PodSpec = serde_json::from_value(manifest.pod_spec()?.clone()).ok()?;
+        let container = main_container(&pod, program)?.clone();
+        let is_script =
+            container.command.iter().flatten().next().is_some_and(|it| it.ends_with("sh"));
+        (!is_script).then(|| Self { program, file: manifest.file.clone(), pod, container })
+    }
+
+    /// The kubelet has no pod: its command is the words of its unit.
+    pub fn of_kubelet(unit: &str) -> Self {
+        let lines = unit.lines().filter(|line| !line.trim_start().starts_with(['#', ';']));
+        let words =
+            lines.flat_map(str::split_whitespace).map(|it| it.replace(['"', '\'', '\\'], ""));
+        Self {
+            program: KUBELET,
+            file: asset::KUBELET_UNIT.into(),
+            pod: PodSpec::default(),
+            container: Container { command: Some(words.collect()), ..Container::default() },
+        }
+    }
+
+    fn flags(&self) -> impl Iterator<Item = (String, &str)> {
+        let words = self.container.command.iter().chain(&self.container.args).flatten();
+        // etcd also takes each flag as a variable.
+        let variables = self.container.env.iter().flatten().filter(|_| self.program == ETCD);
+        let variables = variables.filter_map(|variable| {
+            let name = variable.name.strip_prefix("ETCD_")?.to_lowercase().replace('_', "-");
+            Some((format!("--{name}"), variable.value.as_deref().unwrap_or("$(UNKNOWN)")))
+        });
+        variables.chain(pod::flags(words))
+    }
+
+    /// The value that counts, unless it is empty: that is how a flag is turned off.
+    pub fn value(&self, flag: &str) -> Option<&str> {
+        let (_, value) = self.flags().filter(|(name, _)| name == flag).last()?;
+        Some(value).filter(|value| !value.is_empty())
+    }
+
+    /// The flags that match `pattern` and have a value.
+    pub fn given(&self, pattern: &str) -> Vec<String> {
+        let mut names: Vec<_> = self.flags().map(|(name, _)| name).collect();
+        names.retain(|name| flags::matches(pattern, name) && self.value(name).is_some());
+        names.sort();
+        names.dedup();
+        names
+    }
+
+    /// The items of a list. Kubernetes adds a repeated flag's up, whereas etcd takes the last.
+    pub fn items(&self, flag: &str) -> Vec<&str> {
+        let values: Vec<_> = if self.program == ETCD {
+            self.value(flag).into_iter().collect()
+        } else {
+            self.flags().filter(|(name, _)| name == flag).map(|(_, value)| value).collect()
+        };
+        values.into_iter().flat_map(|it| it.split(',')).filter(|it| !it.is_empty()).collect()
+    }
+
+    /// The mount that a path in the container is on.
+    pub fn mount_of(&self, path: &Path) -> Option<&VolumeMount> {
+        let mounts = self.container.volume_mounts.iter().flatten();
+        mounts.filter(|it| path.starts_with(&it.mount_path)).max_by_key(|it| it.mount_path.len())
+    }
+
+    /// The folder that must be on the host for what `flag` stores to last. `None` if it is not plain.
+    pub fn store(&self, flag: &str, rule: Rule) -> Option<&Path> {
+        let path = Path::new(self.value(flag)?);
+        let is_plain = path.is_absolute() && path.components().all(|it| it != Component::ParentDir);
+        let folder = if matches!(rule, Rule::StoresByRename) { path.parent()? } else { path };
+        is_plain.then_some(folder)
+    }
+
+    /// Whether a probe, or the API server's client of etcd, calls `url`.
+    pub fn calls(&self, url: &str) -> bool {
+        let mut probed = pod::http_probes(&self.container).filter_map(|get| {
+            let IntOrString::Int(port) = get.port else { return None };
+            let scheme = get.scheme.as_deref().unwrap_or("http").to_lowercase();
+            Some(format!("{scheme}://{}:{port}", get.host.as_ref()?))
+        });
+        probed.any(|it| it == url) || self.items("--etcd-servers").contains(&url)
+    }
+
+    /// Whether the URLs of `flag` may cover `url`, which is on 127.0.0.1.
+    pub fn listens(&self, flag: &str, url: &str) -> bool {
+        let covers = |item: &&str| {
+            let on = |host| item.trim_end_matches('/').replace(host, "//127.0.0.1:") == url;
+            item.starts_with("$(") || ["//0.0.0.0:", "//[::]:", "//localhost:"].into_iter().any(on)
+        };
+        self.items(flag).iter().any(covers)
+    }
+}

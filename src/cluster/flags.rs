@@ -1,0 +1,129 @@
+//! What bootkube knows of the flags of the programs that it runs. To teach it more, add a row.
+//!
+//! `render` makes room for the user's flags by these rows, and assets are checked against them.
+
+use super::Component;
+
+pub const API_SERVER: &str = Component::ApiServer.name();
+pub const MANAGER: &str = Component::ControllerManager.name();
+pub const SCHEDULER: &str = Component::Scheduler.name();
+pub const PROXY: &str = "kube-proxy";
+pub const ETCD: &str = "etcd";
+pub const KUBELET: &str = "kubelet";
+pub const PROGRAMS: [&str; 6] = [API_SERVER, MANAGER, SCHEDULER, PROXY, ETCD, KUBELET];
+
+type Text = &'static str;
+type Texts = &'static [Text];
+
+#[derive(Clone, Copy)]
+pub enum Rule {
+    /// The program refuses it beside this flag, whose work it does. Ours gives way.
+    Replaces(Text),
+    /// The program refuses it beside all of these, each `--name` or `--name=value`.
+    Clashes { beside: Texts, cure: Text },
+    /// The program refuses an item that is also in this list. Ours gives way.
+    Negates(Text),
+    /// The program refuses an item that is given twice.
+    Distinct,
+    /// It works, with this catch.
+    Catch(Text),
+    /// A list that should have one of these items, which does this.
+    Holds(Texts, Text),
+    /// A list that should not have this item, which does this.
+    Spares(Text, Text),
+    /// A list in which `*` turns this controller on, and `-` before one of its names turns it off.
+    Runs { names: Texts, job: Text, is_vital: bool },
+    /// A list of URLs, which must cover this one for as long as a probe or the API server calls it.
+    Listens(Text),
+    /// The port that is probed.
+    Port,
+    /// A file that it reads.
+    Reads,
+    /// A file that it writes.
+    Writes,
+    /// A folder that must outlast the pod.
+    Stores,
+    /// As `Stores`, but it is made under another name and renamed, so it cannot be a mount point.
+    StoresByRename,
+    /// Labels that a node gives itself.
+    Labels,
+    /// Taints that a node gives itself.
+    Taints,
+}
+
+const API: Texts = &[API_SERVER];
+const PLANE: Texts = &[API_SERVER, MANAGER, SCHEDULER];
+const PODS: Texts = &[API_SERVER, MANAGER, SCHEDULER, PROXY, ETCD];
+
+const BY_PATCH: Text =
+    "set it in files/authentication.yaml, by a patch of the kind AuthenticationConfiguration";
+const OWN_SIGNERS: Text = "give each of the four signers its files, and empty --cluster-signing-cert-file= and --cluster-signing-key-file=";
+const OWN_MASK: Text = "leave it out, and give `bootkube render` its own --node-cidr-mask-size";
+
+/// Programs, a flag, and what is known of it. A `*` in a name or in what a list holds is any text.
+#[rustfmt::skip]
+const TABLE: &[(Texts, Text, Rule)] = {
+    use Rule::*;
+    &[
+        (API,          "--authorization-config",             Replaces("--authorization-mode")),
+        (API,          "--admission-control",                Replaces("--enable-admission-plugins")),
+        (API,          "--service-account-signing-endpoint", Replaces("--service-account-key-file")),
+        (API,          "--service-account-signing-endpoint", Replaces("--service-account-signing-key-file")),
+        (API,          "--disable-admission-plugins",        Negates("--enable-admission-plugins")),
+        (API,          "--oidc-*",                           Clashes { beside: &["--authentication-config"], cure: BY_PATCH }),
+        (API,          "--anonymous-auth",                   Clashes { beside: &["--authentication-config=/etc/kubernetes/files/authentication.yaml"], cure: BY_PATCH }),
+        (API,          "--authorization-webhook-*",          Clashes { beside: &["--authorization-config"], cure: "set the webhook up in that file" }),
+        (&[MANAGER],   "--node-cidr-mask-size",              Clashes { beside: &["--node-cidr-mask-size-*", "--allocate-node-cidrs=true"], cure: OWN_MASK }),
+        (&[MANAGER],   "--cluster-signing-*-cert-file",      Clashes { beside: &["--cluster-signing-cert-file"], cure: OWN_SIGNERS }),
+        (API,          "--admission-control",                Catch("only the plugins that it lists run, so it should list NodeRestriction and ServiceAccount")),
+        (&[SCHEDULER], "--config",                           Catch("--kubeconfig is ignored, so the file must set clientConnection.kubeconfig")),
+        (&[PROXY],     "--config",                           Catch("its other flags are ignored, --kubeconfig and --cluster-cidr among them")),
+        (&[ETCD],      "--config-file",                      Catch("its other flags are ignored, and so are the name, addresses and peers that each host adds")),
+        (&[ETCD],      "--wal-dir",                          Catch("that folder must be emptied by hand before `recover` and after `reset`")),
+
+        (API,          "--enable-admission-plugins",         Holds(&["NodeRestriction"], "keeps a kubelet from changing other nodes and their pods")),
+        (API,          "--disable-admission-plugins",        Spares("ServiceAccount", "gives kube-proxy, DNS and the pod network their tokens")),
+        (API,          "--authorization-mode",               Holds(&["Node"], "authorizes kubelets")),
+        (API,          "--authorization-mode",               Holds(&["RBAC"], "authorizes the controllers, the agent and joining hosts")),
+        (API,          "--authorization-mode",               Distinct),
+        (API,          "--service-account-key-file",         Holds(&["/etc/kubernetes/tls/service-account.pub", "/etc/kubernetes/tls/service-account.key"], "verifies the tokens that the rendered key signs")),
+        (API,          "--service-account-issuer",           Holds(&["https://kubernetes.default.svc*"], "keeps the tokens of the rendered issuer valid")),
+        (&[MANAGER],   "--controllers",                      Holds(&["tokencleaner", "token-cleaner-controller"], "removes expired join tokens")),
+        (&[MANAGER],   "--controllers",                      Runs { names: &["daemonset", "daemonset-controller"], job: "runs the control plane", is_vital: true }),
+        (&[MANAGER],   "--controllers",                      Runs { names: &["csrapproving", "certificatesigningrequest-approving-controller"], job: "lets hosts join", is_vital: false }),
+        (&[MANAGER],   "--controllers",                      Runs { names: &["csrsigning", "certificatesigningrequest-signing-controller"], job: "signs kubelets' certificates", is_vital: false }),
+
+        (PLANE,        "--secure-port",                      Port),
+        (&[ETCD],      "--listen-metrics-urls",              Listens("http://127.0.0.1:2381")),
+        (&[ETCD],      "--listen-client-urls",               Listens("https://127.0.0.1:2379")),
+
+        (PODS,         "--*file",                            Reads),
+        (PODS,         "--*config",                          Reads),
+        (API,          "--kubelet-certificate-authority",    Reads),
+        (API,          "--kubelet-client-certificate",       Reads),
+        (API,          "--kubelet-client-key",               Reads),
+        (API,          "--service-account-signing-endpoint", Reads),
+        (PLANE,        "--tls-sni-cert-key",                 Reads),
+        (API,          "--audit-log-path",                   Writes),
+        (&[ETCD],      "--log-outputs",                      Writes),
+        (&[ETCD],      "--data-dir",                         Stores),
+        (&[ETCD],      "--wal-dir",                          StoresByRename),
+
+        (&[KUBELET],   "--node-labels",                      Labels),
+        (&[KUBELET],   "--register-with-taints",             Taints),
+    ]
+};
+
+/// The flags of `program` that the table knows, each with one rule.
+pub fn rules(program: &str) -> impl Iterator<Item = (Text, Rule)> {
+    let rows = TABLE.iter().filter(move |(programs, ..)| programs.contains(&program));
+    rows.map(|&(_, flag, rule)| (flag, rule))
+}
+
+/// Whether `text` is `pattern`, in which one `*` stands for any text.
+pub fn matches(pattern: &str, text: &str) -> bool {
+    match pattern.split_once('*') {
+        Some((start, end)) => text.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+        None => pattern == text,
+    }
+}
