@@ -5,8 +5,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::support::{Sandbox, assert_flags, assert_has};
 
-const OWN_CA: &str = "render --ca-certificate-path own.crt --ca-private-key-path own.key";
-const EXTERNAL_ETCD: &str = "render --etcd-servers https://etcd-a.test:2379,https://[fd00:18::9]:2379 \
+pub const OWN_CA: &str = "render --ca-certificate-path own.crt --ca-private-key-path own.key";
+pub const EXTERNAL_ETCD: &str = "render --etcd-servers https://etcd-a.test:2379,https://[fd00:18::9]:2379 \
     --etcd-ca-path own.crt --etcd-certificate-path client.crt --etcd-private-key-path client.key";
 const P256: &str = "ecparam -name prime256v1 -genkey";
 const AS_CA: &str =
@@ -35,12 +35,17 @@ fn make(sandbox: &Sandbox, name: &str, generate: &str, options: &str) {
 }
 
 fn with_own_ca() -> Sandbox {
+    with_ca_of("")
+}
+
+/// One with `own.crt`, made with these further options.
+pub fn with_ca_of(options: &str) -> Sandbox {
     let sandbox = Sandbox::new();
-    make(&sandbox, "own", P256, &format!("-subj /CN=own {AS_CA}"));
+    make(&sandbox, "own", P256, &format!("-subj /CN=own {AS_CA} {options}"));
     sandbox
 }
 
-fn with_external_etcd() -> Sandbox {
+pub fn with_external_etcd() -> Sandbox {
     let sandbox = with_own_ca();
     make(
         &sandbox,
