@@ -1,9 +1,11 @@
 //! Turns a checked cluster into the files of an asset directory, in memory.
 
+mod fit;
 mod flags;
 mod merge;
 mod patches;
 mod secrets;
+mod sources;
 mod templates;
 
 use std::time::SystemTime;
@@ -21,6 +23,7 @@ pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree
     tree.append(&mut secrets::make(cluster, present, now)?);
     tree.append(&mut charts::render(cluster, present)?);
     patches::apply(&mut tree, &cluster.settings.patches)?;
+    fit::apply(&mut tree, cluster)?;
     tree.insert(asset::SETTINGS.into(), settings(cluster)?.into());
     Ok(tree)
 }
