@@ -38,14 +38,14 @@ spec:
         - {name: net.ipv4.ip_unprivileged_port_start, value: "53"}
       containers:
       - name: coredns
-        image: "registry.k8s.io/coredns/coredns:v1.12.1"
+        image: "registry.k8s.io/coredns/coredns:v1.14.7"
         args: [-conf, /etc/coredns/Corefile]
         ports:
         - {name: dns, containerPort: 53, protocol: UDP}
         - {name: dns-tcp, containerPort: 53, protocol: TCP}
         - {name: metrics, containerPort: 9153, protocol: TCP}
         resources:
-          requests: {cpu: 100m, memory: 70Mi}
+          requests: {cpu: 50m, memory: 70Mi}
           limits: {memory: 170Mi}
         securityContext:
           runAsNonRoot: true

@@ -99,8 +99,18 @@ spec:
       containers:
       - name: flannel
         image: "ghcr.io/flannel-io/flannel:v0.28.9"
-        command: [/opt/bin/flanneld, --ip-masq, --kube-subnet-mgr, --healthz-port=8081]
+        command:
+        - /opt/bin/flanneld
+        - --ip-masq
+        - --kube-subnet-mgr
+        - --healthz-port=8081
+        # Otherwise it takes the link of the default route, which may be a public one.
+        - --iface=$(HOST_IP)
         env:
+        - name: HOST_IP
+          valueFrom:
+            fieldRef:
+              fieldPath: status.hostIP
         - name: KUBERNETES_SERVICE_HOST
           value: "127.0.0.1"
         - name: KUBERNETES_SERVICE_PORT
@@ -114,7 +124,7 @@ spec:
             fieldRef:
               fieldPath: metadata.namespace
         resources:
-          requests: {cpu: 100m, memory: 50Mi}
+          requests: {cpu: 50m, memory: 50Mi}
         securityContext:
           capabilities:
             add: [NET_ADMIN, NET_RAW]

@@ -89,7 +89,7 @@ spec:
               fieldPath: status.hostIP
         resources:
           requests:
-            cpu: 500m
+            cpu: 300m
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:

@@ -59,7 +59,7 @@ spec:
               fieldPath: status.hostIP
         resources:
           requests:
-            cpu: 100m
+            cpu: 50m
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:

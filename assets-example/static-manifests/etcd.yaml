@@ -17,7 +17,7 @@ spec:
       type: spc_t
   containers:
   - name: etcd
-    image: "registry.k8s.io/etcd:3.6.5-0"
+    image: "registry.k8s.io/etcd:3.6.14-0"
     command:
     - etcd
     - "--data-dir=/var/lib/etcd"
@@ -34,7 +34,7 @@ spec:
     - "--peer-cert-file=/etc/kubernetes/tls/etcd/peer.crt"
     - "--peer-key-file=/etc/kubernetes/tls/etcd/peer.key"
     resources:
-      requests: {cpu: 200m, memory: 100Mi}
+      requests: {cpu: 150m, memory: 100Mi}
     securityContext:
       allowPrivilegeEscalation: false
       capabilities:

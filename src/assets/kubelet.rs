@@ -64,12 +64,19 @@ impl KubeletConfig {
 
 impl KubeletFiles {
     pub fn new(config: String, unit: String) -> Result<Self> {
-        let settings = unit.lines().filter(|line| !line.trim_start().starts_with(['#', ';']));
-        let words = settings.flat_map(str::split_whitespace);
-        let words: Vec<String> = words.map(|word| word.trim_matches('"').to_owned()).collect();
-        let parsed = yaml::parse::<KubeletConfig>(config.as_bytes())?.with_flags(&words);
+        let parsed =
+            yaml::parse::<KubeletConfig>(config.as_bytes())?.with_flags(&unit_words(&unit));
         Ok(Self { parsed, config, unit })
     }
+}
+
+/// Among them are the kubelet's flags.
+pub fn unit_words(unit: &str) -> Vec<String> {
+    let settings = unit.lines().filter(|line| !line.trim_start().starts_with(['#', ';']));
+    settings
+        .flat_map(str::split_whitespace)
+        .map(|word| word.replace(['"', '\'', '\\'], ""))
+        .collect()
 }
 
 #[cfg(test)]

@@ -1,10 +1,11 @@
 //! How the assets start one of the programs in the table of flags.
 
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use k8s_openapi::api::core::v1::{Container, PodSpec, VolumeMount};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
+use super::kubelet::unit_words;
 use crate::cluster::KUBE_SYSTEM;
 use crate::cluster::flags::{self, ETCD, KUBELET, PROGRAMS, Rule};
 use crate::layout::asset;
@@ -26,23 +27,27 @@ impl Launch {
             manifest.is(if program == ETCD { "Pod" } else { "DaemonSet" }, KUBE_SYSTEM, program)
         };
         let program = PROGRAMS.into_iter().filter(|&it| it != KUBELET).find(is_run)?;
-        let pod: PodSpec = serde_json::from_value(manifest.pod_spec()?.clone()).ok()?;
+        Self::new(
+            program,
+            &manifest.file,
+            serde_json::from_value(manifest.pod_spec()?.clone()).ok()?,
+        )
+    }
+
+    pub fn new(program: &'static str, file: &str, pod: PodSpec) -> Option<Self> {
         let container = main_container(&pod, program)?.clone();
         let is_script =
             container.command.iter().flatten().next().is_some_and(|it| it.ends_with("sh"));
-        (!is_script).then(|| Self { program, file: manifest.file.clone(), pod, container })
+        (!is_script).then(|| Self { program, file: file.to_owned(), pod, container })
     }
 
     /// The kubelet has no pod: its command is the words of its unit.
     pub fn of_kubelet(unit: &str) -> Self {
-        let lines = unit.lines().filter(|line| !line.trim_start().starts_with(['#', ';']));
-        let words =
-            lines.flat_map(str::split_whitespace).map(|it| it.replace(['"', '\'', '\\'], ""));
         Self {
             program: KUBELET,
             file: asset::KUBELET_UNIT.into(),
             pod: PodSpec::default(),
-            container: Container { command: Some(words.collect()), ..Container::default() },
+            container: Container { command: Some(unit_words(unit)), ..Container::default() },
         }
     }
 
@@ -86,6 +91,15 @@ impl Launch {
     pub fn mount_of(&self, path: &Path) -> Option<&VolumeMount> {
         let mounts = self.container.volume_mounts.iter().flatten();
         mounts.filter(|it| path.starts_with(&it.mount_path)).max_by_key(|it| it.mount_path.len())
+    }
+
+    /// Where on the host a path in the container is.
+    pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        let mount = self.mount_of(path)?;
+        let volume = self.pod.volumes.iter().flatten().find(|volume| volume.name == mount.name)?;
+        let root = Path::new(&volume.host_path.as_ref()?.path);
+        let root = root.join(mount.sub_path.as_deref().unwrap_or_default());
+        Some(root.join(path.strip_prefix(&mount.mount_path).ok()?).components().collect())
     }
 
     /// The folder that must be on the host for what `flag` stores to last. `None` if it is not plain.

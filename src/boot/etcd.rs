@@ -7,6 +7,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
 
+use crate::assets::Launch;
+use crate::cluster::flags::ETCD;
 use crate::cluster::{ETCD_CLIENT_PORT, LOCAL, Span};
 use crate::error::refuse;
 use crate::etcd::peer_url;
@@ -16,7 +18,7 @@ use crate::host::containers::Containers;
 use crate::host::install::Install;
 use crate::host::process::Process;
 use crate::layout::host::ETCD_DATA;
-use crate::pod::{Flags, main_container, main_container_mut};
+use crate::pod::{Flags, main_container_mut};
 use crate::wait::Deadline;
 use crate::{pki, say, text, yaml};
 
@@ -56,21 +58,9 @@ async fn processes() -> Result<Vec<Process>> {
 
 /// Where on the host the pod keeps its data.
 pub fn data_dir(pod: &Pod) -> PathBuf {
-    let find = || {
-        let spec = pod.spec.as_ref()?;
-        let container = main_container(spec, "etcd")?;
-        let inside = Path::new(container.flag("--data-dir")?);
-        let mount = container
-            .volume_mounts
-            .iter()
-            .flatten()
-            .find(|mount| inside.starts_with(&mount.mount_path))?;
-        let volume = spec.volumes.iter().flatten().find(|volume| volume.name == mount.name)?;
-        let path = Path::new(&volume.host_path.as_ref()?.path)
-            .join(inside.strip_prefix(&mount.mount_path).ok()?);
-        Some(path.components().collect())
-    };
-    find().unwrap_or_else(|| ETCD_DATA.into())
+    let launch = pod.spec.clone().and_then(|spec| Launch::new(ETCD, "", spec));
+    let on_host = |launch: Launch| launch.on_host(launch.value("--data-dir")?.as_ref());
+    launch.and_then(on_host).unwrap_or_else(|| ETCD_DATA.into())
 }
 
 pub fn has_data(pod: &Pod) -> bool {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use super::additions::or_empty;
+use super::releases::default_version;
 use super::{Chart, Patch, Span};
 use crate::format::FORMAT;
 
@@ -89,7 +90,7 @@ pub struct Settings {
     pub cluster_name: String,
 
     /// The version of the control plane and kube-proxy
-    #[arg(long, value_name = "VERSION", default_value = "v1.34.3", help_heading = "Cluster")]
+    #[arg(long, value_name = "VERSION", default_value = default_version(), help_heading = "Cluster")]
     pub kubernetes_version: String,
 
     /// `external` if a cloud controller manager will initialise the nodes

@@ -59,6 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut boot = Boot::new(&call);
     let tree = assets::read_files(&args.asset_dir)?;
     let assets = Assets::parse(&tree)?;
+    assets.warnings.iter().for_each(say::warning);
     if args.role == Role::ControlPlaneJoin {
         assets.facts.endpoint.check_others_can_join()?;
     }

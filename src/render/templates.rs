@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::flags;
 use crate::cluster::flags::{ETCD, KUBELET, PROXY};
+use crate::cluster::releases::REGISTRY;
 use crate::cluster::{
     BOOTKUBE, Cluster, Component, KUBE_SYSTEM, LOCAL, Network, ProxyMode, SELF_HOSTED,
 };
@@ -13,7 +14,6 @@ use crate::files::Tree;
 use crate::layout::host;
 use crate::text::{unit_quote, yaml_quote};
 
-const KUBERNETES_REGISTRY: &str = "registry.k8s.io";
 const FLANNEL_REGISTRY: &str = "ghcr.io";
 
 macro_rules! template {
@@ -83,9 +83,9 @@ fn values(cluster: &Cluster) -> Value {
         "agent_namespaces": [KUBE_SYSTEM, "default", BOOTKUBE],
         "flags": {"proxy": flags::all(cluster, PROXY), "etcd": flags::all(cluster, ETCD), "kubelet": kubelet},
         "images": {
-            "proxy": cluster.image(KUBERNETES_REGISTRY, &format!("kube-proxy:{}", cluster.version)),
-            "etcd": cluster.image(KUBERNETES_REGISTRY, "etcd:3.6.5-0"),
-            "coredns": cluster.image(KUBERNETES_REGISTRY, "coredns/coredns:v1.12.1"),
+            "proxy": cluster.image(REGISTRY, &format!("kube-proxy:{}", cluster.version.tag())),
+            "etcd": cluster.image(REGISTRY, cluster.version.release().etcd),
+            "coredns": cluster.image(REGISTRY, cluster.version.release().coredns),
             "flannel": cluster.image(FLANNEL_REGISTRY, "flannel-io/flannel:v0.28.9"),
             "flannel_plugin": cluster.image(FLANNEL_REGISTRY, "flannel-io/flannel-cni-plugin:v1.9.1-flannel3"),
         },
@@ -104,9 +104,14 @@ fn component_values(cluster: &Cluster, component: Component) -> Value {
     };
     json!({
         "name": component,
-        "image": cluster.image(KUBERNETES_REGISTRY, &format!("{component}:{}", cluster.version)),
+        "image": cluster.image(REGISTRY, &format!("{component}:{}", cluster.version.tag())),
         "flags": flags::all(cluster, component.name()),
-        "cpu": if component == Component::ApiServer { "500m" } else { "100m" },
+        // With the temporary copies and the add-ons, these fit on one CPU.
+        "cpu": match component {
+            Component::ApiServer => "300m",
+            Component::ControllerManager => "100m",
+            Component::Scheduler => "50m",
+        },
         "probe": probe,
         "mounts": mounts,
     })

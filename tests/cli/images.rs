@@ -7,8 +7,8 @@ fn each_image_is_listed_once_in_the_chosen_registry() {
     let sandbox = Sandbox::rendered("--network-provider bridge --image-registry mirror.test");
     let listed = sandbox.run("images").ok().stdout;
     let expected = [
-        "coredns/coredns:v1.12.1",
-        "etcd:3.6.5-0",
+        "coredns/coredns:v1.14.7",
+        "etcd:3.6.14-0",
         "kube-apiserver:v1.34.3",
         "kube-controller-manager:v1.34.3",
         "kube-proxy:v1.34.3",

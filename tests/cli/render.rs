@@ -258,7 +258,7 @@ fn the_registry_and_the_version_reach_every_image() {
         .files("assets");
         let lines = files.values().flat_map(|text| text.lines());
         let images: Vec<_> = lines.filter_map(|line| line.trim().strip_prefix("image: ")).collect();
-        assert!(images.contains(&"\"mirror.test:5000/k8s/coredns/coredns:v1.12.1\""));
+        assert!(images.contains(&"\"mirror.test:5000/k8s/coredns/coredns:v1.14.7\""));
         for image in images {
             assert!(image.starts_with("\"mirror.test:5000/k8s/"), "{image}");
             assert_eq!(image.contains("/kube-"), image.ends_with(":v1.33.4\""), "{image}");
@@ -268,8 +268,8 @@ fn the_registry_and_the_version_reach_every_image() {
 
 #[test]
 fn a_newer_kubernetes_gets_a_warning() {
-    let run = Sandbox::new().run("render --kubernetes-version v1.35.0-rc.1").ok();
-    assert_has(&run.stderr, &["warning: Kubernetes v1.35.0-rc.1 is newer than 1.34"]);
+    let run = Sandbox::new().run("render --kubernetes-version v1.38.0-rc.1").ok();
+    assert_has(&run.stderr, &["warning: Kubernetes v1.38.0-rc.1 is newer than 1.37"]);
 }
 
 #[test]
@@ -375,7 +375,7 @@ fn a_wrong_call_exits_with_2() {
 
 #[test]
 fn the_version_names_the_supported_kubernetes() {
-    let expected = format!("bootkube {} (Kubernetes 1.32 to 1.34)\n", env!("CARGO_PKG_VERSION"));
+    let expected = format!("bootkube {} (Kubernetes 1.32 to 1.37)\n", env!("CARGO_PKG_VERSION"));
     assert_eq!(Sandbox::new().run("--version").ok().stdout, expected);
 }
 
@@ -392,4 +392,31 @@ fn shells_complete_commands_and_flags() {
     let mut bash = assert_cmd::Command::new("bash");
     let offered = Run::of(bash.current_dir(sandbox.path("")).args(["-c", press_tab])).ok();
     assert_eq!(offered.stdout, "--service-cidr\n");
+}
+
+#[test]
+fn a_version_past_its_end_of_life_draws_a_warning() {
+    let run = Sandbox::new().run("render --kubernetes-version v1.32.3").ok();
+    assert_has(&run.end_of_life, &["warning: Kubernetes 1.32", "since 2026-02-28", "maintained"]);
+}
+
+#[test]
+fn a_build_suffix_becomes_a_tag_that_a_registry_takes() {
+    let images = Sandbox::rendered("--kubernetes-version v1.33.4+fips.0").run("images").ok().stdout;
+    assert_eq!(images.matches(":v1.33.4_fips.0\n").count(), 4, "{images}");
+}
+
+#[test]
+fn flannel_uses_the_nodes_address_in_whichever_family_comes_first() {
+    let flags = |ranges: &str| {
+        let sandbox = Sandbox::rendered(&format!("--pod-cidr 10.2.0.0/16,fd00:2::/56 {ranges}"));
+        let line =
+            crate::support::command_line(&sandbox.documents("assets/manifests/flannel.yaml")[5]);
+        line.into_iter().filter(|word| word.ends_with("$(HOST_IP)")).collect::<Vec<_>>()
+    };
+    assert_eq!(flags(""), ["--iface=$(HOST_IP)"]);
+    assert_eq!(
+        flags("--service-cidr fd00:3::/108,10.3.0.0/24"),
+        ["--iface=$(HOST_IP)", "--public-ipv6=$(HOST_IP)"]
+    );
 }

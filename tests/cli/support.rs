@@ -13,6 +13,8 @@ pub struct Run {
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
+    /// The warning of an end of life, which depends on the day and so is not in `stderr`.
+    pub end_of_life: String,
 }
 
 impl Sandbox {
@@ -89,11 +91,10 @@ impl Run {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Self {
-            code: output.status.code(),
-            stdout: text(&output.stdout),
-            stderr: text(&output.stderr),
-        }
+        let said = text(&output.stderr);
+        let (end_of_life, stderr) =
+            said.split_inclusive('\n').partition(|line| line.contains("no security fixes since"));
+        Self { code: output.status.code(), stdout: text(&output.stdout), stderr, end_of_life }
     }
 
     #[track_caller]

@@ -116,7 +116,7 @@ fn certificates_renew_themselves_even_after_expiring_while_the_host_was_off() {
 fn a_backup_brings_the_cluster_back_on_a_blank_host() {
     let lab = Lab::new();
     let (host, worker) = (lab.host(2), lab.host(3));
-    host.start_cluster("");
+    host.start_cluster("--extra-arg etcd=--data-dir=/mnt/ssd/etcd");
     host.copy_to(&worker, "/assets/auth");
     worker.sh("bootkube join --kubeconfig /assets/auth/kubeconfig-kubelet");
     host.serve("web", &worker);
@@ -137,7 +137,7 @@ fn a_backup_brings_the_cluster_back_on_a_blank_host() {
     assert!(kilobytes < 50_000);
     assert_eq!(host.sh("test $(stat -c %s /backup) -gt 80000000; stat -c %a /backup"), "600");
     host.run("bootkube recover --from /backup")
-        .fails_with(&["holds etcd data", "--move-data-aside"]);
+        .fails_with(&["/mnt/ssd/etcd holds etcd data", "--move-data-aside"]);
     host.kubectl("create configmap too-late");
     host.copy_to(&worker, "/backup");
 
@@ -160,4 +160,5 @@ fn a_backup_brings_the_cluster_back_on_a_blank_host() {
     host.serve("new", &worker);
     host.call("new", "web");
     assert_eq!(worker.sh("pgrep httpd -o"), web, "the worker's pod was restarted");
+    host.sh("test -d /mnt/ssd/etcd/member; bootkube reset --yes --delete-data; test -z \"$(ls -A /mnt/ssd/etcd)\"");
 }
