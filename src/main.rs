@@ -1,45 +1,21 @@
 //! bootkube boots self-hosted Kubernetes. docs/architecture.md is the map of these modules.
 
 mod agent;
-mod api;
 mod assets;
-mod backup;
-mod boot;
-mod bridge;
-mod charts;
 mod cli;
-mod cluster;
-mod commands;
-mod dns;
-mod error;
+mod config;
+mod door;
 mod etcd;
-mod files;
-mod format;
-#[cfg(test)]
-mod fuzz;
+mod fallback;
 mod host;
-mod https;
-mod join;
-mod kubeconfig;
-mod layout;
-mod manifest;
-mod overview;
+mod k8s;
+mod ops;
 mod pki;
-mod plane;
-mod pod;
-mod random;
-mod render;
-mod say;
-mod teardown;
-#[cfg(test)]
-mod testing;
-mod text;
-mod upgrade;
-mod userdata;
-mod wait;
-mod yaml;
+mod util;
 
 use std::process::ExitCode;
+
+use crate::util::say;
 
 fn main() -> ExitCode {
     match cli::run() {

@@ -15,12 +15,14 @@ use serde_json::json;
 use x509_parser::prelude::{FromDer, ParsedExtension, X509CertificationRequest};
 
 use super::{Agent, Log, ROUND};
-use crate::api::node;
-use crate::cluster::{CONTROL_PLANE, Name};
-use crate::error::describe;
+use crate::config::{CONTROL_PLANE, Name};
+use crate::host;
+use crate::k8s::node;
+use crate::pki;
 use crate::pki::table::API_SERVER;
-use crate::wait::within;
-use crate::{host, pki, say};
+use crate::util::error::describe;
+use crate::util::say;
+use crate::util::wait::within;
 
 const SELECTOR: &str = "spec.signerName=kubernetes.io/kubelet-serving";
 const USAGES: [&str; 3] = ["digital signature", "key encipherment", "server auth"];

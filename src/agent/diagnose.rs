@@ -9,14 +9,15 @@ use kube::{Api, Client};
 use serde_json::json;
 
 use super::{Agent, State};
-use crate::api::pods;
-use crate::cluster::{Component, KUBE_SYSTEM};
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::fallback::report::{ComponentReport, EtcdReport, Expiry, Mode, Report};
+use crate::fallback::{Health, Spec};
 use crate::host::store::Store;
 use crate::host::{self, logs};
-use crate::plane::report::{ComponentReport, EtcdReport, Expiry, Mode, Report};
-use crate::plane::{Health, Spec};
-use crate::wait::within;
-use crate::{pki, text};
+use crate::k8s::pods;
+use crate::pki;
+use crate::util::text;
+use crate::util::wait::within;
 
 /// The local report must stay fresh while the API hangs.
 pub const GLANCE: Duration = Duration::from_secs(2);

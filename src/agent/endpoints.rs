@@ -15,10 +15,10 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::{Agent, Pace};
-use crate::api::{self, MANAGER, node};
-use crate::cluster::ranges::family;
-use crate::plane::Health;
-use crate::say;
+use crate::config::ranges::family;
+use crate::fallback::Health;
+use crate::k8s::{self, MANAGER, node};
+use crate::util::say;
 
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
 /// How long another host must fail to answer. Its own agent puts the slice back once it serves.
@@ -51,7 +51,7 @@ async fn round(
         return if ours.is_empty() {
             Ok(())
         } else {
-            api::gone(slices.delete(&name, &DeleteParams::default()).await)
+            k8s::gone(slices.delete(&name, &DeleteParams::default()).await)
         };
     }
     if !ours.iter().any(|slice| address(slice) == Some(own)) {
@@ -69,7 +69,7 @@ async fn round(
     failing.retain(|name, _| silent.contains(name));
     for name in silent {
         if failing.entry(name.clone()).or_insert_with(Instant::now).elapsed() >= GRACE {
-            api::gone(slices.delete(&name, &DeleteParams::default()).await)?;
+            k8s::gone(slices.delete(&name, &DeleteParams::default()).await)?;
             say::note(format_args!(
                 "removed the EndpointSlice {name}, as that host does not answer"
             ));

@@ -3,8 +3,9 @@
 use std::net::SocketAddr;
 
 use super::{Agent, Pace};
-use crate::cluster::{ETCD_CLIENT_PORT, LOCAL};
-use crate::plane::{Door, Health};
+use crate::config::{ETCD_CLIENT_PORT, LOCAL};
+use crate::door::Door;
+use crate::fallback::Health;
 
 pub async fn run(agent: &Agent) {
     if !agent.plane.runs_etcd {

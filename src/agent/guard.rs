@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::{Agent, Log, Pace};
-use crate::cluster::{Component, LOCAL, SELF_HOSTED, TEMPORARY};
+use crate::config::{Component, LOCAL, SELF_HOSTED, TEMPORARY};
+use crate::door::Door;
+use crate::fallback::report::Mode;
+use crate::fallback::rule::{Route, Seen, Step, next_step};
+use crate::fallback::{Cover, Health, copy};
 use crate::host::addresses;
 use crate::host::process::Process;
-use crate::plane::report::Mode;
-use crate::plane::rule::{Route, Seen, Step, next_step};
-use crate::plane::{Cover, Door, Health, copy};
-use crate::pod::find_flag;
+use crate::k8s::pod::find_flag;
 
 /// While a handover is under way, each look may be the one that ends it.
 const HANDOVER: Duration = Duration::from_millis(100);

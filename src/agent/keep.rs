@@ -10,15 +10,15 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 
 use super::{Agent, Pace, lease};
-use crate::api::{self, pods};
-use crate::cluster::{Component, KUBE_SYSTEM};
-use crate::error::Problems;
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::fallback::report::Mode;
+use crate::fallback::{Spec, copy};
 use crate::host::store::Store;
+use crate::k8s::pod::{self, Flags};
+use crate::k8s::{self, pods};
 use crate::pki::table::KUBELET;
-use crate::plane::report::Mode;
-use crate::plane::{Spec, copy};
-use crate::pod::{self, Flags};
-use crate::say;
+use crate::util::error::Problems;
+use crate::util::say;
 
 /// How long a component must have served with no copy beside it.
 const PROOF: Duration = Duration::from_secs(5);
@@ -95,14 +95,14 @@ async fn has_led(agent: &Agent, client: &Client, component: Component, pod: &Pod
     // The leader on another host vouches for the spec once every host runs the same one.
     let daemon_set =
         Api::<DaemonSet>::namespaced(client.clone(), KUBE_SYSTEM).get(component.name()).await?;
-    Ok(api::is_rolled_out(&daemon_set))
+    Ok(k8s::is_rolled_out(&daemon_set))
 }
 
 async fn keep(component: Component, pod: &Pod, started: SystemTime) -> Result<()> {
     let mut spec = Spec::new(pod.spec.clone().unwrap_or_default());
     spec.revision = pods::revision(pod).cloned();
     // A node may read just what its own pods use, so the agent needs no right to Secrets.
-    let used = spec.fetch_references(&api::local(KUBELET).await?).await?;
+    let used = spec.fetch_references(&k8s::local(KUBELET).await?).await?;
     let edits = used
         .iter()
         .flat_map(|object| object.managed_fields.iter().flatten())

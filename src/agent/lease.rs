@@ -10,11 +10,12 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 
 use super::{Agent, Pace};
-use crate::cluster::{Component, KUBE_SYSTEM};
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::fallback::report::Mode;
+use crate::host;
 use crate::host::process::Process;
-use crate::plane::report::Mode;
-use crate::pod::find_flag;
-use crate::{host, say};
+use crate::k8s::pod::find_flag;
+use crate::util::say;
 
 /// A healthy standby takes a lease within about 20 s of its last renewal.
 const VACANCY: Duration = Duration::from_secs(45);

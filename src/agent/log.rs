@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::ROUND;
-use crate::error::describe;
-use crate::say;
+use crate::util::error::describe;
+use crate::util::say;
 
 pub struct Log<'a> {
     duty: &'a str,

@@ -3,10 +3,10 @@
 use kube::ResourceExt;
 
 use super::{Agent, Pace};
-use crate::api::node;
 use crate::host::Host;
 use crate::host::membership::Membership;
-use crate::say;
+use crate::k8s::node;
+use crate::util::say;
 
 pub(super) async fn run(agent: &Agent) {
     let own = &agent.host.node;

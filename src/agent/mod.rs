@@ -4,6 +4,7 @@
 //! each in a loop of its own, so that none can delay a guard or another duty.
 
 mod approve;
+pub mod bridge;
 mod diagnose;
 mod endpoints;
 mod etcd;
@@ -28,18 +29,18 @@ use kube::Client;
 use tokio::sync::watch;
 
 use self::log::Log;
-use crate::api;
-use crate::cluster::Component;
+use crate::config::Component;
+use crate::fallback::report::Mode;
+use crate::fallback::rule::Route;
+use crate::fallback::{Health, Prober};
 use crate::host::containers::Containers;
 use crate::host::membership::Membership;
 use crate::host::process::Process;
 use crate::host::{ControlPlane, Host};
-use crate::https::Renewing;
+use crate::k8s;
+use crate::pki::https::Renewing;
 use crate::pki::table::AGENT;
-use crate::plane::report::Mode;
-use crate::plane::rule::Route;
-use crate::plane::{Health, Prober};
-use crate::wait::within;
+use crate::util::wait::within;
 
 /// For this long after a change the agent looks often, as more changes tend to follow.
 const ALERT: Duration = Duration::from_secs(30);
@@ -127,7 +128,7 @@ impl Pace {
 
 impl Agent {
     async fn client(&self) -> Result<Client> {
-        self.client.get(api::local).await
+        self.client.get(k8s::local).await
     }
 
     fn state(&self, component: Component) -> Option<State> {

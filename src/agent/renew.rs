@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{Agent, Log};
 use crate::host::{self, certificates};
 use crate::pki::{self, Plan, Renew};
-use crate::say;
+use crate::util::say;
 
 /// The clock may jump, so the agent never sleeps through to the day.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);

@@ -12,11 +12,11 @@ use serde_json::json;
 
 use super::diagnose::{self, GLANCE};
 use super::{Agent, Log, Pace, ROUND};
-use crate::api::MANAGER;
-use crate::cluster::{BOOTKUBE, KUBE_SYSTEM};
-use crate::plane::report::{ComponentReport, Mode, REPORT, Report};
-use crate::wait::within;
-use crate::{say, text};
+use crate::config::{BOOTKUBE, KUBE_SYSTEM};
+use crate::fallback::report::{ComponentReport, Mode, REPORT, Report};
+use crate::k8s::MANAGER;
+use crate::util::wait::within;
+use crate::util::{say, text};
 
 const PACE: Pace = Pace::millis(1000, 10_000);
 /// How often to make sure that the published report is still there. That is a read.

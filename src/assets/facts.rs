@@ -9,10 +9,10 @@ use k8s_openapi::api::core::v1::{Container, PodSpec};
 use serde::{Deserialize, Serialize};
 
 use super::{daemon_set, etcd, find};
-use crate::cluster::{Component, Endpoint, Ranges, ServiceRanges, Version};
-use crate::error::{Hint, problem};
-use crate::manifest::Manifest;
-use crate::pod::{Flags, main_container};
+use crate::config::{Component, Endpoint, Ranges, ServiceRanges, Version};
+use crate::k8s::manifest::Manifest;
+use crate::k8s::pod::{Flags, main_container};
+use crate::util::error::{Hint, problem};
 
 pub struct Facts {
     pub version: Version,

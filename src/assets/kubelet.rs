@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::Deserialize;
 
-use crate::pod::find_flag;
-use crate::yaml;
+use crate::k8s::pod::find_flag;
+use crate::util::yaml;
 
 #[derive(Clone)]
 pub struct KubeletFiles {

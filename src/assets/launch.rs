@@ -6,11 +6,11 @@ use k8s_openapi::api::core::v1::{Container, PodSpec, VolumeMount};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::kubelet::unit_words;
-use crate::cluster::KUBE_SYSTEM;
-use crate::cluster::flags::{self, ETCD, KUBELET, PROGRAMS, Rule};
-use crate::layout::asset;
-use crate::manifest::Manifest;
-use crate::pod::{self, main_container};
+use crate::config::KUBE_SYSTEM;
+use crate::config::flags::{self, ETCD, KUBELET, PROGRAMS, Rule};
+use crate::k8s::manifest::Manifest;
+use crate::k8s::pod::{self, main_container};
+use crate::util::layout::asset;
 
 #[derive(Clone)]
 pub struct Launch {

@@ -1,9 +1,11 @@
 //! An asset directory, read back. The files are the only truth, hand edits included.
 
+pub mod charts;
 mod check;
 mod facts;
 mod kubelet;
 mod launch;
+pub mod render;
 mod write;
 
 use std::path::Path;
@@ -13,18 +15,19 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
+use self::charts::Release;
 pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
 pub use self::launch::Launch;
 pub use self::write::{mode, update, write};
-use crate::charts::{self, Release};
-use crate::cluster::{Component, KUBE_SYSTEM};
-use crate::error::{Problems, problem, refuse};
-use crate::files::{self, Tree};
-use crate::layout::asset;
-use crate::manifest::Manifest;
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::k8s::kubeconfig;
+use crate::k8s::manifest::Manifest;
 use crate::pki::{self, Plan, Renew};
-use crate::{format, kubeconfig, text, yaml};
+use crate::util::error::{Problems, problem, refuse};
+use crate::util::files::{self, Tree};
+use crate::util::layout::asset;
+use crate::util::{format, text, yaml};
 
 pub struct Assets {
     pub manifests: Vec<Manifest>,

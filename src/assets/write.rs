@@ -8,10 +8,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::error::{Hint, refuse};
-use crate::files::{self, PRIVATE, PUBLIC, Tree};
-use crate::layout::asset;
-use crate::text::{self, sha256};
+use crate::util::error::{Hint, refuse};
+use crate::util::files::{self, PRIVATE, PUBLIC, Tree};
+use crate::util::layout::asset;
+use crate::util::text::{self, sha256};
 
 type Checksums = BTreeMap<String, String>;
 

@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 
-use crate::cluster::Settings;
-use crate::error::Hint;
-use crate::format::{self, FORMAT};
-use crate::{files, say, text, yaml};
+use crate::config::Settings;
+use crate::util::error::Hint;
+use crate::util::format::{self, FORMAT};
+use crate::util::{files, say, text, yaml};
 
 #[derive(clap::Args)]
 pub struct RenderArgs {

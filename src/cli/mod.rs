@@ -1,16 +1,24 @@
 //! The command line.
 
+mod agent;
+mod backup;
+mod bridge;
+mod certs;
 mod config;
+mod images;
+mod join;
+mod render;
+mod status;
+mod token;
+mod upgrade;
+mod userdata;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::cluster::releases::{NEWEST, OLDEST};
-use crate::commands::{
-    agent, backup, bridge, certs, images, join, recover, render, reset, start, status, token,
-    upgrade, userdata,
-};
-use crate::say;
+use crate::config::releases::{NEWEST, OLDEST};
+use crate::ops::{recover, reset, start};
+use crate::util::say;
 
 /// Boots self-hosted Kubernetes clusters that stay up
 #[derive(Parser)]
@@ -57,6 +65,12 @@ enum Command {
     },
     #[command(hide = true)]
     Bridge(bridge::Args),
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Output {
+    Table,
+    Json,
 }
 
 /// Exits with status 2 on a wrong call.

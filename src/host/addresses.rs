@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use if_addrs::Interface;
 
 use crate::assets::NetworkNeeds;
-use crate::cluster::ranges::family;
-use crate::error::{problem, refuse};
-use crate::text::join;
+use crate::config::ranges::family;
+use crate::util::error::{problem, refuse};
+use crate::util::text::join;
 
 /// Every address that another host could use, with its interface.
 pub fn all() -> Result<Vec<Interface>> {

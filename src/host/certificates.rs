@@ -8,10 +8,10 @@ use super::containers::Containers;
 use super::process::Process;
 use super::{Host, systemd};
 use crate::assets;
-use crate::cluster::Component;
-use crate::files::{self, Tree};
-use crate::layout::host::TLS;
+use crate::config::Component;
 use crate::pki::{self, Plan, Renew};
+use crate::util::files::{self, Tree};
+use crate::util::layout::host::TLS;
 
 /// Kubernetes' clients look for a new certificate every five minutes.
 const RELOAD: Duration = Duration::from_secs(6 * 60);

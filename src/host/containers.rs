@@ -11,8 +11,8 @@ use tokio::sync::Mutex;
 use super::cri::{Container, Cri};
 use super::kubelet;
 use super::process::Process;
-use crate::cluster::KUBE_SYSTEM;
-use crate::wait::within;
+use crate::config::KUBE_SYSTEM;
+use crate::util::wait::within;
 
 /// A kubelet mirrors static pods into the API, where anyone who reads pods would see a Secret
 /// that we wrote into a variable. It cannot mirror into this namespace, which does not exist.

@@ -10,7 +10,7 @@ use prost::Message;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
-use crate::wait::within;
+use crate::util::wait::within;
 
 const CALL: Duration = Duration::from_secs(60);
 const UNIMPLEMENTED: &str = "12";

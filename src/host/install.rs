@@ -9,8 +9,8 @@ use anyhow::Result;
 
 use super::{Host, selinux};
 use crate::assets;
-use crate::files::{self, Tree};
-use crate::layout::host::{PROGRAM, STATE};
+use crate::util::files::{self, Tree};
+use crate::util::layout::host::{PROGRAM, STATE};
 
 #[derive(Default)]
 pub struct Install(BTreeMap<PathBuf, (Vec<u8>, u32)>);

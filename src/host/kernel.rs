@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::install::Install;
 use super::{Host, addresses, program};
-use crate::files::PUBLIC;
-use crate::say;
+use crate::util::files::PUBLIC;
+use crate::util::say;
 
 const MODULES: [&str; 2] = ["overlay", "br_netfilter"];
 const MODULES_FILE: &str = "/etc/modules-load.d/bootkube.conf";

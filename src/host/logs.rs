@@ -4,10 +4,8 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use crate::layout::host::POD_LOGS;
-
-const LINES: usize = 3;
-const LINE_LENGTH: usize = 400;
+use crate::k8s::log::telling_lines;
+use crate::util::layout::host::POD_LOGS;
 
 pub struct LastWords {
     /// How often the container was started again.
@@ -32,35 +30,6 @@ pub fn last_words(pod: &str, container: &str) -> Option<LastWords> {
         .map(|(_, path)| read_tail(path).unwrap_or_default())
         .find(|lines| !lines.is_empty());
     Some(LastWords { restarts: runs.last()?.0, lines: lines.unwrap_or_default() })
-}
-
-/// The last few lines that are not blank, each cut to a readable length.
-pub fn telling_lines(mut lines: Vec<&str>) -> Vec<String> {
-    // A Go program's usage text or stack trace would bury the line that matters.
-    let is_fatal = |line: &&str| {
-        ["Error: ", "panic: ", r#"{"level":"fatal""#].iter().any(|start| line.starts_with(start))
-    };
-    if let Some(at) = lines.iter().rposition(is_fatal) {
-        lines = vec![lines[at]];
-    }
-    lines.retain(|line| !line.trim().is_empty());
-    let last = lines.split_off(lines.len().saturating_sub(LINES));
-    last.iter()
-        .map(|line| {
-            without_header(line)
-                .trim()
-                .chars()
-                .filter(|c| !c.is_control())
-                .take(LINE_LENGTH)
-                .collect()
-        })
-        .collect()
-}
-
-/// Drops klog's `E0102 15:04:05.000000 1 run.go:72] `, whose time would make each crash look new.
-fn without_header(line: &str) -> &str {
-    let is_header = |head: &str| head.starts_with(['I', 'W', 'E', 'F']) && head.contains(".go:");
-    line.split_once("] ").filter(|(head, _)| is_header(head)).map_or(line, |(_, message)| message)
 }
 
 fn read_tail(path: &Path) -> Option<Vec<String>> {

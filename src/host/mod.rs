@@ -5,6 +5,7 @@ pub mod certificates;
 pub mod containers;
 pub mod cri;
 pub mod install;
+pub mod invitation;
 mod kernel;
 pub mod kubelet;
 pub mod logs;
@@ -17,6 +18,7 @@ mod runtime;
 mod selinux;
 pub mod store;
 pub mod systemd;
+pub mod trouble;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -29,9 +31,9 @@ use serde::{Deserialize, Serialize};
 
 use self::store::Store;
 use crate::assets::NetworkNeeds;
-use crate::error::{problem, refuse};
-use crate::files::{self, Tree};
-use crate::layout::host::{RUN, TLS};
+use crate::util::error::{problem, refuse};
+use crate::util::files::{self, Tree};
+use crate::util::layout::host::{RUN, TLS};
 
 /// What `start`, `join` or `recover` made of this host.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 
-use crate::text::join;
+use crate::util::text::join;
 
 /// Where `sudo` may not look.
 pub const SEARCHED: [&str; 3] = ["/opt/bin", "/usr/local/bin", "/usr/bin"];

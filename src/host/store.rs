@@ -9,11 +9,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::error::refuse;
-use crate::files::{self, PRIVATE};
-use crate::format::{self, FORMAT};
-use crate::layout::host::STATE;
-use crate::text;
+use crate::util::error::refuse;
+use crate::util::files::{self, PRIVATE};
+use crate::util::format::{self, FORMAT};
+use crate::util::layout::host::STATE;
+use crate::util::text;
 
 #[derive(Serialize, Deserialize)]
 struct Envelope {

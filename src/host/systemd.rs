@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::logs;
 use super::program::run;
-use crate::error::Hint;
-use crate::layout::host::UNITS;
+use crate::k8s::log;
+use crate::util::error::Hint;
+use crate::util::layout::host::UNITS;
 
 pub const KUBELET: &str = "kubelet.service";
 pub const CONTAINERD: &str = "containerd.service";
@@ -57,5 +57,5 @@ pub fn last_lines(unit: &str) -> Vec<String> {
         line.starts_with(['E', 'F']) && !line.contains("dial tcp") && !line.contains("NetworkReady")
     };
     let errors: Vec<_> = journal.lines().filter(is_error).collect();
-    logs::telling_lines(if errors.is_empty() { journal.lines().collect() } else { errors })
+    log::telling_lines(if errors.is_empty() { journal.lines().collect() } else { errors })
 }

@@ -10,9 +10,9 @@ use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificat
 use x509_parser::public_key::PublicKey;
 
 use super::{BACKDATE, Key, blocks};
-use crate::cluster::{KeyAlgorithm, Name};
-use crate::error::{problem, refuse};
-use crate::text::date;
+use crate::config::{KeyAlgorithm, Name};
+use crate::util::error::{problem, refuse};
+use crate::util::text::date;
 
 #[derive(Clone)]
 pub struct Certificate {

@@ -8,9 +8,9 @@ use x509_parser::extensions::GeneralSubtree;
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
 use super::Certificate;
-use crate::cluster::Name;
-use crate::error::refuse;
-use crate::text::join;
+use crate::config::Name;
+use crate::util::error::refuse;
+use crate::util::text::join;
 
 /// One name that the CA may not sign makes clients refuse the whole certificate.
 pub fn check<'a>(ca: &Certificate, names: impl Iterator<Item = &'a Name>) -> Result<()> {

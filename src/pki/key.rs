@@ -5,8 +5,8 @@ use rcgen::{KeyPair, PublicKeyData, RsaKeySize};
 use rustls::pki_types::PrivateKeyDer;
 
 use super::blocks;
-use crate::cluster::KeyAlgorithm;
-use crate::error::{problem, refuse};
+use crate::config::KeyAlgorithm;
+use crate::util::error::{problem, refuse};
 
 pub struct Key {
     pub(super) pair: KeyPair,

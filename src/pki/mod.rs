@@ -2,6 +2,7 @@
 
 mod certificate;
 mod constraints;
+pub mod https;
 mod key;
 mod plan;
 mod sign;
@@ -15,9 +16,9 @@ pub use self::certificate::{Certificate, name};
 pub use self::key::Key;
 pub use self::plan::{Plan, Renew};
 pub use self::table::Subjects;
-use crate::error::{Hint, problem, refuse};
-use crate::files::Tree;
-use crate::text;
+use crate::util::error::{Hint, problem, refuse};
+use crate::util::files::Tree;
+use crate::util::text;
 
 /// Certificates start this long before they are issued, as clocks differ.
 const BACKDATE: Duration = Duration::from_secs(5 * 60);

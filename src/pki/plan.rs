@@ -8,10 +8,10 @@ use anyhow::{Context, Result, anyhow};
 
 use super::table::{self, Purpose, Row, SERVICE_ACCOUNT, Subjects};
 use super::{Certificate, ETCD_TRUST, Key, Pair, certificate, constraints, key, sign};
-use crate::cluster::KeyAlgorithm;
-use crate::error::refuse;
-use crate::files::Tree;
-use crate::text;
+use crate::config::KeyAlgorithm;
+use crate::util::error::refuse;
+use crate::util::files::Tree;
+use crate::util::text;
 
 const CA_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 
@@ -208,7 +208,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(500))]
+        #![proptest_config(crate::util::testing::seeded(500))]
 
         #[test]
         fn a_damaged_pem_file_is_never_taken_for_the_original(at: prop::sample::Index, flip in 1..=255u8) {
@@ -224,7 +224,7 @@ mod tests {
                 prop_assert!(read.der != original.der && read.due() <= read.not_after);
             }
             if let Err(error) = Key::parse(damaged("apiserver.key").as_bytes()) {
-                prop_assert!(crate::error::hint_of(&error).is_some());
+                prop_assert!(crate::util::error::hint_of(&error).is_some());
             }
         }
     }

@@ -11,8 +11,8 @@ use rcgen::{
 
 use super::table::{Purpose, Row};
 use super::{BACKDATE, Certificate, Key, Pair};
-use crate::cluster::Name;
-use crate::random;
+use crate::config::Name;
+use crate::util::random;
 
 pub fn authority(row: &Row, key: &Key, now: SystemTime, lifetime: Duration) -> Result<Certificate> {
     Certificate::from_der(parameters(row, now, lifetime)?.self_signed(&key.pair)?.der())

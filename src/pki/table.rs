@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
-use crate::cluster::{LOCAL, Name};
+use crate::config::{LOCAL, Name};
 
 pub const CA: &str = "ca";
 pub const FRONT_PROXY_CA: &str = "front-proxy-ca";

@@ -89,7 +89,7 @@ fn a_module_imports_only_from_the_rows_below_it() {
     }
     for (path, code) in files(&root().join("src")) {
         let module = path.split(['/', '.']).next().unwrap();
-        if ["main", "testing", "fuzz"].contains(&module) {
+        if module == "main" {
             continue;
         }
         let own = rows.get(module).unwrap_or_else(|| panic!("the table lacks {module}"));
@@ -105,5 +105,7 @@ fn imports(code: &str) -> BTreeSet<&str> {
         Some(list) => list.split('}').next().unwrap().split(',').collect(),
         None => vec![rest],
     });
-    paths.filter_map(|path| path.trim().split(|c: char| !c.is_ascii_lowercase()).next()).collect()
+    paths
+        .filter_map(|path| path.trim().split(|c: char| !c.is_ascii_alphanumeric()).next())
+        .collect()
 }

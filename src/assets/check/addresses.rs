@@ -7,13 +7,13 @@ use anyhow::Result;
 
 use crate::assets::facts::Program;
 use crate::assets::{Assets, find};
-use crate::cluster::ranges::family;
-use crate::cluster::{Component, Ranges};
-use crate::error::{problem, refuse};
-use crate::layout::asset;
-use crate::manifest::Manifest;
-use crate::pod::Flags;
-use crate::text::join;
+use crate::config::ranges::family;
+use crate::config::{Component, Ranges};
+use crate::k8s::manifest::Manifest;
+use crate::k8s::pod::Flags;
+use crate::util::error::{problem, refuse};
+use crate::util::layout::asset;
+use crate::util::text::join;
 
 pub fn ranges_agree(assets: &Assets) -> Result<()> {
     let api = &assets.daemon_set(Component::ApiServer)?.file;

@@ -7,12 +7,12 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::assets::facts::Program;
 use crate::assets::{Assets, etcd};
-use crate::cluster::{Component, ETCD_CLIENT_PORT, LOCAL};
-use crate::error::refuse;
-use crate::layout::{ENCRYPTION, asset, host};
+use crate::config::{Component, ETCD_CLIENT_PORT, LOCAL};
+use crate::k8s::pod::Flags;
 use crate::pki::table::{CA, ETCD_CA, FRONT_PROXY_CA, SERVICE_ACCOUNT};
 use crate::pki::{self, Pair};
-use crate::pod::Flags;
+use crate::util::error::refuse;
+use crate::util::layout::{ENCRYPTION, asset, host};
 
 pub fn storage_is_there(assets: &Assets) -> Result<()> {
     let api = Program::of(assets.daemon_set(Component::ApiServer)?)?;

@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::assets::{Assets, Launch};
-use crate::cluster::flags::{self, Rule};
-use crate::cluster::node;
-use crate::error::{Problems, refuse};
-use crate::layout::{asset, host};
+use crate::config::flags::{self, Rule};
+use crate::config::node;
+use crate::util::error::{Problems, refuse};
+use crate::util::layout::{asset, host};
 
 pub fn launches(assets: &Assets) -> Vec<Launch> {
     let pods = assets.manifests.iter().chain(&assets.static_pods).filter_map(Launch::of);

@@ -8,11 +8,11 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use crate::assets::facts::Program;
 use crate::assets::{Assets, etcd};
-use crate::cluster::flags::{ETCD, KUBELET};
-use crate::cluster::{Component, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, LOCAL};
-use crate::error::refuse;
-use crate::layout::asset;
-use crate::pod::{Flags, http_probes};
+use crate::config::flags::{ETCD, KUBELET};
+use crate::config::{Component, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, LOCAL};
+use crate::k8s::pod::{Flags, http_probes};
+use crate::util::error::refuse;
+use crate::util::layout::asset;
 
 pub fn is_possible(assets: &Assets) -> Result<()> {
     for component in Component::ALL {

@@ -8,7 +8,7 @@ mod handover;
 use anyhow::Result;
 
 use super::Assets;
-use crate::error::Problems;
+use crate::util::error::Problems;
 
 /// Returns the warnings.
 pub fn all(assets: &Assets) -> Result<Vec<String>> {

@@ -8,14 +8,14 @@ use anyhow::{Context, Result, ensure};
 use procfs::Current;
 
 use crate::assets::{KubeletConfig, NetworkNeeds};
-use crate::cluster::{
+use crate::config::{
     Component, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, ETCD_PEER_PORT, KUBELET_PORT, Version,
 };
-use crate::error::refuse;
-use crate::files::Tree;
 use crate::host::kubelet::{self, Running};
 use crate::host::{ControlPlane, addresses};
 use crate::pki::{self, table::CA};
+use crate::util::error::refuse;
+use crate::util::files::Tree;
 
 pub fn systemd() -> Result<()> {
     if !Path::new("/run/systemd/system").is_dir() {
@@ -110,7 +110,7 @@ mod tests {
     #[test]
     fn from_1_35_a_kubelet_takes_cgroup_v1_only_if_it_is_told_to() {
         let passes = |has_v2, version: &str, config: &str| {
-            let config = crate::yaml::parse(config.as_bytes()).unwrap();
+            let config = crate::util::yaml::parse(config.as_bytes()).unwrap();
             cgroups(has_v2, &version.parse().unwrap(), &config).is_ok()
         };
         assert!(passes(false, "1.34.3", "{}") && passes(true, "1.35.0", "{}"));

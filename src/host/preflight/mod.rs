@@ -15,10 +15,10 @@ use self::runtime::Machine;
 use super::kubelet::Running;
 use super::{ControlPlane, Host};
 use crate::assets::{KubeletConfig, NetworkNeeds};
-use crate::cluster::Version;
-use crate::error::{Hint, Problems, refuse};
-use crate::files::Tree;
+use crate::config::Version;
 use crate::pki;
+use crate::util::error::{Hint, Problems, refuse};
+use crate::util::files::Tree;
 
 /// What the cluster asks of a host.
 pub struct Needs<'a> {

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::assets::{KubeletConfig, NetworkNeeds};
-use crate::cluster::dns_name;
-use crate::error::refuse;
+use crate::config::dns_name;
 use crate::host::kubelet::Running;
 use crate::host::prepare::Sources;
 use crate::host::{Host, Node, addresses, hostname};
-use crate::layout::host::STATIC_PODS;
+use crate::util::error::refuse;
+use crate::util::layout::host::STATIC_PODS;
 
 /// What the user says of this host.
 #[derive(clap::Args, Default)]

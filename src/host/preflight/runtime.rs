@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Error;
 
 use super::Needs;
-use crate::error::{Hint, Problems, problem};
 use crate::host::cri::Unimplemented;
 use crate::host::runtime::{
     LOOPBACK_PLUGIN, NETWORK_PLUGINS, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime,
 };
-use crate::say;
-use crate::text::join;
+use crate::util::error::{Hint, Problems, problem};
+use crate::util::say;
+use crate::util::text::join;
 
 /// What a verdict depends on, beside the runtime and the cluster.
 pub struct Machine {
@@ -159,8 +159,8 @@ fn listed(dirs: &[PathBuf]) -> String {
 mod tests {
     use super::*;
     use crate::assets::NetworkNeeds;
-    use crate::files::Tree;
-    use crate::yaml;
+    use crate::util::files::Tree;
+    use crate::util::yaml;
 
     /// Debian 13: plugins in /usr/lib/cni, all but `loopback` in /srv/cni, and none in /opt/cni/bin.
     const DEBIAN: Machine = Machine {

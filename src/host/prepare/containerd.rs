@@ -10,18 +10,18 @@ use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
 
 use super::containerd_config::{Changes, edit};
 use super::proxy;
-use crate::cluster::Span;
-use crate::error::{Hint, refuse};
-use crate::files::{self, PUBLIC};
 use crate::host::cri::Unimplemented;
 use crate::host::preflight::Needs;
 use crate::host::process::Process;
 use crate::host::runtime::{PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime};
 use crate::host::systemd::{self, CONTAINERD};
 use crate::host::{Host, install, program};
-use crate::pod::find_flag;
-use crate::say;
-use crate::wait::Deadline;
+use crate::k8s::pod::find_flag;
+use crate::util::error::{Hint, refuse};
+use crate::util::files::{self, PUBLIC};
+use crate::util::say;
+use crate::util::span::Span;
+use crate::util::wait::Deadline;
 
 const CONFIG: &str = "/etc/containerd/config.toml";
 /// The portmap plugin runs iptables, and `reset` runs nft.

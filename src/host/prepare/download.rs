@@ -10,8 +10,8 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Client, Response};
 
 use super::sources::checksum;
-use crate::error::{Hint, problem};
-use crate::{dns, say};
+use crate::util::error::{Hint, problem};
+use crate::util::{dns, say};
 
 const MAX_MEGABYTES: u64 = 1024;
 const STALL: Duration = Duration::from_secs(60);

@@ -16,8 +16,8 @@ use self::programs::Programs;
 pub use self::sources::{Sources, checksum, web_url};
 use super::preflight::{self, Needs, NodeOptions};
 use super::{Host, install, kernel};
-use crate::cluster::releases;
-use crate::say;
+use crate::config::releases;
+use crate::util::say;
 
 pub async fn run(options: &NodeOptions, needs: &Needs<'_>, host: &mut Host) -> Result<()> {
     if options.prepare_host {

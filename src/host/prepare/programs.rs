@@ -9,12 +9,12 @@ use flate2::read::GzDecoder;
 use rustix::fs::{Access, access};
 
 use super::Sources;
-use crate::cluster::Version;
-use crate::error::{Hint, refuse};
-use crate::files::{self, EXECUTABLE};
+use crate::config::Version;
 use crate::host::runtime::{LOOPBACK_PLUGIN, NETWORK_PLUGINS, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR};
 use crate::host::{Host, install, kubelet, selinux};
-use crate::say;
+use crate::util::error::{Hint, refuse};
+use crate::util::files::{self, EXECUTABLE};
+use crate::util::say;
 
 /// What this host lacks, downloaded and checked.
 pub struct Programs {

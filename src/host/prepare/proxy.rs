@@ -4,13 +4,13 @@ use std::env;
 
 use anyhow::Result;
 
-use crate::files::{PRIVATE, PUBLIC};
 use crate::host::install::Install;
 use crate::host::preflight::Needs;
 use crate::host::{Host, program, systemd};
-use crate::layout::host::UNITS;
-use crate::say;
-use crate::text::{join, shell_quote};
+use crate::util::files::{PRIVATE, PUBLIC};
+use crate::util::layout::host::UNITS;
+use crate::util::say;
+use crate::util::text::{join, shell_quote};
 
 /// A proxy's URL may hold a password, and any user can read a unit's own variables.
 const VARIABLES: &str = "/etc/containerd/bootkube-proxy.env";

@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 use url::Url;
 
 use super::download::Download;
-use crate::cluster::Version;
-use crate::error::{Hint, refuse};
+use crate::config::Version;
+use crate::util::error::{Hint, refuse};
 
 const KUBELET_HOST: &str = "https://dl.k8s.io";
 const CNI_HOST: &str = "https://github.com";

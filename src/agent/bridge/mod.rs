@@ -1,0 +1,107 @@
+//! The bridge network of one node: its CNI configuration, and a route to each other node's pods.
+
+pub mod routes;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use ipnetwork::IpNetwork;
+use k8s_openapi::api::core::v1::{Node, NodeStatus};
+use kube::ResourceExt;
+use serde_json::json;
+
+use self::routes::Route;
+use crate::host::addresses;
+use crate::k8s::node;
+use crate::util::files::{self, PUBLIC};
+use crate::util::say;
+use crate::util::text::join;
+
+pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-bootkube.conflist";
+pub const LINK: &str = "bootkube0";
+/// Under /run, so that a reboot frees every address.
+const LEASES: &str = "/run/bootkube/ipam";
+
+#[derive(Debug, PartialEq)]
+pub struct Plan {
+    own_ranges: Vec<IpNetwork>,
+    own_address: Option<IpAddr>,
+    routes: BTreeSet<Route>,
+}
+
+/// Drops the bulk of a Node, which we never read.
+pub fn trim(node: &mut Node) {
+    (node.metadata.managed_fields, node.metadata.annotations, node.metadata.labels) =
+        (None, None, None);
+    node.status = node
+        .status
+        .take()
+        .map(|status| NodeStatus { addresses: status.addresses, ..NodeStatus::default() });
+}
+
+impl Plan {
+    /// `None` until this node has been given its pod range.
+    pub fn of(name: &str, nodes: &[Arc<Node>]) -> Option<Self> {
+        let ranges = |node: &Node| -> Vec<IpNetwork> {
+            node.spec
+                .iter()
+                .flat_map(|spec| spec.pod_cidrs.iter().flatten())
+                .filter_map(|it| it.parse().ok())
+                .collect()
+        };
+        let routes_to = |node: &Arc<Node>| -> Vec<Route> {
+            ranges(node)
+                .into_iter()
+                .filter_map(|range| Some((range, node::internal_address(node, range.is_ipv4())?)))
+                .collect()
+        };
+        let own = nodes.iter().find(|node| node.name_any() == name)?;
+        let own_ranges = ranges(own);
+        Some(Self {
+            own_address: node::internal_address(own, own_ranges.first()?.is_ipv4()),
+            routes: nodes
+                .iter()
+                .filter(|node| node.name_any() != name)
+                .flat_map(routes_to)
+                .collect(),
+            own_ranges,
+        })
+    }
+
+    pub async fn apply(&self) -> Result<()> {
+        if files::write(CNI_CONFIG, serde_json::to_vec_pretty(&self.cni_config())?, PUBLIC)? {
+            say::note(format_args!(
+                "pods on this node get addresses in {}",
+                join(&self.own_ranges, ", ")
+            ));
+        }
+        routes::set(&self.routes).await
+    }
+
+    fn cni_config(&self) -> serde_json::Value {
+        let ranges: Vec<_> =
+            self.own_ranges.iter().map(|range| json!([{"subnet": range}])).collect();
+        let bridge = json!({
+            "type": "bridge",
+            "bridge": LINK,
+            "mtu": self.mtu().unwrap_or(1500),
+            "isDefaultGateway": true,
+            "hairpinMode": true,
+            "ipam": {"type": "host-local", "dataDir": LEASES, "ranges": ranges},
+        });
+        let ports = json!({"type": "portmap", "capabilities": {"portMappings": true}});
+        json!({"cniVersion": "0.4.0", "name": "bootkube", "plugins": [bridge, ports]})
+    }
+
+    fn mtu(&self) -> Option<u32> {
+        let link =
+            addresses::all().ok()?.into_iter().find(|link| Some(link.ip()) == self.own_address)?;
+        std::fs::read_to_string(format!("/sys/class/net/{}/mtu", link.name))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    }
+}

@@ -1,0 +1,70 @@
+//! The kernel's routes to other nodes' pods.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use anyhow::{Context, Result};
+use futures::TryStreamExt;
+use ipnetwork::IpNetwork;
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol};
+use rtnetlink::{Handle, RouteMessageBuilder};
+
+use crate::util::error::{Hint, Problems};
+
+/// Marks a route as ours: `ip route show proto 98`.
+const PROTOCOL: RouteProtocol = RouteProtocol::Other(98);
+
+/// A pod range, and the address of its node.
+pub type Route = (IpNetwork, IpAddr);
+
+/// Makes `wanted` the only routes of ours.
+pub async fn set(wanted: &BTreeSet<Route>) -> Result<()> {
+    let (netlink, mut missing, mut problems) = (connect()?, wanted.clone(), Problems::default());
+    for family in [
+        RouteMessageBuilder::<Ipv4Addr>::new().build(),
+        RouteMessageBuilder::<Ipv6Addr>::new().build(),
+    ] {
+        let present: Vec<RouteMessage> =
+            netlink.route().get(family).execute().try_collect().await?;
+        for message in present.into_iter().filter(|message| message.header.protocol == PROTOCOL) {
+            if !route_of(&message).is_some_and(|route| missing.remove(&route)) {
+                problems.check(
+                    netlink.route().del(message).execute().await.context("cannot remove a route"),
+                );
+            }
+        }
+    }
+    for (range, via) in missing {
+        let route = RouteMessageBuilder::<IpAddr>::new()
+            .destination_prefix(range.ip(), range.prefix())?
+            .gateway(via)?;
+        let added = netlink.route().add(route.protocol(PROTOCOL).build()).replace().execute().await;
+        let hint = "the bridge network needs all nodes on one link; use flannel across routers";
+        problems.check(added.with_context(|| format!("cannot route {range} via {via}")).hint(hint));
+    }
+    problems.finish()
+}
+
+pub fn connect() -> Result<Handle> {
+    let (connection, handle, _) =
+        rtnetlink::new_connection().context("cannot open a netlink socket")?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+fn route_of(message: &RouteMessage) -> Option<Route> {
+    let ip = |address: &RouteAddress| match address {
+        RouteAddress::Inet(ip) => Some(IpAddr::from(*ip)),
+        RouteAddress::Inet6(ip) => Some(IpAddr::from(*ip)),
+        _ => None,
+    };
+    let (mut destination, mut gateway) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(address) => destination = ip(address),
+            RouteAttribute::Gateway(address) => gateway = ip(address),
+            _ => {}
+        }
+    }
+    Some((IpNetwork::new(destination?, message.header.destination_prefix_length).ok()?, gateway?))
+}

@@ -1,0 +1,73 @@
+//! Helm's hooks: what their annotations say, and when one is done.
+
+use serde_json::Value;
+
+use crate::k8s::manifest::Manifest;
+
+pub const PRE_INSTALL: &str = "pre-install";
+pub const POST_INSTALL: &str = "post-install";
+
+#[derive(Clone, Copy)]
+pub struct Hook<'a>(pub &'a Manifest);
+
+#[derive(Debug, PartialEq)]
+pub enum Progress {
+    Running,
+    Succeeded,
+    Failed,
+}
+
+impl<'a> Hook<'a> {
+    pub fn is_hook(object: &Value) -> bool {
+        object["metadata"]["annotations"]["helm.sh/hook"].is_string()
+    }
+
+    /// Those of one event, in Helm's order: by weight, then by name, then as rendered.
+    pub fn of_event(hooks: &'a [Manifest], event: &str) -> Vec<Self> {
+        let mut hooks: Vec<_> = hooks.iter().map(Self).collect();
+        hooks.retain(|hook| hook.events().iter().any(|it| it == event));
+        hooks.sort_by_key(|hook| (hook.weight(), hook.0.name()));
+        hooks
+    }
+
+    pub fn events(self) -> Vec<String> {
+        // Helm 2's name for `test` is still honoured.
+        self.words("helm.sh/hook").iter().map(|it| it.replace("test-success", "test")).collect()
+    }
+
+    pub fn weight(self) -> i64 {
+        self.words("helm.sh/hook-weight").concat().parse().unwrap_or(0)
+    }
+
+    pub fn delete_policies(self) -> Vec<String> {
+        self.words("helm.sh/hook-delete-policy")
+    }
+
+    /// Helm waits for these. Any other hook is done once it exists.
+    pub fn runs(self) -> bool {
+        matches!((self.0.group(), self.0.kind()), ("batch", "Job") | ("", "Pod"))
+    }
+
+    fn words(self, annotation: &str) -> Vec<String> {
+        let text = self.0.object["metadata"]["annotations"][annotation].as_str();
+        text.into_iter().flat_map(|it| it.split(',')).map(|it| it.trim().to_lowercase()).collect()
+    }
+}
+
+impl Progress {
+    /// Of a Job or a Pod in the cluster.
+    pub fn of(live: &Value) -> Self {
+        let status = &live["status"];
+        let holds = |condition: &str| {
+            let mut conditions = status["conditions"].as_array().into_iter().flatten();
+            conditions.any(|it| it["type"] == condition && it["status"] == "True")
+        };
+        if status["phase"] == "Succeeded" || holds("Complete") {
+            Self::Succeeded
+        } else if status["phase"] == "Failed" || holds("Failed") {
+            Self::Failed
+        } else {
+            Self::Running
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Helm releases: rendered by the real `helm`, installed once by `start`, and Helm's from then on.
+
+mod apis;
+mod archive;
+mod helm;
+mod hook;
+mod overrides;
+mod plan;
+pub mod record;
+mod render;
+mod values;
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+pub use self::hook::{Hook, Progress};
+pub use self::plan::{Plan, Stage, Step};
+pub use self::render::render;
+use crate::k8s::manifest::Manifest;
+use crate::util::error::{Hint, refuse};
+use crate::util::files::Tree;
+
+pub const FOLDER: &str = "charts";
+const ORIGIN: &str = "release.json";
+const CRDS: &str = "crds.yaml";
+const OBJECTS: &str = "objects.yaml";
+const HOOKS: &str = "hooks.yaml";
+
+/// One folder of `charts/`.
+#[derive(Default)]
+pub struct Release {
+    pub name: String,
+    origin: Origin,
+    /// From the chart's `crds/`. Helm does not own these, and so never deletes them.
+    pub crds: Vec<Manifest>,
+    pub objects: Vec<Manifest>,
+    pub hooks: Vec<Manifest>,
+}
+
+/// What Helm was given and what it gave back, before any override or patch.
+#[derive(Default, Serialize, Deserialize)]
+struct Origin {
+    /// The release's place in the config file.
+    order: usize,
+    namespace: String,
+    /// Of the inputs and the output together, so that it fits neither new inputs nor a hand edit.
+    digest: String,
+    values: Value,
+    output: String,
+    chart: Value,
+}
+
+impl Release {
+    /// The releases of an asset directory, in the order of the config file.
+    pub fn all(tree: &Tree) -> Result<Vec<Self>> {
+        let names = tree.keys().filter_map(|path| name_in(path));
+        let mut releases = names.map(|name| Self::parse(tree, name)).collect::<Result<Vec<_>>>()?;
+        releases.sort_by_key(|release| release.origin.order);
+        Ok(releases)
+    }
+
+    fn parse(tree: &Tree, name: &str) -> Result<Self> {
+        let origin = Origin::read(tree, name)?;
+        let read = |file| {
+            let path = path(name, file);
+            let bytes = tree.get(&path).with_context(|| format!("the assets have no {path}"));
+            let mut manifests = Manifest::parse(&path, bytes.hint("run `bootkube render` again")?)?;
+            manifests.iter_mut().for_each(|it| it.default_namespace(&origin.namespace));
+            anyhow::Ok(manifests)
+        };
+        let (crds, objects, hooks) = (read(CRDS)?, read(OBJECTS)?, read(HOOKS)?);
+        Ok(Self { name: name.to_owned(), origin, crds, objects, hooks })
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.origin.namespace
+    }
+
+    pub fn namespace_object(&self) -> Manifest {
+        let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace()}});
+        Manifest { file: path(&self.name, ORIGIN), object }
+    }
+
+    pub fn manifests(&self) -> impl Iterator<Item = &Manifest> {
+        self.without_hooks().chain(&self.hooks)
+    }
+
+    pub fn without_hooks(&self) -> impl Iterator<Item = &Manifest> {
+        self.crds.iter().chain(&self.objects)
+    }
+
+    /// Refuses a release whose record would not fit in a Secret.
+    pub fn check_size(&self) -> Result<()> {
+        record::secret(self, std::time::SystemTime::now()).map(drop)
+    }
+}
+
+impl Origin {
+    fn read(tree: &Tree, release: &str) -> Result<Self> {
+        let path = path(release, ORIGIN);
+        // serde's own words could quote a secret value.
+        let origin = tree.get(&path).and_then(|bytes| serde_json::from_slice(bytes).ok());
+        origin.with_context(|| format!("{path} is damaged")).hint("run `bootkube render --force`")
+    }
+}
+
+/// Whether a second render builds on this file of `charts/`.
+pub fn is_origin(relative: &str) -> bool {
+    name_in(&format!("{FOLDER}/{relative}")).is_some()
+}
+
+/// Refuses an object that two owners claim: uninstalling one would take it from the other.
+pub fn check_owners(releases: &[Release], manifests: &[Manifest]) -> Result<()> {
+    let mut owners: HashMap<_, _> = manifests.iter().map(|it| (it.identity(), it)).collect();
+    for object in releases.iter().flat_map(|release| &release.objects) {
+        if let Some(first) =
+            owners.insert(object.identity(), object).filter(|first| first.file != object.file)
+        {
+            refuse!(
+                "{first} is also in {}, and an object has one owner", object.file;
+                "rename it or turn it off in the chart's values; a network chart needs `network-provider: none`"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn path(release: &str, file: &str) -> String {
+    format!("{FOLDER}/{release}/{file}")
+}
+
+fn name_in(path: &str) -> Option<&str> {
+    match path.split('/').collect::<Vec<_>>()[..] {
+        [FOLDER, name, ORIGIN] => Some(name),
+        _ => None,
+    }
+}

@@ -1,0 +1,105 @@
+//! Helm's record of a release: the Secret by which Helm takes it for its own work.
+
+use std::io::Write;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::{Value, json};
+
+use super::hook::Hook;
+use super::{ORIGIN, Release, path};
+use crate::k8s::manifest::Manifest;
+use crate::util::error::refuse;
+use crate::util::{text, yaml};
+
+const SECRET_LIMIT: usize = 1 << 20;
+
+pub fn secret(release: &Release, now: SystemTime) -> Result<Manifest> {
+    let name = &release.name;
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
+    gzip.write_all(record(release, now)?.to_string().as_bytes())?;
+    let encoded = BASE64_STANDARD.encode(gzip.finish()?);
+    if encoded.len() > SECRET_LIMIT {
+        refuse!(
+            "release {name} is too large for Helm: its record takes {} KiB, and a Secret holds {} KiB",
+            encoded.len().div_ceil(1024), SECRET_LIMIT / 1024;
+            "list the files that it does not need in the chart's .helmignore, or split the chart"
+        );
+    }
+    let created = now.duration_since(UNIX_EPOCH)?.as_secs().to_string();
+    let object = json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "type": "helm.sh/release.v1",
+        "metadata": {
+            "name": format!("sh.helm.release.v1.{name}.v1"),
+            "namespace": release.namespace(),
+            "labels": {"owner": "helm", "name": name, "status": "deployed", "version": "1", "createdAt": created},
+        },
+        "data": {"release": BASE64_STANDARD.encode(encoded)},
+    });
+    Ok(Manifest { file: path(name, ORIGIN), object })
+}
+
+/// Finds the record of any revision: Helm prunes the oldest.
+pub fn selector(release: &Release) -> String {
+    format!("owner=helm,name={}", release.name)
+}
+
+/// The object with the marks without which Helm refuses to touch it.
+pub fn marked(release: &Release, manifest: &Manifest) -> Manifest {
+    let marks = json!({"metadata": {
+        "labels": {"app.kubernetes.io/managed-by": "Helm"},
+        "annotations": {
+            "meta.helm.sh/release-name": release.name,
+            "meta.helm.sh/release-namespace": release.namespace(),
+        },
+    }});
+    let mut marked = manifest.clone();
+    json_patch::merge(&mut marked.object, &marks);
+    marked
+}
+
+fn record(release: &Release, now: SystemTime) -> Result<Value> {
+    let (origin, now) = (&release.origin, text::date(now));
+    let hooks = release.hooks.iter().map(Hook).map(hook).collect::<Result<Vec<_>>>()?;
+    Ok(json!({
+        "name": release.name,
+        "namespace": origin.namespace,
+        "version": 1,
+        "info": {"first_deployed": now, "last_deployed": now, "status": "deployed", "description": "Installed by bootkube"},
+        "chart": origin.chart,
+        "config": origin.values,
+        "manifest": without_hooks(&origin.output)?,
+        "hooks": hooks,
+        // Helm 4 then upgrades as Helm 3 does. Server-side, it would strip a network's pods of their
+        // overrides, and stop at a conflict with any operator that has written to its resources.
+        "apply_method": "csa",
+    }))
+}
+
+fn hook(hook: Hook) -> Result<Value> {
+    Ok(json!({
+        "name": hook.0.name(),
+        "kind": hook.0.kind(),
+        "path": hook.0.file,
+        "manifest": yaml::to_string(&hook.0.object)?,
+        "events": hook.events(),
+        "weight": hook.weight(),
+        "delete_policies": hook.delete_policies(),
+    }))
+}
+
+/// Helm's own text is kept, so that a diff against the next revision shows only what changed.
+fn without_hooks(output: &str) -> Result<String> {
+    let mut manifest = String::new();
+    for document in output.strip_prefix("---\n").unwrap_or(output).split("\n---\n") {
+        if !yaml::generated_documents(document.as_bytes())?.iter().any(Hook::is_hook) {
+            manifest += &format!("---\n{document}\n");
+        }
+    }
+    Ok(manifest)
+}

@@ -1,0 +1,138 @@
+//! The secret assets: keys, certificates, the join token and the kubeconfigs that hold them.
+
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+
+use super::sources::Source;
+use crate::config::token::{TTL_ANNOTATION, Token};
+use crate::config::{Cluster, Settings};
+use crate::k8s::kubeconfig;
+use crate::pki::table::{API_SERVER, CA, ETCD_CA, ETCD_CLIENT};
+use crate::pki::{self, Certificate, ETCD_TRUST, Plan, Renew, Subjects};
+use crate::util::error::refuse;
+use crate::util::files::{self, Tree};
+use crate::util::layout::{ENCRYPTION, asset};
+use crate::util::{random, say, yaml};
+
+/// Makes them, keeping whatever in `present` still fits.
+pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
+    let (settings, services) = (&cluster.settings, &cluster.services);
+    let mut tls = files::subtree(present, asset::TLS);
+    import_ca(settings, present, &mut tls, now)?;
+    import_etcd(settings, present, &mut tls, now)?;
+
+    let mut subjects =
+        Subjects { api: cluster.api_names.iter().cloned().collect(), ..Subjects::default() };
+    subjects.add_services(&cluster.domain, services.api(), services.etcd());
+    let plan =
+        Plan { subjects, algorithm: settings.key_algorithm, lifetime: settings.cert_lifetime.0 };
+    plan.issue(&mut tls, Renew::Expired, now)?;
+    if pki::certificate(&tls, API_SERVER)?.algorithm != settings.key_algorithm {
+        say::warning(format_args!(
+            "the keys in {} are kept, and are of another kind: --key-algorithm applies to new keys",
+            settings.asset_dir.display()
+        ));
+    }
+    if !tls.contains_key(ENCRYPTION) {
+        tls.insert(ENCRYPTION.into(), encryption()?.into());
+    }
+
+    let earlier = present
+        .get(asset::JOIN_KUBECONFIG)
+        .and_then(|bytes| kubeconfig::summarise(bytes).ok()?.token);
+    let token = earlier.map_or_else(Token::generate, Ok)?;
+    let mut secret = token.secret("Rendered with the cluster");
+    secret["metadata"]["annotations"] = json!({TTL_ANNOTATION: settings.token_ttl});
+
+    let (name, ca) = (&settings.cluster_name, pki::certificate(&tls, CA)?.pem());
+    let texts = [
+        (asset::ADMIN_KUBECONFIG, kubeconfig::admin(name, &cluster.endpoint, &tls)?),
+        (asset::JOIN_KUBECONFIG, kubeconfig::join(name, &cluster.endpoint, ca.as_bytes(), &token)?),
+        (asset::TOKEN, yaml::to_string(&secret)?),
+    ];
+    Ok(files::nested(asset::TLS, tls)
+        .chain(texts.map(|(path, text)| (path.into(), text.into())))
+        .collect())
+}
+
+fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTime) -> Result<()> {
+    let (Some(certificate), Some(key)) =
+        (&settings.ca_certificate_path, &settings.ca_private_key_path)
+    else {
+        return Ok(());
+    };
+    let source = Source::read("ca-certificate-path", certificate, &format!("{CA}.crt"), present)?;
+    let key = Source::read("ca-private-key-path", key, &format!("{CA}.key"), present)?;
+    let (ca, chain) = source.pair_with(&key)?;
+    let ca = ca
+        .into_authority(now)
+        .with_context(|| format!("--ca-certificate-path {}", certificate.display()))?;
+    if chain.len() > 1 {
+        // Trusting the rest would let anything that they signed into the cluster.
+        say::warning(format_args!(
+            "of {}, only the certificate that matches the key is used",
+            certificate.display()
+        ));
+    }
+    if ca.certificate.not_after < now + settings.cert_lifetime.0 {
+        say::warning(format_args!(
+            "{} expires before the certificates that it signs",
+            certificate.display()
+        ));
+    }
+    if !settings.force
+        && pki::certificate(tls, CA).is_ok_and(|earlier| !earlier.belongs_to(&ca.key))
+    {
+        refuse!(
+            "{} holds another CA than {}", settings.asset_dir.display(), certificate.display();
+            "render into a new directory, or give --force to replace that CA and lose its key"
+        );
+    }
+    tls.insert(format!("{CA}.crt"), ca.certificate.pem().into());
+    tls.insert(format!("{CA}.key"), ca.key.pem.into());
+    Ok(())
+}
+
+fn import_etcd(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTime) -> Result<()> {
+    let (Some(ca), Some(certificate), Some(key)) =
+        (&settings.etcd_ca_path, &settings.etcd_certificate_path, &settings.etcd_private_key_path)
+    else {
+        return Ok(());
+    };
+    if !settings.force && tls.contains_key(&format!("{ETCD_CA}.key")) {
+        refuse!(
+            "{} holds the CA of an etcd that bootkube runs", settings.asset_dir.display();
+            "render into a new directory, or give --force to remove that CA and lose its key"
+        );
+    }
+    let read = |setting, path, copy: String| Source::read(setting, path, &copy, present);
+    let ca = read("etcd-ca-path", ca, format!("{ETCD_TRUST}.crt"))?;
+    let source = read("etcd-certificate-path", certificate, format!("{ETCD_CLIENT}.crt"))?;
+    let key = read("etcd-private-key-path", key, format!("{ETCD_CLIENT}.key"))?;
+    let (client, chain) = source.pair_with(&key)?;
+    client
+        .certificate
+        .check_valid(now)
+        .with_context(|| format!("--etcd-certificate-path {}", certificate.display()))?;
+    let bundle =
+        |all: Vec<Certificate>| all.iter().map(Certificate::pem).collect::<String>().into_bytes();
+    tls.retain(|path, _| !path.starts_with("etcd/"));
+    tls.insert(format!("{ETCD_TRUST}.crt"), bundle(ca.certificates()?));
+    tls.insert(format!("{ETCD_CLIENT}.crt"), bundle(chain));
+    tls.insert(format!("{ETCD_CLIENT}.key"), client.key.pem.into());
+    Ok(())
+}
+
+fn encryption() -> Result<String> {
+    let key: [u8; 32] = random::bytes()?;
+    let secretbox =
+        json!({"secretbox": {"keys": [{"name": "key1", "secret": BASE64_STANDARD.encode(key)}]}});
+    yaml::to_string(&json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{"resources": ["secrets"], "providers": [secretbox, {"identity": {}}]}],
+    }))
+}

@@ -1,0 +1,56 @@
+//! `bootkube bridge`, which the bridge network's DaemonSet runs on every node.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Node;
+use kube::runtime::{WatchStreamExt, reflector, watcher};
+use kube::{Api, Config};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::agent::bridge;
+use crate::k8s;
+use crate::util::error::describe;
+use crate::util::say;
+
+/// Routes are lost when a link goes down, which no Node shows.
+const RECHECK: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// This node's name
+    #[arg(long, value_name = "NAME")]
+    node_name: String,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let client = k8s::client(
+        Config::incluster().context("this command runs only in the bridge DaemonSet")?,
+    )?;
+    let (nodes, writer) = reflector::store();
+    let events =
+        watcher(Api::<Node>::all(client), watcher::Config::default().timeout(60)).default_backoff();
+    let mut events = pin!(events.modify(bridge::trim).reflect(writer));
+    // As process 1 of its container, it would otherwise ignore the signal.
+    let mut stop = signal(SignalKind::terminate())?;
+    let (mut recheck, mut is_listed, mut applied) = (tokio::time::interval(RECHECK), false, None);
+    loop {
+        tokio::select! {
+            _ = stop.recv() => return Ok(()),
+            _ = recheck.tick() => applied = None,
+            Some(event) = events.next() => match event {
+                Ok(event) => is_listed |= matches!(event, watcher::Event::InitDone),
+                Err(error) => say::warning(describe(&error.into())),
+            },
+        }
+        let wanted = bridge::Plan::of(&args.node_name, &nodes.state()).filter(|_| is_listed);
+        if let Some(plan) = wanted.filter(|plan| Some(plan) != applied.as_ref()) {
+            if let Err(error) = plan.apply().await {
+                say::error(&error);
+            }
+            applied = Some(plan);
+        }
+    }
+}

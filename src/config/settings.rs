@@ -1,0 +1,231 @@
+//! What the user asked `render` for, unchecked. One struct is both the flags and the config file.
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+use super::additions::or_empty;
+use super::releases::default_version;
+use super::{Chart, Patch};
+use crate::util::format::FORMAT;
+use crate::util::span::Span;
+
+#[derive(Clone, Debug, Parser, Serialize, Deserialize)]
+#[command(about = None, long_about = None)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Settings {
+    #[arg(skip = FORMAT)]
+    pub format: u32,
+
+    /// Where to write the assets
+    #[arg(long, value_name = "DIR", default_value = "assets")]
+    pub asset_dir: PathBuf,
+
+    /// Overwrite files that were edited by hand
+    #[arg(long)]
+    pub force: bool,
+
+    /// The range of pod addresses; an IPv4 and an IPv6 range for dual-stack
+    #[arg(
+        long,
+        value_name = "RANGES",
+        value_delimiter = ',',
+        default_value = "10.2.0.0/16",
+        help_heading = "Network"
+    )]
+    #[serde(deserialize_with = "comma_list")]
+    pub pod_cidr: Vec<String>,
+
+    /// The range of Service addresses; of a dual-stack pair, the first is primary
+    #[arg(
+        long,
+        value_name = "RANGES",
+        value_delimiter = ',',
+        default_value = "10.3.0.0/24",
+        help_heading = "Network"
+    )]
+    #[serde(deserialize_with = "comma_list")]
+    pub service_cidr: Vec<String>,
+
+    /// The prefix length of each node's share of the pod range [default: 24 for IPv4, 64 for IPv6]
+    #[arg(long, value_name = "BITS", value_delimiter = ',', help_heading = "Network")]
+    #[serde(deserialize_with = "comma_list", skip_serializing_if = "Vec::is_empty")]
+    pub node_cidr_mask_size: Vec<String>,
+
+    /// The pod network: flannel, bridge (hosts on one link) or none
+    #[arg(long, value_name = "NAME", default_value = "flannel", help_heading = "Network")]
+    pub network_provider: String,
+
+    /// How kube-proxy programs Services
+    #[arg(long, value_name = "MODE", default_value = "iptables", help_heading = "Network")]
+    pub proxy_mode: ProxyMode,
+
+    /// Leave --cluster-cidr, and so its masquerade rule, out of kube-proxy
+    #[arg(long, help_heading = "Network")]
+    pub no_proxy_cluster_cidr: bool,
+
+    /// The DNS domain of Services
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", help_heading = "Network")]
+    pub cluster_domain: String,
+
+    /// URLs of the API; the first is the endpoint
+    #[arg(
+        long,
+        value_name = "URLS",
+        value_delimiter = ',',
+        default_value = "https://127.0.0.1:6443",
+        help_heading = "Cluster"
+    )]
+    #[serde(deserialize_with = "comma_list")]
+    pub api_servers: Vec<String>,
+
+    /// The port that API servers listen on [default: the endpoint's]
+    #[arg(long, value_name = "PORT", help_heading = "Cluster")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_server_port: Option<u16>,
+
+    /// The cluster's name in kubeconfigs
+    #[arg(long, value_name = "NAME", default_value = "bootkube", help_heading = "Cluster")]
+    pub cluster_name: String,
+
+    /// The version of the control plane and kube-proxy
+    #[arg(long, value_name = "VERSION", default_value = default_version(), help_heading = "Cluster")]
+    pub kubernetes_version: String,
+
+    /// `external` if a cloud controller manager will initialise the nodes
+    #[arg(long, value_name = "NAME", help_heading = "Cluster")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cloud_provider: Option<String>,
+
+    /// Pull every image from this registry, under its usual path
+    #[arg(long, value_name = "HOST", help_heading = "Cluster")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_registry: Option<String>,
+
+    /// Add a flag to a component, or replace ours of the same name; repeatable
+    #[arg(long, value_name = "COMPONENT=--FLAG=VALUE", help_heading = "Cluster")]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub extra_arg: Vec<String>,
+
+    /// How long the join token works, counted from the first boot; 0 for ever
+    #[arg(long, value_name = "DURATION", default_value = "24h", help_heading = "Cluster")]
+    pub token_ttl: Span,
+
+    /// More names for the API server's certificate: IP=ADDRESS, DNS=NAME, or either bare
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "Certificates")]
+    #[serde(deserialize_with = "comma_list", skip_serializing_if = "Vec::is_empty")]
+    pub api_server_alt_names: Vec<String>,
+
+    /// The certificate of your own cluster CA [default: a new CA]
+    #[arg(long, value_name = "FILE", help_heading = "Certificates")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_certificate_path: Option<PathBuf>,
+
+    /// The key of your own cluster CA
+    #[arg(long, value_name = "FILE", help_heading = "Certificates")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_private_key_path: Option<PathBuf>,
+
+    /// The kind of new keys
+    #[arg(long, value_name = "KIND", default_value = "ecdsa-p256", help_heading = "Certificates")]
+    pub key_algorithm: KeyAlgorithm,
+
+    /// How long certificates last; CAs last ten years
+    #[arg(long, value_name = "DURATION", default_value = "365d", help_heading = "Certificates")]
+    pub cert_lifetime: Span,
+
+    /// URLs of an etcd of your own [default: bootkube runs etcd]
+    #[arg(long, value_name = "URLS", value_delimiter = ',', help_heading = "External etcd")]
+    #[serde(deserialize_with = "comma_list", skip_serializing_if = "Vec::is_empty")]
+    pub etcd_servers: Vec<String>,
+
+    /// The CA that signed that etcd's certificate
+    #[arg(long, value_name = "FILE", help_heading = "External etcd")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_ca_path: Option<PathBuf>,
+
+    /// A client certificate for that etcd
+    #[arg(long, value_name = "FILE", help_heading = "External etcd")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_certificate_path: Option<PathBuf>,
+
+    /// The key of that client certificate
+    #[arg(long, value_name = "FILE", help_heading = "External etcd")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_private_key_path: Option<PathBuf>,
+
+    #[arg(skip)]
+    #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
+    pub patches: Vec<Patch>,
+
+    #[arg(skip)]
+    #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
+    pub charts: Vec<Chart>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::parse_from(["render"])
+    }
+}
+
+impl Settings {
+    /// Every path to a file that `render` reads.
+    pub fn input_paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let keys = [
+            &mut self.ca_certificate_path,
+            &mut self.ca_private_key_path,
+            &mut self.etcd_ca_path,
+            &mut self.etcd_certificate_path,
+            &mut self.etcd_private_key_path,
+        ];
+        keys.into_iter()
+            .flatten()
+            .chain(self.charts.iter_mut().flat_map(|chart| &mut chart.values_files))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ProxyMode {
+    Iptables,
+    Nftables,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+pub enum KeyAlgorithm {
+    #[serde(rename = "ecdsa-p256")]
+    EcdsaP256,
+    #[value(name = "rsa-2048")]
+    #[serde(rename = "rsa-2048")]
+    Rsa2048,
+    #[value(name = "rsa-4096")]
+    #[serde(rename = "rsa-4096")]
+    Rsa4096,
+}
+
+/// A YAML list, or one value in place of a list of one.
+fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let scalar = |value| match value {
+        Value::String(text) => Ok(text),
+        Value::Number(number) => Ok(number.to_string()),
+        _ => Err(serde::de::Error::custom("expected text, or a list of texts")),
+    };
+    match Value::deserialize(deserializer)? {
+        Value::Null => Ok(Vec::new()),
+        Value::Array(items) => items.into_iter().map(scalar).collect(),
+        value => Ok(vec![scalar(value)?]),
+    }
+}
+
+/// As [`list`], and split at commas like the flag.
+fn comma_list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    Ok(list(deserializer)?
+        .iter()
+        .flat_map(|item| item.split(','))
+        .map(|item| item.trim().to_owned())
+        .collect())
+}

@@ -1,0 +1,153 @@
+//! etcd's membership and snapshots, through its JSON gateway.
+
+use std::io::Write;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::Request;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint};
+use crate::pki::ETCD_TRUST;
+use crate::pki::https::Https;
+use crate::pki::table::ETCD_CLIENT;
+use crate::util::files::Tree;
+use crate::util::text::join;
+use crate::util::wait::within;
+
+const CALL: Duration = Duration::from_secs(8);
+const PROBE: Duration = Duration::from_secs(2);
+
+pub struct Etcd {
+    https: Https,
+    hosts: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Member {
+    #[serde(rename = "ID")]
+    pub id: String,
+    /// Empty until it has started.
+    pub name: String,
+    #[serde(rename = "peerURLs")]
+    pub peer_urls: Vec<String>,
+    #[serde(rename = "isLearner")]
+    pub is_learner: bool,
+}
+
+#[derive(Deserialize)]
+struct Members {
+    members: Vec<Member>,
+}
+
+impl Member {
+    pub fn address(&self) -> Option<IpAddr> {
+        Endpoint::parse("", self.peer_urls.first()?).ok()?.host.ip()
+    }
+
+    /// Its name, or else its address.
+    pub fn label(&self) -> String {
+        if self.name.is_empty() {
+            self.address().map(|it| it.to_string()).unwrap_or_default()
+        } else {
+            self.name.clone()
+        }
+    }
+}
+
+pub fn peer_url(address: IpAddr) -> String {
+    format!("https://{}", SocketAddr::new(address, ETCD_PEER_PORT))
+}
+
+impl Etcd {
+    /// Each call goes to the first of `hosts` that is healthy.
+    pub fn new(tls: &Tree, hosts: Vec<IpAddr>) -> Result<Self> {
+        Ok(Self { https: Https::new(tls, ETCD_TRUST, ETCD_CLIENT)?, hosts })
+    }
+
+    /// Whether the member there is part of a quorum, and has caught up with it.
+    pub async fn is_healthy(&self, host: IpAddr) -> bool {
+        let read = json!({"key": BASE64_STANDARD.encode("/"), "count_only": true});
+        within(PROBE, self.send(host, "kv/range", &read)).await.is_ok()
+    }
+
+    pub async fn members(&self) -> Result<Vec<Member>> {
+        Ok(self.call::<Members>("cluster/member/list", json!({})).await?.members)
+    }
+
+    /// Returns all members, the new one among them.
+    pub async fn add_learner(&self, address: IpAddr) -> Result<Vec<Member>> {
+        let learner = json!({"peerURLs": [peer_url(address)], "isLearner": true});
+        Ok(self.call::<Members>("cluster/member/add", learner).await?.members)
+    }
+
+    pub async fn promote(&self, member: &Member) -> Result<()> {
+        self.call::<Value>("cluster/member/promote", json!({"ID": member.id})).await.map(drop)
+    }
+
+    pub async fn remove(&self, member: &Member) -> Result<()> {
+        self.call::<Value>("cluster/member/remove", json!({"ID": member.id})).await.map(drop)
+    }
+
+    /// Streams a snapshot that holds every write acknowledged so far. It ends in its own SHA-256.
+    pub async fn snapshot(&self, out: &mut impl Write) -> Result<()> {
+        let host = self.healthy_host().await?;
+        let (mut body, mut pending) =
+            (within(CALL, self.send(host, "maintenance/snapshot", &json!({}))).await?, Vec::new());
+        while let Some(frame) = within(4 * CALL, async { body.frame().await.transpose() }).await? {
+            pending.extend_from_slice(&frame.into_data().unwrap_or_default());
+            let whole = pending.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+            for message in
+                serde_json::Deserializer::from_slice(&pending[..whole]).into_iter::<Value>()
+            {
+                let message = message?;
+                let blob = message["result"]["blob"]
+                    .as_str()
+                    .with_context(|| format!("etcd: {}", message["error"]))?;
+                out.write_all(&BASE64_STANDARD.decode(blob)?)?;
+            }
+            pending.drain(..whole);
+        }
+        Ok(())
+    }
+
+    async fn healthy_host(&self) -> Result<IpAddr> {
+        for &host in &self.hosts {
+            if self.is_healthy(host).await {
+                return Ok(host);
+            }
+        }
+        bail!("no etcd member with a quorum answers at {}", join(&self.hosts, ", "))
+    }
+
+    async fn call<T: DeserializeOwned>(&self, method: &str, request: Value) -> Result<T> {
+        let host = self.healthy_host().await?;
+        let body = within(CALL, async {
+            anyhow::Ok(self.send(host, method, &request).await?.collect().await?)
+        })
+        .await?;
+        Ok(serde_json::from_slice(&body.to_bytes())?)
+    }
+
+    async fn send(&self, host: IpAddr, method: &str, request: &Value) -> Result<Incoming> {
+        let request = Request::post(format!("/v3/{method}")).body(request.to_string())?;
+        let (head, body) = self
+            .https
+            .send((host, ETCD_CLIENT_PORT).into(), "localhost", request)
+            .await?
+            .into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let failure: Value =
+            serde_json::from_slice(&body.collect().await?.to_bytes()).unwrap_or_default();
+        Err(anyhow!("{}", failure["message"].as_str().unwrap_or(head.status.as_str())))
+    }
+}

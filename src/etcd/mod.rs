@@ -1,0 +1,8 @@
+//! etcd: its client, its members, this host's pod, and restoring a snapshot.
+
+mod client;
+pub mod members;
+pub mod pod;
+pub mod restore;
+
+pub use self::client::{Etcd, Member, peer_url};

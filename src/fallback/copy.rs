@@ -1,0 +1,251 @@
+//! Derives a component's temporary copy: a static pod that needs nothing from the API.
+
+use std::net::IpAddr;
+use std::path::{Component as PathPart, Path, PathBuf};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::{
+    Container, EnvVar, HostPathVolumeSource, Pod, PodSpec, ResourceRequirements, Volume,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::api::ObjectMeta;
+
+use super::Spec;
+use super::uses::{self, Source, Use};
+use crate::config::{Component, KUBE_SYSTEM, TEMPORARY};
+use crate::host::containers::UNMIRRORED;
+use crate::k8s::pod::{Flags, main_container_mut};
+use crate::util::error::{problem, refuse};
+use crate::util::layout::host::STATE;
+use crate::util::text;
+
+/// The label of a temporary pod.
+pub const LABEL: &str = "bootkube.io/temporary";
+/// The variable that tells a temporary process from a self-hosted one.
+pub const VARIABLE: &str = "BOOTKUBE_TEMPORARY";
+
+pub struct Copy {
+    pub pod: Pod,
+    /// What stands in for mounted Secrets and ConfigMaps.
+    pub files: Vec<MountedFile>,
+    pub folders: Vec<PathBuf>,
+    /// Differs if anything in the spec does.
+    pub fingerprint: String,
+}
+
+pub struct MountedFile {
+    pub path: PathBuf,
+    pub bytes: Vec<u8>,
+    pub mode: u32,
+}
+
+pub fn mounts_folder(component: Component) -> PathBuf {
+    format!("{STATE}/mounts/{component}").into()
+}
+
+/// Without the host's `address`, it is left to the kubelet to fill in.
+pub fn derive(component: Component, spec: &Spec, address: Option<IpAddr>) -> Result<Copy> {
+    let fingerprint = text::sha256(serde_json::to_vec(&(spec, address))?);
+    let mut copy =
+        Copy { pod: Pod::default(), files: Vec::new(), folders: Vec::new(), fingerprint };
+    let mut pod = unbound(spec.pod.clone());
+    let mut namespace = KUBE_SYSTEM;
+    for volume in pod.volumes.iter_mut().flatten() {
+        inline_volume(volume, spec, &mounts_folder(component), &mut copy)?;
+    }
+    for container in pod.containers.iter_mut().chain(pod.init_containers.iter_mut().flatten()) {
+        if uses::variables(container).iter().any(|used| used.source == Source::Secret) {
+            namespace = UNMIRRORED;
+        }
+        inline_variables(container, spec, address)?;
+        make_way(component, container);
+    }
+    if let Some(main) = main_container_mut(&mut pod, component.name()) {
+        set_flags(component, main);
+        main.env.get_or_insert_default().push(literal(VARIABLE, "1"));
+    }
+    let metadata = ObjectMeta {
+        name: Some(component.temporary_name()),
+        namespace: Some(namespace.into()),
+        labels: Some(
+            [("tier".into(), "control-plane".into()), (LABEL.into(), component.to_string())].into(),
+        ),
+        ..ObjectMeta::default()
+    };
+    copy.pod = Pod { metadata, spec: Some(pod), status: None };
+    Ok(copy)
+}
+
+/// Drops what ties a pod to the scheduler or to other API objects.
+fn unbound(pod: PodSpec) -> PodSpec {
+    PodSpec {
+        automount_service_account_token: None,
+        image_pull_secrets: None,
+        node_selector: None,
+        readiness_gates: None,
+        resource_claims: None,
+        resources: None,
+        runtime_class_name: None,
+        service_account: None,
+        service_account_name: None,
+        topology_spread_constraints: None,
+        ..pod
+    }
+}
+
+/// Lets the copy start at once, beside the self-hosted container and with the registry down.
+fn make_way(component: Component, container: &mut Container) {
+    (container.liveness_probe, container.readiness_probe, container.startup_probe) =
+        (None, None, None);
+    container.ports = None;
+    container.image_pull_policy = container
+        .image_pull_policy
+        .take()
+        .filter(|policy| policy == "Never")
+        .or(Some("IfNotPresent".into()));
+    // With the rest of what bootkube runs, these fit on one CPU.
+    let cpu = if component == Component::ApiServer { "150m" } else { "25m" };
+    let requests = Some([("cpu".into(), Quantity(cpu.into()))].into());
+    container.resources =
+        Some(ResourceRequirements { requests, ..ResourceRequirements::default() });
+}
+
+fn set_flags(component: Component, container: &mut Container) {
+    if component != Component::ApiServer {
+        // Whatever answers on the port is then the self-hosted one.
+        return container.set_flag("--secure-port", 0);
+    }
+    container.set_flag("--bind-address", TEMPORARY);
+    container.set_flag("--endpoint-reconciler-type", "none");
+    // By the time that it stops, the door leads nobody to it.
+    container.set_flag("--shutdown-delay-duration", "0s");
+    container.set_flag("--shutdown-watch-termination-grace-period", "250ms");
+    if let Some(log) = container.flag("--audit-log-path").filter(|&path| path != "-") {
+        // Two servers would rotate one file from under each other.
+        let own = format!("{}.temporary", log.to_owned());
+        container.set_flag("--audit-log-path", own);
+    }
+}
+
+fn inline_volume(volume: &mut Volume, spec: &Spec, mounts: &Path, copy: &mut Copy) -> Result<()> {
+    let name = volume.name.clone();
+    let parts = || volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten());
+    let needs_api = volume.persistent_volume_claim.is_some()
+        || volume.ephemeral.is_some()
+        || volume.csi.is_some();
+    let uses = uses::projections(volume);
+    let has_other_parts = parts().any(|part| part.secret.is_none() && part.config_map.is_none());
+    if needs_api
+        || (has_other_parts
+            && (!uses.is_empty() || parts().any(|part| part.downward_api.is_none())))
+    {
+        refuse!("the volume {name} cannot be mounted while the API is down"; "use a hostPath, Secret or ConfigMap volume");
+    }
+    if uses.is_empty() {
+        return Ok(());
+    }
+    let default_mode = None
+        .or(volume.secret.as_ref().and_then(|it| it.default_mode))
+        .or(volume.config_map.as_ref().and_then(|it| it.default_mode))
+        .or(volume.projected.as_ref().and_then(|it| it.default_mode));
+    let folder = inside(mounts, &name)?;
+    for used in &uses {
+        for (path, bytes, mode) in resolve(used, spec)? {
+            let mode = mode.or(default_mode).map_or(0o644, i32::unsigned_abs) & 0o777;
+            copy.files.push(MountedFile { path: inside(&folder, &path)?, bytes, mode });
+        }
+    }
+    let host_path = HostPathVolumeSource {
+        path: folder.display().to_string(),
+        type_: Some("Directory".into()),
+    };
+    *volume = Volume { name, host_path: Some(host_path), ..Volume::default() };
+    copy.folders.push(folder);
+    Ok(())
+}
+
+fn inline_variables(container: &mut Container, spec: &Spec, address: Option<IpAddr>) -> Result<()> {
+    let mut variables = Vec::new();
+    for used in uses::variables(container) {
+        for (name, bytes, _) in resolve(&used, spec)? {
+            variables.push(literal(&name, &as_literal(&bytes)));
+        }
+    }
+    for variable in container.env.take().into_iter().flatten() {
+        let from = variable.value_from.clone().unwrap_or_default();
+        let is_address = from
+            .field_ref
+            .is_some_and(|it| ["status.hostIP", "status.podIP"].contains(&&*it.field_path));
+        match address {
+            Some(address) if is_address => {
+                variables.push(literal(&variable.name, &address.to_string()))
+            }
+            _ if from.secret_key_ref.is_some() || from.config_map_key_ref.is_some() => {}
+            _ => variables.push(variable),
+        }
+    }
+    (container.env, container.env_from) = (Some(variables), None);
+    Ok(())
+}
+
+/// The name, content and mode of a file or variable.
+type Entry = (String, Vec<u8>, Option<i32>);
+
+fn resolve(used: &Use, spec: &Spec) -> Result<Vec<Entry>> {
+    let Use { source, name, .. } = used;
+    let Some(data) = spec.data(*source, name) else {
+        let missing = || problem!("it needs the {source:?} {name} of {KUBE_SYSTEM}"; "add that {source:?} to manifests/");
+        return used.optional.then(Vec::new).ok_or_else(missing);
+    };
+    if used.items.is_empty() {
+        return Ok(data
+            .iter()
+            .map(|(key, value)| (format!("{}{key}", used.prefix), value.0.clone(), None))
+            .collect());
+    }
+    let items = used.items.iter().filter(|item| !used.optional || data.contains_key(&item.key));
+    items
+        .map(|item| match data.get(&item.key) {
+            Some(value) => Ok((item.path.clone(), value.0.clone(), item.mode)),
+            None => Err(problem!("the {source:?} {name} has no key {}", item.key; "add it")),
+        })
+        .collect()
+}
+
+fn inside(folder: &Path, relative: &str) -> Result<PathBuf> {
+    if relative.is_empty()
+        || Path::new(relative)
+            .components()
+            .any(|part| !matches!(part, PathPart::Normal(_) | PathPart::CurDir))
+    {
+        refuse!("the path {relative:?} leaves its volume"; "use a relative path without `..`");
+    }
+    Ok(folder.join(relative))
+}
+
+fn literal(name: &str, value: &str) -> EnvVar {
+    EnvVar { name: name.into(), value: Some(value.into()), value_from: None }
+}
+
+/// Blanks the variables that came from Secrets, for a pod that is to be shown.
+pub fn hide_secrets(pod: &mut Pod, spec: &Spec) {
+    let values = spec.secrets.values().flat_map(|data| data.values());
+    let secrets: Vec<String> = values.map(|value| as_literal(&value.0)).collect();
+    let containers = pod
+        .spec
+        .iter_mut()
+        .flat_map(|it| it.containers.iter_mut().chain(it.init_containers.iter_mut().flatten()));
+    for value in containers
+        .flat_map(|it| it.env.iter_mut().flatten())
+        .filter_map(|variable| variable.value.as_mut())
+    {
+        if secrets.contains(value) {
+            *value = "(hidden)".into();
+        }
+    }
+}
+
+/// In a literal value, the kubelet would expand `$(NAME)`.
+fn as_literal(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).replace('$', "$$")
+}

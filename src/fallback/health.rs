@@ -1,0 +1,113 @@
+//! Asks servers themselves how they are. Pod status in the API is stale after a reboot.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+use std::{fmt, io};
+
+use anyhow::Result;
+use http::Request;
+use http_body_util::{BodyExt, Limited};
+
+use crate::host;
+use crate::pki::ETCD_TRUST;
+use crate::pki::https::{Https, Renewing};
+use crate::pki::table::{AGENT, CA, ETCD_CLIENT};
+use crate::util::error::describe;
+use crate::util::span::Span;
+
+const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Health {
+    Ready,
+    /// It was told to stop, and serves on until its shutdown delay is over.
+    Stopping,
+    /// It is starting or ill, for the reason given.
+    Unready(String),
+    /// It has not answered in time, as happens on a busy host.
+    Slow,
+    /// Two pods share the port, as when a DaemonSet is replaced, and the new one would answer 403.
+    Doubled,
+    /// Nothing listens.
+    Absent,
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ready => f.write_str("it is ready"),
+            Self::Stopping => f.write_str("it is shutting down"),
+            Self::Unready(reason) => write!(f, "it is not ready: {reason}"),
+            Self::Slow => write!(f, "it is not ready: no answer within {}", Span(PATIENCE)),
+            Self::Doubled => f.write_str("its new pod has started before the old one has ended"),
+            Self::Absent => f.write_str("it is not running"),
+        }
+    }
+}
+
+pub struct Prober {
+    cluster: Renewing<Https>,
+    etcd: Renewing<Https>,
+}
+
+impl Prober {
+    pub fn new() -> Self {
+        Self { cluster: Renewing::new(AGENT), etcd: Renewing::new(ETCD_CLIENT) }
+    }
+
+    /// An API server that no longer accepts the cluster's certificates counts as unready.
+    pub async fn api_server(&self, address: SocketAddr) -> Health {
+        probe(&self.cluster, CA, address, "kubernetes", "/readyz").await
+    }
+
+    /// How it is but for etcd, whose trouble no other API server on this host would be spared.
+    pub async fn api_server_alone(&self, address: SocketAddr) -> Health {
+        let path = "/readyz?exclude=etcd&exclude=etcd-readiness";
+        probe(&self.cluster, CA, address, "kubernetes", path).await
+    }
+
+    pub async fn controller(&self, address: SocketAddr) -> Health {
+        probe(&self.cluster, CA, address, &address.ip().to_string(), "/healthz").await
+    }
+
+    pub async fn etcd(&self, address: SocketAddr) -> Health {
+        probe(&self.etcd, ETCD_TRUST, address, "localhost", "/readyz").await
+    }
+}
+
+async fn probe(
+    client: &Renewing<Https>,
+    ca: &str,
+    address: SocketAddr,
+    name: &str,
+    path: &str,
+) -> Health {
+    let ask = async {
+        let https =
+            client.get(async |identity| Https::new(&host::read_tls()?, ca, identity)).await?;
+        let (head, body) =
+            https.send(address, name, Request::get(path).body(String::new())?).await?.into_parts();
+        let body = Limited::new(body, 1 << 16)
+            .collect()
+            .await
+            .map_err(anyhow::Error::from_boxed)?
+            .to_bytes();
+        Result::<_>::Ok(judge(head.status, &String::from_utf8_lossy(&body)))
+    };
+    let Ok(answer) = tokio::time::timeout(PATIENCE, ask).await else { return Health::Slow };
+    answer.unwrap_or_else(|error| match error.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::ConnectionRefused) => Health::Absent,
+        _ => Health::Unready(describe(&error)),
+    })
+}
+
+fn judge(status: http::StatusCode, body: &str) -> Health {
+    let failed: Vec<_> =
+        body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
+    match failed[..] {
+        _ if status.is_success() => Health::Ready,
+        _ if failed.contains(&"shutdown") => Health::Stopping,
+        [] => Health::Unready(format!("it answers {status}")),
+        _ => Health::Unready(format!("its checks fail: {}", failed.join(", "))),
+    }
+}

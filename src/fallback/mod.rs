@@ -1,0 +1,13 @@
+//! The temporary control plane: what it is made from, when it runs, and how clients reach it.
+
+pub mod copy;
+mod cover;
+mod health;
+pub mod report;
+pub mod rule;
+mod spec;
+mod uses;
+
+pub use self::cover::Cover;
+pub use self::health::{Health, Prober};
+pub use self::spec::Spec;

@@ -1,0 +1,85 @@
+//! What an agent says of its host. `bootkube status --output json` prints these as they are.
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Component;
+use crate::util::files::{self, PUBLIC};
+use crate::util::layout::host::RUN;
+
+/// The key in a host's ConfigMap, and the name of its file.
+pub const REPORT: &str = "report.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub node: String,
+    pub components: Vec<ComponentReport>,
+    /// `None` if etcd is external.
+    pub etcd: Option<EtcdReport>,
+    pub certificate: Option<Expiry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ComponentReport {
+    pub name: Component,
+    pub mode: Mode,
+    /// Of whichever is serving.
+    pub version: Option<String>,
+    /// Why the self-hosted one is not.
+    pub cause: Option<String>,
+    /// The command that takes back the edit which is the cause.
+    pub undo: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    SelfHosted,
+    Temporary,
+    /// Neither is serving.
+    Down,
+    Retired,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EtcdReport {
+    pub healthy: bool,
+    pub cause: Option<String>,
+}
+
+/// Of the certificate that expires first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Expiry {
+    pub name: String,
+    pub expires: String,
+}
+
+impl Report {
+    pub fn read_local() -> Result<Self> {
+        let bytes = files::read_if_present(format!("{RUN}/{REPORT}"))?
+            .context("the agent has not reported yet")?;
+        Ok(serde_json::from_slice(&bytes)?)
+    }
+
+    pub fn write_local(&self) -> Result<()> {
+        files::write(format!("{RUN}/{REPORT}"), serde_json::to_vec(self)?, PUBLIC).map(drop)
+    }
+
+    /// The name of the ConfigMap that holds a node's report.
+    pub fn object_name(node: &str) -> String {
+        format!("host.{node}")
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::SelfHosted => "self-hosted",
+            Self::Temporary => "temporary",
+            Self::Down => "down",
+            Self::Retired => "retired",
+        })
+    }
+}

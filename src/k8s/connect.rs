@@ -1,0 +1,69 @@
+//! A client's connections. They are the kube crate's own, but for how names are looked up.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use http::Uri;
+use hyper::rt::{Read, Write};
+use hyper_timeout::TimeoutConnector;
+use hyper_util::client::legacy::connect::dns::Name;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::legacy::connect::{Connection, HttpConnector};
+use hyper_util::client::{legacy, proxy::matcher::Matcher};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
+use kube::{Client, Config};
+use tower::{BoxError, Service, ServiceBuilder, service_fn};
+
+use crate::util::dns;
+use crate::util::error::Hint;
+
+const CONNECT: Duration = Duration::from_secs(10);
+/// Longer than any watch of ours stays silent.
+const READ: Duration = Duration::from_secs(90);
+
+/// It tries no call twice: callers do, each within its own deadline.
+pub fn client(config: Config) -> Result<Client> {
+    connect(&config)
+        .context("cannot use the kubeconfig")
+        .hint("check it with `kubectl config view`")
+}
+
+fn connect(config: &Config) -> Result<Client> {
+    let mut tcp =
+        HttpConnector::new_with_resolver(service_fn(|name: Name| dns::resolve(name.to_string())));
+    tcp.enforce_http(false);
+    let Some(url) = &config.proxy_url else { return over(tcp, config) };
+
+    let proxy = Matcher::builder().all(url.to_string()).build().intercept(&config.cluster_url);
+    let proxy = proxy.filter(|proxy| matches!(proxy.uri().scheme_str(), Some("http" | "https")));
+    let proxy = proxy.context("its proxy is not an http or https one")?;
+    let tunnel =
+        Tunnel::new(proxy.uri().clone(), config.rustls_https_connector_with_connector(tcp)?);
+    match proxy.basic_auth() {
+        Some(credentials) => over(tunnel.with_auth(credentials.clone()), config),
+        None => over(tunnel, config),
+    }
+}
+
+fn over<T>(transport: T, config: &Config) -> Result<Client>
+where
+    T: Service<Uri> + Clone + Send + Sync + 'static,
+    T::Response: Connection + Read + Write + Send + Unpin,
+    T::Future: Send,
+    T::Error: std::error::Error + Send + Sync,
+{
+    let mut tls = TimeoutConnector::new(config.rustls_https_connector_with_connector(transport)?);
+    tls.set_connect_timeout(Some(CONNECT));
+    tls.set_read_timeout(Some(READ));
+    tls.set_write_timeout(config.write_timeout);
+    tls.set_reset_reader_on_write(true);
+    let http = legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(tls);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(http);
+    Ok(Client::new(service, &config.default_namespace))
+}

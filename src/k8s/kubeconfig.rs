@@ -1,0 +1,68 @@
+//! Kubeconfigs of one cluster and one user.
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::config::token::Token;
+use crate::config::{Endpoint, LOCAL};
+use crate::pki::table::{ADMIN, CA};
+use crate::util::files::Tree;
+use crate::util::layout::host;
+use crate::util::yaml;
+
+/// The administrator's, with the key inside so that it can be copied anywhere.
+pub fn admin(cluster: &str, server: &Endpoint, tls: &Tree) -> Result<String> {
+    let inline = |file: String| tls.get(&file).map(|pem| BASE64_STANDARD.encode(pem)).context(file);
+    let user = json!({
+        "client-certificate-data": inline(format!("{ADMIN}.crt"))?,
+        "client-key-data": inline(format!("{ADMIN}.key"))?,
+    });
+    let server = json!({"server": server.to_string(), "certificate-authority-data": inline(format!("{CA}.crt"))?});
+    assemble(cluster, server, &format!("{cluster}-admin"), user)
+}
+
+/// What a host needs to join: the endpoint, the CA and a token.
+pub fn join(cluster: &str, server: &Endpoint, ca: &[u8], token: &Token) -> Result<String> {
+    let server = json!({"server": server.to_string(), "certificate-authority-data": BASE64_STANDARD.encode(ca)});
+    assemble(cluster, server, "kubelet-bootstrap", json!({"token": token.expose()}))
+}
+
+/// For a program on a control-plane host. It names files, as clients reload only those.
+pub fn local(identity: &str, port: u16) -> Result<String> {
+    let tls = host::TLS;
+    let server = json!({"server": format!("https://{LOCAL}:{port}"), "certificate-authority": format!("{tls}/{CA}.crt")});
+    let user = json!({"client-certificate": format!("{tls}/{identity}.crt"), "client-key": format!("{tls}/{identity}.key")});
+    assemble("local", server, identity, user)
+}
+
+fn assemble(cluster: &str, server: Value, user: &str, credentials: Value) -> Result<String> {
+    yaml::to_string(&json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": cluster, "cluster": server}],
+        "users": [{"name": user, "user": credentials}],
+        "contexts": [{"name": cluster, "context": {"cluster": cluster, "user": user}}],
+        "current-context": cluster,
+    }))
+}
+
+/// What a kubeconfig that we wrote says of its cluster.
+pub struct Summary {
+    pub cluster: String,
+    pub endpoint: Endpoint,
+    pub token: Option<Token>,
+}
+
+pub fn summarise(bytes: &[u8]) -> Result<Summary> {
+    let config: Value = yaml::parse(bytes)?;
+    let cluster = &config["clusters"][0];
+    Ok(Summary {
+        cluster: cluster["name"].as_str().context("it names no cluster")?.to_owned(),
+        endpoint: Endpoint::parse(
+            "the server",
+            cluster["cluster"]["server"].as_str().context("it names no server")?,
+        )?,
+        token: config["users"][0]["user"]["token"].as_str().and_then(Token::parse),
+    })
+}

@@ -1,0 +1,195 @@
+//! One Kubernetes object, and the file that it came from.
+
+mod phase;
+mod sources;
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+pub use self::phase::Phase;
+use crate::util::error::{Hint, problem, refuse};
+use crate::util::yaml;
+
+/// The built-in kinds that live in no namespace, beside those of [`CLUSTER_GROUPS`].
+const CLUSTER_KINDS: [&str; 10] = [
+    "ClusterRole",
+    "ClusterRoleBinding",
+    "CSIDriver",
+    "IngressClass",
+    "Namespace",
+    "Node",
+    "PersistentVolume",
+    "PriorityClass",
+    "RuntimeClass",
+    "StorageClass",
+];
+const CLUSTER_GROUPS: [&str; 4] = [
+    "admissionregistration.k8s.io",
+    "apiextensions.k8s.io",
+    "apiregistration.k8s.io",
+    "flowcontrol.apiserver.k8s.io",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Manifest {
+    pub file: String,
+    /// A mapping with an `apiVersion`, a `kind` and a `metadata.name`.
+    pub object: Value,
+}
+
+impl Manifest {
+    pub fn is_manifest(path: &str) -> bool {
+        [".yaml", ".yml", ".json"].iter().any(|suffix| path.to_lowercase().ends_with(suffix))
+    }
+
+    /// The objects of a YAML or JSON file.
+    pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Self>> {
+        let parse = || {
+            let documents = yaml::documents(bytes)?;
+            sources::refuse_source(file, &documents)?;
+            Self::of(file, documents)
+        };
+        parse().with_context(|| file.to_owned())
+    }
+
+    /// As [`Self::parse`], for a file of somebody else's making.
+    pub fn parse_generated(file: &str, bytes: &[u8]) -> Result<Vec<Self>> {
+        yaml::generated_documents(bytes)
+            .and_then(|documents| Self::of(file, documents))
+            .with_context(|| file.to_owned())
+    }
+
+    /// Checks documents, and unpacks those that are lists.
+    pub fn of(file: &str, documents: Vec<Value>) -> Result<Vec<Self>> {
+        let mut manifests = Vec::new();
+        for (number, mut object) in (1..).zip(documents) {
+            let is_list = object["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+            if let Some(Value::Array(items)) = object.get_mut("items").filter(|_| is_list) {
+                manifests.extend(Self::of(file, std::mem::take(items))?);
+                continue;
+            }
+            for field in ["/apiVersion", "/kind", "/metadata/name"] {
+                if object.pointer(field).and_then(Value::as_str).is_none_or(str::is_empty) {
+                    refuse!(
+                        "object {number} has no text in {}", field[1..].replace('/', ".");
+                        "add it, or move the file elsewhere if it is no Kubernetes object"
+                    );
+                }
+            }
+            if !matches!(object["metadata"]["namespace"], Value::Null | Value::String(_)) {
+                refuse!("the namespace of object {number} is not text"; "put it in quotes");
+            }
+            manifests.push(Self { file: file.to_owned(), object });
+        }
+        Ok(manifests)
+    }
+
+    pub fn api_version(&self) -> &str {
+        self.object["apiVersion"].as_str().unwrap_or_default()
+    }
+
+    /// Empty for the core group.
+    pub fn group(&self) -> &str {
+        self.api_version().split_once('/').map_or("", |(group, _)| group)
+    }
+
+    pub fn kind(&self) -> &str {
+        self.object["kind"].as_str().unwrap_or_default()
+    }
+
+    pub fn name(&self) -> &str {
+        self.object["metadata"]["name"].as_str().unwrap_or_default()
+    }
+
+    pub fn namespace(&self) -> &str {
+        let given = self.object["metadata"]["namespace"].as_str();
+        given.filter(|name| !name.is_empty()).unwrap_or("default")
+    }
+
+    /// The text at a JSON pointer, unless it is empty.
+    pub fn text(&self, pointer: &str) -> Option<&str> {
+        self.object.pointer(pointer)?.as_str().filter(|text| !text.is_empty())
+    }
+
+    pub fn is(&self, kind: &str, namespace: &str, name: &str) -> bool {
+        (self.kind(), self.namespace(), self.name()) == (kind, namespace, name)
+    }
+
+    /// What no two objects of a cluster share.
+    pub fn identity(&self) -> [&str; 4] {
+        let namespace = if self.is_cluster_wide() { "" } else { self.namespace() };
+        [self.group(), self.kind(), namespace, self.name()]
+    }
+
+    /// Puts it in `namespace` if it names none. The API drops that from a cluster-wide custom kind.
+    pub fn default_namespace(&mut self, namespace: &str) {
+        if self.text("/metadata/namespace").is_none() && !self.is_cluster_wide() {
+            json_patch::merge(&mut self.object, &json!({"metadata": {"namespace": namespace}}));
+        }
+    }
+
+    fn is_cluster_wide(&self) -> bool {
+        CLUSTER_GROUPS.contains(&self.group())
+            || (self.is_built_in() && CLUSTER_KINDS.contains(&self.kind()))
+    }
+
+    /// Whether its group is named like one of Kubernetes' own.
+    pub fn is_built_in(&self) -> bool {
+        !self.group().contains('.') || self.group().ends_with(".k8s.io")
+    }
+
+    /// The group of the kind that a CRD defines.
+    pub fn defined_group(&self) -> Option<&str> {
+        (self.kind() == "CustomResourceDefinition").then(|| self.text("/spec/group"))?
+    }
+
+    /// The spec of a Pod, or of the pods that a workload makes.
+    pub fn pod_spec(&self) -> Option<&Value> {
+        self.object.pointer(self.pod_spec_pointer()?)
+    }
+
+    pub fn pod_spec_mut(&mut self) -> Option<&mut Value> {
+        self.object.pointer_mut(self.pod_spec_pointer()?)
+    }
+
+    fn pod_spec_pointer(&self) -> Option<&'static str> {
+        match (self.group(), self.kind()) {
+            ("", "Pod") => Some("/spec"),
+            ("batch", "CronJob") => Some("/spec/jobTemplate/spec/template/spec"),
+            ("apps" | "batch", _) | ("", "ReplicationController") => Some("/spec/template/spec"),
+            _ => None,
+        }
+    }
+
+    /// The addresses that a Service asks for, as written.
+    pub fn cluster_ips(&self) -> impl Iterator<Item = &str> {
+        let pointers = ["/spec/clusterIP", "/spec/clusterIPs/0", "/spec/clusterIPs/1"];
+        let is_service = (self.group(), self.kind()) == ("", "Service");
+        pointers
+            .into_iter()
+            .filter(move |_| is_service)
+            .filter_map(|at| self.text(at))
+            .filter(|&ip| ip != "None")
+    }
+
+    /// The part at a JSON pointer, as its Kubernetes type.
+    pub fn typed<T: DeserializeOwned>(&self, pointer: &str) -> Result<T> {
+        let part = self.object.pointer(pointer).with_context(|| format!("{self} has no {pointer}"));
+        serde_path_to_error::deserialize(part.hint("add it")?).map_err(|error| {
+            // serde's own words could quote a secret value.
+            problem!("{self} has a value of the wrong type at {}", error.path(); "correct it; text that looks like a number needs quotes")
+        })
+    }
+}
+
+impl fmt::Display for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.name() {
+            "" => write!(f, "{} in {}", self.kind(), self.file),
+            name => write!(f, "{} {name} in {}", self.kind(), self.file),
+        }
+    }
+}

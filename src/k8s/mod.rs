@@ -1,0 +1,46 @@
+//! Kubernetes' objects, and talking to a cluster's API.
+
+mod access;
+pub mod apply;
+mod connect;
+pub mod kubeconfig;
+pub mod log;
+pub mod manifest;
+pub mod node;
+pub mod pod;
+pub mod pods;
+
+use anyhow::Result;
+use k8s_openapi::api::apps::v1::DaemonSet;
+
+pub use self::access::{Access, as_admin, configure, direct, local, read, trusted_ca};
+pub use self::connect::client;
+
+/// The field manager of what bootkube applies.
+pub const MANAGER: &str = "bootkube";
+
+/// The HTTP status with which the API refused, if it answered at all.
+pub fn status_of(error: &anyhow::Error) -> Option<u16> {
+    match error.downcast_ref()? {
+        kube::Error::Api(status) => Some(status.code),
+        _ => None,
+    }
+}
+
+/// Turns "not found" into success, for deletions.
+pub fn gone<T>(result: kube::Result<T>) -> Result<()> {
+    match result {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        result => Ok(result.map(drop)?),
+    }
+}
+
+/// Whether every pod of a DaemonSet is of its latest template, and ready.
+pub fn is_rolled_out(daemon_set: &DaemonSet) -> bool {
+    daemon_set.status.as_ref().is_some_and(|status| {
+        let all = Some(status.desired_number_scheduled).filter(|&all| all > 0);
+        let counts = [status.updated_number_scheduled, Some(status.number_ready)]
+            .map(|count| count.filter(|&n| n > 0));
+        status.observed_generation >= daemon_set.metadata.generation && counts == [all, all]
+    })
+}

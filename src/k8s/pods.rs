@@ -1,0 +1,93 @@
+//! Pods, and why one is not running.
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+
+use super::log;
+use crate::config::KUBE_SYSTEM;
+
+/// The pods of `kube-system` on one node.
+pub async fn on_node(client: &Client, node: &str) -> Result<Vec<Pod>> {
+    let selector = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    Ok(Api::namespaced(client.clone(), KUBE_SYSTEM).list(&selector).await?.items)
+}
+
+/// The pods of `kube-system`.
+pub async fn all(client: &Client) -> Result<Vec<Pod>> {
+    Ok(Api::namespaced(client.clone(), KUBE_SYSTEM).list(&ListParams::default()).await?.items)
+}
+
+pub fn node(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+pub fn is_of(pod: &Pod, daemon_set: &str) -> bool {
+    pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet" && owner.name == daemon_set)
+}
+
+/// The newest of a DaemonSet's pods.
+pub fn of<'a>(pods: &'a [Pod], daemon_set: &str) -> Option<&'a Pod> {
+    pods.iter().filter(|pod| is_of(pod, daemon_set)).max_by_key(|pod| pod.creation_timestamp())
+}
+
+/// Which of its DaemonSet's templates a pod was made from.
+pub fn revision(pod: &Pod) -> Option<&String> {
+    pod.labels().get("controller-revision-hash")
+}
+
+pub fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status
+        .iter()
+        .flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses).flatten())
+}
+
+/// What is wrong with a pod that will not come right by waiting a moment.
+pub fn failure(pod: &Pod) -> Option<String> {
+    containers(pod).filter(|container| !container.ready).find_map(container_failure).or_else(|| {
+        let status = pod.status.as_ref()?;
+        let unschedulable = status
+            .conditions
+            .iter()
+            .flatten()
+            .find(|it| it.type_ == "PodScheduled" && it.status == "False");
+        unschedulable.and_then(|it| it.message.clone()).or_else(|| status.message.clone())
+    })
+}
+
+fn container_failure(container: &ContainerStatus) -> Option<String> {
+    let (name, state) = (&container.name, container.state.as_ref()?);
+    let reason = state.waiting.as_ref().and_then(|waiting| waiting.reason.as_deref());
+    if let Some(reason) = reason
+        .filter(|it| !["ContainerCreating", "PodInitializing", "CrashLoopBackOff"].contains(it))
+    {
+        if lacks_image(container) {
+            return Some(format!("container {name} cannot get its image {}", container.image));
+        }
+        let message =
+            state.waiting.as_ref().and_then(|waiting| waiting.message.as_deref()).unwrap_or(reason);
+        return Some(format!("container {name} cannot start: {message}"));
+    }
+    let earlier = container.last_state.as_ref().and_then(|state| state.terminated.as_ref());
+    // Status 255 with this reason is how a reboot looks.
+    let exit = state
+        .terminated
+        .as_ref()
+        .or(earlier)
+        .filter(|it| it.exit_code != 0 && it.reason.as_deref() != Some("Unknown"))?;
+    let last_line =
+        log::telling_lines(exit.message.as_deref().unwrap_or_default().lines().collect()).pop();
+    let words = last_line.or_else(|| exit.reason.clone()).unwrap_or_default();
+    Some(format!("container {name} exited with status {}; last line: {words}", exit.exit_code))
+}
+
+pub fn lacks_image(container: &ContainerStatus) -> bool {
+    let reason = container.state.as_ref().and_then(|state| state.waiting.as_ref()?.reason.as_ref());
+    reason.is_some_and(|reason| reason.contains("Image"))
+}
+
+/// Whether waiting will not help it.
+pub fn keeps_failing(pod: &Pod) -> bool {
+    containers(pod).any(|it| !it.ready && (it.restart_count > 1 || lacks_image(it)))
+}

@@ -1,0 +1,191 @@
+//! What a booting host waits for, and what it says when a wait runs out.
+
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{DeleteParams, ListParams};
+use kube::{Api, Client, ResourceExt};
+
+use super::Blueprint;
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::fallback::copy;
+use crate::fallback::report::{Mode, Report};
+use crate::host::{Host, systemd, trouble};
+use crate::k8s::{self, node, pod, pods};
+use crate::pki::table::ADMIN;
+use crate::util::error::{Hint, problem};
+use crate::util::say;
+use crate::util::wait::{Deadline, within};
+
+/// A kubelet that has been refused for this long waits up to a minute before it calls again.
+const BACKED_OFF: Duration = Duration::from_secs(15);
+
+/// Returns the administrator's client.
+pub async fn api(host: &Host, deadline: Deadline) -> Result<Client> {
+    let (client, began) = (k8s::local(ADMIN).await?, Instant::now());
+    let ask = async || {
+        let request = http::Request::get("/readyz").body(Vec::new())?;
+        // The door holds this until a server is ready.
+        within(Duration::from_secs(2), client.request_text(request)).await
+    };
+    deadline.until("the API", async || ask().await.map_err(|_| why_no_api(host))).await?;
+    say::step("the API is ready");
+    if host.own_kubelet && began.elapsed() > BACKED_OFF {
+        systemd::restart_soon(systemd::KUBELET)?;
+    }
+    Ok(client)
+}
+
+fn why_no_api(host: &Host) -> anyhow::Error {
+    let has_etcd = host.control_plane.is_some_and(|plane| plane.runs_etcd);
+    let etcd_is_up =
+        Report::read_local().is_ok_and(|report| report.etcd.is_some_and(|etcd| etcd.healthy));
+    match has_etcd && !etcd_is_up {
+        true => trouble::of_static_pod("etcd-", "etcd", "static-manifests/etcd.yaml"),
+        false => copy_trouble(Component::ApiServer),
+    }
+}
+
+fn copy_trouble(component: Component) -> anyhow::Error {
+    trouble::of_static_pod(
+        &component.temporary_name(),
+        component.name(),
+        &format!("manifests/{component}.yaml"),
+    )
+}
+
+pub async fn control_plane_node(
+    client: &Client,
+    host: &Host,
+    taint: bool,
+    deadline: Deadline,
+) -> Result<()> {
+    let (name, hint) = (&host.node.name, "see `journalctl -u kubelet`");
+    deadline
+        .until(&format!("node {name}"), async || {
+            node::make_control_plane(client, name, taint).await.hint(hint)
+        })
+        .await?;
+    say::step(format_args!("node {name} is a control-plane node"));
+    Ok(())
+}
+
+/// Until the self-hosted components serve, nothing is left of their copies, and `logs` and `exec` work.
+pub async fn handover(
+    client: &Client,
+    host: &Host,
+    blueprint: &Blueprint,
+    deadline: Deadline,
+) -> Result<()> {
+    let mut pending = Component::ALL.to_vec();
+    let check = async || {
+        let report = Report::read_local().hint("see `journalctl -u bootkube-agent`")?;
+        for done in report
+            .components
+            .iter()
+            .filter(|it| it.mode == Mode::SelfHosted && pending.contains(&it.name))
+            .collect::<Vec<_>>()
+        {
+            say::step(format_args!("{} is self-hosted", done.name));
+            pending.retain(|&other| other != done.name);
+        }
+        if let Some(down) = report.components.iter().find(|it| it.mode == Mode::Down) {
+            return Err(copy_trouble(down.name));
+        }
+        if let Some(late) = report.components.iter().find(|it| it.mode != Mode::SelfHosted) {
+            let (name, cause) = (late.name, late.cause.as_deref().unwrap_or_default());
+            return Err(
+                problem!("the self-hosted {name} has not taken over: {cause}"; "correct manifests/{name}.yaml, and run the command again"),
+            );
+        }
+        api_agrees(client, host).await
+    };
+    deadline.until("the handover", check).await?;
+    say::step("the temporary control plane is gone");
+    if host.own_kubelet && blueprint.kubelet.parsed.server_tls_bootstrap {
+        let hint = "see `kubectl get csr` and `journalctl -u bootkube-agent`";
+        let is_trusted = async || node::reach_kubelet(client, &host.node.name).await.hint(hint);
+        deadline.until("the kubelet's serving certificate", is_trusted).await?;
+    }
+    Ok(())
+}
+
+async fn api_agrees(client: &Client, host: &Host) -> Result<()> {
+    let (pods, in_api) = (
+        pods::on_node(client, &host.node.name).await?,
+        Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM),
+    );
+    for mirror in pods.iter().filter(|pod| pod.labels().contains_key(copy::LABEL)) {
+        // Its process has exited. The kubelet would take a few seconds more to say so.
+        k8s::gone(
+            in_api.delete(&mirror.name_any(), &DeleteParams::default().grace_period(0)).await,
+        )?;
+    }
+    for name in Component::ALL.map(Component::name) {
+        ensure!(
+            pods::of(&pods, name).is_some_and(pod::is_ready),
+            "the pod of {name} is not marked ready"
+        );
+        let status =
+            Api::<DaemonSet>::namespaced(client.clone(), KUBE_SYSTEM).get(name).await?.status;
+        ensure!(
+            status.is_some_and(|status| status.number_ready > 0),
+            "the DaemonSet {name} is not marked ready"
+        );
+    }
+    Ok(())
+}
+
+/// `NAMESPACE/NAME`, which stands for any pod whose name starts like that.
+#[derive(Clone)]
+pub struct RequiredPod {
+    namespace: String,
+    prefix: String,
+}
+
+impl FromStr for RequiredPod {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_name = |part: &str| {
+            !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
+        };
+        match text.trim().split_once('/') {
+            Some((namespace, prefix)) if is_name(namespace) && is_name(prefix) => {
+                Ok(Self { namespace: namespace.into(), prefix: prefix.into() })
+            }
+            _ => Err("write NAMESPACE/NAME, as in kube-system/coredns".into()),
+        }
+    }
+}
+
+pub async fn required_pod(
+    client: &Client,
+    RequiredPod { namespace, prefix }: &RequiredPod,
+    deadline: Deadline,
+) -> Result<()> {
+    let check = async || {
+        let mut pods = Api::<Pod>::namespaced(client.clone(), namespace)
+            .list(&ListParams::default())
+            .await?
+            .items;
+        pods.retain(|pod| pod.name_any().starts_with(prefix));
+        let has_succeeded =
+            |pod: &Pod| pod.status.as_ref().and_then(|it| it.phase.as_deref()) == Some("Succeeded");
+        if pods.iter().any(|pod| pod::is_ready(pod) || has_succeeded(pod)) {
+            return Ok(());
+        }
+        let pod = pods.first().context("there is no such pod")?;
+        bail!(
+            "{}: {}",
+            pod.name_any(),
+            pods::failure(pod).unwrap_or_else(|| "it is not ready".into())
+        )
+    };
+    deadline.until(&format!("the pod {namespace}/{prefix}"), check).await?;
+    say::step(format_args!("{namespace}/{prefix} is ready"));
+    Ok(())
+}

@@ -1,0 +1,138 @@
+//! No config file, manifest or rendered chart makes bootkube panic: it is taken, or refused with a message.
+
+use std::sync::LazyLock;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+
+use crate::assets::Assets;
+use crate::assets::charts::{Plan, Release};
+use crate::assets::render::render;
+use crate::config::{Chart, Cluster, Settings};
+use crate::ops::boot::Blueprint;
+use crate::util::files::Tree;
+use crate::util::yaml;
+
+const CONFIG: &str = "\
+pod-cidr: 10.8.0.0/16,fd00:8::/56
+service-cidr: [ 10.9.0.0/24 ]
+node-cidr-mask-size: [ 25 , 64 ]
+api-servers: https://api.example.com:6443
+kubernetes-version: v1.33.4
+cert-lifetime: 90d
+token-ttl: 1h
+extra-arg: [ kube-apiserver=--v=2 ]
+charts: [ { name: a , chart: oci://example.test/a , version: 1.0 , values: { a: 1 } } ]
+patches:
+- { kind: KubeletConfiguration , patch: { clusterDomain: cluster.local } }
+- { kind: Service , name: kube-dns , patch: { spec: { ports: [ { port: 53 , $patch: delete } ] } } }
+- { kind: Pod , name: etcd , patch: [ { op: replace , path: /spec/hostNetwork , value: true } ] }
+";
+
+/// The files of a release, as `render` writes them.
+const RELEASE: [(&str, &str); 4] = [
+    (
+        "release.json",
+        r#"{"order": 0 , "namespace": "a" , "digest": "0" , "values": { "a": 1 } , "chart": { } , "output": "kind: A" }"#,
+    ),
+    (
+        "crds.yaml",
+        "{ apiVersion: apiextensions.k8s.io/v1 , kind: CustomResourceDefinition , metadata: { name: a } , spec: { group: a.test } }",
+    ),
+    (
+        "objects.yaml",
+        "{ apiVersion: apps/v1 , kind: DaemonSet , metadata: { name: a } , spec: { template: { spec: { hostNetwork: true } } } }",
+    ),
+    (
+        "hooks.yaml",
+        "{ apiVersion: v1 , kind: Pod , metadata: { name: a , annotations: { helm.sh/hook: pre-install , helm.sh/hook-weight: '1' } } , \
+        spec: { hostNetwork: true , tolerations: [ { key: a , effect: NoSchedule } ] } }",
+    ),
+];
+
+#[rustfmt::skip]
+const WORDS: &[&str] = &[
+    "", "~", "[]", "{}", "[[]]", "[~]", "{a:}", "-", "---", "'", "*a", "&a", "!!binary", "<<:", "\t", "é", "\u{feff}",
+    "0", "-1", "65536", "1e999", ".nan", "99999999999999999999", "999999999y", "true", "''", "/", "/spec", "/metadata",
+    "0.0.0.0/0", "255.255.255.255/32", "::/0", "ffff::/128", "https://[::1]:0", "v1.99999999999.0", "=", "--secure-port",
+];
+
+static RENDERED: LazyLock<Tree> = LazyLock::new(|| {
+    render(&Cluster::new(Settings::default()).unwrap(), &Tree::new(), SystemTime::now()).unwrap()
+});
+
+/// Mostly near misses, which get further into the code than noise does.
+fn slips() -> impl Strategy<Value = Vec<(Index, String)>> {
+    let word = prop_oneof![9 => select(WORDS).prop_map(String::from), 1 => "\\PC{0,8}"];
+    prop::collection::vec((any::<Index>(), word), 1..3)
+}
+
+/// Replaces values rather than keys, most of which would only be refused as unknown.
+fn spoil(text: &str, slips: &[(Index, String)]) -> String {
+    let mut words: Vec<&str> = text.split_inclusive([' ', '\n']).collect();
+    let is_value = |word: &str| word.contains(char::is_alphanumeric) && !word.trim().ends_with(':');
+    let values: Vec<_> = (0..words.len()).filter(|&at| is_value(words[at])).collect();
+    let ends = |at: usize| if words[at].ends_with('\n') { "\n" } else { " " };
+    let slips = slips.iter().map(|(at, word)| (*at.get(&values), word));
+    let changes: Vec<_> = slips.map(|(at, word)| (at, format!("{word}{}", ends(at)))).collect();
+    changes.iter().for_each(|(at, word)| words[*at] = word);
+    words.concat()
+}
+
+fn take_config(text: &str) -> Result<()> {
+    let mut settings: Settings = yaml::parse(text.as_bytes())?;
+    // Rendering them would need Helm.
+    Chart::check_all(&std::mem::take(&mut settings.charts))?;
+    take_assets(&render(&Cluster::new(settings)?, &RENDERED, SystemTime::now())?)
+}
+
+fn take_assets(tree: &Tree) -> Result<()> {
+    Blueprint::from_assets(&Assets::parse(tree)?).map(drop)
+}
+
+fn take_release(files: [(&str, String); 4]) -> Result<()> {
+    let tree = files.map(|(name, text)| (format!("charts/a/{name}"), text.into())).into();
+    let releases = Release::all(&tree)?;
+    Plan::new(&releases, false);
+    releases.iter().try_for_each(Release::check_size)
+}
+
+fn is_explained(result: Result<()>) -> bool {
+    result.err().is_none_or(|error| !crate::util::error::describe(&error).is_empty())
+}
+
+#[test]
+fn the_samples_are_good_until_they_are_spoilt() {
+    take_config(CONFIG).unwrap();
+    take_assets(&RENDERED).unwrap();
+    take_release(RELEASE.map(|(name, text)| (name, text.into()))).unwrap();
+}
+
+proptest! {
+    #![proptest_config(crate::util::testing::seeded(128))]
+
+    #[test]
+    fn no_config_file_causes_a_panic(slips in slips()) {
+        prop_assert!(is_explained(take_config(&spoil(CONFIG, &slips))));
+    }
+
+    #[test]
+    fn no_rendered_chart_causes_a_panic(file: Index, slips in slips()) {
+        let mut files = RELEASE.map(|(name, text)| (name, text.to_owned()));
+        let (_, text) = file.get_mut(&mut files);
+        *text = spoil(text, &slips);
+        prop_assert!(is_explained(take_release(files)));
+    }
+
+    #[test]
+    fn no_manifest_causes_a_panic(file: Index, slips in slips()) {
+        let mut tree = RENDERED.clone();
+        let is_read = |path: &&String| ["kube", "etcd", "coredns-"].iter().any(|it| path.contains(it));
+        let paths: Vec<_> = RENDERED.keys().filter(is_read).filter(|it| it.ends_with(".yaml")).collect();
+        let path = *file.get(&paths);
+        tree.insert(path.clone(), spoil(str::from_utf8(&RENDERED[path]).unwrap(), &slips).into());
+        prop_assert!(is_explained(take_assets(&tree)));
+    }
+}

@@ -1,0 +1,13 @@
+//! The operations on a host or a cluster, each as its list of steps.
+
+pub mod backup;
+pub mod boot;
+#[cfg(test)]
+mod fuzz;
+pub mod join;
+pub mod overview;
+pub mod recover;
+pub mod reset;
+pub mod start;
+pub mod upgrade;
+pub mod userdata;

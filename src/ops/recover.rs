@@ -1,0 +1,164 @@
+//! `bootkube recover`
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Client, ResourceExt};
+
+use crate::config::{CONTROL_PLANE, Component};
+use crate::etcd::{self, Etcd, restore};
+use crate::fallback::{Cover, Spec};
+use crate::host::containers::Containers;
+use crate::host::membership::Membership;
+use crate::host::preflight::{self, NodeOptions};
+use crate::host::process::Process;
+use crate::host::store::Store;
+use crate::host::{self, Host, addresses, prepare, systemd};
+use crate::k8s::node;
+use crate::ops::backup::Backup;
+use crate::ops::boot::{Blueprint, waits};
+use crate::ops::reset::leave;
+use crate::util::error::{Problems, refuse};
+use crate::util::files::{self, PRIVATE};
+use crate::util::say;
+use crate::util::span::Span;
+use crate::util::wait::Deadline;
+
+/// While a recovery is unfinished: the date of the backup that this host's etcd data is from.
+const RECOVERY: &str = "recovery";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The file that `bootkube backup` wrote
+    #[arg(long, value_name = "FILE")]
+    from: PathBuf,
+
+    /// Move this host's etcd data aside, where it is kept, instead of refusing
+    #[arg(long)]
+    move_data_aside: bool,
+
+    /// How long to wait in all
+    #[arg(long, value_name = "DURATION", default_value = "10m")]
+    timeout: Span,
+
+    #[command(flatten)]
+    node: NodeOptions,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let backup = Backup::read(&args.from, &mut io::sink())?;
+    let (blueprint, created) = (backup.blueprint()?, &backup.record.created);
+    say::step(format_args!(
+        "the backup of {created} is whole; it is of Kubernetes {}",
+        blueprint.version
+    ));
+
+    let _only_change = host::lock("command")?;
+    let earlier = preflight::earlier(&blueprint.tls, true)?;
+    let is_resumed = Store::host().load::<String>(RECOVERY)?.as_ref() == Some(created);
+    let to_restore =
+        blueprint.etcd.as_ref().filter(|pod| !(is_resumed && etcd::pod::has_data(pod)));
+    let mut found = Problems::default();
+    if let Some(pod) = to_restore {
+        found.check(check_data(pod, args.move_data_aside));
+        found.check(check_others_are_gone(&backup, &blueprint).await);
+    }
+    let mut host = preflight::survey(&args.node, &blueprint.needs(), earlier, found).await?;
+    prepare::run(&args.node, &blueprint.needs(), &mut host).await?;
+
+    let deadline = Deadline::after(args.timeout);
+    forget_the_old_cluster()?;
+    blueprint.install(&mut host)?;
+    if let Some(pod) = to_restore {
+        stop_the_old_api_server(&host).await?;
+        etcd::pod::stop(&host).await?;
+        etcd::pod::set_data_aside(pod)?;
+        Store::host().save(RECOVERY, created)?;
+        let unpack = |path: &Path| {
+            files::write_with(path, PRIVATE, |file| Backup::read(&args.from, file).map(drop))
+        };
+        restore::run(&host, pod, unpack, deadline).await?;
+    }
+    if let Some(pod) = &blueprint.etcd {
+        etcd::pod::install(&mut host, pod, &[]).await?;
+    }
+    blueprint.launch(&host)?;
+
+    let client = waits::api(&host, deadline).await?;
+    take_the_lost_hosts_place(&client, &host, deadline).await?;
+    waits::handover(&client, &host, &blueprint, deadline).await?;
+    host.finish()?;
+    Store::host().remove(RECOVERY)?;
+    say::note(format_args!("The cluster is back, as it was at {created}."));
+    Ok(())
+}
+
+fn check_data(pod: &Pod, may_move: bool) -> Result<()> {
+    if etcd::pod::has_data(pod) && !may_move {
+        refuse!("{} holds etcd data", etcd::pod::data_dir(pod).display(); "give --move-data-aside, which keeps it beside the restored data");
+    }
+    Ok(())
+}
+
+/// Two clusters with one identity would both give orders to the same nodes.
+async fn check_others_are_gone(backup: &Backup, blueprint: &Blueprint) -> Result<()> {
+    let (etcd, peers) =
+        (Etcd::new(&blueprint.current_tls()?, Vec::new())?, Membership::load().peers);
+    let known = backup.record.addresses.iter().chain(&peers).copied();
+    for other in known.filter(|&address| !addresses::is_own(address)) {
+        if etcd.is_healthy(other).await {
+            refuse!(
+                "the cluster's etcd still has a quorum, at {other}";
+                "to replace a host, use `bootkube join --control-plane`; to go back to the backup, reset the other hosts first"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// On a host that survived, the agent knows peers and specs that the restored cluster does not have.
+fn forget_the_old_cluster() -> Result<()> {
+    systemd::disable(systemd::AGENT)?;
+    Membership::default().save()?;
+    Component::ALL.into_iter().try_for_each(|component| Spec::forget(&Store::host(), component))
+}
+
+/// Without its etcd it lets every call hang, and a kubelet starts no pod while its calls do.
+async fn stop_the_old_api_server(host: &Host) -> Result<()> {
+    if host.own_kubelet {
+        systemd::disable(systemd::KUBELET)?;
+    }
+    Cover { host, component: Component::ApiServer }.lower()?;
+    let running = Containers::default().named(Component::ApiServer.name()).await?;
+    running.into_iter().for_each(Process::kill);
+    Ok(())
+}
+
+async fn take_the_lost_hosts_place(client: &Client, host: &Host, deadline: Deadline) -> Result<()> {
+    let lost =
+        deadline.until("the list of nodes", async || node::control_plane(client).await).await?;
+    let mut taints =
+        lost.iter().flat_map(|node| node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()));
+    waits::control_plane_node(
+        client,
+        host,
+        taints.any(|taint| taint.key == CONTROL_PLANE),
+        deadline,
+    )
+    .await?;
+    // With an external etcd they may be alive and well.
+    let are_gone = host.control_plane.is_some_and(|plane| plane.runs_etcd);
+    for name in
+        lost.iter().map(ResourceExt::name_any).filter(|name| are_gone && *name != host.node.name)
+    {
+        deadline
+            .until(&format!("removing node {name}"), async || {
+                leave::forget_node(client, &name).await
+            })
+            .await?;
+        say::step(format_args!("removed node {name}, which is not part of the recovered etcd"));
+    }
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! Takes a control-plane host out of a cluster that goes on.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::api::{DeleteParams, ListParams};
+use kube::{Api, Client, ResourceExt};
+
+use crate::config::{BOOTKUBE, Endpoint, KUBE_SYSTEM, Name};
+use crate::etcd::{Etcd, Member, members, pod as local};
+use crate::fallback::report::Report;
+use crate::fallback::{Health, Prober};
+use crate::host::membership::Membership;
+use crate::host::{self, Host};
+use crate::k8s::{self, gone, node};
+use crate::pki::table::ADMIN;
+use crate::util::error::{Hint, describe, refuse};
+use crate::util::say;
+use crate::util::wait::within;
+
+const CALL: Duration = Duration::from_secs(10);
+
+/// This host has left etcd, and these others carry on.
+pub struct Departure {
+    peers: Vec<IpAddr>,
+}
+
+/// `None` if this host is a worker, or the cluster's only control-plane host.
+pub async fn depart(host: &Host) -> Result<Option<Departure>> {
+    let (Some(plane), mut peers) = (host.control_plane, Membership::load().peers) else {
+        return Ok(None);
+    };
+    if plane.runs_etcd
+        && let Ok(tls) = host::read_tls()
+    {
+        let is_ours = |member: &&Member| member.address() == Some(host.node.address);
+        // Our own member is asked last, as it stops once it is removed.
+        let ask = |peers: &[IpAddr]| Etcd::new(&tls, [peers, &[host.node.address]].concat());
+        match async { ask(&peers)?.members().await }.await {
+            Ok(all) => {
+                peers = all
+                    .iter()
+                    .filter(|it| !is_ours(it) && !it.is_learner)
+                    .filter_map(|it| it.address())
+                    .collect();
+                if let Some(ours) = all.iter().find(is_ours).filter(|_| !peers.is_empty()) {
+                    members::leave(&ask(&peers)?, ours).await?;
+                }
+            }
+            Err(error) if !peers.is_empty() => {
+                return Err(error)
+                    .context("cannot take this host out of etcd")
+                    .hint("bring the others back, or give --force if the cluster is gone");
+            }
+            Err(_) => {}
+        }
+    }
+    Ok((!peers.is_empty()).then_some(Departure { peers }))
+}
+
+impl Departure {
+    /// For once the host's kubelet and agent have stopped, as they would put back what this removes.
+    pub async fn finish(self, host: &Host, etcd: Option<&Pod>) -> Result<()> {
+        // A removed member's data can never start again.
+        etcd.into_iter().try_for_each(local::set_data_aside)?;
+        let (tls, port, name) =
+            (host::read_tls()?, host.control_plane.map_or(0, |plane| plane.port), &host.node.name);
+        let mut failure = String::new();
+        for peer in self.peers {
+            let client = k8s::as_admin(&Endpoint { host: Name::Ip(peer), port }, &tls).await?;
+            match within(CALL, forget_node(&client, name)).await {
+                Ok(()) => return Ok(()),
+                Err(error) => failure = describe(&error),
+            }
+        }
+        say::warning(format_args!(
+            "the Node is still there ({failure}); to remove it: kubectl delete node {name}"
+        ));
+        Ok(())
+    }
+}
+
+/// Removes another host, given by its name or, if its etcd never started, by its address.
+pub async fn remove_dead(name: &str) -> Result<()> {
+    let (host, plane) = Host::load_control_plane()?;
+    let (client, ipv4) = (k8s::local(ADMIN).await?, host.node.address.is_ipv4());
+    let no_quorum =
+        "a host can be removed only while most are up; if they are lost, use `bootkube recover`";
+    let nodes = within(CALL, node::control_plane(&client))
+        .await
+        .context("the API does not answer")
+        .hint(no_quorum)?;
+    let node = nodes.iter().find(|node| node.name_any() == name);
+    let etcd = Etcd::new(
+        &host::read_tls()?,
+        [&[host.node.address], &Membership::load().peers[..]].concat(),
+    )?;
+    let all = if plane.runs_etcd { etcd.members().await.hint(no_quorum)? } else { Vec::new() };
+    let address = node.and_then(|node| node::internal_address(node, ipv4)).or(name.parse().ok());
+    let member = all
+        .iter()
+        .find(|member| member.name == name || (address.is_some() && member.address() == address));
+    let Some(address) =
+        member.and_then(|member| member.address()).or(address.filter(|_| node.is_some()))
+    else {
+        refuse!("{name} is not a control-plane host"; "see `bootkube status`; a worker is removed with `kubectl delete node`");
+    };
+    let serves =
+        Prober::new().api_server(SocketAddr::new(address, plane.port)).await == Health::Ready;
+    if address == host.node.address
+        || (member.is_none_or(|it| !it.is_learner) && (serves || etcd.is_healthy(address).await))
+    {
+        refuse!("{name} is alive"; "run `bootkube reset` on that host");
+    }
+    if let Some(member) = member {
+        members::leave(&etcd, member).await?;
+    }
+    within(CALL, forget_node(&client, name)).await.hint("run the command again")?;
+    say::note(format_args!(
+        "{name} is removed. Should it come back, run `bootkube reset` on it before it joins again."
+    ));
+    Ok(())
+}
+
+/// Deletes a control-plane host's Node, and what its agent published.
+pub async fn forget_node(client: &Client, name: &str) -> Result<()> {
+    let now = &DeleteParams::default();
+    gone(
+        Api::<EndpointSlice>::namespaced(client.clone(), "default")
+            .delete(&node::slice_name(name), now)
+            .await,
+    )?;
+    gone(
+        Api::<ConfigMap>::namespaced(client.clone(), BOOTKUBE)
+            .delete(&Report::object_name(name), now)
+            .await,
+    )?;
+    gone(Api::<Node>::all(client.clone()).delete(name, now).await)?;
+    // Kubernetes would take a minute to collect them, and hold up any rollout until then.
+    let its_pods = ListParams::default().fields(&format!("spec.nodeName={name}"));
+    gone(
+        Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM)
+            .delete_collection(&now.clone().grace_period(0), &its_pods)
+            .await,
+    )
+}

@@ -1,0 +1,109 @@
+//! `bootkube reset`
+
+pub mod leave;
+mod network;
+pub mod teardown;
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Result, bail};
+
+use crate::etcd;
+use crate::host::kubelet::Running;
+use crate::host::{self, Host, systemd};
+use crate::util::error::refuse;
+use crate::util::layout::host::{ETCD_DATA, USER_DATA_SECRETS};
+use crate::util::{files, say};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+
+    /// Also delete etcd's data and the audit log
+    #[arg(long)]
+    delete_data: bool,
+
+    /// Reset this host without taking it out of etcd, as when the whole cluster is being removed
+    #[arg(long)]
+    force: bool,
+
+    /// Leave this host alone, and remove a dead control-plane host from the cluster
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["delete_data", "force"])]
+    node: Option<String>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let _only_change = match args.node {
+        Some(name) => {
+            confirm(args.yes, &format!("This removes {name} from etcd and from the cluster."))?;
+            return leave::remove_dead(&name).await;
+        }
+        None => {
+            host::require_root()?;
+            let data = if args.delete_data {
+                "etcd's data too"
+            } else {
+                "etcd's data is kept, but only your assets or a backup can decrypt it"
+            };
+            confirm(
+                args.yes,
+                &format!(
+                    "This removes every pod, key and setting that bootkube put on {}; {data}.",
+                    host::hostname()
+                ),
+            )?;
+            // User data would set the host up again, and holds the lock while it tries.
+            systemd::disable(systemd::BOOT)?;
+            // If it never finished, its keys or its token are still there.
+            USER_DATA_SECRETS.into_iter().try_for_each(files::remove)?;
+            host::lock("command")?
+        }
+    };
+    let Some(host) = Host::load()? else {
+        if args.delete_data {
+            etcd::pod::delete_data(ETCD_DATA.as_ref())?;
+        }
+        say::note("This host is not part of a cluster.");
+        return Ok(());
+    };
+    if !host.own_kubelet && Running::find().is_some() {
+        refuse!("a kubelet that bootkube did not install is running, and would start the pods again"; "stop it first");
+    }
+
+    let pod = etcd::pod::installed(&host).ok();
+    let departure = if args.force { None } else { leave::depart(&host).await? };
+    teardown::stop(&host).await?;
+    if let Some(departure) = departure {
+        departure.finish(&host, pod.as_ref()).await?;
+    }
+    if args.delete_data {
+        etcd::pod::delete_data(
+            &pod.as_ref().map_or_else(|| ETCD_DATA.into(), etcd::pod::data_dir),
+        )?;
+    }
+    teardown::remove(&host, args.delete_data).await?;
+    let node = if host.control_plane.is_none() {
+        format!(" To remove its Node: kubectl delete node {}", host.node.name)
+    } else {
+        String::new()
+    };
+    say::note(format_args!("This host is reset.{node}"));
+    Ok(())
+}
+
+fn confirm(yes: bool, what: &str) -> Result<()> {
+    if yes {
+        return Ok(());
+    }
+    if !io::stdin().is_terminal() {
+        refuse!("there is no terminal at which to confirm. {what}"; "give --yes");
+    }
+    say::note(format_args!("{what}\nType yes to go on:"));
+    match io::stdin().lines().next().transpose()?.unwrap_or_default().trim().to_lowercase().as_str()
+    {
+        "y" | "yes" => Ok(()),
+        _ => bail!("nothing was changed"),
+    }
+}

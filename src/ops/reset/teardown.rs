@@ -1,0 +1,115 @@
+//! Undoes a host. It removes what bootkube and its pods made, each by name, and nothing else.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::mount::{UnmountFlags, unmount};
+
+use super::network;
+use crate::config::Component;
+use crate::etcd::pod::RESTORE_MANIFEST;
+use crate::fallback::Cover;
+use crate::host::cri::Cri;
+use crate::host::{Host, install, kubelet, systemd};
+use crate::util::error::Hint;
+use crate::util::layout::host::{AUDIT_LOGS, KUBELET_CONFIG, POD_LOGS, RUN, STATE};
+use crate::util::{files, say};
+
+/// What a kubelet makes in its folder. An operator's registry credentials may lie beside them.
+const KUBELET_MADE: [&str; 12] = [
+    "pods",
+    "pki",
+    "plugins",
+    "plugins_registry",
+    "device-plugins",
+    "pod-resources",
+    "checkpoints",
+    "cpu_manager_state",
+    "memory_manager_state",
+    "dra_manager_state",
+    "allocated_pods_state",
+    "actuated_pods_state",
+];
+
+/// Stops the units, and then every pod.
+pub async fn stop(host: &Host) -> Result<()> {
+    systemd::disable(systemd::AGENT)?;
+    if host.own_kubelet {
+        if !host.installed.contains(Path::new(KUBELET_CONFIG)) {
+            // The host was never prepared to the end, and may have no runtime.
+            return Ok(());
+        }
+        systemd::disable(systemd::KUBELET)?;
+    }
+    let removed =
+        async { Cri::connect(&kubelet::runtime_socket()).await?.remove_pods().await }.await;
+    say::step(format_args!(
+        "removed {} pods",
+        removed.hint("start the container runtime, and run the command again")?
+    ));
+    Ok(())
+}
+
+/// The host's record goes last, so a reset that fails can be run again.
+pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
+    network::remove().await?;
+    say::step("removed the routes, links and packet rules");
+    if host.own_kubelet {
+        for entry in KUBELET_MADE.map(|name| Path::new(kubelet::ROOT).join(name)) {
+            unmount_under(&entry)?;
+            files::remove(entry)?;
+        }
+        [POD_LOGS, "/var/log/containers"].into_iter().try_for_each(files::empty_folder)?;
+    }
+    Component::ALL.into_iter().try_for_each(|component| Cover { host, component }.lower())?;
+    files::remove(host.static_pod_dir.join(RESTORE_MANIFEST))?;
+    host.installed.iter().try_for_each(|path| install::undo(path))?;
+    for folder in host
+        .installed
+        .iter()
+        .flat_map(|path| path.ancestors().skip(1))
+        .filter(|it| it.starts_with("/etc/kubernetes"))
+    {
+        // This fails, rightly, if it still holds something.
+        let _ = fs::remove_dir(folder);
+    }
+    if host.own_kubelet {
+        let _ = host
+            .static_pod_dir
+            .ancestors()
+            .take_while(|it| it.starts_with("/etc/kubernetes"))
+            .try_for_each(fs::remove_dir);
+    }
+    systemd::reload()?;
+    if host.installed.iter().any(|path| path.to_string_lossy().contains("containerd")) {
+        systemd::restart(systemd::CONTAINERD)?;
+        say::step("containerd has its earlier settings again");
+    }
+    audit_logs.then_some(AUDIT_LOGS).into_iter().chain([STATE, RUN]).try_for_each(files::remove)
+}
+
+/// Deleting through a volume that is still mounted would delete the volume's data.
+fn unmount_under(folder: &Path) -> Result<()> {
+    let Ok(folder) = folder.canonicalize() else { return Ok(()) };
+    let mounts = procfs::process::Process::myself()?.mountinfo()?;
+    let unescaped = |path: PathBuf| PathBuf::from(path.to_string_lossy().replace(r"\040", " "));
+    let mut points: Vec<_> = mounts
+        .into_iter()
+        .map(|it| unescaped(it.mount_point))
+        .filter(|it| it.starts_with(&folder))
+        .collect();
+    points.sort();
+    for point in points.iter().rev() {
+        match unmount(point, UnmountFlags::DETACH) {
+            // A shared mount goes together with its twin.
+            Ok(()) | Err(rustix::io::Errno::INVAL) => {}
+            Err(error) => {
+                return Err(error)
+                    .context(format!("cannot unmount {}", point.display()))
+                    .hint("unmount it, and run the command again");
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! The assets that one host needs, as a small archive that is the same for the same assets.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::Result;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use super::{without_comments, worker};
+use crate::assets::{self, Assets};
+use crate::ops::boot::Blueprint;
+use crate::pki::Plan;
+use crate::pki::table::{API_SERVER, ETCD_SERVER};
+use crate::util::files::Tree;
+use crate::util::layout::asset;
+use crate::util::yaml;
+
+pub struct Bundle(Vec<u8>);
+
+impl Bundle {
+    /// `assets` are those that `tree` parses to.
+    pub fn for_control_plane(mut tree: Tree, assets: &Assets) -> Result<Self> {
+        // What would stop `start` is better learnt here than on a host that nobody watches.
+        let blueprint = Blueprint::from_assets(assets)?;
+        blueprint.current_tls()?;
+
+        tree.retain(|path, _| is_needed(path, &blueprint.plan));
+        for (path, bytes) in &mut tree {
+            let is_manifest = [asset::MANIFESTS, asset::STATIC_MANIFESTS].contains(&folder(path));
+            if let Some(shorter) = is_manifest.then(|| shorten(bytes)).flatten() {
+                *bytes = shorter;
+            }
+        }
+        Self::pack(&tree)
+    }
+
+    /// A kubeconfig with a token and nothing more: the rendered one, unless another is given.
+    pub fn for_worker(tree: &Tree, assets: &Assets, kubeconfig: Option<&Path>) -> Result<Self> {
+        let kubeconfig = worker::kubeconfig(tree, assets, kubeconfig)?;
+        Self::pack(&Tree::from([(asset::JOIN_KUBECONFIG.into(), kubeconfig)]))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn pack(tree: &Tree) -> Result<Self> {
+        let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::best()));
+        let (encoded, plain): (Vec<_>, Vec<_>) =
+            tree.iter().partition(|(path, _)| [asset::TLS, "auth"].contains(&folder(path)));
+        for group in [plain, encoded] {
+            for (path, bytes) in group {
+                let mut header = tar::Header::new_gnu();
+                header.set_size(bytes.len() as u64);
+                header.set_mode(assets::mode(path));
+                header.set_uid(0);
+                header.set_gid(0);
+                archive.append_data(&mut header, path, bytes.as_slice())?;
+            }
+            // YAML and base64 compress better when each has a block, and so a code, of its own.
+            archive.get_mut().flush()?;
+        }
+        Ok(Self(archive.into_inner()?.finish()?))
+    }
+}
+
+/// A host issues its own leaves. It needs only the two certificates that record the names.
+fn is_needed(path: &str, plan: &Plan) -> bool {
+    match path.split_once('/') {
+        Some((asset::TLS, file)) => {
+            !plan.is_leaf(file)
+                || matches!(file.strip_suffix(".crt"), Some(API_SERVER | ETCD_SERVER))
+        }
+        Some(("auth", _)) => path == asset::JOIN_KUBECONFIG,
+        _ => path != asset::SETTINGS,
+    }
+}
+
+/// `None` if a line that looks like a comment is part of a value.
+fn shorten(manifest: &[u8]) -> Option<Vec<u8>> {
+    let shorter = without_comments(str::from_utf8(manifest).ok()?).into_bytes();
+    (yaml::documents(&shorter).ok()? == yaml::documents(manifest).ok()?).then_some(shorter)
+}
+
+fn folder(path: &str) -> &str {
+    path.split_once('/').map_or("", |(folder, _)| folder)
+}

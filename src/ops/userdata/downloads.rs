@@ -1,0 +1,99 @@
+//! Where a host finds what its image lacks, and through which proxy.
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use url::Url;
+
+use super::Boot;
+use crate::assets::Assets;
+use crate::config::{Version, releases};
+use crate::host::prepare::{Sources, checksum, web_url};
+use crate::util::error::refuse;
+use crate::util::files::Tree;
+use crate::util::layout::asset::SETTINGS;
+use crate::util::text::join;
+use crate::util::yaml;
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None, next_help_heading = "For an image that lacks a program")]
+pub struct Downloads {
+    /// Where to download bootkube
+    #[arg(long, value_name = "URL", requires = "bootkube_sha256")]
+    bootkube_url: Option<String>,
+
+    /// The checksum of that file
+    #[arg(long, value_name = "HEX", value_parser = checksum, requires = "bootkube_url")]
+    bootkube_sha256: Option<String>,
+
+    #[command(flatten)]
+    sources: Sources,
+
+    /// The proxy for the host's downloads, packages and images
+    #[arg(long, value_name = "URL")]
+    http_proxy: Option<String>,
+
+    /// Hosts, domains and ranges to reach without that proxy, beside the cluster's own
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "http_proxy")]
+    no_proxy: Vec<String>,
+}
+
+impl Downloads {
+    /// `assets` are those that `tree` parses to.
+    pub fn add_to(&self, boot: &mut Boot, tree: &Tree, assets: &Assets) -> Result<()> {
+        let sources = &self.sources;
+        let bootkube = self.bootkube_url.as_ref().map(|url| web_url("--bootkube-url", url));
+        let version = sources.kubelet_version.as_ref().unwrap_or(&assets.facts.version);
+        let pause_image = match &sources.pause_image {
+            Some(given) => given.clone(),
+            None => releases::pause_image(registry(tree)?.as_deref()),
+        };
+        boot.set("BOOTKUBE_URL", bootkube.transpose()?.as_ref().map_or("", Url::as_str));
+        boot.set("BOOTKUBE_SHA256", self.bootkube_sha256.as_deref().unwrap_or_default());
+        boot.set("MIRROR", sources.mirror()?.as_ref().map_or("", Url::as_str));
+        boot.set("KUBELET_VERSION", &version.to_string());
+        boot.set("KUBELET_SHA256", sources.kubelet_sha256.as_deref().unwrap_or_default());
+        boot.set("CNI_SHA256", sources.cni_sha256.as_deref().unwrap_or_default());
+        boot.set("PAUSE_IMAGE", &pause_image);
+        if let Some(proxy) = self.proxy()? {
+            let own =
+                ["localhost".into(), "127.0.0.1".into(), assets.facts.endpoint.host.to_string()];
+            let direct = own.iter().chain(&self.no_proxy).map(|name| name.trim());
+            boot.set("http_proxy", proxy);
+            boot.set("https_proxy", proxy);
+            boot.set("no_proxy", &join(direct.filter(|name| !name.is_empty()), ","));
+        }
+        Ok(())
+    }
+
+    pub fn warnings(&self, cluster: &Version) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if self.bootkube_url.is_none() {
+            warnings.push("without --bootkube-url, the host's image must have bootkube".into());
+        }
+        warnings.extend(self.sources.warning().map(String::from));
+        // The cluster may have been upgraded since the assets were rendered.
+        if let Some(version) =
+            self.sources.kubelet_version.as_ref().filter(|it| !it.may_serve_under(cluster))
+        {
+            warnings
+                .push(format!("a kubelet of {version} may not run under the assets' {cluster}"));
+        }
+        warnings
+    }
+
+    /// It may hold a password, so no error repeats it.
+    fn proxy(&self) -> Result<Option<&str>> {
+        let Some(text) = self.http_proxy.as_deref().map(str::trim) else { return Ok(None) };
+        let is_proxy = |url: Url| ["http", "https"].contains(&url.scheme()) && url.path() == "/";
+        if !Url::parse(text).is_ok_and(is_proxy) || text.contains(char::is_whitespace) {
+            refuse!("--http-proxy is not a proxy's URL"; "write http://HOST:PORT, with USER:PASSWORD@ before the host if it needs them");
+        }
+        Ok(Some(text))
+    }
+}
+
+fn registry(tree: &Tree) -> Result<Option<String>> {
+    let settings = tree.get(SETTINGS).map(|bytes| yaml::parse::<Value>(bytes));
+    let settings = settings.transpose().context(SETTINGS)?.unwrap_or_default();
+    Ok(settings["image-registry"].as_str().map(String::from))
+}

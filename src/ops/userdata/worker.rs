@@ -1,0 +1,44 @@
+//! The one credential that a worker is given.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
+
+use crate::assets::Assets;
+use crate::k8s::kubeconfig;
+use crate::pki::table::CA;
+use crate::pki::{self, Certificate};
+use crate::util::error::{Hint, refuse};
+use crate::util::files::{self, Tree};
+use crate::util::layout::asset::JOIN_KUBECONFIG;
+use crate::util::yaml;
+
+const CURE: &str = "give --kubeconfig a file that `bootkube token create` printed";
+
+pub fn kubeconfig(tree: &Tree, assets: &Assets, given: Option<&Path>) -> Result<Vec<u8>> {
+    let bytes = match given {
+        Some(path) => files::read(path).hint(CURE)?,
+        None => tree.get(JOIN_KUBECONFIG).context(JOIN_KUBECONFIG)?.clone(),
+    };
+    let name = given.unwrap_or(Path::new(JOIN_KUBECONFIG)).display();
+    check(&bytes, assets).with_context(|| name.to_string()).hint(CURE)?;
+    Ok(bytes)
+}
+
+fn check(bytes: &[u8], assets: &Assets) -> Result<()> {
+    let (summary, config) = (kubeconfig::summarise(bytes)?, yaml::parse::<Value>(bytes)?);
+    let has_one_credential = config["users"].as_array().is_some_and(|users| users.len() == 1)
+        && config["users"][0]["user"].as_object().is_some_and(|user| user.len() == 1);
+    if summary.token.is_none() || !has_one_credential {
+        refuse!("a worker must hold a bootstrap token and no other credential"; "{CURE}");
+    }
+    let ca = config["clusters"][0]["cluster"]["certificate-authority-data"].as_str();
+    let ca = ca.and_then(|text| BASE64_STANDARD.decode(text).ok());
+    let ca = Certificate::parse(&ca.context("the CA's certificate is not inside it")?)?;
+    if ca.der != pki::certificate(&assets.tls, CA)?.der {
+        refuse!("it is for a cluster with another CA than the assets'"; "give that cluster's --asset-dir");
+    }
+    summary.endpoint.check_others_can_join()
+}

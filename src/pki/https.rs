@@ -1,0 +1,80 @@
+//! HTTPS to an address of our choosing, for health probes and for etcd.
+
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, RootCertStore};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use crate::pki::{self, Certificate};
+use crate::util::files::Tree;
+use crate::util::layout::host;
+
+#[derive(Clone)]
+pub struct Https(TlsConnector);
+
+impl Https {
+    /// Trusts the certificates in `ca`'s file, and signs in as `identity`.
+    pub fn new(tls: &Tree, ca: &str, identity: &str) -> Result<Self> {
+        let chain = |name| {
+            anyhow::Ok(pki::chain(tls, name)?.into_iter().map(|it: Certificate| it.der.into()))
+        };
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(chain(ca)?);
+        let config = ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        )
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_client_auth_cert(chain(identity)?.collect(), pki::key(tls, identity)?.der()?)?;
+        Ok(Self(Arc::new(config).into()))
+    }
+
+    /// Sends one request on a new connection, to a server whose certificate must hold `name`.
+    pub async fn send(
+        &self,
+        address: SocketAddr,
+        name: &str,
+        mut request: Request<String>,
+    ) -> Result<Response<Incoming>> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let stream = self.0.connect(ServerName::try_from(name.to_owned())?, stream).await?;
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        request.headers_mut().insert(http::header::HOST, address.to_string().parse()?);
+        Ok(sender.send_request(request).await?)
+    }
+}
+
+/// A client made from one of this host's certificates, and made again once that is renewed.
+pub struct Renewing<T> {
+    identity: &'static str,
+    made: RefCell<Option<(SystemTime, T)>>,
+}
+
+impl<T: Clone> Renewing<T> {
+    pub fn new(identity: &'static str) -> Self {
+        Self { identity, made: RefCell::new(None) }
+    }
+
+    pub async fn get(&self, make: impl AsyncFnOnce(&'static str) -> Result<T>) -> Result<T> {
+        let modified =
+            std::fs::metadata(format!("{}/{}.crt", host::TLS, self.identity))?.modified()?;
+        if let Some((_, client)) = self.made.borrow().as_ref().filter(|(of, _)| *of == modified) {
+            return Ok(client.clone());
+        }
+        let client = make(self.identity).await?;
+        self.made.replace(Some((modified, client.clone())));
+        Ok(client)
+    }
+}

@@ -1,0 +1,15 @@
+//! Helpers that know nothing of Kubernetes.
+
+pub mod dns;
+pub mod error;
+pub mod files;
+pub mod format;
+pub mod layout;
+pub mod random;
+pub mod say;
+pub mod span;
+#[cfg(test)]
+pub mod testing;
+pub mod text;
+pub mod wait;
+pub mod yaml;

@@ -1,0 +1,68 @@
+//! The one place that prints: data to stdout, everything else to stderr.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use clap::builder::styling::{AnsiColor, Style};
+
+use crate::util::error::{Problems, describe, hint_of};
+
+static FIRST_STEP: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+pub fn data(bytes: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
+        // The reader has seen enough, as with `| head`.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+pub fn json(value: &impl serde::Serialize) -> Result<()> {
+    data(serde_json::to_string_pretty(value)? + "\n")
+}
+
+/// Lays out rows in columns.
+pub fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> String {
+    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|i| rows.iter().map(|row| row[i].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+pub fn note(message: impl Display) {
+    // With stderr gone there is nowhere left to complain.
+    let _ = writeln!(io::stderr(), "{message}");
+}
+
+pub fn step(message: impl Display) {
+    let elapsed = format!("[{:5.1}s]", FIRST_STEP.elapsed().as_secs_f32());
+    labelled(Style::new().dimmed(), &elapsed, message);
+}
+
+pub fn warning(message: impl Display) {
+    labelled(AnsiColor::Yellow.on_default().bold(), "warning:", message);
+}
+
+pub fn error(error: &anyhow::Error) {
+    if let Some(problems) = error.downcast_ref::<Problems>() {
+        return problems.0.iter().for_each(self::error);
+    }
+    labelled(AnsiColor::Red.on_default().bold(), "error:", describe(error));
+    if let Some(hint) = hint_of(error) {
+        labelled(AnsiColor::Cyan.on_default().bold(), "hint:", hint);
+    }
+}
+
+fn labelled(style: Style, label: &str, message: impl Display) {
+    let coloured = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let style = if coloured { style } else { Style::new() };
+    note(format_args!("{style}{label}{style:#} {message}"));
+}
