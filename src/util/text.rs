@@ -1,7 +1,7 @@
 //! Text in and out of other formats: decoding what editors save, and quoting what users wrote.
 
 use std::borrow::Cow;
-use std::fmt::{Display, Write};
+use std::fmt::Display;
 use std::time::SystemTime;
 
 use anyhow::Result;
@@ -10,22 +10,15 @@ use crate::util::error::refuse;
 
 /// Reads UTF-8, or the UTF-16 that PowerShell writes, without byte-order mark or CRLF line ends.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().map(Cow::Owned)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(Cow::Borrowed),
-    };
-    match text {
-        Some(text) if text.contains('\r') => {
-            Ok(text.replace("\r\n", "\n").replace('\r', "\n").into())
-        }
-        Some(text) => Ok(text),
-        None => refuse!("it is not UTF-8 text"; "save the file as UTF-8"),
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        refuse!("it is not UTF-8 text"; "save the file as UTF-8");
     }
+    Ok(if text.contains('\r') {
+        text.replace("\r\n", "\n").replace('\r', "\n").into()
+    } else {
+        text
+    })
 }
 
 pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
@@ -34,20 +27,24 @@ pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> 
 
 /// One YAML scalar that reads back as exactly `text`.
 pub fn yaml_quote(text: &str) -> String {
-    let mut quoted = String::from('"');
-    for c in text.chars() {
-        let _ = match c {
-            '"' | '\\' => write!(quoted, "\\{c}"),
-            ' '..='~' => write!(quoted, "{c}"),
-            _ => write!(quoted, "\\U{:08X}", u32::from(c)),
-        };
-    }
-    quoted + "\""
+    // Writing a string to a string cannot fail.
+    let line = serde_saphyr::to_string(&serde_saphyr::DoubleQuoted(text)).unwrap_or_default();
+    line.trim_end().to_owned()
 }
 
-/// One word of a shell line.
+/// One word of a shell line, or a value in an `EnvironmentFile=` of systemd's.
 pub fn shell_quote(text: &str) -> String {
-    if is_plain(text) { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    // shlex would quote `=` and `,` too.
+    if is_plain(text) {
+        return text.to_owned();
+    }
+    // A NUL is all that it ever refuses.
+    let quoted = shlex::Quoter::new().allow_nul(true).quote(text).unwrap_or_default();
+    match quoted.split_once('\'') {
+        // It writes `a'^b'`, but systemd reads quotes only in a value that starts with one.
+        Some((bare, rest)) if !quoted.starts_with(['\'', '"']) => format!("'{bare}''{rest}"),
+        _ => quoted.into_owned(),
+    }
 }
 
 /// One word of a systemd `ExecStart=` line, where `%` and `$` would otherwise expand.
@@ -89,6 +86,13 @@ mod tests {
             assert_eq!(decode(saved).unwrap(), "a: é\n");
         }
         assert!(decode(b"a: \xe9").is_err());
+    }
+
+    #[test]
+    fn a_plain_word_stays_bare_and_any_other_starts_with_a_quote() {
+        assert_eq!(shell_quote("--ip=192.0.2.1,::1"), "--ip=192.0.2.1,::1");
+        assert_eq!(shell_quote("my assets"), "'my assets'");
+        assert_eq!(shell_quote("http://a:b^c@proxy"), "'http://a:b''^c@proxy'");
     }
 
     #[test]
