@@ -32,12 +32,19 @@ impl Store {
     /// The newest record of that name that is whole, or `None` if none was ever saved.
     pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let paths = self.paths(name);
+        let mut failure = None;
         for path in &paths {
-            if let Some(data) = read(path)? {
-                return serde_json::from_value(data)
-                    .with_context(|| format!("cannot read {}", path.display()));
+            match files::read_if_present(path) {
+                Ok(bytes) => {
+                    if let Some(data) = open(path, bytes)? {
+                        return serde_json::from_value(data)
+                            .with_context(|| format!("cannot read {}", path.display()));
+                    }
+                }
+                Err(error) => failure = failure.or(Some(error)),
             }
         }
+        failure.map_or(Ok(()), Err)?;
         match paths.iter().find(|path| path.exists()) {
             Some(path) => refuse!(
                 "{} is damaged, and there is no earlier copy", path.display();
@@ -50,7 +57,8 @@ impl Store {
     /// Says whether that changed anything.
     pub fn save(&self, name: &str, record: &impl Serialize) -> Result<bool> {
         let ([current, previous], data) = (self.paths(name), serde_json::to_value(record)?);
-        let before = read(&current)?;
+        // One that cannot be read is replaced, as a damaged one is.
+        let before = open(&current, files::read(&current).ok())?;
         if before.as_ref() == Some(&data) {
             return Ok(false);
         }
@@ -73,9 +81,8 @@ impl Store {
 }
 
 /// `None` if the file is missing or damaged.
-fn read(path: &Path) -> Result<Option<Value>> {
-    let envelope = files::read_if_present(path)?
-        .and_then(|bytes| serde_json::from_slice::<Envelope>(&bytes).ok());
+fn open(path: &Path, bytes: Option<Vec<u8>>) -> Result<Option<Value>> {
+    let envelope = bytes.and_then(|bytes| serde_json::from_slice::<Envelope>(&bytes).ok());
     let whole = envelope.filter(|it| it.sha256 == checksum(it.format, &it.data));
     whole
         .map(|it| format::check(path.display(), Some(it.format.into())).map(|()| it.data))
@@ -94,6 +101,21 @@ fn checksum(format: u32, data: &Value) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_record_that_cannot_be_read_falls_back_to_the_one_before() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store(dir.path().into());
+        assert!(store.save("spec", &"old").unwrap() && store.save("spec", &"new").unwrap());
+        let [current, previous] = store.paths("spec");
+        // Reading a folder fails, even for root.
+        fs::remove_file(&current).unwrap();
+        fs::create_dir(&current).unwrap();
+        assert_eq!(store.load::<String>("spec").unwrap().unwrap(), "old");
+
+        fs::remove_file(previous).unwrap();
+        assert!(store.load::<String>("spec").unwrap_err().is::<std::io::Error>());
+    }
 
     #[test]
     fn any_damage_to_a_record_falls_back_to_the_one_before() {

@@ -112,13 +112,13 @@ pub fn write_with(
     replace().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Removes a file or a whole folder, if it is there.
+/// Removes a file or a whole folder durably, if it is there.
 pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
     let removed = fs::symlink_metadata(path).and_then(|found| {
         if found.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
     });
-    match removed {
+    match removed.and_then(|()| sync(folder_of(path))) {
         Err(error) if is_absent(&error) => Ok(()),
         result => result.with_context(|| format!("cannot remove {}", path.display())),
     }
@@ -150,8 +150,13 @@ fn create_folder(folder: &Path) -> io::Result<()> {
     sync(folder_of(folder))
 }
 
-fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
+/// Makes a file's content, or a folder's entries, survive a power cut.
+pub fn sync(path: &Path) -> io::Result<()> {
+    match File::open(path)?.sync_all() {
+        // Some file systems, such as the kernel's own, have nothing to sync and say so.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        result => result,
+    }
 }
 
 fn is_absent(error: &io::Error) -> bool {
