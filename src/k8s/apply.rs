@@ -8,12 +8,13 @@ use futures::{StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResource;
 use kube::Client;
 use kube::api::{DeleteParams, Patch, PatchParams};
+use kube::core::Status;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use super::{gone, status_of};
+use super::gone;
 use crate::k8s::manifest::{Manifest, Phase};
-use crate::util::error::{Hint, Problems, describe, hint_of, problem};
+use crate::util::error::{Hint, Problems};
 use crate::util::wait::{Deadline, within};
 
 const AT_ONCE: usize = 16;
@@ -24,6 +25,36 @@ const SETTLING: Duration = Duration::from_secs(10);
 /// An API server that has just started may not know the service range yet, and one that was cut off
 /// while it made a Service frees that address only after a minute.
 const ALLOCATOR: Duration = Duration::from_secs(150);
+
+/// The object that an error of [`Applier::apply`] is about. Ask for it with `downcast_ref`.
+#[derive(Debug, thiserror::Error)]
+#[error("{kind} {name} in {file} was not applied")]
+pub struct Rejected {
+    pub file: String,
+    pub kind: String,
+    pub name: String,
+}
+
+impl Rejected {
+    fn of(manifest: &Manifest) -> Self {
+        Self {
+            file: manifest.file.clone(),
+            kind: manifest.kind().into(),
+            name: manifest.name().into(),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the API has no kind {kind} in {version}")]
+struct UnknownKind {
+    kind: String,
+    version: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("its name or namespace cannot be part of a URL")]
+struct BadName(#[source] kube::core::request::Error);
 
 pub struct Applier {
     client: Client,
@@ -39,7 +70,7 @@ impl Applier {
         Self { client, deadline, strict, resources: Mutex::default() }
     }
 
-    /// Applies as the field manager `manager`. Returns one error for each object that was rejected.
+    /// Applies as the field manager `manager`. Returns one error for each object that was [`Rejected`].
     pub async fn apply<'a>(
         &self,
         manifests: impl IntoIterator<Item = &'a Manifest>,
@@ -77,19 +108,9 @@ impl Applier {
             let Err(error) = within(CALL, self.apply_once(manifest, manager)).await else {
                 return Ok(());
             };
-            let is_transient = match status_of(&error) {
-                Some(403 | 404) => began.elapsed() < SETTLING,
-                // Server-side apply reports a field that is not in the schema as its own failure.
-                Some(500) => !describe(&error).contains("failed to create typed patch"),
-                Some(422) if describe(&error).contains("failed to allocate") => {
-                    began.elapsed() < ALLOCATOR
-                }
-                Some(code) => matches!(code, 408 | 409 | 429 | 501..),
-                None => hint_of(&error).is_none() || began.elapsed() < SETTLING,
-            };
-            if !is_transient || self.deadline.has_passed() {
+            if !is_transient(&error, began.elapsed()) || self.deadline.has_passed() {
                 return Err(error)
-                    .with_context(|| format!("{manifest} was not applied"))
+                    .context(Rejected::of(manifest))
                     .hint(format_args!("correct {}, and run the command again", manifest.file));
             }
             tokio::time::sleep(pause).await;
@@ -104,9 +125,9 @@ impl Applier {
             &options,
             &Patch::Apply(&manifest.object),
         );
-        self.client
-            .request_text(patch.hint(format_args!("correct the name in {}", manifest.file))?)
-            .await?;
+        let patch =
+            patch.map_err(BadName).hint(format_args!("correct the name in {}", manifest.file))?;
+        self.client.request_text(patch).await?;
         Ok(())
     }
 
@@ -182,8 +203,93 @@ impl Applier {
             };
             known.insert(version.to_owned(), (Instant::now(), all));
         }
-        known.get(version).and_then(|(_, all)| find(all)).ok_or_else(
-            || problem!("the API has no kind {kind} in {version}"; "correct {}, or add the CRD that it needs", manifest.file),
-        )
+        let found = known.get(version).and_then(|(_, all)| find(all));
+        found
+            .ok_or_else(|| UnknownKind { kind: kind.into(), version: version.into() })
+            .hint(format_args!("correct {}, or add the CRD that it needs", manifest.file))
+    }
+}
+
+/// Whether another try may succeed, when the first was `waited` ago.
+fn is_transient(error: &anyhow::Error, waited: Duration) -> bool {
+    if error.is::<UnknownKind>() {
+        return waited < SETTLING;
+    }
+    let Some(kube::Error::Api(status)) = error.downcast_ref() else {
+        // Apart from that, the API was not reached or did not answer.
+        return !error.is::<BadName>();
+    };
+    match status.code {
+        403 | 404 => waited < SETTLING,
+        422 => lacks_address(status) && waited < ALLOCATOR,
+        // Server-side apply reports a field that is not in the schema as its own failure, with
+        // neither a reason nor a cause.
+        500 => !status.message.contains("failed to create typed patch"),
+        code => matches!(code, 408 | 409 | 429 | 501..),
+    }
+}
+
+/// A malformed address has the same field and reason, so the cause's words must decide.
+fn lacks_address(status: &Status) -> bool {
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
+    causes.any(|it| {
+        it.field.starts_with("spec.clusterIP") && it.message.contains("failed to allocate")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::util::error::{describe, hint_of};
+    use crate::util::span::Span;
+
+    fn refusal(status: Value) -> anyhow::Error {
+        kube::Error::Api(serde_json::from_value(status).unwrap()).into()
+    }
+
+    #[test]
+    fn an_error_is_tried_again_for_as_long_as_its_type_allows() {
+        let invalid = |message| {
+            let cause = json!({"field": "spec.clusterIPs", "message": message});
+            refusal(json!({"code": 422, "details": {"causes": [cause]}}))
+        };
+        let unknown = UnknownKind { kind: "A".into(), version: "v1".into() };
+        for (error, expected) in [
+            (anyhow::anyhow!("connection refused"), [true, true, true]),
+            (refusal(json!({"code": 500, "message": "etcd timed out"})), [true, true, true]),
+            (invalid("failed to allocate IP 10.3.0.10"), [true, true, false]),
+            (unknown.into(), [true, false, false]),
+            (refusal(json!({"code": 403})), [true, false, false]),
+            (invalid("must be a valid IP address"), [false; 3]),
+            (refusal(json!({"code": 500, "message": "failed to create typed patch"})), [false; 3]),
+        ] {
+            let error = Err::<(), _>(error).hint("a hint changes nothing").unwrap_err();
+            let found = [Duration::ZERO, SETTLING, ALLOCATOR].map(|it| is_transient(&error, it));
+            assert_eq!(found, expected, "{error}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_rejection_says_which_object_it_is_of() {
+        let api = tower::service_fn(async |_: http::Request<kube::client::Body>| {
+            let pods = json!({"name": "pods", "singularName": "", "kind": "Pod", "namespaced": true, "verbs": []});
+            let list = json!({"groupVersion": "v1", "resources": [pods]}).to_string();
+            Ok::<_, Infallible>(http::Response::new(kube::client::Body::from(list.into_bytes())))
+        });
+        let deadline = Deadline::after(Span(CALL));
+        let applier = Applier::new(Client::new(api, "default"), deadline, false);
+        let pod = b"{apiVersion: v1, kind: Pod, metadata: {name: a, namespace: b c}}";
+        let problems =
+            applier.apply(&Manifest::parse("a.yaml", pod).unwrap(), "test").await.unwrap();
+
+        let [error] = &problems.0[..] else { panic!("{problems}") };
+        let Rejected { file, kind, name } = error.downcast_ref().unwrap();
+        assert_eq!([file, kind, name], ["a.yaml", "Pod", "a"]);
+        assert!(describe(error).starts_with("Pod a in a.yaml was not applied: its name"));
+        assert_eq!(hint_of(error), Some("correct the name in a.yaml"));
     }
 }
