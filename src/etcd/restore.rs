@@ -4,8 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Pod;
-use serde_json::json;
+use k8s_openapi::api::core::v1::{
+    Container, HostPathVolumeSource, Pod, PodSecurityContext, PodSpec, SELinuxOptions, Volume,
+    VolumeMount,
+};
+use kube::api::ObjectMeta;
 
 use super::pod as local;
 use crate::config::KUBE_SYSTEM;
@@ -51,38 +54,61 @@ pub async fn run(
     files::remove(&work)
 }
 
-fn restore_pod(name: &str, host: &Host, etcd: &Pod, work: &Path) -> Result<serde_json::Value> {
+fn restore_pod(name: &str, host: &Host, etcd: &Pod, work: &Path) -> Result<Pod> {
     let spec = etcd.spec.as_ref().context("etcd's pod has no spec")?;
     let image = &main_container(spec, "etcd").context("etcd's pod has no container")?.image;
-    let (member, url) = (&host.node.name, peer_url(host.node.address));
-    let restore = json!([
+    let container = |name: &str, command: &[&str]| Container {
+        name: name.into(),
+        image: image.clone(),
+        command: Some(command.iter().map(ToString::to_string).collect()),
+        ..Container::default()
+    };
+    let member = &host.node.name;
+    let url = peer_url(host.node.address);
+    let command = [
         "etcdutl",
         "snapshot",
         "restore",
         "/work/snapshot.db",
         "--data-dir=/work/data",
-        format!("--name={member}"),
-        format!("--initial-cluster={member}={url}"),
-        format!("--initial-advertise-peer-urls={url}"),
+        &format!("--name={member}"),
+        &format!("--initial-cluster={member}={url}"),
+        &format!("--initial-advertise-peer-urls={url}"),
         // A new cluster id, so that a member of the old cluster that comes back cannot join this one.
-        format!("--initial-cluster-token={name}"),
+        &format!("--initial-cluster-token={name}"),
         // Clients that stayed up have seen later revisions. This makes each of them list anew.
         "--bump-revision=1000000000",
         "--mark-compacted",
-    ]);
-    let mounts = json!([{"name": "work", "mountPath": "/work"}]);
-    Ok(json!({
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": name, "namespace": KUBE_SYSTEM},
-        "spec": {
-            "hostNetwork": true,
-            "restartPolicy": "Never",
-            "priorityClassName": "system-node-critical",
-            "securityContext": {"seLinuxOptions": {"type": "spc_t"}},
-            "initContainers": [{"name": "restore", "image": image, "command": restore, "volumeMounts": mounts}],
-            "containers": [{"name": "done", "image": image, "command": ["etcdutl", "version"]}],
-            "volumes": [{"name": "work", "hostPath": {"path": work, "type": "Directory"}}],
+    ];
+    let mount =
+        VolumeMount { name: "work".into(), mount_path: "/work".into(), ..VolumeMount::default() };
+    let restore = Container { volume_mounts: Some(vec![mount]), ..container("restore", &command) };
+    let folder =
+        HostPathVolumeSource { path: work.display().to_string(), type_: Some("Directory".into()) };
+    let unconfined = SELinuxOptions { type_: Some("spc_t".into()), ..SELinuxOptions::default() };
+    Ok(Pod {
+        metadata: ObjectMeta {
+            name: Some(name.into()),
+            namespace: Some(KUBE_SYSTEM.into()),
+            ..ObjectMeta::default()
         },
-    }))
+        spec: Some(PodSpec {
+            host_network: Some(true),
+            restart_policy: Some("Never".into()),
+            priority_class_name: Some("system-node-critical".into()),
+            security_context: Some(PodSecurityContext {
+                se_linux_options: Some(unconfined),
+                ..PodSecurityContext::default()
+            }),
+            init_containers: Some(vec![restore]),
+            containers: vec![container("done", &["etcdutl", "version"])],
+            volumes: Some(vec![Volume {
+                name: "work".into(),
+                host_path: Some(folder),
+                ..Volume::default()
+            }]),
+            ..PodSpec::default()
+        }),
+        status: None,
+    })
 }

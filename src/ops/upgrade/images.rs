@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
-use k8s_openapi::api::core::v1::{Pod, PodSpec};
-use kube::api::{DeleteParams, ListParams, PostParams};
+use k8s_openapi::api::core::v1::{Container, LocalObjectReference, Pod, PodSpec, Toleration};
+use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client};
-use serde_json::json;
 
 use super::{Plan, daemon_sets};
 use crate::config::KUBE_SYSTEM;
@@ -52,25 +51,36 @@ async fn pullers(client: &Client, plan: &Plan) -> Result<Vec<Pod>> {
             nodes.entry(node).or_default().extend(step.changes.iter().map(|change| &change.to));
         }
     }
-    let container = |(number, image): (usize, &&String)| {
+    Ok(nodes.iter().map(|(node, images)| puller(node, images, &secrets)).collect())
+}
+
+fn puller(node: &str, images: &BTreeSet<&String>, secrets: &[LocalObjectReference]) -> Pod {
+    let container = |(number, image): (usize, &&String)| Container {
+        name: format!("image-{number}"),
+        image: Some(image.to_string()),
         // Every image has this program. Whether it runs does not matter: by then the image is there.
-        json!({"name": format!("image-{number}"), "image": image, "command": ["/go-runner", "-h"]})
+        command: Some(vec!["/go-runner".into(), "-h".into()]),
+        ..Container::default()
     };
-    let puller = |(node, images): (&str, BTreeSet<&String>)| {
-        serde_json::from_value(json!({
-            "metadata": {"generateName": "bootkube-pull-", "labels": {LABEL: ""}},
-            "spec": {
-                "nodeName": node,
-                "hostNetwork": true,
-                "restartPolicy": "Never",
-                "automountServiceAccountToken": false,
-                "imagePullSecrets": secrets,
-                "tolerations": [{"operator": "Exists"}],
-                "containers": images.iter().enumerate().map(container).collect::<Vec<_>>(),
-            },
-        }))
-    };
-    Ok(nodes.into_iter().map(puller).collect::<Result<_, _>>()?)
+    let any_taint = Toleration { operator: Some("Exists".into()), ..Toleration::default() };
+    Pod {
+        metadata: ObjectMeta {
+            generate_name: Some("bootkube-pull-".into()),
+            labels: Some([(LABEL.into(), String::new())].into()),
+            ..ObjectMeta::default()
+        },
+        spec: Some(PodSpec {
+            node_name: Some(node.into()),
+            host_network: Some(true),
+            restart_policy: Some("Never".into()),
+            automount_service_account_token: Some(false),
+            image_pull_secrets: Some(secrets.into()),
+            tolerations: Some(vec![any_taint]),
+            containers: images.iter().enumerate().map(container).collect(),
+            ..PodSpec::default()
+        }),
+        status: None,
+    }
 }
 
 /// An error while the pods are still at it; then the outcome.
