@@ -1,14 +1,14 @@
 apiVersion: v1
 kind: Secret
 metadata:
-  name: bootstrap-token-REDACTED
-  namespace: kube-system
   annotations:
     bootkube.io/ttl: 1d
-type: bootstrap.kubernetes.io/token
+  name: bootstrap-token-REDACTED
+  namespace: kube-system
 stringData:
+  auth-extra-groups: system:bootstrappers:bootkube
   description: Rendered with the cluster
   token-id: REDACTED
   token-secret: REDACTED
   usage-bootstrap-authentication: "true"
-  auth-extra-groups: system:bootstrappers:bootkube
+type: bootstrap.kubernetes.io/token

@@ -1,6 +1,9 @@
-//! Writes an asset directory: all of the files or none, and never over a hand edit.
+//! Writes an asset directory, and never over a hand edit.
+//!
+//! A new directory appears whole, by one rename. In one that is there, all files are staged first and
+//! then renamed one by one: a crash can leave some old and some new, which the next render completes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
@@ -8,9 +11,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use crate::pki::table::{CA, ETCD_CA, FRONT_PROXY_CA, SERVICE_ACCOUNT};
+use crate::pki::{CA_SIGNER, CLUSTER_ID};
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, PRIVATE, PUBLIC, Tree};
-use crate::util::layout::asset;
+use crate::util::layout::{ENCRYPTION, asset};
 use crate::util::text::{self, sha256};
 
 type Checksums = BTreeMap<String, String>;
@@ -64,7 +69,7 @@ pub fn update(dir: &Path, mut changed: Tree) -> Result<()> {
 /// Only what is known to hold no secret is readable by others.
 pub fn mode(path: &str) -> u32 {
     let is_in = |folder: &str| path.starts_with(&format!("{folder}/"));
-    let is_public = [".crt", ".pub"].iter().any(|suffix| path.ends_with(suffix))
+    let is_public = [".crt", ".pub", CA_SIGNER].iter().any(|suffix| path.ends_with(suffix))
         || ([asset::MANIFESTS, asset::STATIC_MANIFESTS, "kubelet"].into_iter().any(is_in)
             && path != asset::TOKEN);
     if is_public { PUBLIC } else { PRIVATE }
@@ -90,9 +95,22 @@ fn create(dir: &Path, tree: &Tree) -> Result<()> {
     // Nothing can be renamed to a path that ends in `/.`, which this drops.
     let dir = dir.components().as_path();
     fs::create_dir_all(files::folder_of(dir))?;
-    // Nothing is replaced, so nothing can be lost, and the slow sync is not needed.
     let staged = stage(files::folder_of(dir), tree, false)?;
-    Ok(fs::rename(staged.path().join("assets"), dir)?)
+    let root = staged.path().join("assets");
+    // A sync is slow, so it is spent only on what a second render could not make again.
+    let precious = tree.keys().filter(|path| is_irreplaceable(path));
+    let with_folders: BTreeSet<_> = precious.flat_map(|path| Path::new(path).ancestors()).collect();
+    with_folders.iter().rev().try_for_each(|path| files::sync(&root.join(path)))?;
+    files::rename(root, dir)
+}
+
+fn is_irreplaceable(path: &str) -> bool {
+    let Some((asset::TLS, file)) = path.split_once('/') else { return false };
+    matches!(file, ENCRYPTION | CLUSTER_ID)
+        || matches!(
+            file.strip_suffix(".key"),
+            Some(CA | FRONT_PROXY_CA | ETCD_CA | SERVICE_ACCOUNT)
+        )
 }
 
 fn replace_files(dir: &Path, tree: &Tree) -> Result<()> {

@@ -67,10 +67,9 @@ async fn create(access: &Access, ttl: Span, description: &str) -> Result<()> {
     endpoint.check_others_can_join()?;
 
     let token = Token::generate()?;
-    let mut secret = token.secret(description);
-    token::expire(&mut secret, SystemTime::now(), ttl.0);
+    let secret = token.secret(description, token::expiry(SystemTime::now(), ttl.0));
     secrets(client)
-        .create(&PostParams::default(), &serde_json::from_value(secret)?)
+        .create(&PostParams::default(), &secret)
         .await
         .context("cannot create the token")?;
     say::note(format_args!("Created the token {}.", token.id));

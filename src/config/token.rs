@@ -3,7 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::ObjectMeta;
+use serde_json::Value;
 
 use super::KUBE_SYSTEM;
 use crate::util::{random, text};
@@ -12,6 +14,7 @@ pub const SECRET_TYPE: &str = "bootstrap.kubernetes.io/token";
 pub const SECRET_PREFIX: &str = "bootstrap-token-";
 /// On a rendered token: its life, which `start` turns into an expiry.
 pub const TTL_ANNOTATION: &str = "bootkube.io/ttl";
+const EXPIRATION: &str = "expiration";
 
 /// Has no `Debug` or `Display`, so that it cannot slip into a message.
 pub struct Token {
@@ -35,27 +38,38 @@ impl Token {
     }
 
     /// The Secret that makes the API server accept this token.
-    pub fn secret(&self, description: &str) -> Value {
-        json!({
-            "apiVersion": "v1",
-            "kind": "Secret",
-            "metadata": {"name": format!("{SECRET_PREFIX}{}", self.id), "namespace": KUBE_SYSTEM},
-            "type": SECRET_TYPE,
-            "stringData": {
-                "description": description,
-                "token-id": self.id,
-                "token-secret": self.secret,
-                "usage-bootstrap-authentication": "true",
-                "auth-extra-groups": "system:bootstrappers:bootkube",
+    pub fn secret(&self, description: &str, expiry: Option<SystemTime>) -> Secret {
+        let data = [
+            ("description", description),
+            ("token-id", &self.id),
+            ("token-secret", &self.secret),
+            ("usage-bootstrap-authentication", "true"),
+            ("auth-extra-groups", "system:bootstrappers:bootkube"),
+        ];
+        let data = data.into_iter().map(|(key, value)| (key.into(), value.into()));
+        let expiration = expiry.map(|time| (EXPIRATION.into(), text::date(time)));
+        Secret {
+            metadata: ObjectMeta {
+                name: Some(format!("{SECRET_PREFIX}{}", self.id)),
+                namespace: Some(KUBE_SYSTEM.into()),
+                ..ObjectMeta::default()
             },
-        })
+            type_: Some(SECRET_TYPE.into()),
+            string_data: Some(data.chain(expiration).collect()),
+            ..Secret::default()
+        }
     }
 }
 
-/// Makes a token's Secret expire `ttl` after `from`. Zero means never.
+/// The end of a life of `ttl`. Zero means never.
+pub fn expiry(from: SystemTime, ttl: Duration) -> Option<SystemTime> {
+    (!ttl.is_zero()).then(|| from + ttl)
+}
+
+/// Gives a token's manifest, which the user may have edited, its [`expiry`].
 pub fn expire(secret: &mut Value, from: SystemTime, ttl: Duration) {
-    if let (false, Some(data)) = (ttl.is_zero(), secret["stringData"].as_object_mut()) {
-        data.insert("expiration".into(), text::date(from + ttl).into());
+    if let (Some(time), Some(data)) = (expiry(from, ttl), secret["stringData"].as_object_mut()) {
+        data.insert(EXPIRATION.into(), text::date(time).into());
     }
 }
 

@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 
 use crate::config::token::Token;
 use crate::config::{Endpoint, LOCAL};
+use crate::pki;
 use crate::pki::table::{ADMIN, CA};
+use crate::util::error::Hint;
 use crate::util::files::Tree;
 use crate::util::layout::host;
 use crate::util::yaml;
@@ -18,14 +20,13 @@ pub fn admin(cluster: &str, server: &Endpoint, tls: &Tree) -> Result<String> {
         "client-certificate-data": inline(format!("{ADMIN}.crt"))?,
         "client-key-data": inline(format!("{ADMIN}.key"))?,
     });
-    let server = json!({"server": server.to_string(), "certificate-authority-data": inline(format!("{CA}.crt"))?});
+    let server = trusting(server, pki::trust(tls, CA)?.as_bytes());
     assemble(cluster, server, &format!("{cluster}-admin"), user)
 }
 
 /// What a host needs to join: the endpoint, the CA and a token.
 pub fn join(cluster: &str, server: &Endpoint, ca: &[u8], token: &Token) -> Result<String> {
-    let server = json!({"server": server.to_string(), "certificate-authority-data": BASE64_STANDARD.encode(ca)});
-    assemble(cluster, server, "kubelet-bootstrap", json!({"token": token.expose()}))
+    assemble(cluster, trusting(server, ca), "kubelet-bootstrap", json!({"token": token.expose()}))
 }
 
 /// For a program on a control-plane host. It names files, as clients reload only those.
@@ -36,6 +37,11 @@ pub fn local(identity: &str, port: u16) -> Result<String> {
     assemble("local", server, identity, user)
 }
 
+fn trusting(server: &Endpoint, ca: &[u8]) -> Value {
+    json!({"server": server.to_string(), "certificate-authority-data": BASE64_STANDARD.encode(ca)})
+}
+
+/// kube's `Kubeconfig` orders its keys otherwise, and would change every file that is rendered again.
 fn assemble(cluster: &str, server: Value, user: &str, credentials: Value) -> Result<String> {
     yaml::to_string(&json!({
         "apiVersion": "v1",
@@ -57,12 +63,12 @@ pub struct Summary {
 pub fn summarise(bytes: &[u8]) -> Result<Summary> {
     let config: Value = yaml::parse(bytes)?;
     let cluster = &config["clusters"][0];
+    let cure = "use a kubeconfig as `bootkube render` or `bootkube token create` wrote it";
+    let name = cluster["name"].as_str().context("it names no cluster").hint(cure)?;
+    let server = cluster["cluster"]["server"].as_str().context("it names no server").hint(cure)?;
     Ok(Summary {
-        cluster: cluster["name"].as_str().context("it names no cluster")?.to_owned(),
-        endpoint: Endpoint::parse(
-            "the server",
-            cluster["cluster"]["server"].as_str().context("it names no server")?,
-        )?,
+        cluster: name.to_owned(),
+        endpoint: Endpoint::parse("the server", server)?,
         token: config["users"][0]["user"]["token"].as_str().and_then(Token::parse),
     })
 }

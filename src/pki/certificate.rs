@@ -31,11 +31,6 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    /// Reads the first certificate of a PEM file.
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
-        Ok(Self::parse_all(bytes)?.swap_remove(0))
-    }
-
     /// Reads all the certificates of a PEM file, of which there is at least one.
     pub fn parse_all(bytes: &[u8]) -> Result<Vec<Self>> {
         let mut blocks = blocks(bytes)?;

@@ -3,16 +3,19 @@
 mod certificate;
 mod constraints;
 pub mod https;
+mod identity;
 mod key;
 mod plan;
 mod sign;
 pub mod table;
 
+use std::cmp::Reverse;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
 pub use self::certificate::{Certificate, name};
+pub use self::identity::{CLUSTER_ID, cluster_id, is_cluster, new_cluster_id};
 pub use self::key::Key;
 pub use self::plan::{Plan, Renew};
 pub use self::table::Subjects;
@@ -24,6 +27,8 @@ use crate::util::text;
 const BACKDATE: Duration = Duration::from_secs(5 * 60);
 /// What verifies etcd, be it ours or an external one.
 pub const ETCD_TRUST: &str = "etcd-client-ca";
+/// The signer of `ca.crt` alone, for the controller manager, which takes no bundle.
+pub const CA_SIGNER: &str = "ca-signer.pem";
 
 /// A certificate and the key that belongs to it.
 pub struct Pair {
@@ -48,8 +53,30 @@ impl Pair {
     }
 }
 
+/// Of several in the file, the one that matches the key and lasts longest, or else the first.
 pub fn certificate(tls: &Tree, name: &str) -> Result<Certificate> {
-    parse_file(tls, &format!("{name}.crt"), Certificate::parse)
+    let mut all = chain(tls, name)?;
+    if all.len() > 1
+        && let Ok(key) = key(tls, name)
+    {
+        all.sort_by_key(|it| Reverse(it.belongs_to(&key).then_some(it.not_after)));
+    }
+    Ok(all.swap_remove(0))
+}
+
+/// The CA that signs, wherever in its bundle it stands.
+pub fn signer(tls: &Tree, name: &str) -> Result<Pair> {
+    Pair::new(certificate(tls, name)?, key(tls, name)?)
+        .with_context(|| format!("tls/{name}.key and tls/{name}.crt"))
+}
+
+/// Every CA of a bundle, as PEM.
+pub fn trust(tls: &Tree, name: &str) -> Result<String> {
+    Ok(bundle(&chain(tls, name)?))
+}
+
+pub fn bundle(certificates: &[Certificate]) -> String {
+    certificates.iter().map(Certificate::pem).collect()
 }
 
 pub fn chain(tls: &Tree, name: &str) -> Result<Vec<Certificate>> {
@@ -68,11 +95,6 @@ pub fn certificates(tls: &Tree) -> Result<Vec<(String, Certificate)>> {
         .collect::<Result<Vec<_>>>()?;
     all.sort_by_key(|(_, certificate)| certificate.not_after);
     Ok(all)
-}
-
-/// What tells one cluster from another: a hash of its CA's certificate.
-pub fn cluster_id(tls: &Tree) -> Result<String> {
-    Ok(text::sha256(certificate(tls, table::CA)?.der))
 }
 
 fn parse_file<T>(tls: &Tree, file: &str, parse: fn(&[u8]) -> Result<T>) -> Result<T> {

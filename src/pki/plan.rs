@@ -7,7 +7,10 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow};
 
 use super::table::{self, Purpose, Row, SERVICE_ACCOUNT, Subjects};
-use super::{Certificate, ETCD_TRUST, Key, Pair, certificate, constraints, key, sign};
+use super::{
+    CA_SIGNER, Certificate, ETCD_TRUST, Key, Pair, certificate, chain, constraints, key, sign,
+    signer, trust,
+};
 use crate::config::KeyAlgorithm;
 use crate::util::error::refuse;
 use crate::util::files::Tree;
@@ -70,8 +73,7 @@ impl Plan {
                         sign::authority(row, &key, now, lifetime)?.pem().into(),
                     );
                 }
-                let ca = Pair::new(certificate(tls, row.name)?, key)
-                    .and_then(|ca| ca.into_authority(now));
+                let ca = signer(tls, row.name)?.into_authority(now);
                 authorities.insert(row.name, ca.with_context(|| format!("tls/{file}"))?);
                 continue;
             }
@@ -83,19 +85,23 @@ impl Plan {
                 issued.push(row.name);
             }
         }
-        if let Some(ca) = authorities.get(table::ETCD_CA) {
-            tls.insert(format!("{ETCD_TRUST}.crt"), ca.certificate.pem().into());
+        if authorities.contains_key(table::ETCD_CA) {
+            tls.insert(format!("{ETCD_TRUST}.crt"), trust(tls, table::ETCD_CA)?.into());
         }
-        let signer = keys.get(SERVICE_ACCOUNT).context("service accounts have a key")?;
+        // Once the file is there, a running controller manager may name it, so it is kept current.
+        if tls.contains_key(CA_SIGNER) || chain(tls, table::CA)?.len() > 1 {
+            tls.insert(CA_SIGNER.into(), certificate(tls, table::CA)?.pem().into());
+        }
+        let accounts = keys.get(SERVICE_ACCOUNT).context("service accounts have a key")?;
         // During a key rotation the file lists the old public key too.
         let public = tls.entry(format!("{SERVICE_ACCOUNT}.pub")).or_default();
-        if !text::decode(public)?.contains(signer.public_pem().trim()) {
-            *public = signer.public_pem().into();
+        if !text::decode(public)?.contains(accounts.public_pem().trim()) {
+            *public = accounts.public_pem().into();
         }
         Ok(issued)
     }
 
-    /// Refuses a CA in `tls` that may not sign the names of its leaves.
+    /// Refuses a signer in `tls` that may not sign the names of its leaves.
     pub fn check_names(&self, tls: &Tree) -> Result<()> {
         let rows = table::rows(&self.subjects);
         for Row { name, .. } in rows.iter().filter(|row| row.purpose == Purpose::Authority) {
@@ -207,24 +213,58 @@ mod tests {
         assert_eq!(Plan::of(&tls).unwrap().subjects.api, plan.subjects.api);
     }
 
+    #[test]
+    fn the_signers_own_file_follows_the_key_for_as_long_as_it_is_there() {
+        let now = SystemTime::now();
+        let mut tls = issued(now);
+        let plan = Plan::of(&tls).unwrap();
+        let next = issued(now);
+        assert!(!tls.contains_key(CA_SIGNER));
+
+        let first = tls["ca.crt"].clone();
+        tls.insert("ca.crt".into(), [&next["ca.crt"][..], &first].concat());
+        assert!(plan.issue(&mut tls, Renew::Due, now).unwrap().is_empty());
+        assert_eq!(tls[CA_SIGNER], first);
+
+        tls.extend(["ca.crt", "ca.key"].map(|file| (file.into(), next[file].clone())));
+        assert_eq!(plan.issue(&mut tls, Renew::Due, now).unwrap().len(), 7);
+        assert_eq!(tls[CA_SIGNER], next["ca.crt"]);
+    }
+
+    /// Flips bits in one byte of what a PEM file encodes.
+    fn damage(tls: &mut Tree, file: &str, at: impl FnOnce(&[u8]) -> usize, flip: u8) {
+        let block = pem::parse(&tls[file]).unwrap();
+        let mut der = block.contents().to_vec();
+        der[at(block.contents())] ^= flip;
+        tls.insert(file.into(), encode(&pem::Pem::new(block.tag(), der)).into());
+    }
+
     proptest! {
-        #![proptest_config(crate::util::testing::seeded(500))]
+        #![proptest_config(crate::util::testing::seeded(200))]
 
         #[test]
-        fn a_damaged_pem_file_is_never_taken_for_the_original(at: prop::sample::Index, flip in 1..=255u8) {
-            let tls = issued(SystemTime::now());
-            let damaged = |file: &str| {
-                let block = pem::parse(&tls[file]).unwrap();
-                let mut der = block.contents().to_vec();
-                *at.get_mut(&mut der) ^= flip;
-                encode(&pem::Pem::new(block.tag(), der))
+        fn a_leaf_that_is_damaged_in_what_it_says_is_reissued(at: prop::sample::Index, flip in 1..=255u8) {
+            const HEADER: usize = 4;
+            let now = SystemTime::now();
+            let mut tls = issued(now);
+            let plan = Plan::of(&tls).unwrap();
+            let in_signed_part = |der: &[u8]| {
+                let (_, x509) = x509_parser::parse_x509_certificate(der).unwrap();
+                HEADER + at.index(x509.tbs_certificate.as_ref().len())
             };
-            let original = certificate(&tls, "apiserver").unwrap();
-            if let Ok(read) = Certificate::parse(damaged("apiserver.crt").as_bytes()) {
-                prop_assert!(read.der != original.der && read.due() <= read.not_after);
-            }
-            if let Err(error) = Key::parse(damaged("apiserver.key").as_bytes()) {
-                prop_assert!(crate::util::error::hint_of(&error).is_some());
+            damage(&mut tls, "apiserver.crt", in_signed_part, flip);
+            prop_assert_eq!(plan.issue(&mut tls, Renew::Expired, now).unwrap(), ["apiserver"]);
+        }
+
+        #[test]
+        fn a_damaged_ca_key_is_refused_or_still_signs_for_its_ca(at: prop::sample::Index, flip in 1..=255u8) {
+            let now = SystemTime::now();
+            let mut tls = issued(now);
+            let ca = certificate(&tls, "ca").unwrap();
+            damage(&mut tls, "ca.key", |der| at.index(der.len()), flip);
+            match Plan::of(&tls).unwrap().issue(&mut tls, Renew::All, now) {
+                Ok(_) => prop_assert!(certificate(&tls, "admin").unwrap().is_signed_by(&ca)),
+                Err(error) => prop_assert!(crate::util::error::hint_of(&error).is_some()),
             }
         }
     }

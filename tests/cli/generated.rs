@@ -58,6 +58,7 @@ fn redacted_render() -> BTreeMap<String, String> {
     let mut files = Sandbox::rendered("").files("assets");
     // It holds checksums of the secrets.
     files.remove(".rendered");
+    files.entry("tls/cluster.id".into()).and_modify(|id| *id = REDACTED.into());
     files.into_iter().map(|(path, text)| (path, redact(&text))).collect()
 }
 

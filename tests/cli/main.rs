@@ -14,4 +14,5 @@ mod properties;
 mod render;
 mod rerender;
 mod support;
+mod trust;
 mod userdata;

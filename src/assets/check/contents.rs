@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::assets::facts::Program;
-use crate::assets::{Assets, etcd};
+use crate::assets::{Assets, Launch, etcd};
 use crate::config::{Component, ETCD_CLIENT_PORT, LOCAL};
 use crate::k8s::pod::Flags;
 use crate::pki::table::{CA, ETCD_CA, FRONT_PROXY_CA, SERVICE_ACCOUNT};
-use crate::pki::{self, Pair};
+use crate::pki::{self, CA_SIGNER, CLUSTER_ID};
 use crate::util::error::refuse;
 use crate::util::layout::{ENCRYPTION, asset, host};
 
@@ -58,10 +58,44 @@ pub fn files_are_there(assets: &Assets) -> Result<()> {
 pub fn keys_are_there(assets: &Assets) -> Result<()> {
     let tls = &assets.tls;
     for name in [CA, FRONT_PROXY_CA].into_iter().chain(etcd(&assets.static_pods).map(|_| ETCD_CA)) {
-        Pair::new(pki::certificate(tls, name)?, pki::key(tls, name)?)
-            .with_context(|| format!("{0}/{name}.key and {0}/{name}.crt", asset::TLS))?;
+        pki::signer(tls, name)?;
     }
     pki::key(tls, SERVICE_ACCOUNT).map(drop)
+}
+
+/// The controller manager exits unless its signing file holds exactly one certificate.
+pub fn signer_stands_alone(assets: &Assets) -> Result<()> {
+    let manager = Launch::of(assets.daemon_set(Component::ControllerManager)?);
+    // A CA that cannot be read is reported with its key.
+    let (Some(manager), Ok(trusted)) = (manager, pki::chain(&assets.tls, CA)) else {
+        return Ok(());
+    };
+    let file = &manager.file;
+    let bundle = format!("{}/{CA}.crt", host::TLS);
+    let signer = format!("{}/{CA_SIGNER}", host::TLS);
+    for flag in manager.given("--cluster-signing-*cert-file") {
+        let path = manager.value(&flag);
+        if path == Some(&bundle) && trusted.len() > 1 {
+            refuse!(
+                "{flag} in {file} takes one certificate, and tls/{CA}.crt holds {}", trusted.len();
+                "set it to {signer}, as `bootkube render` does"
+            );
+        }
+        // Beside a bundle, a host writes the file itself.
+        if path == Some(&signer) && trusted.len() == 1 && !assets.tls.contains_key(CA_SIGNER) {
+            refuse!("{file} needs tls/{CA_SIGNER}, which is missing"; "set {flag} to {bundle}, as `bootkube render` does");
+        }
+    }
+    Ok(())
+}
+
+pub fn cluster_has_an_id(assets: &Assets) -> Result<()> {
+    // Without the file it is the CA's hash, and the CA is checked with its key.
+    if assets.tls.contains_key(CLUSTER_ID) {
+        pki::cluster_id(&assets.tls).map(drop)
+    } else {
+        Ok(())
+    }
 }
 
 pub fn names_can_be_signed(assets: &Assets) -> Result<()> {

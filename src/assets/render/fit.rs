@@ -20,7 +20,7 @@ const SHARED: [&str; 6] =
     [host::TLS, host::STATE, host::RUN, host::PROGRAM, host::POD_LOGS, "/usr/local/bin"];
 
 /// A file that needs nothing keeps its bytes. What is still wrong is left for the cross-checks.
-pub fn apply(tree: &mut Tree, cluster: &Cluster) -> Result<()> {
+pub fn apply(tree: &mut Tree, cluster: &Cluster, signer: &str) -> Result<()> {
     if cluster.settings.extra_arg.is_empty() && cluster.settings.patches.is_empty() {
         return Ok(());
     }
@@ -32,7 +32,7 @@ pub fn apply(tree: &mut Tree, cluster: &Cluster) -> Result<()> {
     for mut manifest in manifests {
         let Some(mut launch) = Launch::of(&manifest) else { continue };
         let before = serde_json::to_value(&launch.pod)?;
-        let ours = super::flags::ours(cluster, launch.program);
+        let ours = super::flags::ours(cluster, signer, launch.program);
         for (flag, rule) in flags::rules(launch.program) {
             make_room(&mut launch, flag, rule, &ours, &all);
         }

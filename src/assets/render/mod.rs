@@ -20,11 +20,12 @@ use crate::util::yaml;
 
 /// `present` holds the secrets of an earlier render, which are kept.
 pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
-    let mut tree = templates::fill(cluster)?;
-    tree.append(&mut secrets::make(cluster, present, now)?);
+    let mut tree = secrets::make(cluster, present, now)?;
+    let signer = flags::signer(&tree);
+    tree.append(&mut templates::fill(cluster, signer)?);
     tree.append(&mut charts::render(cluster, present)?);
     patches::apply(&mut tree, &cluster.settings.patches)?;
-    fit::apply(&mut tree, cluster)?;
+    fit::apply(&mut tree, cluster, signer)?;
     tree.insert(asset::SETTINGS.into(), settings(cluster)?.into());
     Ok(tree)
 }

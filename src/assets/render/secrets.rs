@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::sources::Source;
@@ -11,7 +12,9 @@ use crate::config::token::{TTL_ANNOTATION, Token};
 use crate::config::{Cluster, Settings};
 use crate::k8s::kubeconfig;
 use crate::pki::table::{API_SERVER, CA, ETCD_CA, ETCD_CLIENT};
-use crate::pki::{self, Certificate, ETCD_TRUST, Plan, Renew, Subjects};
+use crate::pki::{
+    self, CA_SIGNER, CLUSTER_ID, Certificate, ETCD_TRUST, Pair, Plan, Renew, Subjects,
+};
 use crate::util::error::refuse;
 use crate::util::files::{self, Tree};
 use crate::util::layout::{ENCRYPTION, asset};
@@ -21,6 +24,9 @@ use crate::util::{random, say, yaml};
 pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
     let (settings, services) = (&cluster.settings, &cluster.services);
     let mut tls = files::subtree(present, asset::TLS);
+    // It is written anew, if the manifests are to name it.
+    tls.remove(CA_SIGNER);
+    identify(&mut tls)?;
     import_ca(settings, present, &mut tls, now)?;
     import_etcd(settings, present, &mut tls, now)?;
 
@@ -44,10 +50,11 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
         .get(asset::JOIN_KUBECONFIG)
         .and_then(|bytes| kubeconfig::summarise(bytes).ok()?.token);
     let token = earlier.map_or_else(Token::generate, Ok)?;
-    let mut secret = token.secret("Rendered with the cluster");
-    secret["metadata"]["annotations"] = json!({TTL_ANNOTATION: settings.token_ttl});
+    let mut secret = token.secret("Rendered with the cluster", None);
+    secret.annotations_mut().insert(TTL_ANNOTATION.into(), settings.token_ttl.to_string());
 
-    let (name, ca) = (&settings.cluster_name, pki::certificate(&tls, CA)?.pem());
+    let name = &settings.cluster_name;
+    let ca = pki::trust(&tls, CA)?;
     let texts = [
         (asset::ADMIN_KUBECONFIG, kubeconfig::admin(name, &cluster.endpoint, &tls)?),
         (asset::JOIN_KUBECONFIG, kubeconfig::join(name, &cluster.endpoint, ca.as_bytes(), &token)?),
@@ -56,6 +63,21 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
     Ok(files::nested(asset::TLS, tls)
         .chain(texts.map(|(path, text)| (path.into(), text.into())))
         .collect())
+}
+
+/// Gives a new cluster its id, and writes down the one that an older cluster's hosts go by.
+fn identify(tls: &mut Tree) -> Result<()> {
+    if tls.contains_key(CLUSTER_ID) {
+        return Ok(());
+    }
+    // A CA that cannot be read is reported, or replaced, by what comes next.
+    let id = pki::cluster_id(tls).or_else(|_| pki::new_cluster_id())?;
+    set_id(tls, &id);
+    Ok(())
+}
+
+fn set_id(tls: &mut Tree, id: &str) {
+    tls.insert(CLUSTER_ID.into(), format!("{id}\n").into());
 }
 
 fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTime) -> Result<()> {
@@ -70,7 +92,9 @@ fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTim
     let ca = ca
         .into_authority(now)
         .with_context(|| format!("--ca-certificate-path {}", certificate.display()))?;
-    if chain.len() > 1 {
+    let trusted = pki::chain(tls, CA).unwrap_or_default();
+    let is_trusted = |it: &Certificate| trusted.iter().any(|other| other.der == it.der);
+    if !chain.iter().skip(1).all(is_trusted) {
         // Trusting the rest would let anything that they signed into the cluster.
         say::warning(format_args!(
             "of {}, only the certificate that matches the key is used",
@@ -91,7 +115,22 @@ fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTim
             "render into a new directory, or give --force to replace that CA and lose its key"
         );
     }
-    tls.insert(format!("{CA}.crt"), ca.certificate.pem().into());
+    make_signer(tls, ca, trusted)
+}
+
+/// Keeps the other CAs of a bundle that has this one. Otherwise the cluster is another from here on.
+fn make_signer(tls: &mut Tree, ca: Pair, mut trusted: Vec<Certificate>) -> Result<()> {
+    let file = format!("{CA}.crt");
+    let is_listed = trusted.iter().any(|it| it.der == ca.certificate.der);
+    if !is_listed && let Some(earlier) = trusted.iter_mut().find(|it| it.belongs_to(&ca.key)) {
+        *earlier = ca.certificate;
+        tls.insert(file, pki::bundle(&trusted).into());
+    } else if !is_listed {
+        if !trusted.is_empty() {
+            set_id(tls, &pki::new_cluster_id()?);
+        }
+        tls.insert(file, ca.certificate.pem().into());
+    }
     tls.insert(format!("{CA}.key"), ca.key.pem.into());
     Ok(())
 }
@@ -117,11 +156,9 @@ fn import_etcd(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemT
         .certificate
         .check_valid(now)
         .with_context(|| format!("--etcd-certificate-path {}", certificate.display()))?;
-    let bundle =
-        |all: Vec<Certificate>| all.iter().map(Certificate::pem).collect::<String>().into_bytes();
     tls.retain(|path, _| !path.starts_with("etcd/"));
-    tls.insert(format!("{ETCD_TRUST}.crt"), bundle(ca.certificates()?));
-    tls.insert(format!("{ETCD_CLIENT}.crt"), bundle(chain));
+    tls.insert(format!("{ETCD_TRUST}.crt"), pki::bundle(&ca.certificates()?).into());
+    tls.insert(format!("{ETCD_CLIENT}.crt"), pki::bundle(&chain).into());
     tls.insert(format!("{ETCD_CLIENT}.key"), client.key.pem.into());
     Ok(())
 }

@@ -22,7 +22,7 @@ macro_rules! template {
     };
 }
 
-pub fn fill(cluster: &Cluster) -> Result<Tree> {
+pub fn fill(cluster: &Cluster, signer: &str) -> Result<Tree> {
     let (proxy, etcd) =
         (cluster.settings.proxy_mode != ProxyMode::None, cluster.external_etcd.is_empty());
     let templates = [
@@ -48,7 +48,7 @@ pub fn fill(cluster: &Cluster) -> Result<Tree> {
     engine.set_strict_mode(true);
     engine.register_escape_fn(yaml_quote);
 
-    let (values, mut tree) = (values(cluster), Tree::new());
+    let (values, mut tree) = (values(cluster, signer), Tree::new());
     for (_, (path, text)) in templates.into_iter().filter(|(wanted, _)| *wanted) {
         let filled = if text.contains("{{") {
             engine.render_template(text, &values).context(path)?
@@ -60,16 +60,17 @@ pub fn fill(cluster: &Cluster) -> Result<Tree> {
     let (daemon_set, text) = template!("manifests/control-plane.yaml");
     engine.register_template_string(daemon_set, text)?;
     for component in Component::ALL {
-        let filled = engine.render(daemon_set, &component_values(cluster, component))?;
+        let filled = engine.render(daemon_set, &component_values(cluster, signer, component))?;
         tree.insert(format!("manifests/{component}.yaml"), filled.into());
     }
     Ok(tree)
 }
 
-fn values(cluster: &Cluster) -> Value {
+fn values(cluster: &Cluster, signer: &str) -> Value {
     let (pods, endpoint) = (&cluster.pods.ranges, &cluster.endpoint);
     let pod_range = |range: ipnetwork::IpNetwork| json!({"range": range.to_string(), "ipv4": range.is_ipv4(), "nft": if range.is_ipv4() { "ip" } else { "ip6" }});
-    let kubelet: Vec<_> = flags::all(cluster, KUBELET).iter().map(|it| unit_quote(it)).collect();
+    let flags = |program| flags::all(cluster, signer, program);
+    let kubelet: Vec<_> = flags(KUBELET).iter().map(|it| unit_quote(it)).collect();
     json!({
         "domain": cluster.domain,
         "dns_address": cluster.services.dns(),
@@ -81,7 +82,7 @@ fn values(cluster: &Cluster) -> Value {
         "ipv6_first": !cluster.services.api().is_ipv4(),
         "nftables": cluster.settings.proxy_mode == ProxyMode::Nftables,
         "agent_namespaces": [KUBE_SYSTEM, "default", BOOTKUBE],
-        "flags": {"proxy": flags::all(cluster, PROXY), "etcd": flags::all(cluster, ETCD), "kubelet": kubelet},
+        "flags": {"proxy": flags(PROXY), "etcd": flags(ETCD), "kubelet": kubelet},
         "images": {
             "proxy": cluster.image(REGISTRY, &format!("kube-proxy:{}", cluster.version.tag())),
             "etcd": cluster.image(REGISTRY, cluster.version.release().etcd),
@@ -92,7 +93,7 @@ fn values(cluster: &Cluster) -> Value {
     })
 }
 
-fn component_values(cluster: &Cluster, component: Component) -> Value {
+fn component_values(cluster: &Cluster, signer: &str, component: Component) -> Value {
     let mount = |name, path, read_only| json!({"name": name, "path": path, "read_only": read_only});
     let mut mounts = vec![mount("tls", host::TLS, true), mount("files", host::FILES, true)];
     let probe = if component == Component::ApiServer {
@@ -105,7 +106,7 @@ fn component_values(cluster: &Cluster, component: Component) -> Value {
     json!({
         "name": component,
         "image": cluster.image(REGISTRY, &format!("{component}:{}", cluster.version.tag())),
-        "flags": flags::all(cluster, component.name()),
+        "flags": flags::all(cluster, signer, component.name()),
         // With the temporary copies and the add-ons, these fit on one CPU.
         "cpu": match component {
             Component::ApiServer => "300m",

@@ -36,8 +36,9 @@ fn check(bytes: &[u8], assets: &Assets) -> Result<()> {
     }
     let ca = config["clusters"][0]["cluster"]["certificate-authority-data"].as_str();
     let ca = ca.and_then(|text| BASE64_STANDARD.decode(text).ok());
-    let ca = Certificate::parse(&ca.context("the CA's certificate is not inside it")?)?;
-    if ca.der != pki::certificate(&assets.tls, CA)?.der {
+    let given = Certificate::parse_all(&ca.context("the CA's certificate is not inside it")?)?;
+    let trusted = pki::chain(&assets.tls, CA)?;
+    if !given.iter().any(|ca| trusted.iter().any(|ours| ours.der == ca.der)) {
         refuse!("it is for a cluster with another CA than the assets'"; "give that cluster's --asset-dir");
     }
     summary.endpoint.check_others_can_join()
