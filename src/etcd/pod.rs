@@ -1,11 +1,11 @@
 //! This host's etcd member: its pod, and its data.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::{EnvVar, Pod};
+use k8s_openapi::api::core::v1::{EnvVar, HostPathVolumeSource, Pod, Volume, VolumeMount};
 
 use crate::assets::Launch;
 use crate::config::flags::ETCD;
@@ -26,6 +26,19 @@ use crate::util::{say, text, yaml};
 
 /// In the data folder: the id of the cluster whose data it is.
 const OWNER: &str = ".bootkube-cluster";
+/// The volume that mounts it.
+const OWNER_VOLUME: &str = "bootkube-cluster";
+
+/// The flags that differ from one member to the next.
+const MEMBER_FLAGS: [&str; 7] = [
+    "name",
+    "listen-client-urls",
+    "advertise-client-urls",
+    "listen-peer-urls",
+    "initial-advertise-peer-urls",
+    "initial-cluster",
+    "initial-cluster-state",
+];
 
 /// The static pod that restores a snapshot.
 pub const RESTORE_MANIFEST: &str = "restore-etcd.yaml";
@@ -87,9 +100,11 @@ pub fn delete_data(dir: &Path) -> Result<()> {
 
 pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
     let dir = data_dir(pod);
-    if has_data(pod)
-        && files::read_if_present(dir.join(OWNER))? != Some(pki::cluster_id(tls)?.into())
-    {
+    if !has_data(pod) {
+        return Ok(());
+    }
+    let owner = files::read_if_present(dir.join(OWNER))?.unwrap_or_default();
+    if !pki::is_cluster(tls, &String::from_utf8_lossy(&owner))? {
         refuse!("{} holds the data of another cluster", dir.display(); "move it away, or use that cluster's assets");
     }
     Ok(())
@@ -97,38 +112,8 @@ pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
 
 /// Has the kubelet run this host's member. `others` are those that it joins, as `NAME=PEER_URL`.
 pub async fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
-    let (name, address, dir) = (host.node.name.clone(), host.node.address, data_dir(pod));
-    let client = |address| format!("https://{}", SocketAddr::new(address, ETCD_CLIENT_PORT));
-    let settings = [
-        ("name", name.clone()),
-        ("listen-client-urls", format!("{},{}", client(LOCAL), client(address))),
-        ("advertise-client-urls", client(address)),
-        ("listen-peer-urls", peer_url(address)),
-        ("initial-advertise-peer-urls", peer_url(address)),
-        (
-            "initial-cluster",
-            [others, &[format!("{name}={}", peer_url(address))]].concat().join(","),
-        ),
-        ("initial-cluster-state", if others.is_empty() { "new" } else { "existing" }.into()),
-    ];
-    let mut pod = pod.clone();
-    let container = pod
-        .spec
-        .as_mut()
-        .and_then(|spec| main_container_mut(spec, "etcd"))
-        .context("etcd's pod has no container")?;
-    // As variables they stay apart from the user's flags, so the pod can be moved to another host.
-    for (flag, value) in settings {
-        let name = format!("ETCD_{}", flag.to_uppercase().replace('-', "_"));
-        let is_given = container.flag(&format!("--{flag}")).is_some();
-        let variables = container.env.get_or_insert_default();
-        variables.retain(|variable| variable.name != name);
-        variables.extend((!is_given).then_some(EnvVar {
-            name,
-            value: Some(value),
-            value_from: None,
-        }));
-    }
+    let dir = data_dir(pod);
+    let pod = for_member(pod, &host.node.name, host.node.address, others)?;
     files::write(dir.join(OWNER), &host.cluster, PRIVATE)?;
     std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
     let mut install = Install::default();
@@ -138,4 +123,127 @@ pub async fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()
     // A kubelet stops no pod until it has reached the API.
     replaced.into_iter().filter(|_| changed).for_each(Process::terminate);
     Ok(())
+}
+
+/// The pod as one member runs it.
+fn for_member(pod: &Pod, name: &str, address: IpAddr, others: &[String]) -> Result<Pod> {
+    let mut pod = portable(pod.clone());
+    let marker = data_dir(&pod).join(OWNER);
+    let spec = pod.spec.as_mut().context("etcd's pod has no spec")?;
+    let container = main_container_mut(spec, ETCD).context("etcd's pod has no container")?;
+    // As variables they stay apart from the user's flags, so the pod can be moved to another host.
+    for (flag, value) in MEMBER_FLAGS.into_iter().zip(member_values(name, address, others)) {
+        if container.flag(&format!("--{flag}")).is_none() {
+            let variable = EnvVar { name: variable(flag), value: Some(value), value_from: None };
+            container.env.get_or_insert_default().push(variable);
+        }
+    }
+    // With its data disk unmounted, the first member would found an empty etcd. A kubelet starts no
+    // pod that mounts a missing file.
+    container.volume_mounts.get_or_insert_default().push(VolumeMount {
+        name: OWNER_VOLUME.into(),
+        mount_path: format!("/{OWNER}"),
+        read_only: Some(true),
+        ..VolumeMount::default()
+    });
+    spec.volumes.get_or_insert_default().push(Volume {
+        name: OWNER_VOLUME.into(),
+        host_path: Some(HostPathVolumeSource {
+            path: marker.display().to_string(),
+            type_: Some("File".into()),
+        }),
+        ..Volume::default()
+    });
+    Ok(pod)
+}
+
+/// In the order of [`MEMBER_FLAGS`].
+fn member_values(name: &str, address: IpAddr, others: &[String]) -> [String; MEMBER_FLAGS.len()] {
+    let client = |address| format!("https://{}", SocketAddr::new(address, ETCD_CLIENT_PORT));
+    [
+        name.into(),
+        format!("{},{}", client(LOCAL), client(address)),
+        client(address),
+        peer_url(address),
+        peer_url(address),
+        [others, &[format!("{name}={}", peer_url(address))]].concat().join(","),
+        if others.is_empty() { "new" } else { "existing" }.into(),
+    ]
+}
+
+/// Takes out all that [`install`] adds, so that the pods of two hosts compare equal.
+pub fn portable(mut pod: Pod) -> Pod {
+    if let Some(spec) = &mut pod.spec {
+        remove(&mut spec.volumes, |it| it.name == OWNER_VOLUME);
+        if let Some(container) = main_container_mut(spec, ETCD) {
+            remove(&mut container.volume_mounts, |it| it.name == OWNER_VOLUME);
+            remove(&mut container.env, |it| MEMBER_FLAGS.map(variable).contains(&it.name));
+        }
+    }
+    pod
+}
+
+/// A list that ends up empty goes too.
+fn remove<T>(list: &mut Option<Vec<T>>, is_unwanted: impl Fn(&T) -> bool) {
+    list.iter_mut().for_each(|items| items.retain(|item| !is_unwanted(item)));
+    list.take_if(|items| items.is_empty());
+}
+
+fn variable(flag: &str) -> String {
+    format!("ETCD_{}", flag.to_uppercase().replace('-', "_"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::testing::format_1;
+
+    fn rendered() -> Pod {
+        yaml::parse(&files::read(format_1("assets/static-manifests/etcd.yaml")).unwrap()).unwrap()
+    }
+
+    fn first(pod: &Pod) -> Pod {
+        for_member(pod, "a", [192, 0, 2, 1].into(), &[]).unwrap()
+    }
+
+    #[test]
+    fn a_member_has_its_own_settings_and_needs_the_marker_in_its_data_folder() {
+        let mut pod = rendered();
+        let spec = pod.spec.as_mut().unwrap();
+        spec.containers[0].set_flag("--data-dir", "/var/lib/etcd/a");
+        spec.containers[0].set_flag("--listen-peer-urls", "https://0.0.0.0:2380");
+        let spec = first(&pod).spec.unwrap();
+
+        let variables = spec.containers[0].env.iter().flatten();
+        let lines = variables.map(|it| format!("{}={}", it.name, it.value.as_ref().unwrap()));
+        let expected = [
+            "ETCD_NAME=a",
+            "ETCD_LISTEN_CLIENT_URLS=https://127.0.0.1:2379,https://192.0.2.1:2379",
+            "ETCD_ADVERTISE_CLIENT_URLS=https://192.0.2.1:2379",
+            "ETCD_INITIAL_ADVERTISE_PEER_URLS=https://192.0.2.1:2380",
+            "ETCD_INITIAL_CLUSTER=a=https://192.0.2.1:2380",
+            "ETCD_INITIAL_CLUSTER_STATE=new",
+        ];
+        assert_eq!(lines.collect::<Vec<_>>(), expected);
+
+        let volume = spec.volumes.unwrap().pop().unwrap();
+        let mount = spec.containers[0].volume_mounts.as_ref().unwrap().last().unwrap();
+        assert_eq!((&mount.name, mount.read_only), (&volume.name, Some(true)));
+        let marker = volume.host_path.unwrap();
+        assert_eq!(marker.path, "/var/lib/etcd/a/.bootkube-cluster");
+        assert_eq!(marker.type_.unwrap(), "File");
+    }
+
+    #[test]
+    fn a_pod_moves_between_hosts_with_only_the_users_variables() {
+        let own = EnvVar { name: "ETCD_LOG_LEVEL".into(), ..EnvVar::default() };
+        for env in [None, Some(vec![own])] {
+            let mut pod = rendered();
+            pod.spec.as_mut().unwrap().containers[0].env = env;
+            let second =
+                for_member(&first(&pod), "b", [192, 0, 2, 2].into(), &["a=x".into()]).unwrap();
+            assert_eq!(first(&second), first(&pod));
+            assert_eq!(portable(second), pod);
+        }
+    }
 }
