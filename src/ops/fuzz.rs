@@ -1,4 +1,4 @@
-//! No config file, manifest or rendered chart makes bootkube panic: it is taken, or refused with a message.
+//! No config file, manifest or rendered chart makes bootkube panic: it is taken, or refused with a hint.
 
 use std::sync::LazyLock;
 use std::time::SystemTime;
@@ -12,6 +12,7 @@ use crate::assets::charts::{Plan, Release};
 use crate::assets::render::render;
 use crate::config::{Chart, Cluster, Settings};
 use crate::ops::boot::Blueprint;
+use crate::util::error::{Problems, describe, hint_of};
 use crate::util::files::Tree;
 use crate::util::yaml;
 
@@ -99,8 +100,18 @@ fn take_release(files: [(&str, String); 4]) -> Result<()> {
     releases.iter().try_for_each(Release::check_size)
 }
 
-fn is_explained(result: Result<()>) -> bool {
-    result.err().is_none_or(|error| !crate::util::error::describe(&error).is_empty())
+/// The errors that do not say what to do about them.
+fn without_hint(error: &anyhow::Error) -> Vec<String> {
+    match error.downcast_ref::<Problems>() {
+        Some(problems) => problems.0.iter().flat_map(without_hint).collect(),
+        None => hint_of(error).is_none().then(|| describe(error)).into_iter().collect(),
+    }
+}
+
+fn check_explained(result: Result<()>) -> Result<(), TestCaseError> {
+    let bare = result.as_ref().err().map(without_hint).unwrap_or_default();
+    prop_assert!(bare.is_empty(), "no hint: {bare:?}");
+    Ok(())
 }
 
 #[test]
@@ -115,7 +126,7 @@ proptest! {
 
     #[test]
     fn no_config_file_causes_a_panic(slips in slips()) {
-        prop_assert!(is_explained(take_config(&spoil(CONFIG, &slips))));
+        check_explained(take_config(&spoil(CONFIG, &slips)))?;
     }
 
     #[test]
@@ -123,7 +134,7 @@ proptest! {
         let mut files = RELEASE.map(|(name, text)| (name, text.to_owned()));
         let (_, text) = file.get_mut(&mut files);
         *text = spoil(text, &slips);
-        prop_assert!(is_explained(take_release(files)));
+        check_explained(take_release(files))?;
     }
 
     #[test]
@@ -133,6 +144,6 @@ proptest! {
         let paths: Vec<_> = RENDERED.keys().filter(is_read).filter(|it| it.ends_with(".yaml")).collect();
         let path = *file.get(&paths);
         tree.insert(path.clone(), spoil(str::from_utf8(&RENDERED[path]).unwrap(), &slips).into());
-        prop_assert!(is_explained(take_assets(&tree)));
+        check_explained(take_assets(&tree))?;
     }
 }

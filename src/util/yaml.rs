@@ -1,6 +1,6 @@
 //! YAML as kubectl reads it, within limits.
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -79,7 +79,7 @@ fn explain(error: &serde_saphyr::Error, text: &str) -> anyhow::Error {
         SerdeUnknownField { field, expected, .. } => match nearest(field, expected.iter().copied())
         {
             Some(key) => problem!("line {line}: unknown key `{field}`"; "did you mean `{key}`?"),
-            None => anyhow!("{error}"),
+            None => problem!("line {line}: unknown key `{field}`"; "remove it"),
         },
         Budget { .. } | AliasReplayLimitExceeded { .. } => problem!(
             "the YAML is past a limit: {error}";
