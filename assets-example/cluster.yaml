@@ -1,4 +1,4 @@
-format: 1
+format: 2
 pod-cidr:
 - 10.2.0.0/16
 service-cidr:

@@ -3,6 +3,7 @@
 mod agent;
 mod assets;
 mod cli;
+mod cluster;
 mod config;
 mod door;
 mod etcd;
@@ -11,6 +12,7 @@ mod host;
 mod k8s;
 mod ops;
 mod pki;
+mod revision;
 mod util;
 
 use std::process::ExitCode;

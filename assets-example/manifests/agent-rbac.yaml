@@ -1,9 +1,4 @@
-# Each control-plane host's agent keeps a ConfigMap here, which `bootkube status` reads.
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: bootkube
----
+# What a control-plane host's agent may do. It adds roles for bootkube's own kinds itself.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -66,16 +61,6 @@ rules:
   verbs: [list, create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: bootkube:agent
-  namespace: bootkube
-rules:
-- apiGroups: [""]
-  resources: [configmaps]
-  verbs: [get, create, patch]
----
-apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: bootkube:agent
@@ -89,15 +74,6 @@ kind: RoleBinding
 metadata:
   name: bootkube:agent
   namespace: default
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "bootkube:agent"}
-subjects:
-- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "bootkube:agents"}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: bootkube:agent
-  namespace: bootkube
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "bootkube:agent"}
 subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "bootkube:agents"}

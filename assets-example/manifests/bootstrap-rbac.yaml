@@ -1,20 +1,9 @@
-# A join token may ask for a node's certificate, and gets it.
+# A join token may ask for a node's certificate. An agent approves that unless the name is taken.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: bootkube:node-bootstrapper
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:node-bootstrapper"}
-subjects:
-- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:bootkube"}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: bootkube:approve-node-client
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: system:certificates.k8s.io:certificatesigningrequests:nodeclient
 subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:bootkube"}
 ---
@@ -47,24 +36,3 @@ roleRef:
   name: system:certificates.k8s.io:certificatesigningrequests:selfnodeclient
 subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
----
-# `bootkube start` publishes the kubelet/ folder as this ConfigMap, and `bootkube join` reads it.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: bootkube:join
-  namespace: bootkube
-rules:
-- apiGroups: [""]
-  resources: [configmaps]
-  resourceNames: [kubelet]
-  verbs: [get]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: bootkube:join
-  namespace: bootkube
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "bootkube:join"}
-subjects:
-- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:bootkube"}

@@ -7,22 +7,26 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import Figures, Runs, table
 
 HACK = Path(__file__).resolve().parent.parent
 HOST = "2"
+WORKER = "3"
 # For each tool, the hosts of one run and the benchmarks on each, in order.
 HOSTS = [
     # bootkube applies manifests while it boots, so a thousand more would distort the rest.
-    ("bootkube", ["render", "dry-run", "start", "idle", "flag-change", "power-cut"]),
+    ("bootkube", ["render", "dry-run", "start", "flag-change", "power-cut"]),
     ("bootkube", ["apply"]),
+    ("bootkube", ["idle"]),
     # kubectl too meets an API server that has only just become ready.
     ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply"]),
 ]
-# It takes a minute, and is an average already.
+# It takes two minutes, and is an average already.
 ONCE = {"idle"}
 
 
@@ -77,34 +81,50 @@ def measure(bootkube: Path, chosen: list[str], count: int) -> Iterator[tuple[str
                 if names := [name for name in offered if name in due]:
                     print(f"run {run} of {count}: {tool}", file=sys.stderr)
                     with fresh_host(bootkube):
-                        yield from ((tool, benchmark(tool, name)) for name in names)
+                        yield from ((tool, benchmark(tool, name, bootkube)) for name in names)
 
 
 @contextlib.contextmanager
 def fresh_host(bootkube: Path) -> Iterator[None]:
     lab("destroy")
     try:
-        lab("create", HOST)
-        lab("put", HOST, bootkube, "/usr/local/bin/bootkube")
-        lab("put", HOST, HACK / "benchmarks", "/benchmarks")
+        create(HOST, bootkube)
         yield
     finally:
         lab("destroy")
 
 
-def benchmark(tool: str, name: str) -> Figures:
+def create(host: str, bootkube: Path) -> None:
+    lab("create", host)
+    lab("put", host, bootkube, "/usr/local/bin/bootkube")
+    lab("put", host, HACK / "benchmarks", "/benchmarks")
+
+
+def idle_cluster(tool: str, bootkube: Path) -> Figures:
+    on_host(tool, "boot")
+    create(WORKER, bootkube)
+    with tempfile.NamedTemporaryFile() as token:
+        Path(token.name).write_bytes(lab("exec", HOST, "bootkube", "token", "create"))
+        lab("put", WORKER, token.name, "/token")
+    lab("exec", WORKER, "bootkube", "join", "--kubeconfig", "/token")
+    with ThreadPoolExecutor() as pool:
+        worker = pool.submit(on_host, tool, "idle-worker", WORKER)
+        return {**on_host(tool, "idle"), **worker.result()}
+
+
+def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
     if name == "power-cut":
         on_host(tool, "boot")
         lab("halt", HOST)
         lab("boot", HOST)
-    figures = on_host(tool, name)
+    figures = idle_cluster(tool, bootkube) if name == "idle" else on_host(tool, name)
     for figure, value in figures.items():
         print(f"  {figure}: {value:.4g}", file=sys.stderr)
     return figures
 
 
-def on_host(tool: str, step: str) -> Figures:
-    figures: Figures = json.loads(lab("exec", HOST, "python3", "-m", "benchmarks.host", tool, step))
+def on_host(tool: str, step: str, host: str = HOST) -> Figures:
+    figures: Figures = json.loads(lab("exec", host, "python3", "-m", "benchmarks.host", tool, step))
     return figures
 
 

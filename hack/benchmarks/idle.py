@@ -1,48 +1,68 @@
-"""What the agent costs while nothing happens."""
+"""What a host's agent costs while nothing happens."""
 
 import json
 import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
-from . import Figures, live
+from . import Figures
 from .system import megabytes, run
 from .tools import Tool
 
 # For this long after the handover the agent is alert, not idle.
 SETTLING_SECONDS = 30
-SECONDS = 30
+SECONDS = 60
 
 
-def agent(tool: Tool) -> Figures:
-    live.boot(tool)
+def control_plane(_: Tool) -> Figures:
     time.sleep(SETTLING_SECONDS)
-    process = Path("/proc", run("systemctl show --value --property MainPID bootkube-agent").strip())
-    before = totals(process)
-    if not before["idle_writes"]:
-        sys.exit("the audit log shows no write of the agent's, so it cannot count them")
+    if not (before := api_writes()):
+        sys.exit("the audit log shows no write of an agent's, so it cannot count them")
+    figures = measure("idle", "bootkube-agent", "bootkube-door")
+    return {**figures, "idle_writes": api_writes() - before}
+
+
+def worker(_: Tool) -> Figures:
+    time.sleep(SETTLING_SECONDS)
+    return measure("worker", "bootkube-agent")
+
+
+def measure(prefix: str, *units: str) -> Figures:
+    pids = [run(f"systemctl show --value --property MainPID {unit}").strip() for unit in units]
+    processes = [Path("/proc", pid) for pid in pids]
+    before = totals(processes)
     time.sleep(SECONDS)
-    figures = {name: total - before[name] for name, total in totals(process).items()}
-    return {**figures, "idle_mb": megabytes(field(process / "status", "VmRSS"))}
+    figures = {name: total - before[name] for name, total in totals(processes).items()}
+    # They run one program, whose pages count once.
+    agent, *others = (process / "status" for process in processes)
+    memory = field(agent, "VmRSS") + sum(field(other, "RssAnon") for other in others)
+    return {f"{prefix}_{name}": value for name, value in {**figures, "mb": megabytes(memory)}.items()}
 
 
-def totals(process: Path) -> Figures:
-    user, system = map(int, (process / "stat").read_text().split()[13:15])
+def totals(processes: list[Path]) -> Figures:
+    ticks = sum(sum(map(int, (it / "stat").read_text().split()[13:15])) for it in processes)
     return {
-        "idle_cpu": 100 * (user + system) / os.sysconf("SC_CLK_TCK") / SECONDS,
-        "idle_bytes": field(process / "io", "write_bytes"),
-        "idle_writes": api_writes(),
+        "cpu": 100 * ticks / os.sysconf("SC_CLK_TCK") / SECONDS,
+        "bytes": sum(field(process / "io", "write_bytes") for process in processes),
     }
 
 
 def api_writes() -> int:
+    """Of both agents, but for their heartbeats."""
     logs = Path("/var/log/kubernetes").glob("audit.log*")
     events = (json.loads(line) for log in logs for line in log.read_text().splitlines())
-    return sum(
-        "bootkube:agents" in event["user"].get("groups", [])
+    return sum(map(is_counted, events))
+
+
+def is_counted(event: dict[str, Any]) -> bool:
+    about = event.get("objectRef", {})
+    is_by_agent = event["user"]["username"].startswith(("bootkube:agent", "admin"))
+    return (
+        (is_by_agent or about.get("apiGroup") == "bootkube.io")
         and event["verb"] not in ("get", "list", "watch")
-        for event in events
+        and (about.get("resource"), about.get("subresource")) != ("hosts", "status")
     )
 
 

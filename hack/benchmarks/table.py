@@ -32,10 +32,13 @@ ROWS = {
     ],
     "apply": [Row("apply_s", "apply 1,000 manifests, against `kubectl apply --server-side`", "s")],
     "idle": [
-        Row("idle_mb", "idle agent: memory", "MB"),
+        Row("idle_mb", "an idle control-plane host's agent and door: memory", "MB"),
         Row("idle_cpu", "… share of a core", "%", 2),
-        Row("idle_bytes", "… written to disk in 30 s", "bytes", 0),
-        Row("idle_writes", "… writes to the API in 30 s", "", 0),
+        Row("idle_bytes", "… written to disk in 60 s", "bytes", 0),
+        Row("worker_mb", "an idle worker's agent: memory", "MB"),
+        Row("worker_cpu", "… share of a core", "%", 2),
+        Row("worker_bytes", "… written to disk in 60 s", "bytes", 0),
+        Row("idle_writes", "writes of both to the API in 60 s, but for heartbeats", "", 0),
     ],
     "dry-run": [
         Row("thousand_ms", "`start --dry-run` of 1,000 manifests", "ms", 0),

@@ -49,7 +49,7 @@ class Bootkube:
         # The rendered policy leaves out Leases and Events, where steady writes would hide.
         rule = {
             "level": "Metadata",
-            "userGroups": ["bootkube:agents"],
+            "userGroups": ["bootkube:agents", "system:masters"],
             "verbs": ["create", "update", "patch", "delete", "deletecollection"],
         }
         edit("/assets/files/audit-policy.yaml", "rules:\n", f"rules:\n- {json.dumps(rule)}\n")

@@ -4,20 +4,36 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::k8s::pod::find_flag;
 use crate::util::yaml;
 
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Unparsed")]
 pub struct KubeletFiles {
     pub config: String,
     pub unit: String,
+    #[serde(skip)]
     pub parsed: KubeletConfig,
 }
 
+#[derive(Deserialize)]
+struct Unparsed {
+    config: String,
+    unit: String,
+}
+
+impl TryFrom<Unparsed> for KubeletFiles {
+    type Error = anyhow::Error;
+
+    fn try_from(Unparsed { config, unit }: Unparsed) -> Result<Self> {
+        Self::new(config, unit)
+    }
+}
+
 /// The part of a `KubeletConfiguration` that bootkube reads.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct KubeletConfig {
     #[serde(rename = "clusterDNS")]

@@ -23,7 +23,7 @@ pub use self::write::{mode, update, write};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::k8s::kubeconfig;
 use crate::k8s::manifest::Manifest;
-use crate::pki::{self, Plan, Renew};
+use crate::pki::{self, Policy, Renew};
 use crate::util::error::{Problems, problem, refuse};
 use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
@@ -91,21 +91,21 @@ impl Assets {
         etcd(&self.static_pods).map(|manifest| manifest.typed("")).transpose()
     }
 
-    pub fn install_plan(&self) -> charts::Plan<'_> {
+    pub fn install_order(&self) -> charts::InstallOrder<'_> {
         // Only our own networks ask for the standard plugins.
-        charts::Plan::new(&self.releases, self.facts.network().cni_plugins)
+        charts::InstallOrder::new(&self.releases, self.facts.network().cni_plugins)
     }
 
     /// The rendered certificates, with the names that the manifests call for as they stand now.
-    pub fn pki_plan(&self) -> Result<Plan> {
-        let (mut plan, facts) = (Plan::of(&self.tls)?, &self.facts);
-        plan.subjects.add_services(
+    pub fn pki_policy(&self) -> Result<Policy> {
+        let (mut policy, facts) = (Policy::of(&self.tls)?, &self.facts);
+        policy.subjects.add_services(
             &self.kubelet.parsed.cluster_domain,
             facts.services.api(),
             facts.etcd_address,
         );
-        plan.subjects.api.insert(facts.endpoint.host.clone());
-        Ok(plan)
+        policy.subjects.api.insert(facts.endpoint.host.clone());
+        Ok(policy)
     }
 }
 
@@ -144,11 +144,16 @@ pub fn read_secrets(dir: &Path) -> Result<Tree> {
     Ok(tree)
 }
 
-/// Reissues the certificates of an asset directory by `plan`, with the kubeconfig that holds one.
-pub fn renew(dir: &Path, plan: &Plan, renew: Renew, now: SystemTime) -> Result<Vec<&'static str>> {
+/// Reissues the certificates of an asset directory by `policy`, with the kubeconfig that holds one.
+pub fn renew(
+    dir: &Path,
+    policy: &Policy,
+    renew: Renew,
+    now: SystemTime,
+) -> Result<Vec<&'static str>> {
     let present = read_secrets(dir)?;
     let mut tls = files::subtree(&present, asset::TLS);
-    let issued = plan.issue(&mut tls, renew, now)?;
+    let issued = policy.issue(&mut tls, renew, now)?;
     if issued.is_empty() {
         return Ok(issued);
     }

@@ -1,11 +1,44 @@
-//! `bootkube agent`
+//! `bootkube agent`, and its `door`
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
 
 use crate::host::{self, Host};
+use crate::ops::upgrade::agents;
+use crate::util::error::Hint;
+use crate::{agent, door};
 
-pub async fn run() -> Result<()> {
-    let (host, plane) = Host::load_control_plane()?;
-    let _only_agent = host::lock("agent")?;
-    crate::agent::run(host, plane).await
+#[derive(clap::Args)]
+pub struct Args {
+    /// Replace this host's agent with this bootkube; the one before comes back if it fails
+    #[arg(long)]
+    install: bool,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let _only_one = host::lock(if args.install { "command" } else { "agent" })?;
+    let host = Host::load()?.context("this host is not part of a cluster");
+    let host = host.hint("run `bootkube start` or `bootkube join` first")?;
+    if args.install {
+        return agents::install_here(host).await;
+    }
+    log_to_journal()?;
+    agent::run(host).await
+}
+
+pub async fn door() -> Result<()> {
+    let _only_door = host::lock("door")?;
+    log_to_journal()?;
+    door::run().await
+}
+
+fn log_to_journal() -> Result<()> {
+    let journal = tracing_journald::layer().context("the journal does not answer");
+    let journal = journal.hint("start systemd-journald")?;
+    let only_ours = Targets::new().with_target("bootkube", Level::INFO);
+    Ok(tracing::subscriber::set_global_default(
+        tracing_subscriber::registry().with(journal).with(only_ours),
+    )?)
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::etcd::Etcd;
-use crate::host::membership::Membership;
+use crate::host::store::Store;
 use crate::host::{self, Host};
 use crate::ops::backup::Backup;
 use crate::util::error::{Hint, refuse};
@@ -25,11 +25,10 @@ pub async fn run(Args { output }: Args) -> Result<()> {
     if output.as_os_str() == "-" || (output.exists() && !output.is_file()) {
         refuse!("--output {} is not a file", output.display(); "give the path of a file, and copy that where you want it");
     }
-    let backup = Backup::of(&host, plane, &Membership::load().peers)?;
+    let backup = Backup::of(&Store::host(), &host)?;
     let snapshot = match plane.runs_etcd {
         true => Some(
-            snapshot(&Etcd::new(&host::read_tls()?, backup.record.addresses.clone())?, &output)
-                .await?,
+            snapshot(&Etcd::new(&host::read_tls()?, backup.addresses.clone())?, &output).await?,
         ),
         false => {
             say::warning(

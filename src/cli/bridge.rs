@@ -45,12 +45,12 @@ pub async fn run(args: Args) -> Result<()> {
                 Err(error) => say::warning(describe(&error.into())),
             },
         }
-        let wanted = bridge::Plan::of(&args.node_name, &nodes.state()).filter(|_| is_listed);
-        if let Some(plan) = wanted.filter(|plan| Some(plan) != applied.as_ref()) {
-            if let Err(error) = plan.apply().await {
+        let wanted = bridge::Network::of(&args.node_name, &nodes.state()).filter(|_| is_listed);
+        if let Some(network) = wanted.filter(|network| Some(network) != applied.as_ref()) {
+            if let Err(error) = network.apply().await {
                 say::error(&error);
             }
-            applied = Some(plan);
+            applied = Some(network);
         }
     }
 }

@@ -11,7 +11,7 @@ use super::Output;
 use crate::assets;
 use crate::config::Name;
 use crate::host::{self, Host, certificates, kubelet};
-use crate::pki::{self, Certificate, Plan, Renew};
+use crate::pki::{self, Certificate, Policy, Renew};
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
@@ -125,23 +125,15 @@ fn of_host() -> Result<Tree> {
 }
 
 async fn renew(asset_dir: Option<&Path>, names: &[Name]) -> Result<()> {
-    let plan_for = |tls: &Tree| {
-        let mut plan = Plan::of(tls)?;
-        plan.subjects.api.extend(names.iter().cloned());
-        anyhow::Ok(plan)
-    };
     let issued = match asset_dir {
         Some(dir) => {
-            let issued =
-                assets::renew(dir, &plan_for(&of_assets(dir)?)?, Renew::All, SystemTime::now())?;
+            let mut policy = Policy::of(&of_assets(dir)?)?;
+            policy.subjects.api.extend(names.iter().cloned());
+            let issued = assets::renew(dir, &policy, Renew::All, SystemTime::now())?;
             remember_names(dir, names)?;
             issued
         }
-        None => {
-            let (host, _) = Host::load_control_plane()?;
-            let mut tls = host::read_tls()?;
-            certificates::renew(&host, &plan_for(&tls)?, &mut tls, Renew::All).await?
-        }
+        None => certificates::renew(&Host::load_control_plane()?.0, names, Renew::All).await?,
     };
     say::note(format_args!("Renewed {}.", issued.join(", ")));
     Ok(())

@@ -38,7 +38,7 @@ enum Command {
     Images(images::Args),
     /// Print a cloud-init or Ignition config for a host
     Userdata(userdata::Args),
-    /// Show how each control-plane host is; exits 1 if any is degraded
+    /// Show how each host is; exits 1 if the control plane is degraded
     Status(status::Args),
     /// Add this host to a cluster, as a worker or a control-plane host
     Join(join::Args),
@@ -56,8 +56,8 @@ enum Command {
     Backup(backup::Args),
     /// Rebuild the cluster on this host from a backup
     Recover(recover::Args),
-    /// Keep this control-plane host's components covered; systemd runs this
-    Agent,
+    /// Keep this host in its cluster, and a control-plane host's components covered; systemd runs this
+    Agent(agent::Args),
     /// Print a script that completes commands and flags in a shell
     Completions {
         /// The shell
@@ -65,6 +65,8 @@ enum Command {
     },
     #[command(hide = true)]
     Bridge(bridge::Args),
+    #[command(hide = true)]
+    Door,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -91,7 +93,8 @@ pub fn run() -> Result<()> {
         Command::Certs(command) => block_on(certs::run(command)),
         Command::Backup(args) => block_on(backup::run(args)),
         Command::Recover(args) => block_on(recover::run(args)),
-        Command::Agent => block_on(agent::run()),
+        Command::Agent(args) => block_on(agent::run(args)),
+        Command::Door => block_on(agent::door()),
         Command::Completions { shell } => completions(shell),
         Command::Bridge(args) => block_on(bridge::run(args)),
     }

@@ -20,7 +20,7 @@ pub fn run(settings: Settings) -> Result<()> {
     let parsed = Assets::parse(&rendered)?;
     parsed.releases.iter().try_for_each(Release::check_size)?;
     parsed.warnings.iter().for_each(say::warning);
-    parsed.install_plan().warnings.iter().for_each(say::warning);
+    parsed.install_order().warnings.iter().for_each(say::warning);
     assets::write(dir, rendered, force)?;
     say::data(summary(&cluster))
 }

@@ -5,9 +5,13 @@ use std::fmt::Write;
 use anyhow::{Result, bail};
 
 use super::Output;
+use crate::cluster::record::Role;
 use crate::k8s::Access;
-use crate::ops::overview::{HostStatus, Overview};
+use crate::ops::status::{HostStatus, Overview};
 use crate::util::say;
+
+/// Of more workers than this, only those with a warning are listed.
+const FEW_WORKERS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,51 +27,112 @@ pub async fn run(args: Args) -> Result<()> {
     let overview = Overview::gather(&args.access).await?;
     match args.output {
         Output::Json => say::json(&overview)?,
-        Output::Table => say::data(table(&overview)?)?,
+        Output::Table => say::data(text(&overview)?)?,
     }
+    overview.warnings.iter().for_each(say::warning);
     if !overview.healthy {
         bail!("the control plane is degraded");
     }
     Ok(())
 }
 
-fn table(overview: &Overview) -> Result<String> {
-    let mut rows = Vec::new();
-    for HostStatus { report, reachable } in &overview.hosts {
-        // What a silent host last said is no longer known to hold.
-        let mut row = |name: &str, state: String, version: Option<&str>| {
-            let state = if *reachable { state } else { "unknown".into() };
-            rows.push([
-                report.node.clone(),
-                name.to_owned(),
-                state,
-                version.unwrap_or("-").to_owned(),
-            ]);
-        };
-        report
-            .components
-            .iter()
-            .for_each(|it| row(it.name.name(), it.mode.to_string(), it.version.as_deref()));
-        match &report.etcd {
-            Some(etcd) => {
-                row("etcd", if etcd.healthy { "healthy" } else { "unhealthy" }.into(), None)
-            }
-            None if report.components.is_empty() => row("-", String::new(), None),
-            None => row("etcd", "external".into(), None),
-        }
+fn text(overview: &Overview) -> Result<String> {
+    let mut text = components(overview) + "\n";
+    text += &hosts(overview.hosts.iter().map(|it| &it.host), &overview.workers);
+    if let Some(etcd) = &overview.etcd {
+        let members = etcd.members.iter().map(|it| {
+            let role = if it.member.learner { ", a learner" } else { "" };
+            format!(
+                "{} ({}{role})",
+                it.member.name,
+                if it.healthy { "up" } else { "not known to be up" }
+            )
+        });
+        writeln!(text, "\netcd's members: {}.", members.collect::<Vec<_>>().join(", "))?;
+        let (up, all) = (etcd.healthy_voters, etcd.voters);
+        writeln!(text, "{up} of {all} voters are up, and a quorum is {}.", all / 2 + 1)?;
     }
-    let mut text = say::table(["HOST", "COMPONENT", "STATE", "VERSION"], rows);
     let expiries = overview
         .hosts
         .iter()
-        .filter_map(|host| Some((host.report.certificate.as_ref()?, &host.report.node)));
+        .filter_map(|it| Some((it.report.certificate.as_ref()?, &it.host.node)));
     if let Some((nearest, node)) = expiries.min_by_key(|(expiry, _)| &expiry.expires) {
-        writeln!(
-            text,
-            "\nThe first certificate to expire is {} on {node}, at {}.",
-            nearest.name, nearest.expires
-        )?;
+        let (name, date) = (&nearest.name, &nearest.expires);
+        writeln!(text, "\nThe first certificate to expire is {name} on {node}, at {date}.")?;
     }
     overview.problems.iter().try_for_each(|problem| writeln!(text, "\n{problem}"))?;
     Ok(text)
+}
+
+fn components(overview: &Overview) -> String {
+    let mut rows = Vec::new();
+    for (host, report) in overview.hosts.iter().map(|it| (&it.host, &it.report)) {
+        // What a silent host last said is no longer known to hold.
+        let mut row = |name: &str, state: &str, version: Option<&str>| {
+            let state = if host.reachable { state } else { "unknown" };
+            rows.push([&host.node, name, state, version.unwrap_or("-")].map(String::from));
+        };
+        for it in &report.components {
+            row(it.name.name(), &it.mode.to_string(), it.version.as_deref());
+        }
+        match &report.etcd {
+            Some(etcd) => row("etcd", if etcd.healthy { "healthy" } else { "unhealthy" }, None),
+            None if report.components.is_empty() => row("-", "", None),
+            None => row("etcd", "external", None),
+        }
+    }
+    say::table(["HOST", "COMPONENT", "STATE", "VERSION"], rows)
+}
+
+fn hosts<'a>(
+    control_plane: impl Iterator<Item = &'a HostStatus>,
+    workers: &'a [HostStatus],
+) -> String {
+    let row = |host: &HostStatus| {
+        let role = if host.role == Role::Worker { "worker" } else { "control-plane" };
+        let revision = host.revision.map(|number| number.to_string());
+        let cells = [
+            Some(&*host.node),
+            Some(role),
+            revision.as_deref(),
+            host.kubelet.as_deref(),
+            host.agent.as_deref(),
+        ];
+        cells.map(|cell| cell.unwrap_or("-").to_owned())
+    };
+    let (listed, counted): (Vec<_>, Vec<_>) =
+        workers.iter().partition(|it| workers.len() <= FEW_WORKERS || !it.warnings.is_empty());
+    let rows = control_plane.chain(listed).map(row).collect();
+    let table = say::table(["HOST", "ROLE", "REVISION", "KUBELET", "AGENT"], rows);
+    match counted.len() {
+        0 => table,
+        well => {
+            format!("{table}{well} of the {} workers are well, and not listed.\n", workers.len())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_workers_are_counted_and_only_those_in_trouble_listed() {
+        let worker = |number| HostStatus {
+            node: format!("w{number}"),
+            reachable: number != 7,
+            role: Role::Worker,
+            revision: Some(1),
+            kubelet: None,
+            agent: None,
+            warnings: Vec::from_iter((number == 7).then(String::new)),
+        };
+        let workers: Vec<_> = (0..1000).map(worker).collect();
+        assert_eq!(
+            hosts([].into_iter(), &workers),
+            "HOST  ROLE    REVISION  KUBELET  AGENT\nw7    worker  1         -        -\n\
+             999 of the 1000 workers are well, and not listed.\n"
+        );
+        assert_eq!(hosts([].into_iter(), &workers[..FEW_WORKERS]).lines().count(), 1 + FEW_WORKERS);
+    }
 }

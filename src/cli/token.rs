@@ -9,9 +9,9 @@ use kube::{Api, Client};
 use serde::Serialize;
 
 use super::Output;
+use crate::cluster::published;
 use crate::config::token::{self, SECRET_PREFIX, SECRET_TYPE, Token};
 use crate::config::{Endpoint, KUBE_SYSTEM};
-use crate::host::invitation::Invitation;
 use crate::k8s::{self, Access, kubeconfig};
 use crate::util::error::{Hint, refuse};
 use crate::util::say;
@@ -63,7 +63,10 @@ pub async fn run(command: Command) -> Result<()> {
 async fn create(access: &Access, ttl: Span, description: &str) -> Result<()> {
     let config = access.config().await?;
     let (ca, client) = (k8s::trusted_ca(&config)?, k8s::client(config)?);
-    let endpoint = Endpoint::parse("the endpoint", &Invitation::fetch(&client).await?.endpoint)?;
+    let endpoint = Endpoint::parse(
+        "the endpoint",
+        &published::endpoint_of(&published::invitation(&client).await?)?,
+    )?;
     endpoint.check_others_can_join()?;
 
     let token = Token::generate()?;

@@ -6,7 +6,7 @@ use kube::{Client, ResourceExt};
 use crate::config::Version;
 use crate::k8s::{Access, node};
 use crate::ops::upgrade;
-use crate::ops::upgrade::{Plan, images, rollout};
+use crate::ops::upgrade::{Plan, agents, images, rollout};
 use crate::util::error::{Hint, describe, problem, refuse};
 use crate::util::say;
 use crate::util::span::Span;
@@ -15,8 +15,12 @@ use crate::util::wait::Deadline;
 #[derive(clap::Args)]
 pub struct Args {
     /// The version to go to: a patch of the current minor version, or of the next
-    #[arg(long, value_name = "VERSION")]
-    kubernetes_version: String,
+    #[arg(long, value_name = "VERSION", required_unless_present = "agents")]
+    kubernetes_version: Option<String>,
+
+    /// Instead, give every host this bootkube as its agent, one host at a time
+    #[arg(long, conflicts_with = "kubernetes_version")]
+    agents: bool,
 
     /// Check the cluster and print the plan, but change nothing
     #[arg(long)]
@@ -31,7 +35,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let target: Version = args.kubernetes_version.parse()?;
+    let Some(target) = &args.kubernetes_version else {
+        return agents::upgrade_all(&args.access.client().await?, args.dry_run, args.timeout).await;
+    };
+    let target: Version = target.parse()?;
     target.check_supported()?.into_iter().for_each(say::warning);
     let client = args.access.client().await?;
     let interrupted = Plan::load(&client)
@@ -40,6 +47,7 @@ pub async fn run(args: Args) -> Result<()> {
         .hint("see `bootkube status`")?;
     let mut plan = match interrupted {
         Some(plan) if plan.target == target.to_string() => {
+            upgrade::check_agents(&client).await?;
             say::note("Resuming an upgrade that was interrupted.");
             plan
         }

@@ -9,6 +9,7 @@ pub mod node;
 pub mod ranges;
 pub mod releases;
 mod settings;
+pub mod timing;
 pub mod token;
 mod version;
 

@@ -11,6 +11,7 @@ use super::KUBE_SYSTEM;
 use crate::util::{random, text};
 
 pub const SECRET_TYPE: &str = "bootstrap.kubernetes.io/token";
+pub const GROUP: &str = "system:bootstrappers:bootkube";
 pub const SECRET_PREFIX: &str = "bootstrap-token-";
 /// On a rendered token: its life, which `start` turns into an expiry.
 pub const TTL_ANNOTATION: &str = "bootkube.io/ttl";
@@ -44,7 +45,7 @@ impl Token {
             ("token-id", &self.id),
             ("token-secret", &self.secret),
             ("usage-bootstrap-authentication", "true"),
-            ("auth-extra-groups", "system:bootstrappers:bootkube"),
+            ("auth-extra-groups", GROUP),
         ];
         let data = data.into_iter().map(|(key, value)| (key.into(), value.into()));
         let expiration = expiry.map(|time| (EXPIRATION.into(), text::date(time)));

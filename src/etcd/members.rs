@@ -1,47 +1,57 @@
 //! Adding a host to etcd and taking one out, without ever putting the quorum at risk.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::pod as local;
 use crate::etcd::{Etcd, Member};
-use crate::host::{Host, systemd, trouble};
-use crate::util::error::{Hint, describe, refuse};
+use crate::host::{Host, trouble};
+use crate::util::error::{Hint, refuse};
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::text::join;
-use crate::util::wait::{Deadline, unless_interrupted};
+use crate::util::wait::Deadline;
 
 /// etcd refuses changes for five seconds after any member has connected.
 const CHANGE: Span = Span(std::time::Duration::from_secs(30));
 
-pub async fn find(etcd: &Etcd, address: IpAddr) -> Result<Option<Member>> {
-    Ok(etcd.members().await?.into_iter().find(|member| member.address() == Some(address)))
+/// This host's member, unless there is no `pod` because etcd is external.
+pub async fn find(etcd: &Etcd, host: &Host, pod: Option<&Pod>) -> Result<Option<Member>> {
+    let members = if pod.is_some() { etcd.members().await? } else { Vec::new() };
+    Ok(members.into_iter().find(|member| member.address() == Some(host.node.address)))
 }
 
-/// Makes this host a voting member. It votes only once it has caught up, so a failure costs nothing.
-pub async fn enter(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) -> Result<()> {
-    let address = host.node.address;
-    match deadline.until("etcd", async || find(etcd, address).await).await? {
-        Some(member) if !member.is_learner && local::has_data(pod) => {
-            return local::install(host, pod, &[]).await;
-        }
-        Some(member) if !member.is_learner => refuse!(
-            "etcd has a member {} at {address} already, and its data is not on this host", member.label();
+/// Changes nothing.
+pub async fn check_may_enter(etcd: &Etcd, host: &Host, pod: &Pod) -> Result<()> {
+    let list = async || {
+        etcd.members().await.hint("see `bootkube status`, and open port 2379 to this host")
+    };
+    let members = Deadline::after(CHANGE).until("etcd", list).await?;
+    let is_here = |member: &Member| member.address() == Some(host.node.address);
+    let mut voters = members.iter().filter(|member| !member.is_learner);
+    let is_in_the_way =
+        |it: &&Member| if is_here(it) { !local::has_data(pod) } else { it.name == host.node.name };
+    if let Some(member) = voters.find(is_in_the_way) {
+        refuse!(
+            "etcd has a member {} at {} already, and its data is not on this host", member.label(), join(&member.peer_urls, ", ");
             "on a control-plane host, run `bootkube reset --node {}`", member.label()
-        ),
-        _ => withdraw(etcd, host, pod).await?,
+        );
     }
-    let result = unless_interrupted(catch_up(etcd, host, pod, deadline)).await;
-    if result.is_err()
-        && let Err(error) = withdraw(etcd, host, pod).await
-    {
-        say::warning(format_args!("this host may still be an etcd learner: {}", describe(&error)));
+    Ok(())
+}
+
+/// Makes this host a voting member. It votes only once it has caught up.
+pub async fn enter(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) -> Result<()> {
+    // Either is of a join that was killed.
+    match deadline.until("etcd", async || find(etcd, host, Some(pod)).await).await? {
+        Some(member) if !member.is_learner => return local::install(host, pod, &[]).await,
+        Some(learner) => remove(etcd, &learner).await?,
+        None => {}
     }
-    result
+    local::stop(host).await?;
+    local::set_data_aside(pod)?;
+    catch_up(etcd, host, pod, deadline).await
 }
 
 async fn catch_up(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) -> Result<()> {
@@ -65,30 +75,17 @@ async fn catch_up(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) -
         .flat_map(|it| it.peer_urls.iter().map(|url| format!("{}={url}", it.label())))
         .collect();
     local::install(host, pod, &others).await?;
-    if host.own_kubelet {
-        systemd::enable(&[systemd::KUBELET])?;
-    }
-    let promote = async || match find(etcd, address).await?.context("the learner was removed")? {
-        member if member.name.is_empty() => {
-            Err(trouble::of_static_pod("etcd-", "etcd", "static-manifests/etcd.yaml"))
-        }
-        member if member.is_learner => etcd.promote(&member).await,
-        _ => Ok(()),
-    };
+    let promote =
+        async || match find(etcd, host, Some(pod)).await?.context("the learner was removed")? {
+            member if member.name.is_empty() => {
+                Err(trouble::of_static_pod("etcd-", "etcd", "etcd.yaml on a control-plane host"))
+            }
+            member if member.is_learner => etcd.promote(&member).await,
+            _ => Ok(()),
+        };
     deadline.until("this host's etcd to catch up", promote).await?;
     say::step("this host is a voting member of etcd");
     Ok(())
-}
-
-/// Removes this host's learner, and whatever etcd it runs without being a member.
-async fn withdraw(etcd: &Etcd, host: &Host, pod: &Pod) -> Result<()> {
-    match find(etcd, host.node.address).await? {
-        Some(member) if !member.is_learner => return Ok(()),
-        Some(learner) => remove(etcd, &learner).await?,
-        None => {}
-    }
-    local::stop(host).await?;
-    local::set_data_aside(pod)
 }
 
 /// Takes a member out, unless those that remain would have no quorum.

@@ -24,7 +24,7 @@ pub const LABEL: &str = "bootkube.io/temporary";
 /// The variable that tells a temporary process from a self-hosted one.
 pub const VARIABLE: &str = "BOOTKUBE_TEMPORARY";
 
-pub struct Copy {
+pub struct Derived {
     pub pod: Pod,
     /// What stands in for mounted Secrets and ConfigMaps.
     pub files: Vec<MountedFile>,
@@ -44,10 +44,10 @@ pub fn mounts_folder(component: Component) -> PathBuf {
 }
 
 /// Without the host's `address`, it is left to the kubelet to fill in.
-pub fn derive(component: Component, spec: &Spec, address: Option<IpAddr>) -> Result<Copy> {
+pub fn derive(component: Component, spec: &Spec, address: Option<IpAddr>) -> Result<Derived> {
     let fingerprint = text::sha256(serde_json::to_vec(&(spec, address))?);
     let mut copy =
-        Copy { pod: Pod::default(), files: Vec::new(), folders: Vec::new(), fingerprint };
+        Derived { pod: Pod::default(), files: Vec::new(), folders: Vec::new(), fingerprint };
     let mut pod = unbound(spec.pod.clone());
     let mut namespace = KUBE_SYSTEM;
     for volume in pod.volumes.iter_mut().flatten() {
@@ -127,7 +127,12 @@ fn set_flags(component: Component, container: &mut Container) {
     }
 }
 
-fn inline_volume(volume: &mut Volume, spec: &Spec, mounts: &Path, copy: &mut Copy) -> Result<()> {
+fn inline_volume(
+    volume: &mut Volume,
+    spec: &Spec,
+    mounts: &Path,
+    copy: &mut Derived,
+) -> Result<()> {
     let name = volume.name.clone();
     let parts = || volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten());
     let needs_api = volume.persistent_volume_claim.is_some()

@@ -32,12 +32,15 @@ impl Cover<'_> {
     }
 
     /// Has the kubelet run the copy, unless it runs this very one already.
-    pub fn raise(&self, running: Option<Process>) -> Result<()> {
-        let spec = Spec::load(&Store::host(), self.component)?
+    pub fn raise(&self, store: &Store, running: Option<Process>) -> Result<()> {
+        let spec = Spec::load(store, self.component)?
             .context("this host has no spec to make a copy from")?;
         let mut copy = copy::derive(self.component, &spec, Some(self.host.node.address))?;
-        if fs::read_to_string(self.manifest())
-            .is_ok_and(|present| present.contains(&copy.fingerprint))
+        // The two may be on different disks, of which a power cut has spared one.
+        let has_mounts = copy.folders.iter().all(|folder| folder.exists());
+        if has_mounts
+            && fs::read_to_string(self.manifest())
+                .is_ok_and(|present| present.contains(&copy.fingerprint))
         {
             return Ok(());
         }

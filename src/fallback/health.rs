@@ -1,21 +1,20 @@
 //! Asks servers themselves how they are. Pod status in the API is stale after a reboot.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 use std::{fmt, io};
 
 use anyhow::Result;
 use http::Request;
 use http_body_util::{BodyExt, Limited};
 
+use crate::config::timing::PROBE;
 use crate::host;
 use crate::pki::ETCD_TRUST;
-use crate::pki::https::{Https, Renewing};
+use crate::pki::https::Https;
+use crate::pki::renewing::Renewing;
 use crate::pki::table::{AGENT, CA, ETCD_CLIENT};
 use crate::util::error::describe;
 use crate::util::span::Span;
-
-const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
@@ -38,7 +37,7 @@ impl fmt::Display for Health {
             Self::Ready => f.write_str("it is ready"),
             Self::Stopping => f.write_str("it is shutting down"),
             Self::Unready(reason) => write!(f, "it is not ready: {reason}"),
-            Self::Slow => write!(f, "it is not ready: no answer within {}", Span(PATIENCE)),
+            Self::Slow => write!(f, "it is not ready: no answer within {}", Span(PROBE)),
             Self::Doubled => f.write_str("its new pod has started before the old one has ended"),
             Self::Absent => f.write_str("it is not running"),
         }
@@ -46,45 +45,55 @@ impl fmt::Display for Health {
 }
 
 pub struct Prober {
-    cluster: Renewing<Https>,
-    etcd: Renewing<Https>,
+    cluster: Caller,
+    etcd: Caller,
+}
+
+/// Whom it trusts, and who it is.
+struct Caller {
+    ca: &'static str,
+    identity: &'static str,
+    https: Renewing<Https>,
 }
 
 impl Prober {
     pub fn new() -> Self {
-        Self { cluster: Renewing::new(AGENT), etcd: Renewing::new(ETCD_CLIENT) }
+        let caller = |ca, identity| Caller {
+            ca,
+            identity,
+            https: Renewing::new(host::certificate_path(identity)),
+        };
+        Self { cluster: caller(CA, AGENT), etcd: caller(ETCD_TRUST, ETCD_CLIENT) }
     }
 
     /// An API server that no longer accepts the cluster's certificates counts as unready.
     pub async fn api_server(&self, address: SocketAddr) -> Health {
-        probe(&self.cluster, CA, address, "kubernetes", "/readyz").await
+        probe(&self.cluster, address, "kubernetes", "/readyz").await
     }
 
     /// How it is but for etcd, whose trouble no other API server on this host would be spared.
     pub async fn api_server_alone(&self, address: SocketAddr) -> Health {
         let path = "/readyz?exclude=etcd&exclude=etcd-readiness";
-        probe(&self.cluster, CA, address, "kubernetes", path).await
+        probe(&self.cluster, address, "kubernetes", path).await
     }
 
     pub async fn controller(&self, address: SocketAddr) -> Health {
-        probe(&self.cluster, CA, address, &address.ip().to_string(), "/healthz").await
+        probe(&self.cluster, address, &address.ip().to_string(), "/healthz").await
     }
 
     pub async fn etcd(&self, address: SocketAddr) -> Health {
-        probe(&self.etcd, ETCD_TRUST, address, "localhost", "/readyz").await
+        probe(&self.etcd, address, "localhost", "/readyz").await
     }
 }
 
 async fn probe(
-    client: &Renewing<Https>,
-    ca: &str,
+    Caller { ca, identity, https }: &Caller,
     address: SocketAddr,
     name: &str,
     path: &str,
 ) -> Health {
     let ask = async {
-        let https =
-            client.get(async |identity| Https::new(&host::read_tls()?, ca, identity)).await?;
+        let https = https.get(async { Https::new(&host::read_tls()?, ca, identity) }).await?;
         let (head, body) =
             https.send(address, name, Request::get(path).body(String::new())?).await?.into_parts();
         let body = Limited::new(body, 1 << 16)
@@ -94,7 +103,7 @@ async fn probe(
             .to_bytes();
         Result::<_>::Ok(judge(head.status, &String::from_utf8_lossy(&body)))
     };
-    let Ok(answer) = tokio::time::timeout(PATIENCE, ask).await else { return Health::Slow };
+    let Ok(answer) = tokio::time::timeout(PROBE, ask).await else { return Health::Slow };
     answer.unwrap_or_else(|error| match error.downcast_ref().map(io::Error::kind) {
         Some(io::ErrorKind::ConnectionRefused) => Health::Absent,
         _ => Health::Unready(describe(&error)),

@@ -6,8 +6,10 @@ mod health;
 pub mod report;
 pub mod rule;
 mod spec;
+mod specs;
 mod uses;
 
 pub use self::cover::Cover;
 pub use self::health::{Health, Prober};
 pub use self::spec::Spec;
+pub use self::specs::Specs;

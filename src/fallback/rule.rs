@@ -3,13 +3,10 @@
 use std::time::Duration;
 
 use super::Health::{self, Doubled, Ready, Slow, Stopping, Unready};
+use crate::config::timing::{PROBATION, SILENCE};
 
-/// How long a component must stay healthy before its copy goes, in case it is about to crash.
-const PROBATION: Duration = Duration::from_secs(5);
 /// At the first boot the copy is made from the same spec, and only has to finish its requests.
 const FIRST_PROBATION: Duration = Duration::from_millis(300);
-/// How long a component may give no answer at all. On a host that is only busy, a copy adds to the load.
-const SILENCE: Duration = Duration::from_secs(20);
 
 /// Where the door sends new connections to the API.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,7 +24,7 @@ pub enum Route {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Step {
+pub struct Stance {
     pub cover: bool,
     pub route: Route,
 }
@@ -46,15 +43,18 @@ pub struct Seen {
     pub retired: bool,
 }
 
-pub fn next_step(last: Step, seen: &Seen) -> Step {
+pub fn next_stance(last: Stance, seen: &Seen) -> Stance {
     let probation = if seen.first_boot { FIRST_PROBATION } else { PROBATION };
     let route = match (&seen.own, &seen.copy, last.route) {
         (Ready, ..) => {
-            return Step { cover: last.cover && seen.lasted < probation, route: Route::SelfHosted };
+            return Stance {
+                cover: last.cover && seen.lasted < probation,
+                route: Route::SelfHosted,
+            };
         }
-        _ if seen.retired => return Step { cover: false, route: Route::Peer },
+        _ if seen.retired => return Stance { cover: false, route: Route::Peer },
         (Slow, ..) if !last.cover && seen.lasted < SILENCE => {
-            return Step { cover: false, route: Route::SelfHosted };
+            return Stance { cover: false, route: Route::SelfHosted };
         }
         (_, Ready, _) => Route::Copy,
         // A server that is still starting answers 403, while one that is stopping serves well.
@@ -68,7 +68,7 @@ pub fn next_step(last: Step, seen: &Seen) -> Step {
         _ => Route::Nowhere,
     };
     // A controller that is refused by the API backs off, and would then lie idle for up to a minute.
-    Step { cover: last.cover || !seen.lacks_api, route }
+    Stance { cover: last.cover || !seen.lacks_api, route }
 }
 
 #[cfg(test)]
@@ -78,13 +78,13 @@ mod tests {
 
     use super::*;
 
-    const IDLE: Step = Step { cover: false, route: SelfHosted };
+    const IDLE: Stance = Stance { cover: false, route: SelfHosted };
 
     fn ill() -> Health {
         Unready(String::new())
     }
 
-    /// Each row is what is seen, with the seconds that it has lasted, and the step that must follow.
+    /// Each row is what is seen, with the seconds that it has lasted, and the stance that must follow.
     fn follow(retired: bool, rows: &[(Health, u64, Health, bool, Route)]) {
         rows.iter().enumerate().fold(IDLE, |last, (row, (own, seconds, copy, cover, route))| {
             let lasted = Duration::from_secs(*seconds);
@@ -97,9 +97,9 @@ mod tests {
                 first_boot: false,
                 retired,
             };
-            let step = next_step(last, &seen);
-            assert_eq!(step, Step { cover: *cover, route: *route }, "row {row}");
-            step
+            let stance = next_stance(last, &seen);
+            assert_eq!(stance, Stance { cover: *cover, route: *route }, "row {row}");
+            stance
         });
     }
 
@@ -163,10 +163,10 @@ mod tests {
             first_boot: false,
             retired: false,
         };
-        let mut step = IDLE;
+        let mut stance = IDLE;
         let covers = [true, false, true].map(|lacks_api| {
-            step = next_step(step, &seen(lacks_api));
-            step.cover
+            stance = next_stance(stance, &seen(lacks_api));
+            stance.cover
         });
         assert_eq!(covers, [false, true, true]);
     }

@@ -43,7 +43,7 @@ impl Spec {
         Self { pod, ..Self::default() }
     }
 
-    pub fn from_assets(assets: &Assets, component: Component) -> Result<Self> {
+    pub(super) fn from_assets(assets: &Assets, component: Component) -> Result<Self> {
         let mut spec = Self::new(assets.daemon_set(component)?.typed("/spec/template/spec")?);
         for (source, name) in spec.references() {
             let kind = format!("{source:?}");

@@ -8,23 +8,23 @@ use super::containers::Containers;
 use super::process::Process;
 use super::{Host, systemd};
 use crate::assets;
-use crate::config::Component;
-use crate::pki::{self, Plan, Renew};
-use crate::util::files::{self, Tree};
+use crate::config::{Component, Name};
+use crate::pki::{self, Policy, Renew};
+use crate::util::files;
 use crate::util::layout::host::TLS;
 
 /// Kubernetes' clients look for a new certificate every five minutes.
 const RELOAD: Duration = Duration::from_secs(6 * 60);
 
 /// Reissues this host's certificates. The keys stay, so a reader never sees half of a pair.
-pub async fn renew(
-    host: &Host,
-    plan: &Plan,
-    tls: &mut Tree,
-    renew: Renew,
-) -> Result<Vec<&'static str>> {
-    let (before, now) = (tls.clone(), SystemTime::now());
-    let issued = plan.issue(tls, renew, now)?;
+pub async fn renew(host: &Host, more_names: &[Name], renew: Renew) -> Result<Vec<&'static str>> {
+    let _only_renewal = super::await_lock("renewal")?;
+    let before = super::read_tls()?;
+    let mut policy = Policy::of(&before)?;
+    policy.subjects.api.extend(more_names.iter().cloned());
+    let mut tls = before.clone();
+    let now = SystemTime::now();
+    let issued = policy.issue(&mut tls, renew, now)?;
     // In reverse, a key that had to be made comes before its certificate.
     for (path, bytes) in tls.iter().rev().filter(|(path, bytes)| before.get(*path) != Some(bytes)) {
         files::write(format!("{TLS}/{path}"), bytes, assets::mode(path))?;

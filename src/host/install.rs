@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::agent::THIS_PROGRAM;
 use super::{Host, selinux};
 use crate::assets;
 use crate::util::files::{self, Tree};
@@ -49,15 +50,19 @@ pub fn claim<'a>(host: &mut Host, paths: impl IntoIterator<Item = &'a Path>) -> 
 
 /// Puts this very program where the units and the bridge network run it.
 pub fn this_program(host: &mut Host) -> Result<()> {
-    let this = Path::new("/proc/self/exe");
     let program = Path::new(PROGRAM);
-    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
-    if identity(this) != identity(program) {
+    if !is_this_program() {
         claim(host, [program])?;
-        copy(this, program)?;
+        copy(THIS_PROGRAM.as_ref(), program)?;
     }
     selinux::label_as_program(program);
     Ok(())
+}
+
+/// Whether the file that the units run is the one that this process was started from.
+pub fn is_this_program() -> bool {
+    let identity = |path: &str| Path::new(path).metadata().ok().map(|it| (it.dev(), it.ino()));
+    identity(THIS_PROGRAM) == identity(PROGRAM)
 }
 
 /// Removes an installed file, and puts back the operator's file that it had replaced.

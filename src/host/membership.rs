@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::store::Store;
 
 /// It is on disk because it is needed most when there is no API to ask.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
     pub peers: Vec<IpAddr>,
     pub retired: bool,
@@ -16,11 +16,11 @@ pub struct Membership {
 
 impl Membership {
     /// Without a record the agent covers, which is the safe side.
-    pub fn load() -> Self {
-        Store::host().load("membership").ok().flatten().unwrap_or_default()
+    pub fn load(store: &Store) -> Self {
+        store.load("membership").ok().flatten().unwrap_or_default()
     }
 
-    pub fn save(&self) -> Result<()> {
-        Store::host().save("membership", self).map(drop)
+    pub fn save(&self, store: &Store) -> Result<()> {
+        store.save("membership", self).map(drop)
     }
 }

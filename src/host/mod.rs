@@ -1,11 +1,11 @@
 //! The machine that bootkube runs on.
 
 pub mod addresses;
+pub mod agent;
 pub mod certificates;
 pub mod containers;
 pub mod cri;
 pub mod install;
-pub mod invitation;
 mod kernel;
 pub mod kubelet;
 pub mod logs;
@@ -23,6 +23,7 @@ pub mod trouble;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::net::IpAddr;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -62,7 +63,7 @@ pub struct Node {
     pub second_address: Option<IpAddr>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ControlPlane {
     pub port: u16,
     pub runs_etcd: bool,
@@ -115,19 +116,34 @@ pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+pub fn certificate_path(identity: &str) -> PathBuf {
+    format!("{TLS}/{identity}.crt").into()
+}
+
 pub fn read_tls() -> Result<Tree> {
     files::read_tree(TLS, |_| true)
 }
 
 /// Keeps a second `holder` from running until the file is dropped or the process ends.
 pub fn lock(holder: &str) -> Result<File> {
+    let file = lock_file(holder)?;
+    if file.try_lock().is_err() {
+        refuse!("another bootkube {holder} is running on this host"; "wait for it to end");
+    }
+    Ok(file)
+}
+
+/// As [`lock`], for work that is soon over.
+pub fn await_lock(holder: &str) -> Result<File> {
+    let file = lock_file(holder)?;
+    file.lock()?;
+    Ok(file)
+}
+
+fn lock_file(holder: &str) -> Result<File> {
     require_root()?;
     fs::create_dir_all(RUN)?;
-    let file = File::create(format!("{RUN}/{holder}.lock"))?;
-    match file.try_lock() {
-        Ok(()) => Ok(file),
-        Err(_) => {
-            refuse!("another bootkube {holder} is running on this host"; "wait for it to end")
-        }
-    }
+    let path = format!("{RUN}/{holder}.lock");
+    // Whoever can open it can hold it.
+    Ok(File::options().append(true).create(true).mode(files::PRIVATE).open(path)?)
 }

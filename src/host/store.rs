@@ -11,9 +11,11 @@ use serde_json::Value;
 
 use crate::util::error::refuse;
 use crate::util::files::{self, PRIVATE};
-use crate::util::format::{self, FORMAT};
 use crate::util::layout::host::STATE;
-use crate::util::text;
+use crate::util::{format, text};
+
+/// Format 2 only adds records, and an agent of format 1 that is put back must still read its own.
+const RECORDS: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct Envelope {
@@ -90,7 +92,7 @@ fn open(path: &Path, bytes: Option<Vec<u8>>) -> Result<Option<Value>> {
 }
 
 fn write(path: &Path, data: Value) -> Result<bool> {
-    let envelope = Envelope { format: FORMAT, sha256: checksum(FORMAT, &data), data };
+    let envelope = Envelope { format: RECORDS, sha256: checksum(RECORDS, &data), data };
     files::write(path, serde_json::to_vec_pretty(&envelope)?, PRIVATE)
 }
 

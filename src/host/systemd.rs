@@ -12,6 +12,7 @@ use crate::util::layout::host::UNITS;
 pub const KUBELET: &str = "kubelet.service";
 pub const CONTAINERD: &str = "containerd.service";
 pub const AGENT: &str = "bootkube-agent.service";
+pub const DOOR: &str = "bootkube-door.service";
 /// The unit with which user data runs `start` or `join`.
 pub const BOOT: &str = "bootkube-boot.service";
 
@@ -27,6 +28,14 @@ pub fn enable(units: &[&str]) -> Result<()> {
 pub fn disable(unit: &str) -> Result<()> {
     if Path::new(UNITS).join(unit).exists() {
         run("systemctl", &["disable", "--now", unit])?;
+    }
+    Ok(())
+}
+
+/// Stops a unit, if there is one.
+pub fn stop(unit: &str) -> Result<()> {
+    if Path::new(UNITS).join(unit).exists() {
+        run("systemctl", &["stop", unit])?;
     }
     Ok(())
 }

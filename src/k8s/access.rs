@@ -1,6 +1,7 @@
 //! From a kubeconfig to a client.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -10,6 +11,7 @@ use super::client;
 use crate::config::Endpoint;
 use crate::k8s::kubeconfig;
 use crate::pki::Certificate;
+use crate::pki::renewing::Renewing;
 use crate::pki::table::ADMIN;
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, Tree};
@@ -50,6 +52,16 @@ impl Access {
 /// A client for this control-plane host's own API, as one of its identities.
 pub async fn local(identity: &str) -> Result<Client> {
     client(local_config(identity).await?)
+}
+
+/// As [`local`], for a daemon: it outlasts each renewal of `certificate`, and may be made before the first.
+pub fn renewing(identity: &'static str, certificate: PathBuf) -> Client {
+    let current = Arc::new(Renewing::new(certificate));
+    let send = move |request| {
+        let current = current.clone();
+        async move { anyhow::Ok(current.get(local(identity)).await?.send(request).await?) }
+    };
+    Client::new(tower::service_fn(send), "default")
 }
 
 async fn local_config(identity: &str) -> Result<Config> {

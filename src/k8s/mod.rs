@@ -3,6 +3,8 @@
 mod access;
 pub mod apply;
 mod connect;
+pub mod csr;
+pub mod feed;
 pub mod kubeconfig;
 pub mod log;
 pub mod manifest;
@@ -13,7 +15,7 @@ pub mod pods;
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::DaemonSet;
 
-pub use self::access::{Access, as_admin, configure, direct, local, read, trusted_ca};
+pub use self::access::{Access, as_admin, configure, direct, local, read, renewing, trusted_ca};
 pub use self::connect::client;
 
 /// The field manager of what bootkube applies.
@@ -30,7 +32,7 @@ pub fn status_of(error: &anyhow::Error) -> Option<u16> {
 /// Turns "not found" into success, for deletions.
 pub fn gone<T>(result: kube::Result<T>) -> Result<()> {
     match result {
-        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
         result => Ok(result.map(drop)?),
     }
 }

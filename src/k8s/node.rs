@@ -36,6 +36,11 @@ pub async fn make_control_plane(client: &Client, name: &str, taint: bool) -> Res
     Ok(())
 }
 
+/// Whether it has the control-plane taint.
+pub fn is_tainted(node: &Node) -> bool {
+    node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).any(|it| it.key == CONTROL_PLANE)
+}
+
 pub async fn control_plane(client: &Client) -> Result<Vec<Node>> {
     Ok(Api::all(client.clone()).list(&ListParams::default().labels(CONTROL_PLANE)).await?.items)
 }

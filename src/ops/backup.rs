@@ -1,6 +1,5 @@
 //! The backup file: a gzipped tar of `bootkube.json`, `tls/`, `files/` and, last, `etcd.db`.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::net::IpAddr;
@@ -10,72 +9,52 @@ use anyhow::{Context, Result, bail, ensure};
 use aws_lc_rs::digest;
 use flate2::Compression;
 use flate2::{bufread::GzDecoder, write::GzEncoder};
-use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
-use crate::assets::{KubeletFiles, NetworkNeeds};
-use crate::config::Component;
-use crate::etcd;
-use crate::fallback::Spec;
+use crate::fallback::Specs;
+use crate::host::Host;
+use crate::host::membership::Membership;
 use crate::host::store::Store;
-use crate::host::{self, ControlPlane, Host};
-use crate::ops::boot::{Blueprint, Shared};
-use crate::pki::Plan;
+use crate::pki::Policy;
+use crate::revision::{Leaves, Private, Revision, format_1};
 use crate::util::error::Hint;
 use crate::util::files::{self, MAX_MEGABYTES, PRIVATE, Tree};
 use crate::util::format::{self, FORMAT};
-use crate::util::layout::{self, asset};
+use crate::util::layout::asset;
 
 const RECORD: &str = "bootkube.json";
 const SNAPSHOT: &str = "etcd.db";
 const HASH_LENGTH: u64 = 32;
 
+#[derive(Serialize)]
 pub struct Backup {
-    pub record: Record,
-    /// `tls/` and `files/`.
-    tree: Tree,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Record {
     format: u32,
     pub created: String,
     /// Of every control-plane host at that time.
     pub addresses: Vec<IpAddr>,
-    port: u16,
-    network: NetworkNeeds,
-    shared: Shared,
-    /// `None` if etcd is external, and then there is no snapshot.
-    etcd: Option<Pod>,
-    specs: BTreeMap<Component, Spec>,
+    /// Its keys and files are entries of the archive, for `tar` to get at.
+    #[serde(serialize_with = "without_files")]
+    pub revision: Revision,
+    pub specs: Specs,
+}
+
+fn without_files<S: serde::Serializer>(revision: &Revision, to: S) -> Result<S::Ok, S::Error> {
+    revision.without_files().serialize(to)
 }
 
 impl Backup {
-    pub fn of(host: &Host, plane: ControlPlane, peers: &[IpAddr]) -> Result<Self> {
-        let store = Store::host();
-        let spec = |it| {
-            anyhow::Ok((
-                it,
-                Spec::load(&store, it)?
-                    .with_context(|| format!("this host has no spec of {it}"))?,
-            ))
-        };
-        let record = Record {
+    pub fn of(store: &Store, host: &Host) -> Result<Self> {
+        let mut revision = Revision::installed(store, host)?;
+        if let Some(private) = &mut revision.private {
+            // Clients may know this host by its own names, which can move to the one that replaces it.
+            private.leaves = Leaves::of(&Policy::of(&private.tls)?);
+        }
+        Ok(Self {
             format: FORMAT,
             created: humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string(),
-            addresses: [&[host.node.address], peers].concat(),
-            port: plane.port,
-            network: host.network.clone(),
-            shared: Shared::load(&store)?,
-            etcd: plane.runs_etcd.then(|| etcd::pod::installed(host)).transpose()?,
-            specs: Component::ALL.into_iter().map(spec).collect::<Result<_>>()?,
-        };
-        let extra = files::read_tree(layout::host::FILES, |_| true)?;
-        Ok(Self {
-            record,
-            tree: files::nested(asset::TLS, host::read_tls()?)
-                .chain(files::nested(asset::FILES, extra))
-                .collect(),
+            addresses: [&[host.node.address], &Membership::load(store).peers[..]].concat(),
+            revision,
+            specs: Specs::load(store)?,
         })
     }
 
@@ -90,9 +69,13 @@ impl Backup {
                 header.set_mode(PRIVATE);
                 archive.append_data(&mut header, name, content)
             };
-            let record = (RECORD.to_owned(), serde_json::to_vec_pretty(&self.record)?);
-            for (name, bytes) in [(&record.0, &record.1)].into_iter().chain(&self.tree) {
-                add(name, bytes.len() as u64, &mut &bytes[..])?;
+            let private = self.revision.private()?;
+            let entries = [(RECORD.to_owned(), serde_json::to_vec_pretty(self)?)]
+                .into_iter()
+                .chain(files::nested(asset::FILES, private.files.clone()))
+                .chain(files::nested(asset::TLS, private.tls.clone()));
+            for (name, bytes) in entries {
+                add(&name, bytes.len() as u64, &mut &bytes[..])?;
             }
             if let Some(mut snapshot) = snapshot {
                 let size = snapshot.metadata()?.len();
@@ -117,37 +100,31 @@ impl Backup {
         let record: serde_json::Value =
             serde_json::from_slice(&tree.remove(RECORD).unwrap_or_default()).unwrap_or_default();
         format::check(path.display(), record["format"].as_u64())?;
-        let record = serde_json::from_value::<Record>(record)
-            .ok()
-            .filter(|record| record.etcd.is_some() == has_snapshot);
-        Ok(Self {
-            record: record
-                .with_context(damaged)
-                .hint("give a file that `bootkube backup` wrote")?,
-            tree,
-        })
+        let is_whole =
+            |it: &Self| it.revision.private().is_ok_and(|it| it.etcd.is_some() == has_snapshot);
+        // serde's own words could quote a Secret.
+        let backup = Self::parse(&record, &tree).ok().filter(is_whole);
+        backup.with_context(damaged).hint("give a file that `bootkube backup` wrote")
     }
 
-    pub fn blueprint(&self) -> Result<Blueprint> {
-        let (record, tls) = (&self.record, files::subtree(&self.tree, asset::TLS));
-        let version = record
-            .specs
-            .get(&Component::ApiServer)
-            .and_then(|spec| spec.version(Component::ApiServer));
-        Ok(Blueprint {
-            version: version.context("the API server's image in the backup names no version")?,
-            port: record.port,
-            network: record.network.clone(),
-            plan: Plan::of(&tls)?,
-            files: files::subtree(&self.tree, asset::FILES),
-            kubelet: KubeletFiles::new(
-                record.shared.kubelet_config.clone(),
-                record.shared.kubelet_unit.clone(),
-            )?,
-            etcd: record.etcd.clone(),
-            static_pods: record.shared.static_pods.clone(),
-            specs: record.specs.clone(),
-            tls,
+    fn parse(record: &serde_json::Value, tree: &Tree) -> Result<Self> {
+        let specs = Specs::deserialize(&record["specs"])?;
+        let tls = files::subtree(tree, asset::TLS);
+        let files = files::subtree(tree, asset::FILES);
+        let revision = match record.get("revision") {
+            Some(revision) => {
+                let revision = Revision::deserialize(revision)?;
+                let private = Private { tls, files, ..revision.private()?.clone() };
+                Revision { private: Some(private), ..revision }
+            }
+            None => format_1::of_backup(Deserialize::deserialize(record)?, &specs, tls, files)?,
+        };
+        Ok(Self {
+            format: FORMAT,
+            created: Deserialize::deserialize(&record["created"])?,
+            addresses: Deserialize::deserialize(&record["addresses"])?,
+            revision,
+            specs,
         })
     }
 }
@@ -201,21 +178,24 @@ mod tests {
     use crate::util::error::hint_of;
     use crate::util::testing::{format_1, seeded};
 
-    fn read(bytes: &[u8]) -> Result<(Tree, Vec<u8>)> {
+    fn read(bytes: &[u8]) -> Result<(Revision, Vec<u8>)> {
         let (mut file, mut snapshot) = (tempfile::NamedTempFile::new()?, Vec::new());
         file.write_all(bytes)?;
-        Ok((Backup::read(file.path(), &mut snapshot)?.tree, snapshot))
+        Ok((Backup::read(file.path(), &mut snapshot)?.revision, snapshot))
     }
 
     #[test]
     fn a_backup_of_format_1_opens_whole_and_is_written_back_the_same() {
         let mut snapshot = tempfile::tempfile().unwrap();
         let backup = Backup::read(&format_1("backup.tar.gz"), &mut snapshot).unwrap();
-        let blueprint = backup.blueprint().unwrap();
-        assert_eq!((blueprint.version.to_string(), blueprint.specs.len()), ("v1.34.3".into(), 3));
+        let private = backup.revision.private().unwrap();
+        assert_eq!(
+            (backup.specs.version().unwrap().to_string(), backup.specs.0.len()),
+            ("v1.34.3".into(), 3)
+        );
         assert!(
-            blueprint.etcd.is_some()
-                && blueprint.current_tls().unwrap().contains_key("encryption.yaml")
+            private.etcd.is_some()
+                && private.current_tls().unwrap().contains_key("encryption.yaml")
         );
 
         let copy = tempfile::NamedTempFile::new().unwrap();

@@ -8,10 +8,11 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use crate::assets::Assets;
-use crate::assets::charts::{Plan, Release};
+use crate::assets::charts::{InstallOrder, Release};
 use crate::assets::render::render;
 use crate::config::{Chart, Cluster, Settings};
-use crate::ops::boot::Blueprint;
+use crate::fallback::Specs;
+use crate::revision::Revision;
 use crate::util::error::{Problems, describe, hint_of};
 use crate::util::files::Tree;
 use crate::util::yaml;
@@ -90,13 +91,14 @@ fn take_config(text: &str) -> Result<()> {
 }
 
 fn take_assets(tree: &Tree) -> Result<()> {
-    Blueprint::from_assets(&Assets::parse(tree)?).map(drop)
+    let assets = Assets::parse(tree)?;
+    Revision::from_assets(&assets, &Specs::from_assets(&assets)?).map(drop)
 }
 
 fn take_release(files: [(&str, String); 4]) -> Result<()> {
     let tree = files.map(|(name, text)| (format!("charts/a/{name}"), text.into())).into();
     let releases = Release::all(&tree)?;
-    Plan::new(&releases, false);
+    InstallOrder::new(&releases, false);
     releases.iter().try_for_each(Release::check_size)
 }
 

@@ -5,9 +5,9 @@ pub mod boot;
 #[cfg(test)]
 mod fuzz;
 pub mod join;
-pub mod overview;
 pub mod recover;
 pub mod reset;
 pub mod start;
+pub mod status;
 pub mod upgrade;
 pub mod userdata;

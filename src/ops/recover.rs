@@ -7,7 +7,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Client, ResourceExt};
 
-use crate::config::{CONTROL_PLANE, Component};
+use crate::config::Component;
 use crate::etcd::{self, Etcd, restore};
 use crate::fallback::{Cover, Spec};
 use crate::host::containers::Containers;
@@ -18,8 +18,9 @@ use crate::host::store::Store;
 use crate::host::{self, Host, addresses, prepare, systemd};
 use crate::k8s::node;
 use crate::ops::backup::Backup;
-use crate::ops::boot::{Blueprint, waits};
+use crate::ops::boot::{self, waits};
 use crate::ops::reset::leave;
+use crate::pki;
 use crate::util::error::{Problems, refuse};
 use crate::util::files::{self, PRIVATE};
 use crate::util::say;
@@ -49,28 +50,27 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let backup = Backup::read(&args.from, &mut io::sink())?;
-    let (blueprint, created) = (backup.blueprint()?, &backup.record.created);
-    say::step(format_args!(
-        "the backup of {created} is whole; it is of Kubernetes {}",
-        blueprint.version
-    ));
+    let Backup { revision, specs, created, .. } = &backup;
+    let private = revision.private()?;
+    let version = specs.version()?;
+    say::step(format_args!("the backup of {created} is whole; it is of Kubernetes {version}"));
 
     let _only_change = host::lock("command")?;
-    let earlier = preflight::earlier(&blueprint.tls, true)?;
+    let earlier = preflight::earlier(|host| pki::is_cluster(&private.tls, &host.cluster), true)?;
     let is_resumed = Store::host().load::<String>(RECOVERY)?.as_ref() == Some(created);
-    let to_restore =
-        blueprint.etcd.as_ref().filter(|pod| !(is_resumed && etcd::pod::has_data(pod)));
+    let to_restore = private.etcd.as_ref().filter(|pod| !(is_resumed && etcd::pod::has_data(pod)));
     let mut found = Problems::default();
     if let Some(pod) = to_restore {
         found.check(check_data(pod, args.move_data_aside));
-        found.check(check_others_are_gone(&backup, &blueprint).await);
+        found.check(check_others_are_gone(&backup).await);
     }
-    let mut host = preflight::survey(&args.node, &blueprint.needs(), earlier, found).await?;
-    prepare::run(&args.node, &blueprint.needs(), &mut host).await?;
+    let needs = revision.needs(&version, true);
+    let mut host = preflight::survey(&args.node, &needs, earlier, found).await?;
+    prepare::run(&args.node, &needs, &mut host).await?;
 
     let deadline = Deadline::after(args.timeout);
     forget_the_old_cluster()?;
-    blueprint.install(&mut host)?;
+    revision.install_control_plane(&mut host)?;
     if let Some(pod) = to_restore {
         stop_the_old_api_server(&host).await?;
         etcd::pod::stop(&host).await?;
@@ -81,14 +81,13 @@ pub async fn run(args: Args) -> Result<()> {
         };
         restore::run(&host, pod, unpack, deadline).await?;
     }
-    if let Some(pod) = &blueprint.etcd {
-        etcd::pod::install(&mut host, pod, &[]).await?;
-    }
-    blueprint.launch(&host)?;
+    boot::found_etcd(private, &mut host).await?;
+    boot::launch(specs, &host)?;
 
     let client = waits::api(&host, deadline).await?;
     take_the_lost_hosts_place(&client, &host, deadline).await?;
-    waits::handover(&client, &host, &blueprint, deadline).await?;
+    waits::handover(&client, &host, revision, deadline).await?;
+    waits::record(&client, &host, deadline).await?;
     host.finish()?;
     Store::host().remove(RECOVERY)?;
     say::note(format_args!("The cluster is back, as it was at {created}."));
@@ -103,10 +102,10 @@ fn check_data(pod: &Pod, may_move: bool) -> Result<()> {
 }
 
 /// Two clusters with one identity would both give orders to the same nodes.
-async fn check_others_are_gone(backup: &Backup, blueprint: &Blueprint) -> Result<()> {
-    let (etcd, peers) =
-        (Etcd::new(&blueprint.current_tls()?, Vec::new())?, Membership::load().peers);
-    let known = backup.record.addresses.iter().chain(&peers).copied();
+async fn check_others_are_gone(backup: &Backup) -> Result<()> {
+    let etcd = Etcd::new(&backup.revision.private()?.current_tls()?, Vec::new())?;
+    let peers = Membership::load(&Store::host()).peers;
+    let known = backup.addresses.iter().chain(&peers).copied();
     for other in known.filter(|&address| !addresses::is_own(address)) {
         if etcd.is_healthy(other).await {
             refuse!(
@@ -121,7 +120,8 @@ async fn check_others_are_gone(backup: &Backup, blueprint: &Blueprint) -> Result
 /// On a host that survived, the agent knows peers and specs that the restored cluster does not have.
 fn forget_the_old_cluster() -> Result<()> {
     systemd::disable(systemd::AGENT)?;
-    Membership::default().save()?;
+    systemd::stop(systemd::DOOR)?;
+    Membership::default().save(&Store::host())?;
     Component::ALL.into_iter().try_for_each(|component| Spec::forget(&Store::host(), component))
 }
 
@@ -139,15 +139,7 @@ async fn stop_the_old_api_server(host: &Host) -> Result<()> {
 async fn take_the_lost_hosts_place(client: &Client, host: &Host, deadline: Deadline) -> Result<()> {
     let lost =
         deadline.until("the list of nodes", async || node::control_plane(client).await).await?;
-    let mut taints =
-        lost.iter().flat_map(|node| node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()));
-    waits::control_plane_node(
-        client,
-        host,
-        taints.any(|taint| taint.key == CONTROL_PLANE),
-        deadline,
-    )
-    .await?;
+    waits::control_plane_node(client, host, lost.iter().any(node::is_tainted), deadline).await?;
     // With an external etcd they may be alive and well.
     let are_gone = host.control_plane.is_some_and(|plane| plane.runs_etcd);
     for name in

@@ -1,31 +1,34 @@
 //! `bootkube start`
 
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use kube::Client;
 
+use super::boot::charts::Installer;
+use super::boot::waits::{self, RequiredPod};
+use super::boot::{self, add_ons};
 use crate::assets::charts::Release;
 use crate::assets::{self, Assets};
-use crate::config::Component;
+use crate::cluster::published::{self, Published};
+use crate::cluster::{self, HostKey};
 use crate::config::token::{self, TTL_ANNOTATION};
-use crate::etcd;
-use crate::fallback::copy;
-use crate::host::invitation::Invitation;
+use crate::config::{Component, Endpoint};
+use crate::fallback::{Specs, copy};
 use crate::host::preflight::{self, NodeOptions};
-use crate::host::{self, Host, prepare};
-use crate::k8s::MANAGER;
-use crate::k8s::apply::Applier;
+use crate::host::store::Store;
+use crate::host::{self, Host, addresses, prepare};
+use crate::k8s::apply::{Applier, Rejected};
 use crate::k8s::manifest::{Manifest, Phase};
-use crate::ops::boot::charts::Installer;
-use crate::ops::boot::waits::{self, RequiredPod};
-use crate::ops::boot::{Blueprint, add_ons};
+use crate::k8s::{self, MANAGER};
 use crate::pki::table::ADMIN;
 use crate::pki::{self, Renew};
+use crate::revision::{Private, Revision};
 use crate::util::error::{Problems, describe, refuse};
 use crate::util::layout::host::kubeconfig;
 use crate::util::span::Span;
-use crate::util::wait::Deadline;
+use crate::util::wait::{Deadline, within};
 use crate::util::{say, yaml};
 
 #[derive(clap::Args)]
@@ -61,13 +64,15 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let mut assets = Assets::read(&args.asset_dir)?;
     assets.warnings.iter().for_each(say::warning);
-    let blueprint = Blueprint::from_assets(&assets)?;
+    let specs = Specs::from_assets(&assets)?;
+    let revision = Revision::from_assets(&assets, &specs)?;
+    let private = revision.private()?;
     if args.dry_run {
-        return print_temporary_pods(&blueprint, &args.node);
+        return print_temporary_pods(&specs, &args.node);
     }
 
     let _only_change = host::lock("command")?;
-    let earlier = preflight::earlier(&blueprint.tls, true)?;
+    let earlier = preflight::earlier(|host| pki::is_cluster(&private.tls, &host.cluster), true)?;
     if earlier.as_ref().is_some_and(|host| host.finished) {
         say::note(
             "This host runs the cluster already, so nothing was changed. Use kubectl to change the cluster.",
@@ -76,46 +81,46 @@ pub async fn run(args: Args) -> Result<()> {
     }
     say::step("checking this host");
     let mut found = Problems::default();
-    found.check(blueprint.check_data());
+    found.check(boot::check_data(private));
     if earlier.is_none() {
-        found.check(blueprint.check_is_first(&assets.facts.endpoint).await);
+        found.check(check_is_first(private, &assets.facts.endpoint).await);
     }
-    let mut host = preflight::survey(&args.node, &blueprint.needs(), earlier, found).await?;
+    let version = assets.facts.version.clone();
+    let needs = revision.needs(&version, true);
+    let mut host = preflight::survey(&args.node, &needs, earlier, found).await?;
     if host.node.is_unnamed() {
         say::warning(format_args!(
             "this node is named {}, which no second host can be: give --node-name, or name the host",
             host.node.name
         ));
     }
-    renew_expired(&args.asset_dir, &blueprint);
+    renew_expired(&args.asset_dir, &assets);
     start_tokens(&mut assets, host.first_boot)?;
-    prepare::run(&args.node, &blueprint.needs(), &mut host).await?;
+    prepare::run(&args.node, &needs, &mut host).await?;
 
     let deadline = Deadline::after(args.timeout);
-    blueprint.install(&mut host)?;
-    if let Some(pod) = &blueprint.etcd {
-        etcd::pod::install(&mut host, pod, &[]).await?;
-    }
-    blueprint.launch(&host)?;
+    revision.install_control_plane(&mut host)?;
+    boot::found_etcd(private, &mut host).await?;
+    boot::launch(&specs, &host)?;
     let client = waits::api(&host, deadline).await?;
 
     let applier = Applier::new(client.clone(), deadline, args.strict);
     let charts = Installer::new(&client, &assets.releases, deadline).await?;
-    let plan = assets.install_plan();
-    let invitation = Invitation::manifest(&assets, blueprint.registry());
-    let (mut early, late) = part(&assets);
-    early.push(&invitation);
+    let order = assets.install_order();
+    let (early, late) = part(&assets);
 
     charts.define().await?;
-    let (mut rejected, ()) = tokio::try_join!(
-        apply(&applier, &assets, &early),
+    let (mut rejected, (), ()) = tokio::try_join!(
+        apply(&applier, &early),
         waits::control_plane_node(&client, &host, !args.no_taint, deadline),
+        publish(&client, &revision, deadline),
     )?;
-    charts.take(&plan.early).await?;
-    waits::handover(&client, &host, &blueprint, deadline).await?;
-    charts.take(&plan.late).await?;
+    charts.take(&order.early).await?;
+    waits::handover(&client, &host, &revision, deadline).await?;
+    waits::record(&client, &host, deadline).await?;
+    charts.take(&order.late).await?;
     applier.await_kinds(late.iter().copied().filter(|it| !it.is_built_in())).await?;
-    rejected += apply(&applier, &assets, &late).await?;
+    rejected += apply(&applier, &late).await?;
     for pod in &args.required_pods {
         waits::required_pod(&client, pod, deadline).await?;
     }
@@ -123,9 +128,35 @@ pub async fn run(args: Args) -> Result<()> {
     conclude(host, rejected)
 }
 
-fn print_temporary_pods(blueprint: &Blueprint, node: &NodeOptions) -> Result<()> {
+/// On a blank host, `start` would found a second cluster with the identity of the first.
+async fn check_is_first(private: &Private, endpoint: &Endpoint) -> Result<()> {
+    let is_here = endpoint.host.is_loopback() || endpoint.host.ip().is_some_and(addresses::is_own);
+    if private.etcd.is_none() || is_here {
+        return Ok(());
+    }
+    let client = k8s::as_admin(endpoint, &private.current_tls()?).await?;
+    if within(Duration::from_secs(2), client.apiserver_version()).await.is_ok() {
+        refuse!("this cluster is running already, at {endpoint}"; "add this host with `bootkube join --control-plane`");
+    }
+    Ok(())
+}
+
+/// Over etcd data that was kept, the assets become the next revision.
+async fn publish(admin: &Client, revision: &Revision, deadline: Deadline) -> Result<()> {
+    cluster::install(admin, deadline).await?;
+    let store = Store::host();
+    let key = HostKey::load_or_make(&store)?;
+    let attempt = async || {
+        published::invite(admin, revision).await?;
+        published::publish(admin, revision, Published::fetch(admin).await?.as_ref(), &key).await
+    };
+    let number = deadline.until("publishing the revision", attempt).await?;
+    Revision { number, ..revision.clone() }.save(&store)
+}
+
+fn print_temporary_pods(specs: &Specs, node: &NodeOptions) -> Result<()> {
     let address = node.node_ip.first().copied();
-    for (&component, spec) in &blueprint.specs {
+    for (&component, spec) in &specs.0 {
         let mut pod = copy::derive(component, spec, address)?.pod;
         copy::hide_secrets(&mut pod, spec);
         say::data(format!("---\n{}", yaml::to_string(&pod)?))?;
@@ -134,10 +165,13 @@ fn print_temporary_pods(blueprint: &Blueprint, node: &NodeOptions) -> Result<()>
 }
 
 /// The host issues its own certificates in any case. This is for the kubeconfig in the assets.
-fn renew_expired(dir: &Path, blueprint: &Blueprint) {
+fn renew_expired(dir: &Path, assets: &Assets) {
     let now = SystemTime::now();
-    if pki::certificate(&blueprint.tls, ADMIN).is_ok_and(|admin| admin.check_valid(now).is_err()) {
-        match assets::renew(dir, &blueprint.plan, Renew::Expired, now) {
+    if pki::certificate(&assets.tls, ADMIN).is_ok_and(|admin| admin.check_valid(now).is_err()) {
+        match assets
+            .pki_policy()
+            .and_then(|policy| assets::renew(dir, &policy, Renew::Expired, now))
+        {
             Ok(issued) => say::step(format_args!(
                 "renewed {} expired certificates in {}",
                 issued.len(),
@@ -181,12 +215,11 @@ fn part(assets: &Assets) -> (Vec<&Manifest>, Vec<&Manifest>) {
 }
 
 /// Returns how many objects the API rejected, each of which has been reported.
-async fn apply(applier: &Applier, assets: &Assets, manifests: &[&Manifest]) -> Result<usize> {
+async fn apply(applier: &Applier, manifests: &[&Manifest]) -> Result<usize> {
     let rejected = applier.apply(manifests.iter().copied(), MANAGER).await?;
-    let is_rejected = |it: &Manifest| {
-        rejected.0.iter().any(|error| error.to_string().starts_with(&it.to_string()))
-    };
-    if Component::ALL.iter().any(|&component| assets.daemon_set(component).is_ok_and(is_rejected)) {
+    let mut objects = rejected.0.iter().filter_map(|error| error.downcast_ref::<Rejected>());
+    let is_component = |name: &str| Component::ALL.iter().any(|component| component.name() == name);
+    if objects.any(|it| it.kind == "DaemonSet" && is_component(&it.name)) {
         // There is nothing to hand over to.
         return Err(rejected.into());
     }

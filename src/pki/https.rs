@@ -1,9 +1,7 @@
 //! HTTPS to an address of our choosing, for health probes and for etcd.
 
-use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::Result;
 use http::{Request, Response};
@@ -16,7 +14,6 @@ use tokio_rustls::TlsConnector;
 
 use crate::pki::{self, Certificate};
 use crate::util::files::Tree;
-use crate::util::layout::host;
 
 #[derive(Clone)]
 pub struct Https(TlsConnector);
@@ -53,28 +50,5 @@ impl Https {
         tokio::spawn(connection);
         request.headers_mut().insert(http::header::HOST, address.to_string().parse()?);
         Ok(sender.send_request(request).await?)
-    }
-}
-
-/// A client made from one of this host's certificates, and made again once that is renewed.
-pub struct Renewing<T> {
-    identity: &'static str,
-    made: RefCell<Option<(SystemTime, T)>>,
-}
-
-impl<T: Clone> Renewing<T> {
-    pub fn new(identity: &'static str) -> Self {
-        Self { identity, made: RefCell::new(None) }
-    }
-
-    pub async fn get(&self, make: impl AsyncFnOnce(&'static str) -> Result<T>) -> Result<T> {
-        let modified =
-            std::fs::metadata(format!("{}/{}.crt", host::TLS, self.identity))?.modified()?;
-        if let Some((_, client)) = self.made.borrow().as_ref().filter(|(of, _)| *of == modified) {
-            return Ok(client.clone());
-        }
-        let client = make(self.identity).await?;
-        self.made.replace(Some((modified, client.clone())));
-        Ok(client)
     }
 }

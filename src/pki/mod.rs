@@ -5,7 +5,8 @@ mod constraints;
 pub mod https;
 mod identity;
 mod key;
-mod plan;
+mod policy;
+pub mod renewing;
 mod sign;
 pub mod table;
 
@@ -17,7 +18,7 @@ use anyhow::{Context, Result};
 pub use self::certificate::{Certificate, name};
 pub use self::identity::{CLUSTER_ID, cluster_id, is_cluster, new_cluster_id};
 pub use self::key::Key;
-pub use self::plan::{Plan, Renew};
+pub use self::policy::{Policy, Renew};
 pub use self::table::Subjects;
 use crate::util::error::{Hint, problem, refuse};
 use crate::util::files::Tree;

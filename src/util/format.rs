@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::util::error::refuse;
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 /// Refuses what a later release stored. What names no format is of the first.
 pub fn check(what: impl std::fmt::Display, format: Option<u64>) -> Result<()> {

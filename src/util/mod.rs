@@ -4,6 +4,7 @@ pub mod dns;
 pub mod error;
 pub mod files;
 pub mod format;
+pub mod hashing;
 pub mod layout;
 pub mod random;
 pub mod say;

@@ -1,9 +1,4 @@
-# Each control-plane host's agent keeps a ConfigMap here, which `bootkube status` reads.
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: bootkube
----
+# What a control-plane host's agent may do. It adds roles for bootkube's own kinds itself.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -64,16 +59,6 @@ rules:
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [list, create, patch, delete]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: bootkube:agent
-  namespace: bootkube
-rules:
-- apiGroups: [""]
-  resources: [configmaps]
-  verbs: [get, create, patch]
 {{#each agent_namespaces}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -70,6 +70,6 @@ fn a_character_that_editors_hide_is_named() {
 fn what_would_be_read_only_in_part_is_refused() {
     assert_refused("pod-cidr: 10.8.0.0/16\n---\nforce: true\n", &["line 3"]);
     assert_refused("force: true\nforce: false\n", &["duplicate", "line 2"]);
-    assert_refused("format: 2\nnew-key: 1\n", &["format 2", "newer bootkube"]);
+    assert_refused("format: 3\nnew-key: 1\n", &["format 3", "newer bootkube"]);
     Sandbox::new().run("render --config absent.yaml").fails_with(&["absent.yaml"]);
 }

@@ -209,8 +209,8 @@ fn the_directory_may_be_new_nested_empty_or_a_link_but_not_a_file() {
 #[test]
 fn a_directory_of_a_newer_format_is_left_alone() {
     let sandbox = Sandbox::rendered("");
-    sandbox.edit("assets/cluster.yaml", "format: 1", "format: 2");
+    sandbox.edit("assets/cluster.yaml", "format: 2", "format: 3");
     for call in ["render --force", "start --dry-run"] {
-        sandbox.run(call).fails_with(&["format 2", "newer bootkube"]);
+        sandbox.run(call).fails_with(&["format 3", "newer bootkube"]);
     }
 }

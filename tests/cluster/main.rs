@@ -1,5 +1,6 @@
 //! Clusters on real kubelets, in the lab. `hack/test` prepares the lab and runs these.
 
+mod agents;
 mod boot;
 mod charts;
 mod life;
@@ -8,5 +9,6 @@ mod stays_up;
 mod stock;
 mod support;
 mod three_hosts;
+mod trust;
 mod userdata;
 mod workers;

@@ -109,7 +109,15 @@ fn cause(host: &Host, event: Event, component: &str, number: u32, millis: u64) {
         }
         Event::Kill => host.kill(component),
         Event::KillKubelet => host.kill("/usr/local/bin/kubelet"),
-        Event::KillAgent => host.kill("/opt/bin/bootkube agent"),
+        Event::KillAgent => {
+            break_with(&UNKNOWN_FLAG);
+            let agent = host.sh("systemctl show bootkube-agent --value -p MainPID");
+            host.sh(&format!("kill -KILL {agent}"));
+            host.until(&format!(
+                "systemctl show bootkube-agent --value -p MainPID | grep -vx -e 0 -e {agent}"
+            ));
+            host.undo(component);
+        }
         Event::PowerCut => host.cut_power(),
         Event::PowerCutInRollout => {
             host.add_flag(component, &harmless);

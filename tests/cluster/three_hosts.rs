@@ -45,9 +45,10 @@ fn members(host: &Host) -> Vec<String> {
     listed.lines().map(String::from).collect()
 }
 
-fn names_in_service(host: &Host, other: &Host) -> bool {
+/// `None` while the API does not answer.
+fn names_in_service(host: &Host, other: &Host) -> Option<bool> {
     let slices = host.run("kubectl get endpointslices -l kubernetes.io/service-name=kubernetes -o jsonpath='{..addresses}'");
-    !slices.succeeded() || slices.stdout.contains(&other.address())
+    slices.succeeded().then(|| slices.stdout.contains(&other.address()))
 }
 
 fn controller_leader(host: &Host) -> String {
@@ -62,23 +63,62 @@ fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
     let _balancer = three_hosts(&lab, hosts, "");
     let keys = hosts.map(|host| host.sh("sha256sum /etc/kubernetes/tls/apiserver.key"));
     assert!(keys[0] != keys[1] && keys[1] != keys[2]);
+    assert_eq!(first.kubectl("get hosts -o jsonpath='{..revision}'"), "1 1 1");
     let load = Load::outside(&second, &[BALANCER]);
     second.until("test $(kubectl get leases -o name | wc -l) -gt 2");
 
     first.lab("halt", &[]).ok();
-    eventually("the Service no longer names the dead host", || !names_in_service(&second, &first));
+    eventually("the Service no longer names the dead host", || {
+        names_in_service(&second, &first) == Some(false)
+    });
     second
         .run("bootkube reset --yes")
         .fails_with(&["would lose its quorum", "node2 does not answer"]);
     second.run("bootkube reset --yes --node node4").fails_with(&["node4 is alive"]);
     first.lab("boot", &[]).ok();
     first.settle();
-    eventually("the Service names it again", || names_in_service(&second, &first));
+    eventually("the Service names it again", || names_in_service(&second, &first) == Some(true));
 
     let tally = load.stop();
     println!("writes paused for {:.1} s at most", tally.longest_write_gap());
     assert!(tally.longest_write_gap() < 15.0);
     tally.assert_no_write_lost(&first);
+}
+
+#[test]
+fn a_join_takes_the_clusters_revision_and_a_failed_one_leaves_no_member() {
+    let lab = Lab::new();
+    let (first, second) = (lab.host(2), lab.host(3));
+    first.start_cluster("");
+    first.copy_to(&second, "/assets");
+    first.sh("kubectl -n kube-system create secret generic plans --from-literal plan=dawn
+        echo '# newer' >>/etc/kubernetes/files/audit-policy.yaml");
+    second.sh("sed -i 's/secret: .*/secret: MDEyMzQ1Njc4OTAxMjM0NTY3ODkwMTIzNDU2Nzg5MDE=/' assets/tls/encryption.yaml
+        echo 'maxPods: 7' >>assets/kubelet/config.yaml; sed -i s/--snapshot-count/--stale/ assets/static-manifests/etcd.yaml
+        ctr -n k8s.io images remove $(ctr -n k8s.io images list -q | grep kube-scheduler)");
+
+    let failed = second.run("bootkube join --control-plane --timeout 25s");
+    assert!(!failed.stderr.contains("learner"), "{}", failed.stderr);
+    failed.fails_with(&["container kube-scheduler has not started"]);
+    assert_eq!(members(&first), ["node2 false"]);
+    assert_eq!(first.kubectl("get nodes,hosts -o name"), "node/node2\nhost.bootkube.io/node2");
+    first.sh("bootkube status");
+
+    second.lab("load", &[]).ok();
+    println!("{}", second.sh(&format!("{JOIN} 2>&1")));
+    let shared = "cd /etc/kubernetes; cat files/* tls/encryption.yaml kubelet/config.yaml";
+    assert_eq!(second.sh(shared), first.sh(shared));
+    assert_eq!(
+        second.kubectl("-n kube-system get secret plans -o jsonpath='{.data.plan}' | base64 -d"),
+        "dawn"
+    );
+    first.until("test \"$(kubectl get hosts -o jsonpath='{..revision}')\" = '2 2'; bootkube status | grep '2 of 2 voters'");
+
+    first.sh("cd /etc/kubernetes/tls; until etcdctl --endpoints https://127.0.0.1:2379 --cacert etcd/ca.crt --cert etcd-client.crt \
+        --key etcd-client.key member add stray --learner --peer-urls https://198.18.0.9:2380; do sleep 1; done");
+    first.until("! bootkube status >/said && grep 'member 198.18.0.9 has no host' /said");
+    first.sh("$(grep -o 'bootkube reset.*' /said) --yes");
+    first.until("bootkube status");
 }
 
 #[test]
@@ -125,10 +165,11 @@ fn three_hosts_outlive_a_partition_a_blackout_and_a_dead_host() {
     first.run(JOIN).fails_with(&["bootkube reset --node node2"]);
     first.sh("bootkube reset --yes");
     second.sh("bootkube reset --yes --node node2");
-    first.sh("cp -r assets broken; sed -i 's/--snapshot-count/--no-such-flag/' broken/static-manifests/etcd.yaml");
+    first.sh("for image in $(ctr -n k8s.io images list -q | grep etcd:); do ctr -n k8s.io images remove $image; done");
     first
-        .run("bootkube join --control-plane --asset-dir broken --timeout 12s")
+        .run("bootkube join --control-plane --timeout 40s")
         .fails_with(&["gave up on this host's etcd"]);
+    first.lab("load", &[]).ok();
     assert_eq!(members(&second), ["node3 false", "node4 false"], "the learner is gone");
     join_at_once(&second, &[first]);
 

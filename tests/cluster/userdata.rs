@@ -87,13 +87,23 @@ impl Laptop {
         format!("--bootkube-url {SERVER}/bootkube --bootkube-sha256 {checksum}")
     }
 
-    /// Reboots a host into its user data, which the format's own checker must accept first.
     #[track_caller]
     fn provision(&self, host: &Host, format: &str, role: &str, flags: &str) {
+        self.write_config(format, role, flags);
+        self.boot(host, format);
+    }
+
+    #[track_caller]
+    fn write_config(&self, format: &str, role: &str, flags: &str) {
         let mirror = if flags.contains("--mirror") { "" } else { &format!("--mirror {SERVER}") };
         self.sh(&format!(
             "bootkube userdata --format {format} --role {role} {mirror} {flags} >config"
         ));
+    }
+
+    /// Reboots a host into that config, which the format's own checker must accept first.
+    #[track_caller]
+    fn boot(&self, host: &Host, format: &str) {
         host.put(&self.path("config"), "/run/config");
         match format {
             "ignition" => assert_eq!(host.sh("ignition-validate /run/config 2>&1"), ""),
@@ -219,7 +229,9 @@ fn a_wrong_checksum_stops_the_boot_until_it_is_corrected() {
     let flags = format!(
         "{from_server} --kubelet-sha256 {wrong} --assets-url {SERVER}/assets.tgz --bundle www/assets.tgz"
     );
-    laptop.provision(&host, "ignition", "control-plane", &flags);
+    laptop.write_config("ignition", "control-plane", &flags);
+    laptop.sh("cp www/assets.tgz intact; echo changed >>www/assets.tgz");
+    laptop.boot(&host, "ignition");
     let stops_at = |file: &str, absent: &str| {
         host.until(&format!(
             "{LOG} | grep 'error: wrong checksum: {SERVER}/{file} has the SHA-256'"
@@ -229,11 +241,10 @@ fn a_wrong_checksum_stops_the_boot_until_it_is_corrected() {
         host.sh(&format!("test ! -e {absent} -a ! -e /etc/kubernetes"));
     };
 
+    stops_at("assets.tgz", "/etc/bootkube/assets");
+    laptop.sh(&format!("mv intact www/assets.tgz; cd www; echo changed >>{PLUGINS}"));
+    host.sh("systemctl restart bootkube-boot");
     stops_at(&kubelet(), "/usr/local/bin/kubelet");
-    laptop.sh(&format!("cd www; cp {PLUGINS} intact; echo changed | tee -a {PLUGINS} assets.tgz"));
     host.sh(&format!("sed -i s/{wrong}// /etc/bootkube/boot.env; systemctl restart bootkube-boot"));
     stops_at(PLUGINS, "/opt/cni/bin");
-    laptop.sh(&format!("cd www; mv intact {PLUGINS}"));
-    host.sh("systemctl restart bootkube-boot");
-    stops_at("assets.tgz", "/etc/bootkube/assets");
 }

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{Node, NodeStatus};
 use kube::ResourceExt;
 use serde_json::json;
 
-use self::routes::Route;
+use self::routes::PodRoute;
 use crate::host::addresses;
 use crate::k8s::node;
 use crate::util::files::{self, PUBLIC};
@@ -25,10 +25,10 @@ pub const LINK: &str = "bootkube0";
 const LEASES: &str = "/run/bootkube/ipam";
 
 #[derive(Debug, PartialEq)]
-pub struct Plan {
+pub struct Network {
     own_ranges: Vec<IpNetwork>,
     own_address: Option<IpAddr>,
-    routes: BTreeSet<Route>,
+    routes: BTreeSet<PodRoute>,
 }
 
 /// Drops the bulk of a Node, which we never read.
@@ -41,7 +41,7 @@ pub fn trim(node: &mut Node) {
         .map(|status| NodeStatus { addresses: status.addresses, ..NodeStatus::default() });
 }
 
-impl Plan {
+impl Network {
     /// `None` until this node has been given its pod range.
     pub fn of(name: &str, nodes: &[Arc<Node>]) -> Option<Self> {
         let ranges = |node: &Node| -> Vec<IpNetwork> {
@@ -51,7 +51,7 @@ impl Plan {
                 .filter_map(|it| it.parse().ok())
                 .collect()
         };
-        let routes_to = |node: &Arc<Node>| -> Vec<Route> {
+        let routes_to = |node: &Arc<Node>| -> Vec<PodRoute> {
             ranges(node)
                 .into_iter()
                 .filter_map(|range| Some((range, node::internal_address(node, range.is_ipv4())?)))

@@ -15,10 +15,10 @@ use crate::util::error::{Hint, Problems};
 const PROTOCOL: RouteProtocol = RouteProtocol::Other(98);
 
 /// A pod range, and the address of its node.
-pub type Route = (IpNetwork, IpAddr);
+pub type PodRoute = (IpNetwork, IpAddr);
 
 /// Makes `wanted` the only routes of ours.
-pub async fn set(wanted: &BTreeSet<Route>) -> Result<()> {
+pub async fn set(wanted: &BTreeSet<PodRoute>) -> Result<()> {
     let (netlink, mut missing, mut problems) = (connect()?, wanted.clone(), Problems::default());
     for family in [
         RouteMessageBuilder::<Ipv4Addr>::new().build(),
@@ -52,7 +52,7 @@ pub fn connect() -> Result<Handle> {
     Ok(handle)
 }
 
-fn route_of(message: &RouteMessage) -> Option<Route> {
+fn route_of(message: &RouteMessage) -> Option<PodRoute> {
     let ip = |address: &RouteAddress| match address {
         RouteAddress::Inet(ip) => Some(IpAddr::from(*ip)),
         RouteAddress::Inet6(ip) => Some(IpAddr::from(*ip)),

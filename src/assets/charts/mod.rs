@@ -4,8 +4,8 @@ mod apis;
 mod archive;
 mod helm;
 mod hook;
+mod order;
 mod overrides;
-mod plan;
 pub mod record;
 mod render;
 mod values;
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::hook::{Hook, Progress};
-pub use self::plan::{Plan, Stage, Step};
+pub use self::order::{InstallOrder, Stage, Step};
 pub use self::render::render;
 use crate::k8s::manifest::Manifest;
 use crate::util::error::{Hint, refuse};

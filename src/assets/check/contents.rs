@@ -100,7 +100,7 @@ pub fn cluster_has_an_id(assets: &Assets) -> Result<()> {
 
 pub fn names_can_be_signed(assets: &Assets) -> Result<()> {
     // A certificate that is missing is reported by whatever needs it.
-    assets.pki_plan().map_or(Ok(()), |plan| plan.check_names(&assets.tls))
+    assets.pki_policy().map_or(Ok(()), |plan| plan.check_names(&assets.tls))
 }
 
 pub fn nothing_is_twice(assets: &Assets) -> Result<()> {

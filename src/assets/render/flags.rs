@@ -1,6 +1,8 @@
 //! The command line of each component.
 
-use crate::config::{Cluster, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, LOCAL, ProxyMode, flags};
+use crate::config::{
+    Cluster, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, LOCAL, ProxyMode, flags, timing,
+};
 use crate::pki::CA_SIGNER;
 use crate::pki::table::{CONTROLLER_MANAGER, SCHEDULER};
 use crate::util::files::Tree;
@@ -37,6 +39,7 @@ pub fn ours(cluster: &Cluster, signer: &str, program: &str) -> Vec<String> {
 
 fn api_server(cluster: &Cluster) -> Vec<String> {
     let (port, services, domain) = (cluster.api_port, &cluster.services.ranges, &cluster.domain);
+    let delay = timing::SHUTDOWN_DELAY.as_secs();
     let etcd = match &cluster.external_etcd[..] {
         [] => format!("https://{LOCAL}:{ETCD_CLIENT_PORT}"),
         servers => join(servers, ","),
@@ -48,7 +51,7 @@ fn api_server(cluster: &Cluster) -> Vec<String> {
         // The handover: share the port with the temporary copy, and on SIGTERM fail /readyz but go
         // on serving for long enough that the copy is ready.
         "--permit-port-sharing=true",
-        "--shutdown-delay-duration=12s",
+        "--shutdown-delay-duration={delay}s",
         "--shutdown-watch-termination-grace-period=1s",
         "--allow-privileged=true",
         "--profiling=false",

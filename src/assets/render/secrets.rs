@@ -13,7 +13,7 @@ use crate::config::{Cluster, Settings};
 use crate::k8s::kubeconfig;
 use crate::pki::table::{API_SERVER, CA, ETCD_CA, ETCD_CLIENT};
 use crate::pki::{
-    self, CA_SIGNER, CLUSTER_ID, Certificate, ETCD_TRUST, Pair, Plan, Renew, Subjects,
+    self, CA_SIGNER, CLUSTER_ID, Certificate, ETCD_TRUST, Pair, Policy, Renew, Subjects,
 };
 use crate::util::error::refuse;
 use crate::util::files::{self, Tree};
@@ -33,9 +33,9 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
     let mut subjects =
         Subjects { api: cluster.api_names.iter().cloned().collect(), ..Subjects::default() };
     subjects.add_services(&cluster.domain, services.api(), services.etcd());
-    let plan =
-        Plan { subjects, algorithm: settings.key_algorithm, lifetime: settings.cert_lifetime.0 };
-    plan.issue(&mut tls, Renew::Expired, now)?;
+    let policy =
+        Policy { subjects, algorithm: settings.key_algorithm, lifetime: settings.cert_lifetime.0 };
+    policy.issue(&mut tls, Renew::Expired, now)?;
     if pki::certificate(&tls, API_SERVER)?.algorithm != settings.key_algorithm {
         say::warning(format_args!(
             "the keys in {} are kept, and are of another kind: --key-algorithm applies to new keys",

@@ -7,9 +7,7 @@ use serde_json::{Value, json};
 use super::flags;
 use crate::config::flags::{ETCD, KUBELET, PROXY};
 use crate::config::releases::REGISTRY;
-use crate::config::{
-    BOOTKUBE, Cluster, Component, KUBE_SYSTEM, LOCAL, Network, ProxyMode, SELF_HOSTED,
-};
+use crate::config::{Cluster, Component, KUBE_SYSTEM, LOCAL, Network, ProxyMode, SELF_HOSTED};
 use crate::util::files::Tree;
 use crate::util::layout::host;
 use crate::util::text::{unit_quote, yaml_quote};
@@ -81,7 +79,7 @@ fn values(cluster: &Cluster, signer: &str) -> Value {
         "ipv6": pods.of_family(false).is_some(),
         "ipv6_first": !cluster.services.api().is_ipv4(),
         "nftables": cluster.settings.proxy_mode == ProxyMode::Nftables,
-        "agent_namespaces": [KUBE_SYSTEM, "default", BOOTKUBE],
+        "agent_namespaces": [KUBE_SYSTEM, "default"],
         "flags": {"proxy": flags(PROXY), "etcd": flags(ETCD), "kubelet": kubelet},
         "images": {
             "proxy": cluster.image(REGISTRY, &format!("kube-proxy:{}", cluster.version.tag())),

@@ -13,9 +13,8 @@ use crate::config::{
 };
 use crate::host::kubelet::{self, Running};
 use crate::host::{ControlPlane, addresses};
-use crate::pki::{self, table::CA};
+use crate::pki::Certificate;
 use crate::util::error::refuse;
-use crate::util::files::Tree;
 
 pub fn systemd() -> Result<()> {
     if !Path::new("/run/systemd/system").is_dir() {
@@ -46,8 +45,10 @@ pub fn cgroups(has_v2: bool, kubelet: &Version, config: &KubeletConfig) -> Resul
     Ok(())
 }
 
-pub fn clock(tls: &Tree) -> Result<()> {
-    pki::certificate(tls, CA)?.check_valid(SystemTime::now()).context("the cluster's CA")
+pub fn clock(trust: &str) -> Result<()> {
+    let checked = Certificate::parse_all(trust.as_bytes())?.into_iter();
+    let checked = checked.map(|ca| ca.check_valid(SystemTime::now())).reduce(Result::or);
+    checked.unwrap_or(Ok(())).context("the cluster's CA")
 }
 
 pub fn no_old_identity() -> Result<()> {

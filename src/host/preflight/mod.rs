@@ -16,14 +16,12 @@ use super::kubelet::Running;
 use super::{ControlPlane, Host};
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::config::Version;
-use crate::pki;
 use crate::util::error::{Hint, Problems, refuse};
-use crate::util::files::Tree;
 
 /// What the cluster asks of a host.
 pub struct Needs<'a> {
-    /// Holds the CA's certificate at least.
-    pub tls: &'a Tree,
+    pub cluster: &'a str,
+    pub trust: &'a str,
     pub version: &'a Version,
     pub kubelet: &'a KubeletConfig,
     pub network: &'a NetworkNeeds,
@@ -33,10 +31,13 @@ pub struct Needs<'a> {
 }
 
 /// The record of an earlier run for this cluster and role. One of any other is refused.
-pub fn earlier(tls: &Tree, control_plane: bool) -> Result<Option<Host>> {
+pub fn earlier(
+    is_ours: impl Fn(&Host) -> Result<bool>,
+    control_plane: bool,
+) -> Result<Option<Host>> {
     let Some(host) = Host::load()? else { return Ok(None) };
-    if host.cluster != pki::cluster_id(tls)? {
-        refuse!("this host belongs to a cluster with another CA"; "use that cluster's assets, or run `bootkube reset` first");
+    if !is_ours(&host)? {
+        refuse!("this host belongs to a cluster with another CA or identity"; "use that cluster's assets, or run `bootkube reset` first");
     }
     if host.control_plane.is_some() != control_plane {
         refuse!("this host has another role in this cluster already"; "run `bootkube reset` first");
@@ -64,7 +65,7 @@ pub async fn survey(
         needs.kubelet,
     ));
     problems.check(checks::systemd());
-    problems.check(checks::clock(needs.tls));
+    problems.check(checks::clock(needs.trust));
     problems.check(options.sources.mirror());
     if !options.prepare_host {
         problems.0.extend(check_programs(needs, own_kubelet, false).await.0);
@@ -92,7 +93,7 @@ pub async fn survey(
         |host| (host.first_boot, host.installed),
     );
     Ok(Host {
-        cluster: pki::cluster_id(needs.tls)?,
+        cluster: needs.cluster.to_owned(),
         control_plane: needs.control_plane,
         network: needs.network.clone(),
         finished: false,

@@ -159,7 +159,6 @@ fn listed(dirs: &[PathBuf]) -> String {
 mod tests {
     use super::*;
     use crate::assets::NetworkNeeds;
-    use crate::util::files::Tree;
     use crate::util::yaml;
 
     /// Debian 13: plugins in /usr/lib/cni, all but `loopback` in /srv/cni, and none in /opt/cni/bin.
@@ -195,7 +194,8 @@ mod tests {
             ..NetworkNeeds::default()
         };
         let needs = Needs {
-            tls: &Tree::new(),
+            cluster: "",
+            trust: "",
             version: &version.parse().unwrap(),
             kubelet: &yaml::parse(b"cgroupDriver: systemd").unwrap(),
             network: &network,

@@ -5,12 +5,12 @@ use std::io::{Seek, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use aws_lc_rs::digest;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Client, Response};
 
 use super::sources::checksum;
 use crate::util::error::{Hint, problem};
+use crate::util::hashing::Hashing;
 use crate::util::{dns, say};
 
 const MAX_MEGABYTES: u64 = 1024;
@@ -72,13 +72,12 @@ async fn get(url: &str, out: &mut impl Write, limit: u64) -> Result<String> {
 
 async fn save(mut response: Response, out: &mut impl Write, limit: u64) -> Result<String> {
     let size = response.content_length();
-    let mut hash = digest::Context::new(&digest::SHA256);
+    let mut out = Hashing::new(out);
     let mut received = 0;
     let mut said = Instant::now();
     while let Some(chunk) = response.chunk().await? {
         received += chunk.len() as u64;
         ensure!(size.unwrap_or(received) <= limit, "it is larger than {} MiB", limit >> 20);
-        hash.update(&chunk);
         out.write_all(&chunk)?;
         if said.elapsed() > PROGRESS || (size == Some(received) && received >> 20 > 0) {
             let of_all = size.map(|size| format!(" of {}", size >> 20)).unwrap_or_default();
@@ -86,7 +85,7 @@ async fn save(mut response: Response, out: &mut impl Write, limit: u64) -> Resul
             said = Instant::now();
         }
     }
-    Ok(hex::encode(hash.finish()))
+    Ok(out.sha256())
 }
 
 fn client() -> reqwest::Result<Client> {

@@ -9,13 +9,15 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 
-use super::Blueprint;
+use crate::cluster::record::Record;
 use crate::config::{Component, KUBE_SYSTEM};
+use crate::etcd;
 use crate::fallback::copy;
 use crate::fallback::report::{Mode, Report};
 use crate::host::{Host, systemd, trouble};
 use crate::k8s::{self, node, pod, pods};
 use crate::pki::table::ADMIN;
+use crate::revision::Revision;
 use crate::util::error::{Hint, problem};
 use crate::util::say;
 use crate::util::wait::{Deadline, within};
@@ -40,7 +42,8 @@ pub async fn api(host: &Host, deadline: Deadline) -> Result<Client> {
 }
 
 fn why_no_api(host: &Host) -> anyhow::Error {
-    let has_etcd = host.control_plane.is_some_and(|plane| plane.runs_etcd);
+    // A host that joins has none yet, and uses another's.
+    let has_etcd = etcd::pod::installed(host).is_ok();
     let etcd_is_up =
         Report::read_local().is_ok_and(|report| report.etcd.is_some_and(|etcd| etcd.healthy));
     match has_etcd && !etcd_is_up {
@@ -55,6 +58,30 @@ fn copy_trouble(component: Component) -> anyhow::Error {
         component.name(),
         &format!("manifests/{component}.yaml"),
     )
+}
+
+/// Until something serves for each component.
+pub async fn copies(deadline: Deadline) -> Result<()> {
+    let check =
+        async || match Report::read_local()?.components.iter().find(|it| it.mode == Mode::Down) {
+            Some(down) => Err(copy_trouble(down.name)),
+            None => Ok(()),
+        };
+    deadline.until("the temporary control plane", check).await
+}
+
+/// Until `status` shows this host's agent, and all that it says is well, from anywhere.
+pub async fn record(client: &Client, host: &Host, deadline: Deadline) -> Result<()> {
+    let check = async || {
+        let status = Api::<Record>::all(client.clone()).get(&host.node.name).await?.status;
+        let status = status.filter(|it| !it.stopped).context("it has not reported")?;
+        let is_current = status.report == Report::read_local().ok()
+            && status.etcd_members.iter().all(|it| !it.learner || it.name != host.node.name);
+        ensure!(is_current, "its report is not the latest");
+        Ok(())
+    };
+    let hint = "see `journalctl -u bootkube-agent`";
+    deadline.until("the agent's record", async || check().await.hint(hint)).await
 }
 
 pub async fn control_plane_node(
@@ -77,7 +104,7 @@ pub async fn control_plane_node(
 pub async fn handover(
     client: &Client,
     host: &Host,
-    blueprint: &Blueprint,
+    revision: &Revision,
     deadline: Deadline,
 ) -> Result<()> {
     let mut pending = Component::ALL.to_vec();
@@ -105,7 +132,7 @@ pub async fn handover(
     };
     deadline.until("the handover", check).await?;
     say::step("the temporary control plane is gone");
-    if host.own_kubelet && blueprint.kubelet.parsed.server_tls_bootstrap {
+    if host.own_kubelet && revision.kubelet.parsed.server_tls_bootstrap {
         let hint = "see `kubectl get csr` and `journalctl -u bootkube-agent`";
         let is_trusted = async || node::reach_kubelet(client, &host.node.name).await.hint(hint);
         deadline.until("the kubelet's serving certificate", is_trusted).await?;

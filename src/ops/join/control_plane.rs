@@ -1,25 +1,37 @@
-//! Makes this host one more control-plane host.
+//! Makes this host one more control-plane host. Of the assets it needs only the CA's key, and the endpoint.
 
+use std::net::IpAddr;
 use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use k8s_openapi::api::apps::v1::DaemonSet;
+use anyhow::{Context, Result, bail};
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 
-use super::{check_name, greet, has_joined};
+use super::{check_name, earlier, greet, has_joined};
 use crate::assets::Assets;
-use crate::config::{Component, KUBE_SYSTEM};
-use crate::etcd::{Etcd, members};
-use crate::fallback::Spec;
-use crate::host;
+use crate::cluster::HostKey;
+use crate::cluster::published::Published;
+use crate::cluster::record::{self, Record};
+use crate::config::KUBE_SYSTEM;
+use crate::etcd::{self, Etcd, members};
+use crate::fallback::Specs;
 use crate::host::membership::Membership;
 use crate::host::preflight::{self, NodeOptions};
-use crate::k8s::{self, node};
-use crate::ops::boot::{Blueprint, waits};
-use crate::util::error::{Hint, Problems};
-use crate::util::say;
+use crate::host::store::Store;
+use crate::host::{self, Host, prepare};
+use crate::k8s::{self, gone, node};
+use crate::ops::boot::{self, waits};
+use crate::ops::reset::{leave, teardown};
+use crate::revision::{Private, Revision};
+use crate::util::error::{Hint, Problems, describe};
 use crate::util::span::Span;
-use crate::util::wait::Deadline;
+use crate::util::wait::{Deadline, unless_interrupted};
+use crate::util::{files::Tree, say};
+
+/// An agent that is up answers within a second or two.
+const KEYS: Span = Span(Duration::from_secs(60));
 
 pub async fn join(
     asset_dir: &Path,
@@ -28,62 +40,150 @@ pub async fn join(
     timeout: Span,
 ) -> Result<()> {
     let assets = Assets::read(asset_dir)?;
-    let (mut blueprint, endpoint) = (Blueprint::from_assets(&assets)?, &assets.facts.endpoint);
+    let endpoint = &assets.facts.endpoint;
     endpoint.check_others_can_join()?;
+    let right = Private::from_assets(&assets)?.current_tls()?;
 
     let _only_change = host::lock("command")?;
-    let earlier = preflight::earlier(&blueprint.tls, true)?;
+    let earlier = earlier(&right, true)?;
     if has_joined(earlier.as_ref()) {
         return Ok(());
     }
-    let cluster = k8s::as_admin(endpoint, &blueprint.current_tls()?).await?;
-    blueprint.version = greet(&cluster, endpoint).await?;
-    // The cluster may have been edited or upgraded since the assets were rendered.
-    for component in Component::ALL {
-        let spec = live_spec(&cluster, component)
-            .await
-            .hint("try again once `bootkube status` is healthy")?;
-        blueprint.specs.insert(component, spec);
-    }
-    say::step(format_args!("{endpoint} runs Kubernetes {}; checking this host", blueprint.version));
-    let found = Problems(blueprint.check_data().err().into_iter().collect());
-    let mut host = preflight::survey(options, &blueprint.needs(), earlier, found).await?;
-    check_name(&cluster, options, &host).await?;
-    host::prepare::run(options, &blueprint.needs(), &mut host).await?;
-
-    let deadline = Deadline::after(timeout);
-    let others = node::control_plane(&cluster)
-        .await?
-        .into_iter()
-        .filter(|node| node.name_any() != host.node.name);
-    let peers: Vec<_> = others
-        .filter_map(|node| node::internal_address(&node, host.node.address.is_ipv4()))
-        .collect();
-    blueprint.use_own_keys();
-    blueprint.install(&mut host)?;
-    if let Some(pod) = &blueprint.etcd {
-        members::enter(&Etcd::new(&host::read_tls()?, peers.clone())?, &mut host, pod, deadline)
+    let cluster = k8s::as_admin(endpoint, &right).await?;
+    let version = greet(&cluster, endpoint).await?;
+    let specs =
+        Specs::from_cluster(&cluster).await.hint("try again once `bootkube status` is healthy")?;
+    let mut revision = match Published::fetch(&cluster).await? {
+        Some(published) => published.spec.revision,
+        None => of_assets(&assets, &specs)?,
+    };
+    say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
+    let is_resumed = earlier.is_some();
+    let mut host =
+        preflight::survey(options, &revision.needs(&version, true), earlier, Problems::default())
             .await?;
-    }
-    Membership { peers, retired: false }.save()?;
-    blueprint.launch(&host)?;
+    check_name(&cluster, options, &host, is_resumed).await?;
 
-    let client = waits::api(&host, deadline).await?;
-    waits::control_plane_node(&client, &host, taint, deadline).await?;
-    waits::handover(&client, &host, &blueprint, deadline).await?;
+    let key = HostKey::generate();
+    if revision.private.is_none() {
+        revision = ask_for_keys(&cluster, &host, &key, &right).await?;
+    }
+    let private = revision.private()?;
+    boot::check_data(private)?;
+    let peers = peers(&cluster, &host, &right).await?;
+    let etcd = Etcd::new(&private.current_tls()?, peers.clone())?;
+    if let Some(pod) = &private.etcd {
+        members::check_may_enter(&etcd, &host, pod).await?;
+    }
+
+    prepare::run(options, &revision.needs(&version, true), &mut host).await?;
+    revision.install_control_plane(&mut host)?;
+    key.save(&Store::host())?;
+    Membership { peers, retired: false }.save(&Store::host())?;
+    let deadline = Deadline::after(timeout);
+    let entered =
+        unless_interrupted(enter(&revision, &specs, &etcd, &mut host, taint, deadline)).await;
+    if let Err(error) = entered {
+        if let Err(left) = withdraw(&cluster, private, &etcd, &host).await {
+            say::warning(format_args!(
+                "this host may still be in the cluster: {}",
+                describe(&left)
+            ));
+        }
+        return Err(error);
+    }
     say::note(format_args!("Node {} has joined the control plane.", host.node.name));
     host.finish()
 }
 
-async fn live_spec(cluster: &Client, component: Component) -> Result<Spec> {
-    let daemon_set =
-        Api::<DaemonSet>::namespaced(cluster.clone(), KUBE_SYSTEM).get(component.name()).await?;
-    let mut spec = Spec::new(
-        daemon_set
-            .spec
-            .and_then(|it| it.template.spec)
-            .context("a DaemonSet has a pod template")?,
+/// The temporary copies run first, on the other hosts' etcd. That tries the keys, files and images.
+async fn enter(
+    revision: &Revision,
+    specs: &Specs,
+    etcd: &Etcd,
+    host: &mut Host,
+    taint: bool,
+    deadline: Deadline,
+) -> Result<()> {
+    boot::launch(specs, host)?;
+    let client = waits::api(host, deadline).await?;
+    waits::copies(deadline).await?;
+    let secrets = Api::<Secret>::namespaced(client.clone(), KUBE_SYSTEM);
+    let decrypts = async || Ok(secrets.list_metadata(&ListParams::default().limit(20)).await?);
+    deadline.until("this host's API to read Secrets", decrypts).await?;
+    if let Some(pod) = &revision.private()?.etcd {
+        members::enter(etcd, host, pod, deadline).await?;
+    }
+    waits::control_plane_node(&client, host, taint, deadline).await?;
+    waits::handover(&client, host, revision, deadline).await?;
+    waits::record(&client, host, deadline).await
+}
+
+/// A host that has not joined keeps no member, no Node and no pod. Its files stay for the next try.
+async fn withdraw(cluster: &Client, private: &Private, etcd: &Etcd, host: &Host) -> Result<()> {
+    say::step("taking this host out of the cluster again");
+    if let Some(member) = members::find(etcd, host, private.etcd.as_ref()).await? {
+        members::leave(etcd, &member).await?;
+    }
+    teardown::stop(host).await?;
+    teardown::lower_copies(host)?;
+    if let Some(pod) = &private.etcd {
+        etcd::pod::stop(host).await?;
+        etcd::pod::set_data_aside(pod)?;
+    }
+    // The endpoint may have led to this very host.
+    let forget = async || leave::forget_node(cluster, &host.node.name).await;
+    Deadline::after(KEYS).until("removing this host's Node", forget).await
+}
+
+/// Shows the agents that this host holds the CA's key, for one of them to seal the revision to `key`.
+async fn ask_for_keys(
+    cluster: &Client,
+    host: &Host,
+    key: &HostKey,
+    right: &Tree,
+) -> Result<Revision> {
+    let records = Api::<Record>::all(cluster.clone());
+    let name = format!("joining.{}", host.node.name);
+    let take_back = async || gone(records.delete(&name, &DeleteParams::default()).await);
+    take_back().await?;
+    records
+        .create(&PostParams::default(), &Record::claiming(&name, key.claim(&host.node, right)?))
+        .await?;
+    let open = async || {
+        let published = Published::fetch(cluster).await?.context("the cluster has no revision")?;
+        if !published.spec.recipients.contains(&key.recipient()) {
+            bail!("no agent has sealed them to this host");
+        }
+        published.open(cluster, key).await
+    };
+    let hint = "see `bootkube status`, and `journalctl -u bootkube-agent` on a control-plane host";
+    let revision =
+        Deadline::after(KEYS).until("the cluster's keys", async || open().await.hint(hint)).await;
+    take_back().await?;
+    revision.inspect(|it| say::step(format_args!("took the cluster's revision {}", it.number)))
+}
+
+fn of_assets(assets: &Assets, specs: &Specs) -> Result<Revision> {
+    say::warning(
+        "the cluster has no revision, so this host takes the assets' files and keys; `bootkube agent --install` on a control-plane host makes one",
     );
-    spec.fetch_references(cluster).await?;
-    Ok(spec)
+    let revision = Revision::from_assets(assets, specs)?;
+    Ok(Revision { private: Some(revision.private()?.shared()?), ..revision })
+}
+
+/// Where to try etcd, which proves by its certificate that it is. Its members then say who the peers are.
+async fn peers(cluster: &Client, host: &Host, right: &Tree) -> Result<Vec<IpAddr>> {
+    let claims = record::claims(&record::members(cluster).await?, right);
+    let claimed =
+        claims.iter().filter_map(|claim| Some((claim.name.clone(), *claim.addresses.first()?)));
+    let labelled = node::control_plane(cluster).await?.into_iter().filter_map(|node| {
+        Some((node.name_any(), node::internal_address(&node, host.node.address.is_ipv4())?))
+    });
+    let others: std::collections::BTreeMap<_, _> = labelled.chain(claimed).collect();
+    Ok(others
+        .into_iter()
+        .filter(|(name, _)| *name != host.node.name)
+        .map(|(_, address)| address)
+        .collect())
 }

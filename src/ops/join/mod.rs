@@ -4,22 +4,44 @@ mod control_plane;
 mod registration;
 mod worker;
 
+use std::io;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
+use rustls::CertificateError::{self, *};
 
 pub use self::control_plane::join as control_plane;
 pub use self::registration::Registration;
 pub use self::worker::join as worker;
 use crate::config::{CONTROL_PLANE, Endpoint, Version};
-use crate::host::Host;
-use crate::host::preflight::NodeOptions;
+use crate::host::kubelet::CLIENT_CERTIFICATE;
+use crate::host::preflight::{self, NodeOptions};
+use crate::host::{self, Host};
 use crate::k8s::{self, node};
+use crate::pki::{self, table::CA};
 use crate::util::error::{describe, problem, refuse};
+use crate::util::files::Tree;
 use crate::util::say;
-use crate::util::wait::within;
+use crate::util::span::Span;
+use crate::util::wait::{Deadline, within};
+
+/// Kubernetes gives a silent kubelet 50 s.
+const MISSED: Span = Span(Duration::from_secs(90));
+
+/// The record of an earlier run, which must be for a cluster with a CA of `tls`. Only the cluster
+/// can tell its identity.
+fn earlier(tls: &Tree, control_plane: bool) -> Result<Option<Host>> {
+    let given = pki::chain(tls, CA)?;
+    let is_ours = |_: &Host| match pki::chain(&host::read_tls()?, CA) {
+        Ok(trusted) => Ok(trusted.iter().any(|ca| given.iter().any(|it| it.der == ca.der))),
+        // That run ended before it had installed anything of its cluster.
+        Err(_) => Ok(true),
+    };
+    preflight::earlier(is_ours, control_plane)
+}
 
 fn has_joined(earlier: Option<&Host>) -> bool {
     let has_joined = earlier.is_some_and(|host| host.finished);
@@ -36,45 +58,76 @@ async fn greet(client: &Client, endpoint: &Endpoint) -> Result<Version> {
         Err(error) => error,
     };
     let cause = describe(&error);
-    Err(match k8s::status_of(&error) {
-        Some(401) => problem!(
+    Err(match (k8s::status_of(&error), certificate_error(&error)) {
+        (Some(401), _) => problem!(
             "{endpoint} does not accept the credentials: the token has expired, or was deleted";
             "make a new kubeconfig with `bootkube token create`"
         ),
-        Some(_) => {
+        (Some(_), _) => {
             problem!("{endpoint} is not ready for hosts to join: {cause}"; "try again once `bootkube start` has finished")
         }
-        None if cause.contains("not valid for name") => problem!(
+        (_, Some(NotValidForName | NotValidForNameContext { .. })) => problem!(
             "the certificate of {endpoint} does not hold that name";
             "on each control-plane host: bootkube certs renew --api-server-alt-names {}", endpoint.host
         ),
-        None if cause.contains("expired") || cause.contains("not valid yet") => {
+        (_, Some(Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. })) => {
             problem!("the certificate of {endpoint} is not valid now: {cause}"; "check this host's clock")
         }
-        None if cause.contains("invalid peer certificate") => problem!(
+        (_, Some(_)) => problem!(
             "the certificate of {endpoint} is signed by another CA than the one given";
             "use the kubeconfig or the assets of that very cluster"
         ),
-        None => problem!(
+        (None, None) => problem!(
             "cannot reach {endpoint}: {cause}";
             "check that the cluster is up, and that DNS, routes and firewalls let this host reach it"
         ),
     })
 }
 
+fn certificate_error(error: &anyhow::Error) -> Option<&CertificateError> {
+    let mut cause: &dyn std::error::Error = error.chain().find(|cause| cause.is::<io::Error>())?;
+    // An I/O error does not give what it wraps as its source.
+    while let Some(inner) = cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
+        cause = inner;
+    }
+    match cause.downcast_ref()? {
+        rustls::Error::InvalidCertificate(why) => Some(why),
+        _ => None,
+    }
+}
+
 /// Two hosts under one name would each run the other's pods.
-async fn check_name(client: &Client, options: &NodeOptions, host: &Host) -> Result<()> {
+async fn check_name(
+    client: &Client,
+    options: &NodeOptions,
+    host: &Host,
+    is_resumed: bool,
+) -> Result<()> {
     let name = &host.node.name;
     if host.node.is_unnamed() && options.node_name.is_none() {
         refuse!("this host is named {name}, as any other without a name is"; "name it with `hostnamectl set-hostname`, or give --node-name");
     }
-    let Some(node) = Api::<Node>::all(client.clone()).get_opt(name).await? else { return Ok(()) };
+    let nodes = Api::<Node>::all(client.clone());
+    let Some(node) = nodes.get_opt(name).await? else { return Ok(()) };
     let is_elsewhere = node::internal_address(&node, host.node.address.is_ipv4())
         .is_some_and(|it| it != host.node.address);
-    let would_be_promoted =
-        node.labels().contains_key(CONTROL_PLANE) && host.control_plane.is_none();
-    if (is_elsewhere && node::is_alive(&node)) || would_be_promoted {
+    let is_worker = host.control_plane.is_none();
+    if (is_elsewhere && node::is_alive(&node))
+        || (is_worker && node.labels().contains_key(CONTROL_PLANE))
+    {
         refuse!("the cluster has a node {name} already"; "give another --node-name, or if that host is gone: kubectl delete node {name}");
+    }
+    // It is this host's earlier self, but a token gets no name that the cluster takes to be alive.
+    if is_worker && node::is_alive(&node) && !(is_resumed && Path::new(CLIENT_CERTIFICATE).exists())
+    {
+        say::step(format_args!("waiting until the cluster has missed the earlier node {name}"));
+        let is_missed = async || match nodes.get_opt(name).await? {
+            Some(node) if node::is_alive(&node) => {
+                refuse!("it is alive"; "give another --node-name, or if that host is gone: kubectl delete node {name}")
+            }
+            _ => Ok(()),
+        };
+        Deadline::after(MISSED).until(&format!("the earlier node {name}"), is_missed).await?;
     }
     Ok(())
 }

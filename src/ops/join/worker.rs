@@ -2,22 +2,26 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::core::v1::Node;
-use kube::Api;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
 
-use super::{Registration, check_name, greet, has_joined};
+use super::{Registration, check_name, earlier, greet, has_joined};
+use crate::cluster::published::{self, Published};
 use crate::config::Endpoint;
 use crate::config::token::Token;
-use crate::host::install::Install;
-use crate::host::invitation::Invitation;
-use crate::host::preflight::{self, Needs, NodeOptions};
-use crate::host::{self, Host, kubelet, systemd};
+use crate::host::preflight::{self, NodeOptions};
+use crate::host::{self, Host, kubelet, prepare, systemd};
+use crate::k8s::csr::{Parsed, REFUSED};
 use crate::k8s::{self, kubeconfig};
+use crate::ops::boot::waits;
 use crate::pki::table::KUBELET;
-use crate::util::error::{Hint, Problems, refuse};
-use crate::util::files::{PRIVATE, Tree};
-use crate::util::layout::host::{self as paths, TLS};
+use crate::revision::format_1;
+use crate::util::error::{Hint, Problems, problem, refuse};
+use crate::util::files::Tree;
+use crate::util::layout::host as paths;
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
@@ -32,51 +36,49 @@ pub async fn join(
     let config = k8s::configure(k8s::read(file)?, context).await?;
     let endpoint = Endpoint::parse("the server", &config.cluster_url.to_string())?;
     endpoint.check_others_can_join()?;
-    let (ca, token) = (k8s::trusted_ca(&config)?, token_of(&config, file)?);
-    let tls = Tree::from([("ca.crt".to_owned(), ca.clone().into())]);
+    let tls = Tree::from([("ca.crt".to_owned(), k8s::trusted_ca(&config)?.into())]);
+    let token = token_of(&config, file)?;
 
     let _only_change = host::lock("command")?;
-    let earlier = preflight::earlier(&tls, false)?;
+    let earlier = earlier(&tls, false)?;
     if has_joined(earlier.as_ref()) {
         return Ok(());
     }
     let client = k8s::client(k8s::direct(config))?;
     let version = greet(&client, &endpoint).await?;
-    let invitation = Invitation::fetch(&client).await?;
-    say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
-    let needs = Needs {
-        tls: &tls,
-        version: &version,
-        kubelet: &invitation.kubelet.parsed,
-        network: &invitation.network,
-        control_plane: None,
-        registry: invitation.registry.as_deref(),
+    let revision = match Published::fetch(&client).await? {
+        Some(published) => published.spec.revision,
+        None => format_1::of_invitation(published::invitation(&client).await?, &tls)?,
     };
+    say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
+    let needs = revision.needs(&version, false);
+    let is_resumed = earlier.is_some();
     let mut host = preflight::survey(options, &needs, earlier, Problems::default()).await?;
     if !host.own_kubelet {
         refuse!("a kubelet is running on this host"; "stop it, or have it join by itself with --bootstrap-kubeconfig");
     }
-    check_name(&client, options, &host).await?;
-    host::prepare::run(options, &needs, &mut host).await?;
+    check_name(&client, options, &host, is_resumed).await?;
 
-    let (mut install, mut extras) = (Install::default(), registration.into_extras());
-    let bootstrap = paths::kubeconfig("bootstrap");
-    extras.flags.push(format!("--bootstrap-kubeconfig={bootstrap}"));
-    install.add(
-        bootstrap,
-        kubeconfig::join("bootkube", &endpoint, ca.as_bytes(), &token)?,
-        PRIVATE,
-    );
-    install.add_tree(TLS, &tls);
-    kubelet::add_files(&mut install, &host, &invitation.kubelet, extras)?;
-    // The kubelet writes this one, once it has its certificate.
-    host.installed.insert(paths::kubeconfig(KUBELET).into());
-    install.commit(&mut host)?;
-    say::step("starting the kubelet");
+    prepare::run(options, &needs, &mut host).await?;
+    let bootstrap = kubeconfig::join("bootkube", &endpoint, revision.trust.as_bytes(), &token)?;
+    revision.install_worker(&mut host, bootstrap, registration.into_extras())?;
+    let earlier_requests = refused(&client, &host).await;
+    say::step("starting the kubelet and the agent");
     systemd::enable(&[systemd::KUBELET])?;
 
-    await_node(&host, invitation.kubelet.parsed.server_tls_bootstrap, Deadline::after(timeout))
-        .await?;
+    let deadline = Deadline::after(timeout);
+    let joined = async {
+        let node = await_node(&host, deadline).await?;
+        systemd::enable(&[systemd::AGENT])?;
+        if revision.kubelet.parsed.server_tls_bootstrap {
+            await_serving_certificate(deadline).await?;
+        }
+        if revision.number > 0 { waits::record(&node, &host, deadline).await } else { Ok(()) }
+    };
+    tokio::select! {
+        joined = joined => joined?,
+        refusal = refusal(&client, &host, &earlier_requests) => return Err(refusal),
+    }
     say::note(format_args!(
         "Node {} has joined. It is Ready once the pod network runs on it.",
         host.node.name
@@ -92,11 +94,13 @@ fn token_of(config: &kube::Config, file: &Path) -> Result<Token> {
         .hint("use assets/auth/kubeconfig-kubelet, or what `bootkube token create` prints")
 }
 
-async fn await_node(host: &Host, serves_with_certificate: bool, deadline: Deadline) -> Result<()> {
+/// Returns a client with the kubelet's identity.
+async fn await_node(host: &Host, deadline: Deadline) -> Result<Client> {
     let is_registered = async || {
-        let config =
-            k8s::configure(k8s::read(Path::new(&paths::kubeconfig(KUBELET)))?, None).await?;
-        anyhow::Ok(Api::<Node>::all(k8s::client(k8s::direct(config))?).get(&host.node.name).await?)
+        ensure!(Path::new(&paths::kubeconfig(KUBELET)).exists(), "it has no certificate");
+        let client = k8s::local(KUBELET).await?;
+        Api::<Node>::all(client.clone()).get(&host.node.name).await?;
+        Ok(client)
     };
     let last_errors = |_| {
         anyhow!(
@@ -104,22 +108,44 @@ async fn await_node(host: &Host, serves_with_certificate: bool, deadline: Deadli
             systemd::last_lines(systemd::KUBELET).join("\n    ")
         )
     };
-    deadline
-        .until("the node to register", async || {
-            is_registered().await.map_err(last_errors).hint("see `journalctl -u kubelet`")
-        })
-        .await?;
-    if serves_with_certificate {
-        let is_issued = async || {
-            let found = Path::new(kubelet::SERVING_CERTIFICATE)
-                .metadata()
-                .ok()
-                .context("it has not been approved");
-            found.hint(
-                "see `kubectl get csr`, and `journalctl -u bootkube-agent` on a control-plane host",
-            )
-        };
-        deadline.until("the kubelet's serving certificate", is_issued).await?;
+    let check =
+        async || is_registered().await.map_err(last_errors).hint("see `journalctl -u kubelet`");
+    deadline.until("the node to register", check).await
+}
+
+async fn await_serving_certificate(deadline: Deadline) -> Result<()> {
+    let is_issued = async || {
+        let found = Path::new(kubelet::SERVING_CERTIFICATE).metadata().ok();
+        found.context("it has not been approved").hint(
+            "see `kubectl get csr`, and `journalctl -u bootkube-agent` on a control-plane host",
+        )
+    };
+    deadline.until("the kubelet's serving certificate", is_issued).await.map(drop)
+}
+
+/// Returns only if an agent refuses a request of this host's that is not among the `earlier` ones.
+async fn refusal(client: &Client, host: &Host, earlier: &[(String, String)]) -> anyhow::Error {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        if let Some((name, reason)) =
+            refused(client, host).await.iter().find(|it| !earlier.contains(it))
+        {
+            return problem!(
+                "the kubelet's certificate is refused: {reason}";
+                "run `bootkube reset`, and join with another --node-name or --node-ip; or, if it is right: kubectl certificate approve {name}"
+            );
+        }
     }
-    Ok(())
+}
+
+/// The name of each pending request for this node that an agent has refused, and the reason.
+async fn refused(client: &Client, host: &Host) -> Vec<(String, String)> {
+    let requests = Api::<CertificateSigningRequest>::all(client.clone());
+    let refusal = |mut request: CertificateSigningRequest| {
+        k8s::csr::forget_if_decided(&mut request);
+        let reason = request.annotations().get(REFUSED)?.clone();
+        (Parsed::of(&request.spec).ok()?.node == host.node.name)
+            .then(|| (request.name_any(), reason))
+    };
+    requests.list(&ListParams::default()).await.into_iter().flatten().filter_map(refusal).collect()
 }

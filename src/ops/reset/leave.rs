@@ -9,11 +9,13 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 
+use crate::cluster::record::Record;
 use crate::config::{BOOTKUBE, Endpoint, KUBE_SYSTEM, Name};
 use crate::etcd::{Etcd, Member, members, pod as local};
 use crate::fallback::report::Report;
 use crate::fallback::{Health, Prober};
 use crate::host::membership::Membership;
+use crate::host::store::Store;
 use crate::host::{self, Host};
 use crate::k8s::{self, gone, node};
 use crate::pki::table::ADMIN;
@@ -30,7 +32,8 @@ pub struct Departure {
 
 /// `None` if this host is a worker, or the cluster's only control-plane host.
 pub async fn depart(host: &Host) -> Result<Option<Departure>> {
-    let (Some(plane), mut peers) = (host.control_plane, Membership::load().peers) else {
+    let (Some(plane), mut peers) = (host.control_plane, Membership::load(&Store::host()).peers)
+    else {
         return Ok(None);
     };
     if plane.runs_etcd
@@ -96,7 +99,7 @@ pub async fn remove_dead(name: &str) -> Result<()> {
     let node = nodes.iter().find(|node| node.name_any() == name);
     let etcd = Etcd::new(
         &host::read_tls()?,
-        [&[host.node.address], &Membership::load().peers[..]].concat(),
+        [&[host.node.address], &Membership::load(&Store::host()).peers[..]].concat(),
     )?;
     let all = if plane.runs_etcd { etcd.members().await.hint(no_quorum)? } else { Vec::new() };
     let address = node.and_then(|node| node::internal_address(node, ipv4)).or(name.parse().ok());
@@ -138,6 +141,7 @@ pub async fn forget_node(client: &Client, name: &str) -> Result<()> {
             .delete(&Report::object_name(name), now)
             .await,
     )?;
+    gone(Api::<Record>::all(client.clone()).delete(name, now).await)?;
     gone(Api::<Node>::all(client.clone()).delete(name, now).await)?;
     // Kubernetes would take a minute to collect them, and hold up any rollout until then.
     let its_pods = ListParams::default().fields(&format!("spec.nodeName={name}"));

@@ -11,7 +11,7 @@ use crate::config::Component;
 use crate::etcd::pod::RESTORE_MANIFEST;
 use crate::fallback::Cover;
 use crate::host::cri::Cri;
-use crate::host::{Host, install, kubelet, systemd};
+use crate::host::{Host, agent, install, kubelet, systemd};
 use crate::util::error::Hint;
 use crate::util::layout::host::{AUDIT_LOGS, KUBELET_CONFIG, POD_LOGS, RUN, STATE};
 use crate::util::{files, say};
@@ -35,6 +35,7 @@ const KUBELET_MADE: [&str; 12] = [
 /// Stops the units, and then every pod.
 pub async fn stop(host: &Host) -> Result<()> {
     systemd::disable(systemd::AGENT)?;
+    systemd::stop(systemd::DOOR)?;
     if host.own_kubelet {
         if !host.installed.contains(Path::new(KUBELET_CONFIG)) {
             // The host was never prepared to the end, and may have no runtime.
@@ -62,7 +63,8 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
         }
         [POD_LOGS, "/var/log/containers"].into_iter().try_for_each(files::empty_folder)?;
     }
-    Component::ALL.into_iter().try_for_each(|component| Cover { host, component }.lower())?;
+    lower_copies(host)?;
+    agent::end_trial()?;
     files::remove(host.static_pod_dir.join(RESTORE_MANIFEST))?;
     host.installed.iter().try_for_each(|path| install::undo(path))?;
     for folder in host
@@ -87,6 +89,10 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
         say::step("containerd has its earlier settings again");
     }
     audit_logs.then_some(AUDIT_LOGS).into_iter().chain([STATE, RUN]).try_for_each(files::remove)
+}
+
+pub fn lower_copies(host: &Host) -> Result<()> {
+    Component::ALL.into_iter().try_for_each(|component| Cover { host, component }.lower())
 }
 
 /// Deleting through a volume that is still mounted would delete the volume's data.

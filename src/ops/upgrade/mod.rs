@@ -1,5 +1,6 @@
 //! Moving the control plane and kube-proxy to another Kubernetes version, by changing only images.
 
+pub mod agents;
 pub mod images;
 mod plan;
 pub mod rollout;
@@ -9,10 +10,10 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{Api, Client, ResourceExt};
 
 pub use self::plan::Plan;
-use self::plan::Step;
+use self::plan::Rollout;
 use crate::config::{Component, KUBE_SYSTEM, Version};
 use crate::k8s::{self, node};
-use crate::ops::overview::Overview;
+use crate::ops::status::Overview;
 use crate::util::error::{Hint, refuse};
 
 /// In this order. The last two are optional; the bridge network runs in kube-proxy's image.
@@ -20,10 +21,7 @@ const DAEMON_SETS: [&str; 5] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "bridge"];
 
 pub async fn check_and_plan(client: &Client, target: &Version) -> Result<Plan> {
-    let overview = Overview::of(client).await?;
-    if !overview.healthy {
-        refuse!("the control plane is degraded:\n  {}", overview.problems.join("\n  "); "mend that first");
-    }
+    check_healthy(&Overview::of(client).await?)?;
     let mut steps = Vec::new();
     for name in DAEMON_SETS {
         let Some(daemon_set) = daemon_sets(client).get_opt(name).await? else { continue };
@@ -32,7 +30,7 @@ pub async fn check_and_plan(client: &Client, target: &Version) -> Result<Plan> {
                 plan::version_of(&daemon_set).context("the API server's image names no version");
             check_skew(&current.hint("give it a tag such as v1.34.3")?, target)?;
         }
-        if let Some(step) = Step::new(&daemon_set, target) {
+        if let Some(step) = Rollout::new(&daemon_set, target) {
             if !k8s::is_rolled_out(&daemon_set) {
                 refuse!("not every pod of {name} is ready, so its rollout would stall"; "see `kubectl -n {KUBE_SYSTEM} get pods -o wide`");
             }
@@ -47,6 +45,21 @@ pub async fn check_and_plan(client: &Client, target: &Version) -> Result<Plan> {
         }
     }
     Ok(Plan { target: target.to_string(), steps, failure: None })
+}
+
+fn check_healthy(overview: &Overview) -> Result<()> {
+    if !overview.healthy {
+        refuse!("the control plane is degraded:\n  {}", overview.problems.join("\n  "); "mend that first");
+    }
+    Ok(())
+}
+
+/// An upgrade that is resumed may find a component covered, but never a host that could not cover.
+pub async fn check_agents(client: &Client) -> Result<()> {
+    if let Some(silent) = Overview::of(client).await?.hosts.iter().find(|it| !it.host.reachable) {
+        refuse!("{} does not report", silent.host.node; "start the host and its bootkube-agent, and run the command again");
+    }
+    Ok(())
 }
 
 fn check_skew(current: &Version, target: &Version) -> Result<()> {

@@ -11,13 +11,14 @@ use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::config::{BOOTKUBE, Version, split_image};
+use crate::config::{KUBE_SYSTEM, Version, split_image};
 use crate::k8s::{self, MANAGER};
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
 
-const NAME: &str = "upgrade";
+/// In `kube-system`, as whoever writes a plan chooses what the control plane runs.
+const NAME: &str = "bootkube-upgrade";
 const KEY: &str = "plan.json";
 /// The API may be changing hands just then.
 const PATIENCE: Span = Span(Duration::from_secs(60));
@@ -25,13 +26,13 @@ const PATIENCE: Span = Span(Duration::from_secs(60));
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
     pub target: String,
-    pub steps: Vec<Step>,
+    pub steps: Vec<Rollout>,
     /// Why it is being rolled back.
     pub failure: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Step {
+pub struct Rollout {
     pub daemon_set: String,
     pub changes: Vec<Change>,
 }
@@ -70,7 +71,7 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let row = |step: &Step| {
+        let row = |step: &Rollout| {
             step.changes.first().map(|it| [step.daemon_set.clone(), it.from.clone(), it.to.clone()])
         };
         match self.steps.iter().filter_map(row).collect::<Vec<_>>() {
@@ -80,7 +81,7 @@ impl fmt::Display for Plan {
     }
 }
 
-impl Step {
+impl Rollout {
     /// `None` if nothing in it needs to change. The operator's sidecars are left alone.
     pub fn new(daemon_set: &DaemonSet, target: &Version) -> Option<Self> {
         let name = daemon_set.name_any();
@@ -127,5 +128,5 @@ fn containers(daemon_set: &DaemonSet) -> impl Iterator<Item = (&'static str, &Co
 }
 
 fn config_maps(client: &Client) -> Api<ConfigMap> {
-    Api::namespaced(client.clone(), BOOTKUBE)
+    Api::namespaced(client.clone(), KUBE_SYSTEM)
 }

@@ -4,17 +4,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
-use kube::Client;
-use kube::api::{Patch, PatchParams};
+use kube::api::{ListParams, Patch, PatchParams};
+use kube::{Api, Client};
 
-use super::plan::{Change, Step};
+use super::plan::{Change, Rollout};
 use super::{Plan, daemon_sets};
-use crate::config::Component;
+use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::report::Mode;
 use crate::k8s::{self, MANAGER, pods};
-use crate::ops::overview::Overview;
+use crate::ops::status::Overview;
 use crate::util::say;
 use crate::util::span::Span;
+use crate::util::text::join;
 use crate::util::wait::Deadline;
 
 /// A controller may fail only once it leads, which is after its copy has gone.
@@ -38,7 +39,7 @@ pub async fn back(client: &Client, plan: &Plan, timeout: Span) -> Result<()> {
 
 async fn roll(
     client: &Client,
-    step: &Step,
+    step: &Rollout,
     image: fn(&Change) -> &String,
     deadline: Deadline,
 ) -> Result<()> {
@@ -49,11 +50,14 @@ async fn roll(
         .await?;
     let (mut healthy_since, steady) =
         (None, if k8s::is_rolled_out(&patched) { Duration::ZERO } else { STEADY });
+    let labels = patched.spec.iter().flat_map(|spec| spec.selector.match_labels.iter().flatten());
+    let its_pods = ListParams::default()
+        .labels(&join(labels.map(|(key, value)| format!("{key}={value}")), ","));
     let check = async || {
         // Asked ten times a second, a busy control plane would spend its time on us.
         tokio::time::sleep(Duration::from_millis(400)).await;
         let since = healthy_since.take().unwrap_or_else(Instant::now);
-        let pods = pods::all(client).await?;
+        let pods = Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM).list(&its_pods).await?.items;
         let is_new = |pod: &&Pod| {
             pods::is_of(pod, name)
                 && pod.spec.iter().flat_map(|it| &it.containers).any(|container| {
@@ -95,7 +99,7 @@ async fn check_healthy(client: &Client, name: &str) -> Result<()> {
                 .components
                 .iter()
                 .any(|it| it.name == component && it.mode != Mode::SelfHosted);
-            ensure!(!is_covered, "its temporary copy still runs on {}", host.report.node);
+            ensure!(!is_covered, "its temporary copy still runs on {}", host.host.node);
         }
     }
     Ok(())

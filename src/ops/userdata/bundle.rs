@@ -9,9 +9,10 @@ use flate2::write::GzEncoder;
 
 use super::{without_comments, worker};
 use crate::assets::{self, Assets};
-use crate::ops::boot::Blueprint;
-use crate::pki::Plan;
+use crate::fallback::Specs;
+use crate::pki::Policy;
 use crate::pki::table::{API_SERVER, ETCD_SERVER};
+use crate::revision::Private;
 use crate::util::files::Tree;
 use crate::util::layout::asset;
 use crate::util::yaml;
@@ -22,10 +23,11 @@ impl Bundle {
     /// `assets` are those that `tree` parses to.
     pub fn for_control_plane(mut tree: Tree, assets: &Assets) -> Result<Self> {
         // What would stop `start` is better learnt here than on a host that nobody watches.
-        let blueprint = Blueprint::from_assets(assets)?;
-        blueprint.current_tls()?;
+        Specs::from_assets(assets)?;
+        Private::from_assets(assets)?.current_tls()?;
 
-        tree.retain(|path, _| is_needed(path, &blueprint.plan));
+        let policy = assets.pki_policy()?;
+        tree.retain(|path, _| is_needed(path, &policy));
         for (path, bytes) in &mut tree {
             let is_manifest = [asset::MANIFESTS, asset::STATIC_MANIFESTS].contains(&folder(path));
             if let Some(shorter) = is_manifest.then(|| shorten(bytes)).flatten() {
@@ -66,10 +68,10 @@ impl Bundle {
 }
 
 /// A host issues its own leaves. It needs only the two certificates that record the names.
-fn is_needed(path: &str, plan: &Plan) -> bool {
+fn is_needed(path: &str, policy: &Policy) -> bool {
     match path.split_once('/') {
         Some((asset::TLS, file)) => {
-            !plan.is_leaf(file)
+            !policy.is_leaf(file)
                 || matches!(file.strip_suffix(".crt"), Some(API_SERVER | ETCD_SERVER))
         }
         Some(("auth", _)) => path == asset::JOIN_KUBECONFIG,

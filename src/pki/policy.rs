@@ -28,14 +28,14 @@ pub enum Renew {
 
 /// What a `tls` folder should hold.
 #[derive(Clone)]
-pub struct Plan {
+pub struct Policy {
     pub subjects: Subjects,
     pub algorithm: KeyAlgorithm,
     pub lifetime: Duration,
 }
 
-impl Plan {
-    /// The plan that made `tls`. Its certificates are the only record of it.
+impl Policy {
+    /// The policy that made `tls`. Its certificates are the only record of it.
     pub fn of(tls: &Tree) -> Result<Self> {
         let api = certificate(tls, table::API_SERVER)?;
         let optional = |name: &str| {
@@ -194,8 +194,8 @@ mod tests {
         subjects.add_services("cluster.local", [10, 3, 0, 1].into(), Some([10, 3, 0, 15].into()));
         subjects.add_host("node2", &[[192, 0, 2, 2].into()]);
         let mut tls = Tree::new();
-        let plan = Plan { subjects, algorithm: KeyAlgorithm::EcdsaP256, lifetime: 3 * HOUR };
-        plan.issue(&mut tls, Renew::Expired, now).unwrap();
+        let policy = Policy { subjects, algorithm: KeyAlgorithm::EcdsaP256, lifetime: 3 * HOUR };
+        policy.issue(&mut tls, Renew::Expired, now).unwrap();
         tls
     }
 
@@ -203,31 +203,31 @@ mod tests {
     fn leaves_are_renewed_at_two_thirds_with_the_same_keys_and_names() {
         let now = SystemTime::now();
         let before = issued(now);
-        let (plan, mut tls) = (Plan::of(&before).unwrap(), before.clone());
-        assert!(plan.issue(&mut tls, Renew::Due, now + 2 * HOUR - BACKDATE).unwrap().is_empty());
+        let (policy, mut tls) = (Policy::of(&before).unwrap(), before.clone());
+        assert!(policy.issue(&mut tls, Renew::Due, now + 2 * HOUR - BACKDATE).unwrap().is_empty());
         assert_eq!(tls, before);
 
-        assert_eq!(plan.issue(&mut tls, Renew::Due, now + 2 * HOUR).unwrap().len(), 11);
+        assert_eq!(policy.issue(&mut tls, Renew::Due, now + 2 * HOUR).unwrap().len(), 11);
         assert!(tls.iter().all(|(path, bytes)| !path.ends_with(".key") || before[path] == *bytes));
         assert_eq!(tls["ca.crt"], before["ca.crt"]);
-        assert_eq!(Plan::of(&tls).unwrap().subjects.api, plan.subjects.api);
+        assert_eq!(Policy::of(&tls).unwrap().subjects.api, policy.subjects.api);
     }
 
     #[test]
     fn the_signers_own_file_follows_the_key_for_as_long_as_it_is_there() {
         let now = SystemTime::now();
         let mut tls = issued(now);
-        let plan = Plan::of(&tls).unwrap();
+        let policy = Policy::of(&tls).unwrap();
         let next = issued(now);
         assert!(!tls.contains_key(CA_SIGNER));
 
         let first = tls["ca.crt"].clone();
         tls.insert("ca.crt".into(), [&next["ca.crt"][..], &first].concat());
-        assert!(plan.issue(&mut tls, Renew::Due, now).unwrap().is_empty());
+        assert!(policy.issue(&mut tls, Renew::Due, now).unwrap().is_empty());
         assert_eq!(tls[CA_SIGNER], first);
 
         tls.extend(["ca.crt", "ca.key"].map(|file| (file.into(), next[file].clone())));
-        assert_eq!(plan.issue(&mut tls, Renew::Due, now).unwrap().len(), 7);
+        assert_eq!(policy.issue(&mut tls, Renew::Due, now).unwrap().len(), 7);
         assert_eq!(tls[CA_SIGNER], next["ca.crt"]);
     }
 
@@ -247,13 +247,13 @@ mod tests {
             const HEADER: usize = 4;
             let now = SystemTime::now();
             let mut tls = issued(now);
-            let plan = Plan::of(&tls).unwrap();
+            let policy = Policy::of(&tls).unwrap();
             let in_signed_part = |der: &[u8]| {
                 let (_, x509) = x509_parser::parse_x509_certificate(der).unwrap();
                 HEADER + at.index(x509.tbs_certificate.as_ref().len())
             };
             damage(&mut tls, "apiserver.crt", in_signed_part, flip);
-            prop_assert_eq!(plan.issue(&mut tls, Renew::Expired, now).unwrap(), ["apiserver"]);
+            prop_assert_eq!(policy.issue(&mut tls, Renew::Expired, now).unwrap(), ["apiserver"]);
         }
 
         #[test]
@@ -262,7 +262,7 @@ mod tests {
             let mut tls = issued(now);
             let ca = certificate(&tls, "ca").unwrap();
             damage(&mut tls, "ca.key", |der| at.index(der.len()), flip);
-            match Plan::of(&tls).unwrap().issue(&mut tls, Renew::All, now) {
+            match Policy::of(&tls).unwrap().issue(&mut tls, Renew::All, now) {
                 Ok(_) => prop_assert!(certificate(&tls, "admin").unwrap().is_signed_by(&ca)),
                 Err(error) => prop_assert!(crate::util::error::hint_of(&error).is_some()),
             }

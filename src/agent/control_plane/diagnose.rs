@@ -6,45 +6,47 @@ use anyhow::Result;
 use k8s_openapi::api::apps::v1::{ControllerRevision, DaemonSet};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
-use serde_json::json;
 
-use super::{Agent, State};
+use super::Plane;
+use super::view::State;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::report::{ComponentReport, EtcdReport, Expiry, Mode, Report};
 use crate::fallback::{Health, Spec};
-use crate::host::store::Store;
 use crate::host::{self, logs};
-use crate::k8s::pods;
+use crate::k8s::{feed, pods};
 use crate::pki;
 use crate::util::text;
 use crate::util::wait::within;
 
 /// The local report must stay fresh while the API hangs.
-pub const GLANCE: Duration = Duration::from_secs(2);
+const GLANCE: Duration = Duration::from_secs(2);
 
 /// `None` until every guard has had its first look.
-pub async fn report(agent: &Agent, client: &Client) -> Option<Report> {
-    let node = agent.host.node.name.clone();
-    let pods = match agent.api_is_up() {
-        true => within(GLANCE, pods::on_node(client, &node)).await.ok(),
-        false => None,
-    };
+pub async fn report(plane: &Plane<'_>) -> Option<Report> {
+    let view = plane.view.borrow().clone();
+    let pods = feed::all(&plane.pods).filter(|_| view.api_is_up());
     let mut components = Vec::new();
     for name in Component::ALL {
-        components.push(component(client, name, &agent.state(name)?, pods.as_deref()).await);
+        components.push(component(plane, name, view.components.get(&name)?, pods.as_deref()).await);
     }
-    let etcd = agent.view.borrow().etcd.as_ref().map(etcd);
-    Some(Report { node, components, etcd, certificate: nearest_expiry() })
+    let etcd = view.etcd.as_ref().map(etcd);
+    Some(Report {
+        node: plane.agent.name().into(),
+        components,
+        etcd,
+        certificate: nearest_expiry(),
+    })
 }
 
 /// `pods` are those of this host, if the API has listed them.
 async fn component(
-    client: &Client,
+    plane: &Plane<'_>,
     name: Component,
     state: &State,
     pods: Option<&[Pod]>,
 ) -> ComponentReport {
-    let kept = Spec::load(&Store::host(), name).ok().flatten().unwrap_or_default();
+    let client = &plane.agent.client;
+    let kept = Spec::load(&plane.agent.store, name).ok().flatten().unwrap_or_default();
     let (pod, is_ready) =
         (pods.and_then(|pods| pods::of(pods, name.name())), state.own == Health::Ready);
     let serving = pod.filter(|_| is_ready).and_then(|pod| pod.spec.clone()).map(Spec::new);
@@ -111,10 +113,7 @@ async fn cause_and_undo(
     // After two bad edits in a row, a plain undo would go back to the first of them.
     let revisions = Api::<ControllerRevision>::namespaced(client.clone(), KUBE_SYSTEM);
     let healthy = match &kept.revision {
-        Some(hash) => revisions
-            .get_opt(&format!("{name}-{hash}"))
-            .await?
-            .and_then(|it| json!(it)["revision"].as_i64()),
+        Some(hash) => revisions.get_opt(&format!("{name}-{hash}")).await?.map(|it| it.revision),
         None => None,
     };
     let target = healthy.map(|number| format!(" --to-revision={number}")).unwrap_or_default();

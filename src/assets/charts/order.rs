@@ -26,14 +26,14 @@ const STAGES: [Stage; 5] = [
 pub type Step<'a> = (&'a Release, Stage);
 
 #[derive(Default)]
-pub struct Plan<'a> {
+pub struct InstallOrder<'a> {
     /// Taken before the handover, to bring up a network. None of these waits for one.
     pub early: Vec<Step<'a>>,
     pub late: Vec<Step<'a>>,
     pub warnings: Vec<String>,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> InstallOrder<'a> {
     /// `has_network` is whether the manifests bring a pod network of their own.
     pub fn new(releases: &'a [Release], has_network: bool) -> Self {
         // Which chart is the network cannot be known, but it has pods on the host's network.
@@ -124,7 +124,7 @@ mod tests {
     /// Each release's early stages by their initials: Hooks, Objects, Interceptors, Record.
     fn early(releases: &[&str], has_network: bool) -> Vec<String> {
         let releases: Vec<_> = releases.iter().copied().map(release).collect();
-        let plan = Plan::new(&releases, has_network);
+        let plan = InstallOrder::new(&releases, has_network);
         assert_eq!(plan.early.len() + plan.late.len(), releases.len() * STAGES.len());
         let initials = |release: &Release| {
             let steps = plan.early.iter().filter(|(it, _)| it.name == release.name);

@@ -1,0 +1,122 @@
+//! The loop of every controller: a round whenever an input changes, or when the last round asked for one.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::stream::{self, LocalBoxStream, SelectAll};
+use futures::{FutureExt, StreamExt};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+
+use crate::util::error::describe;
+use crate::util::wait::within;
+
+/// The longest that one round may take. An API that changes hands fails for less long.
+const ROUND: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+
+/// When to do the next round, if no input changes before.
+pub type Again = Option<Duration>;
+
+pub struct Controller {
+    duty: String,
+    inputs: SelectAll<LocalBoxStream<'static, ()>>,
+    limit: Duration,
+}
+
+impl Controller {
+    /// `duty` completes "cannot …".
+    pub fn new(duty: impl Into<String>) -> Self {
+        let inputs = stream::select_all([stream::pending().boxed_local()]);
+        Self { duty: duty.into(), inputs, limit: ROUND }
+    }
+
+    pub fn on<T: 'static>(mut self, input: &watch::Receiver<T>) -> Self {
+        let next =
+            async |mut input: watch::Receiver<T>| input.changed().await.ok().map(|()| ((), input));
+        self.inputs.push(stream::unfold(input.clone(), next).boxed_local());
+        self
+    }
+
+    pub fn taking_at_most(self, limit: Duration) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Never returns. A round that fails is done again, ever less often.
+    pub async fn run(mut self, mut round: impl AsyncFnMut() -> Result<Again>) {
+        let span = tracing::info_span!("controller", duty = self.duty);
+        let mut failures = Failures::new(&self.duty, ROUND);
+        let mut retry = FIRST_RETRY;
+        loop {
+            while self.inputs.next().now_or_never().is_some() {}
+            let outcome = within(self.limit, round()).instrument(span.clone()).await;
+            let again = *outcome.as_ref().unwrap_or(&Some(retry));
+            retry = if outcome.is_ok() { FIRST_RETRY } else { (2 * retry).min(ROUND / 2) };
+            failures.note(outcome.map(drop));
+            tokio::select! {
+                _ = self.inputs.next() => {}
+                () = sleep(again.unwrap_or_default()), if again.is_some() => {}
+            }
+        }
+    }
+}
+
+/// Logs a failure once, rather than at every round.
+pub struct Failures {
+    duty: String,
+    /// A failure that passes within this time is not worth a line.
+    patience: Duration,
+    since: Option<Instant>,
+    logged: Option<String>,
+}
+
+impl Failures {
+    pub fn new(duty: &str, patience: Duration) -> Self {
+        Self { duty: duty.to_owned(), patience, since: None, logged: None }
+    }
+
+    pub fn note(&mut self, outcome: Result<()>) {
+        let Err(error) = outcome else { return (self.since, self.logged) = (None, None) };
+        let failure = describe(&error);
+        let since = self.since.get_or_insert_with(Instant::now);
+        if since.elapsed() >= self.patience && self.logged.as_ref() != Some(&failure) {
+            tracing::warn!("cannot {}: {failure}", self.duty);
+            self.logged = Some(failure);
+        }
+    }
+}
+
+/// Changes a shared value, and wakes its readers only if that made a difference.
+pub fn update<T: Clone + PartialEq>(shared: &watch::Sender<T>, change: impl FnOnce(&mut T)) {
+    shared.send_if_modified(|value| {
+        let before = value.clone();
+        change(value);
+        *value != before
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_controller_rests_until_an_input_changes_and_backs_off_while_it_fails() {
+        let (input, receiver) = watch::channel(0);
+        let (began, mut rounds) = (Instant::now(), Vec::new());
+        let controller = Controller::new("test").on(&receiver).run(async || {
+            rounds.push(began.elapsed().as_millis());
+            anyhow::ensure!(!(2..=3).contains(&rounds.len()), "not yet");
+            Ok(None)
+        });
+        let world = async {
+            sleep(Duration::from_secs(60)).await;
+            update(&input, |value| *value = 0);
+            sleep(Duration::from_secs(60)).await;
+            update(&input, |value| *value = 1);
+            sleep(Duration::from_secs(60)).await;
+        };
+        tokio::select! { () = controller => {}, () = world => {} }
+        assert_eq!(rounds, [0, 120_000, 120_250, 120_750]);
+    }
+}

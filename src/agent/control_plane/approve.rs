@@ -1,0 +1,126 @@
+//! Approves kubelets' certificates: each one's first, which a join token asks for, and those it serves with.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Request;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::Plane;
+use super::review::{self, Known, NotYet};
+use crate::agent::control::{Again, Controller};
+use crate::config::Name;
+use crate::host;
+use crate::k8s::csr::{self, CLIENT, Parsed, REFUSED, SERVING};
+use crate::k8s::feed::{self, Feed, Watch};
+use crate::pki::{self, table::API_SERVER};
+use crate::util::error::describe;
+
+/// A kubelet may ask before its Node shows its addresses.
+const YOUNG: Duration = Duration::from_secs(20);
+/// A refused request is looked at again after half its age, within these bounds.
+const SOONEST: Duration = Duration::from_millis(500);
+const LATEST: Duration = Duration::from_secs(60);
+
+pub async fn run(plane: &Plane<'_>) {
+    let watch = |signer| {
+        let requests = Watch::of(Api::all(plane.agent.client.clone()));
+        requests
+            .fields(&format!("spec.signerName={signer}"))
+            .trimmed(csr::forget_if_decided)
+            .start()
+    };
+    let feeds = [CLIENT, SERVING].map(watch);
+    let controller = Controller::new("approve kubelet certificates").on(&plane.claim.subscribe());
+    let mut due = HashMap::new();
+    let controller = feeds.iter().fold(controller, Controller::on);
+    controller.run(async || round(plane, &feeds, &mut due).await).await;
+}
+
+/// `due` says when each refused request is to be looked at again, so that those starve no new one.
+async fn round(
+    plane: &Plane<'_>,
+    feeds: &[Feed<Request>],
+    due: &mut HashMap<String, Instant>,
+) -> Result<Again> {
+    if !plane.is_member() {
+        return Ok(None);
+    }
+    let mut pending: Vec<_> =
+        feeds.iter().filter_map(feed::all).flatten().filter(csr::is_ours_to_decide).collect();
+    due.retain(|name, _| pending.iter().any(|request| request.name_any() == *name));
+    pending.retain(|request| due.get(&request.name_any()).is_none_or(|&at| at <= Instant::now()));
+    pending.sort_by_key(|request| due.get(&request.name_any()).copied());
+    if !pending.is_empty() {
+        let known = known(plane)?;
+        for request in pending {
+            let created = request.creation_timestamp().map(|at| SystemTime::from(at.0));
+            let age = created.and_then(|at| at.elapsed().ok()).unwrap_or_default();
+            due.insert(request.name_any(), Instant::now() + (age / 2).clamp(SOONEST, LATEST));
+            decide(plane, &request, &known, age).await?;
+        }
+    }
+    Ok(due.values().min().map(|at| at.duration_since(Instant::now())))
+}
+
+async fn decide(plane: &Plane<'_>, request: &Request, known: &Known, age: Duration) -> Result<()> {
+    let client = &plane.agent.client;
+    let verdict = match Parsed::of(&request.spec) {
+        Ok(parsed) => {
+            let node = Api::<Node>::all(client.clone()).get_opt(&parsed.node).await?;
+            review::review(&request.spec, &parsed, node.as_ref(), known).map(|()| parsed.node)
+        }
+        Err(error) => Err(error),
+    };
+    let requests = Api::<Request>::all(client.clone());
+    let name = request.name_any();
+    match verdict {
+        Ok(node) => {
+            let condition =
+                json!({"type": "Approved", "status": "True", "reason": "BootkubeAgent"});
+            let version = json!({"resourceVersion": request.resource_version()});
+            let patch =
+                Patch::Merge(json!({"metadata": version, "status": {"conditions": [condition]}}));
+            requests.patch_subresource("approval", &name, &PatchParams::default(), &patch).await?;
+            tracing::info!("approved the certificate {name} of {node}");
+        }
+        Err(reason) if reason.is::<NotYet>() && age < YOUNG => {}
+        // It is left pending rather than denied, so that an operator can still approve it.
+        Err(reason) => {
+            let reason = describe(&reason);
+            if request.annotations().get(REFUSED) != Some(&reason) {
+                let patch = Patch::Merge(json!({"metadata": {"annotations": {REFUSED: reason}}}));
+                requests.patch(&name, &PatchParams::default(), &patch).await?;
+                tracing::warn!("not approving {name}: {reason}");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn known(plane: &Plane) -> Result<Known> {
+    let agent = plane.agent;
+    let roster =
+        plane.roster.borrow().clone().context("the control-plane hosts are not known yet")?;
+    let labelled = feed::all(&plane.labelled).context("the Nodes are not listed yet")?;
+    let mut api_names = pki::certificate(&host::read_tls()?, API_SERVER)?.names;
+    api_names
+        .extend(roster.iter().flat_map(|it| [Name::Dns(it.name.clone()), Name::Ip(it.address)]));
+    let is_host = |node: &&Node| roster.iter().any(|host| host.name == node.name_any());
+    api_names.extend(labelled.iter().filter(is_host).flat_map(review::names_of));
+    // A host that is joining is no voter yet, but its name is spoken for.
+    let claims = feed::all(&plane.members).into_iter().flatten().filter_map(|it| it.spec.claim);
+    let hosts: BTreeSet<_> = roster.into_iter().map(|host| host.name).collect();
+    let awaits_kubelet = !agent.host.own_kubelet && !agent.is_set_up()?;
+    Ok(Known {
+        taken: claims.map(|claim| claim.name).chain(hosts.iter().cloned()).collect(),
+        awaited: awaits_kubelet.then(|| agent.name().to_owned()),
+        hosts,
+        api_names,
+    })
+}

@@ -1,0 +1,298 @@
+//! Holds the rule for one component: look, decide, act, again.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::view::View;
+use crate::agent::control::{self, Failures};
+use crate::config::Component;
+use crate::config::timing::LOOK;
+use crate::fallback::Health;
+use crate::fallback::report::Mode;
+use crate::fallback::rule::{Route, Seen, Stance, next_stance};
+
+/// While a handover is under way, each look may be the one that ends it.
+const HANDOVER: Duration = Duration::from_millis(100);
+/// A guard rests this many times as long as it has looked, which leaves a slow host its cores.
+const IDLE_SHARE: u32 = 4;
+
+/// All that a guard sees of its host, and does to it.
+pub trait Site {
+    fn is_first_boot(&self) -> bool;
+    fn is_retired(&self) -> bool;
+    async fn own(&self, is_covered: bool) -> Health;
+    /// Of the API server's copy. Whether a controller's runs is all that is known of it.
+    async fn copy(&self) -> Health;
+    /// Whether the copy's process is there. Unless `is_expected`, a new one is not looked for.
+    async fn copy_runs(&mut self, is_expected: bool) -> bool;
+    async fn has_etcd(&self) -> bool;
+    fn is_raised(&self) -> bool;
+    fn raise(&self) -> Result<()>;
+    fn lower(&self) -> Result<()>;
+    async fn steer(&mut self, route: Route) -> Result<()>;
+}
+
+struct Guard<S> {
+    site: S,
+    is_api_server: bool,
+    stance: Stance,
+    first_boot: bool,
+    /// What the last look saw of the self-hosted one, and since when each has seen that.
+    own: (Health, Instant),
+    copy_runs: bool,
+    /// When the copy was last raised, and last found ready. Neither is done again within [`LOOK`].
+    raised: Option<Instant>,
+    copy_ready: Option<Instant>,
+    cover_failures: Failures,
+    door_failures: Failures,
+}
+
+pub async fn run(site: impl Site, component: Component, view: &watch::Sender<View>) {
+    let mut guard = Guard::new(site, component).await;
+    let mut changes = view.subscribe();
+    loop {
+        let began = Instant::now();
+        let seen = guard.look(view).await;
+        let is_led = guard.act(next_stance(guard.stance, &seen)).await;
+        let mode = guard.mode(&seen.own, is_led);
+        control::update(view, |view| view.note(component, mode, guard.stance.route, seen.own));
+
+        let is_alert = mode != Mode::SelfHosted && changes.borrow_and_update().is_changing();
+        changes.mark_unchanged();
+        let pause =
+            if is_alert { (IDLE_SHARE * began.elapsed()).clamp(HANDOVER, LOOK) } else { LOOK };
+        let _ = tokio::time::timeout(pause, changes.changed()).await;
+    }
+}
+
+impl<S: Site> Guard<S> {
+    async fn new(mut site: S, component: Component) -> Self {
+        let cover = site.is_raised();
+        Self {
+            is_api_server: component == Component::ApiServer,
+            stance: Stance { cover, route: Route::Nowhere },
+            first_boot: site.is_first_boot(),
+            own: (Health::Absent, Instant::now()),
+            // The door may be leading to it, and must not close for want of one more look.
+            copy_runs: site.copy_runs(cover).await,
+            raised: None,
+            copy_ready: None,
+            cover_failures: Failures::new(&format!("cover {component}"), Duration::ZERO),
+            door_failures: Failures::new("steer the door", LOOK),
+            site,
+        }
+    }
+
+    async fn look(&mut self, view: &watch::Sender<View>) -> Seen {
+        let is_fresh = is_recent(self.copy_ready) && self.site.copy_runs(false).await;
+        let copy = async {
+            match self.is_api_server && self.stance.cover {
+                true if is_fresh => Health::Ready,
+                true => self.site.copy().await,
+                false => Health::Absent,
+            }
+        };
+        let (own, copy) = tokio::join!(self.site.own(self.stance.cover), copy);
+        if !is_fresh {
+            self.copy_ready = (copy == Health::Ready).then(Instant::now);
+        }
+        if own != self.own.0 {
+            self.own = (own.clone(), Instant::now());
+        }
+        let needs_no_etcd = self.stance.route == Route::Hold || copy == Health::Ready;
+        let copy_is_starting =
+            self.is_api_server && self.copy_runs && (needs_no_etcd || self.site.has_etcd().await);
+        Seen {
+            lasted: self.own.1.elapsed(),
+            lacks_api: !self.is_api_server && !view.borrow().api_is_expected(),
+            first_boot: self.first_boot,
+            retired: self.site.is_retired(),
+            copy_is_starting,
+            own,
+            copy,
+        }
+    }
+
+    /// Says whether clients go where the stance has them go.
+    async fn act(&mut self, stance: Stance) -> bool {
+        let last = std::mem::replace(&mut self.stance, stance);
+        self.first_boot &= stance.cover || stance.route != Route::SelfHosted;
+        let steered = self.site.steer(stance.route).await;
+        let is_led = steered.is_ok();
+        self.door_failures.note(steered);
+        self.copy_runs = self.site.copy_runs(stance.cover || last.cover).await;
+        if !stance.cover {
+            (self.raised, self.copy_ready) = (None, None);
+            if self.site.is_raised() {
+                self.cover_failures.note(self.site.lower());
+            }
+        } else if !is_recent(self.raised) {
+            self.raised = Some(Instant::now());
+            self.cover_failures.note(self.site.raise());
+        }
+        is_led
+    }
+
+    fn mode(&self, own: &Health, is_led: bool) -> Mode {
+        let is_served = match self.stance.route {
+            _ if !self.is_api_server => self.copy_runs,
+            Route::Copy => is_led,
+            route => route == Route::SelfHosted,
+        };
+        match (self.stance.route, own) {
+            (Route::Peer, _) => Mode::Retired,
+            (_, Health::Ready | Health::Slow) if !self.stance.cover && !self.copy_runs => {
+                Mode::SelfHosted
+            }
+            (_, Health::Ready) => Mode::Temporary,
+            _ if is_served => Mode::Temporary,
+            _ => Mode::Down,
+        }
+    }
+}
+
+fn is_recent(moment: Option<Instant>) -> bool {
+    moment.is_some_and(|moment| moment.elapsed() < LOOK)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::{Cell, RefCell};
+
+    use super::*;
+    use crate::config::timing::{PROBATION, PROBE, SHUTDOWN_DELAY};
+
+    /// How long this host's copy takes from being raised until it is ready.
+    const START: Duration = Duration::from_secs(4);
+
+    /// A host whose self-hosted API server follows a script: each health from that second on.
+    struct Scripted {
+        began: Instant,
+        script: Vec<(u64, Health)>,
+        raised: Cell<Option<Instant>>,
+        door_works: bool,
+        log: RefCell<Vec<(String, Duration)>>,
+    }
+
+    impl Scripted {
+        fn new(script: &[(u64, Health)]) -> Self {
+            let (raised, log) = Default::default();
+            Self { began: Instant::now(), script: script.into(), door_works: true, raised, log }
+        }
+
+        /// Returns the last mode.
+        async fn watch_for(&self, seconds: u64) -> Mode {
+            let view = watch::Sender::default();
+            let guard = run(self, Component::ApiServer, &view);
+            let _ = tokio::time::timeout(Duration::from_secs(seconds), guard).await;
+            view.borrow().components[&Component::ApiServer].mode
+        }
+
+        fn note(&self, event: &str) {
+            let is_route = |it: &&(String, Duration)| it.0.starts_with(char::is_uppercase);
+            if self.log.borrow().iter().rfind(is_route).is_none_or(|last| last.0 != event) {
+                self.log.borrow_mut().push((event.into(), self.began.elapsed()));
+            }
+        }
+
+        fn events(&self) -> Vec<String> {
+            self.log.borrow().iter().map(|(event, _)| event.clone()).collect()
+        }
+
+        fn last(&self, event: &str) -> Duration {
+            self.log.borrow().iter().rfind(|it| it.0 == event).unwrap().1
+        }
+    }
+
+    impl Site for &Scripted {
+        fn is_first_boot(&self) -> bool {
+            false
+        }
+        fn is_retired(&self) -> bool {
+            false
+        }
+        async fn own(&self, _: bool) -> Health {
+            let now = self.began.elapsed().as_secs();
+            let health = self.script.iter().rfind(|(from, _)| *from <= now).unwrap().1.clone();
+            tokio::time::sleep(if health == Health::Slow { PROBE } else { Duration::ZERO }).await;
+            health
+        }
+        async fn copy(&self) -> Health {
+            match self.raised.get() {
+                Some(raised) if raised.elapsed() >= START => Health::Ready,
+                Some(_) => Health::Unready("starting".into()),
+                None => Health::Absent,
+            }
+        }
+        async fn copy_runs(&mut self, _: bool) -> bool {
+            self.is_raised()
+        }
+        async fn has_etcd(&self) -> bool {
+            true
+        }
+        fn is_raised(&self) -> bool {
+            self.raised.get().is_some()
+        }
+        fn raise(&self) -> Result<()> {
+            if !self.is_raised() {
+                self.raised.set(Some(Instant::now()));
+                self.note("raise");
+            }
+            Ok(())
+        }
+        fn lower(&self) -> Result<()> {
+            self.raised.set(None);
+            self.note("lower");
+            Ok(())
+        }
+        async fn steer(&mut self, route: Route) -> Result<()> {
+            self.note(&format!("{route:?}"));
+            anyhow::ensure!(self.door_works, "no door");
+            Ok(())
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn in_a_rollout_the_copy_serves_before_the_server_ends_and_outlasts_the_probation() {
+        let end = 60 + SHUTDOWN_DELAY.as_secs();
+        let host = Scripted::new(&[
+            (0, Health::Ready),
+            (60, Health::Stopping),
+            (end, Health::Absent),
+            (80, Health::Ready),
+        ]);
+        assert_eq!(host.watch_for(100).await, Mode::SelfHosted);
+        assert_eq!(host.events(), ["SelfHosted", "raise", "Copy", "SelfHosted", "lower"]);
+        assert!(host.last("Copy").as_secs() < end);
+        assert!(host.last("lower") >= host.last("SelfHosted") + PROBATION);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_server_that_is_often_slow_gets_no_copy_but_a_silent_one_does() {
+        let fits = (0..10).flat_map(|n| [(30 * n, Health::Slow), (30 * n + 15, Health::Ready)]);
+        let busy = Scripted::new(&fits.collect::<Vec<_>>());
+        assert_eq!(busy.watch_for(300).await, Mode::SelfHosted);
+        assert_eq!(busy.events(), ["SelfHosted"]);
+
+        let hung = Scripted::new(&[(0, Health::Ready), (10, Health::Slow)]);
+        assert_eq!(hung.watch_for(60).await, Mode::Temporary);
+        assert_eq!(hung.events(), ["SelfHosted", "raise", "Copy"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_restarted_agent_never_closes_the_door_on_a_copy() {
+        let host = Scripted::new(&[(0, Health::Absent)]);
+        host.raised.set(Some(Instant::now()));
+        assert_eq!(host.watch_for(10).await, Mode::Temporary);
+        assert_eq!(host.events(), ["Hold", "Copy"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_copy_that_no_door_leads_to_does_not_count_as_serving() {
+        let host = Scripted { door_works: false, ..Scripted::new(&[(0, Health::Absent)]) };
+        assert_eq!(host.watch_for(10).await, Mode::Down);
+    }
+}

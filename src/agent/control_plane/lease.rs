@@ -1,0 +1,192 @@
+//! Watches a controller's lease: frees it when its holder has exited, and notices when nobody takes it.
+//!
+//! The controller manager never releases its lease, and a successor would wait 15 s for it.
+
+use std::cell::RefCell;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use k8s_openapi::api::coordination::v1::{self as api, LeaseSpec};
+use kube::Api;
+use kube::api::PostParams;
+use tokio::time::Instant;
+
+use super::Plane;
+use super::view::View;
+use crate::agent::control::{Again, Controller};
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::fallback::report::Mode;
+use crate::host;
+use crate::host::process::Process;
+use crate::k8s::feed::{self, Feed, Watch};
+use crate::k8s::pod::find_flag;
+
+/// A healthy standby takes a lease within about 20 s of its last renewal.
+const VACANCY: Duration = Duration::from_secs(45);
+const ALERT: Duration = Duration::from_millis(200);
+const CALM: Duration = Duration::from_secs(5);
+
+pub struct Lease {
+    pub component: Component,
+    api: Api<api::Lease>,
+    feed: Feed<api::Lease>,
+    /// Self-hosted controllers that say they are healthy, but leave the lease to nobody.
+    idlers: RefCell<Vec<Process>>,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// A holder on this host, and the processes that could be it.
+    suspects: Option<(String, Vec<Process>)>,
+    /// The lease, and since when we have seen it like this without a break.
+    unchanged: Option<(LeaseSpec, Instant)>,
+}
+
+/// Whether a controller with these flags uses the lease that we know of.
+pub fn is_used_with<'a>(flag: impl Fn(&str) -> Option<&'a str>) -> bool {
+    let moved = ["--leader-elect-resource-name", "--leader-elect-resource-namespace", "--config"];
+    flag("--leader-elect") != Some("false") && moved.iter().all(|name| flag(name).is_none())
+}
+
+/// Whether a lease's holder ran on this host.
+pub fn is_here(plane: &Plane, holder: &str) -> bool {
+    let is_alone = plane.membership.borrow().peers.is_empty();
+    is_of_host(holder, &host::hostname(), plane.agent.name(), is_alone)
+}
+
+/// A holder calls itself `HOSTNAME_UUID`. Two hosts may share a host name, but not a node name.
+fn is_of_host(holder: &str, hostname: &str, node: &str, is_alone: bool) -> bool {
+    (is_alone || hostname.eq_ignore_ascii_case(node))
+        && holder.rsplit_once('_').is_some_and(|(name, _)| name == hostname)
+}
+
+/// Nothing says which process holds a lease. But it is one that had started by its last renewal.
+fn could_hold(started: Option<SystemTime>, renewed: SystemTime) -> bool {
+    started.is_none_or(|started| started <= renewed + Duration::from_millis(100))
+}
+
+/// Whether the self-hosted controller has had all that it needs, and the time, to take the lease.
+fn is_to_blame(view: &View, component: Component, unchanged: Duration) -> bool {
+    let api_server = view.components.get(&Component::ApiServer);
+    unchanged > VACANCY
+        && view.alone_for(component).is_some_and(|alone| alone > VACANCY)
+        && api_server.is_some_and(|it| it.mode != Mode::Down && it.since.elapsed() > VACANCY)
+}
+
+impl Lease {
+    pub fn watch(plane: &Plane, component: Component) -> Self {
+        let api = Api::namespaced(plane.agent.client.clone(), KUBE_SYSTEM);
+        let feed = Watch::of(api.clone()).named(component.name()).start();
+        Self { component, api, feed, idlers: RefCell::default() }
+    }
+
+    pub fn spec(&self) -> Option<LeaseSpec> {
+        feed::only(&self.feed)??.spec
+    }
+
+    /// A controller that cannot reach the API, say for a wrong kubeconfig, still says it is healthy.
+    pub fn is_shunned(&self) -> bool {
+        self.idlers.borrow().iter().any(|process| process.is_running())
+    }
+
+    pub async fn run(&self, plane: &Plane<'_>) {
+        let mut memory = Memory::default();
+        let duty = format!("watch the lease of {}", self.component);
+        let controller = Controller::new(duty).on(&self.feed).on(&plane.view.subscribe());
+        controller.run(async || self.round(plane, &mut memory).await).await;
+    }
+
+    async fn round(&self, plane: &Plane<'_>, memory: &mut Memory) -> Result<Again> {
+        let name = self.component.name();
+        let before = memory.unchanged.take();
+        // A watch is as silent when the API is in trouble, which is not the controller's fault.
+        let lease = match &before {
+            Some((_, since)) if since.elapsed() >= CALM => self.api.get_opt(name).await?,
+            _ => feed::only(&self.feed).flatten(),
+        };
+        let Some(mut lease) = lease.filter(|_| plane.view.borrow().api_is_up()) else {
+            return Ok(None);
+        };
+        let spec = lease.spec.get_or_insert_default();
+        let since =
+            before.filter(|(before, _)| before == spec).map_or_else(Instant::now, |it| it.1);
+        memory.unchanged = Some((spec.clone(), since));
+
+        if is_to_blame(&plane.view.borrow(), self.component, since.elapsed()) {
+            let mut idlers = plane.containers.named(name).await?;
+            idlers.retain(|process| {
+                let arguments = process.arguments();
+                is_used_with(|name| find_flag(&arguments, name))
+            });
+            self.idlers.replace(idlers);
+        }
+        if self.holder_has_exited(plane, memory, spec).await? {
+            spec.holder_identity = Some(String::new());
+            // It carries its resource version, so this fails if anyone has renewed it meanwhile.
+            self.api.replace(name, &PostParams::default(), &lease).await?;
+            tracing::info!("freed the lease of {name}, whose holder has exited");
+        }
+        Ok(Some(if plane.view.borrow().is_changing() && since.elapsed() < CALM {
+            ALERT
+        } else {
+            CALM
+        }))
+    }
+
+    async fn holder_has_exited(
+        &self,
+        plane: &Plane<'_>,
+        memory: &mut Memory,
+        lease: &LeaseSpec,
+    ) -> Result<bool> {
+        let holder = lease.holder_identity.as_ref().filter(|holder| is_here(plane, holder));
+        let Some((holder, renewed)) = holder.zip(lease.renew_time.as_ref()) else {
+            return Ok(false);
+        };
+        if memory.suspects.as_ref().is_none_or(|(known, _)| known != holder) {
+            let mut processes = plane.containers.named(self.component.name()).await?;
+            processes.retain(|process| could_hold(process.started(), renewed.0.into()));
+            memory.suspects = Some((holder.clone(), processes));
+        }
+        let mut suspects = memory.suspects.iter().flat_map(|(_, processes)| processes);
+        Ok(!suspects.any(|process| process.is_running()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fallback::Health;
+    use crate::fallback::rule::Route;
+
+    #[test]
+    fn a_holder_is_ours_only_if_no_other_host_can_have_that_name() {
+        assert!(is_of_host("Node_2_abc", "Node_2", "node_2", false));
+        assert!(is_of_host("debian_abc", "debian", "node2", true));
+        assert!(!is_of_host("debian_abc", "debian", "node2", false));
+        assert!(!is_of_host("node20_abc", "node2", "node2", true));
+    }
+
+    #[test]
+    fn a_process_that_started_after_the_last_renewal_is_not_the_holder() {
+        let (renewed, second) = (SystemTime::now(), Duration::from_secs(1));
+        assert!(could_hold(Some(renewed - second), renewed) && could_hold(None, renewed));
+        assert!(!could_hold(Some(renewed + second), renewed));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_controller_is_blamed_for_a_vacant_lease_only_after_a_steady_time_alone() {
+        let (scheduler, long) = (Component::Scheduler, 2 * VACANCY);
+        let mut view = View::default();
+        let mut note = |component, mode| {
+            view.note(component, mode, Route::SelfHosted, Health::Ready);
+            view.clone()
+        };
+        note(Component::ApiServer, Mode::SelfHosted);
+        let steady = note(scheduler, Mode::SelfHosted);
+        assert!(!is_to_blame(&steady, scheduler, long));
+        tokio::time::advance(long).await;
+        assert!(is_to_blame(&steady, scheduler, long) && !is_to_blame(&steady, scheduler, CALM));
+        assert!(!is_to_blame(&note(Component::ApiServer, Mode::Temporary), scheduler, long));
+    }
+}

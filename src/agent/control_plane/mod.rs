@@ -1,0 +1,167 @@
+//! The controllers of a control-plane host.
+//!
+//! The [`guard`]s hold the rule, and depend on nothing but this host. No other controller can delay one.
+
+mod approve;
+mod diagnose;
+mod endpoints;
+mod etcd;
+mod guard;
+mod keep;
+mod lease;
+mod membership;
+mod node;
+mod post;
+mod renew;
+mod repair;
+mod reporter;
+mod review;
+mod sponsor;
+mod view;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use k8s_openapi::api::core::v1::{Node, NodeStatus, Pod};
+use kube::{Api, Client};
+use tokio::sync::watch;
+
+use self::membership::Roster;
+use self::post::Post;
+use self::view::View;
+use super::control::Failures;
+use super::{Agent, heartbeat, without_status};
+use crate::cluster::record::{MEMBER, Record};
+use crate::cluster::{Claim, HostKey};
+use crate::config::{CONTROL_PLANE, Component, KUBE_SYSTEM};
+use crate::fallback::{Health, Prober};
+use crate::host::containers::Containers;
+use crate::host::membership::Membership;
+use crate::host::{self, ControlPlane};
+use crate::k8s;
+use crate::k8s::feed::{Feed, Watch};
+use crate::pki::table::ADMIN;
+
+/// What these controllers share, beside what all do. Each channel has one writer, which is named.
+struct Plane<'a> {
+    agent: &'a Agent,
+    settings: ControlPlane,
+    key: HostKey,
+    prober: Prober,
+    containers: Containers,
+    /// For what no lesser identity may do: the revision, and putting back what was deleted.
+    admin: Client,
+    /// [`guard`] and [`etcd`].
+    view: watch::Sender<View>,
+    /// [`membership`], as are the next two.
+    membership: watch::Sender<Membership>,
+    roster: watch::Sender<Roster>,
+    claim: watch::Sender<Option<Claim>>,
+    /// This host's in `kube-system`.
+    pods: Feed<Pod>,
+    labelled: Feed<Node>,
+    members: Feed<Record>,
+}
+
+pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
+    let plane = &Plane::new(agent, settings)?;
+    // Certificates may have expired while the host was off, and nothing works until they are renewed.
+    Failures::new("renew certificates", Duration::ZERO).note(renew::round(plane).await.map(drop));
+    let controllers = [Component::ControllerManager, Component::Scheduler];
+    let leases = controllers.map(|component| lease::Lease::watch(plane, component));
+    let guard = |component| {
+        let lease = leases.iter().find(|lease| lease.component == component);
+        guard::run(Post::new(plane, component, lease), component, &plane.view)
+    };
+    // The kubelet's first connection must find the door.
+    let come_up = async {
+        let _ = plane.view.subscribe().wait_for(View::is_whole).await;
+        agent.come_up().await;
+    };
+    tokio::join!(
+        join_all(Component::ALL.map(guard)),
+        join_all(leases.iter().map(|lease| lease.run(plane))),
+        come_up,
+        approve::run(plane),
+        endpoints::run(plane),
+        etcd::run(plane),
+        heartbeat::run(agent, plane.claim.subscribe()),
+        keep::run(plane, &leases),
+        membership::run(plane),
+        node::run(plane),
+        renew::run(plane),
+        repair::run(plane, crate::cluster::own_objects()?),
+        reporter::run(plane),
+        sponsor::run(plane),
+    );
+    Ok(())
+}
+
+impl<'a> Plane<'a> {
+    fn new(agent: &'a Agent, settings: ControlPlane) -> Result<Self> {
+        let client = || agent.client.clone();
+        let on_this_host = format!("spec.nodeName={}", agent.name());
+        Ok(Self {
+            key: HostKey::load_or_make(&agent.store)?,
+            prober: Prober::new(),
+            containers: Containers::default(),
+            admin: k8s::renewing(ADMIN, host::certificate_path(ADMIN)),
+            view: watch::Sender::default(),
+            membership: watch::Sender::new(Membership::load(&agent.store)),
+            roster: watch::Sender::default(),
+            claim: watch::Sender::default(),
+            pods: Watch::of(Api::namespaced(client(), KUBE_SYSTEM)).fields(&on_this_host).start(),
+            labelled: Watch::of(Api::all(client()))
+                .labels(CONTROL_PLANE)
+                .trimmed(addresses_only)
+                .start(),
+            members: Watch::of(Api::all(client())).labels(MEMBER).trimmed(without_status).start(),
+            agent,
+            settings,
+        })
+    }
+
+    /// A host that is still joining, or has been removed, has a working API but no say.
+    fn is_member(&self) -> bool {
+        self.claim.borrow().is_some()
+    }
+
+    /// Asks etcd anew. A host is taken out of it just before its Node and its record are deleted.
+    async fn is_still_member(&self) -> Result<bool> {
+        membership::round(self).await.map(|_| self.is_member())
+    }
+
+    /// The first other control-plane host that answers as ready on `port`.
+    async fn healthy_peer(
+        &self,
+        port: u16,
+        probe: impl AsyncFn(SocketAddr) -> Health,
+    ) -> Option<SocketAddr> {
+        let peers = self.membership.borrow().peers.clone();
+        first_ready(peers.into_iter().map(|peer| SocketAddr::new(peer, port)), probe).await
+    }
+}
+
+async fn first_ready(
+    servers: impl Iterator<Item = SocketAddr>,
+    probe: impl AsyncFn(SocketAddr) -> Health,
+) -> Option<SocketAddr> {
+    let ask = async |server| (server, probe(server).await);
+    let mut answers: FuturesUnordered<_> = servers.map(ask).collect();
+    while let Some((server, health)) = answers.next().await {
+        if health == Health::Ready {
+            return Some(server);
+        }
+    }
+    None
+}
+
+fn addresses_only(node: &mut Node) {
+    node.metadata.resource_version = None;
+    let addresses = node.status.take().and_then(|status| status.addresses);
+    node.status = Some(NodeStatus { addresses, ..NodeStatus::default() });
+}

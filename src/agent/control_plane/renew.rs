@@ -1,0 +1,28 @@
+//! Renews this host's certificates at two thirds of their life.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+
+use super::Plane;
+use crate::agent::control::{Again, Controller};
+use crate::host::{self, certificates};
+use crate::pki::{self, Renew};
+
+/// The clock may jump, so the agent never sleeps through to the day.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+pub async fn run(plane: &Plane<'_>) {
+    Controller::new("renew certificates").run(async || round(plane).await).await;
+}
+
+pub async fn round(plane: &Plane<'_>) -> Result<Again> {
+    let issued = certificates::renew(&plane.agent.host, &[], Renew::Due).await?;
+    if !issued.is_empty() {
+        tracing::info!("renewed {}", issued.join(", "));
+    }
+    let all = pki::certificates(&host::read_tls()?)?;
+    let left =
+        all.iter().filter_map(|(_, it)| it.due().duration_since(SystemTime::now()).ok()).min();
+    Ok(Some(left.unwrap_or(LONGEST_SLEEP).clamp(Duration::from_secs(1), LONGEST_SLEEP)))
+}

@@ -1,0 +1,130 @@
+//! A control-plane host's own key, to which the shared keys are sealed, and its claim to them.
+
+use std::io::{Read, Write};
+use std::net::IpAddr;
+
+use age::pq::{Identity, Recipient};
+use age::secrecy::ExposeSecret;
+use anyhow::{Result, anyhow};
+use aws_lc_rs::hmac;
+use serde::{Deserialize, Serialize};
+
+use crate::host::Node;
+use crate::host::store::Store;
+use crate::pki::{self, table::CA};
+use crate::util::files::Tree;
+
+const RECORD: &str = "key";
+
+pub struct HostKey(Identity);
+
+/// "This host holds the CA's key", in a form that only another holder can make or check.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    pub name: String,
+    pub addresses: Vec<IpAddr>,
+    /// The public half of its [`HostKey`].
+    pub recipient: String,
+    proof: String,
+}
+
+impl HostKey {
+    pub fn generate() -> Self {
+        Self(Identity::generate())
+    }
+
+    pub fn load_or_make(store: &Store) -> Result<Self> {
+        if let Some(saved) = store.load::<String>(RECORD)? {
+            return saved.parse().map(Self).map_err(|_| anyhow!("this host's key is damaged"));
+        }
+        let key = Self::generate();
+        key.save(store)?;
+        Ok(key)
+    }
+
+    pub fn save(&self, store: &Store) -> Result<()> {
+        store.save(RECORD, &self.0.to_string().expose_secret()).map(drop)
+    }
+
+    pub fn recipient(&self) -> String {
+        self.0.to_public().to_string()
+    }
+
+    pub fn claim(&self, node: &Node, tls: &Tree) -> Result<Claim> {
+        let mut claim = Claim {
+            name: node.name.clone(),
+            addresses: node.addresses(),
+            recipient: self.recipient(),
+            proof: String::new(),
+        };
+        claim.proof = hex::encode(hmac::sign(&proving_key(tls)?, &claim.statement()?));
+        Ok(claim)
+    }
+
+    pub fn open(&self, sealed: &[u8]) -> Result<Vec<u8>> {
+        let mut plain = Vec::new();
+        let keys = [&self.0 as &dyn age::Identity];
+        age::Decryptor::new_buffered(sealed)?.decrypt(keys.into_iter())?.read_to_end(&mut plain)?;
+        Ok(plain)
+    }
+}
+
+impl Claim {
+    pub fn is_proved(&self, tls: &Tree) -> bool {
+        let check = || {
+            let proof = hex::decode(&self.proof)?;
+            anyhow::Ok(hmac::verify(&proving_key(tls)?, &self.statement()?, &proof).is_ok())
+        };
+        check().unwrap_or(false)
+    }
+
+    fn statement(&self) -> Result<Vec<u8>> {
+        Ok(serde_json::to_vec(&("bootkube host", &self.name, &self.addresses, &self.recipient))?)
+    }
+}
+
+fn proving_key(tls: &Tree) -> Result<hmac::Key> {
+    Ok(hmac::Key::new(hmac::HMAC_SHA256, pki::key(tls, CA)?.der()?.secret_der()))
+}
+
+pub fn seal<'a>(plain: &[u8], recipients: impl IntoIterator<Item = &'a String>) -> Result<Vec<u8>> {
+    let parsed = recipients.into_iter().map(|text| text.parse().map_err(|why| anyhow!("{why}")));
+    let recipients: Vec<Recipient> = parsed.collect::<Result<_>>()?;
+    let sealer = age::Encryptor::with_recipients(recipients.iter().map(|it| it as _))?;
+    let mut sealed = sealer.wrap_output(Vec::new())?;
+    sealed.write_all(plain)?;
+    Ok(sealed.finish()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::KeyAlgorithm;
+
+    fn tls() -> Tree {
+        [("ca.key".into(), pki::Key::generate(KeyAlgorithm::EcdsaP256).unwrap().pem.into())].into()
+    }
+
+    #[test]
+    fn a_claim_holds_only_as_it_was_made_and_only_under_its_cas_key() {
+        let node = Node { name: "a".into(), address: [192, 0, 2, 1].into(), second_address: None };
+        let ours = tls();
+        let claim = HostKey::generate().claim(&node, &ours).unwrap();
+        assert!(claim.is_proved(&ours) && !claim.is_proved(&tls()));
+        for changed in [
+            Claim { recipient: HostKey::generate().recipient(), ..claim.clone() },
+            Claim { addresses: vec![[192, 0, 2, 9].into()], ..claim.clone() },
+            Claim { name: "b".into(), ..claim.clone() },
+        ] {
+            assert!(!changed.is_proved(&ours));
+        }
+    }
+
+    #[test]
+    fn only_a_recipient_opens_what_is_sealed() {
+        let [first, second, other] = [(); 3].map(|()| HostKey::generate());
+        let sealed = seal(b"keys", &[first.recipient(), second.recipient()]).unwrap();
+        assert_eq!([first, second].map(|key| key.open(&sealed).unwrap()), [b"keys"; 2]);
+        assert!(other.open(&sealed).is_err());
+    }
+}

@@ -1,0 +1,175 @@
+//! A host's record in the cluster. Its agent writes the status, and only an administrator the spec.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use kube::api::{ListParams, ObjectList};
+use kube::{Api, Client, CustomResource, Resource};
+use serde::{Deserialize, Serialize};
+
+use super::blob::Blob;
+use super::{Claim, if_served};
+use crate::fallback::report::Report;
+use crate::host::agent::Build;
+use crate::util::files::{self, PUBLIC, Tree};
+use crate::util::layout::host::RUN;
+
+/// The label of a record with a claim, so that agents can watch those alone.
+pub const MEMBER: &str = "bootkube.io/member";
+const LOCAL: &str = "status.json";
+
+#[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize)]
+#[kube(group = "bootkube.io", version = "v1", kind = "Host", root = "Record", status = "Status")]
+#[kube(schema = "disabled", derive = "PartialEq")]
+pub struct RecordSpec {
+    /// Of a control-plane host, or of one that asks for the keys to become one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<Claim>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub update: Option<Update>,
+}
+
+/// Asks an agent to replace itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Update {
+    /// An agent tries each once.
+    pub id: String,
+    pub build: Build,
+    /// The program, gzipped.
+    pub program: Blob,
+}
+
+/// All that an agent says. Each of its controllers keeps its own fields current.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub role: Role,
+    pub revision: u64,
+    pub agent: Build,
+    /// It is new, and would still give way to the one before.
+    pub on_trial: bool,
+    /// The id of an update that did not come up.
+    pub failed_update: Option<String>,
+    pub heartbeat: String,
+    pub stopped: bool,
+    pub report: Option<Report>,
+    /// As this host last saw them.
+    pub etcd_members: Vec<EtcdMember>,
+    /// By subject.
+    pub warnings: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    ControlPlane,
+    #[default]
+    Worker,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EtcdMember {
+    /// Its address, until it has started.
+    pub name: String,
+    pub address: Option<IpAddr>,
+    pub learner: bool,
+}
+
+impl Role {
+    pub fn heartbeat(self) -> Duration {
+        Duration::from_secs(if self == Self::ControlPlane { 5 } else { 30 })
+    }
+
+    /// An agent that is silent for longer counts as dead.
+    fn patience(self) -> Duration {
+        4 * self.heartbeat()
+    }
+}
+
+impl Record {
+    /// The record of a control-plane host has its name. One that only asks for the keys has another.
+    pub fn claiming(name: &str, claim: Claim) -> Self {
+        let mut record = Self::new(name, RecordSpec { claim: Some(claim), update: None });
+        record.metadata.labels = Some([(MEMBER.into(), String::new())].into());
+        record
+    }
+
+    /// Going by the spec: a worker can say anything in its status.
+    pub fn role(&self) -> Option<Role> {
+        match &self.spec.claim {
+            Some(claim) if Some(&claim.name) != self.metadata.name.as_ref() => None,
+            Some(_) => Some(Role::ControlPlane),
+            None => Some(Role::Worker),
+        }
+    }
+
+    /// `now` is by an API server's clock, as is the time of the last write.
+    pub fn is_alive(&self, now: SystemTime) -> bool {
+        let writes = self.metadata.managed_fields.iter().flatten();
+        let beats = writes.filter(|write| write.subresource.as_deref() == Some("status"));
+        let last = beats.filter_map(|beat| Some(SystemTime::from(beat.time.as_ref()?.0))).max();
+        let patience = self.role().unwrap_or_default().patience();
+        self.status.as_ref().is_some_and(|status| !status.stopped)
+            && last.is_some_and(|last| now <= last + patience)
+    }
+}
+
+impl Status {
+    /// What this host's agent says, with no API.
+    pub fn read_local() -> Result<Self> {
+        Ok(serde_json::from_slice(&files::read(format!("{RUN}/{LOCAL}"))?)?)
+    }
+
+    /// By this host's clock, so for a local one alone.
+    pub fn is_stale(&self) -> bool {
+        let beat = humantime::parse_rfc3339(&self.heartbeat);
+        beat.is_ok_and(|beat| beat + self.role.patience() < SystemTime::now())
+    }
+
+    pub fn write_local(&self) -> Result<()> {
+        files::write(format!("{RUN}/{LOCAL}"), serde_json::to_vec(self)?, PUBLIC).map(drop)
+    }
+}
+
+/// Every record, and the API server's time. A cluster of format 1 has none.
+pub async fn all(client: &Client) -> Result<(Vec<Record>, SystemTime)> {
+    let request =
+        kube::core::Request::new(Record::url_path(&(), None)).list(&ListParams::default())?;
+    let (head, body) = client.send(request.map(Into::into)).await?.into_parts();
+    let date = head.headers.get(http::header::DATE).and_then(|date| date.to_str().ok());
+    let now = httpdate::parse_http_date(date.context("the API server gives no date")?)?;
+    match head.status.as_u16() {
+        200 => {
+            let listed: ObjectList<Loose> = serde_json::from_slice(&body.collect_bytes().await?)?;
+            Ok((listed.items.into_iter().filter_map(Loose::read).collect(), now))
+        }
+        403 | 404 => Ok((Vec::new(), now)),
+        _ => anyhow::bail!("cannot list the hosts: {}", head.status),
+    }
+}
+
+/// A worker can put anything in its status, which must not hide the other records.
+#[derive(Clone, Deserialize)]
+struct Loose(serde_json::Value);
+
+impl Loose {
+    fn read(mut self) -> Option<Record> {
+        let status = self.0.as_object_mut()?.remove("status");
+        let status = status.and_then(|status| serde_json::from_value(status).ok());
+        self.0.as_object_mut()?.entry("spec").or_insert(serde_json::json!({}));
+        Some(Record { status, ..serde_json::from_value(self.0).ok()? })
+    }
+}
+
+pub async fn members(client: &Client) -> Result<Vec<Record>> {
+    let listed = Api::all(client.clone()).list(&ListParams::default().labels(MEMBER)).await;
+    Ok(if_served(listed)?.map(|list| list.items).unwrap_or_default())
+}
+
+/// Those that were made with the CA's key in `tls`.
+pub fn claims<'a>(records: impl IntoIterator<Item = &'a Record>, tls: &Tree) -> Vec<Claim> {
+    let claims = records.into_iter().filter_map(|record| record.spec.claim.clone());
+    claims.filter(|claim| claim.is_proved(tls)).collect()
+}

@@ -1,0 +1,98 @@
+//! The agent's program and units on this host.
+//!
+//! A new program is on trial for as long as the one before lies beside it. Should it fail in that
+//! time, its unit puts that one back, which takes neither of them and outlasts a power cut.
+
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::install::Install;
+use super::{Host, selinux, systemd};
+use crate::util::files::{self, EXECUTABLE, PUBLIC};
+use crate::util::hashing::Hashing;
+use crate::util::layout::host::{PROGRAM, UNITS};
+
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
+/// The unit names this file too.
+const PREVIOUS: &str = "/opt/bin/.bootkube.previous";
+const NEXT: &str = "/opt/bin/.bootkube.next";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Build {
+    /// With the start of the checksum, as two builds may have one version.
+    pub version: String,
+    pub sha256: String,
+    pub architecture: String,
+}
+
+impl Build {
+    pub fn this() -> Result<Self> {
+        let sha256 = sha256_of(THIS_PROGRAM.as_ref())?;
+        Ok(Self {
+            version: format!("{}+{}", env!("CARGO_PKG_VERSION"), &sha256[..8]),
+            architecture: format!("{}-{}", std::env::consts::OS, std::env::consts::ARCH),
+            sha256,
+        })
+    }
+
+    pub fn is_installed(&self) -> bool {
+        sha256_of(PROGRAM.as_ref()).is_ok_and(|installed| installed == self.sha256)
+    }
+}
+
+fn sha256_of(path: &Path) -> Result<String> {
+    let mut hashed = Hashing::new(io::sink());
+    io::copy(&mut File::open(path)?, &mut hashed).with_context(|| path.display().to_string())?;
+    Ok(hashed.sha256())
+}
+
+pub fn add_units(install: &mut Install, host: &Host) {
+    let agent = include_str!("../../templates/host/bootkube-agent.service");
+    install.add(format!("{UNITS}/{}", systemd::AGENT), agent, PUBLIC);
+    if host.control_plane.is_some() {
+        let door = include_str!("../../templates/host/bootkube-door.service");
+        install.add(format!("{UNITS}/{}", systemd::DOOR), door, PUBLIC);
+    }
+}
+
+/// Brings the units into line with this program.
+pub fn install_units(host: &mut Host) -> Result<()> {
+    let mut install = Install::default();
+    add_units(&mut install, host);
+    if install.commit(host)? { systemd::reload() } else { Ok(()) }
+}
+
+/// A file with no name, on the disk of the program.
+pub fn scratch_file() -> Result<File> {
+    Ok(tempfile::tempfile_in(files::folder_of(PROGRAM.as_ref()))?)
+}
+
+/// Makes ready the program that [`switch`] will put on trial.
+pub fn stage(program: &mut File) -> Result<()> {
+    program.rewind()?;
+    files::write_with(NEXT.as_ref(), EXECUTABLE, |file| Ok(io::copy(program, file).map(drop)?))?;
+    selinux::label_as_program(NEXT.as_ref());
+    Ok(())
+}
+
+/// It runs from the agent's next start.
+pub fn switch() -> Result<()> {
+    // A program that is still on trial is nothing to go back to.
+    if !is_on_trial() && Path::new(PROGRAM).exists() {
+        fs::hard_link(PROGRAM, PREVIOUS).with_context(|| format!("cannot write {PREVIOUS}"))?;
+    }
+    files::rename(NEXT, PROGRAM)
+}
+
+pub fn is_on_trial() -> bool {
+    Path::new(PREVIOUS).exists()
+}
+
+/// The program that is in place stays.
+pub fn end_trial() -> Result<()> {
+    [NEXT, PREVIOUS].into_iter().try_for_each(files::remove)
+}

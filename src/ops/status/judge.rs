@@ -1,0 +1,298 @@
+//! What is wrong with a cluster, from what is known of its hosts. `status --output json` prints the result.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use crate::cluster::record::{EtcdMember, Role, Status};
+use crate::config::CONTROL_PLANE;
+use crate::fallback::report::{Mode, Report};
+
+/// All that the cluster, or the host itself, tells of one host.
+#[derive(Default)]
+pub struct Seen {
+    /// `None` if it has no record, as with format 1.
+    pub role: Option<Role>,
+    pub status: Option<Status>,
+    pub report: Option<Report>,
+    pub kubelet: Option<String>,
+    pub has_node: bool,
+    pub is_labelled: bool,
+    /// Its kubelet reports, and so does its agent if it keeps a record.
+    pub is_alive: bool,
+}
+
+#[derive(Serialize)]
+pub struct Overview {
+    pub healthy: bool,
+    /// Those of the control plane.
+    pub hosts: Vec<ControlPlaneHost>,
+    /// Why it is not healthy, for people.
+    pub problems: Vec<String>,
+    pub workers: Vec<HostStatus>,
+    /// `None` if it is external, or no agent lists its members.
+    pub etcd: Option<EtcdStatus>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct ControlPlaneHost {
+    #[serde(flatten)]
+    pub host: HostStatus,
+    #[serde(flatten, serialize_with = "without_node")]
+    pub report: Report,
+}
+
+#[derive(Serialize)]
+pub struct HostStatus {
+    pub node: String,
+    /// If false, all else is from before the host or its agent fell silent.
+    pub reachable: bool,
+    pub role: Role,
+    pub revision: Option<u64>,
+    pub kubelet: Option<String>,
+    pub agent: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct EtcdStatus {
+    pub members: Vec<MemberStatus>,
+    pub voters: usize,
+    pub healthy_voters: usize,
+    pub has_quorum: bool,
+}
+
+#[derive(Serialize)]
+pub struct MemberStatus {
+    #[serde(flatten)]
+    pub member: EtcdMember,
+    pub has_host: bool,
+    pub healthy: bool,
+}
+
+impl Overview {
+    /// `silence` is why the API does not answer. Only one host is known then.
+    pub(super) fn judge(seen: BTreeMap<String, Seen>, silence: Option<String>) -> Self {
+        let listed = members(&seen);
+        let mut problems: Vec<_> =
+            silence.iter().map(|why| format!("The API does not answer: {why}")).collect();
+        let (mut hosts, mut workers) = (Vec::new(), Vec::new());
+        for (node, seen) in seen {
+            // Its record has outlived it.
+            if !(seen.has_node
+                || seen.is_alive
+                || silence.is_some()
+                || listed.iter().any(|it| it.name == node))
+            {
+                continue;
+            }
+            let host = HostStatus::of(node, &seen);
+            match host.role {
+                Role::Worker => workers.push(host),
+                Role::ControlPlane => hosts.push(ControlPlaneHost::new(host, seen.report)),
+            }
+        }
+        problems.extend(hosts.iter().flat_map(ControlPlaneHost::problems));
+        if hosts.is_empty() {
+            problems.push(format!("No node has the label {CONTROL_PLANE}."));
+        }
+        let etcd =
+            (!listed.is_empty() && silence.is_none()).then(|| EtcdStatus::of(listed, &hosts));
+        problems.extend(etcd.iter().flat_map(EtcdStatus::problems));
+        let all = hosts.iter().map(|it| &it.host).chain(&workers);
+        let warnings =
+            all.flat_map(|it| it.warnings.iter().map(|text| format!("{}: {text}", it.node)));
+        let warnings = warnings.collect();
+        Self { healthy: problems.is_empty(), hosts, problems, workers, etcd, warnings }
+    }
+}
+
+/// By the newest word of a control-plane host that is alive.
+fn members(seen: &BTreeMap<String, Seen>) -> Vec<EtcdMember> {
+    let hosts = seen.values().filter(|it| it.is_alive && it.role == Some(Role::ControlPlane));
+    let lists = hosts.filter_map(|it| it.status.as_ref()).filter(|it| !it.etcd_members.is_empty());
+    lists
+        .max_by_key(|status| &status.heartbeat)
+        .map(|it| it.etcd_members.clone())
+        .unwrap_or_default()
+}
+
+impl HostStatus {
+    fn of(node: String, seen: &Seen) -> Self {
+        let role =
+            seen.role.unwrap_or(if seen.is_labelled { Role::ControlPlane } else { Role::Worker });
+        let is_worker = role == Role::Worker;
+        let ours = [
+            (
+                is_worker && !seen.is_alive,
+                "it does not report: the host, its kubelet or its bootkube-agent is down",
+            ),
+            (
+                seen.is_alive && seen.status.is_none(),
+                "it keeps no record; to change that, run `bootkube agent --install` on it",
+            ),
+            (
+                is_worker && seen.is_labelled,
+                "it is labelled as a control-plane host, but is none; remove the label",
+            ),
+        ];
+        let ours = ours.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
+        // A worker can say anything.
+        let printable = |text: &String| text.replace(char::is_control, " ");
+        let status = seen.status.as_ref();
+        Self {
+            reachable: seen.is_alive && (is_worker || seen.report.is_some()),
+            revision: status.map(|it| it.revision).filter(|&number| number > 0),
+            kubelet: seen.kubelet.clone(),
+            agent: status.map(|it| printable(&it.agent.version)),
+            warnings: ours
+                .chain(status.iter().flat_map(|it| it.warnings.values().map(printable)))
+                .collect(),
+            node,
+            role,
+        }
+    }
+}
+
+impl ControlPlaneHost {
+    fn new(host: HostStatus, report: Option<Report>) -> Self {
+        let none = || Report {
+            node: host.node.clone(),
+            components: Vec::new(),
+            etcd: None,
+            certificate: None,
+        };
+        Self { report: report.unwrap_or_else(none), host }
+    }
+
+    fn problems(&self) -> Vec<String> {
+        let Report { components, etcd, certificate, .. } = &self.report;
+        let node = &self.host.node;
+        if !self.host.reachable {
+            return vec![format!(
+                "{node} does not report: the host, its kubelet or its bootkube-agent is down."
+            )];
+        }
+        let mut problems = Vec::new();
+        for it in components.iter().filter(|it| matches!(it.mode, Mode::Temporary | Mode::Down)) {
+            let undo = it
+                .undo
+                .as_ref()
+                .map(|command| format!("\n  to undo: {command}"))
+                .unwrap_or_default();
+            let cause = it.cause.as_deref().unwrap_or_default();
+            problems.push(format!("{} on {node} is {}: {cause}{undo}", it.name, it.mode));
+        }
+        let causes = etcd.iter().filter_map(|etcd| etcd.cause.as_ref());
+        problems.extend(causes.map(|cause| format!("etcd on {node} is unhealthy: {cause}")));
+        let has_passed =
+            |date: &str| humantime::parse_rfc3339(date).is_ok_and(|date| date < SystemTime::now());
+        let expired = certificate.iter().filter(|it| has_passed(&it.expires));
+        problems.extend(
+            expired.map(|it| format!("The certificate {} on {node} has expired.", it.name)),
+        );
+        problems
+    }
+}
+
+impl EtcdStatus {
+    fn of(listed: Vec<EtcdMember>, hosts: &[ControlPlaneHost]) -> Self {
+        let status = |member: EtcdMember| {
+            let host = hosts.iter().find(|it| it.host.node == member.name);
+            let is_healthy =
+                |it: &ControlPlaneHost| it.report.etcd.as_ref().is_some_and(|it| it.healthy);
+            let healthy = host.is_some_and(|it| it.host.reachable && is_healthy(it));
+            MemberStatus { member, has_host: host.is_some(), healthy }
+        };
+        let members: Vec<_> = listed.into_iter().map(status).collect();
+        let voters = members.iter().filter(|it| !it.member.learner).count();
+        let healthy_voters = members.iter().filter(|it| !it.member.learner && it.healthy).count();
+        Self { has_quorum: healthy_voters > voters / 2, members, voters, healthy_voters }
+    }
+
+    fn problems(&self) -> impl Iterator<Item = String> {
+        self.members.iter().filter(|it| !it.has_host).map(|it| {
+            let name = &it.member.name;
+            format!("etcd's member {name} has no host.\n  unless it is joining: bootkube reset --node {name}")
+        })
+    }
+}
+
+fn without_node<S: serde::Serializer>(report: &Report, to: S) -> Result<S::Ok, S::Error> {
+    let Report { components, etcd, certificate, .. } = report;
+    serde_json::json!({"components": components, "etcd": etcd, "certificate": certificate})
+        .serialize(to)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fallback::report::EtcdReport;
+
+    fn control_plane(members: &[&str]) -> Seen {
+        let etcd = Some(EtcdReport { healthy: true, cause: None });
+        let member =
+            |name: &&str| EtcdMember { name: (*name).into(), address: None, learner: false };
+        Seen {
+            role: Some(Role::ControlPlane),
+            status: Some(Status {
+                etcd_members: members.iter().map(member).collect(),
+                ..Status::default()
+            }),
+            report: Some(Report {
+                node: String::new(),
+                components: Vec::new(),
+                etcd,
+                certificate: None,
+            }),
+            is_labelled: true,
+            ..worker()
+        }
+    }
+
+    fn worker() -> Seen {
+        let status = Some(Status::default());
+        Seen { role: Some(Role::Worker), status, has_node: true, is_alive: true, ..Seen::default() }
+    }
+
+    fn judge<const N: usize>(hosts: [(&str, Seen); N]) -> Overview {
+        Overview::judge(hosts.into_iter().map(|(name, seen)| (name.into(), seen)).collect(), None)
+    }
+
+    #[test]
+    fn a_dead_agent_is_a_problem_on_the_control_plane_and_a_warning_on_a_worker() {
+        let dead = |seen| Seen { is_alive: false, ..seen };
+        let overview = judge([("a", control_plane(&["a"])), ("w", dead(worker()))]);
+        assert!(overview.healthy && overview.warnings[0].starts_with("w: it does not report"));
+
+        let both = ["a", "b"];
+        let overview = judge([("a", control_plane(&both)), ("b", dead(control_plane(&both)))]);
+        assert!(overview.problems[0].starts_with("b does not report"));
+        let etcd = overview.etcd.unwrap();
+        assert_eq!((etcd.voters, etcd.healthy_voters, etcd.has_quorum), (2, 1, false));
+    }
+
+    #[test]
+    fn a_member_needs_a_host_and_no_label_or_word_of_a_worker_makes_one() {
+        let liar = Seen { role: Some(Role::Worker), ..control_plane(&["a", "forged"]) };
+        let overview = judge([("a", control_plane(&["a", "w"])), ("w", liar)]);
+        assert_eq!((overview.hosts.len(), overview.workers.len()), (1, 1));
+        assert_eq!(overview.problems.len(), 1);
+        assert!(overview.problems[0].starts_with("etcd's member w has no host"));
+        assert!(overview.warnings[0].contains("remove the label"));
+    }
+
+    #[test]
+    fn hosts_of_format_1_are_healthy_and_a_record_that_outlived_its_host_is_ignored() {
+        let old = |seen| Seen { role: None, status: None, ..seen };
+        let gone = Seen { has_node: false, is_alive: false, ..control_plane(&[]) };
+        let overview = judge([("a", old(control_plane(&[]))), ("b", gone), ("w", old(worker()))]);
+        assert!(overview.healthy && overview.etcd.is_none());
+        assert_eq!(
+            (overview.hosts.len(), overview.workers.len(), overview.warnings.len()),
+            (1, 1, 2)
+        );
+    }
+}

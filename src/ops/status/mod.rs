@@ -1,0 +1,95 @@
+//! The state of the whole cluster, put together from each agent's record.
+
+mod judge;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::ListParams;
+use kube::{Api, Client};
+
+use self::judge::Seen;
+pub use self::judge::{HostStatus, Overview};
+use crate::cluster::record::{self, Role, Status};
+use crate::config::{BOOTKUBE, CONTROL_PLANE};
+use crate::fallback::report::{REPORT, Report};
+use crate::host::{self, Host, systemd};
+use crate::k8s::{self, Access, node};
+use crate::pki::{self, table::CA};
+use crate::util::error::{Hint, describe};
+use crate::util::wait::within;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+impl Overview {
+    /// On a control-plane host, this works while the API is down.
+    pub async fn gather(access: &Access) -> Result<Self> {
+        let config = access.config().await?;
+        let here = Host::load_control_plane().ok().filter(|_| is_of_this_host(&config));
+        let published = within(PATIENCE, from_api(&k8s::client(config)?)).await;
+        let Some((here, _)) = here else {
+            let hint = "on a control-plane host, `sudo bootkube status` works without the API";
+            return Ok(Self::judge(published.context("the API does not answer").hint(hint)?, None));
+        };
+        let silence = published.as_ref().err().map(describe);
+        let mut hosts = published.unwrap_or_default();
+        let own = hosts.entry(here.node.name).or_default();
+        let status = Status::read_local().ok();
+        *own = Seen {
+            role: Some(Role::ControlPlane),
+            report: Report::read_local().ok(),
+            is_alive: systemd::is_active(systemd::AGENT)
+                && !status.as_ref().is_some_and(Status::is_stale),
+            status,
+            ..std::mem::take(own)
+        };
+        Ok(Self::judge(hosts, silence))
+    }
+
+    pub async fn of(client: &Client) -> Result<Self> {
+        Ok(Self::judge(within(PATIENCE, from_api(client)).await?, None))
+    }
+}
+
+fn is_of_this_host(config: &kube::Config) -> bool {
+    let ours = host::read_tls().and_then(|tls| pki::chain(&tls, CA)).unwrap_or_default();
+    config.root_cert.iter().flatten().any(|ca| ours.iter().any(|it| it.der == *ca))
+}
+
+async fn from_api(client: &Client) -> Result<BTreeMap<String, Seen>> {
+    let (nodes, (records, now), reports) =
+        tokio::try_join!(node::all(client), record::all(client), reports_of_format_1(client))?;
+    let mut hosts = BTreeMap::new();
+    for node in nodes {
+        let name = node.metadata.name.clone().unwrap_or_default();
+        let is_labelled = node.metadata.labels.iter().any(|it| it.contains_key(CONTROL_PLANE));
+        let seen = Seen {
+            report: reports.get(&name).filter(|_| is_labelled).cloned(),
+            kubelet: node::kubelet_version(&node).map(|version| version.to_string()),
+            is_alive: node::is_alive(&node),
+            has_node: true,
+            is_labelled,
+            ..Seen::default()
+        };
+        hosts.insert(name, seen);
+    }
+    for record in records {
+        let Some(role) = record.role() else { continue };
+        let seen = hosts.entry(record.metadata.name.clone().unwrap_or_default()).or_default();
+        seen.role = Some(role);
+        seen.is_alive &= record.is_alive(now);
+        seen.report = record.status.as_ref().and_then(|status| status.report.clone());
+        seen.status = record.status;
+    }
+    Ok(hosts)
+}
+
+/// By node. They stand in for the records that older agents do not keep.
+async fn reports_of_format_1(client: &Client) -> Result<BTreeMap<String, Report>> {
+    let maps = Api::<ConfigMap>::namespaced(client.clone(), BOOTKUBE);
+    let read = |map: ConfigMap| serde_json::from_str::<Report>(map.data?.get(REPORT)?).ok();
+    let reports = maps.list(&ListParams::default()).await?.into_iter().filter_map(read);
+    Ok(reports.map(|report| (report.node.clone(), report)).collect())
+}

@@ -1,0 +1,71 @@
+//! The files that a revision makes on one host. Nothing is started here.
+
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+
+use super::{Private, Revision};
+use crate::host::install::Install;
+use crate::host::store::Store;
+use crate::host::{self, Host, agent, kubelet};
+use crate::k8s::kubeconfig;
+use crate::pki::Renew;
+use crate::pki::table::{ADMIN, AGENT, CA, CONTROLLER_MANAGER, KUBELET, SCHEDULER};
+use crate::util::files::{PRIVATE, PUBLIC, Tree};
+use crate::util::layout::host::{self as paths, FILES, TLS};
+
+impl Revision {
+    /// All but etcd's pod, which depends on the other members.
+    pub fn install_control_plane(&self, host: &mut Host) -> Result<()> {
+        let private = self.private()?;
+        let port = host.control_plane.context("this is a control-plane host")?.port;
+        let mut install = Install::default();
+        install.add_tree(TLS, &certificates(private, host)?);
+        install.add_tree(FILES, &private.files);
+        for identity in [ADMIN, AGENT, CONTROLLER_MANAGER, KUBELET, SCHEDULER] {
+            install.add(paths::kubeconfig(identity), kubeconfig::local(identity, port)?, PRIVATE);
+        }
+        for (file, pod) in &private.static_pods {
+            install.add(host.static_pod_dir.join(file), pod.clone(), PRIVATE);
+        }
+        self.commit(install, host, kubelet::Extras::default())
+    }
+
+    /// `bootstrap` is the kubeconfig with which its kubelet asks for a certificate.
+    pub fn install_worker(
+        &self,
+        host: &mut Host,
+        bootstrap: String,
+        mut extras: kubelet::Extras,
+    ) -> Result<()> {
+        let path = paths::kubeconfig("bootstrap");
+        extras.flags.push(format!("--bootstrap-kubeconfig={path}"));
+        let mut install = Install::default();
+        install.add(path, bootstrap, PRIVATE);
+        install.add(format!("{TLS}/{CA}.crt"), self.trust.clone(), PUBLIC);
+        // The kubelet writes this one, once it has its certificate.
+        host.installed.insert(paths::kubeconfig(KUBELET).into());
+        self.commit(install, host, extras)
+    }
+
+    fn commit(&self, mut install: Install, host: &mut Host, extras: kubelet::Extras) -> Result<()> {
+        agent::add_units(&mut install, host);
+        if host.own_kubelet {
+            kubelet::add_files(&mut install, host, &self.kubelet, extras)?;
+        }
+        install.commit(host)?;
+        self.save(&Store::host())
+    }
+}
+
+/// The host's own, with its name and addresses. Those of an earlier run are kept if they fit.
+fn certificates(private: &Private, host: &Host) -> Result<Tree> {
+    let mut policy = private.policy()?;
+    policy.subjects.add_host(&host.node.name, &host.node.addresses());
+    let mut tls = private.tls.clone();
+    if host.installed.iter().any(|path| path.starts_with(TLS)) {
+        tls.extend(host::read_tls()?.into_iter().filter(|(path, _)| policy.is_leaf(path)));
+    }
+    policy.issue(&mut tls, Renew::Due, SystemTime::now())?;
+    Ok(tls)
+}

@@ -1,0 +1,175 @@
+//! The revision: all that makes a machine a host of one cluster, but for what is its own.
+//!
+//! It is made from assets, kept in the cluster and on each host, and carried by a backup. A host's
+//! name, addresses and certificates follow from it and from that host.
+
+pub mod format_1;
+mod install;
+mod private;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+pub use self::private::{Leaves, Private};
+use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
+use crate::config::Version;
+use crate::fallback::Specs;
+use crate::host::preflight::Needs;
+use crate::host::store::Store;
+use crate::host::{ControlPlane, Host};
+use crate::pki::{self, table::CA};
+
+const RECORD: &str = "revision";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Revision {
+    /// 0 until the cluster has it.
+    pub number: u64,
+    pub cluster: String,
+    /// Format 1 kept it only in the cluster.
+    pub endpoint: Option<String>,
+    /// The certificates of the CAs that a host trusts.
+    pub trust: String,
+    pub kubelet: KubeletFiles,
+    pub network: NetworkNeeds,
+    /// Of the control plane's images.
+    pub registry: Option<String>,
+    /// `None` only as a cluster of format 1 describes itself to a worker.
+    pub control_plane: Option<ControlPlane>,
+    /// Differs if anything in [`Private`] does that hosts share.
+    pub private_digest: Option<String>,
+    /// Only on a control-plane host and in a backup. The cluster has it sealed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub private: Option<Private>,
+}
+
+impl Revision {
+    pub fn from_assets(assets: &Assets, specs: &Specs) -> Result<Self> {
+        let private = Private::from_assets(assets)?;
+        Ok(Self {
+            number: 0,
+            cluster: pki::cluster_id(&assets.tls)?,
+            endpoint: Some(assets.facts.endpoint.to_string()),
+            trust: pki::trust(&assets.tls, CA)?,
+            kubelet: assets.kubelet.clone(),
+            network: assets.facts.network(),
+            registry: specs.registry(),
+            control_plane: Some(ControlPlane {
+                port: assets.facts.port,
+                runs_etcd: private.etcd.is_some(),
+            }),
+            private_digest: Some(private.digest()?),
+            private: Some(private),
+        })
+    }
+
+    /// The one that this host was given. `None` on a worker that joined with format 1.
+    pub fn load(store: &Store, host: &Host) -> Result<Option<Self>> {
+        match store.load(RECORD)? {
+            Some(revision) => Ok(Some(revision)),
+            None => format_1::of_host(store, host),
+        }
+    }
+
+    /// Keys and `files/` are left out, as the host has them where they are used.
+    pub fn save(&self, store: &Store) -> Result<()> {
+        store.save(RECORD, &self.without_files()).map(drop)
+    }
+
+    pub fn without_files(&self) -> Self {
+        Self { private: self.private.as_ref().map(Private::without_files), ..self.public() }
+    }
+
+    /// As it is on this control-plane host now, hand edits included.
+    pub fn installed(store: &Store, host: &Host) -> Result<Self> {
+        Self::installed_for(store, host, None)
+    }
+
+    /// The same, with an `endpoint` in case the host's record has none.
+    pub fn installed_for(store: &Store, host: &Host, endpoint: Option<String>) -> Result<Self> {
+        let given = Self::load(store, host)?.context("this host was never set up whole")?;
+        let endpoint = given.endpoint.clone().or(endpoint);
+        let private = given.private()?.as_installed(host, endpoint.as_deref())?;
+        Ok(Self {
+            endpoint,
+            trust: pki::trust(&private.tls, CA)?,
+            private_digest: Some(private.digest()?),
+            private: Some(private),
+            ..given
+        })
+    }
+
+    pub fn private(&self) -> Result<&Private> {
+        self.private.as_ref().context("the revision lacks the control plane's part")
+    }
+
+    /// What any node and any join token may read.
+    pub fn public(&self) -> Self {
+        Self {
+            number: self.number,
+            cluster: self.cluster.clone(),
+            endpoint: self.endpoint.clone(),
+            trust: self.trust.clone(),
+            kubelet: self.kubelet.clone(),
+            network: self.network.clone(),
+            registry: self.registry.clone(),
+            control_plane: self.control_plane,
+            private_digest: self.private_digest.clone(),
+            private: None,
+        }
+    }
+
+    /// Whether both ask the same of a host in that role.
+    pub fn is_alike(&self, other: &Self, on_control_plane: bool) -> bool {
+        let asked = |it: &Self| {
+            let private_digest = it.private_digest.clone().filter(|_| on_control_plane);
+            Self { number: 0, private_digest, ..it.public() }
+        };
+        asked(self) == asked(other)
+    }
+
+    /// `version` is the API server's, which an upgrade changes without a new revision.
+    pub fn needs<'a>(&'a self, version: &'a Version, on_control_plane: bool) -> Needs<'a> {
+        Needs {
+            cluster: &self.cluster,
+            trust: &self.trust,
+            version,
+            kubelet: &self.kubelet.parsed,
+            network: &self.network,
+            control_plane: self.control_plane.filter(|_| on_control_plane),
+            registry: self.registry.as_deref(),
+        }
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use crate::util::testing::format_1;
+
+    pub fn sample() -> Revision {
+        let assets = Assets::read(&format_1("assets")).unwrap();
+        Revision::from_assets(&assets, &Specs::from_assets(&assets).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn neither_the_public_part_nor_a_hosts_record_holds_a_key_or_a_file() {
+        let (revision, dir) = (sample(), tempfile::tempdir().unwrap());
+        revision.save(&Store(dir.path().into())).unwrap();
+        let saved = std::fs::read_to_string(dir.path().join("revision.json")).unwrap();
+        let whole = serde_json::to_string(&revision).unwrap();
+        let public = serde_json::to_string(&revision.public()).unwrap();
+        for name in ["\"ca.key\"", "\"encryption.yaml\"", "\"audit-policy.yaml\""] {
+            assert!(whole.contains(name) && !public.contains(name) && !saved.contains(name));
+        }
+        assert_eq!(serde_json::from_str::<Revision>(&whole).unwrap(), revision);
+    }
+
+    #[test]
+    fn a_change_of_files_is_no_change_to_a_worker() {
+        let first = sample();
+        let second = Revision { number: 2, private_digest: Some("other".into()), ..sample() };
+        assert!(first.is_alike(&second, false) && !first.is_alike(&second, true));
+        assert!(!first.is_alike(&Revision { trust: String::new(), ..sample() }, false));
+    }
+}

@@ -1,0 +1,30 @@
+//! The checksum of what is too large to hold in memory.
+
+use std::io::{self, Write};
+
+use aws_lc_rs::digest::{Context, SHA256};
+
+/// Passes on what is written to it.
+pub struct Hashing<W>(W, Context);
+
+impl<W: Write> Hashing<W> {
+    pub fn new(out: W) -> Self {
+        Self(out, Context::new(&SHA256))
+    }
+
+    pub fn sha256(self) -> String {
+        hex::encode(self.1.finish())
+    }
+}
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.0.write(bytes)?;
+        self.1.update(&bytes[..written]);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
