@@ -51,7 +51,7 @@ fn a_bare_host_with_one_cpu_boots_and_a_debian_worker_joins_it_by_name() {
     assert_eq!(first.kubectl("get node node2 -o jsonpath='{.status.allocatable.cpu}'"), "1");
     assert_eq!(first.kubectl("get pods -A --field-selector status.phase=Failed -o name"), "");
 
-    worker.sh(&format!("bootkube render --asset-dir flannel"));
+    worker.sh("bootkube render --asset-dir flannel");
     let start = "bootkube start --asset-dir flannel";
     worker.run(start).fails_with(&["in /usr/lib/cni, but flannel", "SystemdCgroup = true"]);
     worker.sh(&format!("sed -i '1i disabled_plugins = [\"io.containerd.grpc.v1.cri\"]' {CONFIG}; cp {CONFIG} /theirs; systemctl restart containerd"));

@@ -56,8 +56,9 @@ fn a_writer_of_config_maps_changes_nothing_that_runs(first: &Host, worker: &Host
 }
 
 fn root_on_a_worker_stays_a_worker(first: &Host, worker: &Host) {
-    first
-        .sh("bootkube render --asset-dir flannel; kubectl apply -f flannel/manifests/flannel.yaml");
+    // Its pods need only exist, and the lab has no registry.
+    first.sh("bootkube render --asset-dir flannel
+        sed 's|image: .*|image: docker.io/lab/busybox:1|' flannel/manifests/flannel.yaml | kubectl apply -f -");
     let its_pod = "-n kube-flannel get pods --field-selector spec.nodeName=node3 -o jsonpath='{.items[0].metadata.name}'";
     let bound = format!("--bound-object-kind Pod --bound-object-name $({AS_NODE} {its_pod})");
     let uid = format!(
@@ -66,19 +67,22 @@ fn root_on_a_worker_stays_a_worker(first: &Host, worker: &Host) {
     );
     worker
         .until(&format!("{AS_NODE} -n kube-flannel create token flannel {bound} {uid} >/flannel"));
-    let as_flannel = format!(
-        "command kubectl -s {} --certificate-authority /etc/kubernetes/tls/ca.crt --token $(cat /flannel)",
-        first.url()
-    );
+    let as_flannel = "--oauth2-bearer $(cat /flannel)";
+    let as_node = "--cert /var/lib/kubelet/pki/kubelet-client-current.pem";
+    // kubectl would first read the status, which neither may.
     let patch_status = |who: &str, object: &str, patch: serde_json::Value| {
-        worker.run(&format!("{who} patch {object} --subresource status --type merge -p '{patch}'"))
+        worker.run(&format!(
+            "curl -sS --fail-with-body --cacert /etc/kubernetes/tls/ca.crt {who} -X PATCH -d '{patch}' \
+            -H Content-Type:application/merge-patch+json {}/{object}/status || exit 1",
+            first.url()
+        ))
     };
     let annotation =
         json!({"metadata": {"annotations": {"flannel.alpha.coreos.com/public-ip": "198.18.0.3"}}});
-    patch_status(&as_flannel, "node node3", annotation.clone()).ok();
-    patch_status(&as_flannel, "node node2", annotation)
+    patch_status(as_flannel, "api/v1/nodes/node3", annotation.clone()).ok();
+    patch_status(as_flannel, "api/v1/nodes/node2", annotation)
         .fails_with(&["only the Node that it runs on"]);
-    patch_status(&as_flannel, "node node3", json!({"metadata": {"labels": {LABEL: ""}}}))
+    patch_status(as_flannel, "api/v1/nodes/node3", json!({"metadata": {"labels": {LABEL: ""}}}))
         .fails_with(&["label cannot be changed"]);
 
     // Even with the label, and with names that it has listed for itself.
@@ -89,7 +93,7 @@ fn root_on_a_worker_stays_a_worker(first: &Host, worker: &Host) {
     {
         let addresses =
             json!({"status": {"addresses": [{"type": "InternalDNS", "address": name}]}});
-        patch_status(AS_NODE, "node node3", addresses).ok();
+        patch_status(as_node, "api/v1/nodes/node3", addresses).ok();
         let names = format!("-addext subjectAltName={kind}:{name}");
         assert_eq!(
             ask(first, worker, AS_NODE, "node3", &names),
@@ -99,7 +103,7 @@ fn root_on_a_worker_stays_a_worker(first: &Host, worker: &Host) {
     worker.sh("systemctl start kubelet");
     first.kubectl(&format!("label node node3 {LABEL}-"));
 
-    patch_status(AS_NODE, "host node2", json!({"status": {"stopped": true}}))
+    patch_status(as_node, "apis/bootkube.io/v1/hosts/node2", json!({"status": {"stopped": true}}))
         .fails_with(&["only its own Host"]);
     for change in [
         "patch revision current --type merge -p {}",
