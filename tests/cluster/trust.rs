@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::support::{Host, Lab, Load, assert_has};
+use crate::support::{Host, Lab, Load};
 
 const LABEL: &str = "node-role.kubernetes.io/control-plane";
 const AS_NODE: &str = "command kubectl --kubeconfig /etc/kubernetes/auth/kubelet.kubeconfig";
@@ -101,6 +101,7 @@ fn root_on_a_worker_stays_a_worker(first: &Host, worker: &Host) {
         );
     }
     worker.sh("systemctl start kubelet");
+    first.sh("! grep -rF 198.18.0.3 /var/lib/bootkube --include 'membership*'");
     first.kubectl(&format!("label node node3 {LABEL}-"));
 
     patch_status(as_node, "apis/bootkube.io/v1/hosts/node2", json!({"status": {"stopped": true}}))
@@ -127,7 +128,6 @@ fn root_on_a_worker_stays_a_worker(first: &Host, worker: &Host) {
     let sealed =
         worker.sh(&format!("{AS_NODE} get {chunk} -o jsonpath='{{.spec.data}}' | base64 -d"));
     assert!(sealed.starts_with("age-encryption.org/v1") && !sealed.contains("ca.key"));
-    assert_has(&first.read("/var/lib/bootkube/membership.json"), &[r#""peers": []"#]);
 }
 
 fn a_token_gets_only_a_free_name(first: &Host, worker: &Host) {
