@@ -112,6 +112,13 @@ fn certificates_renew_themselves_even_after_expiring_while_the_host_was_off() {
     host.kubectl("--kubeconfig assets/auth/kubeconfig get nodes");
 }
 
+/// Writes /backup, and returns the command's peak in kilobytes.
+fn memory_of_backup(host: &Host) -> u32 {
+    let peak = "import resource, subprocess as s; s.run('bootkube backup --output /backup'.split(), check=True); \
+        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
+    host.sh(&format!("python3 -c \"{peak}\"")).parse().unwrap()
+}
+
 #[test]
 fn a_backup_brings_the_cluster_back_on_a_blank_host() {
     let lab = Lab::new();
@@ -121,6 +128,7 @@ fn a_backup_brings_the_cluster_back_on_a_blank_host() {
     worker.sh("bootkube join --kubeconfig /assets/auth/kubeconfig-kubelet");
     host.serve("web", &worker);
     host.kubectl("create secret generic plans --from-literal=plan=dawn");
+    let small = memory_of_backup(&host);
     host.sh("for n in $(seq 80); do head -c 1000000 /dev/urandom | etcdctl --endpoints https://127.0.0.1:2379 \
         --cacert assets/tls/etcd-client-ca.crt --cert assets/tls/etcd-client.crt --key assets/tls/etcd-client.key put /ballast/$n; done");
     let web = worker.sh("pgrep httpd -o");
@@ -129,12 +137,10 @@ fn a_backup_brings_the_cluster_back_on_a_blank_host() {
         (Load::outside(&host, &[&host.url()]), Load::outside(&host, &[&host.url()]));
     host.until("test $(kubectl get leases -o name | wc -l) -gt 10");
     let before = before.stop();
-    let peak = "import resource, subprocess as s; s.run('bootkube backup --output /backup'.split(), check=True); \
-        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
-    let kilobytes: u32 = host.sh(&format!("python3 -c \"{peak}\"")).parse().unwrap();
+    let kilobytes = memory_of_backup(&host);
     during.stop().assert_none_failed();
-    println!("the backup took {kilobytes} kB of memory");
-    assert!(kilobytes < 50_000);
+    println!("the backup took {kilobytes} kB of memory, and {small} kB without the ballast");
+    assert!(kilobytes < small + 15_000);
     assert_eq!(host.sh("test $(stat -c %s /backup) -gt 80000000; stat -c %a /backup"), "600");
     host.run("bootkube recover --from /backup")
         .fails_with(&["/mnt/ssd/etcd holds etcd data", "--move-data-aside"]);
