@@ -38,6 +38,7 @@ spec:
           type: RuntimeDefault
         seLinuxOptions:
           type: spc_t
+      terminationGracePeriodSeconds: 600
       containers:
       # It declares no ports: on the host network they would keep a second copy off the host.
       - name: kube-apiserver
@@ -48,7 +49,7 @@ spec:
         - "--secure-port=6443"
         - "--service-cluster-ip-range=10.3.0.0/24"
         - "--permit-port-sharing=true"
-        - "--shutdown-delay-duration=12s"
+        - "--shutdown-delay-duration=3s"
         - "--shutdown-watch-termination-grace-period=1s"
         - "--allow-privileged=true"
         - "--profiling=false"
@@ -104,6 +105,10 @@ spec:
           initialDelaySeconds: 120
           timeoutSeconds: 15
           failureThreshold: 8
+        # The host's agent answers once the temporary copy serves.
+        lifecycle:
+          preStop:
+            httpGet: {host: "127.0.0.3", port: 10261 }
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:
         - name: tls

@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::releases::{NEWEST, OLDEST};
-use crate::ops::{recover, reset, start};
+use crate::ops::{recover, reset, revert, start};
 use crate::util::say;
 
 /// Boots self-hosted Kubernetes clusters that stay up
@@ -49,6 +49,8 @@ enum Command {
     Reset(reset::Args),
     /// Move the control plane and kube-proxy to another version; rolls back if that fails
     Upgrade(upgrade::Args),
+    /// Serve a component on this host from the spec before, until its DaemonSet changes; needs no API
+    Revert(revert::Args),
     /// Check and renew certificates
     #[command(subcommand)]
     Certs(certs::Command),
@@ -90,6 +92,7 @@ pub fn run() -> Result<()> {
         Command::Token(command) => block_on(token::run(command)),
         Command::Reset(args) => block_on(reset::run(args)),
         Command::Upgrade(args) => block_on(upgrade::run(args)),
+        Command::Revert(args) => block_on(revert::run(args)),
         Command::Certs(command) => block_on(certs::run(command)),
         Command::Backup(args) => block_on(backup::run(args)),
         Command::Recover(args) => block_on(recover::run(args)),

@@ -39,3 +39,31 @@ fn if_served<T>(result: kube::Result<T>) -> Result<Option<T>> {
         result => Ok(Some(result?)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::assets::Assets;
+    use crate::config::Component;
+    use crate::fallback::{History, Specs};
+    use crate::host::Host;
+    use crate::host::store::Store;
+    use crate::revision::Revision;
+    use crate::util::testing::fixture;
+
+    #[test]
+    fn assets_and_host_state_of_format_2_open_whole() {
+        let assets = Assets::read(&fixture(2, "assets")).unwrap();
+        let rendered =
+            Revision::from_assets(&assets, &Specs::from_assets(&assets).unwrap()).unwrap();
+        let store = &Store(fixture(2, "state"));
+        let host: Host = store.load("host").unwrap().unwrap();
+        let kept = Revision::load(store, &host).unwrap().unwrap();
+        assert_eq!(kept, Revision { number: 1, ..rendered.without_files() });
+        assert!(HostKey::load_or_make(store).unwrap().recipient().starts_with("age1"));
+
+        let ladder = |component| History { store, component }.ladder().unwrap();
+        assert!(ladder(Component::ApiServer)[0].files["audit-policy.yaml"].is_some());
+        assert_eq!(ladder(Component::Scheduler).len(), 2, "it was edited once");
+    }
+}

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 pub const KUBE_SYSTEM: &str = "kube-system";
@@ -22,14 +23,19 @@ pub const ETCD_CLIENT_PORT: u16 = 2379;
 pub const ETCD_PEER_PORT: u16 = 2380;
 pub const ETCD_METRICS_PORT: u16 = 2381;
 pub const KUBELET_PORT: u16 = 10250;
+/// Where, at [`SELF_HOSTED`], an API server's `preStop` hook asks the agent for leave.
+pub const LEAVE_PORT: u16 = 10261;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 pub enum Component {
     #[serde(rename = "kube-apiserver")]
+    #[value(name = "kube-apiserver")]
     ApiServer,
     #[serde(rename = "kube-controller-manager")]
+    #[value(name = "kube-controller-manager")]
     ControllerManager,
     #[serde(rename = "kube-scheduler")]
+    #[value(name = "kube-scheduler")]
     Scheduler,
 }
 

@@ -168,7 +168,7 @@ fn endpoint(api_servers: &[Endpoint]) -> Result<Endpoint> {
 fn api_port(given: Option<u16>, endpoint: &Endpoint) -> Result<u16> {
     let controllers =
         [Component::ControllerManager, Component::Scheduler].map(Component::default_port);
-    let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT];
+    let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT, LEAVE_PORT];
     let is_taken = |port| [&controllers[..], &others, &NODE_HEALTH_PORTS].concat().contains(&port);
     match given {
         None if is_taken(endpoint.port) => {

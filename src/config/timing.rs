@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-/// How long an API server serves on after SIGTERM, for its copy to start.
-pub const SHUTDOWN_DELAY: Duration = Duration::from_secs(12);
+/// How long an API server serves on after SIGTERM, for a balancer to notice that a host has none.
+pub const SHUTDOWN_DELAY: Duration = Duration::from_secs(3);
 /// How long a connection waits at the door for a server.
 pub const HOLD: Duration = Duration::from_secs(8);
 /// How long a probe waits for its answer, and the longest pause between two.
@@ -17,7 +17,6 @@ pub const SILENCE: Duration = Duration::from_secs(20);
 const _: () = {
     let look = PROBE.as_secs() + LOOK.as_secs();
     assert!(HOLD.as_secs() < 10, "Go gives up on a TLS handshake after ten seconds");
-    assert!(look + HOLD.as_secs() <= SHUTDOWN_DELAY.as_secs(), "a copy gets as long as a hold");
     assert!(PROBATION.as_secs() > look, "a probation spans two looks");
     assert!(SILENCE.as_secs() >= 4 * look, "one slow probe is no silence");
 };

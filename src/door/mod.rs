@@ -3,6 +3,7 @@
 //! It is a process of its own, so nothing that blocks or restarts the agent touches a connection.
 //! The agent gives it orders over a socket, and it keeps to the last one while the agent is away.
 
+mod listen;
 mod proxy;
 
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 use self::proxy::Proxy;
 use crate::host::install;
+use crate::host::process::Process;
 use crate::util::error::describe;
 use crate::util::files::{self, PRIVATE};
 use crate::util::wait::within;
@@ -34,6 +36,9 @@ struct Order {
     addresses: Vec<IpAddr>,
     /// `None` holds connections until there is somewhere to lead them.
     target: Option<SocketAddr>,
+    /// Its connections are refused rather than held.
+    #[serde(default)]
+    spared: Option<Process>,
 }
 
 /// The agent's handle on the door of one port.
@@ -49,8 +54,18 @@ impl Door {
 
     /// Takes exactly `addresses`. One that cannot be bound yet is tried again at the next call.
     pub async fn open(&mut self, addresses: &[IpAddr], target: Option<SocketAddr>) -> Result<()> {
+        self.send(Order { server: self.server, addresses: addresses.into(), target, spared: None })
+            .await
+    }
+
+    /// Takes `addresses`, and holds the connections of all but `spared`.
+    pub async fn hold(&mut self, addresses: &[IpAddr], spared: Option<Process>) -> Result<()> {
+        self.send(Order { server: self.server, addresses: addresses.into(), target: None, spared })
+            .await
+    }
+
+    async fn send(&mut self, order: Order) -> Result<()> {
         self.is_closed = false;
-        let order = Order { server: self.server, addresses: addresses.into(), target };
         let send = async {
             let mut door = UnixStream::connect(SOCKET).await?;
             door.write_all(format!("{}\n", serde_json::to_string(&order)?).as_bytes()).await?;
@@ -96,8 +111,9 @@ pub async fn run() -> Result<()> {
 
 async fn obey(mut agent: UnixStream, proxies: &mut HashMap<u16, Proxy>) -> Result<()> {
     anyhow::ensure!(agent.peer_cred()?.uid() == 0, "it is not root's");
-    let Order { server, addresses, target } = read_line(&mut agent).await?;
+    let Order { server, addresses, target, spared } = read_line(&mut agent).await?;
     let proxy = proxies.entry(server.port()).or_insert_with(|| Proxy::new(server));
+    proxy.spare(spared);
     let failure = proxy.open(&addresses, target).err().as_ref().map(describe);
     Ok(agent.write_all(format!("{}\n", serde_json::to_string(&failure)?).as_bytes()).await?)
 }

@@ -1,26 +1,23 @@
 //! Passes TCP through for one port.
-//!
-//! Linux gives a connection to the most specific listener. The server listens on the wildcard, so
-//! whatever address the door binds is the door's, and is the server's again once it lets go.
 
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::num::NonZeroU32;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future;
-use socket2::{Domain, SockRef, Socket, Type};
 use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
-use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
+use super::listen::{self, Listener};
 use crate::config::timing::HOLD;
+use crate::host::process::Process;
 use crate::util::error::Problems;
 
 /// A server on this link answers sooner, unless its host is off.
@@ -37,18 +34,24 @@ const LOOPBACK_CLIENT: &[u8] = b"apiserver-loopback-client";
 pub struct Proxy {
     /// Where the local server can always be reached.
     server: SocketAddr,
-    /// `None` holds connections until there is somewhere to lead them.
-    target: watch::Sender<Option<SocketAddr>>,
+    course: watch::Sender<Course>,
     /// Dropping the sender closes that listener.
     listeners: HashMap<IpAddr, oneshot::Sender<()>>,
     room: Arc<Semaphore>,
+}
+
+#[derive(Clone, Copy)]
+struct Course {
+    /// `None` holds connections until there is somewhere to lead them.
+    target: Option<SocketAddr>,
+    spared: Option<Process>,
 }
 
 impl Proxy {
     pub fn new(server: SocketAddr) -> Self {
         Self {
             server,
-            target: watch::Sender::new(Some(server)),
+            course: watch::Sender::new(Course { target: Some(server), spared: None }),
             listeners: HashMap::new(),
             room: Semaphore::new(MAX_CONNECTIONS).into(),
         }
@@ -56,10 +59,14 @@ impl Proxy {
 
     /// Takes exactly `addresses`. Connections that it has led somewhere stay as they are.
     pub fn open(&mut self, addresses: &[IpAddr], target: Option<SocketAddr>) -> Result<()> {
-        self.target.send_replace(target);
+        self.course.send_modify(|course| course.target = target);
         self.listeners.retain(|address, _| addresses.contains(address));
         Problems(addresses.iter().filter_map(|&address| self.take(address).err()).collect())
             .finish()
+    }
+
+    pub fn spare(&self, process: Option<Process>) {
+        self.course.send_modify(|course| course.spared = process);
     }
 
     /// Every listener holds a permit too, while it waits for a connection.
@@ -72,9 +79,9 @@ impl Proxy {
             return Ok(());
         }
         let local = SocketAddr::new(address, self.server.port());
-        let listener = match listen(local) {
+        let listener = match Listener::new(local) {
             // Nobody can call an address that the host lacks, as it may lack all of IPv6.
-            Err(error) if is_unavailable(&error) => return Ok(()),
+            Err(error) if listen::is_unavailable(&error) => return Ok(()),
             listener => listener.with_context(|| format!("cannot listen at {local}"))?,
         };
         let (close, closed) = oneshot::channel();
@@ -82,7 +89,7 @@ impl Proxy {
             listener,
             closed,
             self.server,
-            self.target.subscribe(),
+            self.course.subscribe(),
             self.room.clone(),
         ));
         self.listeners.insert(address, close);
@@ -90,35 +97,18 @@ impl Proxy {
     }
 }
 
-fn is_unavailable(error: &io::Error) -> bool {
-    use rustix::io::Errno;
-    matches!(Errno::from_io_error(error), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
-}
-
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    socket.set_reuse_port(true)?;
-    socket.set_nonblocking(true)?;
-    // A client that lost power would otherwise hold its connection, and ours to the server, for ever.
-    socket.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
-    socket.bind(&address.into())?;
-    socket.listen(4096)?;
-    TcpListener::from_std(socket.into())
-}
-
 async fn serve(
-    listener: TcpListener,
+    listener: Listener,
     closed: oneshot::Receiver<()>,
     server: SocketAddr,
-    target: watch::Receiver<Option<SocketAddr>>,
+    course: watch::Receiver<Course>,
     room: Arc<Semaphore>,
 ) {
     let accept = async {
         while let Ok(permit) = room.clone().acquire_owned().await {
             match listener.accept().await {
-                Ok((client, _)) => {
-                    let led = lead(client, server, target.clone());
+                Ok(client) => {
+                    let led = lead(client, server, course.clone());
                     tokio::spawn(async move { (led.await, permit).0 });
                 }
                 // Out of file descriptors, most likely: let some connections end.
@@ -128,10 +118,7 @@ async fn serve(
     };
     let drain = async {
         let _ = closed.await;
-        // Closing a listener resets the connections that it has not handed over yet. Tied to an
-        // interface that does not exist, it finishes those, and new ones go to the server.
-        let nowhere = NonZeroU32::new(i32::MAX.unsigned_abs());
-        if SockRef::from(&listener).bind_device_by_index_v4(nowhere).is_ok() {
+        if listener.withdraw().is_ok() {
             sleep(DRAIN).await;
         }
     };
@@ -141,13 +128,17 @@ async fn serve(
 async fn lead(
     mut client: TcpStream,
     server: SocketAddr,
-    mut target: watch::Receiver<Option<SocketAddr>>,
+    mut course: watch::Receiver<Course>,
 ) -> io::Result<()> {
+    let (spared, caller) = (course.borrow().spared, client.peer_addr()?);
+    if caller.ip().is_loopback() && spared.is_some_and(|process| is_calling(process, caller)) {
+        return Ok(());
+    }
     let mut destination = server;
     if !is_server_dialling_itself(&client).await?
-        && let Ok(Ok(chosen)) = timeout(HOLD, target.wait_for(Option::is_some)).await
+        && let Ok(Ok(chosen)) = timeout(HOLD, course.wait_for(|it| it.target.is_some())).await
     {
-        destination = chosen.unwrap_or(server);
+        destination = chosen.target.unwrap_or(server);
     }
     let mut upstream = match timeout(CONNECT, TcpStream::connect(destination)).await {
         Ok(Ok(upstream)) => upstream,
@@ -162,6 +153,10 @@ async fn lead(
     let (ended, other) = future::select(requests, answers).await.factor_first();
     ended?;
     timeout(HALF_CLOSED, other).await?
+}
+
+fn is_calling(process: Process, from: SocketAddr) -> bool {
+    process.sockets().any(|socket| socket.local_addr().is_ok_and(|it| it.as_socket() == Some(from)))
 }
 
 async fn pass(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()> {
@@ -188,7 +183,7 @@ mod tests {
 
     /// A server that answers each connection with its name.
     fn server(address: SocketAddr, name: &'static str) -> SocketAddr {
-        let listener = listen(address).unwrap();
+        let listener = listen::shared(address).unwrap();
         let address = listener.local_addr().unwrap();
         tokio::spawn(async move {
             while let Ok((mut client, _)) = listener.accept().await {
@@ -231,6 +226,29 @@ mod tests {
         let _squatter = std::net::TcpListener::bind((TEMPORARY, own.port())).unwrap();
         let error = door.open(&[LOCAL, TEMPORARY], None).unwrap_err().to_string();
         assert!(error.starts_with("cannot listen at 127.0.0.2"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn the_door_takes_every_connection_from_a_server_on_its_very_address() {
+        let copy = server((TEMPORARY, 0).into(), "copy");
+        let earlier = server((LOCAL, 0).into(), "rival");
+        let later = server((SELF_HOSTED, 0).into(), "own");
+        let mut doors = [earlier, later].map(Proxy::new);
+        doors.iter_mut().for_each(|door| door.open(&[LOCAL], Some(copy)).unwrap());
+        server((LOCAL, later.port()).into(), "rival");
+        for port in [earlier.port(), later.port()].repeat(20) {
+            assert_eq!(call(port, b"hello").await, "copy");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_process_that_is_spared_is_not_held() {
+        let own = server((SELF_HOSTED, 0).into(), "own");
+        let mut door = Proxy::new(own);
+        door.spare(Process::of(std::process::id().try_into().unwrap()));
+        door.open(&[LOCAL], None).unwrap();
+        let mut client = TcpStream::connect((LOCAL, own.port())).await.unwrap();
+        assert_eq!(timeout(HOLD / 2, client.read(&mut [0])).await.unwrap().unwrap(), 0);
     }
 
     #[tokio::test]

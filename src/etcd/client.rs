@@ -1,4 +1,4 @@
-//! etcd's membership and snapshots, through its JSON gateway.
+//! etcd's membership, space and snapshots, through its JSON gateway.
 
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
@@ -23,6 +23,7 @@ use crate::util::wait::within;
 
 const CALL: Duration = Duration::from_secs(8);
 const PROBE: Duration = Duration::from_secs(2);
+const NO_SPACE: &str = "NOSPACE";
 
 pub struct Etcd {
     https: Https,
@@ -45,6 +46,13 @@ pub struct Member {
 #[derive(Deserialize)]
 struct Members {
     members: Vec<Member>,
+}
+
+/// Of the member that answers.
+pub struct Usage {
+    pub member: String,
+    pub bytes: u64,
+    pub has_errors: bool,
 }
 
 impl Member {
@@ -94,6 +102,30 @@ impl Etcd {
 
     pub async fn remove(&self, member: &Member) -> Result<()> {
         self.call::<Value>("cluster/member/remove", json!({"ID": member.id})).await.map(drop)
+    }
+
+    /// The ids of those that have raised the space alarm, which stops every write.
+    pub async fn full_members(&self) -> Result<Vec<String>> {
+        let answer: Value = self.call("maintenance/alarm", json!({"action": "GET"})).await?;
+        let alarms = answer["alarms"].as_array().into_iter().flatten();
+        let full = alarms.filter(|alarm| alarm["alarm"] == NO_SPACE);
+        Ok(full.filter_map(|alarm| alarm["memberID"].as_str().map(String::from)).collect())
+    }
+
+    pub async fn clear_alarm(&self, member: &str) -> Result<()> {
+        let request = json!({"action": "DEACTIVATE", "memberID": member, "alarm": NO_SPACE});
+        self.call::<Value>("maintenance/alarm", request).await.map(drop)
+    }
+
+    pub async fn usage(&self) -> Result<Usage> {
+        let status: Value = self.call("maintenance/status", json!({})).await?;
+        let field =
+            |path| status.pointer(path).and_then(Value::as_str).context("etcd gives no size");
+        Ok(Usage {
+            member: field("/header/member_id")?.into(),
+            bytes: field("/dbSize")?.parse()?,
+            has_errors: status["errors"].is_array(),
+        })
     }
 
     /// Streams a snapshot that holds every write acknowledged so far. It ends in its own SHA-256.

@@ -3,6 +3,7 @@
 mod client;
 pub mod members;
 pub mod pod;
+pub mod quota;
 pub mod restore;
 
 pub use self::client::{Etcd, Member, peer_url};

@@ -11,10 +11,9 @@ use crate::assets::Launch;
 use crate::config::flags::ETCD;
 use crate::config::{ETCD_CLIENT_PORT, LOCAL};
 use crate::etcd::peer_url;
-use crate::host::Host;
 use crate::host::containers::Containers;
-use crate::host::install::Install;
 use crate::host::process::Process;
+use crate::host::{Host, install, static_pod};
 use crate::k8s::pod::{Flags, main_container_mut};
 use crate::pki;
 use crate::util::error::refuse;
@@ -22,7 +21,7 @@ use crate::util::files::{self, PRIVATE, Tree};
 use crate::util::layout::host::ETCD_DATA;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
-use crate::util::{say, text, yaml};
+use crate::util::{say, text};
 
 /// In the data folder: the id of the cluster whose data it is.
 const OWNER: &str = ".bootkube-cluster";
@@ -43,21 +42,20 @@ const MEMBER_FLAGS: [&str; 7] = [
 /// The static pod that restores a snapshot.
 pub const RESTORE_MANIFEST: &str = "restore-etcd.yaml";
 
-fn manifest_path(host: &Host) -> PathBuf {
+pub fn manifest_path(host: &Host) -> PathBuf {
     host.static_pod_dir.join("etcd.yaml")
 }
 
 /// The pod as it is on this host, hand edits included.
 pub fn installed(host: &Host) -> Result<Pod> {
-    let path = manifest_path(host);
-    yaml::parse(&files::read(&path)?).with_context(|| path.display().to_string())
+    static_pod::read(&manifest_path(host))
 }
 
 /// Returns once the member's process has exited.
 pub async fn stop(host: &Host) -> Result<()> {
     files::remove(manifest_path(host))?;
     let has_exited = async || {
-        let running = processes().await?;
+        let running = processes(&Containers::default()).await?;
         // The kubelet, which would do this, may not be running.
         running.iter().copied().for_each(Process::terminate);
         ensure!(running.is_empty(), "it is still running");
@@ -66,9 +64,9 @@ pub async fn stop(host: &Host) -> Result<()> {
     Deadline::after(Span(Duration::from_secs(60))).until("stopping etcd", has_exited).await
 }
 
-async fn processes() -> Result<Vec<Process>> {
+pub async fn processes(containers: &Containers) -> Result<Vec<Process>> {
     let is_ours = |process: &Process| process.has_variable("ETCD_INITIAL_CLUSTER_STATE");
-    Ok(Containers::default().named("etcd").await?.into_iter().filter(is_ours).collect())
+    Ok(containers.named("etcd").await?.into_iter().filter(is_ours).collect())
 }
 
 /// Where on the host the pod keeps its data.
@@ -112,17 +110,18 @@ pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
 
 /// Has the kubelet run this host's member. `others` are those that it joins, as `NAME=PEER_URL`.
 pub async fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
-    let dir = data_dir(pod);
     let pod = for_member(pod, &host.node.name, host.node.address, others)?;
+    claim_data_dir(host, &pod)?;
+    let path = manifest_path(host);
+    install::claim(host, [&*path])?;
+    static_pod::replace(&path, pod).await
+}
+
+/// Marks it as ours to delete.
+pub fn claim_data_dir(host: &Host, pod: &Pod) -> Result<()> {
+    let dir = data_dir(pod);
     files::write(dir.join(OWNER), &host.cluster, PRIVATE)?;
-    std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-    let mut install = Install::default();
-    install.add(manifest_path(host), yaml::to_string(&pod)?, PRIVATE);
-    let replaced = processes().await?;
-    let changed = install.commit(host)?;
-    // A kubelet stops no pod until it has reached the API.
-    replaced.into_iter().filter(|_| changed).for_each(Process::terminate);
-    Ok(())
+    Ok(std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?)
 }
 
 /// The pod as one member runs it.
@@ -173,6 +172,7 @@ fn member_values(name: &str, address: IpAddr, others: &[String]) -> [String; MEM
 
 /// Takes out all that [`install`] adds, so that the pods of two hosts compare equal.
 pub fn portable(mut pod: Pod) -> Pod {
+    pod.metadata.uid = None;
     if let Some(spec) = &mut pod.spec {
         remove(&mut spec.volumes, |it| it.name == OWNER_VOLUME);
         if let Some(container) = main_container_mut(spec, ETCD) {
@@ -197,6 +197,7 @@ fn variable(flag: &str) -> String {
 mod tests {
     use super::*;
     use crate::util::testing::format_1;
+    use crate::util::yaml;
 
     fn rendered() -> Pod {
         yaml::parse(&files::read(format_1("assets/static-manifests/etcd.yaml")).unwrap()).unwrap()

@@ -32,6 +32,7 @@ pub async fn run(
     let work = data.join(".restore");
     files::remove(&manifest)?;
     files::remove(&work)?;
+    local::claim_data_dir(host, pod)?;
     unpack(&work.join("snapshot.db"))?;
     fs::set_permissions(&work, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
 

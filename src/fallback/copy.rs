@@ -6,29 +6,38 @@ use std::path::{Component as PathPart, Path, PathBuf};
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{
     Container, EnvVar, HostPathVolumeSource, Pod, PodSpec, ResourceRequirements, Volume,
+    VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::api::ObjectMeta;
 
 use super::Spec;
 use super::uses::{self, Source, Use};
-use crate::config::{Component, KUBE_SYSTEM, TEMPORARY};
+use crate::config::{Component, KUBE_SYSTEM, LEAVE_PORT, TEMPORARY};
 use crate::host::containers::UNMIRRORED;
 use crate::k8s::pod::{Flags, main_container_mut};
 use crate::util::error::{problem, refuse};
-use crate::util::layout::host::STATE;
+use crate::util::files::PUBLIC;
+use crate::util::layout::host::{FILES, STATE};
 use crate::util::text;
 
 /// The label of a temporary pod.
 pub const LABEL: &str = "bootkube.io/temporary";
-/// The variable that tells a temporary process from a self-hosted one.
-pub const VARIABLE: &str = "BOOTKUBE_TEMPORARY";
+/// By this, an agent of format 1 that is put back tells a temporary process from a self-hosted one.
+const VARIABLE: &str = "BOOTKUBE_TEMPORARY";
 
+/// The volume, and where it is mounted, through which a copy reads the files that are not kept.
+const HOST_FILES: (&str, &str) = ("bootkube-host-files", "/host-files");
+
+#[derive(Default)]
 pub struct Derived {
     pub pod: Pod,
-    /// What stands in for mounted Secrets and ConfigMaps.
+    /// What stands in for mounted Secrets, ConfigMaps and files.
     pub files: Vec<MountedFile>,
     pub folders: Vec<PathBuf>,
+    /// Each with where it leads, inside the container.
+    pub links: Vec<(PathBuf, PathBuf)>,
     /// Differs if anything in the spec does.
     pub fingerprint: String,
 }
@@ -43,16 +52,21 @@ pub fn mounts_folder(component: Component) -> PathBuf {
     format!("{STATE}/mounts/{component}").into()
 }
 
+/// Where a copy has the files of its spec. No volume can have that name.
+pub fn files_folder(component: Component) -> PathBuf {
+    mounts_folder(component).join("kept.files")
+}
+
 /// Without the host's `address`, it is left to the kubelet to fill in.
 pub fn derive(component: Component, spec: &Spec, address: Option<IpAddr>) -> Result<Derived> {
     let fingerprint = text::sha256(serde_json::to_vec(&(spec, address))?);
-    let mut copy =
-        Derived { pod: Pod::default(), files: Vec::new(), folders: Vec::new(), fingerprint };
+    let mut copy = Derived { fingerprint, ..Derived::default() };
     let mut pod = unbound(spec.pod.clone());
     let mut namespace = KUBE_SYSTEM;
     for volume in pod.volumes.iter_mut().flatten() {
         inline_volume(volume, spec, &mounts_folder(component), &mut copy)?;
     }
+    mount_kept_files(&mut pod, spec, &files_folder(component), &mut copy)?;
     for container in pod.containers.iter_mut().chain(pod.init_containers.iter_mut().flatten()) {
         if uses::variables(container).iter().any(|used| used.source == Source::Secret) {
             namespace = UNMIRRORED;
@@ -88,6 +102,7 @@ fn unbound(pod: PodSpec) -> PodSpec {
         runtime_class_name: None,
         service_account: None,
         service_account_name: None,
+        termination_grace_period_seconds: pod.termination_grace_period_seconds.map(|it| it.min(30)),
         topology_spread_constraints: None,
         ..pod
     }
@@ -98,6 +113,10 @@ fn make_way(component: Component, container: &mut Container) {
     (container.liveness_probe, container.readiness_probe, container.startup_probe) =
         (None, None, None);
     container.ports = None;
+    container.lifecycle.take_if(|hooks| {
+        let call = hooks.pre_stop.as_ref().and_then(|hook| hook.http_get.as_ref());
+        call.is_some_and(|call| call.port == IntOrString::Int(LEAVE_PORT.into()))
+    });
     container.image_pull_policy = container
         .image_pull_policy
         .take()
@@ -160,13 +179,48 @@ fn inline_volume(
             copy.files.push(MountedFile { path: inside(&folder, &path)?, bytes, mode });
         }
     }
-    let host_path = HostPathVolumeSource {
-        path: folder.display().to_string(),
-        type_: Some("Directory".into()),
-    };
-    *volume = Volume { name, host_path: Some(host_path), ..Volume::default() };
+    *volume = Volume { name, host_path: Some(host_folder(&folder)), ..Volume::default() };
     copy.folders.push(folder);
     Ok(())
+}
+
+/// The folder is replaced whole, as files name each other by their paths.
+fn mount_kept_files(
+    pod: &mut PodSpec,
+    spec: &Spec,
+    folder: &Path,
+    copy: &mut Derived,
+) -> Result<()> {
+    let (name, path) = HOST_FILES;
+    let is_it = |volume: &&mut Volume| volume.host_path.as_ref().is_some_and(|it| it.path == FILES);
+    let found = pod.volumes.iter_mut().flatten().find(is_it);
+    let Some(volume) = found.filter(|_| !spec.files.is_empty()) else { return Ok(()) };
+    let original = Volume { name: name.into(), ..volume.clone() };
+    volume.host_path = Some(host_folder(folder));
+    pod.volumes.get_or_insert_default().push(original);
+    for container in pod.containers.iter_mut().chain(pod.init_containers.iter_mut().flatten()) {
+        container.volume_mounts.get_or_insert_default().push(VolumeMount {
+            name: name.into(),
+            mount_path: path.into(),
+            read_only: Some(true),
+            ..VolumeMount::default()
+        });
+    }
+    copy.folders.push(folder.into());
+    for (relative, content) in &spec.files {
+        let kept = inside(folder, relative)?;
+        match content {
+            Some(it) => {
+                copy.files.push(MountedFile { path: kept, bytes: it.0.clone(), mode: PUBLIC })
+            }
+            None => copy.links.push((kept, Path::new(path).join(relative))),
+        }
+    }
+    Ok(())
+}
+
+fn host_folder(folder: &Path) -> HostPathVolumeSource {
+    HostPathVolumeSource { path: folder.display().to_string(), type_: Some("Directory".into()) }
 }
 
 fn inline_variables(container: &mut Container, spec: &Spec, address: Option<IpAddr>) -> Result<()> {

@@ -1,19 +1,24 @@
 //! Raises and lowers a component's temporary copy on this host.
+//!
+//! The copy lies ready under a name that the kubelet skips, so raising it needs no room on any disk.
 
 use std::fs;
-use std::path::PathBuf;
-use std::time::SystemTime;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use walkdir::WalkDir;
 
-use super::{Spec, copy};
+use super::Spec;
+use super::copy::{self, Derived};
 use crate::config::Component;
-use crate::host::Host;
 use crate::host::containers::Containers;
 use crate::host::process::Process;
-use crate::host::store::Store;
-use crate::util::files::{self, PRIVATE};
-use crate::util::yaml;
+use crate::host::{Host, static_pod};
+use crate::util::files;
+
+const FINGERPRINT: &str = "bootkube.io/spec";
 
 pub struct Cover<'a> {
     pub host: &'a Host,
@@ -25,48 +30,111 @@ impl Cover<'_> {
         self.manifest().exists()
     }
 
-    /// Its process, which is there from a little after raising until a little after lowering.
-    pub async fn process(&self, containers: &Containers) -> Option<Process> {
-        let all = containers.named(self.component.name()).await.ok()?;
-        all.into_iter().find(|process| process.has_variable(copy::VARIABLE))
+    /// Which of these specs it is raised from.
+    pub fn rung(&self, ladder: &[Spec]) -> Option<usize> {
+        let is_it = |spec| self.derive(spec).is_ok_and(|copy| holds(&self.manifest(), &copy));
+        self.is_raised().then(|| ladder.iter().position(is_it))?
     }
 
-    /// Has the kubelet run the copy, unless it runs this very one already.
-    pub fn raise(&self, store: &Store, running: Option<Process>) -> Result<()> {
-        let spec = Spec::load(store, self.component)?
-            .context("this host has no spec to make a copy from")?;
-        let mut copy = copy::derive(self.component, &spec, Some(self.host.node.address))?;
-        // The two may be on different disks, of which a power cut has spared one.
-        let has_mounts = copy.folders.iter().all(|folder| folder.exists());
-        if has_mounts
-            && fs::read_to_string(self.manifest())
-                .is_ok_and(|present| present.contains(&copy.fingerprint))
+    /// The uid of its pod, while it is raised.
+    pub fn pod(&self) -> Option<String> {
+        static_pod::read(&self.manifest()).ok()?.metadata.uid
+    }
+
+    /// Its process, which is there from a little after raising until a little after lowering.
+    pub async fn process(&self, containers: &Containers) -> Option<Process> {
+        containers.in_pods(self.component.name(), |pod| self.is_copy(pod)).await.ok()?.pop()
+    }
+
+    /// The processes that it stands in for. There are two only if a DaemonSet is replaced.
+    pub async fn self_hosted(&self, containers: &Containers) -> Result<Vec<Process>> {
+        containers.in_pods(self.component.name(), |pod| !self.is_copy(pod)).await
+    }
+
+    /// Lays a copy of `spec` ready, unless one is raised.
+    pub fn stage(&self, spec: &Spec) -> Result<()> {
+        if !self.is_raised()
+            && let Some(pod) = self.unless_at(&self.staged(), spec)?
         {
-            return Ok(());
+            static_pod::create(&self.staged(), pod)?;
         }
-        files::remove(copy::mounts_folder(self.component))?;
-        copy.files
-            .iter()
-            .try_for_each(|file| files::write(&file.path, &file.bytes, file.mode).map(drop))?;
-        copy.folders.iter().try_for_each(fs::create_dir_all)?;
-        // The time makes it a new pod to the kubelet, free of the last one's back-off.
-        let raised = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let annotations =
-            [("bootkube.io/spec".into(), copy.fingerprint), ("bootkube.io/raised".into(), raised)];
-        copy.pod.metadata.annotations = Some(annotations.into());
-        let replaced = running.filter(|_| self.is_raised());
-        files::write(self.manifest(), yaml::to_string(&copy.pod)?, PRIVATE)?;
-        // A kubelet stops no pod until it has reached the API.
-        replaced.into_iter().for_each(Process::terminate);
         Ok(())
     }
 
+    /// Has the kubelet run a copy of `spec`, unless it runs this very one already.
+    pub async fn raise(&self, spec: &Spec) -> Result<()> {
+        if !self.is_raised() {
+            // If this one cannot be written, an older copy is better than none.
+            let staged = self.stage(spec);
+            return files::rename(self.staged(), self.manifest()).or_else(|it| staged.and(Err(it)));
+        }
+        match self.unless_at(&self.manifest(), spec)? {
+            Some(pod) => static_pod::replace(&self.manifest(), pod).await,
+            None => Ok(()),
+        }
+    }
+
     pub fn lower(&self) -> Result<()> {
-        files::remove(self.manifest())?;
-        files::remove(copy::mounts_folder(self.component))
+        files::rename(self.manifest(), self.staged())?;
+        // The kubelet may still be clearing up after the last one.
+        static_pod::renew(&self.staged())
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        [self.manifest(), self.staged(), copy::mounts_folder(self.component)]
+            .iter()
+            .try_for_each(files::remove)
+    }
+
+    /// Writes what a copy of `spec` mounts, and returns its pod if `path` holds another.
+    fn unless_at(&self, path: &Path, spec: &Spec) -> Result<Option<Pod>> {
+        let mut copy = self.derive(spec)?;
+        write_mounts(&copy, &copy::mounts_folder(self.component))?;
+        let is_there = holds(path, &copy);
+        copy.pod.metadata.annotations = Some([(FINGERPRINT.into(), copy.fingerprint)].into());
+        Ok((!is_there).then_some(copy.pod))
+    }
+
+    fn is_copy(&self, pod: &str) -> bool {
+        pod.starts_with(&self.component.temporary_name())
+    }
+
+    fn derive(&self, spec: &Spec) -> Result<Derived> {
+        copy::derive(self.component, spec, Some(self.host.node.address))
     }
 
     fn manifest(&self) -> PathBuf {
         self.host.static_pod_dir.join(format!("{}.yaml", self.component.temporary_name()))
     }
+
+    fn staged(&self) -> PathBuf {
+        self.host.static_pod_dir.join(format!(".{}.yaml", self.component.temporary_name()))
+    }
+}
+
+fn holds(path: &Path, copy: &Derived) -> bool {
+    fs::read_to_string(path).is_ok_and(|present| present.contains(&copy.fingerprint))
+}
+
+/// Touches only what differs.
+fn write_mounts(copy: &Derived, root: &Path) -> Result<()> {
+    let present = WalkDir::new(root).into_iter().flatten().filter(|it| !it.file_type().is_dir());
+    for entry in present {
+        let is_wanted = match entry.path_is_symlink() {
+            true => copy.links.iter().any(|(path, _)| path == entry.path()),
+            false => copy.files.iter().any(|file| file.path == entry.path()),
+        };
+        if !is_wanted {
+            files::remove(entry.path())?;
+        }
+    }
+    copy.folders.iter().try_for_each(fs::create_dir_all)?;
+    for file in &copy.files {
+        files::write(&file.path, &file.bytes, file.mode)?;
+    }
+    for (path, target) in copy.links.iter().filter(|(path, _)| !path.is_symlink()) {
+        fs::create_dir_all(files::folder_of(path))?;
+        symlink(target, path)?;
+    }
+    Ok(())
 }

@@ -19,7 +19,11 @@ use crate::util::span::Span;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
     Ready,
-    /// It was told to stop, and serves on until its shutdown delay is over.
+    /// It is ready, but has not shown yet that it serves this cluster.
+    Unproved,
+    /// It is ready, but its spec may not serve here.
+    Barred,
+    /// It waits for leave to stop, or was told to stop, and serves on meanwhile.
     Stopping,
     /// It is starting or ill, for the reason given.
     Unready(String),
@@ -35,6 +39,8 @@ impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ready => f.write_str("it is ready"),
+            Self::Unproved => f.write_str("it is ready, but has not proved itself yet"),
+            Self::Barred => f.write_str("it is ready, but may not serve"),
             Self::Stopping => f.write_str("it is shutting down"),
             Self::Unready(reason) => write!(f, "it is not ready: {reason}"),
             Self::Slow => write!(f, "it is not ready: no answer within {}", Span(PROBE)),

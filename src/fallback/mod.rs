@@ -2,7 +2,11 @@
 
 pub mod copy;
 mod cover;
+pub mod crash;
+pub mod files;
 mod health;
+mod history;
+pub mod proof;
 pub mod report;
 pub mod rule;
 mod spec;
@@ -11,5 +15,6 @@ mod uses;
 
 pub use self::cover::Cover;
 pub use self::health::{Health, Prober};
+pub use self::history::{Bar, History};
 pub use self::spec::Spec;
 pub use self::specs::Specs;

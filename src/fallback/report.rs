@@ -31,6 +31,8 @@ pub struct ComponentReport {
     pub cause: Option<String>,
     /// The command that takes back the edit which is the cause.
     pub undo: Option<String>,
+    /// The command that lets an edit serve although it fails its proof.
+    pub accept: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

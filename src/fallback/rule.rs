@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Health::{self, Doubled, Ready, Slow, Stopping, Unready};
-use crate::config::timing::{PROBATION, SILENCE};
+use super::Health::{self, Absent, Barred, Doubled, Ready, Slow, Stopping, Unproved, Unready};
+use crate::config::timing::{HOLD, PROBATION, SILENCE};
 
 /// At the first boot the copy is made from the same spec, and only has to finish its requests.
 const FIRST_PROBATION: Duration = Duration::from_millis(300);
@@ -16,6 +16,8 @@ pub enum Route {
     Copy,
     /// Clients wait for a server. Refused, a kubelet would back off for up to half a minute.
     Hold,
+    /// The same but for the kubelet, which must start a server first, and does not while it waits.
+    Brace,
     /// It is closed, as no server is on its way. After a reboot a kubelet starts no pod until its
     /// first call has ended, so holding that call would keep the very server from starting.
     Nowhere,
@@ -31,7 +33,7 @@ pub struct Stance {
 
 pub struct Seen {
     pub own: Health,
-    /// How long `own` has been ready, or slow, without a break.
+    /// How long `own` has been like that.
     pub lasted: Duration,
     pub copy: Health,
     /// The processes of the copy and of etcd are there, so it needs no more from the kubelet.
@@ -56,15 +58,16 @@ pub fn next_stance(last: Stance, seen: &Seen) -> Stance {
         (Slow, ..) if !last.cover && seen.lasted < SILENCE => {
             return Stance { cover: false, route: Route::SelfHosted };
         }
-        (_, Ready, _) => Route::Copy,
+        // One slow answer is no reason to leave a server when there is no better one.
+        (_, Ready, _) | (_, Unready(_) | Slow, Route::Copy) => Route::Copy,
+        (Unready(_) | Slow | Unproved | Barred, _, Route::SelfHosted) => Route::SelfHosted,
         // A server that is still starting answers 403, while one that is stopping serves well.
         (Stopping, ..) => Route::SelfHosted,
-        // One slow answer is no reason to leave a server when there is no better one.
-        (Unready(_) | Slow, _, Route::SelfHosted) | (_, Unready(_) | Slow, Route::Copy) => {
-            last.route
-        }
+        (Unproved, ..) if seen.lasted >= SILENCE => Route::SelfHosted,
         (Doubled, ..) => Route::Hold,
         _ if seen.copy_is_starting => Route::Hold,
+        (Absent, _, Route::SelfHosted | Route::Copy) => Route::Brace,
+        (_, _, Route::Brace) if seen.lasted < HOLD => Route::Brace,
         _ => Route::Nowhere,
     };
     // A controller that is refused by the API backs off, and would then lie idle for up to a minute.
@@ -73,8 +76,7 @@ pub fn next_stance(last: Stance, seen: &Seen) -> Stance {
 
 #[cfg(test)]
 mod tests {
-    use Health::Absent;
-    use Route::{Copy, Hold, Nowhere, Peer, SelfHosted};
+    use Route::{Brace, Copy, Hold, Nowhere, Peer, SelfHosted};
 
     use super::*;
 
@@ -121,11 +123,26 @@ mod tests {
     #[rustfmt::skip]
     fn after_a_crash_clients_wait_for_whichever_server_is_ready_first() {
         follow(false, &[
-            (Absent, 0, Absent, true, Nowhere),
+            (Absent, 0, Absent, true, Brace),
             (ill(),  0, ill(),  true, Hold),
             (Ready,  0, ill(),  true, SelfHosted),
             (Absent, 0, Ready,  true, Copy),
-            (Absent, 0, Absent, true, Nowhere),
+            (Absent, 7, Absent, true, Brace),
+            (Absent, 8, Absent, true, Nowhere),
+        ]);
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn a_server_gets_no_client_until_it_has_proved_itself_unless_there_is_no_other() {
+        follow(false, &[
+            (Stopping, 0,  Ready, true, Copy),
+            (Unproved, 99, Ready, true, Copy),
+            (Barred,   99, Slow,  true, Copy),
+            (Absent,   0,  Absent, true, Brace),
+            (Barred,   99, ill(), true, Hold),
+            (Unproved, 19, ill(), true, Hold),
+            (Unproved, 20, ill(), true, SelfHosted),
         ]);
     }
 

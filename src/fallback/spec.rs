@@ -1,4 +1,4 @@
-//! What a temporary copy is made from: a pod, and the Secrets and ConfigMaps that it uses.
+//! What a temporary copy is made from: a pod, and the Secrets, ConfigMaps and files that it uses.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,10 +9,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{Api, Client};
 use serde::{Deserialize, Serialize};
 
+use super::files::Files;
 use super::uses::Source;
 use crate::assets::Assets;
 use crate::config::{Component, KUBE_SYSTEM, Version};
-use crate::host::store::Store;
 use crate::k8s::pod::main_container;
 
 pub type Data = BTreeMap<String, ByteString>;
@@ -22,7 +22,9 @@ pub struct Spec {
     pub pod: PodSpec,
     pub secrets: BTreeMap<String, Data>,
     pub config_maps: BTreeMap<String, Data>,
-    /// The DaemonSet's hash of it, once it has been healthy on this host.
+    #[serde(default, skip_serializing_if = "Files::is_empty")]
+    pub files: Files,
+    /// The DaemonSet's hash of it, once it has run on this host.
     pub revision: Option<String>,
 }
 
@@ -93,30 +95,18 @@ impl Spec {
         main_container(&self.pod, component.name())?.image.as_deref()
     }
 
-    /// The last spec that was healthy on this host, or else the one that the host was seeded with.
-    pub fn load(store: &Store, component: Component) -> Result<Option<Self>> {
-        match store.load(&format!("specs/{component}"))? {
-            Some(kept) => Ok(Some(kept)),
-            None => store.load(&format!("seeds/{component}")),
-        }
+    /// Whether the proof of `kept` holds for this one too. One of format 1 has no files.
+    pub fn is_known_as(&self, kept: &Self) -> bool {
+        let read = |spec: &Self| {
+            let files = spec.files.clone().into_iter();
+            files.filter(|(_, content)| content.is_some()).collect::<Files>()
+        };
+        self.revision == kept.revision && (kept.files.is_empty() || read(self) == read(kept))
     }
 
-    /// Offers a spec for the time until one has been healthy here.
-    pub fn seed(&self, store: &Store, component: Component) -> Result<()> {
-        store
-            .save(&format!("seeds/{component}"), &Self { revision: None, ..self.clone() })
-            .map(drop)
-    }
-
-    /// Keeps a spec that has been healthy here, and says whether it is a new one.
-    pub fn keep(&self, store: &Store, component: Component) -> Result<bool> {
-        let is_new = store.save(&format!("specs/{component}"), self)?;
-        store.remove(&format!("seeds/{component}"))?;
-        Ok(is_new)
-    }
-
-    pub fn forget(store: &Store, component: Component) -> Result<()> {
-        store.remove(&format!("specs/{component}"))
+    /// Whether they differ in no more than a restart.
+    pub fn is_alike(&self, other: &Self) -> bool {
+        *self == Self { revision: self.revision.clone(), ..other.clone() }
     }
 
     fn add_secret(&mut self, name: String, secret: Secret) -> ObjectMeta {

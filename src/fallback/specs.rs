@@ -7,7 +7,7 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::{Api, Client};
 use serde::{Deserialize, Serialize};
 
-use super::{Spec, copy};
+use super::{History, Spec, copy};
 use crate::assets::Assets;
 use crate::config::{Component, KUBE_SYSTEM, Version, split_image};
 use crate::host::store::Store;
@@ -41,13 +41,14 @@ impl Specs {
 
     /// Those from which this host would make its copies.
     pub fn load(store: &Store) -> Result<Self> {
-        Self::of(|it| {
-            Spec::load(store, it)?.with_context(|| format!("this host has no spec of {it}"))
+        Self::of(|component| {
+            let current = History { store, component }.current()?;
+            current.with_context(|| format!("this host has no spec of {component}"))
         })
     }
 
     pub fn seed(&self, store: &Store) -> Result<()> {
-        self.0.iter().try_for_each(|(&component, spec)| spec.seed(store, component))
+        self.0.iter().try_for_each(|(&component, spec)| History { store, component }.seed(spec))
     }
 
     pub fn version(&self) -> Result<Version> {

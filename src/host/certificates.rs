@@ -41,7 +41,7 @@ pub async fn renew(host: &Host, more_names: &[Name], renew: Renew) -> Result<Vec
         if ends_soon(name) {
             // At boot the runtime may not answer yet, and then none of them runs.
             let running = Containers::default().named(component.name()).await;
-            running.into_iter().flatten().for_each(Process::terminate);
+            running.into_iter().flatten().for_each(Process::kill);
         }
     }
     if ends_soon(pki::table::KUBELET) && host.own_kubelet {

@@ -6,9 +6,10 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use futures::future::try_join_all;
 use tokio::sync::Mutex;
 
-use super::cri::{Container, Cri};
+use super::cri::{Container, Cri, Run};
 use super::kubelet;
 use super::process::Process;
 use crate::config::KUBE_SYSTEM;
@@ -21,6 +22,10 @@ pub const UNMIRRORED: &str = "bootkube-unmirrored";
 /// Callers that ask within this time share one answer.
 const FRESH: Duration = Duration::from_millis(80);
 const PATIENCE: Duration = Duration::from_secs(3);
+/// etcd would wait seven seconds for its watches, and serve nobody meanwhile.
+const GRACE: Duration = Duration::from_secs(1);
+const NAME: &str = "container.name";
+const POD: &str = "pod.uid";
 
 #[derive(Default)]
 pub struct Containers(Mutex<Known>);
@@ -29,21 +34,70 @@ pub struct Containers(Mutex<Known>);
 struct Known {
     runtime: Option<Cri>,
     listed: Option<Instant>,
-    /// By the container's id: its name, and its first process.
-    running: HashMap<String, (String, Process)>,
+    /// By the container's id.
+    running: HashMap<String, (Container, Process)>,
 }
 
 impl Containers {
     /// Those on the host's network whose container or program has that name.
     pub async fn named(&self, name: &str) -> Result<Vec<Process>> {
+        self.in_pods(name, |_| true).await
+    }
+
+    /// The same, of the pods whose name is wanted.
+    pub async fn in_pods(
+        &self,
+        name: &str,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Process>> {
         let mut known = self.0.lock().await;
         if known.listed.is_none_or(|at| at.elapsed() > FRESH) {
             within(PATIENCE, known.refresh()).await.context("cannot list the containers")?;
         }
-        let named = known.running.values().filter(|(it, process)| it == name || process.is(name));
+        let all = known.running.values().filter(|(it, _)| is_wanted(it.label("pod.name")));
+        let named = all.filter(|(it, process)| it.label(NAME) == name || process.is(name));
         let processes = named.map(|&(_, process)| process);
         Ok(processes.filter(|it| it.is_running() && it.is_on_host_network()).collect())
     }
+
+    /// The uid of the pod of a process that [`Self::named`] gave.
+    pub async fn pod_of(&self, process: Process) -> Option<String> {
+        let known = self.0.lock().await;
+        let (container, _) = known.running.values().find(|(_, it)| *it == process)?;
+        Some(container.label(POD).to_owned())
+    }
+}
+
+/// The run that ended last, of a container of the pod with that uid.
+pub async fn last_run(pod: &str, container: &str) -> Result<Option<Run>> {
+    let (runtime, ended) = of_pod(pod, |it| it.has_exited() && it.label(NAME) == container).await?;
+    let runs = try_join_all(ended.iter().map(|it| runtime.run_of(it))).await?;
+    Ok(runs.into_iter().flatten().max_by_key(Run::finished))
+}
+
+/// Has the kubelet start a pod's containers anew, and at once.
+pub async fn restart(pod: &str) -> Result<()> {
+    remove(pod, |_| true).await
+}
+
+/// A kubelet backs off only from a container of which the runtime has a trace.
+pub async fn end_back_off(pod: &str) -> Result<()> {
+    remove(pod, Container::has_exited).await
+}
+
+async fn remove(pod: &str, is_wanted: impl Fn(&Container) -> bool) -> Result<()> {
+    let (runtime, containers) = of_pod(pod, is_wanted).await?;
+    try_join_all(containers.iter().map(|it| runtime.remove_container(it, GRACE))).await.map(drop)
+}
+
+async fn of_pod(
+    pod: &str,
+    is_wanted: impl Fn(&Container) -> bool,
+) -> Result<(Cri, Vec<Container>)> {
+    let runtime = Cri::connect(&kubelet::runtime_socket()).await?;
+    let mut containers = runtime.containers().await?;
+    containers.retain(|container| container.label(POD) == pod && is_wanted(container));
+    Ok((runtime, containers))
 }
 
 impl Known {
@@ -53,23 +107,20 @@ impl Known {
             Some(runtime) => runtime,
             None => Cri::connect(&kubelet::runtime_socket()).await?,
         };
-        let mut containers = runtime.running_containers().await?;
-        containers.retain(|it| [KUBE_SYSTEM, UNMIRRORED].contains(&label(it, "pod.namespace")));
+        let mut containers = runtime.containers().await?;
+        containers.retain(|it| {
+            it.is_running() && [KUBE_SYSTEM, UNMIRRORED].contains(&it.label("pod.namespace"))
+        });
         self.running.retain(|id, _| containers.iter().any(|container| container.id == *id));
         for container in containers {
             if !self.running.contains_key(&container.id)
                 && let Some(process) = runtime.pid(&container).await?.and_then(Process::of)
             {
-                let name = label(&container, "container.name").to_owned();
-                self.running.insert(container.id, (name, process));
+                self.running.insert(container.id.clone(), (container, process));
             }
         }
         self.runtime = Some(runtime);
         self.listed = Some(Instant::now());
         Ok(())
     }
-}
-
-fn label<'a>(container: &'a Container, key: &str) -> &'a str {
-    container.labels.get(&format!("io.kubernetes.{key}")).map_or("", String::as_str)
 }

@@ -1,7 +1,7 @@
 //! The container runtime, through the interface that a kubelet uses, so that no `crictl` is needed.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use bytes::{BufMut, Bytes, BytesMut};
@@ -15,6 +15,7 @@ use crate::util::wait::within;
 const CALL: Duration = Duration::from_secs(60);
 const UNIMPLEMENTED: &str = "12";
 const RUNNING: i32 = 1;
+const EXITED: i32 = 2;
 
 #[derive(Clone)]
 pub struct Cri(SendRequest<Bytes>);
@@ -39,7 +40,35 @@ pub struct Container {
     #[prost(int32, tag = "6")]
     state: i32,
     #[prost(map = "string, string", tag = "8")]
-    pub labels: HashMap<String, String>,
+    labels: HashMap<String, String>,
+}
+
+/// How a container's run went.
+#[derive(Message)]
+pub struct Run {
+    #[prost(int64, tag = "5")]
+    started_at: i64,
+    #[prost(int64, tag = "6")]
+    finished_at: i64,
+    #[prost(int32, tag = "7")]
+    pub exit_code: i32,
+    #[prost(string, tag = "10")]
+    pub reason: String,
+}
+
+#[derive(Message)]
+struct RunOf {
+    #[prost(message, optional, tag = "1")]
+    run: Option<Run>,
+}
+
+/// The request to remove a container starts the same.
+#[derive(Message)]
+struct StopRequest {
+    #[prost(string, tag = "1")]
+    id: String,
+    #[prost(uint64, tag = "2")]
+    seconds: u64,
 }
 
 #[derive(Message)]
@@ -82,6 +111,31 @@ struct Details {
     info: HashMap<String, String>,
 }
 
+impl Container {
+    pub fn is_running(&self) -> bool {
+        self.state == RUNNING
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.state == EXITED
+    }
+
+    /// One of those that a kubelet gives it.
+    pub fn label(&self, key: &str) -> &str {
+        self.labels.get(&format!("io.kubernetes.{key}")).map_or("", String::as_str)
+    }
+}
+
+impl Run {
+    pub fn started(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.started_at.unsigned_abs())
+    }
+
+    pub fn finished(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.finished_at.unsigned_abs())
+    }
+}
+
 impl Details {
     fn get(&self, key: &str) -> Value {
         self.info.get(key).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
@@ -112,10 +166,22 @@ impl Cri {
         Ok(self.call::<Details>("Status", &StatusRequest { verbose: true }).await?.get("config"))
     }
 
-    pub async fn running_containers(&self) -> Result<Vec<Container>> {
-        let mut containers = self.call::<Containers>("ListContainers", &()).await?.items;
-        containers.retain(|container| container.state == RUNNING);
-        Ok(containers)
+    pub async fn containers(&self) -> Result<Vec<Container>> {
+        Ok(self.call::<Containers>("ListContainers", &()).await?.items)
+    }
+
+    /// `None` until it has ended.
+    pub async fn run_of(&self, container: &Container) -> Result<Option<Run>> {
+        let request = ContainerStatusRequest { id: container.id.clone(), verbose: false };
+        let run = self.call::<RunOf>("ContainerStatus", &request).await?.run;
+        Ok(run.filter(|run| run.finished_at > 0))
+    }
+
+    /// It is killed if it outlasts `grace`.
+    pub async fn remove_container(&self, container: &Container, grace: Duration) -> Result<()> {
+        let request = StopRequest { id: container.id.clone(), seconds: grace.as_secs() };
+        self.call::<()>("StopContainer", &request).await?;
+        self.call("RemoveContainer", &request).await
     }
 
     /// `None` if the container has ended meanwhile.

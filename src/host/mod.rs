@@ -14,8 +14,10 @@ pub mod preflight;
 pub mod prepare;
 pub mod process;
 pub mod program;
+pub mod pulse;
 mod runtime;
 mod selinux;
+pub mod static_pod;
 pub mod store;
 pub mod systemd;
 pub mod trouble;
@@ -114,6 +116,11 @@ pub fn require_root() -> Result<()> {
 
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Whether etcd, which takes 64 MB at a time, would find no room there.
+pub fn is_disk_full(folder: &std::path::Path) -> bool {
+    rustix::fs::statvfs(folder).is_ok_and(|disk| disk.f_bfree * disk.f_frsize < 64 << 20)
 }
 
 pub fn certificate_path(identity: &str) -> PathBuf {

@@ -1,14 +1,19 @@
 //! The processes of this host. Unlike pod status, they are never stale and need no API.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use procfs::Current;
-use rustix::process::{Pid, Signal};
+use procfs::process::FDTarget;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+use tokio::net::unix::pipe::Receiver;
 
 /// The start time tells a process from a later one with the same id.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     pid: i32,
     started_ticks: u64,
@@ -49,6 +54,35 @@ impl Process {
         stat(self.pid).is_some_and(|it| it.starttime == self.started_ticks && it.state != 'Z')
     }
 
+    /// Returns the moment that it has. Before Linux 5.3 it never does, so callers also look.
+    pub async fn exited(self) {
+        // It is no pipe, but becomes readable as one does, and tokio has no other safe way to wait.
+        match self.handle().and_then(|handle| Receiver::from_owned_fd_unchecked(handle).ok()) {
+            Some(handle) => drop(handle.readable().await),
+            None if self.is_running() => std::future::pending().await,
+            None => {}
+        }
+    }
+
+    /// How often its threads have run. `None` while one is at work, or waits for a core or a disk.
+    pub fn rest_count(self) -> Option<u64> {
+        let threads = procfs::process::Process::new(self.pid).ok()?.tasks().ok()?;
+        let count = |status: procfs::process::Status| {
+            status.voluntary_ctxt_switches.filter(|_| !status.state.starts_with(['R', 'D']))
+        };
+        threads.map(|thread| count(thread.ok()?.status().ok()?)).sum()
+    }
+
+    /// Its own sockets, not copies of them. Before Linux 5.6 there are none to be had.
+    pub fn sockets(self) -> impl Iterator<Item = Socket> {
+        let handle = self.handle();
+        let open = procfs::process::Process::new(self.pid).and_then(|process| process.fd());
+        let sockets = open.into_iter().flatten().flatten();
+        sockets.filter(|open| matches!(open.target, FDTarget::Socket(_))).filter_map(move |open| {
+            pidfd_getfd(handle.as_ref()?, open.fd, PidfdGetfdFlags::empty()).ok().map(Socket::from)
+        })
+    }
+
     pub fn started(self) -> Option<SystemTime> {
         let since_boot =
             Duration::from_millis(self.started_ticks * 1000 / procfs::ticks_per_second());
@@ -80,6 +114,11 @@ impl Process {
 
     pub fn kill(self) {
         self.signal(Signal::KILL);
+    }
+
+    fn handle(self) -> Option<OwnedFd> {
+        let handle = pidfd_open(Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok();
+        handle.filter(|_| self.is_running())
     }
 
     fn signal(self, signal: Signal) {

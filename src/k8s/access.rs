@@ -64,7 +64,7 @@ pub fn renewing(identity: &'static str, certificate: PathBuf) -> Client {
     Client::new(tower::service_fn(send), "default")
 }
 
-async fn local_config(identity: &str) -> Result<Config> {
+pub async fn local_config(identity: &str) -> Result<Config> {
     configure(read(Path::new(&host::kubeconfig(identity)))?, None).await.map(direct)
 }
 

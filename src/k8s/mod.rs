@@ -13,13 +13,22 @@ pub mod pod;
 pub mod pods;
 
 use anyhow::Result;
+use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::Resource;
 
-pub use self::access::{Access, as_admin, configure, direct, local, read, renewing, trusted_ca};
+pub use self::access::{
+    Access, as_admin, configure, direct, local, local_config, read, renewing, trusted_ca,
+};
 pub use self::connect::client;
 
 /// The field manager of what bootkube applies.
 pub const MANAGER: &str = "bootkube";
+
+/// A built-in kind whose objects are in a namespace.
+pub trait Namespaced: Resource<Scope = NamespaceResourceScope, DynamicType = ()> {}
+
+impl<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>> Namespaced for K {}
 
 /// The HTTP status with which the API refused, if it answered at all.
 pub fn status_of(error: &anyhow::Error) -> Option<u16> {

@@ -8,6 +8,9 @@ use kube::{Api, Client, ResourceExt};
 use super::log;
 use crate::config::KUBE_SYSTEM;
 
+/// The reason that a runtime gives for such an exit.
+pub const OUT_OF_MEMORY: &str = "OOMKilled";
+
 /// The pods of `kube-system` on one node.
 pub async fn on_node(client: &Client, node: &str) -> Result<Vec<Pod>> {
     let selector = ListParams::default().fields(&format!("spec.nodeName={node}"));
@@ -76,6 +79,9 @@ fn container_failure(container: &ContainerStatus) -> Option<String> {
         .as_ref()
         .or(earlier)
         .filter(|it| it.exit_code != 0 && it.reason.as_deref() != Some("Unknown"))?;
+    if exit.reason.as_deref() == Some(OUT_OF_MEMORY) {
+        return Some(format!("container {name} ran out of memory; see its memory limit"));
+    }
     let last_line =
         log::telling_lines(exit.message.as_deref().unwrap_or_default().lines().collect()).pop();
     let words = last_line.or_else(|| exit.reason.clone()).unwrap_or_default();

@@ -15,12 +15,14 @@ use crate::fallback::Specs;
 use crate::host::Host;
 use crate::host::membership::Membership;
 use crate::host::store::Store;
+use crate::k8s::pod::flags;
 use crate::pki::Policy;
 use crate::revision::{Leaves, Private, Revision, format_1};
 use crate::util::error::Hint;
 use crate::util::files::{self, MAX_MEGABYTES, PRIVATE, Tree};
 use crate::util::format::{self, FORMAT};
 use crate::util::layout::asset;
+use crate::util::layout::host::TLS;
 
 const RECORD: &str = "bootkube.json";
 const SNAPSHOT: &str = "etcd.db";
@@ -36,6 +38,9 @@ pub struct Backup {
     #[serde(serialize_with = "without_files")]
     pub revision: Revision,
     pub specs: Specs,
+    /// Known once it is read.
+    #[serde(skip)]
+    pub snapshot_bytes: u64,
 }
 
 fn without_files<S: serde::Serializer>(revision: &Revision, to: S) -> Result<S::Ok, S::Error> {
@@ -55,6 +60,7 @@ impl Backup {
             addresses: [&[host.node.address], &Membership::load(store).peers[..]].concat(),
             revision,
             specs: Specs::load(store)?,
+            snapshot_bytes: 0,
         })
     }
 
@@ -94,17 +100,35 @@ impl Backup {
             .with_context(|| format!("cannot read {}", path.display()))
             .hint("give the file with --from")?;
         let damaged = || format!("{} is damaged, or is not a backup", path.display());
-        let (mut tree, has_snapshot) = unpack(file, snapshot)
+        let (mut tree, snapshot_bytes) = unpack(file, snapshot)
             .with_context(damaged)
             .hint("use another copy, or an older backup")?;
         let record: serde_json::Value =
             serde_json::from_slice(&tree.remove(RECORD).unwrap_or_default()).unwrap_or_default();
         format::check(path.display(), record["format"].as_u64())?;
-        let is_whole =
-            |it: &Self| it.revision.private().is_ok_and(|it| it.etcd.is_some() == has_snapshot);
+        let is_whole = |it: &Self| {
+            it.revision.private().is_ok_and(|it| it.etcd.is_some() == (snapshot_bytes > 0))
+        };
         // serde's own words could quote a Secret.
-        let backup = Self::parse(&record, &tree).ok().filter(is_whole);
-        backup.with_context(damaged).hint("give a file that `bootkube backup` wrote")
+        let backup = Self::parse(&record, &tree).ok().filter(is_whole).with_context(damaged);
+        let checked = backup.and_then(|it| it.check_keys().map(|()| it).with_context(damaged));
+        let backup = checked.hint("give a file that `bootkube backup` wrote")?;
+        Ok(Self { snapshot_bytes, ..backup })
+    }
+
+    /// An archive that was repacked has a good checksum, whatever it lacks.
+    fn check_keys(&self) -> Result<()> {
+        let tls = self.revision.private()?.current_tls()?;
+        let containers = self.specs.0.values().flat_map(|spec| &spec.pod.containers);
+        let words = containers.flat_map(|it| it.command.iter().chain(&it.args).flatten());
+        for (_, value) in flags(words) {
+            let name = value.strip_prefix(TLS).and_then(|rest| rest.strip_prefix('/'));
+            if let Some(name) = name.filter(|name| !tls.contains_key(*name) && !name.contains(','))
+            {
+                bail!("it lacks {}/{name}", asset::TLS);
+            }
+        }
+        Ok(())
     }
 
     fn parse(record: &serde_json::Value, tree: &Tree) -> Result<Self> {
@@ -125,20 +149,21 @@ impl Backup {
             addresses: Deserialize::deserialize(&record["addresses"])?,
             revision,
             specs,
+            snapshot_bytes: 0,
         })
     }
 }
 
-/// Returns the small files, and whether there was a snapshot.
-fn unpack(file: File, snapshot: &mut impl Write) -> Result<(Tree, bool)> {
+/// Returns the small files, and the snapshot's size, which is 0 if there is none.
+fn unpack(file: File, snapshot: &mut impl Write) -> Result<(Tree, u64)> {
     let mut archive = tar::Archive::new(GzDecoder::new(BufReader::new(file)));
-    let (mut tree, mut has_snapshot, mut room) = (Tree::new(), false, (2 * MAX_MEGABYTES) << 20);
+    let (mut tree, mut snapshot_bytes, mut room) = (Tree::new(), 0, (2 * MAX_MEGABYTES) << 20);
     for entry in archive.entries()? {
         let mut entry = entry?;
         let (name, size) = (entry.path()?.to_string_lossy().into_owned(), entry.size());
         if name == SNAPSHOT {
             copy_snapshot(&mut entry, size, snapshot)?;
-            has_snapshot = true;
+            snapshot_bytes = size;
         } else if entry.header().entry_type().is_file() {
             ensure!(
                 !name.split('/').any(|part| ["", ".."].contains(&part)),
@@ -150,7 +175,7 @@ fn unpack(file: File, snapshot: &mut impl Write) -> Result<(Tree, bool)> {
     }
     // gzip's checksum is at the very end, past where tar stops reading.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
-    Ok((tree, has_snapshot))
+    Ok((tree, snapshot_bytes))
 }
 
 /// Copies a snapshot of `size` bytes, and checks it against the SHA-256 that it ends in.
@@ -176,7 +201,7 @@ mod tests {
 
     use super::*;
     use crate::util::error::hint_of;
-    use crate::util::testing::{format_1, seeded};
+    use crate::util::testing::{fixture, format_1, seeded};
 
     fn read(bytes: &[u8]) -> Result<(Revision, Vec<u8>)> {
         let (mut file, mut snapshot) = (tempfile::NamedTempFile::new()?, Vec::new());
@@ -185,9 +210,13 @@ mod tests {
     }
 
     #[test]
-    fn a_backup_of_format_1_opens_whole_and_is_written_back_the_same() {
+    fn a_backup_of_each_format_opens_whole_and_is_written_back_the_same() {
+        (1..=FORMAT).for_each(|format| opens_whole(&fixture(format, "backup.tar.gz")));
+    }
+
+    fn opens_whole(released: &Path) {
         let mut snapshot = tempfile::tempfile().unwrap();
-        let backup = Backup::read(&format_1("backup.tar.gz"), &mut snapshot).unwrap();
+        let backup = Backup::read(released, &mut snapshot).unwrap();
         let private = backup.revision.private().unwrap();
         assert_eq!(
             (backup.specs.version().unwrap().to_string(), backup.specs.0.len()),
@@ -200,9 +229,22 @@ mod tests {
 
         let copy = tempfile::NamedTempFile::new().unwrap();
         backup.write(copy.path(), Some(snapshot)).unwrap();
-        let [copy, original] = [copy.path(), &format_1("backup.tar.gz")]
-            .map(|path| read(&files::read(path).unwrap()).unwrap());
+        let [copy, original] =
+            [copy.path(), released].map(|path| read(&files::read(path).unwrap()).unwrap());
         assert!(copy == original);
+    }
+
+    #[test]
+    fn a_backup_that_was_repacked_without_a_key_is_refused() {
+        for key in ["encryption.yaml", "ca.key"] {
+            let mut snapshot = tempfile::tempfile().unwrap();
+            let mut backup = Backup::read(&format_1("backup.tar.gz"), &mut snapshot).unwrap();
+            backup.revision.private.as_mut().unwrap().tls.remove(key).unwrap();
+            let copy = tempfile::NamedTempFile::new().unwrap();
+            backup.write(copy.path(), Some(snapshot)).unwrap();
+            let error = read(&files::read(copy.path()).unwrap()).err().unwrap();
+            assert!(crate::util::error::describe(&error).contains(key), "{error:#}");
+        }
     }
 
     #[test]

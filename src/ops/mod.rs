@@ -7,6 +7,7 @@ mod fuzz;
 pub mod join;
 pub mod recover;
 pub mod reset;
+pub mod revert;
 pub mod start;
 pub mod status;
 pub mod upgrade;

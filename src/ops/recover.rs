@@ -9,7 +9,7 @@ use kube::{Client, ResourceExt};
 
 use crate::config::Component;
 use crate::etcd::{self, Etcd, restore};
-use crate::fallback::{Cover, Spec};
+use crate::fallback::{Cover, History};
 use crate::host::containers::Containers;
 use crate::host::membership::Membership;
 use crate::host::preflight::{self, NodeOptions};
@@ -49,7 +49,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let backup = Backup::read(&args.from, &mut io::sink())?;
+    let mut backup = Backup::read(&args.from, &mut io::sink())?;
+    make_room(&mut backup);
     let Backup { revision, specs, created, .. } = &backup;
     let private = revision.private()?;
     let version = specs.version()?;
@@ -94,6 +95,16 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+/// A backup of an etcd at its quota would give a cluster that takes no write.
+fn make_room(backup: &mut Backup) {
+    let pod = backup.revision.private.as_mut().and_then(|private| private.etcd.as_mut());
+    if let Some(raised) = pod.and_then(|pod| etcd::quota::make_room(pod, backup.snapshot_bytes)) {
+        say::warning(format_args!(
+            "etcd's data is at its quota, so that is raised to {raised} bytes"
+        ));
+    }
+}
+
 fn check_data(pod: &Pod, may_move: bool) -> Result<()> {
     if etcd::pod::has_data(pod) && !may_move {
         refuse!("{} holds etcd data", etcd::pod::data_dir(pod).display(); "give --move-data-aside, which keeps it beside the restored data");
@@ -122,7 +133,8 @@ fn forget_the_old_cluster() -> Result<()> {
     systemd::disable(systemd::AGENT)?;
     systemd::stop(systemd::DOOR)?;
     Membership::default().save(&Store::host())?;
-    Component::ALL.into_iter().try_for_each(|component| Spec::forget(&Store::host(), component))
+    let store = &Store::host();
+    Component::ALL.into_iter().try_for_each(|component| History { store, component }.forget())
 }
 
 /// Without its etcd it lets every call hang, and a kubelet starts no pod while its calls do.
@@ -130,7 +142,7 @@ async fn stop_the_old_api_server(host: &Host) -> Result<()> {
     if host.own_kubelet {
         systemd::disable(systemd::KUBELET)?;
     }
-    Cover { host, component: Component::ApiServer }.lower()?;
+    Cover { host, component: Component::ApiServer }.remove()?;
     let running = Containers::default().named(Component::ApiServer.name()).await?;
     running.into_iter().for_each(Process::kill);
     Ok(())

@@ -38,6 +38,9 @@ spec:
           type: RuntimeDefault
         seLinuxOptions:
           type: spc_t
+      {{#if leave_port}}
+      terminationGracePeriodSeconds: 600
+      {{/if}}
       containers:
       # It declares no ports: on the host network they would keep a second copy off the host.
       - name: {{{name}}}
@@ -69,6 +72,12 @@ spec:
           initialDelaySeconds: 120
           timeoutSeconds: 15
           failureThreshold: 8
+        {{#if leave_port}}
+        # The host's agent answers once the temporary copy serves.
+        lifecycle:
+          preStop:
+            httpGet: {host: {{probe.host}}, port: {{{leave_port}}} }
+        {{/if}}
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:
         {{#each mounts}}

@@ -58,12 +58,17 @@ fn renew_keeps_keys_and_adds_names_that_the_next_render_keeps() {
 }
 
 #[test]
-fn assets_of_format_1_render_again_with_every_secret_kept() {
-    let (sandbox, fixture) =
-        (Sandbox::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/assets"));
+fn assets_of_each_format_render_again_with_every_secret_kept() {
+    let released = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures"));
+    released.unwrap().for_each(|format| render_again(&format.unwrap().path().join("assets")));
+}
+
+fn render_again(fixture: &std::path::Path) {
+    let sandbox = Sandbox::new();
     assert!(
         std::process::Command::new("cp")
-            .args(["-r", fixture])
+            .arg("-r")
+            .arg(fixture)
             .arg(sandbox.path(""))
             .status()
             .unwrap()

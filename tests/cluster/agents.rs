@@ -138,7 +138,7 @@ fn a_cluster_of_format_1_moves_to_this_build_with_no_failed_request_and_no_chang
     late.sh(&format!("bootkube {join}; bootkube reset --yes"));
     first.kubectl("delete node node4");
 
-    let settings = "find /etc/kubernetes /etc/systemd/system/kubelet.service -type f | sort | xargs sha256sum; pgrep -x 'kubelet|etcd|kube-apiserver|httpd'";
+    let settings = "find /etc/kubernetes /etc/systemd/system/kubelet.service -type f ! -name '.bootstrap-*' | sort | xargs sha256sum; pgrep -x 'kubelet|etcd|kube-apiserver|httpd'";
     let before = [first, worker].map(|host| host.sh(settings));
     let load = Load::outside(&first, &[&first.url()]);
     worker.sh("bootkube agent --install");

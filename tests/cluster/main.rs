@@ -3,6 +3,9 @@
 mod agents;
 mod boot;
 mod charts;
+mod faults;
+mod handshake;
+mod harm;
 mod life;
 mod soak;
 mod stays_up;

@@ -1,133 +1,171 @@
-//! A seeded mix of every event, for `hack/soak`.
+//! A seeded mix of every event, in bursts in which none waits for the one before. For `hack/soak`.
+
+use std::thread::sleep;
+use std::time::Duration;
 
 use proptest::prelude::*;
+use proptest::sample::select;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::support::events::{API_SERVER, BadEdit, CONTROLLER_MANAGER, SCHEDULER, UNKNOWN_FLAG};
-use crate::support::{Host, Lab, Load};
+use crate::support::events::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
+use crate::support::{Clients, Host, Lab, Load, eventually};
+use crate::three_hosts::{BALANCER, three_hosts};
 
-#[derive(Clone, Copy, Debug)]
+const COMPONENTS: [&str; 3] = [API_SERVER, CONTROLLER_MANAGER, SCHEDULER];
+/// What is left in a DaemonSet by the edits that must be undone.
+const BAD_WORDS: &str = "no-such-flag|lab.invalid|etcd-prefix=/other|controllers=-daemonset|/wrong";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Event {
     GoodEdit,
     BadFlag,
     MissingImage,
+    HarmfulEdit,
     Deletion,
     Kill,
+    Freeze,
     KillKubelet,
     KillAgent,
+    FreezeEtcd,
+    EditEtcd,
     PowerCut,
-    PowerCutInRollout,
-    PowerCutWithBadEdit,
 }
 
-const EVENTS: [Event; 10] = {
+/// Its component and its host, if it has one, and the pause after it in milliseconds.
+type Step = (Event, &'static str, usize, u64);
+
+fn plan(events: usize, hosts: usize) -> Vec<Vec<Step>> {
     use Event::*;
-    [
+    let seed = std::env::var("SOAK_SEED").expect("hack/soak sets this").parse().unwrap();
+    let mut runner =
+        TestRunner::new(Config { rng_seed: RngSeed::Fixed(seed), ..Config::default() });
+    let gentle = [
+        GoodEdit,
         GoodEdit,
         BadFlag,
         MissingImage,
+        HarmfulEdit,
+        HarmfulEdit,
         Deletion,
-        Kill,
         KillKubelet,
-        KillAgent,
-        PowerCut,
-        PowerCutInRollout,
-        PowerCutWithBadEdit,
-    ]
-};
-
-#[test]
-#[ignore = "it takes ten minutes: run hack/soak"]
-fn soak() {
-    let setting = |name| std::env::var(name).unwrap().parse::<usize>().unwrap();
-    let mut runner = TestRunner::new(Config {
-        rng_seed: RngSeed::Fixed(setting("SOAK_SEED") as u64),
-        ..Config::default()
-    });
-    let step = (
-        prop::sample::select(&EVENTS[..]),
-        prop::sample::select(&[API_SERVER, CONTROLLER_MANAGER, SCHEDULER][..]),
-        0..8000u64,
-    );
-    let plan = prop::collection::vec(step, setting("SOAK_EVENTS"))
-        .new_tree(&mut runner)
-        .unwrap()
-        .current();
-
-    let lab = Lab::new();
-    let host = lab.host(2);
-    host.start_cluster("");
-    host.serve("web", &host);
-    host.until_kept(API_SERVER, "revision");
-    let writer = Load::outside(&host, &[&host.url()]);
-    for (number, (event, component, millis)) in (1..).zip(plan) {
-        println!("== event {number}: {event:?}, {component}, {millis} ms");
-        let loses_requests = matches!(
-            (event, component),
-            (Event::PowerCut | Event::PowerCutInRollout | Event::PowerCutWithBadEdit, _)
-                | (Event::Kill, API_SERVER)
-        );
-        let load =
-            (!loses_requests).then(|| Load::on(&host, &[&host.url(), "https://10.3.0.1:443"]));
-        cause(&host, event, component, number, millis);
-        host.settle();
-        host.runs_a_new_deployment();
-        host.resolves_names();
-        load.into_iter().for_each(|load| load.stop().assert_none_failed());
-    }
-    let tally = writer.stop();
-    tally.assert_no_write_lost(&host);
-    println!(
-        "{} writes were acknowledged, and none was lost",
-        tally.0.iter().filter(|it| it.is_ok() && it.wrote.is_some()).count()
-    );
+    ];
+    let rough = [Kill, Freeze, KillAgent, FreezeEtcd, EditEtcd, PowerCut];
+    let burst = |kinds: Vec<Event>| {
+        prop::collection::vec((select(kinds), select(&COMPONENTS[..]), 0..hosts, 0..4000u64), 5)
+    };
+    let either = prop_oneof![burst(gentle.into()), burst([&gentle[..], &rough, &rough].concat())];
+    prop::collection::vec(either, events.div_ceil(5)).new_tree(&mut runner).unwrap().current()
 }
 
-fn cause(host: &Host, event: Event, component: &str, number: u32, millis: u64) {
-    let harmless = format!("--log-flush-frequency={number}s");
-    let break_with = |edit| {
-        // `status` names the revision that was kept, so the current one must be.
-        let current = host.kubectl(&format!("-n kube-system get pods -l k8s-app={component} -o jsonpath='{{.items[0].metadata.labels.controller-revision-hash}}'"));
-        host.until_kept(component, &current);
-        host.edit_badly(component, edit);
-    };
-    match event {
-        Event::GoodEdit => host.edit_well(component, &harmless),
-        Event::BadFlag | Event::MissingImage => {
-            break_with(if matches!(event, Event::BadFlag) {
-                &UNKNOWN_FLAG
-            } else {
-                &BadEdit::MissingImage
-            });
-            host.runs_a_new_deployment();
-            host.undo(component);
+fn events(default: usize) -> usize {
+    std::env::var("SOAK_EVENTS").map_or(default, |count| count.parse().unwrap())
+}
+
+#[test]
+#[ignore = "it takes twenty minutes: run hack/soak"]
+fn on_one_host() {
+    let lab = Lab::new();
+    let host = lab.host(2).steady_cluster("");
+    soak(&[host], &host.url(), plan(events(100), 1));
+}
+
+#[test]
+#[ignore = "it takes a quarter of an hour: run hack/soak"]
+fn on_three_hosts() {
+    let lab = Lab::new();
+    let hosts = [2, 3, 4].map(|number| lab.host(number));
+    let _balancer = three_hosts(&lab, hosts, "");
+    hosts[0].serve("web", &hosts[0]);
+    soak(&hosts, BALANCER, plan(events(30), 3));
+}
+
+fn soak(hosts: &[Host], url: &str, plan: Vec<Vec<Step>>) {
+    let first = &hosts[0];
+    let writer = Load::outside(first, &[url]);
+    let mut number = 0;
+    for burst in plan {
+        let clients = (!burst.iter().any(loses_requests)).then(|| Clients::at(first, url));
+        for (event, component, host, pause) in burst {
+            number += 1;
+            println!("== event {number}: {event:?}, {component}, {}", hosts[host].name());
+            cause(&hosts[host], event, component, number);
+            sleep(Duration::from_millis(pause));
         }
-        Event::Deletion => {
-            host.delete(component);
-            host.undo(component);
-        }
-        Event::Kill => host.kill(component),
-        Event::KillKubelet => host.kill("/usr/local/bin/kubelet"),
-        Event::KillAgent => {
-            break_with(&UNKNOWN_FLAG);
-            let agent = host.sh("systemctl show bootkube-agent --value -p MainPID");
-            host.sh(&format!("kill -KILL {agent}"));
-            host.until(&format!(
-                "systemctl show bootkube-agent --value -p MainPID | grep -vx -e 0 -e {agent}"
-            ));
-            host.undo(component);
-        }
-        Event::PowerCut => host.cut_power(),
-        Event::PowerCutInRollout => {
-            host.add_flag(component, &harmless);
-            std::thread::sleep(std::time::Duration::from_millis(millis));
-            host.cut_power();
-        }
-        Event::PowerCutWithBadEdit => {
-            break_with(&UNKNOWN_FLAG);
-            host.cut_power();
-            host.undo(component);
-        }
+        heal(first);
+        first.runs_a_new_deployment();
+        first.resolves_names();
+        clients.into_iter().for_each(Clients::assert_none_failed);
     }
+    let tally = writer.stop();
+    tally.assert_no_write_lost(first);
+    println!("{} writes were acknowledged, and none was lost", tally.written().count());
+}
+
+/// Without its agent, a server that is leaving waits for no copy.
+fn loses_requests(&(event, component, ..): &Step) -> bool {
+    match event {
+        Event::Kill | Event::Freeze => component == API_SERVER,
+        Event::KillAgent | Event::FreezeEtcd | Event::EditEtcd | Event::PowerCut => true,
+        _ => false,
+    }
+}
+
+fn cause(host: &Host, event: Event, component: &str, number: u32) {
+    let ks = "kubectl --request-timeout=5s -n kube-system";
+    let edit = |field: &str, value: &str| {
+        let path = format!("/spec/template/spec/containers/0/{field}");
+        let patch = serde_json::json!([{"op": "add", "path": path, "value": value}]);
+        host.until(&format!(
+            "{ks} get ds {component} || {ks} apply -f assets/manifests/{component}.yaml
+            {ks} patch ds {component} --type json -p '{patch}'"
+        ));
+    };
+    // It may be down already, from the event before.
+    let signal =
+        |signal, program: &str| drop(host.run(&format!("pkill -{signal} -of '^{program}'")));
+    match (event, component) {
+        (Event::GoodEdit, _) => edit("command/-", &format!("--log-flush-frequency={number}s")),
+        (Event::BadFlag, _) => edit("command/-", "--no-such-flag"),
+        (Event::MissingImage, _) => {
+            // That keeps the runtime from asking any registry for it.
+            edit("imagePullPolicy", "Never");
+            edit("image", "lab.invalid/missing:v1.34.3");
+        }
+        (Event::HarmfulEdit, API_SERVER) => edit("command/-", "--etcd-prefix=/other"),
+        (Event::HarmfulEdit, CONTROLLER_MANAGER) => edit("command/-", "--controllers=-daemonset"),
+        (Event::HarmfulEdit, _) => edit("livenessProbe/httpGet/path", "/wrong"),
+        (Event::Deletion, _) => host.until(&format!("{ks} delete ds {component} --ignore-not-found")),
+        (Event::Kill, _) => signal("KILL", component),
+        (Event::Freeze, _) => signal("STOP", component),
+        (Event::KillKubelet, _) => signal("KILL", "/usr/local/bin/kubelet"),
+        (Event::KillAgent, _) => signal("KILL", "/opt/bin/bootkube agent"),
+        (Event::FreezeEtcd, _) => signal("STOP", "etcd"),
+        (Event::EditEtcd, _) => drop(host.sh(&format!(
+            "sed -i 's/--snapshot-count=[0-9]*/--snapshot-count={}/' /etc/kubernetes/manifests/etcd.yaml",
+            10_000 + number
+        ))),
+        (Event::PowerCut, _) => host.cut_power(),
+    }
+}
+
+/// Does what `status` says, until it says nothing.
+fn heal(host: &Host) {
+    for component in COMPONENTS {
+        let is_sound = format!(
+            "kubectl -n kube-system get ds {component} --request-timeout=5s -o jsonpath='{{.spec}}' >/run/spec
+            ! grep -qE '{BAD_WORDS}' /run/spec"
+        );
+        eventually(&format!("{component} is undone"), || {
+            if host.run(&is_sound).succeeded() {
+                return true;
+            }
+            if let Some(undo) = host.covered(component).iter().find_map(|it| it["undo"].as_str()) {
+                println!("{undo}");
+                host.run(undo);
+            }
+            false
+        });
+    }
+    host.settle();
 }

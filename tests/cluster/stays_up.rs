@@ -3,30 +3,24 @@
 use serde_json::json;
 
 use crate::support::events::{API_SERVER, BadEdit, CONTROLLER_MANAGER, SCHEDULER, UNKNOWN_FLAG};
-use crate::support::{Host, Lab, Load, assert_has, eventually};
+use crate::support::{Lab, Load, Session, assert_has, eventually};
 
 const SERVICE: &str = "https://10.3.0.1:443";
 const LOOPBACK: &str = "https://127.0.0.1:6443";
 
-/// A cluster whose agent has kept all three specs, and whose Services work.
-fn steady_cluster(host: Host, flags: &str) -> Host {
-    host.start_cluster(flags);
-    host.serve("web", &host);
-    host.resolves_names();
-    for component in [API_SERVER, CONTROLLER_MANAGER, SCHEDULER] {
-        host.until_kept(component, "revision");
-    }
-    host
-}
-
 #[test]
 fn no_edit_of_the_api_server_fails_a_request() {
     let lab = Lab::new();
-    let host = steady_cluster(lab.host(2), "");
+    let host = lab.host(2).steady_cluster("");
     let loads = [Load::outside(&host, &[&host.url()]), Load::on(&host, &[SERVICE])];
 
-    host.edit_well(API_SERVER, "--event-ttl=2h");
+    let session = Session::open(&host, &host.url());
+    // That returns just as the copy goes.
+    host.add_flag(API_SERVER, "--event-ttl=1h");
+    host.kubectl("-n kube-system rollout status ds kube-apiserver");
+    host.add_flag(API_SERVER, "--event-ttl=2h");
     host.until_kept(API_SERVER, "--event-ttl=2h");
+    session.close();
 
     host.edit_badly(API_SERVER, &UNKNOWN_FLAG);
     host.run("bootkube status").fails_with(&[
@@ -39,7 +33,7 @@ fn no_edit_of_the_api_server_fails_a_request() {
     host.sh("! grep -re no-such-flag -e lab.invalid /var/lib/bootkube");
     assert_eq!(
         host.kubectl("-n kube-system get ds kube-apiserver -o jsonpath='{.metadata.generation}'"),
-        "4",
+        "5",
         "the agent edits nothing"
     );
     host.undo(API_SERVER);
@@ -63,7 +57,7 @@ fn no_edit_of_the_api_server_fails_a_request() {
 #[test]
 fn no_edit_of_a_controller_stops_new_pods() {
     let lab = Lab::new();
-    let host = steady_cluster(lab.host(2), "");
+    let host = lab.host(2).steady_cluster("");
     let controllers = [CONTROLLER_MANAGER, SCHEDULER];
     for edit in [UNKNOWN_FLAG, BadEdit::MissingImage] {
         controllers.iter().for_each(|component| host.edit_badly(component, &edit));
@@ -76,7 +70,7 @@ fn no_edit_of_a_controller_stops_new_pods() {
     // On standby it is healthy with this flag. It exits once it leads.
     host.edit_badly(CONTROLLER_MANAGER, &BadEdit::Flag("--root-ca-file=/missing", "/missing"));
     host.runs_a_new_deployment();
-    host.sh("! grep -r /missing /var/lib/bootkube");
+    host.sh("! grep -r /missing /var/lib/bootkube/specs");
 
     controllers.iter().for_each(|component| host.delete(component));
     host.runs_a_new_deployment();
@@ -95,7 +89,7 @@ fn no_edit_of_a_controller_stops_new_pods() {
 #[test]
 fn a_power_cut_at_any_time_brings_the_cluster_back_with_its_data() {
     let lab = Lab::new();
-    let host = steady_cluster(lab.host(2), "");
+    let host = lab.host(2).steady_cluster("");
     let load = Load::outside(&host, &[&host.url()]);
 
     host.apply(
@@ -141,7 +135,7 @@ fn on_the_default_endpoint_it_survives_an_edit_a_power_cut_and_any_kill() {
     let host = lab.host(2);
     // Without ::1 an API server dials itself at 127.0.0.1, where the door is.
     host.sh("ip addr del ::1/128 dev lo");
-    steady_cluster(host, &format!("--api-servers {LOOPBACK}"));
+    host.steady_cluster(&format!("--api-servers {LOOPBACK}"));
     let load = Load::on(&host, &[LOOPBACK, SERVICE]);
     host.edit_well(API_SERVER, "--event-ttl=2h");
     let tally = load.stop();

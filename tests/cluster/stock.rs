@@ -4,6 +4,7 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
+use crate::support::events::API_SERVER;
 use crate::support::{Host, Lab, Load, MIRROR, assert_has, lab, run, version};
 
 const ENDPOINT: &str = "--api-servers https://api.lab.test:6443";
@@ -95,7 +96,7 @@ fn the_static_binary_boots_on_containerd_2_with_a_name_as_the_endpoint() {
 }
 
 #[test]
-#[ignore = "it takes a quarter of an hour: run hack/soak"]
+#[ignore = "it takes half an hour: run hack/soak"]
 fn stock_debian_on_its_own_kernel_boots_rests_loses_no_write_and_resets() {
     let lab = Lab::new();
     let host = lab.stock(2, "vm");
@@ -120,8 +121,15 @@ fn stock_debian_on_its_own_kernel_boots_rests_loses_no_write_and_resets() {
     println!("left alone, the agent took {:.1}% of a core", (ticks() - before.1) / 300.0);
     assert_eq!(raised(), before.0, "a copy was raised");
 
+    let load = Load::gentle(&host);
+    host.add_flag(API_SERVER, "--event-ttl=2h");
+    host.until_kept(API_SERVER, "--event-ttl=2h");
+    let edit = load.stop();
+    let failures: Vec<_> = edit.0.iter().filter(|it| !it.is_ok()).map(|it| &it.outcome).collect();
+    println!("of {} requests during an edit, these failed: {failures:?}", edit.0.len());
+
     let load = Load::outside(&host, &[&host.url()]);
-    host.until("test $(kubectl get leases -o name | wc -l) -gt 20");
+    host.until_written_to();
     host.lab("halt", &[]).ok();
     let tally = load.stop();
     host.lab("boot", &[]).ok();
@@ -134,6 +142,10 @@ fn stock_debian_on_its_own_kernel_boots_rests_loses_no_write_and_resets() {
     host.sh("test ! -e /etc/kubernetes; ! pgrep 'kube|etcd'");
     host.run("systemctl restart containerd; bootkube start")
         .fails_with(&["cgroup driver cgroupfs", "no pod would keep running"]);
+    assert!(
+        !failures.iter().any(|it| it.contains("Connection")),
+        "a connection was refused or cut"
+    );
 }
 
 #[test]

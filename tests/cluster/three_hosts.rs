@@ -5,11 +5,11 @@ use std::thread;
 use crate::support::events::{API_SERVER, CONTROLLER_MANAGER, UNKNOWN_FLAG};
 use crate::support::{Host, Lab, Load, Server, assert_has, eventually};
 
-const BALANCER: &str = "https://198.18.0.1:6443";
+pub const BALANCER: &str = "https://198.18.0.1:6443";
 const JOIN: &str = "bootkube join --control-plane --no-taint --timeout 3m";
 
 /// The first host starts while the balancer has no back end, and the others join at the same moment.
-fn three_hosts(lab: &Lab, hosts: [Host; 3], flags: &str) -> Server {
+pub fn three_hosts(lab: &Lab, hosts: [Host; 3], flags: &str) -> Server {
     let config = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/fixtures/haproxy.cfg");
     let balancer = lab.serve(&["outside", "haproxy", "-q", "-db", "-f", config]);
     hosts[0].start_cluster(&format!("--api-servers {BALANCER} {flags}"));
@@ -56,6 +56,26 @@ fn controller_leader(host: &Host) -> String {
     holder.stdout.split('_').next().unwrap().to_owned()
 }
 
+/// The first host leads etcd. Were it to hang, writes on their way to it would be lost.
+fn a_hung_member_holds_up_only_its_own_host([first, second, third]: [Host; 3]) {
+    let others = Load::outside(&first, &[&first.url(), &second.url()]);
+    // One that is frozen is killed. This one runs, and so is only passed over.
+    let cut_off = "nft 'table inet cut { chain in { type filter hook input priority 0; tcp dport 2380 drop; tcp sport 2380 drop; }; }'";
+    let faults: [&dyn Fn(); 2] = [&|| third.freeze("etcd"), &|| drop(third.sh(cut_off))];
+    for (fault, cure) in faults.into_iter().zip(["true", "nft delete table inet cut"]) {
+        let own = Load::outside(&first, &[&third.url()]);
+        first.until_written_to();
+        fault();
+        third.until("kubectl create configmap a-$RANDOM --request-timeout=2s; sleep 1");
+        let gap = own.stop().longest_write_gap();
+        println!("that host's writes paused for {gap:.1} s");
+        assert!(gap < 20.0, "its API server has waited for its keep-alives to fail");
+        third.sh(cure);
+        first.settle();
+    }
+    others.stop().assert_none_failed();
+}
+
 #[test]
 fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
     let lab = Lab::new();
@@ -64,6 +84,7 @@ fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
     let keys = hosts.map(|host| host.sh("sha256sum /etc/kubernetes/tls/apiserver.key"));
     assert!(keys[0] != keys[1] && keys[1] != keys[2]);
     assert_eq!(first.kubectl("get hosts -o jsonpath='{..revision}'"), "1 1 1");
+    a_hung_member_holds_up_only_its_own_host(hosts);
     let load = Load::outside(&second, &[BALANCER]);
     second.until("test $(kubectl get leases -o name | wc -l) -gt 2");
 

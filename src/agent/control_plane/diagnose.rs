@@ -1,25 +1,41 @@
 //! Works out the report of this host: who serves each component, and why the self-hosted one does not.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::{ControllerRevision, DaemonSet};
-use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client};
+use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
 
 use super::Plane;
-use super::view::State;
+use super::view::{Standing, State, View};
 use crate::config::{Component, KUBE_SYSTEM};
+use crate::etcd::{self, quota};
 use crate::fallback::report::{ComponentReport, EtcdReport, Expiry, Mode, Report};
-use crate::fallback::{Health, Spec};
+use crate::fallback::{Cover, Health, History, Spec, copy, files, proof};
 use crate::host::{self, logs};
 use crate::k8s::{feed, pods};
 use crate::pki;
+use crate::util::layout::host::FILES;
 use crate::util::text;
 use crate::util::wait::within;
 
 /// The local report must stay fresh while the API hangs.
 const GLANCE: Duration = Duration::from_secs(2);
+/// A rollout looks the same as a stuck one for this long.
+const STUCK: Duration = Duration::from_secs(30);
+
+/// A component that is not self-hosted on this host.
+struct Case<'a> {
+    plane: &'a Plane<'a>,
+    name: Component,
+    state: &'a State,
+    standing: Option<&'a Standing>,
+    pod: Option<&'a Pod>,
+    kept: &'a Spec,
+}
 
 /// `None` until every guard has had its first look.
 pub async fn report(plane: &Plane<'_>) -> Option<Report> {
@@ -27,13 +43,12 @@ pub async fn report(plane: &Plane<'_>) -> Option<Report> {
     let pods = feed::all(&plane.pods).filter(|_| view.api_is_up());
     let mut components = Vec::new();
     for name in Component::ALL {
-        components.push(component(plane, name, view.components.get(&name)?, pods.as_deref()).await);
+        components.push(component(plane, name, &view, pods.as_deref()).await?);
     }
-    let etcd = view.etcd.as_ref().map(etcd);
     Some(Report {
         node: plane.agent.name().into(),
         components,
-        etcd,
+        etcd: view.etcd.as_ref().map(|health| etcd(plane, health, &view)),
         certificate: nearest_expiry(),
     })
 }
@@ -42,30 +57,52 @@ pub async fn report(plane: &Plane<'_>) -> Option<Report> {
 async fn component(
     plane: &Plane<'_>,
     name: Component,
-    state: &State,
+    view: &View,
     pods: Option<&[Pod]>,
-) -> ComponentReport {
-    let client = &plane.agent.client;
-    let kept = Spec::load(&plane.agent.store, name).ok().flatten().unwrap_or_default();
-    let (pod, is_ready) =
-        (pods.and_then(|pods| pods::of(pods, name.name())), state.own == Health::Ready);
+) -> Option<ComponentReport> {
+    let kept = &standing_in(plane, name).unwrap_or_default();
+    let state = view.components.get(&name)?;
+    let pod = pods.and_then(|pods| pods::of(pods, name.name()));
+    let case = Case { plane, name, state, standing: view.standings.get(&name), pod, kept };
+    let is_ready = state.own == Health::Ready;
     let serving = pod.filter(|_| is_ready).and_then(|pod| pod.spec.clone()).map(Spec::new);
-    let version = serving.as_ref().unwrap_or(&kept).version(name).map(|it| it.to_string());
+    let version = serving.as_ref().unwrap_or(kept).version(name).map(|it| it.to_string());
     let (cause, undo) = match state.mode {
         Mode::SelfHosted | Mode::Retired => (None, None),
         _ if is_ready => (Some("it is ready, and taking over".into()), None),
-        _ if pods.is_none() => (Some(cause_without_api(name, state)), None),
-        _ => match within(GLANCE, cause_and_undo(client, name, state, pod, &kept)).await {
+        _ if pods.is_none() => (Some(case.cause_without_api()), None),
+        _ => match within(GLANCE, case.cause_and_undo()).await {
             Ok((cause, undo)) => (Some(cause), undo),
-            Err(_) => (Some(state.own.to_string()), None),
+            Err(_) => (Some(case.cause_without_api()), None),
         },
     };
-    ComponentReport { name, mode: state.mode, version, cause, undo }
+    let accept = undo.as_ref().and_then(|_| case.accept());
+    Some(ComponentReport { name, mode: state.mode, version, cause, undo, accept })
 }
 
-fn etcd(health: &Health) -> EtcdReport {
-    let cause = (*health != Health::Ready)
-        .then(|| last_line("etcd-", "etcd").unwrap_or_else(|| health.to_string()));
+/// The spec that the copy is made from, or would be.
+fn standing_in(plane: &Plane, component: Component) -> Option<Spec> {
+    let ladder = History { store: &plane.agent.store, component }.ladder().ok()?;
+    let cover = Cover { host: &plane.agent.host, component };
+    let rung = cover.rung(&ladder).unwrap_or_default();
+    ladder.into_iter().nth(rung)
+}
+
+fn etcd(plane: &Plane, health: &Health, view: &View) -> EtcdReport {
+    let data = || etcd::pod::installed(&plane.agent.host).ok().map(|it| etcd::pod::data_dir(&it));
+    let cause = if *health == Health::Ready {
+        view.etcd_is_full.then(|| format!("it is at its quota\n  to cure: {}", quota::CURE))
+    } else if let Some(data) = data().filter(|data| host::is_disk_full(data)) {
+        Some(format!("the disk of {} is full\n  to cure: free some of it", data.display()))
+    } else if *health == Health::Absent {
+        last_line("etcd-", "etcd").or_else(|| Some(health.to_string()))
+    } else if !view.borrows_etcd && !plane.is_alone() {
+        let cure =
+            "start the other control-plane hosts, or if they are lost run `bootkube recover`";
+        Some(format!("it has no quorum\n  to cure: {cure}"))
+    } else {
+        Some(health.to_string())
+    };
     EtcdReport { healthy: cause.is_none(), cause }
 }
 
@@ -74,56 +111,104 @@ fn nearest_expiry() -> Option<Expiry> {
     Some(Expiry { name, expires: text::date(nearest.not_after) })
 }
 
-/// Why the self-hosted component is not serving, and the command that would bring it back.
-async fn cause_and_undo(
-    client: &Client,
-    name: Component,
-    state: &State,
-    pod: Option<&Pod>,
-    kept: &Spec,
-) -> Result<(String, Option<String>)> {
-    if Api::<DaemonSet>::namespaced(client.clone(), KUBE_SYSTEM)
-        .get_opt(name.name())
-        .await?
-        .is_none()
-    {
-        let undo = kept
-            .revision
-            .is_some()
-            .then(|| format!("kubectl apply -f assets/manifests/{name}.yaml"));
-        return Ok(("it has no DaemonSet".into(), undo));
+impl Case<'_> {
+    /// With the command that would bring the self-hosted one back.
+    async fn cause_and_undo(&self) -> Result<(String, Option<String>)> {
+        let name = self.name;
+        let Some(daemon_set) = self.api::<DaemonSet>().get_opt(name.name()).await? else {
+            let apply = |_| format!("kubectl apply -f assets/manifests/{name}.yaml");
+            return Ok(("it has no DaemonSet".into(), self.kept.revision.as_ref().map(apply)));
+        };
+        let failure = self.pod.and_then(pods::failure);
+        let is_stuck = failure.is_some()
+            || matches!(self.standing, Some(Standing::Barred(_)))
+            || self.state.since.elapsed() > STUCK;
+        let cause = match self.pod {
+            Some(pod) if pod.metadata.deletion_timestamp.is_some() => {
+                return Ok(("its pod is being replaced".into(), None));
+            }
+            Some(_) => self.verdict().or(failure).unwrap_or_else(|| self.state.own.to_string()),
+            None => match self.what_keeps_the_pod(&daemon_set).await? {
+                Some(obstacle) => return Ok((obstacle, None)),
+                None => "its DaemonSet has no pod on this host: see its node selector, and the node's labels".into(),
+            },
+        };
+        Ok((cause, if is_stuck { self.undo().await? } else { None }))
     }
-    let cause = match pod {
-        Some(pod) if pod.metadata.deletion_timestamp.is_some() => {
-            return Ok(("its pod is being replaced".into(), None));
-        }
-        Some(pod) => pods::failure(pod).unwrap_or_else(|| state.own.to_string()),
-        None => {
-            "its DaemonSet has no pod on this host: see its node selector, and the node's labels"
-                .into()
-        }
-    };
-    let is_edited = pod.is_none_or(|pod| pods::revision(pod) != kept.revision.as_ref());
-    // A rollout looks the same as a stuck one for its first seconds.
-    let is_stuck =
-        pod.and_then(pods::failure).is_some() || state.since.elapsed() > Duration::from_secs(30);
-    if !is_edited || !is_stuck {
-        return Ok((cause, None));
-    }
-    // After two bad edits in a row, a plain undo would go back to the first of them.
-    let revisions = Api::<ControllerRevision>::namespaced(client.clone(), KUBE_SYSTEM);
-    let healthy = match &kept.revision {
-        Some(hash) => revisions.get_opt(&format!("{name}-{hash}")).await?.map(|it| it.revision),
-        None => None,
-    };
-    let target = healthy.map(|number| format!(" --to-revision={number}")).unwrap_or_default();
-    Ok((cause, Some(format!("kubectl -n {KUBE_SYSTEM} rollout undo daemonset/{name}{target}"))))
-}
 
-fn cause_without_api(name: Component, state: &State) -> String {
-    match last_line(&name.temporary_name(), name.name()).filter(|_| state.mode == Mode::Down) {
-        Some(line) => format!("{}; the temporary copy {line}", state.own),
-        None => state.own.to_string(),
+    fn verdict(&self) -> Option<String> {
+        match self.standing? {
+            Standing::Barred(bar) if bar.is_open_to_appeal => {
+                Some(format!("it has failed its proof: {}", bar.cause))
+            }
+            Standing::Barred(bar) => Some(bar.cause.clone()),
+            Standing::OnProof(doubt) => Some(format!("it has not proved itself yet: {doubt}")),
+            Standing::Cleared(_) => None,
+        }
+    }
+
+    /// What no undo would help against.
+    async fn what_keeps_the_pod(&self, daemon_set: &DaemonSet) -> Result<Option<String>> {
+        let about = format!(
+            "reason=FailedCreate,involvedObject.uid={}",
+            daemon_set.uid().unwrap_or_default()
+        );
+        let events = self.api::<Event>().list(&ListParams::default().fields(&about)).await?;
+        let last = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
+        let is_of_now = |event: &Event| {
+            let age =
+                event.last_timestamp.as_ref().map(|it| std::time::SystemTime::from(it.0).elapsed());
+            age.is_some_and(|age| age.unwrap_or_default() <= self.state.since.elapsed() + STUCK)
+        };
+        if let Some(message) = last.filter(is_of_now).and_then(|event| event.message) {
+            return Ok(Some(format!("its pod cannot be made: {message}")));
+        }
+        let seen = daemon_set.status.as_ref().and_then(|status| status.observed_generation);
+        let is_ignored = seen < daemon_set.metadata.generation;
+        Ok(is_ignored.then(|| "no controller manager has acted on its DaemonSet".into()))
+    }
+
+    async fn undo(&self) -> Result<Option<String>> {
+        let name = self.name;
+        let of_it = ListParams::default().labels(&format!("k8s-app={name}"));
+        let revisions = self.api::<ControllerRevision>().list(&of_it).await?.items;
+        let kept = self.kept.revision.as_ref().map(|hash| format!("{name}-{hash}"));
+        let healthy = revisions.iter().find(|it| it.metadata.name == kept).map(|it| it.revision);
+        let rollout = |verb| format!("kubectl -n {KUBE_SYSTEM} rollout {verb} daemonset/{name}");
+        Ok(match healthy {
+            // After two bad edits in a row, a plain undo would go back to the first of them.
+            Some(number) if revisions.iter().any(|it| it.revision > number) => {
+                Some(format!("{} --to-revision={number}", rollout("undo")))
+            }
+            Some(_) => files::first_changed(&self.kept.files, Path::new(FILES)).and_then(|file| {
+                let was = copy::files_folder(name).join(file).display().to_string();
+                let restore = shlex::try_join(["cp", &was, &format!("{FILES}/{file}")]).ok()?;
+                Some(format!("{restore} && {}", rollout("restart")))
+            }),
+            None => (revisions.len() > 1).then(|| rollout("undo")),
+        })
+    }
+
+    fn accept(&self) -> Option<String> {
+        let is_open = match self.standing? {
+            Standing::Barred(bar) => bar.is_open_to_appeal,
+            standing => matches!(standing, Standing::OnProof(_)),
+        };
+        let revision = pods::revision(self.pod?).filter(|_| is_open)?;
+        Some(proof::command_to_vouch(self.name, revision))
+    }
+
+    fn cause_without_api(&self) -> String {
+        let own = self.verdict().unwrap_or_else(|| self.state.own.to_string());
+        let copy = last_line(&self.name.temporary_name(), self.name.name());
+        match copy.filter(|_| self.state.mode == Mode::Down) {
+            Some(line) => format!("{own}; the temporary copy {line}"),
+            None => own,
+        }
+    }
+
+    fn api<K: crate::k8s::Namespaced>(&self) -> Api<K> {
+        Api::namespaced(self.plane.admin.clone(), KUBE_SYSTEM)
     }
 }
 

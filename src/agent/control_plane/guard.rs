@@ -16,6 +16,8 @@ use crate::fallback::rule::{Route, Seen, Stance, next_stance};
 
 /// While a handover is under way, each look may be the one that ends it.
 const HANDOVER: Duration = Duration::from_millis(100);
+/// A kubelet that is still clearing up after one copy puts the next off for ten seconds.
+const CLEARING: Duration = Duration::from_millis(1500);
 /// A guard rests this many times as long as it has looked, which leaves a slow host its cores.
 const IDLE_SHARE: u32 = 4;
 
@@ -23,15 +25,19 @@ const IDLE_SHARE: u32 = 4;
 pub trait Site {
     fn is_first_boot(&self) -> bool;
     fn is_retired(&self) -> bool;
-    async fn own(&self, is_covered: bool) -> Health;
+    /// What the self-hosted one answers, and then what that counts for.
+    async fn probe(&self, is_covered: bool) -> Health;
+    async fn judge(&mut self, probed: Health, is_covered: bool) -> Health;
+    /// Returns the moment that the self-hosted one exits.
+    async fn exit(&self);
     /// Of the API server's copy. Whether a controller's runs is all that is known of it.
     async fn copy(&self) -> Health;
     /// Whether the copy's process is there. Unless `is_expected`, a new one is not looked for.
     async fn copy_runs(&mut self, is_expected: bool) -> bool;
     async fn has_etcd(&self) -> bool;
     fn is_raised(&self) -> bool;
-    fn raise(&self) -> Result<()>;
-    fn lower(&self) -> Result<()>;
+    async fn raise(&mut self) -> Result<()>;
+    fn lower(&mut self) -> Result<()>;
     async fn steer(&mut self, route: Route) -> Result<()>;
 }
 
@@ -46,6 +52,8 @@ struct Guard<S> {
     /// When the copy was last raised, and last found ready. Neither is done again within [`LOOK`].
     raised: Option<Instant>,
     copy_ready: Option<Instant>,
+    /// When a copy that was lowered was last seen to run.
+    lingered: Option<Instant>,
     cover_failures: Failures,
     door_failures: Failures,
 }
@@ -55,6 +63,8 @@ pub async fn run(site: impl Site, component: Component, view: &watch::Sender<Vie
     let mut changes = view.subscribe();
     loop {
         let began = Instant::now();
+        let standing = |view: &View| (view.leaving, view.standings.get(&component).cloned());
+        let known = standing(&view.borrow());
         let seen = guard.look(view).await;
         let is_led = guard.act(next_stance(guard.stance, &seen)).await;
         let mode = guard.mode(&seen.own, is_led);
@@ -62,9 +72,15 @@ pub async fn run(site: impl Site, component: Component, view: &watch::Sender<Vie
 
         let is_alert = mode != Mode::SelfHosted && changes.borrow_and_update().is_changing();
         changes.mark_unchanged();
+        if standing(&view.borrow()) != known {
+            continue;
+        }
         let pause =
             if is_alert { (IDLE_SHARE * began.elapsed()).clamp(HANDOVER, LOOK) } else { LOOK };
-        let _ = tokio::time::timeout(pause, changes.changed()).await;
+        tokio::select! {
+            _ = tokio::time::timeout(pause, changes.changed()) => {}
+            () = guard.site.exit() => {}
+        }
     }
 }
 
@@ -80,6 +96,7 @@ impl<S: Site> Guard<S> {
             copy_runs: site.copy_runs(cover).await,
             raised: None,
             copy_ready: None,
+            lingered: None,
             cover_failures: Failures::new(&format!("cover {component}"), Duration::ZERO),
             door_failures: Failures::new("steer the door", LOOK),
             site,
@@ -89,13 +106,18 @@ impl<S: Site> Guard<S> {
     async fn look(&mut self, view: &watch::Sender<View>) -> Seen {
         let is_fresh = is_recent(self.copy_ready) && self.site.copy_runs(false).await;
         let copy = async {
-            match self.is_api_server && self.stance.cover {
+            // One that was lowered a moment ago may still be ready, but is about to end.
+            match self.is_api_server && self.stance.cover && self.site.is_raised() {
                 true if is_fresh => Health::Ready,
                 true => self.site.copy().await,
                 false => Health::Absent,
             }
         };
-        let (own, copy) = tokio::join!(self.site.own(self.stance.cover), copy);
+        let (own, copy) = tokio::join!(self.site.probe(self.stance.cover), copy);
+        let own = match self.site.judge(own, self.stance.cover).await {
+            Health::Unproved if self.first_boot => Health::Ready,
+            own => own,
+        };
         if !is_fresh {
             self.copy_ready = (copy == Health::Ready).then(Instant::now);
         }
@@ -103,8 +125,10 @@ impl<S: Site> Guard<S> {
             self.own = (own.clone(), Instant::now());
         }
         let needs_no_etcd = self.stance.route == Route::Hold || copy == Health::Ready;
-        let copy_is_starting =
-            self.is_api_server && self.copy_runs && (needs_no_etcd || self.site.has_etcd().await);
+        let copy_is_starting = self.is_api_server
+            && self.copy_runs
+            && self.site.is_raised()
+            && (needs_no_etcd || self.site.has_etcd().await);
         Seen {
             lasted: self.own.1.elapsed(),
             lacks_api: !self.is_api_server && !view.borrow().api_is_expected(),
@@ -124,14 +148,18 @@ impl<S: Site> Guard<S> {
         let is_led = steered.is_ok();
         self.door_failures.note(steered);
         self.copy_runs = self.site.copy_runs(stance.cover || last.cover).await;
+        if self.copy_runs && !self.site.is_raised() {
+            self.lingered = Some(Instant::now());
+        }
         if !stance.cover {
             (self.raised, self.copy_ready) = (None, None);
             if self.site.is_raised() {
                 self.cover_failures.note(self.site.lower());
             }
-        } else if !is_recent(self.raised) {
+        } else if !is_recent(self.raised) && self.lingered.is_none_or(|at| at.elapsed() > CLEARING)
+        {
             self.raised = Some(Instant::now());
-            self.cover_failures.note(self.site.raise());
+            self.cover_failures.note(self.site.raise().await);
         }
         is_led
     }
@@ -163,7 +191,7 @@ mod tests {
     use std::cell::{Cell, RefCell};
 
     use super::*;
-    use crate::config::timing::{PROBATION, PROBE, SHUTDOWN_DELAY};
+    use crate::config::timing::{PROBATION, PROBE};
 
     /// How long this host's copy takes from being raised until it is ready.
     const START: Duration = Duration::from_secs(4);
@@ -214,11 +242,17 @@ mod tests {
         fn is_retired(&self) -> bool {
             false
         }
-        async fn own(&self, _: bool) -> Health {
+        async fn probe(&self, _: bool) -> Health {
             let now = self.began.elapsed().as_secs();
             let health = self.script.iter().rfind(|(from, _)| *from <= now).unwrap().1.clone();
             tokio::time::sleep(if health == Health::Slow { PROBE } else { Duration::ZERO }).await;
             health
+        }
+        async fn judge(&mut self, probed: Health, _: bool) -> Health {
+            probed
+        }
+        async fn exit(&self) {
+            std::future::pending().await
         }
         async fn copy(&self) -> Health {
             match self.raised.get() {
@@ -236,14 +270,14 @@ mod tests {
         fn is_raised(&self) -> bool {
             self.raised.get().is_some()
         }
-        fn raise(&self) -> Result<()> {
+        async fn raise(&mut self) -> Result<()> {
             if !self.is_raised() {
                 self.raised.set(Some(Instant::now()));
                 self.note("raise");
             }
             Ok(())
         }
-        fn lower(&self) -> Result<()> {
+        fn lower(&mut self) -> Result<()> {
             self.raised.set(None);
             self.note("lower");
             Ok(())
@@ -257,7 +291,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn in_a_rollout_the_copy_serves_before_the_server_ends_and_outlasts_the_probation() {
-        let end = 60 + SHUTDOWN_DELAY.as_secs();
+        let end = 72;
         let host = Scripted::new(&[
             (0, Health::Ready),
             (60, Health::Stopping),

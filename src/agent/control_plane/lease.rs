@@ -50,8 +50,12 @@ pub fn is_used_with<'a>(flag: impl Fn(&str) -> Option<&'a str>) -> bool {
 
 /// Whether a lease's holder ran on this host.
 pub fn is_here(plane: &Plane, holder: &str) -> bool {
-    let is_alone = plane.membership.borrow().peers.is_empty();
-    is_of_host(holder, &host::hostname(), plane.agent.name(), is_alone)
+    is_of_host(holder, &host::hostname(), plane.agent.name(), plane.is_alone())
+}
+
+/// Whether [`is_here`] would know one that does.
+pub fn is_traceable(plane: &Plane) -> bool {
+    is_here(plane, &format!("{}_any", host::hostname()))
 }
 
 /// A holder calls itself `HOSTNAME_UUID`. Two hosts may share a host name, but not a node name.

@@ -6,9 +6,10 @@ mod approve;
 mod diagnose;
 mod endpoints;
 mod etcd;
+mod examine;
 mod guard;
-mod keep;
 mod lease;
+mod leave;
 mod membership;
 mod node;
 mod post;
@@ -55,7 +56,7 @@ struct Plane<'a> {
     containers: Containers,
     /// For what no lesser identity may do: the revision, and putting back what was deleted.
     admin: Client,
-    /// [`guard`] and [`etcd`].
+    /// Each field names its own.
     view: watch::Sender<View>,
     /// [`membership`], as are the next two.
     membership: watch::Sender<Membership>,
@@ -73,10 +74,8 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     Failures::new("renew certificates", Duration::ZERO).note(renew::round(plane).await.map(drop));
     let controllers = [Component::ControllerManager, Component::Scheduler];
     let leases = controllers.map(|component| lease::Lease::watch(plane, component));
-    let guard = |component| {
-        let lease = leases.iter().find(|lease| lease.component == component);
-        guard::run(Post::new(plane, component, lease), component, &plane.view)
-    };
+    let lease = |component| leases.iter().find(|lease| lease.component == component);
+    let guard = |it| guard::run(Post::new(plane, it, lease(it)), it, &plane.view);
     // The kubelet's first connection must find the door.
     let come_up = async {
         let _ = plane.view.subscribe().wait_for(View::is_whole).await;
@@ -84,13 +83,14 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     };
     tokio::join!(
         join_all(Component::ALL.map(guard)),
+        join_all(Component::ALL.map(|it| examine::run(plane, it, lease(it)))),
         join_all(leases.iter().map(|lease| lease.run(plane))),
         come_up,
         approve::run(plane),
         endpoints::run(plane),
         etcd::run(plane),
         heartbeat::run(agent, plane.claim.subscribe()),
-        keep::run(plane, &leases),
+        leave::run(plane),
         membership::run(plane),
         node::run(plane),
         renew::run(plane),
@@ -128,6 +128,10 @@ impl<'a> Plane<'a> {
     /// A host that is still joining, or has been removed, has a working API but no say.
     fn is_member(&self) -> bool {
         self.claim.borrow().is_some()
+    }
+
+    fn is_alone(&self) -> bool {
+        self.membership.borrow().peers.is_empty()
     }
 
     /// Asks etcd anew. A host is taken out of it just before its Node and its record are deleted.

@@ -1,8 +1,10 @@
 //! A guard's [`Site`] on the real host: probes, processes, the static pod and the door.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::cell::Cell;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use procfs::net::{TcpNetEntry, TcpState};
 
 use super::Plane;
 use super::guard::Site;
@@ -10,10 +12,11 @@ use super::lease::Lease;
 use crate::config::{Component, LOCAL, SELF_HOSTED, TEMPORARY};
 use crate::door::Door;
 use crate::fallback::rule::Route;
-use crate::fallback::{Cover, Health, copy};
-use crate::host::addresses;
+use crate::fallback::{Cover, Health, History, crash};
 use crate::host::process::Process;
-use crate::k8s::pod::find_flag;
+use crate::host::pulse::Pulse;
+use crate::host::{addresses, containers};
+use crate::k8s::pod::{find_flag, main_container};
 
 /// Debian gives the host's own name the second of these.
 const LOOPBACK: [IpAddr; 3] =
@@ -22,10 +25,17 @@ const LOOPBACK: [IpAddr; 3] =
 pub struct Post<'a> {
     plane: &'a Plane<'a>,
     cover: Cover<'a>,
+    own: Option<Process>,
+    pulse: Pulse,
     copy: Option<Process>,
+    /// The last copy that was seen to listen.
+    listening: Cell<Option<Process>>,
+    /// How many specs the copy has given up on since it was raised.
+    rung: usize,
     /// The API server has the door, and a controller has a lease.
     door: Option<Door>,
     lease: Option<&'a Lease>,
+    kubelet: Option<Process>,
 }
 
 impl<'a> Post<'a> {
@@ -33,16 +43,21 @@ impl<'a> Post<'a> {
         let door = || Door::new((SELF_HOSTED, plane.settings.port).into());
         Self {
             cover: Cover { host: &plane.agent.host, component },
+            own: None,
+            pulse: Pulse::default(),
             copy: None,
+            listening: Cell::default(),
+            rung: 0,
             door: (component == Component::ApiServer).then(door),
             lease,
+            kubelet: None,
             plane,
         }
     }
 
     /// A guard goes on by its probes alone while the runtime does not answer.
-    async fn running(&self, name: &str) -> Vec<Process> {
-        self.plane.containers.named(name).await.unwrap_or_default()
+    async fn self_hosted(&self) -> Vec<Process> {
+        self.cover.self_hosted(&self.plane.containers).await.unwrap_or_default()
     }
 
     async fn api_server(&self, is_covered: bool) -> Health {
@@ -50,11 +65,20 @@ impl<'a> Post<'a> {
         if !is_covered {
             return self.plane.prober.api_server_alone(address).await;
         }
-        let all = self.running(self.cover.component.name()).await;
-        if all.into_iter().filter(|it| !it.has_variable(copy::VARIABLE)).count() > 1 {
+        if self.self_hosted().await.len() > 1 {
             return Health::Doubled;
         }
-        self.plane.prober.api_server(address).await
+        match self.plane.prober.api_server(address).await {
+            Health::Absent => self.misbound().await.unwrap_or(Health::Absent),
+            health => health,
+        }
+    }
+
+    async fn misbound(&self) -> Option<Health> {
+        let arguments = self.self_hosted().await.pop()?.arguments();
+        let bound: IpAddr = find_flag(&arguments, "--bind-address")?.parse().ok()?;
+        let cause = format!("its --bind-address is {bound}, where it cannot be asked; use 0.0.0.0");
+        (!bound.is_unspecified()).then_some(Health::Unready(cause))
     }
 
     async fn controller(&self) -> Health {
@@ -64,12 +88,20 @@ impl<'a> Post<'a> {
         if health != Health::Absent {
             return health;
         }
-        let running = self.running(self.cover.component.name()).await;
         let port = |it: &Process| find_flag(&it.arguments(), "--secure-port")?.parse().ok();
-        match running.iter().filter_map(port).find(|port| ![0, usual].contains(port)) {
+        match self.self_hosted().await.iter().filter_map(port).find(|it| ![0, usual].contains(it)) {
             Some(moved) => probe(moved).await,
             None => Health::Absent,
         }
+    }
+
+    /// Whether the copy has ended for a fault of its spec.
+    async fn copy_has_failed(&self, container: &str) -> bool {
+        let Some(pod) = self.cover.pod().filter(|_| self.copy.is_none()) else { return false };
+        let Ok(Some(run)) = containers::last_run(&pod, container).await else { return false };
+        let steady = self.plane.view.borrow().steady_since(self.cover.component);
+        // A controller also exits when it loses its lease.
+        crash::gave_up_at_once(&run) || (self.lease.is_none() && crash::is_its_fault(&run, steady))
     }
 }
 
@@ -82,7 +114,7 @@ impl Site for Post<'_> {
         self.plane.membership.borrow().retired
     }
 
-    async fn own(&self, is_covered: bool) -> Health {
+    async fn probe(&self, is_covered: bool) -> Health {
         match self.lease {
             None => self.api_server(is_covered).await,
             Some(lease) if lease.is_shunned() => {
@@ -92,8 +124,34 @@ impl Site for Post<'_> {
         }
     }
 
+    async fn judge(&mut self, health: Health, is_covered: bool) -> Health {
+        if self.own.take_if(|process| !process.is_running()).is_some() {
+            return Health::Absent;
+        }
+        if self.own.is_none() && health != Health::Absent {
+            self.own = self.self_hosted().await.pop();
+        }
+        self.pulse.check(self.cover.component.name(), self.own.filter(|_| health == Health::Slow));
+        self.plane.view.borrow().judge(self.cover.component, self.own, health, is_covered)
+    }
+
+    async fn exit(&self) {
+        match self.own {
+            Some(process) => process.exited().await,
+            None => std::future::pending().await,
+        }
+    }
+
     async fn copy(&self) -> Health {
-        self.plane.prober.api_server((TEMPORARY, self.plane.settings.port).into()).await
+        let address = (TEMPORARY, self.plane.settings.port).into();
+        // Until it listens, the self-hosted server answers there.
+        if self.copy.is_some() && self.listening.get() != self.copy && is_listened_at(address) {
+            self.listening.set(self.copy);
+        }
+        if self.listening.get().is_none_or(|process| !process.is_running()) {
+            return Health::Absent;
+        }
+        self.plane.prober.api_server(address).await
     }
 
     async fn copy_runs(&mut self, is_expected: bool) -> bool {
@@ -106,39 +164,64 @@ impl Site for Post<'_> {
 
     async fn has_etcd(&self) -> bool {
         let is_elsewhere = !self.plane.settings.runs_etcd || self.plane.view.borrow().borrows_etcd;
-        is_elsewhere || !self.running("etcd").await.is_empty()
+        is_elsewhere || self.plane.containers.named("etcd").await.is_ok_and(|it| !it.is_empty())
     }
 
     fn is_raised(&self) -> bool {
         self.cover.is_raised()
     }
 
-    fn raise(&self) -> Result<()> {
-        self.cover.raise(&self.plane.agent.store, self.copy)
+    async fn raise(&mut self) -> Result<()> {
+        let component = self.cover.component;
+        let ladder = History { store: &self.plane.agent.store, component }.ladder()?;
+        let spec = |rung: usize| ladder.get(rung.checked_rem(ladder.len())?);
+        let main = spec(self.rung).and_then(|it| main_container(&it.pod, component.name()));
+        let main = main.context("this host has no spec to make a copy from")?;
+        // An agent that was restarted must not take a copy that runs back to the first spec.
+        if let Some(serving) = self.copy.and_then(|_| self.cover.rung(&ladder)) {
+            self.rung = serving;
+        } else if ladder.len() > 1 && self.copy_has_failed(&main.name).await {
+            tracing::warn!("the copy of {component} has failed, so another spec is tried");
+            self.rung += 1;
+        }
+        self.cover.raise(spec(self.rung).context("there is no such spec")?).await
     }
 
-    fn lower(&self) -> Result<()> {
+    fn lower(&mut self) -> Result<()> {
+        self.rung = 0;
         self.cover.lower()
     }
 
     async fn steer(&mut self, route: Route) -> Result<()> {
         let (Some(door), plane) = (&mut self.door, self.plane) else { return Ok(()) };
         let port = plane.settings.port;
-        let is_alone = plane.membership.borrow().peers.is_empty();
         // Listed anew each time, as an address may move to this host while the door is open.
         let everywhere = || -> Vec<IpAddr> {
             addresses::all().into_iter().flatten().map(|link| link.ip()).chain(LOOPBACK).collect()
         };
+        // With other hosts, clients from elsewhere are better refused, so that they try one of those.
+        let held = || if plane.is_alone() { everywhere() } else { LOOPBACK.into() };
         match route {
             Route::SelfHosted | Route::Nowhere => door.close().await,
             Route::Copy => door.open(&everywhere(), Some((TEMPORARY, port).into())).await,
-            Route::Hold if is_alone => door.open(&everywhere(), None).await,
-            // Clients from elsewhere are better refused, so that they try another host.
-            Route::Hold => door.open(&LOOPBACK, None).await,
+            Route::Hold => door.hold(&held(), None).await,
+            Route::Brace => {
+                if !self.kubelet.is_some_and(Process::is_running) {
+                    // Finding it takes longer than clients should be refused.
+                    door.hold(&held(), None).await?;
+                    self.kubelet = Process::daemon("kubelet");
+                }
+                door.hold(&held(), self.kubelet).await
+            }
             Route::Peer => {
                 let probe = async |peer| plane.prober.api_server(peer).await;
                 door.open(&LOOPBACK, plane.healthy_peer(port, probe).await).await
             }
         }
     }
+}
+
+fn is_listened_at(address: SocketAddr) -> bool {
+    let is_it = |it: &TcpNetEntry| it.state == TcpState::Listen && it.local_address == address;
+    procfs::net::tcp().is_ok_and(|sockets| sockets.iter().any(is_it))
 }

@@ -1,24 +1,44 @@
 //! What the guards see, for the other controllers to act on.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
 use crate::config::Component;
-use crate::fallback::Health;
 use crate::fallback::report::Mode;
 use crate::fallback::rule::Route;
+use crate::fallback::{Bar, Health};
+use crate::host::process::Process;
 
 /// For this long after a change the agent looks often, as more changes tend to follow.
 const ALERT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default, PartialEq)]
 pub struct View {
+    /// From the guards.
     pub components: BTreeMap<Component, State>,
+    api_up_since: Option<SystemTime>,
+    /// From the examiners.
+    pub standings: BTreeMap<Component, Standing>,
+    /// When the API server asked for leave, while that holds; and when one last did.
+    pub leaving: Option<SystemTime>,
+    pub last_leave: Option<SystemTime>,
+    /// The rest is from etcd's controllers.
     pub etcd: Option<Health>,
-    /// This host's member is down, and the door leads to another.
+    etcd_ready_since: Option<SystemTime>,
+    /// This host's member is not well, and the door leads to another.
     pub borrows_etcd: bool,
+    pub etcd_is_full: bool,
+}
+
+/// Whether a self-hosted component may serve.
+#[derive(Clone, PartialEq)]
+pub enum Standing {
+    /// Not yet, for the reason given.
+    OnProof(String),
+    Cleared(Process),
+    Barred(Bar),
 }
 
 #[derive(Clone, PartialEq)]
@@ -40,6 +60,51 @@ impl View {
         let unchanged = self.components.get(&component).filter(|state| state.mode == mode);
         let since = unchanged.map_or_else(Instant::now, |state| state.since);
         self.components.insert(component, State { mode, since, route, own });
+        self.api_up_since = lasting(self.api_up_since, self.api_is_up());
+    }
+
+    pub fn note_etcd(&mut self, health: Health, is_borrowed: bool) {
+        self.etcd_ready_since = lasting(self.etcd_ready_since, health == Health::Ready);
+        (self.etcd, self.borrows_etcd) = (Some(health), is_borrowed);
+    }
+
+    /// What a probe's answer counts for. One that nothing is known of is not covered for that alone.
+    pub fn judge(
+        &self,
+        component: Component,
+        process: Option<Process>,
+        probed: Health,
+        is_covered: bool,
+    ) -> Health {
+        let asked = self.leaving.filter(|_| component == Component::ApiServer);
+        let is_leaving = asked.is_some() && asked > process.and_then(Process::started);
+        match (self.standings.get(&component), probed) {
+            (Some(Standing::Barred(_)), Health::Ready | Health::Stopping) => Health::Barred,
+            (Some(Standing::OnProof(_)), Health::Ready) => Health::Unproved,
+            (standing, Health::Ready)
+                if is_covered
+                    && process.is_some()
+                    && standing != process.map(Standing::Cleared).as_ref() =>
+            {
+                Health::Unproved
+            }
+            (_, Health::Ready) if is_leaving => Health::Stopping,
+            (_, probed) => probed,
+        }
+    }
+
+    /// Since when all that a component depends on has been well. Of an external etcd that is not known.
+    pub fn steady_since(&self, component: Component) -> Option<SystemTime> {
+        let etcd = self.etcd_ready_since.filter(|_| !self.etcd_is_full);
+        match component {
+            Component::ApiServer => etcd,
+            _ if self.etcd.is_none() => self.api_up_since,
+            _ => Some(etcd?.max(self.api_up_since?)),
+        }
+    }
+
+    pub fn api_route(&self) -> Option<Route> {
+        self.components.get(&Component::ApiServer).map(|state| state.route)
     }
 
     pub fn api_is_up(&self) -> bool {
@@ -48,7 +113,7 @@ impl View {
 
     /// Whether a call to this host's API would be answered, if only after a wait at the door.
     pub fn api_is_expected(&self) -> bool {
-        self.components.get(&Component::ApiServer).is_some_and(|it| it.route != Route::Nowhere)
+        self.api_route().is_some_and(|route| route != Route::Nowhere)
     }
 
     /// For how long the self-hosted component has served with no copy beside it.
@@ -59,5 +124,32 @@ impl View {
 
     pub fn is_changing(&self) -> bool {
         self.components.values().any(|state| state.since.elapsed() < ALERT)
+    }
+}
+
+fn lasting(since: Option<SystemTime>, holds: bool) -> Option<SystemTime> {
+    holds.then(|| since.unwrap_or_else(SystemTime::now))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ready_server_counts_as_ready_only_once_that_very_process_is_cleared() {
+        let (api, this) = (Component::ApiServer, Process::of(std::process::id().cast_signed()));
+        let mut view = View::default();
+        let judge = |view: &View| [true, false].map(|it| view.judge(api, this, Health::Ready, it));
+        assert_eq!(judge(&view), [Health::Unproved, Health::Ready]);
+        view.standings.insert(api, Standing::Cleared(Process::of(1).unwrap()));
+        assert_eq!(judge(&view), [Health::Unproved, Health::Ready]);
+        view.standings.insert(api, Standing::OnProof(String::new()));
+        assert_eq!(judge(&view), [Health::Unproved, Health::Unproved]);
+
+        view.standings.insert(api, Standing::Cleared(this.unwrap()));
+        view.leaving = Some(SystemTime::UNIX_EPOCH);
+        assert_eq!(judge(&view), [Health::Ready, Health::Ready], "an earlier one asked for leave");
+        view.leaving = Some(SystemTime::now() + Duration::from_secs(1));
+        assert_eq!(judge(&view), [Health::Stopping, Health::Stopping]);
     }
 }

@@ -48,8 +48,7 @@ fn api_server(cluster: &Cluster) -> Vec<String> {
         "--advertise-address=$(HOST_IP)",
         "--secure-port={port}",
         "--service-cluster-ip-range={services}",
-        // The handover: share the port with the temporary copy, and on SIGTERM fail /readyz but go
-        // on serving for long enough that the copy is ready.
+        // The door and the temporary copy listen on its port too.
         "--permit-port-sharing=true",
         "--shutdown-delay-duration={delay}s",
         "--shutdown-watch-termination-grace-period=1s",

@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use super::flags;
 use crate::config::flags::{ETCD, KUBELET, PROXY};
 use crate::config::releases::REGISTRY;
-use crate::config::{Cluster, Component, KUBE_SYSTEM, LOCAL, Network, ProxyMode, SELF_HOSTED};
+use crate::config::{
+    Cluster, Component, KUBE_SYSTEM, LEAVE_PORT, LOCAL, Network, ProxyMode, SELF_HOSTED,
+};
 use crate::util::files::Tree;
 use crate::util::layout::host;
 use crate::util::text::{unit_quote, yaml_quote};
@@ -112,6 +114,7 @@ fn component_values(cluster: &Cluster, signer: &str, component: Component) -> Va
             Component::Scheduler => "50m",
         },
         "probe": probe,
+        "leave_port": (component == Component::ApiServer).then_some(LEAVE_PORT),
         "mounts": mounts,
     })
 }

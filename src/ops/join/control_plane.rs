@@ -126,7 +126,7 @@ async fn withdraw(cluster: &Client, private: &Private, etcd: &Etcd, host: &Host)
         members::leave(etcd, &member).await?;
     }
     teardown::stop(host).await?;
-    teardown::lower_copies(host)?;
+    teardown::remove_copies(host)?;
     if let Some(pod) = &private.etcd {
         etcd::pod::stop(host).await?;
         etcd::pod::set_data_aside(pod)?;

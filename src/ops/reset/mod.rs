@@ -10,7 +10,9 @@ use anyhow::{Result, bail};
 
 use crate::etcd;
 use crate::host::kubelet::Running;
+use crate::host::store::Store;
 use crate::host::{self, Host, systemd};
+use crate::revision::Revision;
 use crate::util::error::refuse;
 use crate::util::layout::host::{ETCD_DATA, USER_DATA_SECRETS};
 use crate::util::{files, say};
@@ -72,11 +74,13 @@ pub async fn run(args: Args) -> Result<()> {
         refuse!("a kubelet that bootkube did not install is running, and would start the pods again"; "stop it first");
     }
 
-    let pod = etcd::pod::installed(&host).ok();
+    // A recovery that was cut short has none installed yet.
+    let given = || Revision::load(&Store::host(), &host).ok()??.private?.etcd;
+    let pod = etcd::pod::installed(&host).ok().or_else(given);
     let departure = if args.force { None } else { leave::depart(&host).await? };
     teardown::stop(&host).await?;
     if let Some(departure) = departure {
-        departure.finish(&host, pod.as_ref()).await?;
+        departure.finish(&host, pod.as_ref().filter(|_| !args.delete_data)).await?;
     }
     if args.delete_data {
         etcd::pod::delete_data(

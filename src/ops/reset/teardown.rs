@@ -63,7 +63,7 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
         }
         [POD_LOGS, "/var/log/containers"].into_iter().try_for_each(files::empty_folder)?;
     }
-    lower_copies(host)?;
+    remove_copies(host)?;
     agent::end_trial()?;
     files::remove(host.static_pod_dir.join(RESTORE_MANIFEST))?;
     host.installed.iter().try_for_each(|path| install::undo(path))?;
@@ -91,8 +91,8 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
     audit_logs.then_some(AUDIT_LOGS).into_iter().chain([STATE, RUN]).try_for_each(files::remove)
 }
 
-pub fn lower_copies(host: &Host) -> Result<()> {
-    Component::ALL.into_iter().try_for_each(|component| Cover { host, component }.lower())
+pub fn remove_copies(host: &Host) -> Result<()> {
+    Component::ALL.into_iter().try_for_each(|component| Cover { host, component }.remove())
 }
 
 /// Deleting through a volume that is still mounted would delete the volume's data.

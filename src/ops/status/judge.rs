@@ -177,11 +177,10 @@ impl ControlPlaneHost {
         }
         let mut problems = Vec::new();
         for it in components.iter().filter(|it| matches!(it.mode, Mode::Temporary | Mode::Down)) {
-            let undo = it
-                .undo
-                .as_ref()
-                .map(|command| format!("\n  to undo: {command}"))
-                .unwrap_or_default();
+            let ways = [("to undo", &it.undo), ("if you mean it", &it.accept)].into_iter();
+            let undo: String = ways
+                .filter_map(|(why, how)| Some(format!("\n  {why}: {}", how.as_ref()?)))
+                .collect();
             let cause = it.cause.as_deref().unwrap_or_default();
             problems.push(format!("{} on {node} is {}: {cause}{undo}", it.name, it.mode));
         }

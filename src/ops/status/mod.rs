@@ -1,6 +1,7 @@
 //! The state of the whole cluster, put together from each agent's record.
 
 mod judge;
+mod write;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -28,8 +29,20 @@ impl Overview {
     pub async fn gather(access: &Access) -> Result<Self> {
         let config = access.config().await?;
         let here = Host::load_control_plane().ok().filter(|_| is_of_this_host(&config));
-        let published = within(PATIENCE, from_api(&k8s::client(config)?)).await;
-        let Some((here, _)) = here else {
+        let client = k8s::client(config)?;
+        let published = within(PATIENCE, from_api(&client)).await;
+        let failure = if published.is_ok() { write::failure(&client).await } else { None };
+        let mut overview = Self::with_this_host(here.map(|(host, _)| host), published)?;
+        overview.problems.splice(..0, failure);
+        overview.healthy = overview.problems.is_empty();
+        Ok(overview)
+    }
+
+    fn with_this_host(
+        here: Option<Host>,
+        published: Result<BTreeMap<String, Seen>>,
+    ) -> Result<Self> {
+        let Some(here) = here else {
             let hint = "on a control-plane host, `sudo bootkube status` works without the API";
             return Ok(Self::judge(published.context("the API does not answer").hint(hint)?, None));
         };

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::events::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
 use super::{Host, eventually, patience, version};
 
 /// A container host cannot size the conntrack table, and has this machine's cgroup version.
@@ -29,6 +30,27 @@ impl Host {
     pub fn start_cluster(&self, flags: &str) {
         self.render(flags);
         println!("{}", self.sh("bootkube start --no-taint --timeout 2m 2>&1"));
+    }
+
+    /// A cluster whose agent has kept all three specs, and whose Services work.
+    #[track_caller]
+    pub fn steady_cluster(self, flags: &str) -> Self {
+        self.start_cluster(flags);
+        self.serve("web", &self);
+        self.resolves_names();
+        for component in [API_SERVER, CONTROLLER_MANAGER, SCHEDULER] {
+            self.until_kept(component, "revision");
+        }
+        self
+    }
+
+    /// Waits for one more write of a [`super::Load`].
+    #[track_caller]
+    pub fn until_written_to(&self) {
+        let count =
+            || self.run("kubectl get leases -o name --request-timeout=5s").stdout.lines().count();
+        let before = count();
+        eventually("a client writes", || count() > before);
     }
 
     /// Waits until a script succeeds.

@@ -44,11 +44,17 @@ impl Host {
                 &"cannot get its image lab.invalid/missing"
             }
         };
+        self.until_blamed(component, cause);
+    }
+
+    /// Waits until the copy serves, and `status` gives that cause and a way back.
+    pub fn until_blamed(&self, component: &str, cause: &str) {
         eventually(&format!("status blames {cause:?}"), || {
             self.covered(component)
                 .iter()
                 .any(|it| it["cause"].to_string().contains(cause) && it["undo"].is_string())
         });
+        self.run("bootkube status").fails_with(&[component]);
     }
 
     /// Deletes the component's DaemonSet, and waits until its pod has gone.
@@ -59,16 +65,20 @@ impl Host {
 
     /// Runs the command that `status` gives.
     pub fn undo(&self, component: &str) {
+        let command = self.undo_command(component);
+        assert_has(&command, &["kubectl", component]);
+        self.sh(&command);
+        self.settle();
+    }
+
+    pub fn undo_command(&self, component: &str) -> String {
         let mut command = None;
         eventually("status gives a command", || {
             command =
                 self.covered(component).iter().find_map(|it| it["undo"].as_str().map(String::from));
             command.is_some()
         });
-        let command = command.unwrap();
-        assert_has(&command, &["kubectl", component]);
-        self.sh(&command);
-        self.settle();
+        command.unwrap()
     }
 
     /// The component's entries in `status`, for the hosts on which its copy serves.
@@ -93,10 +103,19 @@ impl Host {
 
     /// Kills every process of that name, and waits until it is back and all is well.
     pub fn kill(&self, program: &str) {
-        let killed =
-            self.sh(&format!("pids=$(pgrep -f '^{program}'); kill -KILL $pids; echo $pids"));
-        self.until(&format!("pgrep -f '^{program}' | grep -vxF \"$(printf '%s\\n' {killed})\""));
+        self.replace(program, "KILL");
         self.settle();
+    }
+
+    /// Stops every process of that name, and waits until another has taken its place.
+    pub fn freeze(&self, program: &str) {
+        self.replace(program, "STOP");
+    }
+
+    fn replace(&self, program: &str, signal: &str) {
+        let hit =
+            self.sh(&format!("pids=$(pgrep -f '^{program}'); kill -{signal} $pids; echo $pids"));
+        self.until(&format!("pgrep -f '^{program}' | grep -vxF \"$(printf '%s\\n' {hit})\""));
     }
 
     /// Waits until the pod `web` finds itself by name.

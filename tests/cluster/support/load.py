@@ -1,13 +1,13 @@
-"""Opens ten new connections a second to each URL, and prints one line for each request.
+"""Opens RATE new connections a second to each URL, and prints one line for each request.
 
-usage: load.py TLS_DIR URL...
+usage: load.py RATE TLS_DIR URL...
 
 It signs in as the scheduler, whom RBAC authorises from an API server's first ready answer. Every
 fifth request creates a Lease. It stops when its input ends, or after an hour. It never retries.
 """
 import concurrent.futures, functools, http.client, json, os, select, ssl, sys, time, urllib.parse
 
-tls, urls = sys.argv[1], sys.argv[2:]
+rate, tls, urls = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
 run = os.urandom(4).hex()
 
 
@@ -41,8 +41,8 @@ def request(url, name):
 
 with concurrent.futures.ThreadPoolExecutor(120 * len(urls)) as pool:
     start = time.monotonic()
-    for tick in range(36000):
+    for tick in range(3600 * rate):
         for number, url in enumerate(urls):
             pool.submit(request, url, f"load-{run}-{number}-{tick}" if tick % 5 == 0 else None)
-        if select.select([sys.stdin], [], [], max(0, start + (tick + 1) / 10 - time.monotonic()))[0]:
+        if select.select([sys.stdin], [], [], max(0, start + (tick + 1) / rate - time.monotonic()))[0]:
             break

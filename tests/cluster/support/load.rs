@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde::Deserialize;
 
+use super::session::Session;
 use super::{Host, lab};
 
 const SCRIPT: &str = include_str!("load.py");
@@ -27,22 +28,53 @@ pub struct Request {
 
 pub struct Tally(pub Vec<Request>);
 
+/// Both kinds, from outside.
+pub struct Clients(Load, Session);
+
+impl Clients {
+    pub fn of(host: &Host) -> Self {
+        Self::at(host, &host.url())
+    }
+
+    pub fn at(host: &Host, url: &str) -> Self {
+        let clients = Self(Load::outside(host, &[url]), Session::open(host, url));
+        host.until_written_to();
+        clients
+    }
+
+    #[track_caller]
+    pub fn assert_none_failed(self) {
+        let tally = self.0.stop();
+        self.1.close();
+        tally.assert_none_failed();
+    }
+}
+
 impl Load {
     /// From a machine on the hosts' network, with the rendered credentials in `host`'s /assets.
     pub fn outside(host: &Host, urls: &[&str]) -> Self {
+        Self::paced(host, urls, 10)
+    }
+
+    /// The same at one connection a second, for a host that ten would swamp.
+    pub fn gentle(host: &Host) -> Self {
+        Self::paced(host, &[&host.url()], 1)
+    }
+
+    fn paced(host: &Host, urls: &[&str], rate: u8) -> Self {
         let tls = tempfile::tempdir().unwrap();
         for file in ["ca.crt", "scheduler.crt", "scheduler.key"] {
             std::fs::write(tls.path().join(file), host.read(&format!("/assets/tls/{file}")))
                 .unwrap();
         }
         let mut command = lab(&["outside", "python3", "-c", SCRIPT]);
-        command.arg(tls.path()).args(urls);
+        command.arg(rate.to_string()).arg(tls.path()).args(urls);
         Self::spawn(command, Some(tls))
     }
 
     /// From the host itself, where loopback and Service addresses work, with the host's credentials.
     pub fn on(host: &Host, urls: &[&str]) -> Self {
-        let mut command = host.command(&["python3", "-c", SCRIPT, "/etc/kubernetes/tls"]);
+        let mut command = host.command(&["python3", "-c", SCRIPT, "10", "/etc/kubernetes/tls"]);
         command.args(urls);
         Self::spawn(command, None)
     }
@@ -103,11 +135,14 @@ impl Tally {
     pub fn assert_no_write_lost(&self, host: &Host) {
         let listed = host.kubectl("get leases -o jsonpath='{.items[*].metadata.name}'");
         let present: HashSet<&str> = listed.split(' ').collect();
-        let written: Vec<&str> =
-            self.0.iter().filter(|it| it.is_ok()).filter_map(|it| it.wrote.as_deref()).collect();
+        let written: Vec<&str> = self.written().collect();
         assert!(!written.is_empty(), "no write was acknowledged");
         let lost: Vec<_> = written.iter().filter(|name| !present.contains(*name)).collect();
         assert!(lost.is_empty(), "acknowledged writes are gone: {lost:?}");
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter(|it| it.is_ok()).filter_map(|it| it.wrote.as_deref())
     }
 
     /// The longest time, in seconds, in which no write was acknowledged.

@@ -2,7 +2,9 @@
 
 mod cluster;
 pub mod events;
+pub mod harms;
 mod load;
+mod session;
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -13,11 +15,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 pub use self::cluster::lab_flags;
-pub use self::load::Load;
+pub use self::load::{Clients, Load, Tally};
+pub use self::session::Session;
 
 /// What a failed test prints of each host.
 const POST_MORTEM: &str = "timeout 8 bootkube status; kubectl get pods -A -o wide --request-timeout=3s
-    journalctl -u 'bootkube*' -o short-unix -n 40 | cut -c-260; journalctl -u kubelet -o cat | grep ^E | tail -n 6 | cut -c-300";
+    journalctl -u 'bootkube*' -o short-unix -n 60 | cut -c-260; journalctl -u kubelet -o cat | grep ^E | tail -n 6 | cut -c-300";
 
 pub const MIRROR: &str = "http://198.18.0.1:8000";
 

@@ -1,0 +1,61 @@
+//! Has an edit of etcd's pod take effect, which its kubelet leaves to us.
+
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::agent::control::Controller;
+use crate::agent::control_plane::Plane;
+use crate::config::flags::ETCD;
+use crate::config::timing::LOOK;
+use crate::etcd;
+use crate::host::process::Process;
+use crate::host::{containers, static_pod};
+use crate::k8s::pod::main_container_mut;
+
+/// An editor's scratch file can make the kubelet end the pod itself, this long after at most.
+const AFTERMATH: Duration = Duration::from_secs(10);
+
+pub async fn run(plane: &Plane<'_>) {
+    let path = etcd::pod::manifest_path(&plane.agent.host);
+    let mut running = as_running(plane, &path).await;
+    let mut dealt_with = None;
+    let mut edited: Option<Instant> = None;
+    let round = async || -> Result<_> {
+        let written = modified(&path);
+        if written.is_some() && written != dealt_with {
+            let pod = static_pod::read(&path)?;
+            if let Some(before) = running.as_ref().filter(|before| before.spec != pod.spec) {
+                tracing::info!("{} has changed", path.display());
+                static_pod::take_effect(&path, before, &pod).await?;
+                edited = Some(Instant::now());
+            }
+            (running, dealt_with) = (Some(pod), written);
+        }
+        let uid = running.as_ref().and_then(|pod| pod.metadata.uid.as_ref());
+        if let Some(uid) = uid.filter(|_| edited.is_some_and(|at| at.elapsed() < AFTERMATH)) {
+            containers::end_back_off(uid).await?;
+        }
+        Ok(Some(LOOK / 2))
+    };
+    Controller::new("follow the edits of etcd's pod").run(round).await;
+}
+
+/// If it was edited while no agent ran, the process tells what its flags were.
+async fn as_running(plane: &Plane<'_>, path: &Path) -> Option<Pod> {
+    let process = super::process(plane).await.filter(|it| modified(path) > it.started());
+    let mut pod = static_pod::read(path).ok()?;
+    let main = main_container_mut(pod.spec.as_mut()?, ETCD)?;
+    if let Some(words) = process.map(Process::arguments)
+        && !main.command.iter().chain(&main.args).flatten().eq(&words)
+    {
+        main.command = Some(words);
+    }
+    Some(pod)
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().and_then(|file| file.modified()).ok()
+}

@@ -1,0 +1,63 @@
+//! Looks after this host's etcd member. While it is not well, the API server is led to another.
+
+mod edits;
+mod space;
+
+use std::net::{Shutdown, SocketAddr};
+
+use super::Plane;
+use crate::agent::control::{self, Controller};
+use crate::config::timing::LOOK;
+use crate::config::{ETCD_CLIENT_PORT, LOCAL};
+use crate::door::Door;
+use crate::etcd;
+use crate::fallback::Health;
+use crate::host::process::Process;
+use crate::host::pulse::Pulse;
+
+pub async fn run(plane: &Plane<'_>) {
+    if plane.settings.runs_etcd {
+        tokio::join!(guard(plane), edits::run(plane), space::run(plane));
+    }
+}
+
+async fn guard(plane: &Plane<'_>) {
+    let own = SocketAddr::new(plane.agent.host.node.address, ETCD_CLIENT_PORT);
+    let mut door = Door::new(own);
+    let mut pulse = Pulse::default();
+    let round = async || {
+        let probe = async |member| plane.prober.etcd(member).await;
+        let health = probe(own).await;
+        let is_ready = health == Health::Ready;
+        let sick = if is_ready { None } else { process(plane).await };
+        pulse.check("etcd", sick.filter(|_| health == Health::Slow));
+
+        let peer = if is_ready { None } else { plane.healthy_peer(ETCD_CLIENT_PORT, probe).await };
+        let was_led_away = plane.view.borrow().borrows_etcd;
+        control::update(&plane.view, |view| view.note_etcd(health, peer.is_some()));
+        match peer {
+            Some(peer) => door.open(&[LOCAL], Some(peer)).await?,
+            None => door.close().await?,
+        }
+        // Calls that are under way fail then, so one slow answer is not enough.
+        sick.into_iter().filter(|_| was_led_away && peer.is_some()).for_each(drop_local_clients);
+        Ok(Some(if is_ready { LOOK } else { LOOK / 4 }))
+    };
+    Controller::new("lead to another etcd member").run(round).await;
+}
+
+async fn process(plane: &Plane<'_>) -> Option<Process> {
+    etcd::pod::processes(&plane.containers).await.ok()?.pop()
+}
+
+/// An API server would wait on them for 40 s before it dials again, and so finds the door.
+fn drop_local_clients(member: Process) {
+    let local = Some(SocketAddr::new(LOCAL, ETCD_CLIENT_PORT));
+    for socket in member.sockets() {
+        if socket.peer_addr().is_ok() && socket.local_addr().is_ok_and(|it| it.as_socket() == local)
+        {
+            // It can only fail because the connection has just ended.
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+}

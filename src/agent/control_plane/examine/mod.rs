@@ -1,0 +1,285 @@
+//! Decides whether a self-hosted component may serve: a changed one must prove itself first.
+
+mod keep;
+mod relapse;
+mod trial;
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use tokio::time::Instant;
+
+use self::relapse::Crashes;
+use super::Plane;
+use super::lease::Lease;
+use super::view::Standing;
+use crate::agent::control::{self, Again, Controller};
+use crate::config::{Component, SELF_HOSTED, TEMPORARY};
+use crate::fallback::proof::{self, Doubt};
+use crate::fallback::report::Mode;
+use crate::fallback::rule::Route;
+use crate::fallback::{Bar, Cover, Health, History, Spec, files};
+use crate::host::containers;
+use crate::host::process::Process;
+use crate::k8s::pod::main_container;
+use crate::k8s::{feed, pods};
+use crate::util::error::describe;
+use crate::util::layout::host::FILES;
+
+/// How long a proof must go on failing, as a server's caches may lag.
+const PATIENCE: Duration = Duration::from_secs(4);
+/// How long an API server waits for a working copy to be compared with. There may never be one.
+const COMPARISON: Duration = Duration::from_secs(60);
+const SOON: Again = Some(Duration::from_millis(500));
+const LATER: Again = Some(Duration::from_secs(2));
+
+struct Examiner<'a> {
+    plane: &'a Plane<'a>,
+    component: Component,
+    lease: Option<&'a Lease>,
+    history: History<'a>,
+    cover: Cover<'a>,
+    candidate: Option<Candidate>,
+    crashes: Crashes,
+    /// The last barred process that was told to end.
+    ended: Option<Process>,
+}
+
+/// One run of the self-hosted component.
+struct Candidate {
+    process: Process,
+    started: SystemTime,
+    pod: Pod,
+    /// Without its Secrets and ConfigMaps.
+    spec: Spec,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// Since when it has been ready, and since when it has failed.
+    OnProof(Option<Instant>, Option<Instant>),
+    /// It is a controller, and can show the rest only once it leads.
+    OnTrial,
+    Proved,
+    Kept,
+}
+
+pub async fn run(plane: &Plane<'_>, component: Component, lease: Option<&Lease>) {
+    let mut examiner = Examiner {
+        history: History { store: &plane.agent.store, component },
+        cover: Cover { host: &plane.agent.host, component },
+        candidate: None,
+        crashes: Crashes::default(),
+        ended: None,
+        plane,
+        component,
+        lease,
+    };
+    Controller::new(format!("examine {component}"))
+        .on(&plane.pods)
+        .on(&plane.view.subscribe())
+        .taking_at_most(4 * proof::controller::TRIAL)
+        .run(async || examiner.round().await)
+        .await;
+}
+
+impl Examiner<'_> {
+    async fn round(&mut self) -> Result<Again> {
+        self.stage_copy()?;
+        if let Some(ended) = self.candidate.take_if(|it| !it.process.is_running()) {
+            self.announce(None);
+            self.note_exit(&ended).await?;
+        }
+        if let Some(bar) = self.history.bar()? {
+            if self.uphold(bar).await? {
+                return Ok(LATER);
+            }
+            self.history.set_bar(None)?;
+            self.announce(None);
+        }
+        let Some(mut candidate) = self.take_candidate().await? else {
+            self.announce(None);
+            return Ok(self.is_waiting().then_some(SOON).flatten());
+        };
+        let outcome = self.advance(&mut candidate).await;
+        self.candidate = Some(candidate);
+        outcome
+    }
+
+    fn stage_copy(&self) -> Result<()> {
+        let Some(spec) = self.history.ladder()?.into_iter().next() else { return Ok(()) };
+        let failure = self.cover.stage(&spec).err();
+        let warning = failure.map(|it| format!("no copy lies ready: {}", describe(&it)));
+        self.plane.agent.warn(&format!("copy of {}", self.component), warning);
+        Ok(())
+    }
+
+    /// Says whether it still holds. If so, what it bars is ended as soon as the copy serves.
+    async fn uphold(&mut self, bar: Bar) -> Result<bool> {
+        self.announce(Some(Standing::Barred(bar.clone())));
+        self.candidate = None;
+        let all = feed::all(&self.plane.pods).unwrap_or_default();
+        let pod = pods::of(&all, self.component.name());
+        if pod.is_some_and(|pod| pods::revision(pod) != Some(&bar.revision)) {
+            return Ok(false);
+        }
+        let state = self.plane.view.borrow().components.get(&self.component).cloned();
+        let is_covered = |route| self.lease.is_some() || route == Route::Copy;
+        if state.is_some_and(|it| it.mode == Mode::Temporary && is_covered(it.route)) {
+            // It must not lead, keep its clients, or let the rollout go on to the next host.
+            let running = self.cover.self_hosted(&self.plane.containers).await?.pop();
+            // A second signal would cut its requests short.
+            running
+                .filter(|&it| self.ended.replace(it) != Some(it))
+                .into_iter()
+                .for_each(Process::terminate);
+        }
+        if let Some(pod) = pod.filter(|_| bar.is_open_to_appeal)
+            && self.is_vouched_for(&bar.revision).await?
+        {
+            containers::restart(&pod.uid().unwrap_or_default()).await?;
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    async fn take_candidate(&mut self) -> Result<Option<Candidate>> {
+        if let Some(known) = self.candidate.take() {
+            return Ok(Some(known));
+        }
+        // With two, there is no telling which one answers.
+        let [process] = self.cover.self_hosted(&self.plane.containers).await?[..] else {
+            return Ok(None);
+        };
+        let uid = self.plane.containers.pod_of(process).await;
+        let pods = feed::all(&self.plane.pods).unwrap_or_default();
+        let Some((pod, started)) =
+            pods.into_iter().find(|it| it.uid() == uid).zip(process.started())
+        else {
+            return Ok(None);
+        };
+        let kept = self.history.current()?.unwrap_or_default();
+        let mut spec = Spec::new(pod.spec.clone().unwrap_or_default());
+        spec.revision = pods::revision(&pod).cloned();
+        if let Some(main) = main_container(&spec.pod, self.component.name()) {
+            spec.files = files::read_by(main, Path::new(FILES), started, &kept.files)?;
+        }
+        // At the first boot there is nothing else to fall back on.
+        let needs_no_proof = spec.is_known_as(&kept) || !self.plane.agent.is_set_up()?;
+        let stage = if needs_no_proof { Stage::Proved } else { Stage::OnProof(None, None) };
+        Ok(Some(Candidate { process, started, pod, spec, stage }))
+    }
+
+    async fn advance(&self, candidate: &mut Candidate) -> Result<Again> {
+        let outcome = match candidate.stage {
+            Stage::OnProof(..) if !self.is_ready() => return Ok(None),
+            Stage::OnProof(..) => self.prove(candidate).await,
+            _ => Ok(()),
+        };
+        if outcome.is_ok() {
+            self.announce(Some(Standing::Cleared(candidate.process)));
+        }
+        let outcome = match (outcome, candidate.stage) {
+            (Ok(()), Stage::OnTrial) => self.try_as_leader(candidate).await,
+            (outcome, _) => outcome,
+        };
+        match outcome {
+            Err(Doubt::Failed(cause)) if candidate.process.is_running() => {
+                let revision = candidate.revision().to_owned();
+                tracing::warn!("revision {revision} of {} has failed: {cause}", self.component);
+                self.history.set_bar(Some(Bar { revision, cause, is_open_to_appeal: true }))?;
+                Ok(Some(Duration::ZERO))
+            }
+            Err(_) if candidate.stage == Stage::OnTrial => Ok(LATER),
+            Err(Doubt::Open(cause) | Doubt::Alone(cause) | Doubt::Failed(cause)) => {
+                self.announce(Some(Standing::OnProof(cause)));
+                Ok(SOON)
+            }
+            Ok(()) if candidate.stage == Stage::Proved => self.keep_in_time(candidate).await,
+            Ok(()) => Ok(None),
+        }
+    }
+
+    /// All that it can show while its copy serves.
+    async fn prove(&self, candidate: &mut Candidate) -> Result<(), Doubt> {
+        let revision = candidate.revision().to_owned();
+        let Stage::OnProof(ready, failing) = &mut candidate.stage else { return Ok(()) };
+        let waited = ready.get_or_insert_with(Instant::now).elapsed();
+        let is_vouched_for = self.is_vouched_for(&revision).await.unwrap_or_default();
+        let outcome =
+            if is_vouched_for { Ok(()) } else { self.checks(&candidate.spec, waited).await };
+        match outcome {
+            Err(Doubt::Failed(cause)) => {
+                let has_lasted = failing.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
+                return Err(if has_lasted { Doubt::Failed(cause) } else { Doubt::Open(cause) });
+            }
+            Err(open) => {
+                *failing = None;
+                return Err(open);
+            }
+            Ok(()) => {}
+        }
+        // On a full disk this costs `revert` a little of its aim, and must not cost more.
+        let _ = self.history.admit(Some(revision));
+        let must_lead = self.lease.is_some() && !is_vouched_for;
+        candidate.stage = if must_lead { Stage::OnTrial } else { Stage::Proved };
+        Ok(())
+    }
+
+    async fn checks(&self, spec: &Spec, waited: Duration) -> Result<(), Doubt> {
+        let node = &self.plane.agent.host.node;
+        if let Some(main) = main_container(&spec.pod, self.component.name()) {
+            proof::probes::prove(main, node.address).await?;
+        }
+        if self.lease.is_some() {
+            return Ok(());
+        }
+        let at = |address| (address, self.plane.settings.port).into();
+        let copy_serves = self.plane.view.borrow().api_route() == Some(Route::Copy);
+        let compared = match copy_serves {
+            true => {
+                proof::api_server::prove(&node.name, at(SELF_HOSTED), Some(at(TEMPORARY))).await
+            }
+            false => Err(Doubt::Alone("it waits for its copy, to be compared with".into())),
+        };
+        match compared {
+            Err(Doubt::Alone(_)) if waited >= COMPARISON => {
+                proof::api_server::prove(&node.name, at(SELF_HOSTED), None).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn is_vouched_for(&self, revision: &str) -> Result<bool> {
+        proof::is_vouched_for(&self.plane.agent.client, self.component, revision).await
+    }
+
+    fn own(&self) -> Option<Health> {
+        self.plane.view.borrow().components.get(&self.component).map(|state| state.own.clone())
+    }
+
+    fn is_ready(&self) -> bool {
+        matches!(self.own(), Some(Health::Ready | Health::Unproved))
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.own() == Some(Health::Unproved)
+    }
+
+    fn announce(&self, standing: Option<Standing>) {
+        control::update(&self.plane.view, |view| match standing {
+            Some(standing) => drop(view.standings.insert(self.component, standing)),
+            None => drop(view.standings.remove(&self.component)),
+        });
+    }
+}
+
+impl Candidate {
+    fn revision(&self) -> &str {
+        self.spec.revision.as_deref().unwrap_or_default()
+    }
+}

@@ -1,0 +1,56 @@
+//! Takes an address from the server that listens there, and gives it back.
+//!
+//! Linux gives a connection to the most specific listener. A server on the wildcard so loses
+//! whatever address the door binds, and has it again once the door lets go.
+
+use std::io;
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use nix::libc::{BPF_K, BPF_RET, sock_filter, sock_fprog};
+use nix::sys::socket::{setsockopt, sockopt::AttachReusePortCbpf};
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::net::{TcpListener, TcpStream};
+
+/// A server on the very same address would share the connections. But a filter can give them all
+/// to the second of the sockets there, which is one of these two whoever came first.
+pub struct Listener([TcpListener; 2]);
+
+impl Listener {
+    pub fn new(address: SocketAddr) -> io::Result<Self> {
+        let pair = [shared(address)?, shared(address)?];
+        let mut second = sock_filter { code: (BPF_RET | BPF_K) as u16, jt: 0, jf: 0, k: 1 };
+        setsockopt(&pair[1], AttachReusePortCbpf, &sock_fprog { len: 1, filter: &raw mut second })?;
+        Ok(Self(pair))
+    }
+
+    pub async fn accept(&self) -> io::Result<TcpStream> {
+        let [first, second] = &self.0;
+        Ok(tokio::select! { it = first.accept() => it, it = second.accept() => it }?.0)
+    }
+
+    /// Closing would reset the connections that are halfway in. Tied to an interface that does
+    /// not exist, it finishes those, and new ones go to the server.
+    pub fn withdraw(&self) -> io::Result<()> {
+        let nowhere = NonZeroU32::new(i32::MAX.unsigned_abs());
+        self.0.iter().try_for_each(|socket| SockRef::from(socket).bind_device_by_index_v4(nowhere))
+    }
+}
+
+pub fn is_unavailable(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    matches!(Errno::from_io_error(error), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
+}
+
+pub fn shared(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_reuse_port(true)?;
+    socket.set_nonblocking(true)?;
+    // A client that lost power would otherwise hold its connection, and ours to the server, for ever.
+    socket.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    TcpListener::from_std(socket.into())
+}

@@ -1,0 +1,153 @@
+//! Whether an API server serves this cluster as the one before did.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Node, Secret, ServiceAccount};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::config::AuthInfo;
+use kube::{Api, Client, Config};
+
+use super::{Doubt, metadata};
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::k8s::{self, MANAGER, node};
+use crate::pki::table::{ADMIN, KUBELET};
+use crate::util::error::describe;
+use crate::util::wait::within;
+
+const CALL: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+enum Check {
+    Secret,
+    Node,
+    Token,
+    DaemonSet,
+    Write,
+    Kubelet,
+}
+
+const CHECKS: [(Check, &str); 6] = [
+    (Check::Secret, "it does not have this cluster's data"),
+    (Check::Node, "the kubelet cannot read its Node"),
+    (Check::Token, "a service account's token no longer works"),
+    (Check::DaemonSet, "it does not serve DaemonSets"),
+    (Check::Write, "it takes no write"),
+    (Check::Kubelet, "it cannot reach the kubelet"),
+];
+
+/// One API server, and what the one before has left for it to recognise.
+struct Server<'a> {
+    node: &'a str,
+    address: SocketAddr,
+    admin: Client,
+    /// A service account's. Where there is one, there is a Secret too.
+    token: Option<String>,
+}
+
+/// With no server `before`, it makes the checks that need none, and nothing counts as failed.
+pub async fn prove(node: &str, new: SocketAddr, before: Option<SocketAddr>) -> Result<(), Doubt> {
+    let mut new = Server::at(new, node).await?;
+    let Some(before) = before else { return compare(&new, None).await };
+    let mut before = Server::at(before, node).await?;
+    let left = within(CALL, before.leave_marks()).await;
+    let alone = |error| Doubt::Alone(format!("its copy takes no write: {}", describe(&error)));
+    before.token = Some(left.map_err(alone)?);
+    new.token.clone_from(&before.token);
+    let outcome = compare(&new, Some(&before)).await;
+    within(CALL, before.clear_marks()).await?;
+    outcome
+}
+
+async fn compare(new: &Server<'_>, before: Option<&Server<'_>>) -> Result<(), Doubt> {
+    for (check, failure) in CHECKS {
+        let Err(error) = within(CALL, new.pass(check)).await else { continue };
+        let cause = format!("{failure}: {}", describe(&error));
+        let did_better = match before {
+            Some(before) => within(CALL, before.pass(check)).await.is_ok(),
+            None => false,
+        };
+        // A server that is overloaded says 429 or 504, if anything.
+        let is_definite = k8s::status_of(&error).is_some_and(|it| ![429, 504].contains(&it));
+        match (did_better, check) {
+            (true, _) if is_definite => return Err(Doubt::Failed(cause)),
+            // An operator's kubelet may never have been within reach.
+            (false, Check::Kubelet) => {}
+            _ => return Err(Doubt::Open(cause)),
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Server<'a> {
+    async fn at(address: SocketAddr, node: &'a str) -> Result<Self> {
+        Ok(Self { node, address, admin: k8s::client(config(ADMIN, address).await?)?, token: None })
+    }
+
+    async fn pass(&self, check: Check) -> Result<()> {
+        match (check, &self.token) {
+            (Check::Secret | Check::Token, None) => {}
+            // It was written a moment ago, so only this cluster has it, and only its key opens it.
+            (Check::Secret, Some(_)) => drop(self.api::<Secret>().get(&self.mark()).await?),
+            (Check::Token, Some(token)) => {
+                let mut config = config(ADMIN, self.address).await?;
+                config.auth_info = AuthInfo::default();
+                config.auth_info.token = Some(token.clone().into());
+                k8s::client(config)?.list_core_api_versions().await?;
+            }
+            (Check::Node, _) => {
+                let kubelet = k8s::client(config(KUBELET, self.address).await?)?;
+                Api::<Node>::all(kubelet).get(self.node).await?;
+            }
+            (Check::DaemonSet, _) => {
+                self.api::<DaemonSet>().get(Component::ApiServer.name()).await?;
+            }
+            // Not a Secret, which the server before might not be able to decrypt.
+            (Check::Write, _) => {
+                let lease =
+                    Lease { metadata: metadata(Component::ApiServer, self.node), spec: None };
+                let options = PatchParams::apply(MANAGER);
+                self.api::<Lease>().patch(&self.mark(), &options, &Patch::Apply(lease)).await?;
+                self.api::<Lease>().delete(&self.mark(), &DeleteParams::default()).await?;
+            }
+            (Check::Kubelet, _) => node::reach_kubelet(&self.admin, self.node).await?,
+        }
+        Ok(())
+    }
+
+    /// Returns the token.
+    async fn leave_marks(&self) -> Result<String> {
+        let spec = TokenRequestSpec { expiration_seconds: Some(600), ..Default::default() };
+        let (request, options) =
+            (TokenRequest { spec, ..Default::default() }, PostParams::default());
+        let accounts = self.api::<ServiceAccount>();
+        let issued = accounts.create_token_request("default", &options, &request).await?;
+        let metadata = metadata(Component::ApiServer, self.node);
+        let secret = Patch::Apply(Secret { metadata, ..Secret::default() });
+        self.api::<Secret>().patch(&self.mark(), &PatchParams::apply(MANAGER), &secret).await?;
+        Ok(issued.status.context("it issued no token")?.token)
+    }
+
+    async fn clear_marks(&self) -> Result<()> {
+        k8s::gone(self.api::<Secret>().delete(&self.mark(), &DeleteParams::default()).await)
+    }
+
+    fn mark(&self) -> String {
+        metadata(Component::ApiServer, self.node).name.unwrap_or_default()
+    }
+
+    fn api<K: k8s::Namespaced>(&self) -> Api<K> {
+        Api::namespaced(self.admin.clone(), KUBE_SYSTEM)
+    }
+}
+
+async fn config(identity: &str, address: SocketAddr) -> Result<Config> {
+    let mut config = k8s::local_config(identity).await?;
+    config.cluster_url = format!("https://{address}").parse()?;
+    config.tls_server_name = Some("kubernetes".into());
+    Ok(config)
+}

@@ -1,0 +1,100 @@
+//! Whether the controller that leads does its part of a rollout, on which an undo depends.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::apps::v1::{DaemonSet, DaemonSetSpec};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec, Toleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::api::{DeleteParams, ObjectMeta, PostParams};
+use kube::{Api, Client, ResourceExt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Doubt, metadata};
+use crate::config::{CONTROL_PLANE, Component, KUBE_SYSTEM};
+use crate::fallback::Spec;
+use crate::k8s;
+use crate::util::span::Span;
+
+/// How long a leader has for that.
+pub const TRIAL: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(250);
+
+pub async fn prove(
+    admin: &Client,
+    component: Component,
+    spec: &Spec,
+    node: &str,
+) -> Result<(), Doubt> {
+    let (metadata, pod) = (metadata(component, node), idle_pod(component, spec));
+    let (has_acted, duty) = if component == Component::Scheduler {
+        let pod = Pod { metadata, spec: Some(pod), status: None };
+        let is_bound = |pod: &Pod| k8s::pods::node(pod).is_some();
+        (is_acted_on(admin, pod, is_bound).await?, "bound no pod")
+    } else {
+        let is_seen = |it: &DaemonSet| it.status.iter().any(|it| it.observed_generation.is_some());
+        (is_acted_on(admin, for_no_node(metadata, pod), is_seen).await?, "acted on no DaemonSet")
+    };
+    let failure = || Doubt::Failed(format!("as the leader, it {duty} within {}", Span(TRIAL)));
+    has_acted.then_some(()).ok_or_else(failure)
+}
+
+/// It needs no network and no pull, and ends at once.
+fn idle_pod(component: Component, spec: &Spec) -> PodSpec {
+    let container = Container {
+        name: "proof".into(),
+        image: spec.image(component).map(String::from),
+        command: Some(vec![component.to_string(), "--version".into()]),
+        ..Container::default()
+    };
+    PodSpec {
+        containers: vec![container],
+        automount_service_account_token: Some(false),
+        host_network: Some(true),
+        node_selector: Some([(CONTROL_PLANE.into(), String::new())].into()),
+        priority_class_name: spec.pod.priority_class_name.clone(),
+        restart_policy: (component == Component::Scheduler).then(|| "Never".into()),
+        tolerations: Some(vec![Toleration {
+            operator: Some("Exists".into()),
+            ..Default::default()
+        }]),
+        ..PodSpec::default()
+    }
+}
+
+fn for_no_node(metadata: ObjectMeta, pod: PodSpec) -> DaemonSet {
+    let labels = metadata.labels.clone();
+    let spec = DaemonSetSpec {
+        selector: LabelSelector { match_labels: labels.clone(), match_expressions: None },
+        template: PodTemplateSpec {
+            spec: Some(PodSpec { node_selector: labels.clone(), ..pod }),
+            metadata: Some(ObjectMeta { labels, ..ObjectMeta::default() }),
+        },
+        ..DaemonSetSpec::default()
+    };
+    DaemonSet { metadata, spec: Some(spec), status: None }
+}
+
+/// Makes `object`, waits for `is_done`, and deletes it.
+async fn is_acted_on<K>(admin: &Client, object: K, is_done: impl Fn(&K) -> bool) -> Result<bool>
+where
+    K: k8s::Namespaced + Clone + Debug + Serialize + DeserializeOwned,
+{
+    let (api, name) = (Api::<K>::namespaced(admin.clone(), KUBE_SYSTEM), object.name_any());
+    let delete =
+        async || k8s::gone(api.delete(&name, &DeleteParams::background().grace_period(0)).await);
+    delete().await?;
+    api.create(&PostParams::default(), &object).await.context("the proof cannot be set up")?;
+    let mut has_acted = false;
+    // Counted in looks, the time stretches with an API that is slow.
+    for _ in 0..TRIAL.div_duration_f32(POLL) as u32 {
+        tokio::time::sleep(POLL).await;
+        has_acted = is_done(&api.get(&name).await?);
+        if has_acted {
+            break;
+        }
+    }
+    delete().await.map(|()| has_acted)
+}

@@ -1,0 +1,65 @@
+//! What a changed component must show before it is trusted. Being ready says only that it runs.
+
+pub mod api_server;
+pub mod controller;
+pub mod probes;
+
+use anyhow::Result;
+use k8s_openapi::api::apps::v1::ControllerRevision;
+use kube::api::{ObjectMeta, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::util::error::describe;
+
+/// On a ControllerRevision: it needs no proof, as another host or an operator vouches for it.
+const VOUCHED: &str = "bootkube.io/proved";
+/// The label of what a proof makes, and deletes again.
+const LABEL: &str = "bootkube.io/proof";
+
+/// Why a proof did not pass.
+#[derive(Debug, PartialEq)]
+pub enum Doubt {
+    /// It says nothing about the spec: the one before does no better, or no answer came.
+    Open(String),
+    /// There is no working server of the spec before, to compare with.
+    Alone(String),
+    Failed(String),
+}
+
+impl From<anyhow::Error> for Doubt {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Open(describe(&error))
+    }
+}
+
+pub async fn is_vouched_for(client: &Client, component: Component, revision: &str) -> Result<bool> {
+    let found = revisions(client).get_opt(&format!("{component}-{revision}")).await?;
+    Ok(found.is_some_and(|it| it.annotations().get(VOUCHED).is_some_and(|it| it == "true")))
+}
+
+pub async fn vouch_for(admin: &Client, component: Component, revision: &str) -> Result<()> {
+    let mark = Patch::Merge(json!({"metadata": {"annotations": {VOUCHED: "true"}}}));
+    let name = format!("{component}-{revision}");
+    Ok(revisions(admin).patch(&name, &PatchParams::default(), &mark).await.map(drop)?)
+}
+
+/// How an operator does that.
+pub fn command_to_vouch(component: Component, revision: &str) -> String {
+    format!(
+        "kubectl -n {KUBE_SYSTEM} annotate controllerrevision {component}-{revision} {VOUCHED}=true"
+    )
+}
+
+fn revisions(client: &Client) -> Api<ControllerRevision> {
+    Api::namespaced(client.clone(), KUBE_SYSTEM)
+}
+
+fn metadata(component: Component, node: &str) -> ObjectMeta {
+    ObjectMeta {
+        name: Some(format!("bootkube-proof.{node}")),
+        labels: Some([(LABEL.into(), component.to_string())].into()),
+        ..ObjectMeta::default()
+    }
+}

@@ -1,0 +1,90 @@
+//! The one way in which a static pod is replaced.
+//!
+//! A kubelet derives a static pod's uid from its content, so that a change makes a new pod. That one
+//! starts only after calls about its mirror pod, which hang while etcd is down, and after a reboot
+//! not before there is an API. A pod that names its uid is changed in place, with no call at all.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Pod;
+
+use super::containers;
+use crate::util::files::{self, PRIVATE};
+use crate::util::{random, text, yaml};
+
+pub fn read(path: &Path) -> Result<Pod> {
+    yaml::parse(&files::read(path)?).with_context(|| path.display().to_string())
+}
+
+/// Writes a pod that no kubelet has seen.
+pub fn create(path: &Path, mut pod: Pod) -> Result<()> {
+    pod.metadata.uid = Some(new_uid()?);
+    files::write(path, yaml::to_string(&pod)?, PRIVATE).map(drop)
+}
+
+/// Has the kubelet run `pod`, in the place of any that `path` holds.
+pub async fn replace(path: &Path, mut pod: Pod) -> Result<()> {
+    let Some(before) = read(path).ok().filter(|before| before.metadata.uid.is_some()) else {
+        return create(path, pod);
+    };
+    pod.metadata.uid.clone_from(&before.metadata.uid);
+    files::write(path, yaml::to_string(&pod)?, PRIVATE)?;
+    take_effect(path, &before, &pod).await
+}
+
+/// A kubelet reads the changed file at once, but lets the containers run on as they are.
+pub async fn take_effect(path: &Path, before: &Pod, now: &Pod) -> Result<()> {
+    let uid = now.metadata.uid.as_ref().filter(|&uid| Some(uid) == before.metadata.uid.as_ref());
+    match uid.filter(|_| before.spec != now.spec) {
+        Some(_) if !has_same_frame(before, now) => renew(path),
+        Some(uid) => containers::restart(uid).await,
+        None => Ok(()),
+    }
+}
+
+/// Makes it a new pod to the kubelet, and leaves all else in the file as it is.
+pub fn renew(path: &Path) -> Result<()> {
+    let Some(uid) = read(path)?.metadata.uid else { return Ok(()) };
+    let renewed = text::decode(&files::read(path)?)?.replace(&uid, &new_uid()?);
+    files::write(path, renewed, PRIVATE).map(drop)
+}
+
+/// A kubelet fixes a pod's resources when it admits it.
+fn has_same_frame(before: &Pod, now: &Pod) -> bool {
+    let frame = |pod: &Pod| {
+        let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+        containers.map(|it| (it.name.clone(), it.resources.clone())).collect::<Vec<_>>()
+    };
+    frame(before) == frame(now)
+}
+
+/// The letter keeps YAML from reading it as a number.
+fn new_uid() -> Result<String> {
+    Ok(format!("b{}", hex::encode(random::bytes::<16>()?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn new_resources_make_a_new_pod_and_spare_the_operators_comments() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("pod.yaml");
+        let write = |cpu| {
+            let spec =
+                format!("{{containers: [{{name: a, resources: {{limits: {{cpu: {cpu}}}}}}}]}}");
+            std::fs::write(&path, format!("# mine\nmetadata: {{uid: b01}}\nspec: {spec}")).unwrap();
+            read(&path).unwrap()
+        };
+        let (before, now) = (write("1m"), write("2m"));
+        take_effect(&path, &now, &now).await.unwrap();
+        assert_eq!(read(&path).unwrap(), now);
+
+        take_effect(&path, &before, &now).await.unwrap();
+        let renewed = read(&path).unwrap();
+        assert!(renewed.metadata.uid != now.metadata.uid && renewed.spec == now.spec);
+        assert!(files::read(&path).unwrap().starts_with(b"# mine\n"));
+    }
+}

@@ -1,0 +1,58 @@
+//! `bootkube revert`
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::config::Component;
+use crate::fallback::History;
+use crate::fallback::report::{Mode, Report};
+use crate::host::containers::Containers;
+use crate::host::store::Store;
+use crate::host::{self, Host, systemd};
+use crate::util::error::Hint;
+use crate::util::say;
+use crate::util::span::Span;
+use crate::util::wait::Deadline;
+
+const CAUSE: &str = "`bootkube revert` was run on this host";
+/// A copy that was serving already may answer for a moment more.
+const SETTLING: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The component
+    component: Component,
+
+    /// How long to wait for its copy
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    timeout: Span,
+}
+
+pub async fn run(Args { component, timeout }: Args) -> Result<()> {
+    let (host, _) = Host::load_control_plane()?;
+    let _only_change = host::lock("command")?;
+    // It is the only other writer of the history. The door stays as it is meanwhile.
+    systemd::stop(systemd::AGENT)?;
+    let spec = History { store: &Store::host(), component }.go_back(CAUSE);
+    systemd::enable(&[systemd::AGENT])?;
+    let revision = spec?.revision.unwrap_or_default();
+    say::step(format_args!("going back to revision {revision} of {component}"));
+    tokio::time::sleep(SETTLING).await;
+
+    let (cover, containers) =
+        (crate::fallback::Cover { host: &host, component }, Containers::default());
+    let has_taken_over = async || {
+        let report = Report::read_local()?.components.into_iter().find(|it| it.name == component);
+        let report = report.context("the agent does not report it")?;
+        ensure!(report.mode == Mode::Temporary, "it is {}", report.mode);
+        ensure!(cover.self_hosted(&containers).await?.is_empty(), "the self-hosted one still runs");
+        Ok(())
+    };
+    let check = async || has_taken_over().await.hint("see `bootkube status`");
+    Deadline::after(timeout).until("the copy", check).await?;
+    say::note(format_args!(
+        "A copy of that spec serves on this host until the DaemonSet changes. `bootkube status` tells how to undo the edit."
+    ));
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! Processes that are killed or hang, and an etcd that is changed or full.
+
+use crate::support::events::API_SERVER;
+use crate::support::{Host, Lab, Load, Tally, assert_has, eventually};
+
+const ETCD: &str = "/etc/kubernetes/manifests/etcd.yaml";
+
+/// Kills the API server, and calls until a call is served. Prints when the last that failed began, and that one's wait.
+const KILL: &str = r#"
+import json, os, socket, ssl, subprocess, time
+context = ssl._create_unverified_context()
+os.kill(int(subprocess.check_output(["pgrep", "-x", "kube-apiserver"])), 9)
+killed = last = time.monotonic()
+for _ in range(5000):
+    began = time.monotonic()
+    try:
+        context.wrap_socket(socket.create_connection(("127.0.0.1", 6443)))
+        break
+    except OSError:
+        last = began
+        time.sleep(0.002)
+print(json.dumps([last - killed, time.monotonic() - began]))
+"#;
+
+/// What a client sees from `fault` until all is well again.
+fn during(host: &Host, fault: impl FnOnce()) -> Tally {
+    let load = Load::outside(host, &[&host.url()]);
+    host.until_written_to();
+    fault();
+    host.settle();
+    host.until_written_to();
+    load.stop()
+}
+
+fn add_etcd_flag(host: &Host, flag: &str) {
+    host.sh(&format!("sed -i 's/^\\( *- \\)--snapshot-count.*/&\\n\\1{flag}/' {ETCD}"));
+    host.until(&format!("pgrep -f '^etcd .*{flag}'"));
+}
+
+#[test]
+fn a_killed_or_frozen_server_and_a_changed_etcd_are_soon_back() {
+    let lab = Lab::new();
+    let host = lab.host(2).steady_cluster("");
+    assert_eq!(host.sh("ss -Hltnp sport = :6443 | grep -c bootkube || true"), "0");
+
+    let [refused, held]: [f64; 2] =
+        serde_json::from_str(&host.sh(&format!("python3 -c '{KILL}'"))).unwrap();
+    println!(
+        "after SIGKILL, connections failed for {refused:.3} s, and then one waited {held:.1} s"
+    );
+    assert!(refused < 1.0 && held > 0.5, "the door held nobody");
+    host.settle();
+
+    for (program, limit) in [(API_SERVER, 20.0), ("etcd", 45.0)] {
+        let gap = during(&host, || host.freeze(program)).longest_write_gap();
+        println!("after SIGSTOP of {program}, writes paused for {gap:.1} s");
+        assert!(gap < limit);
+    }
+    for flag in ["--log-level=warn", "--max-txn-ops=200"] {
+        let gap = during(&host, || add_etcd_flag(&host, flag)).longest_write_gap();
+        println!("after {flag}, writes paused for {gap:.1} s");
+        assert!(gap < 30.0, "the kubelet has waited 34 s for the mirror pod");
+    }
+}
+
+#[test]
+fn status_names_a_dead_webhook_and_a_full_etcd_and_recover_gives_one_with_room() {
+    let lab = Lab::new();
+    let host = lab.host(2);
+    host.start_cluster("--extra-arg etcd=--quota-backend-bytes=16777216");
+
+    host.apply(
+        "{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: dead},
+        webhooks: [{name: dead.lab.test, sideEffects: None, admissionReviewVersions: [v1], clientConfig: {url: 'https://127.0.0.1:1'},
+        rules: [{apiGroups: [''], apiVersions: [v1], operations: [CREATE], resources: [pods]}]}]}",
+    );
+    host.until("! bootkube status >/said && grep 'A write fails.*dead.lab.test' /said");
+    host.kubectl(
+        "-n kube-system delete pod -l k8s-app=kube-scheduler --field-selector spec.nodeName=node2",
+    );
+    host.until("bootkube status | grep 'kube-scheduler .*its pod cannot be made.*dead.lab.test'");
+    host.sh("! bootkube status | grep -e 'to undo' -e 'node selector'; kubectl delete validatingwebhookconfiguration dead");
+    host.settle();
+
+    let fill = "head -c 900000 /dev/urandom >/ballast
+        for n in $(seq 60); do kubectl create configmap b-$RANDOM$n --from-file /ballast || exit 0; done; exit 1";
+    let remote = "bootkube status --kubeconfig assets/auth/kubeconfig";
+    host.sh(fill);
+    host.run(remote).fails_with(&["database space exceeded", "raise --quota-backend-bytes"]);
+    eventually("etcd is reported full", || host.status()["hosts"][0]["etcd"]["healthy"] == false);
+    host.sh("bootkube backup --output /backup");
+    host.sh(&format!("sed -i s/=16777216/=26777216/ {ETCD}"));
+    host.until("kubectl create configmap cured");
+
+    host.sh("bootkube reset --yes --delete-data");
+    host.sh("bootkube recover --from /backup & until test -e /var/lib/etcd/.restore/snapshot.db; do sleep 0.01; done; kill -KILL $!");
+    host.sh("bootkube reset --yes --delete-data; test -z \"$(ls -A /var/lib/etcd)\"");
+    assert_has(&host.sh("bootkube recover --from /backup 2>&1"), &["is at its quota"]);
+    host.sh("kubectl create configmap recovered --from-file /ballast; bootkube status");
+}
