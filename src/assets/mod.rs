@@ -6,6 +6,7 @@ mod facts;
 mod kubelet;
 mod launch;
 pub mod render;
+pub mod secrets_dir;
 mod write;
 
 use std::path::Path;
@@ -19,7 +20,7 @@ use self::charts::Release;
 pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
 pub use self::launch::Launch;
-pub use self::write::{mode, update, write};
+pub use self::write::{Plan, mode, update};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::k8s::kubeconfig;
 use crate::k8s::manifest::Manifest;
@@ -152,6 +153,12 @@ pub fn renew(
     now: SystemTime,
 ) -> Result<Vec<&'static str>> {
     let present = read_secrets(dir)?;
+    if settings(&present).is_some_and(|it| render::saved::is_partial(&it)) {
+        refuse!(
+            "{} has its certificates from a `secrets-dir`, so the next render would undo this", dir.display();
+            "give that folder as --asset-dir, and then render again"
+        );
+    }
     let mut tls = files::subtree(&present, asset::TLS);
     let issued = policy.issue(&mut tls, renew, now)?;
     if issued.is_empty() {
@@ -172,10 +179,13 @@ pub fn renew(
     Ok(issued)
 }
 
-/// The format is all that is ever read from the settings: a directory without them is of format 1.
+/// A directory without settings is of format 1.
 fn check_format(tree: &Tree) -> Result<()> {
-    let settings: Option<Value> = tree.get(asset::SETTINGS).and_then(|it| yaml::parse(it).ok());
-    format::check("the asset directory", settings.and_then(|it| it["format"].as_u64()))
+    format::check("the asset directory", settings(tree).and_then(|it| it["format"].as_u64()))
+}
+
+fn settings(tree: &Tree) -> Option<Value> {
+    yaml::parse(tree.get(asset::SETTINGS)?).ok()
 }
 
 fn is_manifest_in(folder: &str, path: &str) -> bool {

@@ -20,42 +20,69 @@ use crate::util::text::{self, sha256};
 
 type Checksums = BTreeMap<String, String>;
 
-/// Makes `dir` hold `rendered` and the user's own files, and nothing that an earlier render left.
-pub fn write(dir: &Path, mut rendered: Tree, force: bool) -> Result<()> {
-    let earlier = read_checksums(dir)?;
-    let checksums: Checksums =
-        rendered.iter().map(|(path, bytes)| (path.clone(), sha256(bytes))).collect();
-    let (mut edited, mut obsolete) = (Vec::new(), Vec::new());
-    for path in checksums.keys().chain(earlier.keys().filter(|path| !checksums.contains_key(*path)))
-    {
-        let Some(present) = files::read_if_present(dir.join(path))? else { continue };
-        let present = Some(&sha256(present));
-        if present == checksums.get(path) {
-            if !is_exposed(dir, path) {
-                rendered.remove(path);
+/// What it takes for a folder to hold a render and the user's own files, and nothing that an
+/// earlier render left.
+pub struct Plan<'a> {
+    dir: &'a Path,
+    writes: Tree,
+    obsolete: Vec<String>,
+    /// What gets other content, appears or goes. `None` if this is the folder's first render.
+    pub changed: Option<Vec<String>>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(dir: &'a Path, mut rendered: Tree, force: bool) -> Result<Self> {
+        let earlier = read_checksums(dir)?;
+        let checksums: Checksums =
+            rendered.iter().map(|(path, bytes)| (path.clone(), sha256(bytes))).collect();
+        let [mut changed, mut edited, mut lost, mut obsolete] = Default::default();
+        for path in checksums.keys().chain(earlier.keys()).collect::<BTreeSet<_>>() {
+            let present = files::read_if_present(dir.join(path))?.map(sha256);
+            let note = |list: &mut Vec<String>| list.push(path.clone());
+            match (earlier.get(path), present.as_ref(), checksums.get(path)) {
+                (_, present, wanted) if present == wanted => {
+                    if rendered.get(path).is_some_and(|bytes| !is_exposed(dir, path, bytes)) {
+                        rendered.remove(path);
+                    }
+                    continue;
+                }
+                (Some(old), None, Some(new)) if old != new && is_irreplaceable(path) && !force => {
+                    note(&mut lost)
+                }
+                (old, Some(present), _) if old != Some(present) && !force => note(&mut edited),
+                (_, _, None) => note(&mut obsolete),
+                _ => {}
             }
-        } else if present != earlier.get(path) && !force {
-            edited.push(path);
-        } else if !checksums.contains_key(path) {
-            obsolete.push(path);
+            note(&mut changed);
         }
+        if !lost.is_empty() {
+            refuse!(
+                "an earlier render made {} in {}, which a cluster cannot do without", text::join(lost, ", "), dir.display();
+                "put back what is missing: a control-plane host has it in /etc/kubernetes/tls; for a new cluster, give --force"
+            );
+        }
+        if !edited.is_empty() {
+            refuse!(
+                "this would overwrite hand edits in {}: {}", dir.display(), text::join(edited, ", ");
+                "keep an edit as a patch in the --config file, or give --force to discard it"
+            );
+        }
+        if checksums != earlier {
+            rendered.insert(asset::CHECKSUMS.into(), format_checksums(&checksums));
+        }
+        let changed = (!earlier.is_empty()).then_some(changed);
+        Ok(Self { dir, writes: rendered, obsolete, changed })
     }
-    if !edited.is_empty() {
-        refuse!(
-            "this would overwrite hand edits in {}: {}", dir.display(), text::join(edited, ", ");
-            "keep an edit as a patch in the --config file, or give --force to discard it"
-        );
+
+    pub fn carry_out(&self) -> Result<()> {
+        commit(self.dir, &self.writes)?;
+        for path in self.obsolete.iter().map(|path| self.dir.join(path)) {
+            files::remove(&path)?;
+            // This fails, rightly, at the first folder that still holds something.
+            let _ = path.ancestors().skip(1).try_for_each(fs::remove_dir);
+        }
+        Ok(())
     }
-    if checksums != earlier {
-        rendered.insert(asset::CHECKSUMS.into(), format_checksums(&checksums));
-    }
-    commit(dir, &rendered)?;
-    for path in obsolete.into_iter().map(|path| dir.join(path)) {
-        files::remove(&path)?;
-        // This fails, rightly, at the first folder that still holds something.
-        let _ = path.ancestors().skip(1).try_for_each(fs::remove_dir);
-    }
-    Ok(())
 }
 
 /// Replaces some files, so that the next render takes them for its own work.
@@ -67,17 +94,21 @@ pub fn update(dir: &Path, mut changed: Tree) -> Result<()> {
 }
 
 /// Only what is known to hold no secret is readable by others.
-pub fn mode(path: &str) -> u32 {
+pub fn mode(path: &str, bytes: &[u8]) -> u32 {
     let is_in = |folder: &str| path.starts_with(&format!("{folder}/"));
     let is_public = [".crt", ".pub", CA_SIGNER].iter().any(|suffix| path.ends_with(suffix))
-        || ([asset::MANIFESTS, asset::STATIC_MANIFESTS, "kubelet"].into_iter().any(is_in)
-            && path != asset::TOKEN);
-    if is_public { PUBLIC } else { PRIVATE }
+        || [asset::MANIFESTS, asset::STATIC_MANIFESTS, "kubelet"].into_iter().any(is_in);
+    let may_be_secret = |text: &str| text.contains("Secret") || text.contains("PRIVATE KEY");
+    if is_public && text::decode(bytes).is_ok_and(|it| !may_be_secret(&it)) {
+        PUBLIC
+    } else {
+        PRIVATE
+    }
 }
 
 /// Whether anyone may read a private file, as after a copy that dropped the modes.
-fn is_exposed(dir: &Path, path: &str) -> bool {
-    mode(path) == PRIVATE
+fn is_exposed(dir: &Path, path: &str, bytes: &[u8]) -> bool {
+    mode(path, bytes) == PRIVATE
         && fs::metadata(dir.join(path)).is_ok_and(|found| found.mode() & 0o004 != 0)
 }
 
@@ -88,7 +119,7 @@ fn commit(dir: &Path, tree: &Tree) -> Result<()> {
     let result = if dir.exists() { replace_files(dir, tree) } else { create(dir, tree) };
     result
         .with_context(|| format!("cannot write to {}", dir.display()))
-        .hint("choose an --asset-dir that you may write to, on a disk with free space")
+        .hint("choose a folder that you may write to, on a disk with free space")
 }
 
 fn create(dir: &Path, tree: &Tree) -> Result<()> {
@@ -139,8 +170,11 @@ fn stage(parent: &Path, tree: &Tree, sync: bool) -> Result<tempfile::TempDir> {
             DirBuilder::new().recursive(true).mode(0o755).create(files::folder_of(&target))?;
             made = folder;
         }
-        let mut file =
-            OpenOptions::new().write(true).create_new(true).mode(mode(path)).open(&target)?;
+        let mut file = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(mode(path, bytes))
+            .open(&target)?;
         file.write_all(bytes)?;
         if sync {
             file.sync_all()?;

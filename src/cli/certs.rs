@@ -39,7 +39,7 @@ pub enum Command {
     },
     /// Reissue every certificate but the CAs, with the same keys
     Renew {
-        /// Renew an asset directory [default: this control-plane host]
+        /// Renew an asset directory, or the `secrets-dir` of one [default: this control-plane host]
         #[arg(long, value_name = "DIR")]
         asset_dir: Option<PathBuf>,
 
@@ -101,8 +101,11 @@ fn check(asset_dir: Option<&Path>, within: Option<Span>, output: Output) -> Resu
     Ok(())
 }
 
+/// Of an asset directory, or of a `secrets-dir`, which has no manifests.
 fn of_assets(dir: &Path) -> Result<Tree> {
-    Ok(files::subtree(&assets::read_files(dir)?, asset::TLS))
+    let read =
+        if dir.join(asset::TLS).is_dir() { assets::read_secrets } else { assets::read_files };
+    Ok(files::subtree(&read(dir)?, asset::TLS))
 }
 
 fn of_host() -> Result<Tree> {

@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 
+use crate::assets::render::saved;
 use crate::config::Settings;
-use crate::util::error::Hint;
+use crate::util::error::{Hint, refuse};
 use crate::util::format::{self, FORMAT};
 use crate::util::{files, say, text, yaml};
 
@@ -45,19 +46,24 @@ impl RenderArgs {
     }
 }
 
-/// These two flags read as if they added to the file's list.
+/// These flags read as if they added to the file's list.
 fn warn_of_dropped(file: &Settings, flags: &Settings, path: &Path) {
     // `COMPONENT=--flag` or `DNS=NAME`, without a flag's value, which may be a secret.
     let names = |items: &[String]| -> Vec<String> {
         let name = |item: &String| text::join(item.split([' ', '=']).take(2), "=");
         items.iter().map(name).collect()
     };
-    for (key, listed, given) in [
-        ("extra-arg", &file.extra_arg, &flags.extra_arg),
-        ("api-server-alt-names", &file.api_server_alt_names, &flags.api_server_alt_names),
-    ] {
-        let kept = names(given);
-        let mut dropped = names(listed);
+    let paths = |items: &[PathBuf]| items.iter().map(|it| it.display().to_string()).collect();
+    let lists = |it: &Settings| {
+        [
+            ("extra-arg", names(&it.extra_arg)),
+            ("api-server-alt-names", names(&it.api_server_alt_names)),
+            ("stub-domain", names(&it.stub_domain)),
+            ("manifests", paths(&it.manifests)),
+            ("files", paths(&it.files)),
+        ]
+    };
+    for ((key, mut dropped), (_, kept)) in lists(file).into_iter().zip(lists(flags)) {
         dropped.retain(|name| !kept.contains(name));
         if !kept.is_empty() && !dropped.is_empty() {
             say::warning(format_args!(
@@ -74,6 +80,12 @@ fn read(bytes: &[u8], path: &Path) -> Result<Settings> {
         return Ok(Settings::default());
     };
     format::check("it", document["format"].as_u64())?;
+    if saved::is_partial(&document) {
+        refuse!(
+            "it was saved by a render with a `secrets-dir`, and lacks that machine's paths";
+            "give --config the file that was given then"
+        );
+    }
     let mut settings = Settings { format: FORMAT, ..yaml::parse(bytes)? };
     resolve_paths(&mut settings, files::folder_of(path))?;
     if document.get("asset-dir").is_some() {

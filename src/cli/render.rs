@@ -1,12 +1,15 @@
 //! `bootkube render`
 
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use anyhow::Result;
 
 use crate::assets::charts::Release;
-use crate::assets::{self, Assets, render};
+use crate::assets::{Assets, Plan, render, secrets_dir};
 use crate::config::{Cluster, Settings};
+use crate::util::files::{self, Tree};
+use crate::util::layout::{ENCRYPTION, asset};
 use crate::util::say;
 use crate::util::text::{join, shell_quote};
 
@@ -15,17 +18,41 @@ pub fn run(settings: Settings) -> Result<()> {
     cluster.warnings.iter().for_each(say::warning);
     let (dir, force) = (&cluster.settings.asset_dir, cluster.settings.force);
 
-    let rendered = render::render(&cluster, &assets::read_secrets(dir)?, SystemTime::now())?;
+    let present = secrets_dir::read(&cluster.settings)?;
+    let rendered = render::render(&cluster, &present, SystemTime::now())?;
     // An extra flag or a patch can contradict the rest. That is better learnt here than on a host.
     let parsed = Assets::parse(&rendered)?;
     parsed.releases.iter().try_for_each(Release::check_size)?;
     parsed.warnings.iter().for_each(say::warning);
     parsed.install_order().warnings.iter().for_each(say::warning);
-    assets::write(dir, rendered, force)?;
-    say::data(summary(&cluster))
+
+    let new_keys = new_keys(&present, &rendered);
+    let kept = cluster.settings.secrets_dir.as_ref();
+    let kept = kept.map(|it| Plan::new(it, secrets_dir::part_of(&rendered), force)).transpose()?;
+    let plan = Plan::new(dir, rendered, force)?;
+    // No assets may hold a key that is not kept.
+    kept.iter().chain([&plan]).try_for_each(Plan::carry_out)?;
+
+    let changed = match plan.changed {
+        Some(paths) if paths.is_empty() => vec!["nothing".into()],
+        paths => paths.unwrap_or_default(),
+    };
+    let news = new_keys.into_iter().map(|it| ("keys made", it));
+    say::data(summary(&cluster, news.chain(changed.into_iter().map(|it| ("changed", it)))))
 }
 
-fn summary(cluster: &Cluster) -> String {
+fn new_keys(present: &Tree, rendered: &Tree) -> Vec<String> {
+    let keys = |tree| -> BTreeSet<String> {
+        let names = files::subtree(tree, asset::TLS).into_keys();
+        names.filter(|name| name.ends_with(".key") || name == ENCRYPTION).collect()
+    };
+    match keys(present) {
+        old if old.is_empty() => vec!["all, for a new cluster".into()],
+        old => keys(rendered).difference(&old).map(|it| format!("{}/{it}", asset::TLS)).collect(),
+    }
+}
+
+fn summary(cluster: &Cluster, news: impl Iterator<Item = (&'static str, String)>) -> String {
     let (dir, services) = (cluster.settings.asset_dir.to_string_lossy(), &cluster.services);
     let pods = cluster
         .pods
@@ -51,7 +78,8 @@ fn summary(cluster: &Cluster) -> String {
     let releases = cluster.settings.charts.iter();
     let rows = rows
         .into_iter()
-        .chain(releases.map(|it| ("release", format!("{} in {}", it.name, it.namespace))));
+        .chain(releases.map(|it| ("release", format!("{} in {}", it.name, it.namespace))))
+        .chain(news);
     format!(
         "Rendered Kubernetes {} to {dir}\n{}Next, as root on the first host: bootkube start --asset-dir {}\n",
         cluster.version,

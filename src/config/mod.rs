@@ -9,6 +9,7 @@ pub mod node;
 pub mod ranges;
 pub mod releases;
 mod settings;
+mod stubs;
 pub mod timing;
 pub mod token;
 mod version;
@@ -24,6 +25,7 @@ pub use self::names::{Endpoint, Name, dns_name};
 pub use self::ranges::{PodRanges, Ranges, ServiceRanges};
 use self::ranges::{alternative, family};
 pub use self::settings::{KeyAlgorithm, ProxyMode, Settings};
+use self::stubs::StubDomain;
 pub use self::version::{Version, split_image};
 use crate::util::error::{problem, refuse};
 
@@ -44,6 +46,7 @@ pub struct Cluster {
     pub pods: PodRanges,
     pub services: ServiceRanges,
     pub domain: String,
+    pub stub_domains: Vec<StubDomain>,
     pub endpoint: Endpoint,
     /// Where API servers listen, unless a flag of the user's moves them.
     pub api_port: u16,
@@ -75,6 +78,7 @@ impl Cluster {
         let pods = Ranges::parse("--pod-cidr", &settings.pod_cidr.join(","), &mut warnings)?;
         let masks = each(&settings.node_cidr_mask_size, node_mask)?;
         let endpoint = endpoint(&api_servers)?;
+        let domain = dns_name("--cluster-domain", &settings.cluster_domain)?;
         let cluster = Self {
             pods: PodRanges::new(pods.ordered_like(&services), &masks)?,
             services: ServiceRanges::new(
@@ -83,7 +87,8 @@ impl Cluster {
                 &version,
                 external_etcd.is_empty(),
             )?,
-            domain: dns_name("--cluster-domain", &settings.cluster_domain)?,
+            stub_domains: StubDomain::parse_all(&settings.stub_domain, &domain)?,
+            domain,
             api_port: api_port(settings.api_server_port, &endpoint)?,
             endpoint,
             api_names: api_servers

@@ -23,9 +23,24 @@ pub struct Settings {
     #[arg(long, value_name = "DIR", default_value = "assets")]
     pub asset_dir: PathBuf,
 
-    /// Overwrite files that were edited by hand
+    /// Keep every key, certificate and token here too, so that any machine renders the same assets
+    #[arg(long, value_name = "DIR")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secrets_dir: Option<PathBuf>,
+
+    /// Overwrite files that were edited by hand, and replace a cluster key that is missing
     #[arg(long)]
     pub force: bool,
+
+    /// A manifest of your own, or a folder of them, to copy into the assets; repeatable
+    #[arg(long, value_name = "PATH")]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub manifests: Vec<PathBuf>,
+
+    /// A file for control-plane hosts, or a folder of them, to copy into the assets; repeatable
+    #[arg(long, value_name = "PATH")]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<PathBuf>,
 
     /// The range of pod addresses; an IPv4 and an IPv6 range for dual-stack
     #[arg(
@@ -69,6 +84,11 @@ pub struct Settings {
     /// The DNS domain of Services
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", help_heading = "Network")]
     pub cluster_domain: String,
+
+    /// Have these DNS servers answer for a domain; repeatable
+    #[arg(long, value_name = "DOMAIN=ADDRESSES", help_heading = "Network")]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub stub_domain: Vec<String>,
 
     /// URLs of the API; the first is the endpoint
     #[arg(
@@ -172,9 +192,10 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Every path to a file that `render` reads.
+    /// Every path that `render` reads, but for a chart's own.
     pub fn input_paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         let keys = [
+            &mut self.secrets_dir,
             &mut self.ca_certificate_path,
             &mut self.ca_private_key_path,
             &mut self.etcd_ca_path,
@@ -183,6 +204,8 @@ impl Settings {
         ];
         keys.into_iter()
             .flatten()
+            .chain(&mut self.manifests)
+            .chain(&mut self.files)
             .chain(self.charts.iter_mut().flat_map(|chart| &mut chart.values_files))
     }
 }
@@ -208,10 +231,10 @@ pub enum KeyAlgorithm {
 }
 
 /// A YAML list, or one value in place of a list of one.
-fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+fn list<'de, D: Deserializer<'de>, T: From<String>>(deserializer: D) -> Result<Vec<T>, D::Error> {
     let scalar = |value| match value {
-        Value::String(text) => Ok(text),
-        Value::Number(number) => Ok(number.to_string()),
+        Value::String(text) => Ok(text.into()),
+        Value::Number(number) => Ok(number.to_string().into()),
         _ => Err(serde::de::Error::custom("expected text, or a list of texts")),
     };
     match Value::deserialize(deserializer)? {
@@ -223,7 +246,7 @@ fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Er
 
 /// As [`list`], and split at commas like the flag.
 fn comma_list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
-    Ok(list(deserializer)?
+    Ok(list::<_, String>(deserializer)?
         .iter()
         .flat_map(|item| item.split(','))
         .map(|item| item.trim().to_owned())

@@ -27,7 +27,7 @@ pub async fn renew(host: &Host, more_names: &[Name], renew: Renew) -> Result<Vec
     let issued = policy.issue(&mut tls, renew, now)?;
     // In reverse, a key that had to be made comes before its certificate.
     for (path, bytes) in tls.iter().rev().filter(|(path, bytes)| before.get(*path) != Some(bytes)) {
-        files::write(format!("{TLS}/{path}"), bytes, assets::mode(path))?;
+        files::write(format!("{TLS}/{path}"), bytes, assets::mode(path, bytes))?;
     }
     // Servers reload at once. A client's open connections would outlive its old certificate.
     let ends_soon = |name| {

@@ -23,7 +23,7 @@ impl Install {
 
     pub fn add_tree(&mut self, folder: &str, tree: &Tree) {
         for (path, bytes) in tree {
-            self.add(format!("{folder}/{path}"), bytes.clone(), assets::mode(path));
+            self.add(format!("{folder}/{path}"), bytes.clone(), assets::mode(path, bytes));
         }
     }
 

@@ -67,7 +67,7 @@ pub fn read_tree(root: impl AsRef<Path>, wanted: impl Fn(&str) -> bool) -> Resul
     Ok(tree)
 }
 
-fn is_litter(path: &Path) -> bool {
+pub fn is_litter(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     name.starts_with(['.', '#']) || name.ends_with('~')
 }
@@ -138,6 +138,16 @@ pub fn rename(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
 
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Whether one is the other, or in it. Neither has to exist.
+pub fn overlap(one: &Path, other: &Path) -> bool {
+    let real = |path: &Path| {
+        let path = std::path::absolute(path).ok()?;
+        path.ancestors()
+            .find_map(|part| Some(part.canonicalize().ok()?.join(path.strip_prefix(part).ok()?)))
+    };
+    real(one).zip(real(other)).is_some_and(|(a, b)| a.starts_with(&b) || b.starts_with(&a))
 }
 
 /// A new folder survives a power cut only once its parent is synced.

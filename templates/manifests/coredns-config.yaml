@@ -22,3 +22,11 @@ data:
         reload
         loadbalance
     }
+    {{#each stub_domains}}
+    {{{domain}}}:53 {
+        errors
+        prometheus :9153
+        forward .{{#each servers}} {{{this}}}{{/each}}
+        cache 30
+    }
+    {{/each}}

@@ -8,6 +8,7 @@ mod config;
 mod dry_run;
 mod generated;
 mod images;
+mod in_git;
 mod manual;
 mod patches;
 mod properties;

@@ -43,6 +43,11 @@ fn each_cluster_has_its_own_id_until_its_ca_is_replaced() {
 fn a_directory_without_an_id_gets_the_one_that_its_hosts_recorded() {
     let sandbox = Sandbox::rendered("");
     fs::remove_file(sandbox.path(ID)).unwrap();
+    sandbox.run("render").fails_with(&["an earlier render made tls/cluster.id"]);
+    // Format 1 never wrote one.
+    let checksums = sandbox.read("assets/.rendered");
+    let lines = checksums.split_inclusive('\n').filter(|line| !line.contains("cluster.id"));
+    sandbox.write("assets/.rendered", lines.collect::<String>());
     sandbox.run("start --dry-run").ok();
     sandbox.openssl(&format!("x509 -in {CA} -outform der -out ca.der")).ok();
     let hash = sandbox.openssl("dgst -sha256 -r ca.der").ok().stdout;

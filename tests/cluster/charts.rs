@@ -104,6 +104,10 @@ fn a_second_render_keeps_what_a_chart_minted_until_an_input_changes() {
         desk.sh("echo '# changed' >>net/values.yaml");
         assert_ne!(minted("values: {mtu: 1400}"), second);
 
+        let apart = "bootkube render --config cluster.yaml --secrets-dir secrets";
+        desk.sh(&format!("{apart}; mkdir there; cp -r cluster.yaml net secrets there"));
+        desk.sh(&format!("cd there; {apart}; diff -r assets ../assets"));
+
         desk.sh("sed -i s/minted/edited/ assets/charts/net/release.json");
         desk.run("bootkube render --config cluster.yaml").fails_with(&["hand edits"]);
         desk.sh("bootkube render --config cluster.yaml --force");

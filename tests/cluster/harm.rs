@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::events::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
 use crate::support::harms::{HARMS, NO_DAEMON_SETS, NO_NODE_AUTHORIZER};
-use crate::support::{Clients, Host, Lab, assert_has, eventually};
+use crate::support::{Clients, Lab, assert_has, eventually};
 
 const POLICY: &str = "/etc/kubernetes/files/audit-policy.yaml";
 

@@ -3,7 +3,9 @@
 mod fit;
 mod flags;
 mod merge;
+mod own;
 mod patches;
+pub mod saved;
 mod secrets;
 mod sources;
 mod templates;
@@ -16,7 +18,6 @@ use crate::assets::charts;
 use crate::config::Cluster;
 use crate::util::files::Tree;
 use crate::util::layout::asset;
-use crate::util::yaml;
 
 /// `present` holds the secrets of an earlier render, which are kept.
 pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
@@ -24,17 +25,12 @@ pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree
     let signer = flags::signer(&tree);
     tree.append(&mut templates::fill(cluster, signer)?);
     tree.append(&mut charts::render(cluster, present)?);
+    let mut own = own::read(&cluster.settings, &tree)?;
+    // A patch for a file that is replaced must fail, rather than vanish.
+    tree.retain(|path, _| !own.contains_key(path));
     patches::apply(&mut tree, &cluster.settings.patches)?;
+    tree.append(&mut own);
     fit::apply(&mut tree, cluster, signer)?;
-    tree.insert(asset::SETTINGS.into(), settings(cluster)?.into());
+    tree.insert(asset::SETTINGS.into(), saved::text(&cluster.settings)?.into());
     Ok(tree)
-}
-
-/// The settings as a config file, less those that say where and how to write rather than what.
-fn settings(cluster: &Cluster) -> Result<String> {
-    let mut settings = serde_json::to_value(&cluster.settings)?;
-    if let Some(keys) = settings.as_object_mut() {
-        keys.retain(|key, _| key != "asset-dir" && key != "force");
-    }
-    yaml::to_string(&settings)
 }

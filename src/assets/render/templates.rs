@@ -73,6 +73,7 @@ fn values(cluster: &Cluster, signer: &str) -> Value {
     let kubelet: Vec<_> = flags(KUBELET).iter().map(|it| unit_quote(it)).collect();
     json!({
         "domain": cluster.domain,
+        "stub_domains": cluster.stub_domains,
         "dns_address": cluster.services.dns(),
         "etcd_address": cluster.services.etcd(),
         "endpoint": {"url": endpoint.to_string(), "host": endpoint.host.to_string(), "port": endpoint.port},

@@ -55,7 +55,7 @@ impl Bundle {
             for (path, bytes) in group {
                 let mut header = tar::Header::new_gnu();
                 header.set_size(bytes.len() as u64);
-                header.set_mode(assets::mode(path));
+                header.set_mode(assets::mode(path, bytes));
                 header.set_uid(0);
                 header.set_gid(0);
                 archive.append_data(&mut header, path, bytes.as_slice())?;

@@ -70,7 +70,10 @@ impl Client {
         let mut roots = rustls::RootCertStore::empty();
         roots.add(certificate("ca.crt")).unwrap();
         let key = PrivateKeyDer::from_pem_slice(&pem("admin.key")).unwrap();
-        let mut config = rustls::ClientConfig::builder()
+        let provider = rustls::crypto::aws_lc_rs::default_provider();
+        let mut config = rustls::ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
             .with_root_certificates(roots)
             .with_client_auth_cert(vec![certificate("admin.crt")], key)
             .unwrap();

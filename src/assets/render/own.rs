@@ -1,0 +1,70 @@
+//! The user's own manifests and files, which are copied as they are.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::config::Settings;
+use crate::k8s::manifest::Manifest;
+use crate::util::error::{Hint, refuse};
+use crate::util::files::{self, Tree};
+use crate::util::layout::asset;
+
+/// One of `files` takes the place of ours of that name. A manifest would do so by accident.
+pub fn read(settings: &Settings, rendered: &Tree) -> Result<Tree> {
+    let (mut tree, mut origins) = (Tree::new(), BTreeMap::<_, &PathBuf>::new());
+    let lists = [(asset::MANIFESTS, &settings.manifests), (asset::FILES, &settings.files)];
+    for (folder, sources) in lists {
+        for source in sources {
+            check_apart(source, settings)?;
+            for (path, bytes) in files::nested(folder, read_one(folder, source)?) {
+                if folder == asset::MANIFESTS && rendered.contains_key(&path) {
+                    refuse!(
+                        "{} would replace the rendered {path}", source.display();
+                        "rename your file; to change ours, use a patch"
+                    );
+                }
+                if let Some(first) = origins.insert(path.clone(), source).filter(|&it| it != source)
+                {
+                    refuse!(
+                        "{} and {} would both give {path}", first.display(), source.display();
+                        "rename one, or name the folder above both"
+                    );
+                }
+                tree.insert(path, bytes);
+            }
+        }
+    }
+    Ok(tree)
+}
+
+/// A file by its name, or what is in a folder.
+fn read_one(folder: &str, source: &Path) -> Result<Tree> {
+    let is_wanted = |path: &str| folder != asset::MANIFESTS || Manifest::is_manifest(path);
+    if source.is_dir() {
+        return files::read_tree(source, is_wanted);
+    }
+    let bytes = files::read(source)
+        .hint(format_args!("give `{folder}` files and folders, relative to the config file"))?;
+    let name = source.file_name().unwrap_or_default().to_string_lossy();
+    if !is_wanted(&name) || files::is_litter(source) {
+        refuse!(
+            "{} would be skipped, for its name", source.display();
+            "rename it: no name starts with . or # or ends in ~, and a manifest's ends in .yaml, .yml or .json"
+        );
+    }
+    Ok([(name.into(), bytes)].into())
+}
+
+/// Otherwise a render would copy keys to where they do not belong, or remove the user's original.
+fn check_apart(source: &Path, settings: &Settings) -> Result<()> {
+    let mut written = settings.secrets_dir.iter().chain([&settings.asset_dir]);
+    match written.find(|folder| files::overlap(source, folder)) {
+        Some(folder) => refuse!(
+            "{} overlaps {}, which render writes", source.display(), folder.display();
+            "keep your manifests and files in folders of their own"
+        ),
+        None => Ok(()),
+    }
+}
