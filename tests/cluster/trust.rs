@@ -147,6 +147,7 @@ fn a_token_gets_only_a_free_name(first: &Host, worker: &Host) {
     ));
     assert_eq!(ask(first, worker, AS_TOKEN, "node2", ""), "node2 is a control-plane host");
     first.sh("systemctl start kubelet");
+    first.until("kubectl -n kube-system logs ds/kube-apiserver --tail 1");
     first.settle();
 }
 

@@ -28,8 +28,8 @@ pub trait Site {
     /// What the self-hosted one answers, and then what that counts for.
     async fn probe(&self, is_covered: bool) -> Health;
     async fn judge(&mut self, probed: Health, is_covered: bool) -> Health;
-    /// Returns the moment that the self-hosted one exits.
-    async fn exit(&self);
+    /// Returns the moment that the self-hosted one exits, and at once until that has been judged.
+    fn exit(&self) -> impl Future<Output = ()> + use<Self>;
     /// Of the API server's copy. Whether a controller's runs is all that is known of it.
     async fn copy(&self) -> Health;
     /// Whether the copy's process is there. Unless `is_expected`, a new one is not looked for.
@@ -65,7 +65,7 @@ pub async fn run(site: impl Site, component: Component, view: &watch::Sender<Vie
         let began = Instant::now();
         let standing = |view: &View| (view.leaving, view.standings.get(&component).cloned());
         let known = standing(&view.borrow());
-        let seen = guard.look(view).await;
+        let seen = guard.look_out(view).await;
         let is_led = guard.act(next_stance(guard.stance, &seen)).await;
         let mode = guard.mode(&seen.own, is_led);
         control::update(view, |view| view.note(component, mode, guard.stance.route, seen.own));
@@ -101,6 +101,21 @@ impl<S: Site> Guard<S> {
             door_failures: Failures::new("steer the door", LOOK),
             site,
         }
+    }
+
+    /// On a busy host a look takes longer than clients should be refused, so an exit cuts it short.
+    async fn look_out(&mut self, view: &watch::Sender<View>) -> Seen {
+        let exit = self.site.exit();
+        tokio::select! {
+            biased;
+            () = exit => {}
+            seen = self.look(view) => return seen,
+        }
+        if self.is_api_server && self.stance.route == Route::SelfHosted {
+            self.stance.route = Route::Brace;
+            self.door_failures.note(self.site.steer(Route::Brace).await);
+        }
+        self.look(view).await
     }
 
     async fn look(&mut self, view: &watch::Sender<View>) -> Seen {
@@ -201,14 +216,15 @@ mod tests {
         began: Instant,
         script: Vec<(u64, Health)>,
         raised: Cell<Option<Instant>>,
+        exit: Cell<Option<Instant>>,
         door_works: bool,
         log: RefCell<Vec<(String, Duration)>>,
     }
 
     impl Scripted {
         fn new(script: &[(u64, Health)]) -> Self {
-            let (raised, log) = Default::default();
-            Self { began: Instant::now(), script: script.into(), door_works: true, raised, log }
+            let (began, (raised, exit, log)) = (Instant::now(), Default::default());
+            Self { began, script: script.into(), door_works: true, raised, exit, log }
         }
 
         /// Returns the last mode.
@@ -235,7 +251,7 @@ mod tests {
         }
     }
 
-    impl Site for &Scripted {
+    impl<'a> Site for &'a Scripted {
         fn is_first_boot(&self) -> bool {
             false
         }
@@ -249,10 +265,13 @@ mod tests {
             health
         }
         async fn judge(&mut self, probed: Health, _: bool) -> Health {
+            self.exit.set(self.exit.get().filter(|&it| it > Instant::now()));
             probed
         }
-        async fn exit(&self) {
-            std::future::pending().await
+        fn exit(&self) -> impl Future<Output = ()> + use<'a> {
+            tokio::time::sleep_until(
+                self.exit.get().unwrap_or(self.began + Duration::from_hours(1)),
+            )
         }
         async fn copy(&self) -> Health {
             match self.raised.get() {
@@ -314,6 +333,14 @@ mod tests {
         let hung = Scripted::new(&[(0, Health::Ready), (10, Health::Slow)]);
         assert_eq!(hung.watch_for(60).await, Mode::Temporary);
         assert_eq!(hung.events(), ["SelfHosted", "raise", "Copy"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_door_holds_clients_from_an_exit_on_though_a_probe_is_under_way() {
+        let host = Scripted::new(&[(0, Health::Ready), (10, Health::Slow), (11, Health::Absent)]);
+        host.exit.set(Some(host.began + Duration::from_secs(11)));
+        assert_eq!(host.watch_for(30).await, Mode::Temporary);
+        assert_eq!(host.last("Brace"), Duration::from_secs(11));
     }
 
     #[tokio::test(start_paused = true)]

@@ -105,7 +105,7 @@ impl<'a> Post<'a> {
     }
 }
 
-impl Site for Post<'_> {
+impl<'a> Site for Post<'a> {
     fn is_first_boot(&self) -> bool {
         !self.plane.agent.host.finished
     }
@@ -135,10 +135,13 @@ impl Site for Post<'_> {
         self.plane.view.borrow().judge(self.cover.component, self.own, health, is_covered)
     }
 
-    async fn exit(&self) {
-        match self.own {
-            Some(process) => process.exited().await,
-            None => std::future::pending().await,
+    fn exit(&self) -> impl Future<Output = ()> + use<'a> {
+        let own = self.own;
+        async move {
+            match own {
+                Some(process) => process.exited().await,
+                None => std::future::pending().await,
+            }
         }
     }
 
