@@ -70,8 +70,9 @@ fn the_two_commands_give_a_self_hosted_cluster_and_a_third_changes_nothing() {
 fn a_bridge_cluster_works_and_its_handover_loses_no_request() {
     let lab = Lab::new();
     let host = lab.host(2);
+    let _dns = lab.serve(&["dns", "db.lab.test=192.0.2.7"]);
     host.render(
-        "--service-cidr 10.87.116.64/26 --pod-cidr 172.20.0.0/20 --cluster-domain corp.internal",
+        "--service-cidr 10.87.116.64/26 --pod-cidr 172.20.0.0/20 --cluster-domain corp.internal --stub-domain lab.test=198.18.0.1",
     );
     let mut start = host
         .command(&["bootkube", "start", "--no-taint", "--required-pods", "kube-system/coredns"])
@@ -103,6 +104,9 @@ fn a_bridge_cluster_works_and_its_handover_loses_no_request() {
     );
     assert_eq!(seen_from_outside(&lab, &host), "172.20.0.1", "a client outside the pod range is");
     assert_eq!(host.kubectl("logs web"), "serving");
+    assert_has(&host.kubectl("exec client -- nslookup -type=a db.lab.test."), &["192.0.2.7"]);
+    host.sh("for pod in $(kubectl -n kube-system get pods -l k8s-app=kube-dns -o jsonpath='{..podIP}'); do
+        curl -fsS $pod:9153/metrics; done | grep 'coredns_dns_requests_total.*zone=\"lab.test.\"'");
 
     host.kubectl("create secret generic plans --from-literal=plan=attack-at-dawn");
     let read = format!(
