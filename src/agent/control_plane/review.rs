@@ -73,10 +73,12 @@ fn serving(request: &Request, parsed: &Parsed, node: Option<&Node>, known: &Know
             || text.starts_with('*')
             || text == "kubernetes"
             || text.starts_with("kubernetes.default");
-        ensure!(
-            !is_every_servers && (is_host || !known.api_names.contains(name)),
-            "{name} could pass for the API server"
-        );
+        let is_harmless = match is_host {
+            // It may be named localhost, and holds the API's key in any case.
+            true => !is_every_servers || text == parsed.node,
+            false => !is_every_servers && !known.api_names.contains(name),
+        };
+        ensure!(is_harmless, "{name} could pass for the API server");
     }
     // A node writes its own addresses, so this alone would stop nothing.
     let own = node.map(names_of).unwrap_or_default();
@@ -99,7 +101,7 @@ mod tests {
 
     fn known() -> Known {
         Known {
-            hosts: ["cp".into()].into(),
+            hosts: ["cp".into(), "localhost".into()].into(),
             taken: ["cp".into(), "joining".into()].into(),
             api_names: [Name::Dns("cp".into()), Name::Dns("api.test".into())].into(),
             awaited: None,
@@ -150,6 +152,7 @@ mod tests {
         };
         assert_eq!(serving("w1", "w1", &["w1", "192.0.2.9"]), "approved");
         assert_eq!(serving("cp", "cp", &["cp", "api.test"]), "approved");
+        assert_eq!(serving("localhost", "localhost", &["localhost"]), "approved");
         assert_eq!(serving("w1", "w2", &["w2"]), "its subject is not the requester");
         assert_eq!(serving("w1", "w1", &[]), "it has no names");
         assert!(
@@ -160,6 +163,7 @@ mod tests {
             ("w1", "cp"),
             ("labelled", "api.test"),
             ("w1", "*.default.svc"),
+            ("kubernetes", "kubernetes"),
             ("cp", "kubernetes"),
             ("cp", "127.0.0.1"),
         ] {
