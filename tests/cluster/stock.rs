@@ -1,11 +1,13 @@
 //! Hosts as their distribution ships them, and what `--prepare-host` makes of them.
 
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
 use crate::support::events::API_SERVER;
-use crate::support::{Host, Lab, Load, MIRROR, assert_has, lab, run, version};
+use crate::support::{Host, Lab, Load, MIRROR, Server, assert_has, eventually, lab, run, version};
 
 const ENDPOINT: &str = "--api-servers https://api.lab.test:6443";
 const NAME: &str = "api.lab.test=198.18.0.2";
@@ -164,26 +166,16 @@ fn the_lab_takes_a_release_from_a_url() {
         folder.display()
     ))
     .ok();
-    let site = site.path().to_str().unwrap();
-    let _server = lab.serve(&[
-        "outside",
-        "python3",
-        "-m",
-        "http.server",
-        "-b",
-        "127.0.0.1",
-        "-d",
-        site,
-        "8001",
-    ]);
-    crate::support::eventually("it serves", || {
-        lab.outside("curl -fsS --noproxy '*' 127.0.0.1:8001").succeeded()
-    });
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let mut server = Command::new("python3");
+    let _server =
+        Server::of(server.args(["-m", "http.server", "-b", "127.0.0.1", &port]).current_dir(&site));
+    let address = format!("127.0.0.1:{port}");
+    eventually("it serves", || TcpStream::connect(&address).is_ok());
 
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/hack/lab");
-    let mut prepare = self::lab(&["outside", script, "prepare"]);
-    run(prepare.env("LAB_RELEASE_URL", "http://127.0.0.1:8001").env("LAB_KUBERNETES", RELEASE))
-        .ok();
+    let mut prepare = self::lab(&["prepare"]);
+    prepare.env("LAB_RELEASE_URL", format!("http://{address}")).env("no_proxy", "127.0.0.1");
+    run(prepare.env("LAB_KUBERNETES", RELEASE)).ok();
     let host = lab.host_with(2, RELEASE);
     host.start_cluster(&format!("--kubernetes-version v{RELEASE}"));
     assert_has(&host.kubectl("-n kube-system get pods -o jsonpath='{..image}'"), &[RELEASE]);

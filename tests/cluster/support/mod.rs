@@ -86,7 +86,7 @@ impl Lab {
 
     /// Runs a command of `hack/lab` that serves until it is killed.
     pub fn serve(&self, arguments: &[&str]) -> Server {
-        Server(lab(arguments).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+        Server::of(&mut lab(arguments))
     }
 
     /// Returns once `client` reaches it.
@@ -124,6 +124,12 @@ impl Drop for Lab {
 }
 
 pub struct Server(Child);
+
+impl Server {
+    pub fn of(command: &mut Command) -> Self {
+        Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+    }
+}
 
 impl Drop for Server {
     fn drop(&mut self) {
