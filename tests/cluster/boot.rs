@@ -205,6 +205,7 @@ fn an_external_etcd_and_no_masquerade_rule_on_1_32() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn an_ipv6_only_cluster_boots() {
     let lab = Lab::new();
     let host = lab.host(2);

@@ -64,6 +64,7 @@ fn a_killed_or_frozen_server_and_a_changed_etcd_are_soon_back() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn status_names_a_dead_webhook_and_a_full_etcd_and_recover_gives_one_with_room() {
     let lab = Lab::new();
     let host = lab.host(2);

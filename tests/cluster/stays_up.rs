@@ -55,6 +55,7 @@ fn no_edit_of_the_api_server_fails_a_request() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn no_edit_of_a_controller_stops_new_pods() {
     let lab = Lab::new();
     let host = lab.host(2).steady_cluster("");

@@ -97,6 +97,7 @@ fn a_worker_joins_a_dual_stack_cluster_with_no_more_rights_than_it_needs() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn a_reset_host_starts_anew_and_a_loopback_endpoint_can_be_changed() {
     let lab = Lab::new();
     let (host, second) = (lab.host(2), lab.host(3));
