@@ -128,9 +128,10 @@ impl Case<'_> {
                 return Ok(("its pod is being replaced".into(), None));
             }
             Some(_) => self.verdict().or(failure).unwrap_or_else(|| self.state.own.to_string()),
-            None => match self.what_keeps_the_pod(&daemon_set).await? {
-                Some(obstacle) => return Ok((obstacle, None)),
-                None => "its DaemonSet has no pod on this host: see its node selector, and the node's labels".into(),
+            None => match (self.unplaced().await?, self.what_keeps_the_pod(&daemon_set).await?) {
+                (Some(why), _) => format!("its pod is on no node: {why}"),
+                (None, Some(obstacle)) => return Ok((obstacle, None)),
+                (None, None) => "its DaemonSet has no pod on this host: see its node selector, and the node's labels".into(),
             },
         };
         Ok((cause, if is_stuck { self.undo().await? } else { None }))
@@ -145,6 +146,13 @@ impl Case<'_> {
             Standing::OnProof(doubt) => Some(format!("it has not proved itself yet: {doubt}")),
             Standing::Cleared(_) => None,
         }
+    }
+
+    /// Why a pod of its DaemonSet still waits for a node, if one does.
+    async fn unplaced(&self) -> Result<Option<String>> {
+        let waiting = pods::on_node(&self.plane.admin, "").await?;
+        let why = |pod| pods::failure(pod).unwrap_or_else(|| "no scheduler has placed it".into());
+        Ok(pods::of(&waiting, self.name.name()).map(why))
     }
 
     /// What no undo would help against.
@@ -163,8 +171,12 @@ impl Case<'_> {
         if let Some(message) = last.filter(is_of_now).and_then(|event| event.message) {
             return Ok(Some(format!("its pod cannot be made: {message}")));
         }
-        let seen = daemon_set.status.as_ref().and_then(|status| status.observed_generation);
-        let is_ignored = seen < daemon_set.metadata.generation;
+        let status = daemon_set.status.clone().unwrap_or_default();
+        let hosts = feed::all(&self.plane.labelled).unwrap_or_default();
+        let is_wanted_here = hosts.iter().any(|node| node.name_any() == self.plane.agent.name())
+            && usize::try_from(status.desired_number_scheduled) == Ok(hosts.len());
+        let is_ignored =
+            is_wanted_here || status.observed_generation < daemon_set.metadata.generation;
         Ok(is_ignored.then(|| "no controller manager has acted on its DaemonSet".into()))
     }
 

@@ -31,7 +31,7 @@ const WRONG_PROBE: Edit = Field("livenessProbe/httpGet/path", r#""/wrong""#);
 const OTHER_NAME: &str = "{apiVersion: kubescheduler.config.k8s.io/v1, kind: KubeSchedulerConfiguration,
     clientConnection: {kubeconfig: /etc/kubernetes/auth/scheduler.kubeconfig}, profiles: [{schedulerName: other}]}";
 
-pub const HARMS: [Harm; 15] = [
+pub const HARMS: [Harm; 16] = [
     Harm(API_SERVER, Flag("--etcd-prefix=/other"), "does not have this cluster's data"),
     Harm(API_SERVER, Flag("--bind-address=$(HOST_IP)"), "its --bind-address is"),
     Harm(API_SERVER, WRONG_PROBE, "its probe of https://127.0.0.3:6443/wrong"),
@@ -57,6 +57,7 @@ pub const HARMS: [Harm; 15] = [
         "does not take the lease",
     ),
     Harm(SCHEDULER, File("--config", OTHER_NAME), "bound no pod"),
+    Harm(SCHEDULER, Field("resources/requests", r#"{"cpu": "999"}"#), "Insufficient cpu"),
     Harm(SCHEDULER, WRONG_PROBE, "its probe of"),
     Harm(SCHEDULER, Flag("--leader-elect-resource-namespace=absent"), "bound no pod"),
 ];
