@@ -102,7 +102,8 @@ spec:
           timeoutSeconds: 15
         livenessProbe:
           httpGet: {scheme: HTTPS, host: "127.0.0.3", port: 6443, path: "/livez?exclude=etcd" }
-          initialDelaySeconds: 120
+          # A slow host takes minutes to start it. The agent ends one that hangs.
+          initialDelaySeconds: 600
           timeoutSeconds: 15
           failureThreshold: 8
         # The host's agent answers once the temporary copy serves.

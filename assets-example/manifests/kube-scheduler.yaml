@@ -52,6 +52,8 @@ spec:
         - "--authentication-kubeconfig=/etc/kubernetes/auth/scheduler.kubeconfig"
         - "--authorization-kubeconfig=/etc/kubernetes/auth/scheduler.kubeconfig"
         - "--leader-elect-retry-period=1s"
+        - "--leader-elect-lease-duration=40s"
+        - "--leader-elect-renew-deadline=35s"
         env:
         - name: HOST_IP
           valueFrom:
@@ -71,7 +73,8 @@ spec:
           timeoutSeconds: 15
         livenessProbe:
           httpGet: {scheme: HTTPS, host: "127.0.0.1", port: 10259, path: "/healthz" }
-          initialDelaySeconds: 120
+          # A slow host takes minutes to start it. The agent ends one that hangs.
+          initialDelaySeconds: 600
           timeoutSeconds: 15
           failureThreshold: 8
         terminationMessagePolicy: FallbackToLogsOnError

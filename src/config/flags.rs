@@ -19,6 +19,8 @@ type Texts = &'static [Text];
 pub enum Rule {
     /// The program refuses it beside this flag, whose work it does. Ours gives way.
     Replaces(Text),
+    /// Our value of this flag may not suit it, and gives way.
+    Voids(Text),
     /// The program refuses it beside all of these, each `--name` or `--name=value`.
     Clashes { beside: Texts, cure: Text },
     /// The program refuses an item that is also in this list. Ours gives way.
@@ -52,6 +54,7 @@ pub enum Rule {
 }
 
 const API: Texts = &[API_SERVER];
+const CONTROLLERS: Texts = &[MANAGER, SCHEDULER];
 const PLANE: Texts = &[API_SERVER, MANAGER, SCHEDULER];
 const PODS: Texts = &[API_SERVER, MANAGER, SCHEDULER, PROXY, ETCD];
 
@@ -69,6 +72,9 @@ const TABLE: &[(Texts, Text, Rule)] = {
         (API,          "--admission-control",                Replaces("--enable-admission-plugins")),
         (API,          "--service-account-signing-endpoint", Replaces("--service-account-key-file")),
         (API,          "--service-account-signing-endpoint", Replaces("--service-account-signing-key-file")),
+        (CONTROLLERS,  "--leader-elect-lease-duration",      Voids("--leader-elect-renew-deadline")),
+        (&[SCHEDULER], "--config",                           Voids("--leader-elect-renew-deadline")),
+        (&[SCHEDULER], "--config",                           Voids("--leader-elect-lease-duration")),
         (API,          "--disable-admission-plugins",        Negates("--enable-admission-plugins")),
         (API,          "--oidc-*",                           Clashes { beside: &["--authentication-config"], cure: BY_PATCH }),
         (API,          "--anonymous-auth",                   Clashes { beside: &["--authentication-config=/etc/kubernetes/files/authentication.yaml"], cure: BY_PATCH }),

@@ -13,6 +13,11 @@ pub const LOOK: Duration = Duration::from_secs(1);
 pub const PROBATION: Duration = Duration::from_secs(5);
 /// How long a component may give no answer at all. On a host that is only busy, a copy adds to the load.
 pub const SILENCE: Duration = Duration::from_secs(20);
+/// A controller exits if it cannot renew its lease for this long. With the usual 10 s, a busy API
+/// server restarts both controllers, which keeps it busy.
+pub const RENEWAL: Duration = Duration::from_secs(35);
+/// How long the controllers of a host that has lost power keep the others waiting.
+pub const LEASE: Duration = Duration::from_secs(40);
 
 const _: () = {
     let look = PROBE.as_secs() + LOOK.as_secs();

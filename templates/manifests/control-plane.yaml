@@ -69,7 +69,8 @@ spec:
           timeoutSeconds: 15
         livenessProbe:
           httpGet: {scheme: HTTPS, host: {{probe.host}}, port: {{{probe.port}}}, path: {{probe.live}} }
-          initialDelaySeconds: 120
+          # A slow host takes minutes to start it. The agent ends one that hangs.
+          initialDelaySeconds: 600
           timeoutSeconds: 15
           failureThreshold: 8
         {{#if leave_port}}

@@ -60,6 +60,16 @@ fn in_every_way(program: &str, flag: &str) -> [Run; 3] {
 }
 
 #[test]
+fn a_shorter_lease_is_not_left_with_our_longer_deadline() {
+    for sandbox in rendered(MANAGER, "--leader-elect-lease-duration=20s") {
+        assert!(!sandbox.read(&file(MANAGER)).contains("renew-deadline"));
+    }
+    for sandbox in rendered(MANAGER, "--leader-elect-renew-deadline=12s") {
+        assert_has(&sandbox.read(&file(MANAGER)), &["deadline=12s", "lease-duration=40s"]);
+    }
+}
+
+#[test]
 fn our_flag_gives_way_to_one_that_excludes_it() {
     for (flag, ours) in [
         ("--authorization-config=/etc/kubernetes/files/a.yaml", "--authorization-mode"),

@@ -123,13 +123,6 @@ fn stock_debian_on_its_own_kernel_boots_rests_loses_no_write_and_resets() {
     println!("left alone, the agent took {:.1}% of a core", (ticks() - before.1) / 300.0);
     assert_eq!(raised(), before.0, "a copy was raised");
 
-    let load = Load::gentle(&host);
-    host.add_flag(API_SERVER, "--event-ttl=2h");
-    host.until_kept(API_SERVER, "--event-ttl=2h");
-    let edit = load.stop();
-    let failures: Vec<_> = edit.0.iter().filter(|it| !it.is_ok()).map(|it| &it.outcome).collect();
-    println!("of {} requests during an edit, these failed: {failures:?}", edit.0.len());
-
     let load = Load::outside(&host, &[&host.url()]);
     host.until_written_to();
     host.lab("halt", &[]).ok();
@@ -139,6 +132,14 @@ fn stock_debian_on_its_own_kernel_boots_rests_loses_no_write_and_resets() {
     tally.assert_no_write_lost(&host);
     host.sh(&format!("grep -q 1 {FORWARDING}; test -d /sys/module/br_netfilter"));
     host.resolves_names();
+    println!("it is back from a power cut, with every write");
+
+    let load = Load::gentle(&host);
+    host.add_flag(API_SERVER, "--event-ttl=2h");
+    host.until_kept(API_SERVER, "--event-ttl=2h");
+    let edit = load.stop();
+    let failures: Vec<_> = edit.0.iter().filter(|it| !it.is_ok()).map(|it| &it.outcome).collect();
+    println!("of {} requests during an edit, these failed: {failures:?}", edit.0.len());
 
     host.sh(&format!("sed -i 's/SystemdCgroup = true/SystemdCgroup = false/' {CONFIG}; bootkube reset --yes --delete-data"));
     host.sh("test ! -e /etc/kubernetes; ! pgrep 'kube|etcd'");

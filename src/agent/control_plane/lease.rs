@@ -1,6 +1,6 @@
 //! Watches a controller's lease: frees it when its holder has exited, and notices when nobody takes it.
 //!
-//! The controller manager never releases its lease, and a successor would wait 15 s for it.
+//! The controller manager never releases its lease, and a successor would wait for it to run out.
 
 use std::cell::RefCell;
 use std::time::{Duration, SystemTime};
@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::Plane;
 use super::view::View;
 use crate::agent::control::{Again, Controller};
+use crate::config::timing::LEASE;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::report::Mode;
 use crate::host;
@@ -21,8 +22,8 @@ use crate::host::process::Process;
 use crate::k8s::feed::{self, Feed, Watch};
 use crate::k8s::pod::find_flag;
 
-/// A healthy standby takes a lease within about 20 s of its last renewal.
-const VACANCY: Duration = Duration::from_secs(45);
+/// A healthy standby has long taken a lease that has not been renewed for this long.
+const VACANCY: Duration = LEASE.saturating_add(Duration::from_secs(15));
 const ALERT: Duration = Duration::from_millis(200);
 const CALM: Duration = Duration::from_secs(5);
 

@@ -56,7 +56,7 @@ fn make_room(launch: &mut Launch, flag: &str, rule: Rule, ours: &[String], all: 
         return;
     };
     match rule {
-        Rule::Replaces(other) if launch.value(other) == our(other) => {
+        Rule::Replaces(other) | Rule::Voids(other) if launch.value(other) == our(other) => {
             launch.container.remove_flag(other);
         }
         Rule::Negates(other) => {

@@ -89,6 +89,7 @@ fn api_server(cluster: &Cluster) -> Vec<String> {
 
 fn controller(identity: &str) -> Vec<String> {
     let kubeconfig = host::kubeconfig(identity);
+    let (lease, renewal) = (timing::LEASE.as_secs(), timing::RENEWAL.as_secs());
     flags![
         "--bind-address={LOCAL}",
         "--profiling=false",
@@ -99,6 +100,8 @@ fn controller(identity: &str) -> Vec<String> {
         "--authorization-kubeconfig={kubeconfig}",
         // A standby looks at the lease this often, which bounds the pause in a handover.
         "--leader-elect-retry-period=1s",
+        "--leader-elect-lease-duration={lease}s",
+        "--leader-elect-renew-deadline={renewal}s",
     ]
 }
 

@@ -80,7 +80,7 @@ impl Lab {
 
     /// One of the kinds of docs/lab.md, with bootkube and no kubelet.
     pub fn stock(&self, number: u8, kind: &str) -> Host {
-        SLOWNESS.fetch_max(if kind == "vm" { 6 } else { 1 }, Ordering::Relaxed);
+        SLOWNESS.fetch_max(if kind == "vm" { 10 } else { 1 }, Ordering::Relaxed);
         self.add(Host(number), &mut lab(&["create", &number.to_string(), kind]))
     }
 
