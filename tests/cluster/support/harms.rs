@@ -28,8 +28,10 @@ pub const NO_DAEMON_SETS: Harm = Harm(
     "acted on no DaemonSet",
 );
 const WRONG_PROBE: Edit = Field("livenessProbe/httpGet/path", r#""/wrong""#);
-const OTHER_NAME: &str = "{apiVersion: kubescheduler.config.k8s.io/v1, kind: KubeSchedulerConfiguration,
-    clientConnection: {kubeconfig: /etc/kubernetes/auth/scheduler.kubeconfig}, profiles: [{schedulerName: other}]}";
+const OTHER_NAME: &str = "apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+clientConnection: {kubeconfig: /etc/kubernetes/auth/scheduler.kubeconfig}
+profiles: [{schedulerName: other}]";
 
 pub const HARMS: [Harm; 16] = [
     Harm(API_SERVER, Flag("--etcd-prefix=/other"), "does not have this cluster's data"),
