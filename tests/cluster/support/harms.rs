@@ -33,7 +33,7 @@ kind: KubeSchedulerConfiguration
 clientConnection: {kubeconfig: /etc/kubernetes/auth/scheduler.kubeconfig}
 profiles: [{schedulerName: other}]";
 
-pub const HARMS: [Harm; 16] = [
+pub const HARMS: [Harm; 17] = [
     Harm(API_SERVER, Flag("--etcd-prefix=/other"), "does not have this cluster's data"),
     Harm(API_SERVER, Flag("--bind-address=$(HOST_IP)"), "its --bind-address is"),
     Harm(API_SERVER, WRONG_PROBE, "its probe of https://127.0.0.3:6443/wrong"),
@@ -56,8 +56,9 @@ pub const HARMS: [Harm; 16] = [
     Harm(
         CONTROLLER_MANAGER,
         Flag("--kubeconfig=/etc/kubernetes/auth/scheduler.kubeconfig"),
-        "does not take the lease",
+        "system:kube-scheduler",
     ),
+    Harm(CONTROLLER_MANAGER, Flag("--master=https://127.0.0.1:1"), "does not take the lease"),
     Harm(SCHEDULER, File("--config", OTHER_NAME), "bound no pod"),
     Harm(SCHEDULER, Field("resources/requests", r#"{"cpu": "999"}"#), "Insufficient cpu"),
     Harm(SCHEDULER, WRONG_PROBE, "its probe of"),
