@@ -106,6 +106,8 @@ pub fn write_with(
         fill(staged.as_file_mut())?;
         staged.as_file().set_permissions(Permissions::from_mode(mode))?;
         staged.as_file().sync_all()?;
+        // Writes are cached in large blocks, which a program that is run from them would map whole.
+        let _ = rustix::fs::fadvise(&staged, 0, None, rustix::fs::Advice::DontNeed);
         staged.persist(path).map_err(|failure| failure.error)?;
         anyhow::Ok(sync(folder_of(path))?)
     };
