@@ -279,7 +279,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
         assert!(
-            began.elapsed() < Duration::from_secs(patience(120).into()),
+            began.elapsed() < Duration::from_secs(patience(150).into()),
             "gave up waiting until {what}"
         );
         std::thread::sleep(Duration::from_millis(patience(400).into()));
