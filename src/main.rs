@@ -21,7 +21,7 @@ use crate::util::say;
 
 fn main() -> ExitCode {
     match cli::run() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         Err(error) => {
             say::error(&error);
             hopeless(&error).unwrap_or(ExitCode::FAILURE)

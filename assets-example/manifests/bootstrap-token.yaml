@@ -10,5 +10,4 @@ stringData:
   description: Rendered with the cluster
   token-id: REDACTED
   token-secret: REDACTED
-  usage-bootstrap-authentication: "true"
 type: bootstrap.kubernetes.io/token

@@ -72,7 +72,7 @@ async fn create(agent: &Agent) -> Result<bool> {
     Ok(true)
 }
 
-async fn write(agent: &Agent, status: Status) -> Result<()> {
+pub async fn write(agent: &Agent, status: Status) -> Result<()> {
     let status = beating(status);
     let whole = serde_json::from_value(json!([{"op": "add", "path": "/status", "value": status}]))?;
     records(agent)

@@ -55,7 +55,6 @@ pub async fn run(mut host: Host) -> Result<()> {
     let outcome = tokio::select! {
         outcome = role => outcome,
         outcome = update::run(agent) => outcome,
-        () = follow::run(agent) => Ok(()),
         _ = stop.recv() => Ok(()),
     };
     heartbeat::last(agent).await;
@@ -63,7 +62,8 @@ pub async fn run(mut host: Host) -> Result<()> {
 }
 
 async fn work(agent: &Agent) -> Result<()> {
-    tokio::join!(agent.come_up(), heartbeat::run(agent, watch::channel(None).1));
+    let follow = follow::run(agent, agent.client.clone(), async |_| Ok(()));
+    tokio::join!(agent.come_up(), follow, heartbeat::run(agent, watch::channel(None).1));
     Ok(())
 }
 

@@ -136,7 +136,10 @@ async fn renew(asset_dir: Option<&Path>, names: &[Name]) -> Result<()> {
             remember_names(dir, names)?;
             issued
         }
-        None => certificates::renew(&Host::load_control_plane()?.0, names, Renew::All).await?,
+        None => {
+            let add_names = |policy: &mut Policy| policy.subjects.api.extend(names.iter().cloned());
+            certificates::renew(&Host::load_control_plane()?.0, Renew::All, add_names).await?
+        }
     };
     say::note(format_args!("Renewed {}.", issued.join(", ")));
     Ok(())

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod agent;
+mod apply;
 mod backup;
 mod bridge;
 mod certs;
@@ -12,6 +13,9 @@ mod status;
 mod token;
 mod upgrade;
 mod userdata;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -34,6 +38,10 @@ enum Command {
     Render(Box<config::RenderArgs>),
     /// Boot the cluster on its first control-plane host
     Start(start::Args),
+    /// Show what `apply` would change; exits 0 for nothing, 1 for changes and 2 for an error
+    Diff(apply::Target),
+    /// Bring the cluster and its hosts to the assets; undoes a step that fails
+    Apply(apply::Args),
     /// List every image that the assets use
     Images(images::Args),
     /// Print a cloud-init or Ignition config for a host
@@ -47,7 +55,7 @@ enum Command {
     Token(token::Command),
     /// Undo all that bootkube did to this host, or remove a dead one from the cluster
     Reset(reset::Args),
-    /// Move the control plane and kube-proxy to another version; rolls back if that fails
+    /// Move the control plane and kube-proxy, or all with --kubelets, to another version; rolls back if that fails
     Upgrade(upgrade::Args),
     /// Serve a component on this host from the spec before, until its DaemonSet changes; needs no API
     Revert(revert::Args),
@@ -69,6 +77,8 @@ enum Command {
     Bridge(bridge::Args),
     #[command(hide = true)]
     Door,
+    #[command(hide = true)]
+    PostRender { alterations: PathBuf },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -78,11 +88,14 @@ pub enum Output {
 }
 
 /// Exits with status 2 on a wrong call.
-pub fn run() -> Result<()> {
+pub fn run() -> Result<ExitCode> {
     let matches = Cli::command().get_matches();
     let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let (_, matches) = matches.subcommand().context("a command is required")?;
-    match command {
+    let outcome = match command {
+        Command::Diff(target) => return Ok(apply::exit_status(block_on(apply::diff(target)))),
+        Command::Apply(args) => block_on(apply::run(args)),
+        Command::PostRender { alterations } => apply::post_render(&alterations),
         Command::Render(args) => render::run(args.settings(matches)?),
         Command::Start(args) => block_on(start::run(args)),
         Command::Images(args) => images::run(&args),
@@ -100,10 +113,11 @@ pub fn run() -> Result<()> {
         Command::Door => block_on(agent::door()),
         Command::Completions { shell } => completions(shell),
         Command::Bridge(args) => block_on(bridge::run(args)),
-    }
+    };
+    outcome.map(|()| ExitCode::SUCCESS)
 }
 
-fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
+fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(Box::pin(command))
 }
 

@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::assets::charts::Release;
 use crate::assets::{Assets, Plan, render, secrets_dir};
 use crate::config::{Cluster, Settings};
+use crate::pki;
 use crate::util::files::{self, Tree};
 use crate::util::layout::{ENCRYPTION, asset};
 use crate::util::say;
@@ -27,6 +28,8 @@ pub fn run(settings: Settings) -> Result<()> {
     parsed.install_order().warnings.iter().for_each(say::warning);
 
     let new_keys = new_keys(&present, &rendered);
+    let may_be_running = pki::cluster_id(&files::subtree(&present, asset::TLS)).ok()
+        == pki::cluster_id(&parsed.tls).ok();
     let kept = cluster.settings.secrets_dir.as_ref();
     let kept = kept.map(|it| Plan::new(it, secrets_dir::part_of(&rendered), force)).transpose()?;
     let plan = Plan::new(dir, rendered, force)?;
@@ -38,7 +41,13 @@ pub fn run(settings: Settings) -> Result<()> {
         paths => paths.unwrap_or_default(),
     };
     let news = new_keys.into_iter().map(|it| ("keys made", it));
-    say::data(summary(&cluster, news.chain(changed.into_iter().map(|it| ("changed", it)))))
+    let mut text = summary(&cluster, news.chain(changed.into_iter().map(|it| ("changed", it))));
+    let dir = shell_quote(&dir.to_string_lossy());
+    text += &format!("Next, as root on the first host: bootkube start --asset-dir {dir}\n");
+    if may_be_running {
+        text += &format!("Or, if the cluster runs already: bootkube apply --asset-dir {dir}\n");
+    }
+    say::data(text)
 }
 
 fn new_keys(present: &Tree, rendered: &Tree) -> Vec<String> {
@@ -81,9 +90,8 @@ fn summary(cluster: &Cluster, news: impl Iterator<Item = (&'static str, String)>
         .chain(releases.map(|it| ("release", format!("{} in {}", it.name, it.namespace))))
         .chain(news);
     format!(
-        "Rendered Kubernetes {} to {dir}\n{}Next, as root on the first host: bootkube start --asset-dir {}\n",
+        "Rendered Kubernetes {} to {dir}\n{}",
         cluster.version,
         join(rows.map(|(name, value)| format!("  {name:15}{value}\n")), ""),
-        shell_quote(&dir),
     )
 }

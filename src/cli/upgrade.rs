@@ -1,30 +1,40 @@
 //! `bootkube upgrade`
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kube::{Client, ResourceExt};
 
 use crate::config::Version;
 use crate::k8s::{Access, node};
-use crate::ops::upgrade;
-use crate::ops::upgrade::{Plan, agents, images, rollout};
-use crate::util::error::{Hint, describe, problem, refuse};
+use crate::ops::change::{kubelets, lock};
+use crate::ops::upgrade::{self, Upgrade, agents};
 use crate::util::say;
 use crate::util::span::Span;
-use crate::util::wait::Deadline;
 
 #[derive(clap::Args)]
+#[command(mut_arg("mirror", |it| it.requires("kubelets")), mut_arg("kubelet_sha256", |it| it.requires("kubelets")))]
 pub struct Args {
     /// The version to go to: a patch of the current minor version, or of the next
-    #[arg(long, value_name = "VERSION", required_unless_present = "agents")]
+    #[arg(long, value_name = "VERSION", required_unless_present_any = ["agents", "kubelets"])]
     kubernetes_version: Option<String>,
 
+    /// Also upgrade the kubelets, etcd and CoreDNS; with no version, to the control plane's
+    #[arg(long)]
+    kubelets: bool,
+
+    #[command(flatten)]
+    source: kubelets::Source,
+
     /// Instead, give every host this bootkube as its agent, one host at a time
-    #[arg(long, conflicts_with = "kubernetes_version")]
+    #[arg(long, conflicts_with_all = ["kubernetes_version", "kubelets"])]
     agents: bool,
 
     /// Check the cluster and print the plan, but change nothing
     #[arg(long)]
     dry_run: bool,
+
+    /// It never asks; this is taken as `apply` takes it
+    #[arg(long, short, hide = true)]
+    yes: bool,
 
     /// How long to wait for each step
     #[arg(long, value_name = "DURATION", default_value = "10m")]
@@ -35,51 +45,28 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Some(target) = &args.kubernetes_version else {
-        return agents::upgrade_all(&args.access.client().await?, args.dry_run, args.timeout).await;
-    };
-    let target: Version = target.parse()?;
-    target.check_supported()?.into_iter().for_each(say::warning);
-    let client = args.access.client().await?;
-    let interrupted = Plan::load(&client)
-        .await
-        .context("the API does not answer")
-        .hint("see `bootkube status`")?;
-    let mut plan = match interrupted {
-        Some(plan) if plan.target == target.to_string() => {
-            upgrade::check_agents(&client).await?;
-            say::note("Resuming an upgrade that was interrupted.");
-            plan
+    let given: Option<Version> = args.kubernetes_version.as_deref().map(str::parse).transpose()?;
+    if let Some(target) = &given {
+        target.check_supported()?.into_iter().for_each(say::warning);
+    }
+    args.source.check()?;
+    let client = &args.access.client().await?;
+    let work = async {
+        if args.agents {
+            return agents::upgrade_all(client, args.dry_run, args.timeout).await;
         }
-        Some(plan) => {
-            refuse!("an upgrade to {} is unfinished", plan.target; "finish it: bootkube upgrade --kubernetes-version {}", plan.target)
+        let target = match given {
+            Some(target) => target,
+            None => upgrade::current_version(client).await?,
+        };
+        let upgrade = Upgrade::plan(client, &target, args.kubelets.then_some(&args.source)).await?;
+        if args.dry_run {
+            return Ok(());
         }
-        None => upgrade::check_and_plan(&client, &target).await?,
+        upgrade.carry_out(client, args.timeout).await?;
+        say::data(what_is_left(client, &target).await?)
     };
-    say::data(plan.to_string())?;
-    if args.dry_run {
-        return Ok(());
-    }
-
-    if plan.failure.is_none() && !plan.steps.is_empty() {
-        images::pull(&client, &plan, Deadline::after(args.timeout))
-            .await
-            .context("the upgrade stopped before its next change")?;
-        plan.save(&client).await?;
-        plan.failure =
-            rollout::forward(&client, &plan, args.timeout).await.err().as_ref().map(describe);
-    }
-    if let Some(failure) = &plan.failure {
-        say::step(format_args!("rolling back, because {failure}"));
-        plan.save(&client).await?;
-        rollout::back(&client, &plan, args.timeout).await.context("the rollback is unfinished")?;
-        Plan::clear(&client).await?;
-        return Err(
-            problem!("the upgrade to {target} was rolled back: {failure}"; "remove that cause, and run the command again"),
-        );
-    }
-    Plan::clear(&client).await?;
-    say::data(what_is_left(&client, &target).await?)
+    if args.dry_run { work.await } else { lock::hold(client, "upgrade", work).await }
 }
 
 async fn what_is_left(client: &Client, target: &Version) -> Result<String> {
@@ -90,8 +77,7 @@ async fn what_is_left(client: &Client, target: &Version) -> Result<String> {
     let rows: Vec<_> = behind.map(|(name, version)| [name, version.to_string()]).collect();
     let mut text = format!("\nThe control plane is at {target}.\n");
     if !rows.is_empty() {
-        text += "\nThese kubelets are behind. One node at a time: drain it, replace its kubelet binary,\n";
-        text += "run `systemctl restart kubelet`, and uncordon it.\n";
+        text += "\nThese kubelets are behind. `bootkube upgrade --kubelets` replaces those that bootkube runs.\n";
         text += &say::table(["NODE", "KUBELET"], rows);
     }
     Ok(text

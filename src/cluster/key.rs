@@ -33,6 +33,14 @@ impl HostKey {
         Self(Identity::generate())
     }
 
+    /// The one that every holder of the CA's key has, and with which a claim would get all anyway.
+    pub fn of_cluster(tls: &Tree) -> Result<Self> {
+        let seed = hmac::sign(&proving_key(tls)?, b"bootkube revision");
+        let prefix = bech32::Hrp::parse("AGE-SECRET-KEY-PQ-")?;
+        let text = bech32::encode_upper::<bech32::Bech32>(prefix, seed.as_ref())?;
+        text.parse().map(Self).map_err(|why| anyhow!("{why}"))
+    }
+
     pub fn load_or_make(store: &Store) -> Result<Self> {
         if let Some(saved) = store.load::<String>(RECORD)? {
             return saved.parse().map(Self).map_err(|_| anyhow!("this host's key is damaged"));

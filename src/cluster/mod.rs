@@ -4,6 +4,7 @@ pub mod blob;
 mod key;
 pub mod published;
 pub mod record;
+pub mod turn;
 
 use anyhow::Result;
 use kube::Client;
@@ -48,7 +49,7 @@ mod tests {
     use crate::fallback::{History, Specs};
     use crate::host::Host;
     use crate::host::store::Store;
-    use crate::revision::Revision;
+    use crate::revision::{Revision, parts};
     use crate::util::testing::fixture;
 
     #[test]
@@ -59,7 +60,9 @@ mod tests {
         let store = &Store(fixture(2, "state"));
         let host: Host = store.load("host").unwrap().unwrap();
         let kept = Revision::load(store, &host).unwrap().unwrap();
-        assert_eq!(kept, Revision { number: 1, ..rendered.without_files() });
+        assert_eq!(kept, Revision { number: 1, etcd_image: None, ..rendered.without_files() });
+        let parts = |revision: &Revision| revision.parts().unwrap().remove(parts::ETCD).unwrap();
+        assert_eq!(parts(&kept), parts(&rendered));
         assert!(HostKey::load_or_make(store).unwrap().recipient().starts_with("age1"));
 
         let ladder = |component| History { store, component }.ladder().unwrap();

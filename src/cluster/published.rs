@@ -11,9 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::blob::Blob;
 use super::{HostKey, if_served, key, record};
 use crate::config::BOOTKUBE;
-use crate::k8s::MANAGER;
-use crate::revision::Revision;
+use crate::etcd;
+use crate::k8s::{self, MANAGER};
 use crate::revision::format_1::{self, ENDPOINT, INVITATION};
+use crate::revision::{Private, Revision};
 use crate::util::error::Hint;
 
 pub const NAME: &str = "current";
@@ -23,8 +24,10 @@ pub const NAME: &str = "current";
 #[kube(schema = "disabled", derive = "PartialEq")]
 pub struct PublishedSpec {
     pub revision: Revision,
-    sealed: Blob,
+    pub sealed: Blob,
     pub recipients: BTreeSet<String>,
+    /// Of those, the cluster's own key.
+    pub reader: Option<String>,
 }
 
 impl Published {
@@ -32,57 +35,71 @@ impl Published {
     pub async fn fetch(client: &Client) -> Result<Option<Self>> {
         if_served(Api::all(client.clone()).get(NAME).await)
     }
+}
+
+impl PublishedSpec {
+    /// Seals `revision` to the cluster's key, and to each host that has proved its claim.
+    pub async fn seal(admin: &Client, revision: &Revision) -> Result<Self> {
+        let private = revision.private()?.shared()?;
+        let reader = HostKey::of_cluster(&private.tls)?.recipient();
+        let claims = record::claims(&record::members(admin).await?, &private.tls);
+        let recipients = claims.into_iter().map(|claim| claim.recipient).chain([reader.clone()]);
+        let recipients: BTreeSet<_> = recipients.collect();
+        let sealed =
+            Blob::put(admin, &key::seal(&serde_json::to_vec(&private)?, &recipients)?).await?;
+        Ok(Self { revision: revision.public(), sealed, recipients, reader: Some(reader) })
+    }
 
     /// The whole revision.
     pub async fn open(&self, client: &Client, key: &HostKey) -> Result<Revision> {
         let mut sealed = Vec::new();
-        self.spec.sealed.get(client, &mut sealed).await?;
+        self.sealed.get(client, &mut sealed).await?;
         let private = serde_json::from_slice(&key.open(&sealed)?).ok();
-        let private = private.context("the revision's sealed part cannot be read")?;
-        Ok(Revision { private: Some(private), ..self.spec.revision.clone() })
+        let mut private: Private = private.context("the revision's sealed part cannot be read")?;
+        if let Some((pod, image)) = private.etcd.as_mut().zip(self.revision.etcd_image.as_ref()) {
+            etcd::pod::set_image(pod, image);
+        }
+        Ok(Revision { private: Some(private), ..self.revision.clone() })
+    }
+
+    /// Makes it the cluster's in place of `before`, unless another has meanwhile. Returns its number.
+    pub async fn commit(&self, admin: &Client, before: Option<&Published>) -> Result<u64> {
+        let revision = &self.revision;
+        let number = match before.map(|before| &before.spec.revision) {
+            Some(before) if before.is_alike(revision) => before.number,
+            Some(before) => before.number.max(revision.number) + 1,
+            None => revision.number.max(1),
+        };
+        let mut published = Published::new(NAME, self.clone());
+        published.spec.revision.number = number;
+        published.metadata.resource_version =
+            before.and_then(|it| it.metadata.resource_version.clone());
+        let revisions = Api::all(admin.clone());
+        match before {
+            Some(_) => revisions.replace(NAME, &PostParams::default(), &published).await?,
+            None => revisions.create(&PostParams::default(), &published).await?,
+        };
+        if let Some(unused) = before.map(|it| &it.spec.sealed).filter(|&it| *it != self.sealed) {
+            // All that a failure leaves is a chunk that nobody reads.
+            let _ = unused.delete(admin).await;
+        }
+        Ok(number)
     }
 }
 
-/// Makes `revision` the cluster's in place of `before`, sealed to `key` and to each host that has
-/// proved its claim. It fails if another has published meanwhile. Returns its number.
+/// Seals and commits at once, for a revision that changes no host.
 pub async fn publish(
     admin: &Client,
     revision: &Revision,
     before: Option<&Published>,
-    key: &HostKey,
 ) -> Result<u64> {
-    let private = revision.private()?.shared()?;
-    let claims = record::claims(&record::members(admin).await?, &private.tls);
-    let recipients = claims.into_iter().map(|claim| claim.recipient).chain([key.recipient()]);
-    let recipients: BTreeSet<_> = recipients.collect();
-    let sealed = Blob::put(admin, &key::seal(&serde_json::to_vec(&private)?, &recipients)?).await?;
-
-    let number = match before.map(|before| &before.spec.revision) {
-        Some(before) if before.is_alike(revision, true) => before.number,
-        Some(before) => before.number.max(revision.number) + 1,
-        None => revision.number.max(1),
-    };
-    let revision = Revision { number, ..revision.public() };
-    let mut published =
-        Published::new(NAME, PublishedSpec { revision, sealed: sealed.clone(), recipients });
-    published.metadata.resource_version =
-        before.and_then(|it| it.metadata.resource_version.clone());
-    let revisions = Api::all(admin.clone());
-    let written = match before {
-        Some(_) => revisions.replace(NAME, &PostParams::default(), &published).await,
-        None => revisions.create(&PostParams::default(), &published).await,
-    };
+    let spec = PublishedSpec::seal(admin, revision).await?;
+    let committed = spec.commit(admin, before).await;
     // After a failure that is no refusal, there is no telling which of the two is in use.
-    let unused = match &written {
-        Ok(_) => before.map(|before| &before.spec.sealed),
-        Err(kube::Error::Api(status)) if status.code < 500 => Some(&sealed),
-        Err(_) => None,
-    };
-    if let Some(unused) = unused {
-        unused.delete(admin).await?;
+    if committed.as_ref().err().and_then(k8s::status_of).is_some_and(|status| status < 500) {
+        spec.sealed.delete(admin).await?;
     }
-    written?;
-    Ok(number)
+    committed
 }
 
 pub async fn invitation(client: &Client) -> Result<ConfigMap> {

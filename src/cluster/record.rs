@@ -10,6 +10,7 @@ use kube::{Api, Client, CustomResource, Resource};
 use serde::{Deserialize, Serialize};
 
 use super::blob::Blob;
+use super::turn::{Fetch, Settings, Turn};
 use super::{Claim, if_served};
 use crate::fallback::report::Report;
 use crate::host::agent::Build;
@@ -29,6 +30,10 @@ pub struct RecordSpec {
     pub claim: Option<Claim>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub update: Option<Update>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<Turn>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fetch: Option<Fetch>,
 }
 
 /// Asks an agent to replace itself.
@@ -47,6 +52,8 @@ pub struct Update {
 pub struct Status {
     pub role: Role,
     pub revision: u64,
+    /// `None` if its agent is too old to change them.
+    pub settings: Option<Settings>,
     pub agent: Build,
     /// It is new, and would still give way to the one before.
     pub on_trial: bool,
@@ -57,6 +64,7 @@ pub struct Status {
     pub report: Option<Report>,
     /// As this host last saw them.
     pub etcd_members: Vec<EtcdMember>,
+    pub leads_etcd: bool,
     /// By subject.
     pub warnings: BTreeMap<String, String>,
 }
@@ -91,7 +99,8 @@ impl Role {
 impl Record {
     /// The record of a control-plane host has its name. One that only asks for the keys has another.
     pub fn claiming(name: &str, claim: Claim) -> Self {
-        let mut record = Self::new(name, RecordSpec { claim: Some(claim), update: None });
+        let mut record =
+            Self::new(name, RecordSpec { claim: Some(claim), ..RecordSpec::default() });
         record.metadata.labels = Some([(MEMBER.into(), String::new())].into());
         record
     }

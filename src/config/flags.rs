@@ -51,6 +51,8 @@ pub enum Rule {
     Labels,
     /// Taints that a node gives itself.
     Taints,
+    /// It cannot change in a cluster that runs, for this reason.
+    Fixed(Text),
 }
 
 const API: Texts = &[API_SERVER];
@@ -117,6 +119,14 @@ const TABLE: &[(Texts, Text, Rule)] = {
 
         (&[KUBELET],   "--node-labels",                      Labels),
         (&[KUBELET],   "--register-with-taints",             Taints),
+
+        (API,          "--etcd-servers",                     Fixed("the cluster's data is in the etcd that it has")),
+        (API,          "--etcd-servers-overrides",           Fixed("the cluster's data is in the etcd that it has")),
+        (API,          "--etcd-prefix",                      Fixed("the API server would find none of its objects")),
+        (&[MANAGER],   "--node-cidr-mask-size*",             Fixed("each node keeps the range that it has")),
+        (&[ETCD],      "--data-dir",                         Fixed("etcd would start empty")),
+        (&[ETCD],      "--wal-dir",                          Fixed("etcd would lose its log")),
+        (&[KUBELET],   "--root-dir",                         Fixed("the pods that run have their volumes there")),
     ]
 };
 

@@ -26,7 +26,7 @@ pub use self::ranges::{PodRanges, Ranges, ServiceRanges};
 use self::ranges::{alternative, family};
 pub use self::settings::{KeyAlgorithm, ProxyMode, Settings};
 use self::stubs::StubDomain;
-pub use self::version::{Version, split_image};
+pub use self::version::{Version, image_numbers, split_image};
 use crate::util::error::{problem, refuse};
 
 /// The kubelet's health, and kube-proxy's metrics and health.

@@ -15,6 +15,8 @@ pub const GROUP: &str = "system:bootstrappers:bootkube";
 pub const SECRET_PREFIX: &str = "bootstrap-token-";
 /// On a rendered token: its life, which `start` turns into an expiry.
 pub const TTL_ANNOTATION: &str = "bootkube.io/ttl";
+/// A rendered token lacks it, so that applying its manifest again cannot bring it back to life.
+pub const USAGE: &str = "usage-bootstrap-authentication";
 const EXPIRATION: &str = "expiration";
 
 /// Has no `Debug` or `Display`, so that it cannot slip into a message.
@@ -44,7 +46,7 @@ impl Token {
             ("description", description),
             ("token-id", &self.id),
             ("token-secret", &self.secret),
-            ("usage-bootstrap-authentication", "true"),
+            (USAGE, "true"),
             ("auth-extra-groups", GROUP),
         ];
         let data = data.into_iter().map(|(key, value)| (key.into(), value.into()));
@@ -67,10 +69,11 @@ pub fn expiry(from: SystemTime, ttl: Duration) -> Option<SystemTime> {
     (!ttl.is_zero()).then(|| from + ttl)
 }
 
-/// Gives a token's manifest, which the user may have edited, its [`expiry`].
-pub fn expire(secret: &mut Value, from: SystemTime, ttl: Duration) {
-    if let (Some(time), Some(data)) = (expiry(from, ttl), secret["stringData"].as_object_mut()) {
-        data.insert(EXPIRATION.into(), text::date(time).into());
+/// Gives a token's manifest, which the user may have edited, its [`USAGE`] and its [`expiry`].
+pub fn start(secret: &mut Value, from: SystemTime, ttl: Duration) {
+    if let Some(data) = secret["stringData"].as_object_mut() {
+        data.entry(USAGE).or_insert("true".into());
+        data.extend(expiry(from, ttl).map(|time| (EXPIRATION.into(), text::date(time).into())));
     }
 }
 

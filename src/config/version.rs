@@ -6,12 +6,14 @@ use std::str::FromStr;
 use std::time::SystemTime;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use super::releases::{NEWEST, OLDEST, Release};
 use crate::util::error::{problem, refuse};
 
 /// A release `v1.MINOR.PATCH`, with any suffix such as `-rc.1`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Version {
     pub minor: u16,
     pub patch: u16,
@@ -45,6 +47,15 @@ impl Version {
         Ok(self.release().warning(SystemTime::now()))
     }
 
+    /// Whether its numbers are lower. A distribution's build of a release has a suffix of its own.
+    pub fn is_behind(&self, other: &Self) -> bool {
+        (self.minor, self.patch) < (other.minor, other.patch)
+    }
+
+    pub fn release_is(&self, other: &Self) -> bool {
+        (self.minor, self.patch) == (other.minor, other.patch)
+    }
+
     /// Whether a kubelet of this version may talk to an API server of `api`'s.
     pub fn may_serve_under(&self, api: &Self) -> bool {
         (api.minor.saturating_sub(3)..=api.minor).contains(&self.minor)
@@ -57,6 +68,26 @@ pub fn split_image(image: &str) -> (&str, Option<&str>) {
     match image.rsplit_once(':') {
         Some((repository, tag)) if !tag.contains('/') => (repository, Some(tag)),
         _ => (image, None),
+    }
+}
+
+/// The three numbers of a tag such as `3.6.14-0` or `v1.14.7`.
+pub fn image_numbers(image: &str) -> Option<[u32; 3]> {
+    let numbers = split_image(image).1?.trim_start_matches('v').split(['.', '-', '_']).take(3);
+    numbers.map(|number| number.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+impl TryFrom<String> for Version {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Version> for String {
+    fn from(version: Version) -> Self {
+        version.to_string()
     }
 }
 

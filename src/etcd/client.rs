@@ -9,8 +9,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Request;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint};
@@ -49,8 +49,13 @@ struct Members {
 }
 
 /// Of the member that answers.
-pub struct Usage {
+#[derive(Serialize, Deserialize)]
+pub struct Standing {
+    pub cluster: String,
     pub member: String,
+    pub leads: bool,
+    pub version: String,
+    pub revision: u64,
     pub bytes: u64,
     pub has_errors: bool,
 }
@@ -117,12 +122,18 @@ impl Etcd {
         self.call::<Value>("maintenance/alarm", request).await.map(drop)
     }
 
-    pub async fn usage(&self) -> Result<Usage> {
+    pub async fn standing(&self) -> Result<Standing> {
         let status: Value = self.call("maintenance/status", json!({})).await?;
-        let field =
-            |path| status.pointer(path).and_then(Value::as_str).context("etcd gives no size");
-        Ok(Usage {
+        let field = |path| {
+            let text = status.pointer(path).and_then(Value::as_str);
+            text.with_context(|| format!("etcd's status lacks {path}"))
+        };
+        Ok(Standing {
+            cluster: field("/header/cluster_id")?.into(),
             member: field("/header/member_id")?.into(),
+            leads: status["leader"] == status["header"]["member_id"],
+            version: field("/version")?.into(),
+            revision: field("/header/revision")?.parse()?,
             bytes: field("/dbSize")?.parse()?,
             has_errors: status["errors"].is_array(),
         })

@@ -1,6 +1,8 @@
 //! Adding a host to etcd and taking one out, without ever putting the quorum at risk.
 
-use anyhow::{Context, Result};
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 
@@ -90,22 +92,42 @@ async fn catch_up(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) -
 
 /// Takes a member out, unless those that remain would have no quorum.
 pub async fn leave(etcd: &Etcd, leaving: &Member) -> Result<()> {
-    let mut voters = etcd.members().await?;
-    voters.retain(|member| !member.is_learner && member.id != leaving.id);
-    let is_down = async |member: &Member| match member.address() {
-        Some(address) if etcd.is_healthy(address).await => None,
-        _ => Some(member.label()),
-    };
-    let down: Vec<String> =
-        join_all(voters.iter().map(is_down)).await.into_iter().flatten().collect();
-    if !leaving.is_learner && !is_quorum(voters.len() - down.len(), voters.len()) {
+    let (others, down) = others(etcd, |it| it.id == leaving.id).await?;
+    if !leaving.is_learner && !is_quorum(others - down.len(), others) {
         refuse!(
             "without {}, etcd would lose its quorum: of the {} other members, {} does not answer",
-            leaving.label(), voters.len(), join(&down, " and ");
+            leaving.label(), others, join(&down, " and ");
             "bring that back first, or remove it with `bootkube reset --node NAME`"
         );
     }
     remove(etcd, leaving).await
+}
+
+/// Fails unless the member at that address may stop for a moment.
+pub async fn check_may_rest(etcd: &Etcd, address: IpAddr) -> Result<()> {
+    let (others, down) = others(etcd, |it| it.address() == Some(address)).await?;
+    ensure!(
+        may_rest(others - down.len(), others + 1),
+        "etcd would lose its quorum, as {} does not answer",
+        join(&down, " and ")
+    );
+    Ok(())
+}
+
+/// With one or two members there is no other way than a pause.
+pub fn may_rest(others_up: usize, voters: usize) -> bool {
+    others_up + 1 >= voters || is_quorum(others_up, voters)
+}
+
+/// How many voters there are beside one, and those of them that are down.
+async fn others(etcd: &Etcd, is_it: impl Fn(&Member) -> bool) -> Result<(usize, Vec<String>)> {
+    let mut voters = etcd.members().await?;
+    voters.retain(|member| !member.is_learner && !is_it(member));
+    let is_down = async |member: &Member| match member.address() {
+        Some(address) if etcd.is_healthy(address).await => None,
+        _ => Some(member.label()),
+    };
+    Ok((voters.len(), join_all(voters.iter().map(is_down)).await.into_iter().flatten().collect()))
 }
 
 async fn remove(etcd: &Etcd, member: &Member) -> Result<()> {
@@ -122,4 +144,19 @@ async fn remove(etcd: &Etcd, member: &Member) -> Result<()> {
 
 fn is_quorum(healthy: usize, voters: usize) -> bool {
     healthy > voters / 2
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_rests_only_if_no_other_is_down_or_the_quorum_holds() {
+        for (others_up, voters) in [(0, 1), (1, 2), (2, 3), (3, 5)] {
+            assert!(may_rest(others_up, voters));
+        }
+        for (others_up, voters) in [(0, 2), (1, 3), (2, 4), (2, 5)] {
+            assert!(!may_rest(others_up, voters));
+        }
+    }
 }

@@ -5,5 +5,6 @@ pub mod members;
 pub mod pod;
 pub mod quota;
 pub mod restore;
+pub mod version;
 
-pub use self::client::{Etcd, Member, peer_url};
+pub use self::client::{Etcd, Member, Standing, peer_url};

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::{EnvVar, HostPathVolumeSource, Pod, Volume, VolumeMount};
+use k8s_openapi::api::core::v1::{
+    Container, EnvVar, HostPathVolumeSource, Pod, Volume, VolumeMount,
+};
 
 use crate::assets::Launch;
 use crate::config::flags::ETCD;
@@ -14,7 +16,7 @@ use crate::etcd::peer_url;
 use crate::host::containers::Containers;
 use crate::host::process::Process;
 use crate::host::{Host, install, static_pod};
-use crate::k8s::pod::{Flags, main_container_mut};
+use crate::k8s::pod::{Flags, main_container, main_container_mut};
 use crate::pki;
 use crate::util::error::refuse;
 use crate::util::files::{self, PRIVATE, Tree};
@@ -124,6 +126,39 @@ pub fn claim_data_dir(host: &Host, pod: &Pod) -> Result<()> {
     Ok(std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?)
 }
 
+/// `pod` in the place of the one that is installed, as the same member and to the kubelet the same pod.
+pub fn successor(host: &Host, pod: &Pod) -> Result<Pod> {
+    let mut pod = for_member(pod, &host.node.name, host.node.address, &[])?;
+    let before = installed(host).unwrap_or_default();
+    let was = main(&before).into_iter().flat_map(|it| it.env.iter().flatten());
+    let main = pod.spec.as_mut().and_then(|spec| main_container_mut(spec, ETCD));
+    for now in main.into_iter().flat_map(|it| it.env.iter_mut().flatten()) {
+        if let Some(was) = was.clone().find(|it| it.name == now.name && is_of_member(it)) {
+            now.clone_from(was);
+        }
+    }
+    pod.metadata.uid = Some(before.metadata.uid.map_or_else(static_pod::new_uid, Ok)?);
+    Ok(pod)
+}
+
+pub fn image(pod: &Pod) -> Option<&String> {
+    main(pod)?.image.as_ref()
+}
+
+pub fn set_image(pod: &mut Pod, image: &str) {
+    if let Some(main) = pod.spec.as_mut().and_then(|spec| main_container_mut(spec, ETCD)) {
+        main.image = Some(image.into());
+    }
+}
+
+fn main(pod: &Pod) -> Option<&Container> {
+    main_container(pod.spec.as_ref()?, ETCD)
+}
+
+fn is_of_member(it: &EnvVar) -> bool {
+    MEMBER_FLAGS.map(variable).contains(&it.name)
+}
+
 /// The pod as one member runs it.
 fn for_member(pod: &Pod, name: &str, address: IpAddr, others: &[String]) -> Result<Pod> {
     let mut pod = portable(pod.clone());
@@ -177,7 +212,7 @@ pub fn portable(mut pod: Pod) -> Pod {
         remove(&mut spec.volumes, |it| it.name == OWNER_VOLUME);
         if let Some(container) = main_container_mut(spec, ETCD) {
             remove(&mut container.volume_mounts, |it| it.name == OWNER_VOLUME);
-            remove(&mut container.env, |it| MEMBER_FLAGS.map(variable).contains(&it.name));
+            remove(&mut container.env, is_of_member);
         }
     }
     pod

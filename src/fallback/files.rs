@@ -1,6 +1,6 @@
 //! What a component read of `files/` when it started, which is part of its spec.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -38,20 +38,28 @@ pub fn read_by(
     Ok(found)
 }
 
+fn select(tree: &Tree, mentions: String) -> Files {
+    let named = named_in(tree, mentions);
+    let content = |path: &String, bytes: &Vec<u8>| {
+        let holds_keys =
+            || MARKS_OF_KEYS.iter().any(|it| String::from_utf8_lossy(bytes).contains(it));
+        let is_kept = named.contains(path) && bytes.len() <= LARGEST && !holds_keys();
+        is_kept.then(|| ByteString(bytes.clone()))
+    };
+    tree.iter().map(|(path, bytes)| (path.clone(), content(path, bytes))).collect()
+}
+
 /// Those whose name is in `mentions`, or in a file that is.
-fn select(tree: &Tree, mut mentions: String) -> Files {
-    let mut unread = tree.clone();
-    let mut found: Files = tree.keys().map(|path| (path.clone(), None)).collect();
+pub fn named_in(tree: &Tree, mut mentions: String) -> BTreeSet<String> {
+    let mut named = BTreeSet::new();
     let name = |path: &str| path.rsplit('/').next().unwrap_or(path).to_owned();
-    loop {
-        let next = unread.extract_if(.., |path, _| mentions.contains(&name(path))).next();
-        let Some((path, bytes)) = next else { return found };
-        let text = String::from_utf8_lossy(&bytes).into_owned();
-        if bytes.len() <= LARGEST && !MARKS_OF_KEYS.iter().any(|mark| text.contains(mark)) {
-            found.insert(path, Some(ByteString(bytes)));
-        }
-        mentions += &text;
+    while let Some((path, bytes)) =
+        tree.iter().find(|(path, _)| !named.contains(*path) && mentions.contains(&name(path)))
+    {
+        named.insert(path.clone());
+        mentions += &String::from_utf8_lossy(bytes);
     }
+    named
 }
 
 /// Leaves to the host those that the running server may have taken up since it started.

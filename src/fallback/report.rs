@@ -33,6 +33,11 @@ pub struct ComponentReport {
     pub undo: Option<String>,
     /// The command that lets an edit serve although it fails its proof.
     pub accept: Option<String>,
+    /// The DaemonSet's hash of the spec that a copy is made from, and of one that may not serve.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub barred: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -119,6 +119,11 @@ impl Spec {
         config_map.metadata
     }
 
+    /// The kind and the name of each Secret and ConfigMap that the pod uses.
+    pub fn inputs(&self) -> Vec<(String, String)> {
+        self.references().into_iter().map(|(source, name)| (format!("{source:?}"), name)).collect()
+    }
+
     fn references(&self) -> BTreeSet<(Source, String)> {
         let volumes = self.pod.volumes.iter().flatten().flat_map(super::uses::projections);
         let containers =

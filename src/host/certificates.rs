@@ -8,7 +8,7 @@ use super::containers::Containers;
 use super::process::Process;
 use super::{Host, systemd};
 use crate::assets;
-use crate::config::{Component, Name};
+use crate::config::Component;
 use crate::pki::{self, Policy, Renew};
 use crate::util::files;
 use crate::util::layout::host::TLS;
@@ -17,11 +17,15 @@ use crate::util::layout::host::TLS;
 const RELOAD: Duration = Duration::from_secs(6 * 60);
 
 /// Reissues this host's certificates. The keys stay, so a reader never sees half of a pair.
-pub async fn renew(host: &Host, more_names: &[Name], renew: Renew) -> Result<Vec<&'static str>> {
+pub async fn renew(
+    host: &Host,
+    renew: Renew,
+    adjust: impl FnOnce(&mut Policy),
+) -> Result<Vec<&'static str>> {
     let _only_renewal = super::await_lock("renewal")?;
     let before = super::read_tls()?;
     let mut policy = Policy::of(&before)?;
-    policy.subjects.api.extend(more_names.iter().cloned());
+    adjust(&mut policy);
     let mut tls = before.clone();
     let now = SystemTime::now();
     let issued = policy.issue(&mut tls, renew, now)?;

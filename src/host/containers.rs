@@ -70,9 +70,20 @@ impl Containers {
 
 /// The run that ended last, of a container of the pod with that uid.
 pub async fn last_run(pod: &str, container: &str) -> Result<Option<Run>> {
-    let (runtime, ended) = of_pod(pod, |it| it.has_exited() && it.label(NAME) == container).await?;
-    let runs = try_join_all(ended.iter().map(|it| runtime.run_of(it))).await?;
-    Ok(runs.into_iter().flatten().max_by_key(Run::finished))
+    let is_it =
+        |it: &Container| it.label(POD) == pod && it.has_exited() && it.label(NAME) == container;
+    Ok(runs(is_it).await?.into_iter().max_by_key(Run::finished))
+}
+
+/// Those that have ended and those that go on, in the pods of that name.
+pub async fn runs_in(pod: &str) -> Result<Vec<Run>> {
+    runs(|it| it.label("pod.name") == pod).await
+}
+
+async fn runs(is_wanted: impl Fn(&Container) -> bool) -> Result<Vec<Run>> {
+    let (runtime, containers) = list(is_wanted).await?;
+    let runs = try_join_all(containers.iter().map(|it| runtime.run_of(it))).await?;
+    Ok(runs.into_iter().flatten().collect())
 }
 
 /// Has the kubelet start a pod's containers anew, and at once.
@@ -86,17 +97,14 @@ pub async fn end_back_off(pod: &str) -> Result<()> {
 }
 
 async fn remove(pod: &str, is_wanted: impl Fn(&Container) -> bool) -> Result<()> {
-    let (runtime, containers) = of_pod(pod, is_wanted).await?;
+    let (runtime, containers) = list(|it| it.label(POD) == pod && is_wanted(it)).await?;
     try_join_all(containers.iter().map(|it| runtime.remove_container(it, GRACE))).await.map(drop)
 }
 
-async fn of_pod(
-    pod: &str,
-    is_wanted: impl Fn(&Container) -> bool,
-) -> Result<(Cri, Vec<Container>)> {
+async fn list(is_wanted: impl Fn(&Container) -> bool) -> Result<(Cri, Vec<Container>)> {
     let runtime = Cri::connect(&kubelet::runtime_socket()).await?;
     let mut containers = runtime.containers().await?;
-    containers.retain(|container| container.label(POD) == pod && is_wanted(container));
+    containers.retain(is_wanted);
     Ok((runtime, containers))
 }
 

@@ -127,8 +127,10 @@ impl Container {
 }
 
 impl Run {
+    /// For one whose program could not be run, that is when it ended.
     pub fn started(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.started_at.unsigned_abs())
+        let at = if self.started_at > 0 { self.started_at } else { self.finished_at };
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(at.unsigned_abs())
     }
 
     pub fn finished(&self) -> SystemTime {
@@ -170,11 +172,11 @@ impl Cri {
         Ok(self.call::<Containers>("ListContainers", &()).await?.items)
     }
 
-    /// `None` until it has ended.
+    /// `None` until it has started.
     pub async fn run_of(&self, container: &Container) -> Result<Option<Run>> {
         let request = ContainerStatusRequest { id: container.id.clone(), verbose: false };
         let run = self.call::<RunOf>("ContainerStatus", &request).await?.run;
-        Ok(run.filter(|run| run.finished_at > 0))
+        Ok(run.filter(|run| run.started_at > 0 || run.finished_at > 0))
     }
 
     /// It is killed if it outlasts `grace`.

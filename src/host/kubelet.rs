@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Taint;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::install::Install;
 use super::process::Process;
@@ -22,7 +22,13 @@ use crate::util::yaml;
 pub const ROOT: &str = "/var/lib/kubelet";
 pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
+/// Its unit reads the kubelet's path, and the flags that are this host's own, from here.
+pub const ENVIRONMENT: &str = "/etc/kubernetes/kubelet/host.env";
+/// The keys of its configuration that [`config_for`] may set.
+pub const HOST_KEYS: [&str; 4] =
+    ["staticPodPath", "rotateCertificates", "imagePullCredentialsVerificationPolicy", "resolvConf"];
 
+const PROGRAM_VARIABLE: &str = "KUBELET=";
 const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 /// Distribution packages ship this drop-in, which would replace our command line.
 const KUBEADM_DROP_IN: &str = "kubelet.service.d/10-kubeadm.conf";
@@ -81,6 +87,52 @@ pub fn version(program: &Path) -> Result<Version> {
         .with_context(|| program.display().to_string())
 }
 
+/// Of the program that its unit runs. `None` if the operator runs the kubelet.
+pub fn own_version(host: &Host) -> Result<Option<Version>> {
+    let read = || {
+        let environment = String::from_utf8(files::read(ENVIRONMENT)?)?;
+        let quoted = environment.lines().find_map(|line| line.strip_prefix(PROGRAM_VARIABLE));
+        let program = quoted.and_then(shlex::split).and_then(|mut words| words.pop());
+        version(program.with_context(|| format!("{ENVIRONMENT} names no kubelet"))?.as_ref())
+    };
+    host.own_kubelet.then(read).transpose()
+}
+
+/// [`ENVIRONMENT`] as it would be for another program.
+pub fn environment_with(program: &Path) -> Result<String> {
+    let present = String::from_utf8(files::read(ENVIRONMENT)?)?;
+    let others = present.lines().filter(|line| !line.starts_with(PROGRAM_VARIABLE));
+    Ok(environment(program, &join(others, "\n")))
+}
+
+fn environment(program: &Path, others: &str) -> String {
+    format!("{PROGRAM_VARIABLE}{}\n{others}\n", shell_quote(&program.to_string_lossy()))
+}
+
+/// The shared configuration, as this host's kubelet of that version needs it.
+pub fn config_for(
+    host: &Host,
+    shared: &KubeletFiles,
+    version: &Version,
+) -> Result<Map<String, Value>> {
+    let [pod_path, rotation, verification, resolver] = HOST_KEYS;
+    let mut config: Map<String, Value> = yaml::parse(shared.config.as_bytes())?;
+    config.insert(pod_path.into(), json!(host.static_pod_dir));
+    if host.control_plane.is_some() {
+        // The agent renews this certificate, which works even after it has expired.
+        config.insert(rotation.into(), false.into());
+        if version.release().guards_pulled_images {
+            // A temporary copy cannot name the Secret with which its image was pulled.
+            config.entry(verification).or_insert("NeverVerify".into());
+        }
+    }
+    if Path::new(RESOLVED_UPSTREAMS).exists() {
+        // /etc/resolv.conf names a stub on loopback there, which would send CoreDNS in a loop.
+        config.entry(resolver).or_insert(RESOLVED_UPSTREAMS.into());
+    }
+    Ok(config)
+}
+
 /// What a worker adds to its kubelet's settings.
 #[derive(Default)]
 pub struct Extras {
@@ -96,35 +148,18 @@ pub fn add_files(
     extras: Extras,
 ) -> Result<()> {
     let program = find_program()?;
-    let mut config: serde_json::Map<String, Value> = yaml::parse(shared.config.as_bytes())?;
-    config.insert("staticPodPath".into(), json!(host.static_pod_dir));
-    if host.control_plane.is_some() {
-        // The agent renews this certificate, which works even after it has expired.
-        config.insert("rotateCertificates".into(), false.into());
-        if version(&program)?.release().guards_pulled_images {
-            // A temporary copy cannot name the Secret with which its image was pulled.
-            config.entry("imagePullCredentialsVerificationPolicy").or_insert("NeverVerify".into());
-        }
-    }
+    let mut config = config_for(host, shared, &version(&program)?)?;
     if !extras.taints.is_empty() {
         config.insert("registerWithTaints".into(), json!(extras.taints));
-    }
-    if Path::new(RESOLVED_UPSTREAMS).exists() {
-        // /etc/resolv.conf names a stub on loopback there, which would send CoreDNS in a loop.
-        config.entry("resolvConf").or_insert(RESOLVED_UPSTREAMS.into());
     }
     let flags = [
         format!("--kubeconfig={}", host::kubeconfig(KUBELET)),
         format!("--hostname-override={}", host.node.name),
         format!("--node-ip={}", join(host.node.addresses(), ",")),
     ];
-    let environment = format!(
-        "KUBELET={}\nKUBELET_HOST_FLAGS={}\n",
-        shell_quote(&program.to_string_lossy()),
-        shell_quote(&join(flags.iter().chain(&extras.flags), " ")),
-    );
+    let flags = shell_quote(&join(flags.iter().chain(&extras.flags), " "));
     install.add(KUBELET_CONFIG, yaml::to_string(&config)?, PUBLIC);
-    install.add(format!("{}/host.env", host::KUBELET), environment, PUBLIC);
+    install.add(ENVIRONMENT, environment(&program, &format!("KUBELET_HOST_FLAGS={flags}")), PUBLIC);
     install.add(format!("{UNITS}/{}", systemd::KUBELET), shared.unit.clone(), PUBLIC);
     if [UNITS, "/usr/lib/systemd/system"]
         .iter()

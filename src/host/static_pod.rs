@@ -60,7 +60,7 @@ fn has_same_frame(before: &Pod, now: &Pod) -> bool {
 }
 
 /// The letter keeps YAML from reading it as a number.
-fn new_uid() -> Result<String> {
+pub fn new_uid() -> Result<String> {
     Ok(format!("b{}", hex::encode(random::bytes::<16>()?)))
 }
 

@@ -50,6 +50,16 @@ pub fn restart_soon(unit: &str) -> Result<()> {
     run("systemctl", &["try-restart", "--no-block", unit]).map(drop)
 }
 
+/// The same, in whatever state it is.
+pub fn start_anew(unit: &str) -> Result<()> {
+    run("systemctl", &["restart", "--no-block", unit]).map(drop)
+}
+
+/// One of a unit's numbers, such as `MainPID`.
+pub fn number(unit: &str, property: &str) -> Result<i32> {
+    Ok(run("systemctl", &["show", "--value", "--property", property, unit])?.trim().parse()?)
+}
+
 pub fn reload() -> Result<()> {
     run("systemctl", &["daemon-reload"]).map(drop)
 }

@@ -36,13 +36,31 @@ impl Access {
         client(self.config().await?)
     }
 
+    /// With `file` in the place of ~/.kube/config.
+    pub fn or(self, file: PathBuf) -> Self {
+        let is_settled = self.is_named() || self.is_of_this_host() || !file.exists();
+        Self { kubeconfig: self.kubeconfig.or((!is_settled).then_some(file)), ..self }
+    }
+
+    /// The one to name to another program, unless that finds the same by itself.
+    pub fn file(&self) -> Option<PathBuf> {
+        self.kubeconfig
+            .clone()
+            .or_else(|| self.is_of_this_host().then(|| host::kubeconfig(ADMIN).into()))
+    }
+
+    fn is_named(&self) -> bool {
+        self.context.is_some() || std::env::var_os("KUBECONFIG").is_some()
+    }
+
+    fn is_of_this_host(&self) -> bool {
+        !self.is_named() && std::fs::File::open(host::kubeconfig(ADMIN)).is_ok()
+    }
+
     pub async fn config(&self) -> Result<Config> {
-        let is_named = self.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
         let kubeconfig = match &self.kubeconfig {
             Some(path) => read(path)?,
-            None if !is_named && std::fs::File::open(host::kubeconfig(ADMIN)).is_ok() => {
-                return local_config(ADMIN).await;
-            }
+            None if self.is_of_this_host() => return local_config(ADMIN).await,
             None => read_default()?,
         };
         configure(kubeconfig, self.context.clone()).await

@@ -17,7 +17,7 @@ use crate::k8s::manifest::{Manifest, Phase};
 use crate::util::error::{Hint, Problems};
 use crate::util::wait::{Deadline, within};
 
-const AT_ONCE: usize = 16;
+pub const AT_ONCE: usize = 16;
 const CALL: Duration = Duration::from_secs(60);
 /// How long "not found" or "forbidden" may mean "not yet": a new API server is still creating its
 /// namespaces and accounts, and a new CRD takes a moment to be served.
@@ -47,7 +47,7 @@ impl Rejected {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the API has no kind {kind} in {version}")]
-struct UnknownKind {
+pub struct UnknownKind {
     kind: String,
     version: String,
 }
@@ -119,16 +119,31 @@ impl Applier {
     }
 
     async fn apply_once(&self, manifest: &Manifest, manager: &str) -> Result<()> {
-        let options = PatchParams::apply(manager).force().validation_strict();
-        let patch = self.request(manifest).await?.patch(
-            manifest.name(),
-            &options,
-            &Patch::Apply(&manifest.object),
-        );
+        self.patch(manifest, PatchParams::apply(manager)).await.map(drop)
+    }
+
+    /// The object as applying would leave it.
+    pub async fn rehearse(&self, manifest: &Manifest, manager: &str) -> Result<Value> {
+        let text =
+            within(CALL, self.patch(manifest, PatchParams::apply(manager).dry_run())).await?;
+        Ok(serde_json::from_str(&text)?)
+    }
+
+    async fn patch(&self, manifest: &Manifest, options: PatchParams) -> Result<String> {
+        let (options, object) =
+            (options.force().validation_strict(), Patch::Apply(&manifest.object));
+        let patch = self.request(manifest).await?.patch(manifest.name(), &options, &object);
         let patch =
             patch.map_err(BadName).hint(format_args!("correct the name in {}", manifest.file))?;
-        self.client.request_text(patch).await?;
-        Ok(())
+        Ok(self.client.request_text(patch).await?)
+    }
+
+    /// As [`Self::get`], but of a kind that the API lacks there is no object.
+    pub async fn find(&self, manifest: &Manifest) -> Result<Option<Value>> {
+        match within(CALL, self.get(manifest)).await {
+            Err(error) if error.is::<UnknownKind>() => Ok(None),
+            found => found,
+        }
     }
 
     /// The object as it is in the cluster.

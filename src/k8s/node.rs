@@ -60,6 +60,10 @@ pub fn is_alive(node: &Node) -> bool {
     matches!(readiness(node), Some("True" | "False"))
 }
 
+pub fn is_ready(node: &Node) -> bool {
+    readiness(node) == Some("True")
+}
+
 fn readiness(node: &Node) -> Option<&str> {
     Some(&node.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == "Ready")?.status)
 }

@@ -17,11 +17,6 @@ pub async fn on_node(client: &Client, node: &str) -> Result<Vec<Pod>> {
     Ok(Api::namespaced(client.clone(), KUBE_SYSTEM).list(&selector).await?.items)
 }
 
-/// The pods of `kube-system`.
-pub async fn all(client: &Client) -> Result<Vec<Pod>> {
-    Ok(Api::namespaced(client.clone(), KUBE_SYSTEM).list(&ListParams::default()).await?.items)
-}
-
 pub fn node(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
 }

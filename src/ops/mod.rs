@@ -1,7 +1,9 @@
 //! The operations on a host or a cluster, each as its list of steps.
 
+pub mod apply;
 pub mod backup;
 pub mod boot;
+pub mod change;
 #[cfg(test)]
 mod fuzz;
 pub mod join;

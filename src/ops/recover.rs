@@ -21,6 +21,7 @@ use crate::ops::backup::Backup;
 use crate::ops::boot::{self, waits};
 use crate::ops::reset::leave;
 use crate::pki;
+use crate::revision::parts;
 use crate::util::error::{Problems, refuse};
 use crate::util::files::{self, PRIVATE};
 use crate::util::say;
@@ -50,7 +51,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let mut backup = Backup::read(&args.from, &mut io::sink())?;
-    make_room(&mut backup);
+    make_room(&mut backup)?;
     let Backup { revision, specs, created, .. } = &backup;
     let private = revision.private()?;
     let version = specs.version()?;
@@ -87,6 +88,7 @@ pub async fn run(args: Args) -> Result<()> {
 
     let client = waits::api(&host, deadline).await?;
     take_the_lost_hosts_place(&client, &host, deadline).await?;
+    boot::publish(&client, revision, deadline).await?;
     waits::handover(&client, &host, revision, deadline).await?;
     waits::record(&client, &host, deadline).await?;
     host.finish()?;
@@ -96,13 +98,17 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// A backup of an etcd at its quota would give a cluster that takes no write.
-fn make_room(backup: &mut Backup) {
-    let pod = backup.revision.private.as_mut().and_then(|private| private.etcd.as_mut());
+fn make_room(backup: &mut Backup) -> Result<()> {
+    let mut private = backup.revision.private()?.clone();
+    let pod = private.etcd.as_mut();
     if let Some(raised) = pod.and_then(|pod| etcd::quota::make_room(pod, backup.snapshot_bytes)) {
         say::warning(format_args!(
             "etcd's data is at its quota, so that is raised to {raised} bytes"
         ));
+        backup.revision = backup.revision.public().with(private)?;
+        backup.revision.adopted.insert(parts::ETCD.into());
     }
+    Ok(())
 }
 
 fn check_data(pod: &Pod, may_move: bool) -> Result<()> {

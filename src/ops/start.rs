@@ -4,20 +4,17 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use kube::Client;
 
+use super::apply::Ledger;
 use super::boot::charts::Installer;
 use super::boot::waits::{self, RequiredPod};
 use super::boot::{self, add_ons};
 use crate::assets::charts::Release;
 use crate::assets::{self, Assets};
-use crate::cluster::published::{self, Published};
-use crate::cluster::{self, HostKey};
 use crate::config::token::{self, TTL_ANNOTATION};
 use crate::config::{Component, Endpoint};
 use crate::fallback::{Specs, copy};
 use crate::host::preflight::{self, NodeOptions};
-use crate::host::store::Store;
 use crate::host::{self, Host, addresses, prepare};
 use crate::k8s::apply::{Applier, Rejected};
 use crate::k8s::manifest::{Manifest, Phase};
@@ -75,7 +72,7 @@ pub async fn run(args: Args) -> Result<()> {
     let earlier = preflight::earlier(|host| pki::is_cluster(&private.tls, &host.cluster), true)?;
     if earlier.as_ref().is_some_and(|host| host.finished) {
         say::note(
-            "This host runs the cluster already, so nothing was changed. Use kubectl to change the cluster.",
+            "This host runs the cluster already, so nothing was changed. Use `bootkube apply` or kubectl to change the cluster.",
         );
         return Ok(());
     }
@@ -113,7 +110,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (mut rejected, (), ()) = tokio::try_join!(
         apply(&applier, &early),
         waits::control_plane_node(&client, &host, !args.no_taint, deadline),
-        publish(&client, &revision, deadline),
+        boot::publish(&client, &revision, deadline),
     )?;
     charts.take(&order.early).await?;
     waits::handover(&client, &host, &revision, deadline).await?;
@@ -121,6 +118,7 @@ pub async fn run(args: Args) -> Result<()> {
     charts.take(&order.late).await?;
     applier.await_kinds(late.iter().copied().filter(|it| !it.is_built_in())).await?;
     rejected += apply(&applier, &late).await?;
+    Ledger::of_boot(&client, &assets).await?;
     for pod in &args.required_pods {
         waits::required_pod(&client, pod, deadline).await?;
     }
@@ -139,19 +137,6 @@ async fn check_is_first(private: &Private, endpoint: &Endpoint) -> Result<()> {
         refuse!("this cluster is running already, at {endpoint}"; "add this host with `bootkube join --control-plane`");
     }
     Ok(())
-}
-
-/// Over etcd data that was kept, the assets become the next revision.
-async fn publish(admin: &Client, revision: &Revision, deadline: Deadline) -> Result<()> {
-    cluster::install(admin, deadline).await?;
-    let store = Store::host();
-    let key = HostKey::load_or_make(&store)?;
-    let attempt = async || {
-        published::invite(admin, revision).await?;
-        published::publish(admin, revision, Published::fetch(admin).await?.as_ref(), &key).await
-    };
-    let number = deadline.until("publishing the revision", attempt).await?;
-    Revision { number, ..revision.clone() }.save(&store)
 }
 
 fn print_temporary_pods(specs: &Specs, node: &NodeOptions) -> Result<()> {
@@ -195,7 +180,7 @@ fn start_tokens(assets: &mut Assets, first_boot: SystemTime) -> Result<()> {
                 .parse()
                 .map_err(anyhow::Error::msg)
                 .with_context(|| format!("{TTL_ANNOTATION} of {secret}"))?;
-            token::expire(&mut secret.object, first_boot, ttl.0);
+            token::start(&mut secret.object, first_boot, ttl.0);
         }
     }
     Ok(())

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
+use super::parts::Part;
 use super::private::Leaves;
 use super::{Private, Revision};
 use crate::assets::{KubeletFiles, NetworkNeeds};
@@ -69,14 +70,16 @@ pub fn of_backup(record: InBackup, specs: &Specs, tls: Tree, files: Tree) -> Res
         tls,
         files,
     };
-    Ok(Revision {
+    let public = Revision {
         trust: pki::trust(&private.tls, CA)?,
         registry: specs.registry(),
         control_plane: Some(ControlPlane { port, runs_etcd: private.etcd.is_some() }),
-        private_digest: Some(private.digest()?),
-        private: Some(private),
         ..sparse
-    })
+    };
+    let mut revision = public.with(private)?;
+    let parts = revision.parts()?.into_keys();
+    revision.adopted = parts.filter(|name| !Part::of(name).is_of_kubelet()).collect();
+    Ok(revision)
 }
 
 /// `tls` holds the CA's certificate.
@@ -118,6 +121,9 @@ fn sparse(cluster: String, kubelet: KubeletFiles, network: NetworkNeeds) -> Revi
         endpoint: None,
         trust: String::new(),
         kubelet,
+        kubelet_release: None,
+        etcd_image: None,
+        adopted: Default::default(),
         network,
         registry: None,
         control_plane: None,
@@ -168,6 +174,6 @@ mod tests {
         let tls = &revision.private().unwrap().tls;
         let read = of_invitation(invitation(&revision).unwrap(), tls).unwrap();
         let known = Revision { registry: None, control_plane: None, ..revision.public() };
-        assert!(read.is_alike(&known, false));
+        assert!(read.is_alike(&Revision { private_digest: None, etcd_image: None, ..known }));
     }
 }

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 
+use super::parts::Given;
 use super::{Private, Revision};
 use crate::host::install::Install;
 use crate::host::store::Store;
@@ -54,6 +55,7 @@ impl Revision {
             kubelet::add_files(&mut install, host, &self.kubelet, extras)?;
         }
         install.commit(host)?;
+        Given::all_of(self, host)?.save(&Store::host())?;
         self.save(&Store::host())
     }
 }

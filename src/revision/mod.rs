@@ -5,19 +5,26 @@
 
 pub mod format_1;
 mod install;
+pub mod parts;
 mod private;
+
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use self::parts::{Given, Part};
 pub use self::private::{Leaves, Private};
 use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
 use crate::config::Version;
+use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::preflight::Needs;
+use crate::host::prepare::KubeletRelease;
 use crate::host::store::Store;
 use crate::host::{ControlPlane, Host};
 use crate::pki::{self, table::CA};
+use crate::util::text;
 
 const RECORD: &str = "revision";
 
@@ -31,6 +38,15 @@ pub struct Revision {
     /// The certificates of the CAs that a host trusts.
     pub trust: String,
     pub kubelet: KubeletFiles,
+    /// A host whose kubelet is older takes this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubelet_release: Option<KubeletRelease>,
+    /// It overrides the one in etcd's pod, so that an upgrade needs no key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub etcd_image: Option<String>,
+    /// The parts that are not from assets, but as they were found on a host.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub adopted: BTreeSet<String>,
     pub network: NetworkNeeds,
     /// Of the control plane's images.
     pub registry: Option<String>,
@@ -46,20 +62,34 @@ pub struct Revision {
 impl Revision {
     pub fn from_assets(assets: &Assets, specs: &Specs) -> Result<Self> {
         let private = Private::from_assets(assets)?;
-        Ok(Self {
+        let public = Self {
             number: 0,
             cluster: pki::cluster_id(&assets.tls)?,
             endpoint: Some(assets.facts.endpoint.to_string()),
             trust: pki::trust(&assets.tls, CA)?,
             kubelet: assets.kubelet.clone(),
+            kubelet_release: None,
+            etcd_image: None,
+            adopted: BTreeSet::new(),
             network: assets.facts.network(),
             registry: specs.registry(),
             control_plane: Some(ControlPlane {
                 port: assets.facts.port,
                 runs_etcd: private.etcd.is_some(),
             }),
+            private_digest: None,
+            private: None,
+        };
+        public.with(private)
+    }
+
+    /// The same but for its private part.
+    pub fn with(self, private: Private) -> Result<Self> {
+        Ok(Self {
+            etcd_image: private.etcd.as_ref().and_then(etcd::pod::image).cloned(),
             private_digest: Some(private.digest()?),
             private: Some(private),
+            ..self
         })
     }
 
@@ -90,13 +120,17 @@ impl Revision {
         let given = Self::load(store, host)?.context("this host was never set up whole")?;
         let endpoint = given.endpoint.clone().or(endpoint);
         let private = given.private()?.as_installed(host, endpoint.as_deref())?;
-        Ok(Self {
-            endpoint,
-            trust: pki::trust(&private.tls, CA)?,
-            private_digest: Some(private.digest()?),
-            private: Some(private),
-            ..given
-        })
+        let mut installed =
+            Self { endpoint, trust: pki::trust(&private.tls, CA)?, ..given }.with(private)?;
+        let written = Given::load(store)?.unwrap_or_default().parts;
+        for (name, content) in installed.parts()? {
+            if !Part::of(&name).is_of_kubelet()
+                && written.get(&name) != Some(&text::sha256(content))
+            {
+                installed.adopted.insert(name);
+            }
+        }
+        Ok(installed)
     }
 
     pub fn private(&self) -> Result<&Private> {
@@ -111,6 +145,9 @@ impl Revision {
             endpoint: self.endpoint.clone(),
             trust: self.trust.clone(),
             kubelet: self.kubelet.clone(),
+            kubelet_release: self.kubelet_release.clone(),
+            etcd_image: self.etcd_image.clone(),
+            adopted: self.adopted.clone(),
             network: self.network.clone(),
             registry: self.registry.clone(),
             control_plane: self.control_plane,
@@ -119,13 +156,22 @@ impl Revision {
         }
     }
 
-    /// Whether both ask the same of a host in that role.
-    pub fn is_alike(&self, other: &Self, on_control_plane: bool) -> bool {
-        let asked = |it: &Self| {
-            let private_digest = it.private_digest.clone().filter(|_| on_control_plane);
-            Self { number: 0, private_digest, ..it.public() }
-        };
+    /// Whether both may have one number.
+    pub fn is_alike(&self, other: &Self) -> bool {
+        let asked = |it: &Self| Self { number: 0, adopted: BTreeSet::new(), ..it.public() };
         asked(self) == asked(other)
+    }
+
+    /// Differs if it asks anything else of a host in that role.
+    pub fn fingerprint(&self, on_control_plane: bool) -> String {
+        let kubelet = self.kubelet_release.as_ref().map(|it| &it.version);
+        let private = on_control_plane.then_some((&self.private_digest, &self.etcd_image));
+        text::sha256(serde_json::json!([self.kubelet, kubelet, private]).to_string())
+    }
+
+    /// The kubelet that takes the place of one of that version, if any does.
+    pub fn kubelet_after(&self, version: &Version) -> Option<&KubeletRelease> {
+        self.kubelet_release.as_ref().filter(|it| version.is_behind(&it.version))
     }
 
     /// `version` is the API server's, which an upgrade changes without a new revision.
@@ -169,7 +215,8 @@ pub mod tests {
     fn a_change_of_files_is_no_change_to_a_worker() {
         let first = sample();
         let second = Revision { number: 2, private_digest: Some("other".into()), ..sample() };
-        assert!(first.is_alike(&second, false) && !first.is_alike(&second, true));
-        assert!(!first.is_alike(&Revision { trust: String::new(), ..sample() }, false));
+        assert_eq!(first.fingerprint(false), second.fingerprint(false));
+        assert_ne!(first.fingerprint(true), second.fingerprint(true));
+        assert!(!first.is_alike(&second) && first.is_alike(&Revision { number: 2, ..sample() }));
     }
 }

@@ -15,6 +15,7 @@ use crate::host::{self, Host};
 use crate::pki::{Policy, Renew, Subjects};
 use crate::util::files::{self, Tree};
 use crate::util::layout::host::FILES;
+use crate::util::span::Span;
 use crate::util::{text, yaml};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -140,6 +141,12 @@ impl Leaves {
         }
     }
 
+    /// With the lifetime of `next`, and its names as well: a client may still use one of these.
+    pub fn followed_by(&self, next: &Self) -> Self {
+        let api_names = self.api_names.union(&next.api_names).cloned().collect();
+        Self { api_names, lifetime: next.lifetime, ..self.clone() }
+    }
+
     /// For a record of format 1, which has them only in its certificates.
     pub(super) fn unknown() -> Self {
         Self {
@@ -148,6 +155,13 @@ impl Leaves {
             algorithm: KeyAlgorithm::EcdsaP256,
             lifetime: Duration::ZERO,
         }
+    }
+}
+
+impl fmt::Display for Leaves {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "cert-lifetime: {}\napi-server-alt-names:", Span(self.lifetime))?;
+        self.api_names.iter().try_for_each(|name| writeln!(f, "- {name}"))
     }
 }
 

@@ -22,11 +22,11 @@ pub mod host {
     pub const TLS: &str = "/etc/kubernetes/tls";
     pub const AUTH: &str = "/etc/kubernetes/auth";
     pub const FILES: &str = "/etc/kubernetes/files";
-    pub const KUBELET: &str = "/etc/kubernetes/kubelet";
     pub const KUBELET_CONFIG: &str = "/etc/kubernetes/kubelet/config.yaml";
     pub const STATIC_PODS: &str = "/etc/kubernetes/manifests";
     pub const UNITS: &str = "/etc/systemd/system";
     pub const STATE: &str = "/var/lib/bootkube";
+    pub const BEFORE_ETCD_UPGRADE: &str = "/var/lib/bootkube/before-etcd-upgrade.tar.gz";
     pub const RUN: &str = "/run/bootkube";
     pub const ETCD_DATA: &str = "/var/lib/etcd";
     pub const AUDIT_LOGS: &str = "/var/log/kubernetes";

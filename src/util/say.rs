@@ -5,10 +5,10 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::builder::styling::{AnsiColor, Style};
 
-use crate::util::error::{Problems, describe, hint_of};
+use crate::util::error::{Problems, describe, hint_of, refuse};
 
 static FIRST_STEP: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -58,6 +58,24 @@ pub fn error(error: &anyhow::Error) {
     labelled(AnsiColor::Red.on_default().bold(), "error:", describe(error));
     if let Some(hint) = hint_of(error) {
         labelled(AnsiColor::Cyan.on_default().bold(), "hint:", hint);
+    }
+}
+
+/// Asks whether to go on, unless that is known.
+pub async fn confirm(yes: bool, what: &str) -> Result<()> {
+    if yes {
+        return Ok(());
+    }
+    if !io::stdin().is_terminal() {
+        refuse!("there is no terminal at which to confirm. {what}"; "give --yes");
+    }
+    note(format_args!("{what}\nType yes to go on:"));
+    // Unlike the runtime's own threads, this one is not waited for after an interrupt.
+    let (sender, answer) = tokio::sync::oneshot::channel();
+    std::thread::spawn(|| sender.send(io::stdin().lines().next()));
+    match answer.await?.transpose()?.unwrap_or_default().trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => bail!("nothing was changed"),
     }
 }
 

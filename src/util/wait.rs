@@ -35,13 +35,24 @@ impl Deadline {
     }
 
     /// Calls `check` until it succeeds. Its error says what it saw, and the last one is reported.
-    pub async fn until<T>(
+    pub async fn until<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+        self.poll(what, check, |_| POLL).await
+    }
+
+    /// The same for a check that lists much. A busy control plane would spend its time on that.
+    pub async fn gently<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+        self.poll(what, check, |took| (2 * took).clamp(5 * POLL, 50 * POLL)).await
+    }
+
+    async fn poll<T>(
         &self,
         what: &str,
         mut check: impl AsyncFnMut() -> Result<T>,
+        pause: fn(Duration) -> Duration,
     ) -> Result<T> {
         let (began, mut said) = (Instant::now(), None);
         loop {
+            let asked = Instant::now();
             let error = match within(ATTEMPT, check()).await {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
@@ -59,7 +70,7 @@ impl Deadline {
                 say::step(format_args!("still waiting for {what}: {seen}"));
                 said = Some(Instant::now());
             }
-            sleep(if is_long { 5 * POLL } else { POLL }).await;
+            sleep(pause(asked.elapsed()).max(if is_long { 5 * POLL } else { POLL })).await;
         }
     }
 }

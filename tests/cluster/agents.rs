@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::support::events::{API_SERVER, UNKNOWN_FLAG};
-use crate::support::{Host, Lab, Load, assert_has, eventually, lab_flags};
+use crate::support::{Host, Lab, Load, MIRROR, assert_has, eventually, lab_flags};
 
 /// `status`, as a machine sees it that is no control-plane host.
 const REMOTE: &str = "bootkube status --kubeconfig /assets/auth/kubeconfig";
@@ -147,7 +147,8 @@ fn a_cluster_of_format_1_moves_to_this_build_with_no_failed_request_and_no_chang
         "bootkube status 2>&1 | grep -cE '^node[23] +(control-plane|worker) +1 ' | grep -x 2",
     );
     assert_eq!([first, worker].map(|host| host.sh(settings)), before);
-    assert_eq!(first.status()["warnings"], json!([]));
+    let drift = "node3: edited by hand: /etc/kubernetes/kubelet/config.yaml; see `bootkube diff`";
+    assert_eq!(first.status()["warnings"], json!([drift]));
 
     // What saved user data and scripts do, with the old program and with this one.
     first.sh("old status; old token create; old certs check; kubectl apply -f assets/manifests; old backup --output /again");
@@ -163,6 +164,17 @@ fn a_cluster_of_format_1_moves_to_this_build_with_no_failed_request_and_no_chang
         &["left alone: run `bootkube agent --install`"],
     );
     first.sh("bootkube upgrade --kubernetes-version v1.34.3; bootkube backup --output /backup");
+    first.sh("bootkube render --config assets/cluster.yaml --kubernetes-version v1.34.3");
+    first.run("bootkube apply --yes").fails_with(&[
+        "audit-policy.yaml",
+        "config.yaml on node3",
+        "--force",
+    ]);
+    let _mirror = lab.mirror(&first);
+    println!(
+        "{}",
+        first.sh(&format!("bootkube apply --yes --force --mirror {MIRROR} 2>&1; bootkube diff"))
+    );
     first.call("web", "web");
     load.stop().assert_none_failed();
 

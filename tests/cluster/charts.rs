@@ -4,71 +4,12 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{Host, Lab, Outcome, assert_has, bootkube, lab_flags, run, version};
+use crate::support::{Desk, FIXTURES, Host, Lab, assert_has, lab_flags, version};
 
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/charts");
 const HELMS: [u8; 2] = [3, 4];
-
-/// An operator's machine: a copy of the fixtures, and one version of Helm.
-struct Desk {
-    folder: tempfile::TempDir,
-    helm: u8,
-}
-
-impl Desk {
-    fn new(helm: u8) -> Self {
-        let desk = Self { folder: tempfile::tempdir().unwrap(), helm };
-        desk.sh(&format!("cp -r '{FIXTURES}'/. ."));
-        desk
-    }
-
-    fn path(&self, relative: &str) -> PathBuf {
-        self.folder.path().join(relative)
-    }
-
-    fn script(&self, helm: u8, script: &str) -> String {
-        let lab = std::env::var("LAB_DIR").unwrap_or_else(|_| "/var/lib/k8s-lab".into());
-        let bin = format!("{lab}/cache/helm-{helm}/bin");
-        assert!(Path::new(&bin).is_dir(), "Helm {helm} is not in {bin}: run hack/test");
-        format!(
-            "cd '{}'; export PATH={bin}:$PATH HOME=$PWD NO_PROXY='*'; bootkube() {{ '{}' \"$@\"; }}\n{script}",
-            self.folder.path().display(),
-            bootkube()
-        )
-    }
-
-    fn run(&self, script: &str) -> Outcome {
-        run(Command::new("bash").args(["-ec", &self.script(self.helm, script)]))
-    }
-
-    #[track_caller]
-    fn sh(&self, script: &str) -> String {
-        self.run(script).ok()
-    }
-
-    /// Renders a config file of these releases.
-    fn render(&self, charts: &str) -> Outcome {
-        fs::write(self.path("cluster.yaml"), format!("network-provider: none\ncharts: [{charts}]"))
-            .unwrap();
-        self.run("bootkube render --config cluster.yaml")
-    }
-
-    #[track_caller]
-    fn objects(&self, release: &str) -> String {
-        self.sh(&format!("cat assets/charts/{release}/objects.yaml"))
-    }
-
-    /// Runs one Helm command against the lab's cluster.
-    #[track_caller]
-    fn helm(&self, lab: &Lab, version: u8, arguments: &str) -> String {
-        let command = format!("helm --kubeconfig assets/auth/kubeconfig {arguments}");
-        lab.outside(&self.script(version, &command)).ok()
-    }
-}
 
 /// Serves the files of a folder on a loopback port, and returns its URL.
 fn serve(folder: PathBuf) -> String {

@@ -1,6 +1,7 @@
 //! Clusters on real kubelets, in the lab. `hack/test` prepares the lab and runs these.
 
 mod agents;
+mod apply;
 mod boot;
 mod charts;
 mod faults;
@@ -13,5 +14,6 @@ mod stock;
 mod support;
 mod three_hosts;
 mod trust;
+mod upgrades;
 mod userdata;
 mod workers;

@@ -10,14 +10,18 @@ const JOIN: &str = "bootkube join --control-plane --no-taint --timeout 3m";
 
 /// The first host starts while the balancer has no back end, and the others join at the same moment.
 pub fn three_hosts(lab: &Lab, hosts: [Host; 3], flags: &str) -> Server {
-    let config = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/fixtures/haproxy.cfg");
-    let balancer = lab.serve(&["outside", "haproxy", "-q", "-db", "-f", config]);
+    let balancer = balancer(lab);
     hosts[0].start_cluster(&format!("--api-servers {BALANCER} {flags}"));
     join_at_once(&hosts[0], &hosts[1..]);
     balancer
 }
 
-fn join_at_once(first: &Host, others: &[Host]) {
+pub fn balancer(lab: &Lab) -> Server {
+    let config = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/fixtures/haproxy.cfg");
+    lab.serve(&["outside", "haproxy", "-q", "-db", "-f", config])
+}
+
+pub fn join_at_once(first: &Host, others: &[Host]) {
     first.until(&format!("curl -fsS --cacert assets/tls/ca.crt {BALANCER}/readyz"));
     others.iter().for_each(|host| first.copy_to(host, "/assets"));
     thread::scope(|scope| {

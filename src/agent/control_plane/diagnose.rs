@@ -77,7 +77,12 @@ async fn component(
         },
     };
     let accept = undo.as_ref().and_then(|_| case.accept());
-    Some(ComponentReport { name, mode: state.mode, version, cause, undo, accept })
+    let barred = match case.standing {
+        Some(Standing::Barred(bar)) => Some(bar.revision.clone()),
+        _ => None,
+    };
+    let kept = kept.revision.clone();
+    Some(ComponentReport { name, mode: state.mode, version, cause, undo, accept, kept, barred })
 }
 
 /// The spec that the copy is made from, or would be.

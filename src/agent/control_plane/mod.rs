@@ -7,6 +7,7 @@ mod diagnose;
 mod endpoints;
 mod etcd;
 mod examine;
+mod files;
 mod guard;
 mod lease;
 mod leave;
@@ -18,6 +19,7 @@ mod repair;
 mod reporter;
 mod review;
 mod sponsor;
+mod static_pods;
 mod view;
 
 use std::net::SocketAddr;
@@ -35,6 +37,7 @@ use self::membership::Roster;
 use self::post::Post;
 use self::view::View;
 use super::control::Failures;
+use super::follow::{self, Goal, attempt};
 use super::{Agent, heartbeat, without_status};
 use crate::cluster::record::{MEMBER, Record};
 use crate::cluster::{Claim, HostKey};
@@ -45,7 +48,7 @@ use crate::host::membership::Membership;
 use crate::host::{self, ControlPlane};
 use crate::k8s;
 use crate::k8s::feed::{Feed, Watch};
-use crate::pki::table::ADMIN;
+use crate::pki::table::{ADMIN, KUBELET};
 
 /// What these controllers share, beside what all do. Each channel has one writer, which is named.
 struct Plane<'a> {
@@ -76,6 +79,11 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     let leases = controllers.map(|component| lease::Lease::watch(plane, component));
     let lease = |component| leases.iter().find(|lease| lease.component == component);
     let guard = |it| guard::run(Post::new(plane, it, lease(it)), it, &plane.view);
+    let own_parts = async |goal: Option<&Goal>| {
+        attempt::run(agent, &files::Components(plane), goal).await?;
+        attempt::run(agent, &static_pods::StaticPods(&agent.host), goal).await?;
+        attempt::run(agent, &etcd::Member(plane), goal).await
+    };
     // The kubelet's first connection must find the door.
     let come_up = async {
         let _ = plane.view.subscribe().wait_for(View::is_whole).await;
@@ -86,6 +94,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         join_all(Component::ALL.map(|it| examine::run(plane, it, lease(it)))),
         join_all(leases.iter().map(|lease| lease.run(plane))),
         come_up,
+        follow::run(agent, k8s::renewing(KUBELET, host::certificate_path(KUBELET)), own_parts),
         approve::run(plane),
         endpoints::run(plane),
         etcd::run(plane),

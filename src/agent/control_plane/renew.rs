@@ -17,7 +17,7 @@ pub async fn run(plane: &Plane<'_>) {
 }
 
 pub async fn round(plane: &Plane<'_>) -> Result<Again> {
-    let issued = certificates::renew(&plane.agent.host, &[], Renew::Due).await?;
+    let issued = certificates::renew(&plane.agent.host, Renew::Due, |_| {}).await?;
     if !issued.is_empty() {
         tracing::info!("renewed {}", issued.join(", "));
     }

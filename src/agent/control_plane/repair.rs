@@ -1,20 +1,23 @@
-//! Keeps bootkube's own objects in the cluster, and the blanket approval of format 1 out of it.
+//! Keeps bootkube's own objects in the cluster, and out of it what applying the assets again brings back.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
-use kube::Api;
-use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, ObjectMeta,
+};
+use kube::{Api, ResourceExt};
 
 use super::Plane;
 use crate::agent::control::{Again, Controller};
 use crate::cluster::{self, BLANKET_APPROVAL, published};
-use crate::config::BOOTKUBE;
+use crate::config::token::{SECRET_TYPE, TTL_ANNOTATION};
+use crate::config::{BOOTKUBE, KUBE_SYSTEM};
 use crate::k8s::feed::{self, Feed, Watch};
-use crate::k8s::gone;
 use crate::k8s::manifest::Manifest;
+use crate::k8s::{MANAGER, gone};
 use crate::revision::Revision;
 use crate::revision::format_1::INVITATION;
 use crate::util::span::Span;
@@ -24,7 +27,12 @@ use crate::util::wait::Deadline;
 const PAUSE: Duration = Duration::from_secs(5);
 
 pub async fn run(plane: &Plane<'_>, objects: Vec<Manifest>) {
-    tokio::join!(own_objects(plane, objects), invitation(plane), blanket_approval(plane));
+    tokio::join!(
+        own_objects(plane, objects),
+        invitation(plane),
+        blanket_approval(plane),
+        revived_tokens(plane)
+    );
 }
 
 async fn own_objects(plane: &Plane<'_>, objects: Vec<Manifest>) {
@@ -52,11 +60,12 @@ fn watch(plane: &Plane, object: &Manifest) -> Feed<DynamicObject> {
         Some(namespace) => Api::namespaced_with(plane.admin.clone(), namespace, &kind),
         None => Api::all_with(plane.admin.clone(), &kind),
     };
-    let name_only = |object: &mut DynamicObject| {
-        object.data.take();
-        object.metadata = ObjectMeta { name: object.metadata.name.take(), ..ObjectMeta::default() };
-    };
     Watch::of(api).named(object.name()).trimmed(name_only).pausing_at_most(PAUSE).start()
+}
+
+fn name_only(object: &mut DynamicObject) {
+    object.data.take();
+    object.metadata = ObjectMeta { name: object.metadata.name.take(), ..ObjectMeta::default() };
 }
 
 async fn invitation(plane: &Plane<'_>) {
@@ -97,4 +106,28 @@ async fn blanket_approval(plane: &Plane<'_>) {
         Ok(None)
     };
     Controller::new("withdraw the blanket approval").on(&binding).run(round).await;
+}
+
+/// Only `start` gives a rendered token its expiry. In assets of format 1 it works without.
+async fn revived_tokens(plane: &Plane<'_>) {
+    let kind = ApiResource::erase::<Secret>(&());
+    let secrets = Api::<DynamicObject>::namespaced_with(plane.admin.clone(), KUBE_SYSTEM, &kind);
+    let of_type = format!("type={SECRET_TYPE}");
+    let tokens = Watch::of(secrets.clone()).fields(&of_type).trimmed(name_only).start();
+    let is_revived = |token: &&DynamicObject| {
+        token.annotations().contains_key(TTL_ANNOTATION)
+            && !token.managed_fields().is_empty()
+            && token.managed_fields().iter().all(|it| it.manager.as_deref() != Some(MANAGER))
+    };
+    let round = async || {
+        if feed::all(&tokens).is_some_and(|tokens| !tokens.is_empty()) {
+            let all = secrets.list(&ListParams::default().fields(&of_type)).await?;
+            for name in all.iter().filter(is_revived).map(ResourceExt::name_any) {
+                gone(secrets.delete(&name, &DeleteParams::default()).await)?;
+                tracing::info!("deleted {name}, a rendered token that was applied again");
+            }
+        }
+        Ok(None)
+    };
+    Controller::new("withdraw revived tokens").on(&tokens).run(round).await;
 }

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use kube::ResourceExt;
 
 use super::Plane;
 use crate::agent::control::{Again, Controller};
-use crate::cluster::published;
-use crate::cluster::record;
+use crate::cluster::HostKey;
+use crate::cluster::published::{self, PublishedSpec};
+use crate::cluster::record::{self, Status};
 use crate::host;
 use crate::k8s::feed;
 use crate::revision::Revision;
@@ -26,10 +28,12 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
     let agent = plane.agent;
     let seen = feed::only(&agent.published).zip(feed::all(&plane.members));
     let Some((before, members)) = seen.filter(|_| plane.is_member()) else { return Ok(None) };
-    let claims = record::claims(&members, &host::read_tls()?);
-    let is_sealed_to =
-        |recipient| before.as_ref().is_some_and(|it| it.spec.recipients.contains(recipient));
-    if before.is_some() && claims.iter().all(|claim| is_sealed_to(&claim.recipient)) {
+    let tls = host::read_tls()?;
+    let is_sealed_to_all = |spec: &PublishedSpec| {
+        let claims = record::claims(&members, &tls);
+        spec.reader.is_some() && claims.iter().all(|it| spec.recipients.contains(&it.recipient))
+    };
+    if before.as_ref().is_some_and(|it| is_sealed_to_all(&it.spec)) {
         return Ok(None);
     }
 
@@ -41,18 +45,28 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
         let endpoint = published::endpoint_of(&published::invitation(&plane.admin).await?)?;
         own = Revision::installed_for(&agent.store, &agent.host, Some(endpoint))?;
     }
-    let is_alone = plane.membership.borrow().peers.is_empty();
-    // What a current host really runs with is the truth, since a hand edit is how it is changed.
-    let revision = match &before {
-        Some(before) if before.spec.revision.number != own.number && !is_alone => {
-            if !is_sealed_to(&plane.key.recipient()) {
-                return Ok(None);
-            }
-            before.open(&plane.admin, &plane.key).await?
+    let revision = match before.as_ref().map(|it| &it.spec).filter(|it| it.reader.is_some()) {
+        Some(spec) if !is_as_all(plane, &spec.revision).await? => {
+            spec.open(&plane.admin, &HostKey::of_cluster(&tls)?).await?
         }
         _ => own,
     };
-    let number = published::publish(&plane.admin, &revision, before.as_ref(), &plane.key).await?;
+    let number = published::publish(&plane.admin, &revision, before.as_ref()).await?;
     tracing::info!("published revision {number}, sealed to each control-plane host");
     Ok(None)
+}
+
+/// Whether every control-plane host runs `current` with this one's hand edits. Those then reach a
+/// host that joins, and change no other.
+async fn is_as_all(plane: &Plane<'_>, current: &Revision) -> Result<bool> {
+    let state = |status: &Status| {
+        let settings = status.settings.clone().unwrap_or_default();
+        (settings.fingerprint, settings.edits.map(|it| it.digest))
+    };
+    let own = state(&plane.agent.status.borrow());
+    let mut others = record::members(&plane.admin).await?;
+    others.retain(|it| it.role().is_some() && it.name_any() != plane.agent.name());
+    Ok(plane.agent.is_set_up()?
+        && own.0 == Some(current.fingerprint(true))
+        && others.iter().all(|it| it.status.as_ref().map(state).as_ref() == Some(&own)))
 }

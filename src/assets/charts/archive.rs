@@ -5,7 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
 use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 
 use crate::k8s::manifest::Manifest;
@@ -39,6 +41,18 @@ impl Archive {
     /// Of the content alone: an archive's bytes change with the time of packing.
     pub fn digest(&self) -> String {
         sha256(self.0.iter().map(|(name, bytes)| sha256(name) + &sha256(bytes)).collect::<String>())
+    }
+
+    /// An archive that is the same for the same content.
+    pub fn pack(&self) -> Result<Vec<u8>> {
+        let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
+        for (name, bytes) in &self.0 {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(bytes.len() as u64);
+            header.set_mode(files::PUBLIC);
+            archive.append_data(&mut header, format!("chart/{name}"), &bytes[..])?;
+        }
+        Ok(archive.into_inner()?.finish()?)
     }
 
     /// The objects in `crds/`, less those of subcharts.

@@ -1,4 +1,4 @@
-//! Runs the user's `helm`, version 3 or 4, out of sight of the user's cluster.
+//! Runs the user's `helm`, version 3 or 4.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -6,15 +6,21 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::task::spawn_blocking;
 
+use super::Release;
+use super::alter::Alterations;
+use super::record::BY_US;
 use crate::config::Chart;
+use crate::k8s::Access;
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, PRIVATE};
+use crate::util::span::Span;
 use crate::util::{text, yaml};
 
-/// Helm, at work on one release.
+/// Helm, at work on one release, out of sight of the user's cluster.
 pub struct Helm<'a> {
     chart: &'a Chart,
     scratch: TempDir,
@@ -22,8 +28,7 @@ pub struct Helm<'a> {
 
 impl<'a> Helm<'a> {
     pub fn new(chart: &'a Chart) -> Result<Self> {
-        let scratch = tempfile::tempdir().hint("set TMPDIR to a folder that you may write to")?;
-        Ok(Self { chart, scratch })
+        Ok(Self { chart, scratch: scratch()? })
     }
 
     /// The chart as an archive. Helm packs a folder itself, as it alone knows `.helmignore`.
@@ -70,19 +75,99 @@ impl<'a> Helm<'a> {
     }
 
     fn command(&self, verb: &str) -> Command {
-        let mut command = Command::new("helm");
-        command.arg(verb).stdin(Stdio::null());
+        let mut command = helm(verb);
         command.env("KUBECONFIG", self.scratch.path().join("no-cluster"));
-        // With HELM_DEBUG, an error prints the rendered Secrets.
-        command.env_remove("HELM_KUBEAPISERVER").env_remove("HELM_DEBUG");
         command
     }
+}
+
+/// Helm, at work on a cluster.
+pub struct Live<'a>(pub &'a Access);
+
+impl Live<'_> {
+    /// Also shows that there is a `helm`.
+    pub fn is_version_3() -> Result<bool> {
+        Ok(run(helm("version").arg("--short"))?.starts_with("v3."))
+    }
+
+    pub async fn upgrade(
+        &self,
+        release: &Release,
+        alterations: &Alterations,
+        hooks: bool,
+        timeout: Span,
+    ) -> Result<()> {
+        let scratch = scratch()?;
+        let put = |name: &str, bytes: &[u8]| {
+            let path = scratch.path().join(name);
+            files::write(&path, bytes, PRIVATE).map(|_| path)
+        };
+        let mut command = self.command("upgrade", release, timeout);
+        command.arg("--reset-values").arg(format!("--description=Upgraded {BY_US}"));
+        command
+            .arg("--values")
+            .arg(put("values.json", release.origin.values.to_string().as_bytes())?);
+        command.args((!hooks).then_some("--no-hooks"));
+        if !alterations.is_empty() {
+            let program = std::env::current_exe()?;
+            let file = put("alterations.json", &serde_json::to_vec(alterations)?)?;
+            if Self::is_version_3()? {
+                command.arg("--post-renderer").arg(program);
+                command
+                    .args(["--post-renderer-args", "post-render", "--post-renderer-args"])
+                    .arg(file);
+            } else {
+                let call = json!({"command": program, "args": ["post-render", file]});
+                let plugin = json!({
+                    "apiVersion": "v1", "type": "postrenderer/v1", "name": "bootkube", "version": "1.0.0",
+                    "runtime": "subprocess", "runtimeConfig": {"platformCommand": [call]},
+                });
+                put("plugins/bootkube/plugin.yaml", plugin.to_string().as_bytes())?;
+                command
+                    .arg("--post-renderer=bootkube")
+                    .env("HELM_PLUGINS", scratch.path().join("plugins"));
+            }
+        }
+        command.args(["--", &release.name]).arg(put("chart.tgz", release.archive()?)?);
+        spawn_blocking(move || run(&mut command).map(drop)).await?
+    }
+
+    pub async fn roll_back(&self, release: &Release, revision: u64, timeout: Span) -> Result<()> {
+        let mut command = self.command("rollback", release, timeout);
+        command.args(["--", &release.name, &revision.to_string()]);
+        spawn_blocking(move || run(&mut command).map(drop)).await?
+    }
+
+    fn command(&self, verb: &str, release: &Release, timeout: Span) -> Command {
+        let mut command = helm(verb);
+        command
+            .args(["--namespace", release.namespace()])
+            .arg(format!("--timeout={}s", timeout.0.as_secs()));
+        command.args(
+            self.0.file().iter().flat_map(|file| ["--kubeconfig".as_ref(), file.as_os_str()]),
+        );
+        command.args(self.0.context.iter().map(|name| format!("--kube-context={name}")));
+        command
+    }
+}
+
+fn scratch() -> Result<TempDir> {
+    tempfile::tempdir().hint("set TMPDIR to a folder that you may write to")
+}
+
+fn helm(verb: &str) -> Command {
+    let mut command = Command::new("helm");
+    command.arg(verb).stdin(Stdio::null());
+    command.env_remove("HELM_KUBEAPISERVER").env_remove("HELM_KUBECONTEXT");
+    // With it, an error prints the rendered Secrets.
+    command.env_remove("HELM_DEBUG");
+    command
 }
 
 fn run(command: &mut Command) -> Result<String> {
     let output = match command.output() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            refuse!("charts are rendered by `helm`, which is not in PATH"; "install Helm 3 or 4 on this machine; hosts need none")
+            refuse!("charts are rendered and upgraded by `helm`, which is not in PATH"; "install Helm 3 or 4 on this machine; hosts need none")
         }
         output => output.context("cannot run helm")?,
     };

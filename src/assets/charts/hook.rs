@@ -6,6 +6,8 @@ use crate::k8s::manifest::Manifest;
 
 pub const PRE_INSTALL: &str = "pre-install";
 pub const POST_INSTALL: &str = "post-install";
+pub const PRE_UPGRADE: &str = "pre-upgrade";
+pub const POST_UPGRADE: &str = "post-upgrade";
 
 #[derive(Clone, Copy)]
 pub struct Hook<'a>(pub &'a Manifest);

@@ -1,8 +1,9 @@
-//! Helm releases: rendered by the real `helm`, installed once by `start`, and Helm's from then on.
+//! Helm releases: rendered and upgraded by the real `helm`, and installed as it would.
 
+pub mod alter;
 mod apis;
 mod archive;
-mod helm;
+pub mod helm;
 mod hook;
 mod order;
 mod overrides;
@@ -16,15 +17,18 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::hook::{Hook, Progress};
+pub use self::hook::{Hook, POST_UPGRADE, PRE_UPGRADE, Progress};
 pub use self::order::{InstallOrder, Stage, Step};
 pub use self::render::render;
 use crate::k8s::manifest::Manifest;
 use crate::util::error::{Hint, refuse};
 use crate::util::files::Tree;
+use crate::util::text::sha256;
 
 pub const FOLDER: &str = "charts";
 const ORIGIN: &str = "release.json";
+/// The chart itself, which only an upgrade needs.
+pub const ARCHIVE: &str = "chart.tgz";
 const CRDS: &str = "crds.yaml";
 const OBJECTS: &str = "objects.yaml";
 const HOOKS: &str = "hooks.yaml";
@@ -38,6 +42,7 @@ pub struct Release {
     pub crds: Vec<Manifest>,
     pub objects: Vec<Manifest>,
     pub hooks: Vec<Manifest>,
+    archive: Option<Vec<u8>>,
 }
 
 /// What Helm was given and what it gave back, before any override or patch.
@@ -72,7 +77,8 @@ impl Release {
             anyhow::Ok(manifests)
         };
         let (crds, objects, hooks) = (read(CRDS)?, read(OBJECTS)?, read(HOOKS)?);
-        Ok(Self { name: name.to_owned(), origin, crds, objects, hooks })
+        let archive = tree.get(&path(name, ARCHIVE)).cloned();
+        Ok(Self { name: name.to_owned(), origin, crds, objects, hooks, archive })
     }
 
     pub fn namespace(&self) -> &str {
@@ -90,6 +96,22 @@ impl Release {
 
     pub fn without_hooks(&self) -> impl Iterator<Item = &Manifest> {
         self.crds.iter().chain(&self.objects)
+    }
+
+    /// Differs if anything does that an upgrade would take.
+    pub fn digest(&self) -> String {
+        let objects: Vec<_> = self.manifests().map(|it| &it.object).collect();
+        sha256(json!([self.origin.digest, objects]).to_string())
+    }
+
+    pub fn archive(&self) -> Result<&[u8]> {
+        let lacking = || format!("the assets have no {}", path(&self.name, ARCHIVE));
+        self.archive.as_deref().with_context(lacking).hint("run `bootkube render` again")
+    }
+
+    /// The objects of text that Helm has made, in this release's namespace unless they name another.
+    pub fn read(&self, text: &str) -> Result<Vec<Manifest>> {
+        alter::read(text, self.namespace())
     }
 
     /// Refuses a release whose record would not fit in a Secret.

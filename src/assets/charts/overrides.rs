@@ -8,6 +8,9 @@ use serde_json::{Value, json};
 use crate::config::Chart;
 use crate::k8s::manifest::Manifest;
 
+/// What they set in a pod's spec.
+pub const FIELDS: [&str; 3] = ["hostNetwork", "tolerations", "nodeSelector"];
+
 /// Returns the overrides that displace a value of the chart's own, which an upgrade would put back.
 pub fn apply(chart: &Chart, manifest: &mut Manifest) -> Vec<&'static str> {
     let mut displacing = Vec::new();

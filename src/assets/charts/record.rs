@@ -1,11 +1,12 @@
 //! Helm's record of a release: the Secret by which Helm takes it for its own work.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
+use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 
@@ -16,12 +17,14 @@ use crate::util::error::refuse;
 use crate::util::{text, yaml};
 
 const SECRET_LIMIT: usize = 1 << 20;
+/// On a record's Secret: the [`Release::digest`] of the assets that it is of.
+pub const APPLIED: &str = "bootkube.io/applied";
+/// How the description ends of each revision that we make.
+pub const BY_US: &str = "by bootkube";
 
 pub fn secret(release: &Release, now: SystemTime) -> Result<Manifest> {
     let name = &release.name;
-    let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
-    gzip.write_all(record(release, now)?.to_string().as_bytes())?;
-    let encoded = BASE64_STANDARD.encode(gzip.finish()?);
+    let encoded = encode(&record(release, now)?)?;
     if encoded.len() > SECRET_LIMIT {
         refuse!(
             "release {name} is too large for Helm: its record takes {} KiB, and a Secret holds {} KiB",
@@ -38,10 +41,35 @@ pub fn secret(release: &Release, now: SystemTime) -> Result<Manifest> {
             "name": format!("sh.helm.release.v1.{name}.v1"),
             "namespace": release.namespace(),
             "labels": {"owner": "helm", "name": name, "status": "deployed", "version": "1", "createdAt": created},
+            "annotations": {APPLIED: release.digest()},
         },
         "data": {"release": BASE64_STANDARD.encode(encoded)},
     });
     Ok(Manifest { file: path(name, ORIGIN), object })
+}
+
+pub fn encode(record: &Value) -> Result<String> {
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
+    gzip.write_all(record.to_string().as_bytes())?;
+    Ok(BASE64_STANDARD.encode(gzip.finish()?))
+}
+
+pub fn decode(encoded: &[u8]) -> Result<Value> {
+    let mut json = Vec::new();
+    GzDecoder::new(&BASE64_STANDARD.decode(encoded)?[..]).take(100 << 20).read_to_end(&mut json)?;
+    serde_json::from_slice(&json).ok().context("it is not JSON")
+}
+
+/// Whether Helm was given this release's chart version and values.
+pub fn has_inputs_of(record: &Value, release: &Release) -> bool {
+    let (origin, none) = (&release.origin, json!({}));
+    record["chart"]["metadata"]["version"] == origin.chart["metadata"]["version"]
+        && record.get("config").filter(|it| !it.is_null()).unwrap_or(&none) == &origin.values
+}
+
+pub fn has_output_of(record: &Value, release: &Release) -> Result<bool> {
+    let recorded = release.read(record["manifest"].as_str().unwrap_or_default())?;
+    Ok(recorded == release.read(&without_hooks(&release.origin.output)?)?)
 }
 
 /// Finds the record of any revision: Helm prunes the oldest.
@@ -70,7 +98,7 @@ fn record(release: &Release, now: SystemTime) -> Result<Value> {
         "name": release.name,
         "namespace": origin.namespace,
         "version": 1,
-        "info": {"first_deployed": now, "last_deployed": now, "status": "deployed", "description": "Installed by bootkube"},
+        "info": {"first_deployed": now, "last_deployed": now, "status": "deployed", "description": format!("Installed {BY_US}")},
         "chart": origin.chart,
         "config": origin.values,
         "manifest": without_hooks(&origin.output)?,

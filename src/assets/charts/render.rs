@@ -7,7 +7,7 @@ use super::apis::Apis;
 use super::archive::Archive;
 use super::helm::Helm;
 use super::hook::Hook;
-use super::{CRDS, HOOKS, OBJECTS, ORIGIN, Origin, Release, overrides, path, values};
+use super::{ARCHIVE, CRDS, HOOKS, OBJECTS, ORIGIN, Origin, Release, overrides, path, values};
 use crate::config::{Chart, Cluster};
 use crate::k8s::manifest::Manifest;
 use crate::util::error::Hint;
@@ -71,6 +71,7 @@ fn template(
         crds: manifests(CRDS, crds)?,
         objects: manifests(OBJECTS, objects)?,
         hooks: manifests(HOOKS, hooks)?,
+        archive: Some(archive.pack()?),
         origin: Origin {
             order: 0,
             namespace: chart.namespace.clone(),
@@ -102,6 +103,7 @@ fn override_pods(chart: &Chart, release: &mut Release) {
 fn files(release: &Release) -> Result<Tree> {
     let origin = serde_json::to_string_pretty(&release.origin)? + "\n";
     let mut tree = Tree::from([(path(&release.name, ORIGIN), origin.into())]);
+    tree.insert(path(&release.name, ARCHIVE), release.archive()?.into());
     for (file, manifests) in
         [(CRDS, &release.crds), (OBJECTS, &release.objects), (HOOKS, &release.hooks)]
     {

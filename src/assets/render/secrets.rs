@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::sources::Source;
-use crate::config::token::{TTL_ANNOTATION, Token};
+use crate::config::token::{TTL_ANNOTATION, Token, USAGE};
 use crate::config::{Cluster, Settings};
 use crate::k8s::kubeconfig;
 use crate::pki::table::{API_SERVER, CA, ETCD_CA, ETCD_CLIENT};
@@ -52,6 +52,7 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
     let token = earlier.map_or_else(Token::generate, Ok)?;
     let mut secret = token.secret("Rendered with the cluster", None);
     secret.annotations_mut().insert(TTL_ANNOTATION.into(), settings.token_ttl.to_string());
+    secret.string_data.iter_mut().for_each(|data| drop(data.remove(USAGE)));
 
     let name = &settings.cluster_name;
     let ca = pki::trust(&tls, CA)?;

@@ -3,6 +3,7 @@
 mod containerd;
 mod containerd_config;
 mod download;
+pub mod next_kubelet;
 mod programs;
 mod proxy;
 mod sources;
@@ -12,6 +13,7 @@ use std::fs;
 use anyhow::Result;
 
 pub use self::download::WrongChecksum;
+pub use self::next_kubelet::KubeletRelease;
 use self::programs::Programs;
 pub use self::sources::{Sources, checksum, web_url};
 use super::preflight::{self, Needs, NodeOptions};

@@ -49,11 +49,7 @@ impl Programs {
     /// Like packages, they stay after `reset`, unless one takes the place of the operator's.
     pub fn install(self, host: &mut Host) -> Result<()> {
         if let Some((version, mut file)) = self.kubelet {
-            let path = program_dir().join("kubelet");
-            if kubelet::find_program().is_ok() {
-                install::claim(host, [path.as_path()])?;
-            }
-            write_program(&path, &mut file)?;
+            let path = install_kubelet(host, &mut file)?;
             say::step(format_args!("installed the kubelet {version} as {}", path.display()));
         }
         if let Some(plugins) = self.plugins {
@@ -91,6 +87,15 @@ impl Plugins {
     }
 }
 
+/// Returns where it is.
+pub(super) fn install_kubelet(host: &mut Host, content: &mut dyn Read) -> Result<PathBuf> {
+    let path = program_dir().join("kubelet");
+    if kubelet::find_program().is_ok() {
+        install::claim(host, [path.as_path()])?;
+    }
+    write_program(&path, content).map(|()| path)
+}
+
 fn has_plugins(dir: &str) -> bool {
     NETWORK_PLUGINS.iter().chain([&LOOPBACK_PLUGIN]).all(|name| Path::new(dir).join(name).exists())
 }
@@ -101,7 +106,7 @@ fn program_dir() -> PathBuf {
     if access(usual, Access::WRITE_OK).is_ok() { usual } else { "/opt/bin" }.into()
 }
 
-fn write_program(path: &Path, content: &mut dyn Read) -> Result<()> {
+pub(super) fn write_program(path: &Path, content: &mut dyn Read) -> Result<()> {
     files::write_with(path, EXECUTABLE, |file| Ok(io::copy(content, file).map(drop)?))?;
     selinux::restore_label(path);
     Ok(())

@@ -1,4 +1,4 @@
-//! Hands this command's HTTP proxy on to containerd, which pulls the images.
+//! Hands this command's HTTP proxy on to containerd, which pulls the images. The agent's unit reads it too.
 
 use std::env;
 

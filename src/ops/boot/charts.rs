@@ -18,7 +18,7 @@ use crate::util::text::sha256;
 use crate::util::wait::Deadline;
 
 /// Under any other field manager, a server-side `helm upgrade` would conflict with our fields.
-const HELM: &str = "helm";
+pub const HELM: &str = "helm";
 /// Tells the Job or Pod of an interrupted run from one of another event, or from before an edit.
 const RUN: &str = "bootkube.io/hook-run";
 
@@ -43,8 +43,12 @@ impl<'a> Installer<'a> {
                 say::step(format_args!("release {} exists, and is left as it is", release.name));
             }
         }
+        Ok(Self::of(client, missing, deadline))
+    }
+
+    pub fn of(client: &Client, missing: Vec<&'a Release>, deadline: Deadline) -> Self {
         let applier = Applier::new(client.clone(), deadline, true);
-        Ok(Self { client: client.clone(), applier, deadline, missing })
+        Self { client: client.clone(), applier, deadline, missing }
     }
 
     /// Creates the namespaces and CRDs of all releases, which the user's manifests may need too.
@@ -70,7 +74,7 @@ impl<'a> Installer<'a> {
 
     async fn take_one(&self, release: &Release, stage: Stage) -> Result<()> {
         match stage {
-            Stage::Hooks(event) => self.run_hooks(release, event).await,
+            Stage::Hooks(event) => self.run_hooks(release, event, "").await,
             Stage::Objects => {
                 let is_between = |phase| Phase::Definitions < phase && phase < Phase::Interceptors;
                 self.apply_objects(release, is_between).await
@@ -98,17 +102,18 @@ impl<'a> Installer<'a> {
         self.applier.apply(&custom, HELM).await.map(drop)
     }
 
-    async fn run_hooks(&self, release: &Release, event: &str) -> Result<()> {
+    /// `occasion` tells one upgrade from the next.
+    pub async fn run_hooks(&self, release: &Release, event: &str, occasion: &str) -> Result<()> {
         let hooks = Hook::of_event(&release.hooks, event);
         for &hook in &hooks {
             if !hook.runs() {
                 self.applier.apply([hook.0], HELM).await?;
-            } else if self.run(hook, event).await? == Progress::Failed {
+            } else if self.run(hook, event, occasion).await? == Progress::Failed {
                 let seen = self.trouble(hook).await;
                 self.clean_up(hook, "hook-failed").await?;
                 refuse!(
                     "its {event} hook, {}, failed: {seen}", hook.0;
-                    "correct the release's values and render again; `bootkube start` then runs the hook anew"
+                    "correct the release's values and render again; the command then runs the hook anew"
                 );
             }
         }
@@ -120,8 +125,9 @@ impl<'a> Installer<'a> {
     }
 
     /// Runs a Job or a Pod to its end, or picks up the run that an interrupted `start` began.
-    async fn run(&self, hook: Hook<'_>, event: &str) -> Result<Progress> {
-        let (run, mut manifest) = (sha256(format!("{event}{}", hook.0.object)), hook.0.clone());
+    async fn run(&self, hook: Hook<'_>, event: &str, occasion: &str) -> Result<Progress> {
+        let (run, mut manifest) =
+            (sha256(format!("{event}{occasion}{}", hook.0.object)), hook.0.clone());
         json_patch::merge(&mut manifest.object, &json!({"metadata": {"annotations": {RUN: run}}}));
         let what = format!("the {event} hook {manifest}");
         say::step(format_args!("running {what}"));

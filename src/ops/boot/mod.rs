@@ -8,13 +8,17 @@ pub mod charts;
 pub mod waits;
 
 use anyhow::Result;
+use kube::Client;
 
+use crate::cluster;
+use crate::cluster::published::{self, Published};
 use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::store::Store;
 use crate::host::{Host, systemd};
-use crate::revision::Private;
+use crate::revision::{Private, Revision};
 use crate::util::say;
+use crate::util::wait::Deadline;
 
 /// Refuses etcd data that an earlier cluster left: its Secrets would not decrypt with these keys.
 pub fn check_data(private: &Private) -> Result<()> {
@@ -42,4 +46,22 @@ pub fn launch(specs: &Specs, host: &Host) -> Result<()> {
         say::step("starting the agent; the kubelet that runs already is used as it is");
         systemd::enable(&[systemd::AGENT])
     }
+}
+
+/// Makes it the cluster's. Over etcd data that holds another, it becomes the next one.
+pub async fn publish(admin: &Client, revision: &Revision, deadline: Deadline) -> Result<()> {
+    cluster::install(admin, deadline).await?;
+    let attempt = async || {
+        let before = Published::fetch(admin).await?;
+        // Of a backup of format 1, only the restored cluster knows it.
+        let endpoint = match &revision.endpoint {
+            Some(endpoint) => endpoint.clone(),
+            None => published::endpoint_of(&published::invitation(admin).await?)?,
+        };
+        let revision = Revision { endpoint: Some(endpoint), ..revision.clone() };
+        published::invite(admin, &revision).await?;
+        let number = published::publish(admin, &revision, before.as_ref()).await?;
+        Ok(Revision { number, ..revision })
+    };
+    deadline.until("publishing the revision", attempt).await?.save(&Store::host())
 }

@@ -155,7 +155,7 @@ async fn ask_for_keys(
         if !published.spec.recipients.contains(&key.recipient()) {
             bail!("no agent has sealed them to this host");
         }
-        published.open(cluster, key).await
+        published.spec.open(cluster, key).await
     };
     let hint = "see `bootkube status`, and `journalctl -u bootkube-agent` on a control-plane host";
     let revision =

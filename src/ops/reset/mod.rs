@@ -4,9 +4,7 @@ pub mod leave;
 mod network;
 pub mod teardown;
 
-use std::io::{self, IsTerminal};
-
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use crate::etcd;
 use crate::host::kubelet::Running;
@@ -39,7 +37,8 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let _only_change = match args.node {
         Some(name) => {
-            confirm(args.yes, &format!("This removes {name} from etcd and from the cluster."))?;
+            say::confirm(args.yes, &format!("This removes {name} from etcd and from the cluster."))
+                .await?;
             return leave::remove_dead(&name).await;
         }
         None => {
@@ -49,13 +48,14 @@ pub async fn run(args: Args) -> Result<()> {
             } else {
                 "etcd's data is kept, but only your assets or a backup can decrypt it"
             };
-            confirm(
+            say::confirm(
                 args.yes,
                 &format!(
                     "This removes every pod, key and setting that bootkube put on {}; {data}.",
                     host::hostname()
                 ),
-            )?;
+            )
+            .await?;
             // User data would set the host up again, and holds the lock while it tries.
             systemd::disable(systemd::BOOT)?;
             // If it never finished, its keys or its token are still there.
@@ -95,19 +95,4 @@ pub async fn run(args: Args) -> Result<()> {
     };
     say::note(format_args!("This host is reset.{node}"));
     Ok(())
-}
-
-fn confirm(yes: bool, what: &str) -> Result<()> {
-    if yes {
-        return Ok(());
-    }
-    if !io::stdin().is_terminal() {
-        refuse!("there is no terminal at which to confirm. {what}"; "give --yes");
-    }
-    say::note(format_args!("{what}\nType yes to go on:"));
-    match io::stdin().lines().next().transpose()?.unwrap_or_default().trim().to_lowercase().as_str()
-    {
-        "y" | "yes" => Ok(()),
-        _ => bail!("nothing was changed"),
-    }
 }

@@ -11,6 +11,7 @@ use crate::config::Component;
 use crate::etcd::pod::RESTORE_MANIFEST;
 use crate::fallback::Cover;
 use crate::host::cri::Cri;
+use crate::host::prepare::next_kubelet;
 use crate::host::{Host, agent, install, kubelet, systemd};
 use crate::util::error::Hint;
 use crate::util::layout::host::{AUDIT_LOGS, KUBELET_CONFIG, POD_LOGS, RUN, STATE};
@@ -65,6 +66,7 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
     }
     remove_copies(host)?;
     agent::end_trial()?;
+    next_kubelet::discard()?;
     files::remove(host.static_pod_dir.join(RESTORE_MANIFEST))?;
     host.installed.iter().try_for_each(|path| install::undo(path))?;
     for folder in host

@@ -1,47 +1,121 @@
-//! Moving the control plane and kube-proxy to another Kubernetes version, by changing only images.
+//! Moving a cluster to another Kubernetes version with no assets, by changing only images and programs.
 
 pub mod agents;
-pub mod images;
 mod plan;
-pub mod rollout;
+mod rest;
+mod rollout;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::apps::v1::DaemonSet;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 
 pub use self::plan::Plan;
 use self::plan::Rollout;
+use self::rest::Rest;
+use super::apply::Ledger;
+use super::change::kubelets::Source;
+use super::change::turns::Turns;
+use super::change::workload::Workload;
+use super::change::{self, fleet, images};
 use crate::config::{Component, KUBE_SYSTEM, Version};
-use crate::k8s::{self, node};
 use crate::ops::status::Overview;
 use crate::util::error::{Hint, refuse};
+use crate::util::say;
+use crate::util::span::Span;
 
 /// In this order. The last two are optional; the bridge network runs in kube-proxy's image.
 const DAEMON_SETS: [&str; 5] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "bridge"];
 
-pub async fn check_and_plan(client: &Client, target: &Version) -> Result<Plan> {
+pub struct Upgrade {
+    plan: Plan,
+    rest: Option<Rest>,
+}
+
+impl Upgrade {
+    /// Checks the cluster, and prints the plan. With `kubelets` it takes in all else too.
+    pub async fn plan(
+        client: &Client,
+        target: &Version,
+        kubelets: Option<&Source>,
+    ) -> Result<Self> {
+        let interrupted = Plan::load(client).await.context("the API does not answer");
+        let plan = match interrupted.hint("see `bootkube status`")? {
+            Some(plan) if plan.target == target.to_string() => {
+                check_agents(client).await?;
+                say::note("Resuming an upgrade that was interrupted.");
+                plan
+            }
+            Some(plan) => return Err(plan.unfinished()),
+            None => check_and_plan(client, target).await?,
+        };
+        let rest = match kubelets {
+            Some(source) => Some(Rest::plan(client, target, source).await?),
+            None => None,
+        };
+        say::data(plan.to_string() + &rest.as_ref().map(Rest::table).unwrap_or_default())?;
+        Ok(Self { plan, rest })
+    }
+
+    pub async fn carry_out(self, client: &Client, timeout: Span) -> Result<()> {
+        let Self { mut plan, rest } = self;
+        let turns = &Turns { client, timeout, force: false };
+        if plan.failure.is_none() {
+            let mut wanted = images::Wanted::default();
+            for step in &plan.steps {
+                let pod = daemon_sets(client)
+                    .get(&step.daemon_set)
+                    .await?
+                    .spec
+                    .and_then(|it| it.template.spec);
+                let nodes = Workload::daemon_set(&step.daemon_set).nodes(client).await?;
+                wanted.add(&nodes, step.changes.iter().map(|it| &it.to), &pod.unwrap_or_default());
+            }
+            if let Some(rest) = &rest {
+                rest.prepare(turns, &mut wanted).await?;
+            }
+            let pulled = wanted.pull(client, turns.deadline()).await;
+            pulled.context("the upgrade stopped before its next change")?;
+            if let Some(rest) = &rest {
+                rest.before_the_control_plane(turns).await?;
+            }
+        }
+        if !plan.steps.is_empty() {
+            plan.save(client).await?;
+            rollout::control_plane(client, &mut plan, timeout).await?;
+        }
+        rollout::add_ons(client, &plan, timeout).await?;
+        match rest {
+            Some(rest) => rest.after_the_add_ons(turns).await,
+            None => Ok(()),
+        }
+    }
+}
+
+/// That of the API server's DaemonSet.
+pub async fn current_version(client: &Client) -> Result<Version> {
+    let daemon_set = daemon_sets(client).get(Component::ApiServer.name()).await;
+    let daemon_set = daemon_set
+        .context("cannot read the API server's DaemonSet")
+        .hint("see `bootkube status`")?;
+    let version = plan::version_of(&daemon_set).context("the API server's image names no version");
+    version.hint("give it a tag such as v1.34.3")
+}
+
+async fn check_and_plan(client: &Client, target: &Version) -> Result<Plan> {
     check_healthy(&Overview::of(client).await?)?;
+    if Ledger::load(client).await?.is_unfinished() {
+        refuse!("an apply is unfinished"; "finish it: bootkube apply");
+    }
+    change::check_skew(&current_version(client).await?, target, &fleet::list(client).await?)?;
     let mut steps = Vec::new();
     for name in DAEMON_SETS {
         let Some(daemon_set) = daemon_sets(client).get_opt(name).await? else { continue };
-        if name == Component::ApiServer.name() {
-            let current =
-                plan::version_of(&daemon_set).context("the API server's image names no version");
-            check_skew(&current.hint("give it a tag such as v1.34.3")?, target)?;
-        }
         if let Some(step) = Rollout::new(&daemon_set, target) {
-            if !k8s::is_rolled_out(&daemon_set) {
+            if !Workload::daemon_set(name).is_well(client).await? {
                 refuse!("not every pod of {name} is ready, so its rollout would stall"; "see `kubectl -n {KUBE_SYSTEM} get pods -o wide`");
             }
             steps.push(step);
-        }
-    }
-    for node in node::all(client).await? {
-        if let Some(version) =
-            node::kubelet_version(&node).filter(|version| !version.may_serve_under(target))
-        {
-            refuse!("the kubelet of {} is {version}, which may not run under {target}", node.name_any(); "upgrade that kubelet first");
         }
     }
     Ok(Plan { target: target.to_string(), steps, failure: None })
@@ -55,41 +129,13 @@ fn check_healthy(overview: &Overview) -> Result<()> {
 }
 
 /// An upgrade that is resumed may find a component covered, but never a host that could not cover.
-pub async fn check_agents(client: &Client) -> Result<()> {
+async fn check_agents(client: &Client) -> Result<()> {
     if let Some(silent) = Overview::of(client).await?.hosts.iter().find(|it| !it.host.reachable) {
         refuse!("{} does not report", silent.host.node; "start the host and its bootkube-agent, and run the command again");
     }
     Ok(())
 }
 
-fn check_skew(current: &Version, target: &Version) -> Result<()> {
-    if target.minor > current.minor.saturating_add(1) {
-        refuse!("going from {current} to {target} would skip a minor version"; "upgrade to a v1.{} release first", current.minor + 1);
-    }
-    if target.minor < current.minor {
-        refuse!(
-            "Kubernetes cannot go back from {current} to {target}";
-            "to return to 1.{}, run `bootkube recover` with a backup from before the upgrade", target.minor
-        );
-    }
-    Ok(())
-}
-
 fn daemon_sets(client: &Client) -> Api<DaemonSet> {
     Api::namespaced(client.clone(), KUBE_SYSTEM)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_this_minor_version_and_the_next_are_allowed() {
-        let allowed =
-            |to: &str| check_skew(&"1.33.4".parse().unwrap(), &to.parse().unwrap()).is_ok();
-        assert_eq!(
-            ["1.32.9", "1.33.1", "1.33.9", "1.34.0", "1.35.0"].map(allowed),
-            [false, true, true, true, false]
-        );
-    }
 }

@@ -13,6 +13,8 @@ use serde_json::{Map, Value, json};
 
 use crate::config::{KUBE_SYSTEM, Version, split_image};
 use crate::k8s::{self, MANAGER};
+use crate::ops::change::workload::Workload;
+use crate::util::error::problem;
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
@@ -50,6 +52,10 @@ impl Plan {
     pub async fn load(client: &Client) -> Result<Option<Self>> {
         let text = config_maps(client).get_opt(NAME).await?.and_then(|map| map.data?.remove(KEY));
         Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
+    }
+
+    pub fn unfinished(&self) -> anyhow::Error {
+        problem!("an upgrade to {} is unfinished", self.target; "finish it: bootkube upgrade --kubernetes-version {}", self.target)
     }
 
     pub async fn save(&self, client: &Client) -> Result<()> {
@@ -100,6 +106,10 @@ impl Rollout {
         };
         let changes: Vec<_> = containers(daemon_set).filter_map(change).collect();
         (!changes.is_empty()).then_some(Self { daemon_set: name, changes })
+    }
+
+    pub fn is_of_control_plane(&self) -> bool {
+        Workload::daemon_set(&self.daemon_set).component().is_some()
     }
 
     /// A strategic-merge patch that sets each image, and so keeps every other edit.

@@ -8,7 +8,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::{without_comments, worker};
-use crate::assets::{self, Assets};
+use crate::assets::{self, Assets, charts};
 use crate::fallback::Specs;
 use crate::pki::Policy;
 use crate::pki::table::{API_SERVER, ETCD_SERVER};
@@ -75,6 +75,7 @@ fn is_needed(path: &str, policy: &Policy) -> bool {
                 || matches!(file.strip_suffix(".crt"), Some(API_SERVER | ETCD_SERVER))
         }
         Some(("auth", _)) => path == asset::JOIN_KUBECONFIG,
+        Some((charts::FOLDER, file)) => !file.ends_with(charts::ARCHIVE),
         _ => path != asset::SETTINGS,
     }
 }

@@ -1,9 +1,11 @@
 //! Lab hosts, as tests drive them.
 
 mod cluster;
+mod desk;
 pub mod events;
 pub mod harms;
 mod load;
+mod project;
 mod session;
 
 use std::cell::RefCell;
@@ -15,7 +17,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 pub use self::cluster::lab_flags;
+pub use self::desk::{Desk, FIXTURES};
 pub use self::load::{Clients, Load, Tally};
+pub use self::project::Project;
 pub use self::session::Session;
 
 /// What a failed test prints of each host.

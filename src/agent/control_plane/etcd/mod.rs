@@ -1,10 +1,12 @@
 //! Looks after this host's etcd member. While it is not well, the API server is led to another.
 
 mod edits;
+mod member;
 mod space;
 
 use std::net::{Shutdown, SocketAddr};
 
+pub use self::member::Member;
 use super::Plane;
 use crate::agent::control::{self, Controller};
 use crate::config::timing::LOOK;

@@ -24,7 +24,8 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
     }
     let host = &plane.agent.host;
     let etcd = Etcd::new(&host::read_tls()?, vec![host.node.address])?;
-    let own = etcd.usage().await?;
+    let own = etcd.standing().await?;
+    control::update(&plane.agent.status, |status| status.leads_etcd = own.leads);
     // Listing the alarms is a write of its own.
     let full = if own.has_errors { etcd.full_members().await? } else { Vec::new() };
     control::update(&plane.view, |view| view.etcd_is_full = !full.is_empty());

@@ -30,6 +30,8 @@ impl Examiner<'_> {
         self.plane.agent.warn(component.name(), warning);
         if obstacle.is_none() && self.history.keep(&spec)? {
             tracing::info!("kept revision {} of {component}", candidate.revision());
+            // A rollout waits for the report to say so.
+            self.plane.view.send_modify(|_| {});
         }
         candidate.stage = Stage::Kept;
         self.stage_copy().map(|()| None)

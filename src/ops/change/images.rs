@@ -5,57 +5,75 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::{Container, LocalObjectReference, Pod, PodSpec, Toleration};
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 
-use super::{Plan, daemon_sets};
+use super::fleet::Host;
 use crate::config::KUBE_SYSTEM;
-use crate::k8s::pods;
+use crate::k8s::{node, pods};
 use crate::util::error::problem;
 use crate::util::say;
 use crate::util::wait::Deadline;
 
 const LABEL: &str = "bootkube.io/pull";
 
-pub async fn pull(client: &Client, plan: &Plan, deadline: Deadline) -> Result<()> {
-    let (api, ours) =
-        (Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM), ListParams::default().labels(LABEL));
-    let remove =
-        async || api.delete_collection(&DeleteParams::default().grace_period(0), &ours).await;
-    remove().await?;
-    let pullers = pullers(client, plan).await?;
-    say::step(format_args!("pulling the images on {} nodes", pullers.len()));
-    for pod in &pullers {
-        api.create(&PostParams::default(), pod).await?;
-    }
-    let outcome =
-        deadline.until("the images", async || progress(&api.list(&ours).await?.items)).await;
-    remove().await?;
-    outcome?
+#[derive(Default)]
+pub struct Wanted {
+    by_node: BTreeMap<String, BTreeSet<String>>,
+    secrets: Vec<LocalObjectReference>,
 }
 
-/// For each node, a pod whose containers are the images that it will need.
-async fn pullers(client: &Client, plan: &Plan) -> Result<Vec<Pod>> {
-    let (running, mut nodes, mut secrets) =
-        (pods::all(client).await?, BTreeMap::<_, BTreeSet<_>>::new(), Vec::new());
-    for step in &plan.steps {
-        let template = daemon_sets(client)
-            .get(&step.daemon_set)
-            .await?
-            .spec
-            .and_then(|spec| spec.template.spec);
-        secrets
-            .extend(template.and_then(|pod: PodSpec| pod.image_pull_secrets).unwrap_or_default());
-        for node in
-            running.iter().filter(|pod| pods::is_of(pod, &step.daemon_set)).filter_map(pods::node)
-        {
-            nodes.entry(node).or_default().extend(step.changes.iter().map(|change| &change.to));
+impl Wanted {
+    /// They are pulled with the Secrets of `pod`.
+    pub fn add<'a>(
+        &mut self,
+        nodes: &[String],
+        images: impl Iterator<Item = &'a String>,
+        pod: &PodSpec,
+    ) {
+        for image in images {
+            for node in nodes {
+                self.by_node.entry(node.clone()).or_default().insert(image.clone());
+            }
         }
+        self.secrets.extend(pod.image_pull_secrets.iter().flatten().cloned());
     }
-    Ok(nodes.iter().map(|(node, images)| puller(node, images, &secrets)).collect())
+
+    pub fn add_for_control_plane(&mut self, fleet: &[Host], image: &String) {
+        let hosts = fleet.iter().filter(|it| it.on_control_plane && it.kubelet_reports);
+        let nodes: Vec<_> = hosts.map(|it| it.name.clone()).collect();
+        self.add(&nodes, [image].into_iter(), &PodSpec::default());
+    }
+
+    pub async fn pull(&self, client: &Client, deadline: Deadline) -> Result<()> {
+        if self.by_node.is_empty() {
+            return Ok(());
+        }
+        let api = Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM);
+        let ours = ListParams::default().labels(LABEL);
+        let remove =
+            async || api.delete_collection(&DeleteParams::default().grace_period(0), &ours).await;
+        remove().await?;
+        say::step(format_args!("pulling the images on {} nodes", self.by_node.len()));
+        for (node, images) in &self.by_node {
+            api.create(&PostParams::default(), &puller(node, images, &self.secrets)).await?;
+        }
+        let check = async || {
+            let nodes = node::all(client).await?;
+            let alive: BTreeSet<_> =
+                nodes.iter().filter(|it| node::is_alive(it)).map(ResourceExt::name_any).collect();
+            let mut pullers = api.list(&ours).await?.items;
+            pullers.retain(|pod| pods::node(pod).is_some_and(|it| alive.contains(it)));
+            progress(&pullers)
+        };
+        let outcome = deadline.gently("the images", check).await;
+        remove().await?;
+        outcome?
+    }
 }
 
-fn puller(node: &str, images: &BTreeSet<&String>, secrets: &[LocalObjectReference]) -> Pod {
-    let container = |(number, image): (usize, &&String)| Container {
+/// A pod whose containers are those images.
+fn puller(node: &str, images: &BTreeSet<String>, secrets: &[LocalObjectReference]) -> Pod {
+    let container = |(number, image): (usize, &String)| Container {
         name: format!("image-{number}"),
         image: Some(image.to_string()),
         // Every image has this program. Whether it runs does not matter: by then the image is there.

@@ -1,0 +1,146 @@
+//! The components as readers of `files/`. Each that names a changed file starts again, and its
+//! examiner has it prove itself.
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::DeleteParams;
+use kube::{Api, ResourceExt};
+
+use super::Plane;
+use super::view::{Standing, State, View};
+use crate::agent::follow::Goal;
+use crate::agent::follow::attempt::{Reader, Writes};
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::fallback::proof::Doubt;
+use crate::fallback::report::Mode;
+use crate::fallback::rule::Route;
+use crate::fallback::{Cover, Health, History, crash, files};
+use crate::host::process::Process;
+use crate::host::{containers, logs};
+use crate::k8s::{feed, gone, pods};
+use crate::revision::parts::Part;
+use crate::util::files::{read_tree, subtree};
+use crate::util::layout::{asset, host::FILES};
+use crate::util::wait::within;
+
+/// As long as an API server's hook may wait for its copy.
+const COPY: Duration = Duration::from_secs(600);
+
+pub struct Components<'a>(pub &'a Plane<'a>);
+
+impl Reader for Components<'_> {
+    /// Those that read a changed file, each with whether it served.
+    type Before = Vec<(Component, bool)>;
+    const NAME: &'static str = "files";
+    const STEADY: Duration = Duration::ZERO;
+
+    fn reads(part: Part) -> bool {
+        matches!(part, Part::File(_))
+    }
+
+    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, Doubt> {
+        let trees = [read_tree(FILES, |_| true)?, subtree(&goal.parts, asset::FILES)];
+        let mut readers = Vec::new();
+        for component in Component::ALL {
+            let kept = self.history(component).current()?.unwrap_or_default().pod;
+            let pod = self.pod(component).and_then(|pod| pod.spec).unwrap_or(kept);
+            let mentions = serde_json::to_string(&pod.containers).context("its pod")?;
+            let mut named = trees.iter().flat_map(|tree| files::named_in(tree, mentions.clone()));
+            if named.any(|file| writes.contains_key(&Path::new(FILES).join(file))) {
+                readers.push((component, self.serves(component)));
+            }
+        }
+        Ok(readers)
+    }
+
+    /// The copy starts first: a file that holds a key is not kept, and so it has the host's too.
+    async fn make_way(&self, readers: &Self::Before) -> Result<()> {
+        if readers.contains(&(Component::ApiServer, true)) && self.serves(Component::ApiServer) {
+            self.delete_pod(Component::ApiServer).await?;
+            let mut view = self.0.view.subscribe();
+            let served = view.wait_for(|view: &View| view.api_route() == Some(Route::Copy));
+            within(COPY, served).await.context("the API server's copy has not started")?;
+        }
+        Ok(())
+    }
+
+    async fn restart(&self, readers: &Self::Before, since: SystemTime) -> Result<()> {
+        for &(component, _) in readers {
+            let cover = Cover { host: &self.0.agent.host, component };
+            let process = cover.self_hosted(&self.0.containers).await?.pop();
+            let own = self.state(component).map(|state| state.own);
+            match self.pod(component).and_then(|pod| pod.uid()) {
+                _ if process.and_then(Process::started) >= Some(since) => {}
+                _ if matches!(own, Some(Health::Ready | Health::Stopping | Health::Slow)) => {
+                    self.delete_pod(component).await?;
+                }
+                Some(pod) => containers::restart(&pod).await?,
+                None => {}
+            }
+            // That verdict was on other files.
+            let history = self.history(component);
+            if history.bar()?.is_some_and(|bar| bar.is_open_to_appeal) {
+                history.set_bar(None)?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn prove(&self, readers: &Self::Before, since: SystemTime) -> Result<(), Doubt> {
+        let mut doubt = None;
+        for component in readers.iter().filter(|(_, served)| *served).map(|it| it.0) {
+            if let Some(bar) = self.history(component).bar()? {
+                return Err(Doubt::Failed(format!("{component} has failed: {}", bar.cause)));
+            }
+            if let Some(last_line) = self.gave_up(component, since).await? {
+                return Err(Doubt::Failed(format!("{component} exits; last line: {last_line}")));
+            }
+            let standing = self.0.view.borrow().standings.get(&component).cloned();
+            doubt = doubt.or(match standing {
+                Some(Standing::Cleared(it)) if it.started() >= Some(since) => {
+                    (!self.serves(component)).then(|| format!("{component} is taking over"))
+                }
+                Some(Standing::OnProof(why)) => Some(format!("{component} is on proof: {why}")),
+                _ => Some(format!("{component} is starting again")),
+            });
+        }
+        doubt.map(Doubt::Open).map_or(Ok(()), Err)
+    }
+}
+
+impl Components<'_> {
+    /// Its last line, if it has exited as it does for a wrong file.
+    async fn gave_up(&self, component: Component, since: SystemTime) -> Result<Option<String>> {
+        let Some(pod) = self.pod(component) else { return Ok(None) };
+        let run = containers::last_run(&pod.uid().unwrap_or_default(), component.name()).await?;
+        let last_line = || logs::last_words(&pod.name_any(), component.name())?.lines.pop();
+        let failed = run.filter(|run| run.started() >= since && crash::gave_up_at_once(run));
+        Ok(failed.map(|_| last_line().unwrap_or_default()))
+    }
+
+    /// That way it leaves only once its copy serves.
+    async fn delete_pod(&self, component: Component) -> Result<()> {
+        let pod = self.pod(component).with_context(|| format!("{component} has no pod"))?;
+        let pods = Api::<Pod>::namespaced(self.0.admin.clone(), KUBE_SYSTEM);
+        gone(pods.delete(&pod.name_any(), &DeleteParams::default()).await)
+    }
+
+    fn pod(&self, component: Component) -> Option<Pod> {
+        pods::of(&feed::all(&self.0.pods)?, component.name()).cloned()
+    }
+
+    fn state(&self, component: Component) -> Option<State> {
+        self.0.view.borrow().components.get(&component).cloned()
+    }
+
+    fn serves(&self, component: Component) -> bool {
+        self.state(component).is_some_and(|state| state.mode == Mode::SelfHosted)
+    }
+
+    fn history(&self, component: Component) -> History<'_> {
+        History { store: &self.0.agent.store, component }
+    }
+}

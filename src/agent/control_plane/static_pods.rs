@@ -1,0 +1,59 @@
+//! The user's static pods as readers: each that has changed must start, and not fail.
+
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use crate::agent::follow::Goal;
+use crate::agent::follow::attempt::{Reader, Writes};
+use crate::fallback::proof::Doubt;
+use crate::host::{Host, containers, static_pod};
+use crate::revision::parts::Part;
+
+pub struct StaticPods<'a>(pub &'a Host);
+
+impl Reader for StaticPods<'_> {
+    /// Their files.
+    type Before = Vec<PathBuf>;
+    const NAME: &'static str = "static pods";
+    const STEADY: Duration = Duration::from_secs(3);
+
+    fn reads(part: Part) -> bool {
+        matches!(part, Part::StaticPod(_))
+    }
+
+    async fn stage(&self, _: &Goal, writes: &Writes) -> Result<Self::Before, Doubt> {
+        Ok(writes.keys().cloned().collect())
+    }
+
+    /// A kubelet replaces all but those that name their uid.
+    async fn restart(&self, paths: &Self::Before, _: SystemTime) -> Result<()> {
+        for uid in present(paths).filter_map(|pod| pod.uid()) {
+            containers::restart(&uid).await?;
+        }
+        Ok(())
+    }
+
+    async fn prove(&self, paths: &Self::Before, since: SystemTime) -> Result<(), Doubt> {
+        for name in present(paths).map(|pod| pod.name_any()) {
+            let mut runs = containers::runs_in(&format!("{name}-{}", self.0.node.name)).await?;
+            runs.retain(|run| run.started() >= since);
+            if let Some(status) = runs.iter().map(|run| run.exit_code).find(|&status| status != 0) {
+                return Err(Doubt::Failed(format!(
+                    "the static pod {name} exits with status {status}"
+                )));
+            }
+            if runs.is_empty() {
+                return Err(Doubt::Open(format!("the static pod {name} has not started")));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn present(paths: &[PathBuf]) -> impl Iterator<Item = Pod> {
+    paths.iter().filter_map(|path| static_pod::read(path).ok())
+}

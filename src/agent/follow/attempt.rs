@@ -1,0 +1,319 @@
+//! Changes the files of one reader: stage, switch, prove, and keep or go back.
+//!
+//! Both sides of the change are on disk before it begins, so it ends after any power cut, with no API.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, anyhow};
+use k8s_openapi::ByteString;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
+
+use super::{Goal, conclude, say_working};
+use crate::agent::Agent;
+use crate::fallback::proof::Doubt;
+use crate::host::{Host, install};
+use crate::revision::parts::{Given, Part};
+use crate::util::error::describe;
+use crate::util::files::{self, PRIVATE, PUBLIC, Tree};
+use crate::util::span::Span;
+use crate::util::text::sha256;
+
+/// A slow host takes minutes to start an API server.
+const PATIENCE: Duration = Duration::from_secs(300);
+const POLL: Duration = Duration::from_millis(300);
+const CALL: Duration = Duration::from_secs(20);
+/// The times of files and of processes are both coarse.
+const SLACK: Duration = Duration::from_millis(100);
+
+/// The program, or programs, that read some parts of a revision.
+pub trait Reader {
+    /// What was so before the change, and must be after it.
+    type Before: Serialize + DeserializeOwned;
+    const NAME: &'static str;
+    /// How long its proof must go on holding.
+    const STEADY: Duration;
+
+    fn reads(part: Part) -> bool;
+
+    /// Adds what changes beside the parts.
+    fn complete(&self, _: &Goal, _: &mut Writes) -> Result<()> {
+        Ok(())
+    }
+
+    /// Checks and downloads all that it can while nothing has changed. An open doubt makes it wait.
+    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, Doubt>;
+
+    async fn make_way(&self, _: &Self::Before) -> Result<()> {
+        Ok(())
+    }
+
+    /// Has whatever runs since before `since` read its files again.
+    async fn restart(&self, before: &Self::Before, since: SystemTime) -> Result<()>;
+
+    /// [`Doubt::Alone`] says that the settings before would do no better, and stops the clock.
+    async fn prove(&self, before: &Self::Before, since: SystemTime) -> Result<(), Doubt>;
+
+    /// Whether going back would do harm by now.
+    async fn is_final(&self, _: &Self::Before) -> bool {
+        false
+    }
+
+    async fn finish(&self, _: &Self::Before, _is_kept: bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The content of each file, or `None` if it must not be there.
+pub type Writes = BTreeMap<PathBuf, Option<ByteString>>;
+
+/// This host is as it was, and will not try that order again.
+#[derive(Debug, thiserror::Error)]
+#[error("it has refused a change")]
+pub struct Refused;
+
+#[derive(Serialize, Deserialize)]
+struct Attempt<B> {
+    order: String,
+    began: SystemTime,
+    forth: Writes,
+    back: Writes,
+    /// This host's, once the change is kept.
+    given: Given,
+    before: B,
+    /// Set when it turns back.
+    failure: Option<String>,
+}
+
+/// Ends any attempt that was interrupted, and then makes the one that `goal` calls for.
+pub async fn run<R: Reader>(agent: &Agent, reader: &R, goal: Option<&Goal>) -> Result<()> {
+    if let Some(attempt) = agent.store.load(&record::<R>())? {
+        carry_out(agent, reader, attempt).await?;
+    }
+    let Some(goal) = goal else { return Ok(()) };
+    let host = &agent.host;
+    let mut given = Given::load(&agent.store)?.unwrap_or_default();
+    let (mut forth, mut back) = (Writes::new(), Writes::new());
+    let names = given.parts.keys().chain(goal.parts.keys()).filter(|it| R::reads(Part::of(it)));
+    for name in names.cloned().collect::<BTreeSet<_>>() {
+        let part = Part::of(&name);
+        if must_write(&name, &mut given, part.read(host)?, &goal.parts, goal.force) {
+            let file = goal.parts.get(&name).map(|it| part.file(host, it)).transpose()?;
+            forth.insert(part.path(host), file.map(ByteString));
+        }
+    }
+    reader.complete(goal, &mut forth)?;
+    if forth.is_empty() {
+        return given.save(&agent.store);
+    }
+
+    say_working(agent, &goal.order, format!("it gets ready to change {}", R::NAME));
+    let before = match reader.stage(goal, &forth).await {
+        Ok(before) => before,
+        Err(Doubt::Failed(cause)) => return refuse(agent, &goal.order, cause),
+        Err(Doubt::Open(cause) | Doubt::Alone(cause)) => {
+            say_working(agent, &goal.order, format!("it waits: {cause}"));
+            return Err(anyhow!(cause));
+        }
+    };
+    for path in forth.keys() {
+        back.insert(path.clone(), files::read_if_present(path)?.map(ByteString));
+    }
+    if let Some(mut host) = Host::load()? {
+        install::claim(&mut host, forth.keys().map(PathBuf::as_path))?;
+    }
+    let (order, began) = (goal.order.clone(), SystemTime::now());
+    let attempt = Attempt { order, began, forth, back, given, before, failure: None };
+    agent.store.save(&record::<R>(), &attempt)?;
+    tracing::info!("changing {}", R::NAME);
+    carry_out(agent, reader, attempt).await
+}
+
+/// Only what differs between two revisions is written, and over a hand edit only by force.
+fn must_write(
+    name: &str,
+    given: &mut Given,
+    found: Option<Vec<u8>>,
+    all: &Tree,
+    force: bool,
+) -> bool {
+    let (found, wanted) = (found.map(sha256), all.get(name).map(sha256));
+    let written = match &wanted {
+        Some(digest) => given.parts.insert(name.into(), digest.clone()),
+        None => given.parts.remove(name),
+    };
+    if written != wanted {
+        given.fingerprint = None;
+    }
+    found != wanted && (force || found == written)
+}
+
+async fn carry_out<R: Reader>(agent: &Agent, reader: &R, mut it: Attempt<R::Before>) -> Result<()> {
+    let store = &agent.store;
+    let mut late_failure = None;
+    if it.failure.is_none()
+        && let Err(error) = switch(agent, reader, &it).await
+    {
+        let cause = describe(&error);
+        if reader.is_final(&it.before).await {
+            late_failure = Some(format!("{cause}; it is too late to go back"));
+        } else {
+            tracing::warn!("going back, because {cause}");
+            (it.failure, it.began) = (Some(cause), SystemTime::now());
+            // On a full disk the files must go back all the same.
+            let _ = store.save(&record::<R>(), &it);
+        }
+    }
+    if it.failure.is_none() {
+        it.given.save(store)?;
+    } else if let Err(error) = switch(agent, reader, &it).await {
+        write(&it.back)?;
+        tracing::warn!("{} is as it was, but {}", R::NAME, describe(&error));
+    }
+    reader.finish(&it.before, it.failure.is_none()).await?;
+    let failure = it.failure.or(late_failure);
+    let outcome = failure.map_or(Ok(()), |cause| refuse(agent, &it.order, cause));
+    store.remove(&record::<R>())?;
+    outcome
+}
+
+/// Writes one side, and returns once that has proved itself.
+async fn switch<R: Reader>(agent: &Agent, reader: &R, it: &Attempt<R::Before>) -> Result<()> {
+    let is_going_back = it.failure.is_some();
+    let writes = if is_going_back { &it.back } else { &it.forth };
+    let is_there = |(path, content): (&PathBuf, &Option<ByteString>)| {
+        files::read_if_present(path).is_ok_and(|found| found.map(ByteString) == *content)
+    };
+    if !is_going_back && !writes.iter().all(is_there) {
+        reader.make_way(&it.before).await?;
+    }
+    write(writes)?;
+    let written = writes.keys().filter_map(|path| path.metadata().ok()?.modified().ok());
+    let since = written.fold(it.began, SystemTime::max) - SLACK;
+
+    let mut is_restarted = false;
+    let check = async || {
+        if !is_restarted {
+            reader.restart(&it.before, since).await?;
+            is_restarted = true;
+        }
+        match reader.prove(&it.before, since).await {
+            // What failed may be seen to fail for a moment longer.
+            Err(Doubt::Failed(cause)) if is_going_back => Err(Doubt::Open(cause)),
+            outcome => outcome,
+        }
+    };
+    let lead = if is_going_back { "it goes back: " } else { "" };
+    hold(R::STEADY, check, |doubt| say_working(agent, &it.order, format!("{lead}{doubt}"))).await
+}
+
+/// Until `check` has passed for all of `steady`.
+async fn hold(
+    steady: Duration,
+    mut check: impl AsyncFnMut() -> Result<(), Doubt>,
+    tell: impl Fn(&str),
+) -> Result<()> {
+    let (mut began, mut passed) = (Instant::now(), None);
+    loop {
+        let outcome = tokio::time::timeout(CALL, check()).await;
+        match outcome.unwrap_or_else(|_| Err(Doubt::Open("it has not answered".into()))) {
+            Ok(()) if passed.get_or_insert_with(Instant::now).elapsed() >= steady => return Ok(()),
+            Ok(()) => {}
+            Err(Doubt::Failed(cause)) => return Err(anyhow!(cause)),
+            Err(Doubt::Open(cause)) if began.elapsed() > PATIENCE => {
+                return Err(anyhow!("after {}, {cause}", Span(PATIENCE)));
+            }
+            Err(Doubt::Open(cause)) => {
+                passed = None;
+                tell(&cause);
+            }
+            Err(Doubt::Alone(cause)) => {
+                (began, passed) = (Instant::now(), None);
+                tell(&cause);
+            }
+        }
+        sleep(POLL).await;
+    }
+}
+
+fn write(writes: &Writes) -> Result<()> {
+    writes.iter().try_for_each(|(path, content)| match content {
+        Some(content) => {
+            let is_public = path.metadata().is_ok_and(|it| it.mode() & 0o004 != 0);
+            files::write(path, &content.0, if is_public { PUBLIC } else { PRIVATE }).map(drop)
+        }
+        None => files::remove(path),
+    })
+}
+
+fn refuse(agent: &Agent, order: &str, cause: String) -> Result<()> {
+    conclude(agent, order, Some(cause))?;
+    Err(Refused.into())
+}
+
+fn record<R: Reader>() -> String {
+    format!("attempts/{}", R::NAME.replace(' ', "-"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_change_is_written_and_a_hand_edit_stays_unless_it_is_forced() {
+        #[rustfmt::skip]
+        let table = [
+            // Given, found, wanted, and whether it is written without and with force.
+            ("old", "old",    "old", [false, false]),
+            ("old", "old",    "new", [true,  true]),
+            ("old", "new",    "new", [false, false]),
+            ("old", "edited", "old", [false, true]),
+            ("old", "edited", "new", [false, true]),
+            ("old", "",       "old", [false, true]),
+            ("old", "old",    "",    [true,  true]),
+            ("",    "",       "new", [true,  true]),
+            ("",    "theirs", "new", [false, true]),
+        ];
+        let tree =
+            |text: &str| Tree::from_iter((!text.is_empty()).then(|| ("f".into(), text.into())));
+        let digests = |text| tree(text).into_iter().map(|(name, it)| (name, sha256(it))).collect();
+        for (written, found, wanted, expected) in table {
+            let outcomes = [false, true].map(|force| {
+                let mut given = Given { fingerprint: Some("x".into()), parts: digests(written) };
+                let must =
+                    must_write("f", &mut given, tree(found).remove("f"), &tree(wanted), force);
+                assert_eq!(given.parts, digests(wanted));
+                assert_eq!(given.fingerprint.is_some(), written == wanted);
+                must
+            });
+            assert_eq!(outcomes, expected, "{written} {found} {wanted}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_proof_must_hold_without_a_break_and_an_outage_does_not_count_against_it() {
+        let at = async |outcome: fn(u64) -> Result<(), Doubt>| {
+            let began = Instant::now();
+            let check = async || outcome(began.elapsed().as_secs());
+            (hold(Duration::from_secs(5), check, |_| {}).await.is_ok(), began.elapsed().as_secs())
+        };
+        assert_eq!(at(|_| Ok(())).await, (true, 5));
+        assert_eq!(
+            at(|t| if t == 3 { Err(Doubt::Open("".into())) } else { Ok(()) }).await,
+            (true, 9)
+        );
+        assert_eq!(
+            at(|t| if t < 3 { Ok(()) } else { Err(Doubt::Failed("".into())) }).await,
+            (false, 3)
+        );
+        assert_eq!(at(|_| Err(Doubt::Open("".into()))).await, (false, 300));
+        assert_eq!(
+            at(|t| if t < 900 { Err(Doubt::Alone("".into())) } else { Ok(()) }).await,
+            (true, 905)
+        );
+    }
+}

@@ -1,0 +1,180 @@
+//! The kubelet as a reader: its Node must be as ready as before, and the pods that ran must run.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Goal;
+use super::attempt::{Reader, Writes};
+use crate::agent::Agent;
+use crate::fallback::proof::Doubt;
+use crate::host::prepare::next_kubelet;
+use crate::host::process::Process;
+use crate::host::systemd::{self, KUBELET};
+use crate::host::{Host, kubelet};
+use crate::k8s::{node, pod};
+use crate::revision::parts::Part;
+use crate::util::error::describe;
+use crate::util::files::{self, PRIVATE};
+use crate::util::layout::asset;
+use crate::util::wait::within;
+use crate::util::yaml;
+
+const CALL: Duration = Duration::from_secs(10);
+
+pub struct Kubelet<'a> {
+    pub agent: &'a Agent,
+    pub as_kubelet: Client,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Before {
+    was_ready: bool,
+    ready_pods: BTreeSet<String>,
+    exits: i32,
+    /// A newer kubelet may write these in a form that stops the older one.
+    state_files: Option<BTreeMap<PathBuf, ByteString>>,
+}
+
+impl Reader for Kubelet<'_> {
+    type Before = Before;
+    const NAME: &'static str = "the kubelet";
+    /// A kubelet that has just started has not judged its pods yet.
+    const STEADY: Duration = Duration::from_secs(5);
+
+    fn reads(part: Part) -> bool {
+        part.is_of_kubelet()
+    }
+
+    fn complete(&self, goal: &Goal, writes: &mut Writes) -> Result<()> {
+        if goal.kubelet.is_some() {
+            let environment = kubelet::environment_with(next_kubelet::PATH.as_ref())?;
+            writes.insert(kubelet::ENVIRONMENT.into(), Some(ByteString(environment.into())));
+        }
+        Ok(())
+    }
+
+    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<Before, Doubt> {
+        if let Some(release) = goal.kubelet.as_ref().filter(|it| !next_kubelet::is(&it.version)) {
+            next_kubelet::fetch(release).await?;
+        }
+        let (node, pods) = within(CALL, self.listed()).await?;
+        let config = goal.parts.get(asset::KUBELET_CONFIG).map(|it| yaml::parse::<Value>(it));
+        let most =
+            config.transpose()?.and_then(|it| it["maxPods"].as_u64()).filter(|&most| most > 0);
+        // It would end the others, and going back would not bring those back.
+        if let Some(most) = most.filter(|&most| pods.len() as u64 > most) {
+            return Err(Doubt::Failed(format!(
+                "maxPods is {most}, and it runs {} pods",
+                pods.len()
+            )));
+        }
+        let lasts =
+            |it: &&Pod| it.spec.iter().any(|it| it.restart_policy.as_deref() == Some("Always"));
+        let ready = pods.iter().filter(lasts).filter(|it| pod::is_ready(it));
+        Ok(Before {
+            was_ready: node::is_ready(&node),
+            ready_pods: ready.filter_map(ResourceExt::uid).collect(),
+            exits: systemd::number(KUBELET, "NRestarts")?,
+            state_files: goal.kubelet.as_ref().map(|_| state_files()).transpose()?,
+        })
+    }
+
+    async fn restart(&self, before: &Before, since: SystemTime) -> Result<()> {
+        let is_on_trial = files::read(kubelet::ENVIRONMENT)?
+            == kubelet::environment_with(next_kubelet::PATH.as_ref())?.into_bytes();
+        if let Some(saved) = before.state_files.as_ref().filter(|_| !is_on_trial) {
+            systemd::stop(KUBELET)?;
+            state_files()?
+                .keys()
+                .filter(|it| !saved.contains_key(*it))
+                .try_for_each(files::remove)?;
+            for (path, content) in saved {
+                files::write(path, &content.0, PRIVATE)?;
+            }
+        }
+        if started()? < Some(since) {
+            systemd::reload()?;
+            systemd::start_anew(KUBELET)?;
+        }
+        Ok(())
+    }
+
+    async fn prove(&self, before: &Before, since: SystemTime) -> Result<(), Doubt> {
+        let open = |doubt: String| Err(Doubt::Open(doubt));
+        let exits = systemd::number(KUBELET, "NRestarts")?;
+        if exits > 1 && exits != before.exits {
+            let last_line = systemd::last_lines(KUBELET).pop().unwrap_or_default();
+            return Err(Doubt::Failed(format!(
+                "the kubelet keeps exiting; last line: {last_line}"
+            )));
+        }
+        let Some(started) = started()?.filter(|&started| started >= since) else {
+            return open("the kubelet has not started".into());
+        };
+        let leases = Api::<Lease>::namespaced(self.as_kubelet.clone(), "kube-node-lease");
+        let ask =
+            async { anyhow::Ok((leases.get_opt(self.agent.name()).await?, self.listed().await?)) };
+        let (lease, (node, pods)) = within(CALL, ask).await.map_err(|error| {
+            // On a control-plane host it may be this very kubelet that keeps the API away.
+            let doubt =
+                if self.agent.host.control_plane.is_some() { Doubt::Open } else { Doubt::Alone };
+            doubt(format!("the API does not answer: {}", describe(&error)))
+        })?;
+        if lease.and_then(|it| Some(SystemTime::from(it.spec?.renew_time?.0))) < Some(started) {
+            return open("the kubelet has not reported".into());
+        }
+        if before.was_ready && !node::is_ready(&node) {
+            return open("its Node is not ready".into());
+        }
+        let ran = |it: &&Pod| it.uid().is_some_and(|uid| before.ready_pods.contains(&uid));
+        match pods
+            .iter()
+            .filter(ran)
+            .find(|it| it.metadata.deletion_timestamp.is_none() && !pod::is_ready(it))
+        {
+            Some(pod) => open(format!("the pod {} is not ready", pod.name_any())),
+            None => Ok(()),
+        }
+    }
+
+    async fn finish(&self, before: &Before, is_kept: bool) -> Result<()> {
+        match before.state_files {
+            Some(_) if is_kept => {
+                next_kubelet::keep(Host::load()?.context("this host was reset")?).await
+            }
+            Some(_) => next_kubelet::discard(),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Kubelet<'_> {
+    /// Its Node, and its pods that have not ended.
+    async fn listed(&self) -> Result<(Node, Vec<Pod>)> {
+        let (client, name) = (&self.as_kubelet, self.agent.name());
+        let here = format!("spec.nodeName={name},status.phase!=Succeeded,status.phase!=Failed");
+        let pods = Api::all(client.clone()).list(&ListParams::default().fields(&here)).await?;
+        Ok((Api::all(client.clone()).get(name).await?, pods.items))
+    }
+}
+
+fn started() -> Result<Option<SystemTime>> {
+    Ok(Process::of(systemd::number(KUBELET, "MainPID")?).and_then(Process::started))
+}
+
+fn state_files() -> Result<BTreeMap<PathBuf, ByteString>> {
+    let paths = fs::read_dir(Path::new(kubelet::ROOT))?.flatten().map(|entry| entry.path());
+    let paths = paths.filter(|path| path.to_string_lossy().ends_with("_state"));
+    paths.map(|path| Ok((path.clone(), ByteString(files::read(path)?)))).collect()
+}

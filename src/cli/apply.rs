@@ -1,0 +1,111 @@
+//! `bootkube diff` and `bootkube apply`, and the post-renderer that the second has Helm run.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::assets::Assets;
+use crate::assets::charts::alter::Alterations;
+use crate::assets::charts::helm::Live;
+use crate::k8s::Access;
+use crate::ops::apply::{Plan, Run};
+use crate::ops::change::turns::Turns;
+use crate::ops::change::{kubelets, lock};
+use crate::util::layout::asset;
+use crate::util::span::Span;
+use crate::util::{files, say};
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+#[command(mut_arg("kubeconfig", |it| it.help("The kubeconfig to use [default: $KUBECONFIG, a control-plane host's own, or the assets']")))]
+pub struct Target {
+    /// The rendered assets
+    #[arg(long, value_name = "DIR", default_value = "assets")]
+    asset_dir: PathBuf,
+
+    #[command(flatten)]
+    access: Access,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+
+    /// Delete what is no longer in the assets, but no Namespace, CRD or volume
+    #[arg(long)]
+    prune: bool,
+
+    /// Overwrite edits that were made in the cluster or on a host
+    #[arg(long)]
+    force: bool,
+
+    #[command(flatten)]
+    source: kubelets::Source,
+
+    /// How long to wait for each host, and for each pod
+    #[arg(long, value_name = "DURATION", default_value = "10m")]
+    timeout: Span,
+}
+
+impl Target {
+    fn open(self) -> Result<(Assets, Access)> {
+        let assets = Assets::read(&self.asset_dir)?;
+        assets.warnings.iter().for_each(say::warning);
+        Ok((assets, self.access.or(self.asset_dir.join(asset::ADMIN_KUBECONFIG))))
+    }
+}
+
+/// Says whether there are changes.
+pub async fn diff(target: Target) -> Result<bool> {
+    let (assets, access) = target.open()?;
+    let plan = Plan::of(&access.client().await?, &assets, &kubelets::Source::default()).await?;
+    show(&plan).map(|()| plan.has_changes(true))
+}
+
+/// As that of `kubectl diff`.
+pub fn exit_status(has_changes: Result<bool>) -> ExitCode {
+    has_changes.inspect_err(say::error).map_or(2, u8::from).into()
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let Args { target, yes, prune, force, source, timeout } = args;
+    source.check()?;
+    let (assets, access) = target.open()?;
+    let client = &access.client().await?;
+    let work = async {
+        let plan = Plan::of(client, &assets, &source).await?;
+        show(&plan)?;
+        if !force {
+            plan.check_no_edit()?;
+        }
+        let has_changes = plan.has_changes(prune);
+        say::confirm(yes || !has_changes, "This changes the cluster as shown.").await?;
+        Run { turns: Turns { client, timeout, force }, helm: Live(&access), prune }
+            .carry_out(&plan)
+            .await?;
+        say::note(if has_changes {
+            "The assets are applied."
+        } else {
+            "There is nothing to change."
+        });
+        Ok(())
+    };
+    lock::hold(client, "apply", work).await
+}
+
+pub fn post_render(alterations: &Path) -> Result<()> {
+    let alterations: Alterations = serde_json::from_slice(&files::read(alterations)?)?;
+    say::data(alterations.carry(&io::read_to_string(io::stdin())?)?)
+}
+
+fn show(plan: &Plan) -> Result<()> {
+    plan.warnings().iter().for_each(say::warning);
+    say::data(plan.text()?)
+}

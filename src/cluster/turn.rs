@@ -1,0 +1,114 @@
+//! What a command asks of one host's agent, and what that says of its host's settings.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use k8s_openapi::ByteString;
+use serde::{Deserialize, Serialize};
+
+use super::published::PublishedSpec;
+use super::{HostKey, key};
+use crate::host::prepare::KubeletRelease;
+
+/// They travel with every heartbeat.
+const LARGEST_EDITS: usize = 32 << 10;
+
+/// While its record holds one, a host runs this revision in place of the cluster's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Turn {
+    /// An agent tries each once.
+    pub id: String,
+    pub spec: PublishedSpec,
+    /// Hand edits give way to it.
+    pub force: bool,
+}
+
+/// Has a host download and check a kubelet, and change nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fetch {
+    pub id: String,
+    pub release: KubeletRelease,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    /// Of the revision that it runs. `None` while it is between two.
+    pub fingerprint: Option<String>,
+    /// False if the operator runs the kubelet.
+    pub own_kubelet: bool,
+    pub edits: Option<Edits>,
+    pub turn: Option<Progress>,
+    pub fetch: Option<Progress>,
+}
+
+/// The parts that were edited by hand.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Edits {
+    pub names: BTreeSet<String>,
+    /// The same on control-plane hosts that were edited alike.
+    pub digest: Option<String>,
+    /// What the small ones hold now, sealed, as any node can read a record.
+    contents: Option<ByteString>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub id: String,
+    pub state: State,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    /// With what it waits for.
+    Working(String),
+    Done,
+    Failed(String),
+}
+
+impl Edits {
+    pub fn new(
+        found: BTreeMap<String, Option<Vec<u8>>>,
+        digest: Option<String>,
+        reader: Option<&String>,
+    ) -> Result<Self> {
+        let mut room = LARGEST_EDITS;
+        let mut contents = BTreeMap::new();
+        for (name, content) in &found {
+            let content = content.clone().unwrap_or_default();
+            if let Some(left) = room.checked_sub(content.len()) {
+                room = left;
+                contents.insert(name, ByteString(content));
+            }
+        }
+        let plain = serde_json::to_vec(&contents)?;
+        let contents = reader.map(|it| key::seal(&plain, [it]).map(ByteString)).transpose()?;
+        Ok(Self { names: found.into_keys().collect(), digest, contents })
+    }
+
+    /// A worker can put anything there, which then counts as nothing.
+    pub fn contents(&self, key: &HostKey) -> BTreeMap<String, ByteString> {
+        let plain = self.contents.as_ref().and_then(|sealed| key.open(&sealed.0).ok());
+        plain.and_then(|plain| serde_json::from_slice(&plain).ok()).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_shows_what_was_edited_but_not_how() {
+        let key = HostKey::generate();
+        let found = [("files/large", vec![0; 1 << 20]), ("files/small", b"dawn".into())];
+        let found = found.map(|(name, content)| (name.into(), Some(content))).into();
+        let edits = Edits::new(found, None, Some(&key.recipient())).unwrap();
+        assert_eq!(edits.names.len(), 2);
+        assert_eq!(
+            edits.contents(&key),
+            [("files/small".into(), ByteString("dawn".into()))].into()
+        );
+        assert!(edits.contents(&HostKey::generate()).is_empty());
+    }
+}

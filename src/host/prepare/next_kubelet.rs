@@ -1,0 +1,60 @@
+//! A kubelet that lies beside this host's own, until it has proved itself or failed.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use super::Sources;
+use super::programs::{install_kubelet, write_program};
+use crate::config::Version;
+use crate::host::{Host, kubelet, selinux};
+use crate::util::files;
+
+/// The file has the usual name, by which its process is known.
+pub const PATH: &str = "/opt/bin/.next/kubelet";
+
+/// A kubelet, and where a host gets it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KubeletRelease {
+    pub version: Version,
+    pub mirror: Option<String>,
+    pub sha256: Option<String>,
+}
+
+/// Downloads it, and checks that it runs here.
+pub async fn fetch(release: &KubeletRelease) -> Result<()> {
+    let KubeletRelease { version, mirror, sha256 } = release.clone();
+    let sources = Sources { mirror, kubelet_sha256: sha256, ..Sources::default() };
+    let mut file = sources.kubelet(&version)?.fetch().await?;
+    let place = move || {
+        write_program(PATH.as_ref(), &mut file)?;
+        selinux::label_as_program(PATH.as_ref());
+        let found = kubelet::version(PATH.as_ref()).context("the new kubelet does not run here")?;
+        ensure!(found.release_is(&version), "the kubelet published as {version} is {found}");
+        Ok(())
+    };
+    spawn_blocking(place).await?.or_else(|error| discard().and(Err(error)))
+}
+
+pub fn is(version: &Version) -> bool {
+    kubelet::version(PATH.as_ref()).is_ok_and(|found| found.release_is(version))
+}
+
+/// Makes it the host's own. Safe to do again after any failure.
+pub async fn keep(mut host: Host) -> Result<()> {
+    let install = move || {
+        if Path::new(PATH).exists() {
+            let path = install_kubelet(&mut host, &mut File::open(PATH)?)?;
+            files::write(kubelet::ENVIRONMENT, kubelet::environment_with(&path)?, files::PUBLIC)?;
+        }
+        discard()
+    };
+    spawn_blocking(install).await?
+}
+
+pub fn discard() -> Result<()> {
+    files::remove(files::folder_of(PATH.as_ref()))
+}

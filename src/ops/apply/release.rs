@@ -1,0 +1,291 @@
+//! A Helm release against its record in the cluster, and its upgrade by the real `helm`.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::{Value, json};
+
+use super::difference::{Difference, Origin};
+use super::object::Object;
+use crate::assets::charts::alter::{self, Alterations};
+use crate::assets::charts::helm::Live;
+use crate::assets::charts::record::{self, APPLIED, BY_US};
+use crate::assets::charts::{POST_UPGRADE, PRE_UPGRADE, Release};
+use crate::k8s::apply::Applier;
+use crate::k8s::manifest::Manifest;
+use crate::k8s::{MANAGER, gone};
+use crate::ops::boot::charts::{HELM, Installer};
+use crate::ops::change::turns::Turns;
+use crate::ops::change::workload::Workload;
+use crate::util::error::{describe, problem, refuse};
+use crate::util::say;
+
+/// On the record that an upgrade of ours starts from, so that a pending one after it is known for ours.
+const UPGRADING: &str = "bootkube.io/upgrading";
+
+pub struct Survey<'a> {
+    pub release: &'a Release,
+    /// `None` if it is new.
+    deployed: Option<Record>,
+    /// Why it needs an upgrade.
+    origin: Option<Origin>,
+    pub objects: Vec<Object>,
+    /// Those of its record that the assets lack.
+    dropped: Vec<Object>,
+}
+
+/// One revision of a release.
+struct Record {
+    secret: Secret,
+    content: Value,
+}
+
+impl<'a> Survey<'a> {
+    pub async fn of(client: &Client, applier: &Applier, release: &'a Release) -> Result<Self> {
+        let mut records = Record::all(client, release).await?;
+        let is_pending = records.last().is_some_and(|it| it.status().starts_with("pending"));
+        let has_any = !records.is_empty();
+        let deployed = records.extract_if(.., |it| it.status() == "deployed").last();
+        if has_any && deployed.as_ref().is_none_or(|it| is_pending && it.mark(UPGRADING).is_none())
+        {
+            let (name, namespace) = (&release.name, release.namespace());
+            refuse!("Helm has not finished with release {name}"; "see `helm -n {namespace} history {name}`; wait for it, or roll it back");
+        }
+        let marked = release.objects.iter().map(|it| record::marked(release, it));
+        let objects =
+            Object::survey_all(applier, release.crds.iter().cloned().chain(marked), HELM).await?;
+        let (mut origin, mut dropped) = (Some(Origin::Assets), Vec::new());
+        if let Some(deployed) = &deployed {
+            origin = deployed.reason_to_upgrade(release)?;
+            let recorded =
+                release.read(deployed.content["manifest"].as_str().unwrap_or_default())?;
+            let is_dropped =
+                |it: &Manifest| release.manifests().all(|kept| kept.identity() != it.identity());
+            for manifest in recorded.into_iter().filter(|it| origin.is_some() && is_dropped(it)) {
+                dropped.push(Object::find(applier, manifest).await?);
+            }
+            dropped.retain(|it| it.live.is_some());
+        }
+        Ok(Self { release, deployed, origin, objects, dropped })
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.deployed.is_none()
+    }
+
+    pub fn needs_helm(&self) -> bool {
+        !self.is_new() && self.origin.is_some()
+    }
+
+    /// Without a change of the release, a difference is of what Helm minted or an operator wrote.
+    pub fn changing(&self) -> impl Iterator<Item = &Object> {
+        self.objects
+            .iter()
+            .filter(|it| it.differs() && (self.origin.is_some() || by_kubectl(it).is_some()))
+    }
+
+    pub fn differences(&self) -> Result<Vec<Difference>> {
+        let name = &self.release.name;
+        let whole = self.origin.clone().map(|origin| {
+            let number = self.deployed.as_ref().map(Record::number);
+            let line = |number: u64| format!("revision {number}\n").into();
+            let (old, new) =
+                (number.map(line).unwrap_or_default(), line(number.unwrap_or_default() + 1));
+            Ok(Difference {
+                subject: format!("release {name}"),
+                source: format!("charts/{name}"),
+                old,
+                new,
+                origin,
+            })
+        });
+        let changed =
+            self.changing().map(|it| it.difference(by_kubectl(it).unwrap_or(Origin::Assets)));
+        let dropped = self
+            .dropped
+            .iter()
+            .filter(|it| it.may_be_deleted())
+            .map(|it| it.difference(Origin::Dropped));
+        whole.into_iter().chain(changed).chain(dropped).collect()
+    }
+
+    pub async fn upgrade(&self, turns: &Turns<'_>, helm: &Live<'_>) -> Result<()> {
+        let (client, release) = (turns.client, self.release);
+        let applier = Applier::new(client.clone(), turns.deadline(), true);
+        let Some(deployed) = self.deployed.as_ref().filter(|_| self.origin.is_some()) else {
+            return applier.apply(self.changing().map(|it| &it.wanted), HELM).await.map(drop);
+        };
+        say::step(format_args!("upgrading release {}", release.name));
+        let watched = self.well_workloads(client).await?;
+        applier.apply(&release.crds, HELM).await?;
+        let spared: Vec<_> =
+            self.dropped.iter().filter(|it| !it.may_be_deleted()).map(spared).collect();
+        applier.apply(&spared, &format!("{MANAGER}-charts")).await?;
+        for pending in Record::all(client, release)
+            .await?
+            .iter()
+            .filter(|it| it.status().starts_with("pending"))
+        {
+            gone(
+                secrets(client, release)
+                    .delete(&pending.secret.name_any(), &DeleteParams::default())
+                    .await,
+            )?;
+        }
+        deployed
+            .patch(client, release, json!({"metadata": {"annotations": {UPGRADING: ""}}}))
+            .await?;
+
+        let Err(error) = self.try_upgrade(turns, helm, &watched, deployed.number()).await else {
+            return mark_newest(client, release, &release.digest()).await;
+        };
+        let cause = describe(&error);
+        say::step(format_args!("rolling release {} back, because {cause}", release.name));
+        if Record::newest(client, release).await?.number() != deployed.number() {
+            let rolled = helm.roll_back(release, deployed.number(), turns.timeout).await;
+            rolled.with_context(|| format!("{cause}; the rollback is unfinished"))?;
+        }
+        mark_newest(client, release, deployed.mark(APPLIED).unwrap_or_default()).await?;
+        Err(
+            problem!("the upgrade of release {} was undone, because {cause}", release.name; "correct that, and run the command again"),
+        )
+    }
+
+    async fn try_upgrade(
+        &self,
+        turns: &Turns<'_>,
+        helm: &Live<'_>,
+        watched: &[Workload],
+        from: u64,
+    ) -> Result<()> {
+        let (client, release) = (turns.client, self.release);
+        let live = |wanted: &Manifest| {
+            self.objects.iter().find(|it| it.given.identity() == wanted.identity())?.live.as_ref()
+        };
+        let alterations = Alterations::of(release, live)?;
+        let runs_own_hooks = alter::has_altered_hooks(release)?;
+        let own_hooks = async |event| match runs_own_hooks {
+            true => {
+                Installer::of(client, Vec::new(), turns.deadline())
+                    .run_hooks(release, event, &from.to_string())
+                    .await
+            }
+            false => Ok(()),
+        };
+        own_hooks(PRE_UPGRADE).await?;
+        let upgraded = helm.upgrade(release, &alterations, !runs_own_hooks, turns.timeout).await;
+        // With the overrides in its record, Helm would take them away at the next upgrade or rollback.
+        let mut newest = Record::newest(client, release).await?;
+        if newest.number() > from && !alterations.is_empty() {
+            let manifest = newest.content["manifest"].as_str().unwrap_or_default();
+            newest.content["manifest"] = alterations.reversed().carry(manifest)?.into();
+            newest
+                .patch(
+                    client,
+                    release,
+                    json!({"stringData": {"release": record::encode(&newest.content)?}}),
+                )
+                .await?;
+        }
+        upgraded?;
+        for workload in watched {
+            workload.await_rollout(client, turns.timeout).await?;
+        }
+        own_hooks(POST_UPGRADE).await
+    }
+
+    async fn well_workloads(&self, client: &Client) -> Result<Vec<Workload>> {
+        let mut well = Vec::new();
+        for workload in
+            self.objects.iter().filter(|it| it.restarts()).filter_map(|it| Workload::of(&it.given))
+        {
+            if workload.is_well(client).await.unwrap_or_default() {
+                well.push(workload);
+            }
+        }
+        Ok(well)
+    }
+}
+
+impl Record {
+    /// The oldest first.
+    async fn all(client: &Client, release: &Release) -> Result<Vec<Self>> {
+        let listed = secrets(client, release)
+            .list(&ListParams::default().labels(&record::selector(release)))
+            .await?;
+        let read = |secret: Secret| {
+            let encoded = secret.data.as_ref().and_then(|data| data.get("release"));
+            let content = encoded.context("it is empty").and_then(|it| record::decode(&it.0));
+            Ok(Self {
+                content: content
+                    .with_context(|| format!("cannot read Helm's record {}", secret.name_any()))?,
+                secret,
+            })
+        };
+        let mut all = listed.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+        all.sort_by_key(Self::number);
+        Ok(all)
+    }
+
+    async fn newest(client: &Client, release: &Release) -> Result<Self> {
+        Self::all(client, release).await?.pop().context("Helm's records of it are gone")
+    }
+
+    fn reason_to_upgrade(&self, release: &Release) -> Result<Option<Origin>> {
+        let description = self.content["info"]["description"].as_str().unwrap_or_default();
+        let has_its_inputs = record::has_inputs_of(&self.content, release);
+        Ok(match self.mark(APPLIED) {
+            Some(digest) => (digest != release.digest()).then_some(Origin::Assets),
+            // An upgrade of ours that has not proved itself has no mark either.
+            None if self.number() > 1 && description.ends_with(BY_US) => Some(Origin::Assets),
+            None if has_its_inputs && record::has_output_of(&self.content, release)? => None,
+            None if has_its_inputs || description.ends_with(BY_US) => Some(Origin::Assets),
+            None => Some(Origin::Edit("in the cluster, by helm".into())),
+        })
+    }
+
+    async fn patch(&self, client: &Client, release: &Release, patch: Value) -> Result<()> {
+        secrets(client, release)
+            .patch(&self.secret.name_any(), &PatchParams::default(), &Patch::Merge(patch))
+            .await?;
+        Ok(())
+    }
+
+    fn number(&self) -> u64 {
+        self.content["version"].as_u64().unwrap_or_default()
+    }
+
+    fn status(&self) -> &str {
+        self.content["info"]["status"].as_str().unwrap_or_default()
+    }
+
+    fn mark(&self, name: &str) -> Option<&str> {
+        self.secret.annotations().get(name).map(String::as_str)
+    }
+}
+
+async fn mark_newest(client: &Client, release: &Release, digest: &str) -> Result<()> {
+    let marks = json!({"metadata": {"annotations": {APPLIED: digest, UPGRADING: null}}});
+    Record::newest(client, release).await?.patch(client, release, marks).await
+}
+
+/// A chart's operator writes to its objects too, and that is no edit.
+fn by_kubectl(object: &Object) -> Option<Origin> {
+    let editor = object.editors().into_iter().find(|it| it.starts_with("kubectl"))?;
+    Some(Origin::Edit(format!("in the cluster, by {editor}")))
+}
+
+/// The mark for which Helm leaves an object that its chart has dropped.
+fn spared(object: &Object) -> Manifest {
+    let given = &object.given;
+    let metadata = json!({"name": given.name(), "namespace": given.object["metadata"]["namespace"], "annotations": {"helm.sh/resource-policy": "keep"}});
+    Manifest {
+        file: given.file.clone(),
+        object: json!({"apiVersion": given.api_version(), "kind": given.kind(), "metadata": metadata}),
+    }
+}
+
+fn secrets(client: &Client, release: &Release) -> Api<Secret> {
+    Api::namespaced(client.clone(), release.namespace())
+}

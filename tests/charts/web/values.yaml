@@ -1,0 +1,3 @@
+greeting: hello
+program: httpd
+claim: true
