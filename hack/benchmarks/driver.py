@@ -20,11 +20,11 @@ WORKER = "3"
 # For each tool, the hosts of one run and the benchmarks on each, in order.
 HOSTS = [
     # bootkube applies manifests while it boots, so a thousand more would distort the rest.
-    ("bootkube", ["render", "dry-run", "start", "flag-change", "power-cut"]),
+    ("bootkube", ["render", "dry-run", "start", "flag-change", "power-cut", "diff"]),
     ("bootkube", ["apply"]),
     ("bootkube", ["idle"]),
     # kubectl too meets an API server that has only just become ready.
-    ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply"]),
+    ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply", "diff"]),
 ]
 # It takes two minutes, and is an average already.
 ONCE = {"idle"}

@@ -22,6 +22,7 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
     "flag-change": live.flag_change,
     "power-cut": live.after_power_cut,
     "apply": live.apply,
+    "diff": live.diff,
 }
 
 if os.environ.get("container") != "oci" or __file__ != "/benchmarks/host.py":

@@ -2,14 +2,15 @@
 
 import os
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import Figures
 from .api import Client
-from .manifests import RESOLVED, RESOLVER
-from .system import run, until
+from .manifests import RESOLVED, RESOLVER, write_config_maps
+from .system import edit, run, until
 from .tools import Tool
 
 
@@ -75,3 +76,20 @@ def apply(tool: Tool) -> Figures:
     if not tool.applies_while_starting:
         boot(tool)
     return {"apply_s": tool.seconds_to_apply(1_000)}
+
+
+def diff(tool: Tool) -> Figures:
+    """Of 1,000 manifests, ten have changed."""
+    boot(tool)
+    folder = "/assets/manifests/extra"
+    write_config_maps(folder, 1_000)
+    apply_them, diff_them = tool.apply_and_diff(folder)
+    run(apply_them)
+    for number in range(10):
+        edit(f"{folder}/{number}.yaml", "setting-00: value", "setting-00: changed")
+    began = time.monotonic()
+    shown = subprocess.run(diff_them.split(), stdout=subprocess.PIPE, text=True, check=False)
+    took = time.monotonic() - began
+    if shown.returncode != 1 or shown.stdout.count("setting-00: changed") != 10:
+        sys.exit(f"`{diff_them}` did not show the ten changes:\n{shown.stdout}")
+    return {"diff_s": took}

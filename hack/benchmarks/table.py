@@ -31,6 +31,7 @@ ROWS = {
         Row("sent", "… of requests sent", "", 0),
     ],
     "apply": [Row("apply_s", "apply 1,000 manifests, against `kubectl apply --server-side`", "s")],
+    "diff": [Row("diff_s", "diff 1,000 manifests, against `kubectl diff --server-side`", "s")],
     "idle": [
         Row("idle_mb", "an idle control-plane host's agent and door: memory", "MB"),
         Row("idle_cpu", "… share of a core", "%", 2),

@@ -31,6 +31,9 @@ class Tool(Protocol):
 
     def seconds_to_apply(self, count: int) -> float: ...
 
+    def apply_and_diff(self, folder: str) -> tuple[str, str]:
+        """The two commands, for manifests in that folder of the assets."""
+
 
 class Bootkube:
     start = "bootkube start"
@@ -77,6 +80,10 @@ class Bootkube:
                     start.kill()
                     return time.monotonic() - ready
         sys.exit(f"`{self.start}` did not apply the manifests:\n{seen}")
+
+    def apply_and_diff(self, folder: str) -> tuple[str, str]:
+        # An earlier benchmark may have edited the API server.
+        return "bootkube apply --yes --force", "bootkube diff"
 
 
 KUBEADM_CONFIG = """\
@@ -149,3 +156,7 @@ class Kubeadm:
         began = time.monotonic()
         run(f"kubectl --kubeconfig {self.admin} apply --server-side --filename /extra")
         return time.monotonic() - began
+
+    def apply_and_diff(self, folder: str) -> tuple[str, str]:
+        flags = f"--kubeconfig {self.admin} --server-side --filename {folder}"
+        return f"kubectl apply {flags}", f"kubectl diff {flags}"

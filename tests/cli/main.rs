@@ -1,5 +1,6 @@
 //! The commands that need neither root nor a cluster.
 
+mod apply;
 mod cases;
 mod certificates;
 mod certs;

@@ -133,8 +133,7 @@ fn apply_seven_things(
 }
 
 fn undo_what_is_broken(project: &mut Project, hosts: &[Host]) {
-    let files =
-        "cd /etc/kubernetes; cat files/* kubelet/config.yaml manifests/etcd.yaml 2>/dev/null; true";
+    let files = "cd /etc/kubernetes; cat files/* kubelet/config.yaml manifests/etcd.yaml 2>/dev/null || true";
     let before: Vec<_> = hosts.iter().map(|host| host.sh(files)).collect();
     for (key, change, cause) in broken() {
         project.push(key, change);

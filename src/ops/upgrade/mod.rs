@@ -72,7 +72,9 @@ impl Upgrade {
                 wanted.add(&nodes, step.changes.iter().map(|it| &it.to), &pod.unwrap_or_default());
             }
             if let Some(rest) = &rest {
-                rest.prepare(turns, &mut wanted).await?;
+                rest.prepare(turns, &mut wanted)
+                    .await
+                    .context("the upgrade stopped before its next change")?;
             }
             let pulled = wanted.pull(client, turns.deadline()).await;
             pulled.context("the upgrade stopped before its next change")?;
