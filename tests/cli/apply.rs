@@ -10,7 +10,7 @@ fn diff_exits_2_on_any_error_so_that_a_script_never_takes_one_for_a_change() {
     let sandbox = Sandbox::rendered(&format!("--api-servers https://{closed}"));
     for (flags, words) in [
         ("--asset-dir nowhere", "nowhere"),
-        ("--kubeconfig nothing", "nothing"),
+        ("--kubeconfig nothing", "cannot read nothing"),
         ("--kubeconfig assets/auth/kubeconfig", "the API does not answer"),
     ] {
         for (command, status) in [("diff", 2), ("apply --yes", 1)] {
@@ -25,7 +25,7 @@ fn diff_exits_2_on_any_error_so_that_a_script_never_takes_one_for_a_change() {
 fn a_render_that_changes_something_names_apply() {
     let sandbox = Sandbox::rendered("");
     assert_has(
-        &sandbox.run("render --stub-domain corp.test=192.0.2.1").ok().stderr,
+        &sandbox.run("render --stub-domain corp.test=192.0.2.1").ok().stdout,
         &["bootkube apply"],
     );
 }
