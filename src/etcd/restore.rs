@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{
@@ -23,6 +24,7 @@ use crate::util::{say, yaml};
 pub async fn run(
     host: &Host,
     pod: &Pod,
+    taken: SystemTime,
     unpack: impl FnOnce(&Path) -> Result<()>,
     deadline: Deadline,
 ) -> Result<()> {
@@ -38,7 +40,8 @@ pub async fn run(
 
     // A name of its own keeps the logs of an earlier attempt from passing for this one's.
     let name = format!("restore-etcd-{}", std::time::UNIX_EPOCH.elapsed()?.as_millis());
-    files::write(&manifest, yaml::to_string(&restore_pod(&name, host, pod, &work)?)?, PRIVATE)?;
+    let restoring = restore_pod(&name, host, pod, &work, bump(taken.elapsed().ok()))?;
+    files::write(&manifest, yaml::to_string(&restoring)?, PRIVATE)?;
     if host.own_kubelet {
         systemd::enable(&[systemd::KUBELET])?;
     }
@@ -55,7 +58,13 @@ pub async fn run(
     files::remove(&work)
 }
 
-fn restore_pod(name: &str, host: &Host, etcd: &Pod, work: &Path) -> Result<Pod> {
+/// More revisions than can have passed since the snapshot, those of earlier restores included.
+/// `age` is `None` if this host's clock is behind.
+fn bump(age: Option<Duration>) -> u128 {
+    age.map_or(1_000_000_000, |age| age.as_micros().max(1))
+}
+
+fn restore_pod(name: &str, host: &Host, etcd: &Pod, work: &Path, bump: u128) -> Result<Pod> {
     let spec = etcd.spec.as_ref().context("etcd's pod has no spec")?;
     let image = &main_container(spec, "etcd").context("etcd's pod has no container")?.image;
     let container = |name: &str, command: &[&str]| Container {
@@ -78,7 +87,7 @@ fn restore_pod(name: &str, host: &Host, etcd: &Pod, work: &Path) -> Result<Pod> 
         // A new cluster id, so that a member of the old cluster that comes back cannot join this one.
         &format!("--initial-cluster-token={name}"),
         // Clients that stayed up have seen later revisions. This makes each of them list anew.
-        "--bump-revision=1000000000",
+        &format!("--bump-revision={bump}"),
         "--mark-compacted",
     ];
     let mount =

@@ -81,7 +81,7 @@ pub async fn run(args: Args) -> Result<()> {
         let unpack = |path: &Path| {
             files::write_with(path, PRIVATE, |file| Backup::read(&args.from, file).map(drop))
         };
-        restore::run(&host, pod, unpack, deadline).await?;
+        restore::run(&host, pod, humantime::parse_rfc3339(created)?, unpack, deadline).await?;
     }
     boot::found_etcd(private, &mut host).await?;
     boot::launch(specs, &host)?;

@@ -58,8 +58,7 @@ impl<'a> Survey<'a> {
         let (mut origin, mut dropped) = (Some(Origin::Assets), Vec::new());
         if let Some(deployed) = &deployed {
             origin = deployed.reason_to_upgrade(release)?;
-            let recorded =
-                release.read(deployed.content["manifest"].as_str().unwrap_or_default())?;
+            let recorded = release.read(deployed.manifest())?;
             let is_dropped =
                 |it: &Manifest| release.manifests().all(|kept| kept.identity() != it.identity());
             for manifest in recorded.into_iter().filter(|it| origin.is_some() && is_dropped(it)) {
@@ -142,7 +141,12 @@ impl<'a> Survey<'a> {
         };
         let cause = describe(&error);
         say::step(format_args!("rolling release {} back, because {cause}", release.name));
-        if Record::newest(client, release).await?.number() != deployed.number() {
+        let failed = Record::newest(client, release).await?;
+        if failed.number() != deployed.number() {
+            // Helm refuses to go back to an object that is there, but not in the record that it leaves.
+            let kept = self.dropped.iter().map(|it| format!("\n---\n{}\n", it.given.object));
+            let manifest = [failed.manifest().to_owned()].into_iter().chain(kept).collect();
+            failed.set_manifest(client, release, manifest).await?;
             let rolled = helm.roll_back(release, deployed.number(), turns.timeout).await;
             rolled.with_context(|| format!("{cause}; the rollback is unfinished"))?;
         }
@@ -176,17 +180,10 @@ impl<'a> Survey<'a> {
         own_hooks(PRE_UPGRADE).await?;
         let upgraded = helm.upgrade(release, &alterations, !runs_own_hooks, turns.timeout).await;
         // With the overrides in its record, Helm would take them away at the next upgrade or rollback.
-        let mut newest = Record::newest(client, release).await?;
+        let newest = Record::newest(client, release).await?;
         if newest.number() > from && !alterations.is_empty() {
-            let manifest = newest.content["manifest"].as_str().unwrap_or_default();
-            newest.content["manifest"] = alterations.reversed().carry(manifest)?.into();
-            newest
-                .patch(
-                    client,
-                    release,
-                    json!({"stringData": {"release": record::encode(&newest.content)?}}),
-                )
-                .await?;
+            let manifest = alterations.reversed().carry(newest.manifest())?;
+            newest.set_manifest(client, release, manifest).await?;
         }
         upgraded?;
         for workload in watched {
@@ -250,6 +247,21 @@ impl Record {
             .patch(&self.secret.name_any(), &PatchParams::default(), &Patch::Merge(patch))
             .await?;
         Ok(())
+    }
+
+    async fn set_manifest(
+        mut self,
+        client: &Client,
+        release: &Release,
+        text: String,
+    ) -> Result<()> {
+        self.content["manifest"] = text.into();
+        let patch = json!({"stringData": {"release": record::encode(&self.content)?}});
+        self.patch(client, release, patch).await
+    }
+
+    fn manifest(&self) -> &str {
+        self.content["manifest"].as_str().unwrap_or_default()
     }
 
     fn number(&self) -> u64 {
