@@ -27,11 +27,15 @@ spec:
         # Flags, not --config: with a config file kube-proxy silently ignores them all.
         command:
         - kube-proxy
-        - "--kubeconfig=/etc/kube-proxy/kubeconfig"
+        - "--kubeconfig=/run/bootkube.kubeconfig"
         - "--hostname-override=$(NODE_NAME)"
         - "--proxy-mode=iptables"
         - "--cluster-cidr=10.2.0.0/16"
         env:
+        - name: KUBERNETES_SERVICE_HOST
+          value: "127.0.0.1"
+        - name: KUBERNETES_SERVICE_PORT
+          value: "6443"
         - name: NODE_NAME
           valueFrom:
             fieldRef:
@@ -48,7 +52,11 @@ spec:
           readOnly: true
         - name: xtables-lock
           mountPath: /run/xtables.lock
+        - {name: door, mountPath: /run/bootkube.kubeconfig, readOnly: true}
       volumes:
+      # It leads to this host's door. On a host with no agent it is empty, and the variables count.
+      - name: door
+        hostPath: {path: /run/bootkube.kubeconfig, type: FileOrCreate}
       - name: kubeconfig
         configMap:
           name: kube-proxy

@@ -9,21 +9,26 @@ mod control_plane;
 mod follow;
 mod heartbeat;
 mod update;
+pub mod way;
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
 use kube::{Api, Client};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
+use self::control::Failures;
 use crate::cluster::published::{self, Published};
 use crate::cluster::record::{Record, Role, Status};
-use crate::host::Host;
+use crate::config::Endpoint;
 use crate::host::agent::{self, Build};
 use crate::host::store::Store;
+use crate::host::{Host, systemd};
 use crate::k8s::feed::{Feed, Watch};
 use crate::pki::table::{AGENT, KUBELET};
+use crate::revision::Revision;
 use crate::{host, k8s};
 
 /// A thousand workers must not rush at an API that has just come back.
@@ -37,6 +42,10 @@ struct Agent {
     status: watch::Sender<Status>,
     record: Feed<Record>,
     published: Feed<Published>,
+    /// A worker's, once the kubelet may rely on it.
+    door: watch::Sender<Option<Endpoint>>,
+    /// That of this host's revision.
+    virtual_address: watch::Sender<Option<IpAddr>>,
 }
 
 /// Returns when it is told to stop, or has put a new program in its place.
@@ -44,6 +53,7 @@ pub async fn run(mut host: Host) -> Result<()> {
     let mut stop = signal(SignalKind::terminate())?;
     if agent::is_on_trial() {
         agent::install_units(&mut host)?;
+        systemd::start(systemd::DOOR)?;
     }
     let agent = &Agent::new(host)?;
     let role = async {
@@ -55,7 +65,11 @@ pub async fn run(mut host: Host) -> Result<()> {
     let outcome = tokio::select! {
         outcome = role => outcome,
         outcome = update::run(agent) => outcome,
-        _ = stop.recv() => Ok(()),
+        _ = stop.recv() => {
+            let let_go = control_plane::address::let_go(agent).await;
+            Failures::new("let go of the virtual address", Duration::ZERO).note(let_go);
+            Ok(())
+        }
     };
     heartbeat::last(agent).await;
     outcome
@@ -63,7 +77,14 @@ pub async fn run(mut host: Host) -> Result<()> {
 
 async fn work(agent: &Agent) -> Result<()> {
     let follow = follow::run(agent, agent.client.clone(), async |_| Ok(()));
-    tokio::join!(agent.come_up(), follow, heartbeat::run(agent, watch::channel(None).1));
+    let heartbeat = heartbeat::run(agent, watch::channel(None).1);
+    // The kubelet's first connection must find the door.
+    let steered = Notify::new();
+    let come_up = async {
+        steered.notified().await;
+        agent.come_up().await;
+    };
+    tokio::join!(way::run(agent, || steered.notify_one()), come_up, follow, heartbeat);
     Ok(())
 }
 
@@ -86,11 +107,15 @@ impl Agent {
             on_trial: agent::is_on_trial(),
             ..Status::default()
         };
+        let store = Store::host();
+        let revision = Revision::load(&store, &host).ok().flatten();
         Ok(Self {
+            door: watch::Sender::default(),
+            virtual_address: watch::Sender::new(revision.and_then(|it| it.virtual_address)),
             record: record.trimmed(without_status).pausing_at_most(pause).start(),
             published: published.pausing_at_most(pause).start(),
             status: watch::Sender::new(status),
-            store: Store::host(),
+            store,
             client,
             host,
         })
@@ -120,7 +145,7 @@ impl Agent {
     /// Lets systemd start the kubelet, and then ends any trial.
     async fn come_up(&self) {
         let told = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
-        control::Failures::new("tell systemd that the agent is ready", Duration::ZERO)
+        Failures::new("tell systemd that the agent is ready", Duration::ZERO)
             .note(told.map_err(Into::into));
         update::pass_trial(self).await;
     }

@@ -9,14 +9,18 @@ use k8s_openapi::api::core::v1::{Container, PodSpec};
 use serde::{Deserialize, Serialize};
 
 use super::{daemon_set, etcd, find};
-use crate::config::{Component, Endpoint, Ranges, ServiceRanges, Version};
+use crate::config::{self, Component, Endpoint, Ranges, ServiceRanges, Version};
 use crate::k8s::manifest::Manifest;
 use crate::k8s::pod::{Flags, main_container};
 use crate::util::error::{Hint, problem};
 
+/// On the API server's DaemonSet.
+const VIRTUAL_ADDRESS: &str = "bootkube.io/virtual-address";
+
 pub struct Facts {
     pub version: Version,
     pub endpoint: Endpoint,
+    pub virtual_address: Option<IpAddr>,
     /// Where API servers listen. A load balancer at the endpoint may use another port.
     pub port: u16,
     pub services: ServiceRanges,
@@ -57,7 +61,10 @@ impl Facts {
             .with_context(|| format!("{file} has no {flag}"))
             .hint("add that flag")?;
         let etcd_service = etcd(static_pods).and(find(manifests, "Service", "kube-etcd"));
+        let held = api.manifest.object["metadata"]["annotations"][VIRTUAL_ADDRESS].as_str();
+        let held = held.map(config::virtual_address).transpose();
         Ok(Self {
+            virtual_address: held.with_context(|| format!("{VIRTUAL_ADDRESS} in {file}"))?,
             port: api.port(Component::ApiServer)?,
             services: ServiceRanges::new(flag, services, &version, false)
                 .with_context(|| file.clone())?,

@@ -21,7 +21,7 @@ pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
 pub use self::launch::Launch;
 pub use self::write::{Plan, mode, update};
-use crate::config::{Component, KUBE_SYSTEM};
+use crate::config::{Component, KUBE_SYSTEM, Name};
 use crate::k8s::kubeconfig;
 use crate::k8s::manifest::Manifest;
 use crate::pki::{self, Policy, Renew};
@@ -106,6 +106,7 @@ impl Assets {
             facts.etcd_address,
         );
         policy.subjects.api.insert(facts.endpoint.host.clone());
+        policy.subjects.api.extend(facts.virtual_address.map(Name::Ip));
         Ok(policy)
     }
 }

@@ -1,5 +1,6 @@
 //! `bootkube bridge`, which the bridge network's DaemonSet runs on every node.
 
+use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::agent::bridge;
 use crate::k8s;
 use crate::util::error::describe;
+use crate::util::layout::host::PODS_KUBECONFIG;
 use crate::util::say;
 
 /// Routes are lost when a link goes down, which no Node shows.
@@ -26,9 +28,13 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let client = k8s::client(
-        Config::incluster().context("this command runs only in the bridge DaemonSet")?,
-    )?;
+    let config = match Path::new(PODS_KUBECONFIG) {
+        door if door.metadata().is_ok_and(|it| it.len() > 0) => {
+            k8s::direct(k8s::configure(k8s::read(door)?, None).await?)
+        }
+        _ => Config::incluster().context("this command runs only in the bridge DaemonSet")?,
+    };
+    let client = k8s::client(config)?;
     let (nodes, writer) = reflector::store();
     let events =
         watcher(Api::<Node>::all(client), watcher::Config::default().timeout(60)).default_backoff();

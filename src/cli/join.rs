@@ -24,6 +24,10 @@ pub struct Args {
     #[arg(long, value_name = "NAME", conflicts_with = "control_plane")]
     context: Option<String>,
 
+    /// Join by any of these, such as https://192.0.2.1:6443 [default: those of the kubeconfig, or the endpoint]
+    #[arg(long, value_name = "URLS", value_delimiter = ',')]
+    server: Vec<String>,
+
     /// Labels for a worker
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', conflicts_with = "control_plane")]
     node_labels: Vec<String>,
@@ -59,10 +63,17 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let Some(kubeconfig) = args.kubeconfig else {
-        return join::control_plane(&args.asset_dir, &args.node, !args.no_taint, args.timeout)
-            .await;
+        return join::control_plane(
+            &args.asset_dir,
+            &args.server,
+            &args.node,
+            !args.no_taint,
+            args.timeout,
+        )
+        .await;
     };
     let name = args.node.node_name.clone().unwrap_or_else(|| hostname().to_lowercase());
     let registration = Registration::parse(&name, &args.node_labels, &args.node_taints)?;
-    join::worker(&kubeconfig, args.context, &args.node, registration, args.timeout).await
+    join::worker(&kubeconfig, args.context, &args.server, &args.node, registration, args.timeout)
+        .await
 }

@@ -72,7 +72,7 @@ fn summary(cluster: &Cluster, news: impl Iterator<Item = (&'static str, String)>
         .etcd()
         .map_or_else(|| join(&cluster.external_etcd, ", "), |address| address.to_string());
     let reach = if cluster.endpoint.host.is_loopback() {
-        " (one host only; --api-servers lets others join)"
+        " (on each host; for others, give --virtual-address or --api-servers)"
     } else {
         ""
     };

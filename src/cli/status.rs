@@ -52,6 +52,11 @@ fn text(overview: &Overview) -> Result<String> {
         let (up, all) = (etcd.healthy_voters, etcd.voters);
         writeln!(text, "{up} of {all} voters are up, and a quorum is {}.", all / 2 + 1)?;
     }
+    for HostStatus { node, virtual_address, .. } in overview.hosts.iter().map(|it| &it.host) {
+        virtual_address
+            .iter()
+            .try_for_each(|it| writeln!(text, "\n{node} holds the virtual address {it}."))?;
+    }
     let expiries = overview
         .hosts
         .iter()
@@ -119,6 +124,7 @@ mod tests {
     #[test]
     fn many_workers_are_counted_and_only_those_in_trouble_listed() {
         let worker = |number| HostStatus {
+            virtual_address: None,
             node: format!("w{number}"),
             reachable: number != 7,
             role: Role::Worker,

@@ -9,9 +9,10 @@ use kube::{Api, Client};
 use serde::Serialize;
 
 use super::Output;
-use crate::cluster::published;
+use crate::cluster::published::{self, Published};
 use crate::config::token::{self, SECRET_PREFIX, SECRET_TYPE, Token};
-use crate::config::{Endpoint, KUBE_SYSTEM};
+use crate::config::{Endpoint, KUBE_SYSTEM, Name};
+use crate::host::ControlPlane;
 use crate::k8s::{self, Access, kubeconfig};
 use crate::util::error::{Hint, refuse};
 use crate::util::say;
@@ -67,16 +68,24 @@ async fn create(access: &Access, ttl: Span, description: &str) -> Result<()> {
         "the endpoint",
         &published::endpoint_of(&published::invitation(&client).await?)?,
     )?;
-    endpoint.check_others_can_join()?;
+    let mut servers = Vec::from_iter(Some(endpoint).filter(|it| !it.host.is_loopback()));
+    if let Some(Published { spec, .. }) = Published::fetch(&client).await?
+        && let Some(ControlPlane { port, .. }) = spec.revision.control_plane
+    {
+        let hosts = spec.servers.iter().map(|&it| Endpoint { host: Name::Ip(it), port });
+        servers.extend(hosts.filter(|it| !servers.contains(it)).collect::<Vec<_>>());
+    }
 
     let token = Token::generate()?;
+    let joining = kubeconfig::join_by_any(&servers, ca.as_bytes(), &token)
+        .hint("run `bootkube agent --install` on a control-plane host")?;
     let secret = token.secret(description, token::expiry(SystemTime::now(), ttl.0));
     secrets(client)
         .create(&PostParams::default(), &secret)
         .await
         .context("cannot create the token")?;
     say::note(format_args!("Created the token {}.", token.id));
-    say::data(kubeconfig::join("bootkube", &endpoint, ca.as_bytes(), &token)?)
+    say::data(joining)
 }
 
 #[derive(Serialize)]

@@ -56,19 +56,21 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     check_flags(args)?;
     let call = args.role.arguments(&args.flags);
-    check_call(args.role, &call)?;
+    let urls = check_call(args.role, &call)?;
     let mut boot = Boot::new(&call);
     let tree = assets::read_files(&args.asset_dir)?;
     let assets = Assets::parse(&tree)?;
     assets.warnings.iter().for_each(say::warning);
     if args.role == Role::ControlPlaneJoin {
-        assets.facts.endpoint.check_others_can_join()?;
+        join::servers(&urls, &assets.facts.endpoint).hint(
+            "end the command with: -- --server https://ADDRESS:PORT, of a control-plane host",
+        )?;
     }
 
     args.downloads.add_to(&mut boot, &tree, &assets)?;
     let bundle = match args.role {
         Role::ControlPlane | Role::ControlPlaneJoin => Bundle::for_control_plane(tree, &assets)?,
-        Role::Worker => Bundle::for_worker(&tree, &assets, args.kubeconfig.as_deref())?,
+        Role::Worker => Bundle::for_worker(&tree, &assets, args.kubeconfig.as_deref(), &urls)?,
     };
     match &args.assets_url {
         Some(url) => boot.fetch(&bundle, &web_url("--assets-url", url)?),
@@ -106,8 +108,8 @@ fn check_flags(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// A host would repeat a wrong call for ever, with nobody watching.
-fn check_call(role: Role, arguments: &[String]) -> Result<()> {
+/// A host would repeat a wrong call for ever, with nobody watching. Returns the servers that it names.
+fn check_call(role: Role, arguments: &[String]) -> Result<Vec<String>> {
     let command = match role {
         Role::ControlPlane => start::Args::augment_args(Command::new("start")),
         Role::ControlPlaneJoin | Role::Worker => {
@@ -132,7 +134,8 @@ fn check_call(role: Role, arguments: &[String]) -> Result<()> {
     for name in values("node_name") {
         dns_name("--node-name", &name)?;
     }
-    join::Registration::parse("NAME", &values("node_labels"), &values("node_taints")).map(drop)
+    join::Registration::parse("NAME", &values("node_labels"), &values("node_taints"))?;
+    Ok(values("server"))
 }
 
 fn report_size(args: &Args, size: usize) {

@@ -1,6 +1,7 @@
 //! The cluster's current revision. Its private part is sealed to each control-plane host's own key.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -28,6 +29,9 @@ pub struct PublishedSpec {
     pub recipients: BTreeSet<String>,
     /// Of those, the cluster's own key.
     pub reader: Option<String>,
+    /// The control-plane hosts, for workers' doors.
+    #[serde(default)]
+    pub servers: BTreeSet<IpAddr>,
 }
 
 impl Published {
@@ -42,12 +46,14 @@ impl PublishedSpec {
     pub async fn seal(admin: &Client, revision: &Revision) -> Result<Self> {
         let private = revision.private()?.shared()?;
         let reader = HostKey::of_cluster(&private.tls)?.recipient();
-        let claims = record::claims(&record::members(admin).await?, &private.tls);
+        let members = record::members(admin).await?;
+        let (claims, servers) =
+            (record::claims(&members, &private.tls), record::servers(&members, &private.tls));
         let recipients = claims.into_iter().map(|claim| claim.recipient).chain([reader.clone()]);
         let recipients: BTreeSet<_> = recipients.collect();
         let sealed =
             Blob::put(admin, &key::seal(&serde_json::to_vec(&private)?, &recipients)?).await?;
-        Ok(Self { revision: revision.public(), sealed, recipients, reader: Some(reader) })
+        Ok(Self { revision: revision.public(), sealed, recipients, reader: Some(reader), servers })
     }
 
     /// The whole revision.

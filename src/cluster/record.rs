@@ -1,6 +1,6 @@
 //! A host's record in the cluster. Its agent writes the status, and only an administrator the spec.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
@@ -65,6 +65,8 @@ pub struct Status {
     /// As this host last saw them.
     pub etcd_members: Vec<EtcdMember>,
     pub leads_etcd: bool,
+    /// While this host holds it.
+    pub virtual_address: Option<IpAddr>,
     /// By subject.
     pub warnings: BTreeMap<String, String>,
 }
@@ -181,4 +183,10 @@ pub async fn members(client: &Client) -> Result<Vec<Record>> {
 pub fn claims<'a>(records: impl IntoIterator<Item = &'a Record>, tls: &Tree) -> Vec<Claim> {
     let claims = records.into_iter().filter_map(|record| record.spec.claim.clone());
     claims.filter(|claim| claim.is_proved(tls)).collect()
+}
+
+/// The address of each control-plane host among `records` whose claim holds.
+pub fn servers(records: &[Record], tls: &Tree) -> BTreeSet<IpAddr> {
+    let hosts: Vec<_> = records.iter().filter(|it| it.role().is_some()).cloned().collect();
+    claims(&hosts, tls).iter().filter_map(|claim| claim.addresses.first().copied()).collect()
 }

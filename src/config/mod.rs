@@ -48,6 +48,7 @@ pub struct Cluster {
     pub domain: String,
     pub stub_domains: Vec<StubDomain>,
     pub endpoint: Endpoint,
+    pub virtual_address: Option<IpAddr>,
     /// Where API servers listen, unless a flag of the user's moves them.
     pub api_port: u16,
     /// The hosts of all API URLs, and the alternative names.
@@ -77,7 +78,13 @@ impl Cluster {
             Ranges::parse("--service-cidr", &settings.service_cidr.join(","), &mut warnings)?;
         let pods = Ranges::parse("--pod-cidr", &settings.pod_cidr.join(","), &mut warnings)?;
         let masks = each(&settings.node_cidr_mask_size, node_mask)?;
-        let endpoint = endpoint(&api_servers)?;
+        let virtual_address =
+            settings.virtual_address.as_deref().map(virtual_address).transpose()?;
+        let mut endpoint = endpoint(&api_servers)?;
+        if let Some(address) = virtual_address.filter(|_| endpoint.host.is_loopback()) {
+            let port = settings.api_server_port.unwrap_or(endpoint.port);
+            endpoint = Endpoint { host: Name::Ip(address), port };
+        }
         let domain = dns_name("--cluster-domain", &settings.cluster_domain)?;
         let cluster = Self {
             pods: PodRanges::new(pods.ordered_like(&services), &masks)?,
@@ -89,12 +96,14 @@ impl Cluster {
             )?,
             stub_domains: StubDomain::parse_all(&settings.stub_domain, &domain)?,
             domain,
-            api_port: api_port(settings.api_server_port, &endpoint)?,
+            api_port: api_port(settings.api_server_port, &endpoint, virtual_address)?,
             endpoint,
+            virtual_address,
             api_names: api_servers
                 .iter()
                 .map(|server| server.host.clone())
                 .chain(alt_names)
+                .chain(virtual_address.map(Name::Ip))
                 .collect(),
             network: network(&settings.network_provider)?,
             external_cloud: external_cloud(settings.cloud_provider.as_deref())?,
@@ -170,7 +179,24 @@ fn endpoint(api_servers: &[Endpoint]) -> Result<Endpoint> {
     Ok(endpoint.clone())
 }
 
-fn api_port(given: Option<u16>, endpoint: &Endpoint) -> Result<u16> {
+pub fn virtual_address(text: &str) -> Result<IpAddr> {
+    let cure = "give one free address on the hosts' link, such as 192.0.2.100";
+    let Ok(address) = text.trim().trim_matches(['[', ']']).parse::<IpAddr>() else {
+        refuse!("--virtual-address {text:?} is not an IP address"; "{cure}");
+    };
+    let is_of_no_link = match address.to_canonical() {
+        IpAddr::V4(it) => it.is_loopback() || it.is_link_local() || it.is_broadcast(),
+        IpAddr::V6(it) => it.is_loopback() || it.is_unicast_link_local(),
+    };
+    if is_of_no_link || address.is_unspecified() || address.is_multicast() {
+        refuse!("--virtual-address {address} is nothing that a host can hold for others"; "{cure}");
+    }
+    Ok(address.to_canonical())
+}
+
+fn api_port(given: Option<u16>, endpoint: &Endpoint, held: Option<IpAddr>) -> Result<u16> {
+    let is_on_a_host =
+        endpoint.host.is_loopback() || (held.is_some() && endpoint.host.ip() == held);
     let controllers =
         [Component::ControllerManager, Component::Scheduler].map(Component::default_port);
     let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT, LEAVE_PORT];
@@ -182,9 +208,9 @@ fn api_port(given: Option<u16>, endpoint: &Endpoint) -> Result<u16> {
         Some(port) if port == 0 || is_taken(port) => {
             refuse!("--api-server-port {port} is not free for an API server"; "use port 6443")
         }
-        Some(port) if port != endpoint.port && endpoint.host.is_loopback() => refuse!(
+        Some(port) if port != endpoint.port && is_on_a_host => refuse!(
             "nothing would lead from the endpoint {endpoint} to --api-server-port {port}";
-            "give --api-servers your load balancer's URL, or https://{LOCAL}:{port}"
+            "give --api-servers your load balancer's URL, or {}", Endpoint { port, ..endpoint.clone() }
         ),
         _ => Ok(given.unwrap_or(endpoint.port)),
     }
@@ -195,7 +221,7 @@ fn external_etcd(settings: &Settings) -> Result<Vec<Endpoint>> {
     let files =
         [&settings.etcd_ca_path, &settings.etcd_certificate_path, &settings.etcd_private_key_path];
     let given = files.iter().filter(|path| path.is_some()).count();
-    let local = Endpoint { host: Name::Ip(LOCAL), port: ETCD_CLIENT_PORT };
+    let local = Endpoint::local(ETCD_CLIENT_PORT);
     match (&servers[..], given) {
         // Scripts for v0.14 spell out its default, which is where our own etcd listens.
         ([only], 0) if *only == local => Ok(Vec::new()),

@@ -87,6 +87,10 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    pub fn local(port: u16) -> Self {
+        Self { host: Name::Ip(super::LOCAL), port }
+    }
+
     pub fn parse(flag: &str, text: &str) -> Result<Self> {
         let text = text.trim();
         if text.contains('@') {
@@ -126,7 +130,7 @@ impl Endpoint {
         if self.host.is_loopback() {
             refuse!(
                 "the cluster's endpoint is {self}, which no other host can reach";
-                "render again with --api-servers https://NAME:{}, and follow \"Changing the endpoint\" in docs/operating.md", self.port
+                "name a control-plane host with --server https://ADDRESS:{}", self.port
             );
         }
         Ok(())

@@ -101,6 +101,11 @@ pub struct Settings {
     #[serde(deserialize_with = "comma_list")]
     pub api_servers: Vec<String>,
 
+    /// A free address on the hosts' link, for one healthy control-plane host to hold; it is the default endpoint
+    #[arg(long, value_name = "IP", help_heading = "Cluster")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub virtual_address: Option<String>,
+
     /// The port that API servers listen on [default: the endpoint's]
     #[arg(long, value_name = "PORT", help_heading = "Cluster")]
     #[serde(skip_serializing_if = "Option::is_none")]

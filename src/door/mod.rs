@@ -1,10 +1,13 @@
 //! The door: takes a port over from the local server, without either of them losing a connection.
+//! A worker has no server, and its door leads to those of other hosts.
 //!
 //! It is a process of its own, so nothing that blocks or restarts the agent touches a connection.
 //! The agent gives it orders over a socket, and it keeps to the last one while the agent is away.
 
 mod listen;
+mod pool;
 mod proxy;
+mod relay;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -16,7 +19,9 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
+pub use self::pool::{Pool, Rank};
 use self::proxy::Proxy;
+use crate::config::LOCAL;
 use crate::host::install;
 use crate::host::process::Process;
 use crate::util::error::describe;
@@ -39,6 +44,9 @@ struct Order {
     /// Its connections are refused rather than held.
     #[serde(default)]
     spared: Option<Process>,
+    /// On a worker, in place of all three.
+    #[serde(default)]
+    pool: Option<Pool>,
 }
 
 /// The agent's handle on the door of one port.
@@ -54,14 +62,22 @@ impl Door {
 
     /// Takes exactly `addresses`. One that cannot be bound yet is tried again at the next call.
     pub async fn open(&mut self, addresses: &[IpAddr], target: Option<SocketAddr>) -> Result<()> {
-        self.send(Order { server: self.server, addresses: addresses.into(), target, spared: None })
-            .await
+        self.send(Order { target, ..self.order(addresses) }).await
     }
 
     /// Takes `addresses`, and holds the connections of all but `spared`.
     pub async fn hold(&mut self, addresses: &[IpAddr], spared: Option<Process>) -> Result<()> {
-        self.send(Order { server: self.server, addresses: addresses.into(), target: None, spared })
-            .await
+        self.send(Order { spared, ..self.order(addresses) }).await
+    }
+
+    /// Takes loopback, and leads to other hosts.
+    pub async fn spread(&mut self, pool: Pool) -> Result<()> {
+        self.send(Order { pool: Some(pool), ..self.order(&[LOCAL]) }).await
+    }
+
+    fn order(&self, addresses: &[IpAddr]) -> Order {
+        let addresses = addresses.into();
+        Order { server: self.server, addresses, target: None, spared: None, pool: None }
     }
 
     async fn send(&mut self, order: Order) -> Result<()> {
@@ -111,9 +127,12 @@ pub async fn run() -> Result<()> {
 
 async fn obey(mut agent: UnixStream, proxies: &mut HashMap<u16, Proxy>) -> Result<()> {
     anyhow::ensure!(agent.peer_cred()?.uid() == 0, "it is not root's");
-    let Order { server, addresses, target, spared } = read_line(&mut agent).await?;
+    let Order { server, addresses, target, spared, pool } = read_line(&mut agent).await?;
     let proxy = proxies.entry(server.port()).or_insert_with(|| Proxy::new(server));
     proxy.spare(spared);
+    if let Some(pool) = pool {
+        proxy.spread(pool);
+    }
     let failure = proxy.open(&addresses, target).err().as_ref().map(describe);
     Ok(agent.write_all(format!("{}\n", serde_json::to_string(&failure)?).as_bytes()).await?)
 }

@@ -3,27 +3,23 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures::future;
-use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use super::listen::{self, Listener};
+use super::pool::{self, Pool};
+use super::relay;
 use crate::config::timing::HOLD;
 use crate::host::process::Process;
 use crate::util::error::Problems;
 
 /// A server on this link answers sooner, unless its host is off.
 const CONNECT: Duration = Duration::from_secs(2);
-/// How long one side may go on after the other has ended.
-const HALF_CLOSED: Duration = Duration::from_secs(60);
 /// Each takes two of the unit's 65,536 files. More wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 15_000;
 /// How long a listener that takes no new connections is kept for handshakes under way.
@@ -35,6 +31,8 @@ pub struct Proxy {
     /// Where the local server can always be reached.
     server: SocketAddr,
     course: watch::Sender<Course>,
+    /// Only on a worker.
+    pool: Option<watch::Sender<Pool>>,
     /// Dropping the sender closes that listener.
     listeners: HashMap<IpAddr, oneshot::Sender<()>>,
     room: Arc<Semaphore>,
@@ -52,6 +50,7 @@ impl Proxy {
         Self {
             server,
             course: watch::Sender::new(Course { target: Some(server), spared: None }),
+            pool: None,
             listeners: HashMap::new(),
             room: Semaphore::new(MAX_CONNECTIONS).into(),
         }
@@ -67,6 +66,14 @@ impl Proxy {
 
     pub fn spare(&self, process: Option<Process>) {
         self.course.send_modify(|course| course.spared = process);
+    }
+
+    /// Each open connection wakes at a change, and so at nothing less.
+    pub fn spread(&mut self, pool: Pool) {
+        let known = self.pool.get_or_insert_default();
+        if *known.borrow() != pool {
+            known.send_replace(pool);
+        }
     }
 
     /// Every listener holds a permit too, while it waits for a connection.
@@ -85,30 +92,32 @@ impl Proxy {
             listener => listener.with_context(|| format!("cannot listen at {local}"))?,
         };
         let (close, closed) = oneshot::channel();
-        tokio::spawn(serve(
-            listener,
-            closed,
-            self.server,
-            self.course.subscribe(),
-            self.room.clone(),
-        ));
+        let (server, course, room) = (self.server, self.course.subscribe(), self.room.clone());
+        match self.pool.as_ref().map(watch::Sender::subscribe) {
+            Some(pool) => {
+                tokio::spawn(serve(listener, closed, room, move |it| pool::lead(it, pool.clone())))
+            }
+            None => {
+                let lead = move |client| lead(client, server, course.clone());
+                tokio::spawn(serve(listener, closed, room, lead))
+            }
+        };
         self.listeners.insert(address, close);
         Ok(())
     }
 }
 
-async fn serve(
+async fn serve<F: Future<Output = io::Result<()>> + Send + 'static>(
     listener: Listener,
     closed: oneshot::Receiver<()>,
-    server: SocketAddr,
-    course: watch::Receiver<Course>,
     room: Arc<Semaphore>,
+    lead: impl Fn(TcpStream) -> F,
 ) {
     let accept = async {
         while let Ok(permit) = room.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok(client) => {
-                    let led = lead(client, server, course.clone());
+                    let led = lead(client);
                     tokio::spawn(async move { (led.await, permit).0 });
                 }
                 // Out of file descriptors, most likely: let some connections end.
@@ -126,7 +135,7 @@ async fn serve(
 }
 
 async fn lead(
-    mut client: TcpStream,
+    client: TcpStream,
     server: SocketAddr,
     mut course: watch::Receiver<Course>,
 ) -> io::Result<()> {
@@ -140,28 +149,15 @@ async fn lead(
     {
         destination = chosen.target.unwrap_or(server);
     }
-    let mut upstream = match timeout(CONNECT, TcpStream::connect(destination)).await {
+    let upstream = match timeout(CONNECT, TcpStream::connect(destination)).await {
         Ok(Ok(upstream)) => upstream,
         _ => TcpStream::connect(server).await?,
     };
-    client.set_nodelay(true)?;
-    upstream.set_nodelay(true)?;
-    let (from_client, to_client) = client.split();
-    let (from_server, to_server) = upstream.split();
-    let requests = pin!(pass(from_client, to_server));
-    let answers = pin!(pass(from_server, to_client));
-    let (ended, other) = future::select(requests, answers).await.factor_first();
-    ended?;
-    timeout(HALF_CLOSED, other).await?
+    relay::run(&client, &upstream).await
 }
 
 fn is_calling(process: Process, from: SocketAddr) -> bool {
     process.sockets().any(|socket| socket.local_addr().is_ok_and(|it| it.as_socket() == Some(from)))
-}
-
-async fn pass(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()> {
-    tokio::io::copy(&mut from, &mut to).await?;
-    to.shutdown().await
 }
 
 /// An API server becomes ready only by talking to itself on loopback, where the door may be.

@@ -82,7 +82,7 @@ pub fn peer_url(address: IpAddr) -> String {
 impl Etcd {
     /// Each call goes to the first of `hosts` that is healthy.
     pub fn new(tls: &Tree, hosts: Vec<IpAddr>) -> Result<Self> {
-        Ok(Self { https: Https::new(tls, ETCD_TRUST, ETCD_CLIENT)?, hosts })
+        Ok(Self { https: Https::new(tls, ETCD_TRUST, Some(ETCD_CLIENT))?, hosts })
     }
 
     /// Whether the member there is part of a quorum, and has caught up with it.

@@ -58,18 +58,21 @@ pub struct Prober {
 /// Whom it trusts, and who it is.
 struct Caller {
     ca: &'static str,
-    identity: &'static str,
+    identity: Option<&'static str>,
     https: Renewing<Https>,
 }
 
 impl Prober {
     pub fn new() -> Self {
-        let caller = |ca, identity| Caller {
-            ca,
-            identity,
-            https: Renewing::new(host::certificate_path(identity)),
-        };
-        Self { cluster: caller(CA, AGENT), etcd: caller(ETCD_TRUST, ETCD_CLIENT) }
+        Self {
+            cluster: Caller::new(CA, Some(AGENT)),
+            etcd: Caller::new(ETCD_TRUST, Some(ETCD_CLIENT)),
+        }
+    }
+
+    /// For a worker, whose own certificate may be yet to come.
+    pub fn anonymous() -> Self {
+        Self { cluster: Caller::new(CA, None), ..Self::new() }
     }
 
     /// An API server that no longer accepts the cluster's certificates counts as unready.
@@ -92,6 +95,13 @@ impl Prober {
     }
 }
 
+impl Caller {
+    fn new(ca: &'static str, identity: Option<&'static str>) -> Self {
+        let https = Renewing::new([host::certificate_path(identity.unwrap_or(ca))]);
+        Self { ca, identity, https }
+    }
+}
+
 async fn probe(
     Caller { ca, identity, https }: &Caller,
     address: SocketAddr,
@@ -99,7 +109,7 @@ async fn probe(
     path: &str,
 ) -> Health {
     let ask = async {
-        let https = https.get(async { Https::new(&host::read_tls()?, ca, identity) }).await?;
+        let https = https.get(async { Https::new(&host::read_tls()?, ca, *identity) }).await?;
         let (head, body) =
             https.send(address, name, Request::get(path).body(String::new())?).await?.into_parts();
         let body = Limited::new(body, 1 << 16)

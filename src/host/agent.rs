@@ -50,19 +50,17 @@ fn sha256_of(path: &Path) -> Result<String> {
     Ok(hashed.sha256())
 }
 
-pub fn add_units(install: &mut Install, host: &Host) {
+pub fn add_units(install: &mut Install) {
     let agent = include_str!("../../templates/host/bootkube-agent.service");
+    let door = include_str!("../../templates/host/bootkube-door.service");
     install.add(format!("{UNITS}/{}", systemd::AGENT), agent, PUBLIC);
-    if host.control_plane.is_some() {
-        let door = include_str!("../../templates/host/bootkube-door.service");
-        install.add(format!("{UNITS}/{}", systemd::DOOR), door, PUBLIC);
-    }
+    install.add(format!("{UNITS}/{}", systemd::DOOR), door, PUBLIC);
 }
 
 /// Brings the units into line with this program.
 pub fn install_units(host: &mut Host) -> Result<()> {
     let mut install = Install::default();
-    add_units(&mut install, host);
+    add_units(&mut install);
     if install.commit(host)? { systemd::reload() } else { Ok(()) }
 }
 

@@ -28,6 +28,7 @@ pub const ENVIRONMENT: &str = "/etc/kubernetes/kubelet/host.env";
 pub const HOST_KEYS: [&str; 4] =
     ["staticPodPath", "rotateCertificates", "imagePullCredentialsVerificationPolicy", "resolvConf"];
 
+const SERVER: &str = "/clusters/0/cluster/server";
 const PROGRAM_VARIABLE: &str = "KUBELET=";
 const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 /// Distribution packages ship this drop-in, which would replace our command line.
@@ -96,6 +97,19 @@ pub fn own_version(host: &Host) -> Result<Option<Version>> {
         version(program.with_context(|| format!("{ENVIRONMENT} names no kubelet"))?.as_ref())
     };
     host.own_kubelet.then(read).transpose()
+}
+
+/// The URL at which a worker's kubelet finds the API.
+pub fn server() -> Result<String> {
+    let config: Value = yaml::parse(&files::read(host::kubeconfig(KUBELET))?)?;
+    config.pointer(SERVER).and_then(Value::as_str).map(String::from).context("it has no server")
+}
+
+/// Its kubeconfig as it would be with another.
+pub fn kubeconfig_with(server: &str) -> Result<String> {
+    let mut config: Value = yaml::parse(&files::read(host::kubeconfig(KUBELET))?)?;
+    *config.pointer_mut(SERVER).context("it has no server")? = server.into();
+    yaml::to_string(&config)
 }
 
 /// [`ENVIRONMENT`] as it would be for another program.

@@ -21,6 +21,7 @@ pub mod static_pod;
 pub mod store;
 pub mod systemd;
 pub mod trouble;
+pub mod virtual_address;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -29,7 +30,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use self::store::Store;
@@ -37,6 +38,9 @@ use crate::assets::NetworkNeeds;
 use crate::util::error::{problem, refuse};
 use crate::util::files::{self, Tree};
 use crate::util::layout::host::{RUN, TLS};
+
+/// The lock with which `reset` has the agent hand the virtual address on.
+pub const DEPARTURE: &str = "departure";
 
 /// What `start`, `join` or `recover` made of this host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -123,6 +127,13 @@ pub fn is_disk_full(folder: &std::path::Path) -> bool {
     rustix::fs::statvfs(folder).is_ok_and(|disk| disk.f_bfree * disk.f_frsize < 64 << 20)
 }
 
+pub fn netlink() -> Result<rtnetlink::Handle> {
+    let (connection, handle, _) =
+        rtnetlink::new_connection().context("cannot open a netlink socket")?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
 pub fn certificate_path(identity: &str) -> PathBuf {
     format!("{TLS}/{identity}.crt").into()
 }
@@ -147,10 +158,17 @@ pub fn await_lock(holder: &str) -> Result<File> {
     Ok(file)
 }
 
+pub fn is_locked(holder: &str) -> bool {
+    File::open(lock_path(holder)).is_ok_and(|file| file.try_lock_shared().is_err())
+}
+
+fn lock_path(holder: &str) -> String {
+    format!("{RUN}/{holder}.lock")
+}
+
 fn lock_file(holder: &str) -> Result<File> {
     require_root()?;
     fs::create_dir_all(RUN)?;
-    let path = format!("{RUN}/{holder}.lock");
     // Whoever can open it can hold it.
-    Ok(File::options().append(true).create(true).mode(files::PRIVATE).open(path)?)
+    Ok(File::options().append(true).create(true).mode(files::PRIVATE).open(lock_path(holder))?)
 }

@@ -32,6 +32,10 @@ pub fn disable(unit: &str) -> Result<()> {
     Ok(())
 }
 
+pub fn start(unit: &str) -> Result<()> {
+    run("systemctl", &["start", unit]).map(drop)
+}
+
 /// Stops a unit, if there is one.
 pub fn stop(unit: &str) -> Result<()> {
     if Path::new(UNITS).join(unit).exists() {

@@ -29,6 +29,10 @@ pub struct Access {
     /// The context in it [default: its current one]
     #[arg(long, value_name = "NAME")]
     pub context: Option<String>,
+
+    /// Reach the API at this URL [default: the kubeconfig's]
+    #[arg(long, value_name = "URL")]
+    pub server: Option<String>,
 }
 
 impl Access {
@@ -58,12 +62,15 @@ impl Access {
     }
 
     pub async fn config(&self) -> Result<Config> {
-        let kubeconfig = match &self.kubeconfig {
-            Some(path) => read(path)?,
-            None if self.is_of_this_host() => return local_config(ADMIN).await,
-            None => read_default()?,
+        let mut config = match &self.kubeconfig {
+            Some(path) => configure(read(path)?, self.context.clone()).await?,
+            None if self.is_of_this_host() => local_config(ADMIN).await?,
+            None => configure(read_default()?, self.context.clone()).await?,
         };
-        configure(kubeconfig, self.context.clone()).await
+        if let Some(url) = &self.server {
+            config.cluster_url = Endpoint::parse("--server", url)?.to_string().parse()?;
+        }
+        Ok(config)
     }
 }
 
@@ -74,7 +81,7 @@ pub async fn local(identity: &str) -> Result<Client> {
 
 /// As [`local`], for a daemon: it outlasts each renewal of `certificate`, and may be made before the first.
 pub fn renewing(identity: &'static str, certificate: PathBuf) -> Client {
-    let current = Arc::new(Renewing::new(certificate));
+    let current = Arc::new(Renewing::new([certificate, host::kubeconfig(identity).into()]));
     let send = move |request| {
         let current = current.clone();
         async move { anyhow::Ok(current.get(local(identity)).await?.send(request).await?) }
@@ -124,12 +131,10 @@ pub async fn configure(kubeconfig: Kubeconfig, context: Option<String>) -> Resul
 
 pub fn read(path: &Path) -> Result<Kubeconfig> {
     // Our reader goes first, as its errors never quote the file, and with it a key.
-    yaml::documents(&files::read(path)?).with_context(|| path.display().to_string())?;
+    let cure = "give a file such as assets/auth/kubeconfig";
+    yaml::documents(&files::read(path).hint(cure)?).with_context(|| path.display().to_string())?;
     let unusable = format!("{} is not a kubeconfig", path.display());
-    Kubeconfig::read_from(path)
-        .ok()
-        .context(unusable)
-        .hint("give a file such as assets/auth/kubeconfig")
+    Kubeconfig::read_from(path).ok().context(unusable).hint(cure)
 }
 
 fn read_default() -> Result<Kubeconfig> {

@@ -2,16 +2,19 @@
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use kube::config::Kubeconfig;
 use serde_json::{Value, json};
 
+use crate::config::Endpoint;
 use crate::config::token::Token;
-use crate::config::{Endpoint, LOCAL};
 use crate::pki;
 use crate::pki::table::{ADMIN, CA};
 use crate::util::error::Hint;
 use crate::util::files::Tree;
 use crate::util::layout::host;
 use crate::util::yaml;
+
+const SERVERS: &str = "bootkube.io/join";
 
 /// The administrator's, with the key inside so that it can be copied anywhere.
 pub fn admin(cluster: &str, server: &Endpoint, tls: &Tree) -> Result<String> {
@@ -29,10 +32,33 @@ pub fn join(cluster: &str, server: &Endpoint, ca: &[u8], token: &Token) -> Resul
     assemble(cluster, trusting(server, ca), "kubelet-bootstrap", json!({"token": token.expose()}))
 }
 
+/// The same with several `servers`, of which other programs see only the first.
+pub fn join_by_any(servers: &[Endpoint], ca: &[u8], token: &Token) -> Result<String> {
+    let first = servers.first().context("the cluster names no host to join by")?;
+    let urls: Vec<_> = servers.iter().map(Endpoint::to_string).collect();
+    let more = json!({"extensions": [{"name": SERVERS, "extension": {"servers": urls}}]});
+    Ok(join("bootkube", first, ca, token)? + &yaml::to_string(&more)?)
+}
+
+/// Those that [`join_by_any`] has written.
+pub fn servers(config: &Kubeconfig) -> Vec<String> {
+    let ours = config.extensions.iter().flatten().find(|it| it.name == SERVERS);
+    ours.and_then(|it| serde_json::from_value(it.extension["servers"].clone()).ok())
+        .unwrap_or_default()
+}
+
+/// For a pod, as its service account.
+pub fn of_pod(server: &Endpoint) -> Result<String> {
+    let account = "/var/run/secrets/kubernetes.io/serviceaccount";
+    let server =
+        json!({"server": server.to_string(), "certificate-authority": format!("{account}/ca.crt")});
+    assemble("local", server, "pod", json!({"tokenFile": format!("{account}/token")}))
+}
+
 /// For a program on a control-plane host. It names files, as clients reload only those.
 pub fn local(identity: &str, port: u16) -> Result<String> {
     let tls = host::TLS;
-    let server = json!({"server": format!("https://{LOCAL}:{port}"), "certificate-authority": format!("{tls}/{CA}.crt")});
+    let server = json!({"server": Endpoint::local(port).to_string(), "certificate-authority": format!("{tls}/{CA}.crt")});
     let user = json!({"client-certificate": format!("{tls}/{identity}.crt"), "client-key": format!("{tls}/{identity}.key")});
     assemble("local", server, identity, user)
 }

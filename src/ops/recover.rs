@@ -66,6 +66,9 @@ pub async fn run(args: Args) -> Result<()> {
         found.check(check_data(pod, args.move_data_aside));
         found.check(check_others_are_gone(&backup).await);
     }
+    if earlier.is_none() {
+        found.check(boot::check_address_is_free(revision).await);
+    }
     let needs = revision.needs(&version, true);
     let mut host = preflight::survey(&args.node, &needs, earlier, found).await?;
     prepare::run(&args.node, &needs, &mut host).await?;

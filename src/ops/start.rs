@@ -81,6 +81,7 @@ pub async fn run(args: Args) -> Result<()> {
     found.check(boot::check_data(private));
     if earlier.is_none() {
         found.check(check_is_first(private, &assets.facts.endpoint).await);
+        found.check(boot::check_address_is_free(&revision).await);
     }
     let version = assets.facts.version.clone();
     let needs = revision.needs(&version, true);

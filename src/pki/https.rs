@@ -20,7 +20,7 @@ pub struct Https(TlsConnector);
 
 impl Https {
     /// Trusts the certificates in `ca`'s file, and signs in as `identity`.
-    pub fn new(tls: &Tree, ca: &str, identity: &str) -> Result<Self> {
+    pub fn new(tls: &Tree, ca: &str, identity: Option<&str>) -> Result<Self> {
         let chain = |name| {
             anyhow::Ok(pki::chain(tls, name)?.into_iter().map(|it: Certificate| it.der.into()))
         };
@@ -30,8 +30,13 @@ impl Https {
             rustls::crypto::aws_lc_rs::default_provider().into(),
         )
         .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_client_auth_cert(chain(identity)?.collect(), pki::key(tls, identity)?.der()?)?;
+        .with_root_certificates(roots);
+        let config = match identity {
+            Some(it) => {
+                config.with_client_auth_cert(chain(it)?.collect(), pki::key(tls, it)?.der()?)?
+            }
+            None => config.with_no_client_auth(),
+        };
         Ok(Self(Arc::new(config).into()))
     }
 

@@ -1,4 +1,4 @@
-//! A client made from one of this host's certificates, and made again once that is renewed.
+//! A client made from a certificate of this host's and other files, and made again once one is renewed.
 
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -7,18 +7,20 @@ use anyhow::{Context, Result};
 use tokio::sync::Mutex;
 
 pub struct Renewing<T> {
-    certificate: PathBuf,
-    made: Mutex<Option<(SystemTime, T)>>,
+    files: Vec<PathBuf>,
+    made: Mutex<Option<(Vec<SystemTime>, T)>>,
 }
 
 impl<T: Clone> Renewing<T> {
-    pub fn new(certificate: PathBuf) -> Self {
-        Self { certificate, made: Mutex::new(None) }
+    pub fn new(files: impl Into<Vec<PathBuf>>) -> Self {
+        Self { files: files.into(), made: Mutex::new(None) }
     }
 
     pub async fn get(&self, make: impl Future<Output = Result<T>>) -> Result<T> {
-        let modified = self.certificate.metadata().and_then(|file| file.modified());
-        let modified = modified.with_context(|| self.certificate.display().to_string())?;
+        let modified = |path: &PathBuf| {
+            path.metadata().and_then(|it| it.modified()).with_context(|| path.display().to_string())
+        };
+        let modified = self.files.iter().map(modified).collect::<Result<Vec<_>>>()?;
         let mut made = self.made.lock().await;
         match made.as_ref().filter(|(of, _)| *of == modified) {
             Some((_, client)) => Ok(client.clone()),

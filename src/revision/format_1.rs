@@ -119,6 +119,7 @@ fn sparse(cluster: String, kubelet: KubeletFiles, network: NetworkNeeds) -> Revi
         number: 0,
         cluster,
         endpoint: None,
+        virtual_address: None,
         trust: String::new(),
         kubelet,
         kubelet_release: None,

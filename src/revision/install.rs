@@ -15,6 +15,9 @@ use crate::pki::table::{ADMIN, AGENT, CA, CONTROLLER_MANAGER, KUBELET, SCHEDULER
 use crate::util::files::{PRIVATE, PUBLIC, Tree};
 use crate::util::layout::host::{self as paths, FILES, TLS};
 
+/// The kubeconfig with which a worker's kubelet asks for a certificate.
+pub const BOOTSTRAP: &str = "bootstrap";
+
 impl Revision {
     /// All but etcd's pod, which depends on the other members.
     pub fn install_control_plane(&self, host: &mut Host) -> Result<()> {
@@ -32,17 +35,12 @@ impl Revision {
         self.commit(install, host, kubelet::Extras::default())
     }
 
-    /// `bootstrap` is the kubeconfig with which its kubelet asks for a certificate.
-    pub fn install_worker(
-        &self,
-        host: &mut Host,
-        bootstrap: String,
-        mut extras: kubelet::Extras,
-    ) -> Result<()> {
-        let path = paths::kubeconfig("bootstrap");
+    /// All but the content of the [`BOOTSTRAP`] kubeconfig, which depends on the door.
+    pub fn install_worker(&self, host: &mut Host, mut extras: kubelet::Extras) -> Result<()> {
+        let path = paths::kubeconfig(BOOTSTRAP);
         extras.flags.push(format!("--bootstrap-kubeconfig={path}"));
         let mut install = Install::default();
-        install.add(path, bootstrap, PRIVATE);
+        install.add(path, "", PRIVATE);
         install.add(format!("{TLS}/{CA}.crt"), self.trust.clone(), PUBLIC);
         // The kubelet writes this one, once it has its certificate.
         host.installed.insert(paths::kubeconfig(KUBELET).into());
@@ -50,7 +48,7 @@ impl Revision {
     }
 
     fn commit(&self, mut install: Install, host: &mut Host, extras: kubelet::Extras) -> Result<()> {
-        agent::add_units(&mut install, host);
+        agent::add_units(&mut install);
         if host.own_kubelet {
             kubelet::add_files(&mut install, host, &self.kubelet, extras)?;
         }

@@ -9,14 +9,17 @@ pub mod parts;
 mod private;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
+pub use self::install::BOOTSTRAP;
 use self::parts::{Given, Part};
 pub use self::private::{Leaves, Private};
 use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
-use crate::config::Version;
+use crate::config::{Endpoint, Version};
 use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::preflight::Needs;
@@ -35,6 +38,9 @@ pub struct Revision {
     pub cluster: String,
     /// Format 1 kept it only in the cluster.
     pub endpoint: Option<String>,
+    /// One control-plane host holds it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub virtual_address: Option<IpAddr>,
     /// The certificates of the CAs that a host trusts.
     pub trust: String,
     pub kubelet: KubeletFiles,
@@ -66,6 +72,7 @@ impl Revision {
             number: 0,
             cluster: pki::cluster_id(&assets.tls)?,
             endpoint: Some(assets.facts.endpoint.to_string()),
+            virtual_address: assets.facts.virtual_address,
             trust: pki::trust(&assets.tls, CA)?,
             kubelet: assets.kubelet.clone(),
             kubelet_release: None,
@@ -143,6 +150,7 @@ impl Revision {
             number: self.number,
             cluster: self.cluster.clone(),
             endpoint: self.endpoint.clone(),
+            virtual_address: self.virtual_address,
             trust: self.trust.clone(),
             kubelet: self.kubelet.clone(),
             kubelet_release: self.kubelet_release.clone(),
@@ -165,8 +173,18 @@ impl Revision {
     /// Differs if it asks anything else of a host in that role.
     pub fn fingerprint(&self, on_control_plane: bool) -> String {
         let kubelet = self.kubelet_release.as_ref().map(|it| &it.version);
-        let private = on_control_plane.then_some((&self.private_digest, &self.etcd_image));
-        text::sha256(serde_json::json!([self.kubelet, kubelet, private]).to_string())
+        let of_role = match on_control_plane {
+            true => json!([self.private_digest, self.etcd_image, self.virtual_address]),
+            false => json!(self.endpoint.as_ref().filter(|_| self.door().is_none())),
+        };
+        text::sha256(json!([self.kubelet, kubelet, of_role]).to_string())
+    }
+
+    /// The port of a worker's door. On 443 that would be in the way of an ingress, so there is none.
+    pub fn door(&self) -> Option<u16> {
+        let endpoint = self.endpoint.as_ref().and_then(|it| Endpoint::parse("", it).ok());
+        let is_needed = endpoint.is_some_and(|it| it.host.is_loopback());
+        self.control_plane.map(|it| it.port).filter(|&port| port != 443 || is_needed)
     }
 
     /// The kubelet that takes the place of one of that version, if any does.
@@ -183,6 +201,7 @@ impl Revision {
             kubelet: &self.kubelet.parsed,
             network: &self.network,
             control_plane: self.control_plane.filter(|_| on_control_plane),
+            virtual_address: self.virtual_address.filter(|_| on_control_plane),
             registry: self.registry.as_deref(),
         }
     }

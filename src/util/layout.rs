@@ -28,6 +28,9 @@ pub mod host {
     pub const STATE: &str = "/var/lib/bootkube";
     pub const BEFORE_ETCD_UPGRADE: &str = "/var/lib/bootkube/before-etcd-upgrade.tar.gz";
     pub const RUN: &str = "/run/bootkube";
+    /// For pods on the host's network. On a host with no agent a kubelet makes it, empty, which it
+    /// would not do in a folder that is missing.
+    pub const PODS_KUBECONFIG: &str = "/run/bootkube.kubeconfig";
     pub const ETCD_DATA: &str = "/var/lib/etcd";
     pub const AUDIT_LOGS: &str = "/var/log/kubernetes";
     pub const USER_DATA_SECRETS: [&str; 4] = [

@@ -101,7 +101,11 @@ spec:
         - {name: lib, mountPath: /lib, readOnly: true}
         - {name: lib64, mountPath: /lib64, readOnly: true}
         - {name: cni-config, mountPath: /etc/cni/net.d}
+        - {name: door, mountPath: /run/bootkube.kubeconfig, readOnly: true}
       volumes:
+      # It leads to this host's door. On a host with no agent it is empty, and the variables count.
+      - name: door
+        hostPath: {path: /run/bootkube.kubeconfig, type: FileOrCreate}
       - name: config
         configMap:
           name: bridge

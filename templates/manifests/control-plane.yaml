@@ -6,6 +6,10 @@ metadata:
   labels:
     tier: control-plane
     k8s-app: {{{name}}}
+  {{#if virtual_address}}
+  annotations:
+    bootkube.io/virtual-address: {{virtual_address}}
+  {{/if}}
 spec:
   selector:
     matchLabels:

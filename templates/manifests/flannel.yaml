@@ -105,6 +105,7 @@ spec:
         - /opt/bin/flanneld
         - --ip-masq
         - --kube-subnet-mgr
+        - --kubeconfig-file=/run/bootkube.kubeconfig
         - --healthz-port=8081
         # Otherwise it takes the link of the default route, which may be a public one.
         - --iface=$(HOST_IP)
@@ -143,7 +144,11 @@ spec:
         - {name: run, mountPath: /run/flannel}
         - {name: config, mountPath: /etc/kube-flannel, readOnly: true}
         - {name: xtables-lock, mountPath: /run/xtables.lock}
+        - {name: door, mountPath: /run/bootkube.kubeconfig, readOnly: true}
       volumes:
+      # It leads to this host's door. On a host with no agent it is empty, and the variables count.
+      - name: door
+        hostPath: {path: /run/bootkube.kubeconfig, type: FileOrCreate}
       - name: config
         configMap:
           name: flannel

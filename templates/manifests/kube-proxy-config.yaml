@@ -1,4 +1,4 @@
-# It names the real endpoint, as the API's Service address works only once kube-proxy runs.
+# For a --kubeconfig or a --config of your own to name. It leads to the endpoint, past the host's door.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -31,6 +31,10 @@ spec:
         - {{this}}
         {{/each}}
         env:
+        - name: KUBERNETES_SERVICE_HOST
+          value: {{endpoint.host}}
+        - name: KUBERNETES_SERVICE_PORT
+          value: {{endpoint.port}}
         - name: NODE_NAME
           valueFrom:
             fieldRef:
@@ -47,7 +51,11 @@ spec:
           readOnly: true
         - name: xtables-lock
           mountPath: /run/xtables.lock
+        - {name: door, mountPath: /run/bootkube.kubeconfig, readOnly: true}
       volumes:
+      # It leads to this host's door. On a host with no agent it is empty, and the variables count.
+      - name: door
+        hostPath: {path: /run/bootkube.kubeconfig, type: FileOrCreate}
       - name: kubeconfig
         configMap:
           name: kube-proxy

@@ -29,3 +29,13 @@ fn a_render_that_changes_something_names_apply() {
         &["bootkube apply"],
     );
 }
+
+#[test]
+fn server_takes_the_place_of_the_kubeconfigs() {
+    let closed = || TcpListener::bind("127.0.0.1:0").unwrap();
+    let [endpoint, other] = [closed(), closed()].map(|it| it.local_addr().unwrap());
+    let sandbox = Sandbox::rendered(&format!("--api-servers https://{endpoint}"));
+    let apply = |server| sandbox.run(&format!("apply --yes --server {server}"));
+    apply(format!("https://{other}")).fails_with(&[&other.to_string()]);
+    apply(format!("http://{other}")).fails_with(&["--server", "https://"]);
+}

@@ -420,3 +420,39 @@ fn flannel_uses_the_nodes_address_in_whichever_family_comes_first() {
         ["--iface=$(HOST_IP)", "--public-ipv6=$(HOST_IP)"]
     );
 }
+
+#[test]
+fn a_virtual_address_is_in_the_certificate_and_is_the_endpoint_unless_there_is_another() {
+    for (flags, endpoint, in_certificate) in [
+        ("192.0.2.100", "https://192.0.2.100:6443", "192.0.2.100"),
+        (
+            "[2001:DB8::1] --api-server-port 7443",
+            "https://[2001:db8::1]:7443",
+            "2001:DB8:0:0:0:0:0:1",
+        ),
+        ("192.0.2.100 --api-servers https://k.test:6443", "https://k.test:6443", "192.0.2.100"),
+    ] {
+        let sandbox = Sandbox::rendered(&format!("--virtual-address {flags}"));
+        assert_has(&sandbox.read("assets/auth/kubeconfig"), &[endpoint]);
+        let names = sandbox.openssl("x509 -in assets/tls/apiserver.crt -noout -ext subjectAltName");
+        assert_has(&names.ok().stdout, &[in_certificate]);
+        let before = sandbox.files("assets");
+        sandbox.run("render --config assets/cluster.yaml").ok();
+        assert_eq!(sandbox.files("assets"), before);
+    }
+}
+
+#[test]
+fn a_virtual_address_that_no_host_could_hold_is_refused() {
+    for (address, words) in [
+        ("192.0.2.100/24", "is not an IP address"),
+        ("api.test", "is not an IP address"),
+        ("127.0.0.9", "nothing that a host can hold"),
+        ("fe80::1", "nothing that a host can hold"),
+        ("10.3.0.77", "10.3.0.0/24"),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.run(&format!("render --virtual-address {address}")).fails_with(&[words, "hint: "]);
+        assert!(!sandbox.path("assets").exists());
+    }
+}

@@ -17,6 +17,7 @@ fn agents(host: &Host) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn every_host_reports_and_what_is_deleted_comes_back() {
     let lab = Lab::new();
     let (first, worker) = (lab.host(2), lab.host(3));

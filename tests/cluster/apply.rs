@@ -4,8 +4,9 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::endpoint::{VIRTUAL, on_virtual_address};
 use crate::support::{Clients, FIXTURES, Host, Lab, Load, Project, assert_has, bootkube};
-use crate::three_hosts::{BALANCER, balancer, join_at_once};
+use crate::three_hosts::join_at_once;
 
 const PROCESSES: &str = "pgrep -l '^(kube|etcd$|coredns)' | sort";
 const CONTROLLERS: &str = "pgrep '^kube-(contr|sched|proxy)'";
@@ -226,7 +227,6 @@ fn an_edit_needs_force_a_removal_needs_prune_and_no_token_comes_back() {
         project.apply("--force").fails_with(&[words]);
         assert_eq!(project.run("bootkube diff").code, Some(2));
         project.config[key] = before;
-        project.config.as_object_mut().unwrap().retain(|_, value| !value.is_null());
     }
 }
 
@@ -377,13 +377,12 @@ fn three_hosts_take_the_same_changes_and_etcd_waits_for_one_that_is_off() {
     let lab = Lab::new();
     let hosts @ [first, second, third] = [2, 3, 4].map(|number| lab.host(number));
     let worker = lab.host(5);
-    let _balancer = balancer(&lab);
-    let mut project = with_chart(Project::new(&lab, 3, BALANCER));
+    let mut project = with_chart(on_virtual_address(Project::new(&lab, 3, VIRTUAL)));
     project.boot(&first, "", &[worker]);
-    join_at_once(&first, &[second, third]);
-    apply_seven_things(&mut project, &hosts, &[worker], BALANCER);
+    join_at_once(&first, &[second, third], VIRTUAL);
+    apply_seven_things(&mut project, &hosts, &[worker], VIRTUAL);
 
-    let load = Load::outside(&first, &[BALANCER]);
+    let load = Load::outside(&first, &[VIRTUAL]);
     undo_what_is_broken(&mut project, &hosts);
     // The last host alone lacks what this kubelet needs, so those before it must go back too.
     hosts

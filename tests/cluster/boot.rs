@@ -156,6 +156,7 @@ print(max(waits[1:]))"#;
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn a_hand_edited_service_range_reaches_the_cluster_with_nftables_on_1_33() {
     let lab = Lab::new();
     let host = lab.host_with(2, "1.33.4");
@@ -180,6 +181,7 @@ fn a_hand_edited_service_range_reaches_the_cluster_with_nftables_on_1_33() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn an_external_etcd_and_no_masquerade_rule_on_1_32() {
     let lab = Lab::new();
     let (host, etcd) = (lab.host_with(2, "1.32.3"), lab.host(3));

@@ -38,6 +38,7 @@ fn add_etcd_flag(host: &Host, flag: &str) {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn a_killed_or_frozen_server_and_a_changed_etcd_are_soon_back() {
     let lab = Lab::new();
     let host = lab.host(2).steady_cluster("");

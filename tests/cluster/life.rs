@@ -17,6 +17,7 @@ fn cluster_on_1_33(lab: &Lab) -> Host {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn an_interrupted_upgrade_resumes_and_fails_no_request() {
     let lab = Lab::new();
     let host = cluster_on_1_33(&lab);

@@ -4,6 +4,7 @@ mod agents;
 mod apply;
 mod boot;
 mod charts;
+mod endpoint;
 mod faults;
 mod handshake;
 mod harm;

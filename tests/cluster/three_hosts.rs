@@ -12,7 +12,7 @@ const JOIN: &str = "bootkube join --control-plane --no-taint --timeout 3m";
 pub fn three_hosts(lab: &Lab, hosts: [Host; 3], flags: &str) -> Server {
     let balancer = balancer(lab);
     hosts[0].start_cluster(&format!("--api-servers {BALANCER} {flags}"));
-    join_at_once(&hosts[0], &hosts[1..]);
+    join_at_once(&hosts[0], &hosts[1..], BALANCER);
     balancer
 }
 
@@ -21,8 +21,8 @@ pub fn balancer(lab: &Lab) -> Server {
     lab.serve(&["outside", "haproxy", "-q", "-db", "-f", config])
 }
 
-pub fn join_at_once(first: &Host, others: &[Host]) {
-    first.until(&format!("curl -fsS --cacert assets/tls/ca.crt {BALANCER}/readyz"));
+pub fn join_at_once(first: &Host, others: &[Host], endpoint: &str) {
+    first.until(&format!("curl -fsS --cacert assets/tls/ca.crt '{endpoint}/readyz'"));
     others.iter().for_each(|host| first.copy_to(host, "/assets"));
     thread::scope(|scope| {
         for host in others {
@@ -81,6 +81,7 @@ fn a_hung_member_holds_up_only_its_own_host([first, second, third]: [Host; 3]) {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
     let lab = Lab::new();
     let hosts @ [first, second, _] = [2, 3, 4].map(|number| lab.host(number));
@@ -111,6 +112,7 @@ fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
 }
 
 #[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn a_join_takes_the_clusters_revision_and_a_failed_one_leaves_no_member() {
     let lab = Lab::new();
     let (first, second) = (lab.host(2), lab.host(3));
@@ -196,7 +198,7 @@ fn three_hosts_outlive_a_partition_a_blackout_and_a_dead_host() {
         .fails_with(&["gave up on this host's etcd"]);
     first.lab("load", &[]).ok();
     assert_eq!(members(&second), ["node3 false", "node4 false"], "the learner is gone");
-    join_at_once(&second, &[first]);
+    join_at_once(&second, &[first], BALANCER);
 
     third.kubectl("label node node4 node-role.kubernetes.io/control-plane-");
     third.until("! pgrep 'kube-(apiserver|controller|scheduler)' && ! ls /etc/kubernetes/manifests/bootstrap*");
@@ -247,5 +249,5 @@ fn three_hosts_take_edits_and_an_upgrade_and_recover_from_losing_two() {
     );
     tally.assert_no_write_lost(&third);
     third.runs_a_new_deployment();
-    join_at_once(&third, &[lab.host(2), lab.host(3)]);
+    join_at_once(&third, &[lab.host(2), lab.host(3)], BALANCER);
 }

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use serde_json::json;
 
+use crate::endpoint::{VIRTUAL, on_virtual_address};
 use crate::support::{Clients, Host, Lab, MIRROR, Project, assert_has, lab, lab_dir, run};
-use crate::three_hosts::{BALANCER, balancer, join_at_once};
+use crate::three_hosts::join_at_once;
 
 const VERSIONS: &str = "get nodes -o jsonpath='{..kubeletVersion}'";
 const UPGRADE: &str = "bootkube upgrade --kubeconfig assets/auth/kubeconfig --kubelets";
@@ -178,21 +179,20 @@ fn three_hosts_go_the_same_way_with_etcds_leader_last() {
     let lab = Lab::new();
     let [first, second, third, workers @ ..] =
         [2, 3, 4, 5, 6].map(|number| lab.host_with(number, "1.32.3"));
-    let _balancer = balancer(&lab);
-    let mut project = on_version(&lab, BALANCER, "v1.32.3");
+    let mut project = on_virtual_address(on_version(&lab, VIRTUAL, "v1.32.3"));
     project.push("patches", etcd_image("registry.k8s.io/etcd:3.5.16-0"));
     project.boot(&first, "", &workers);
-    join_at_once(&first, &[second, third]);
+    join_at_once(&first, &[second, third], VIRTUAL);
     let hosts = [first, second, third];
     let leads = |host: &&Host| {
         host.run("curl -s http://127.0.0.1:2381/metrics | grep -x 'etcd_server_is_leader 1'")
             .succeeded()
     };
     let leader = hosts.iter().find(leads).unwrap().name();
-    let said = to_the_etcd_of_debian_testing(&mut project, &hosts, BALANCER);
+    let said = to_the_etcd_of_debian_testing(&mut project, &hosts, VIRTUAL);
     assert!(
         said.lines().rfind(|line| line.contains("changing etcd on")).unwrap().ends_with(&leader)
     );
     first.sh("kubectl taint nodes node3 node4 node-role.kubernetes.io/control-plane=:NoSchedule");
-    from_1_32_to_1_34(&lab, &mut project, &hosts, &workers, BALANCER);
+    from_1_32_to_1_34(&lab, &mut project, &hosts, &workers, VIRTUAL);
 }

@@ -98,30 +98,12 @@ fn a_worker_joins_a_dual_stack_cluster_with_no_more_rights_than_it_needs() {
 
 #[test]
 #[ignore = "it is too slow for CI: run hack/soak"]
-fn a_reset_host_starts_anew_and_a_loopback_endpoint_can_be_changed() {
+fn a_reset_host_starts_anew_with_its_data_or_without() {
     let lab = Lab::new();
-    let (host, second) = (lab.host(2), lab.host(3));
+    let host = lab.host(2);
     let blank = furnish(&host);
     host.start_cluster("--api-servers https://127.0.0.1:6443");
     host.kubectl("create configmap kept");
-    host.copy_to(&second, "/assets");
-    for join in ["--control-plane", "--kubeconfig assets/auth/kubeconfig-kubelet"] {
-        second
-            .run(&format!("bootkube join {join}"))
-            .fails_with(&["no other host can reach", "--api-servers"]);
-    }
-
-    // The steps of docs/operating.md.
-    host.sh(&format!(
-        r#"bootkube render --config assets/cluster.yaml --api-servers {url}; bootkube certs renew --api-server-alt-names 198.18.0.2
-        kubectl apply --server-side --force-conflicts -f assets/manifests/kube-proxy-config.yaml -f assets/manifests/bridge.yaml
-        kubectl -n bootkube patch configmap kubelet -p '{{"data": {{"endpoint": "{url}"}}}}'"#,
-        url = host.url()
-    ));
-    second.write("/token", &host.sh("bootkube token create"));
-    second.sh("bootkube join --kubeconfig /token");
-    host.kubectl("wait --for=condition=Ready node/node3 --timeout=60s");
-    second.lab("destroy", &[]).ok();
 
     host.sh("bootkube reset --yes");
     assert_eq!(host.sh(FOOTPRINT), blank);

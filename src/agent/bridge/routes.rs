@@ -6,9 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use ipnetwork::IpNetwork;
+use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol};
-use rtnetlink::{Handle, RouteMessageBuilder};
 
+use crate::host;
 use crate::util::error::{Hint, Problems};
 
 /// Marks a route as ours: `ip route show proto 98`.
@@ -19,7 +20,8 @@ pub type PodRoute = (IpNetwork, IpAddr);
 
 /// Makes `wanted` the only routes of ours.
 pub async fn set(wanted: &BTreeSet<PodRoute>) -> Result<()> {
-    let (netlink, mut missing, mut problems) = (connect()?, wanted.clone(), Problems::default());
+    let (netlink, mut missing, mut problems) =
+        (host::netlink()?, wanted.clone(), Problems::default());
     for family in [
         RouteMessageBuilder::<Ipv4Addr>::new().build(),
         RouteMessageBuilder::<Ipv6Addr>::new().build(),
@@ -43,13 +45,6 @@ pub async fn set(wanted: &BTreeSet<PodRoute>) -> Result<()> {
         problems.check(added.with_context(|| format!("cannot route {range} via {via}")).hint(hint));
     }
     problems.finish()
-}
-
-pub fn connect() -> Result<Handle> {
-    let (connection, handle, _) =
-        rtnetlink::new_connection().context("cannot open a netlink socket")?;
-    tokio::spawn(connection);
-    Ok(handle)
 }
 
 fn route_of(message: &RouteMessage) -> Option<PodRoute> {

@@ -2,6 +2,7 @@
 //!
 //! The [`guard`]s hold the rule, and depend on nothing but this host. No other controller can delay one.
 
+pub mod address;
 mod approve;
 mod diagnose;
 mod endpoints;
@@ -38,7 +39,7 @@ use self::post::Post;
 use self::view::View;
 use super::control::Failures;
 use super::follow::{self, Goal, attempt};
-use super::{Agent, heartbeat, without_status};
+use super::{Agent, heartbeat, way, without_status};
 use crate::cluster::record::{MEMBER, Record};
 use crate::cluster::{Claim, HostKey};
 use crate::config::{CONTROL_PLANE, Component, KUBE_SYSTEM};
@@ -75,6 +76,8 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     let plane = &Plane::new(agent, settings)?;
     // Certificates may have expired while the host was off, and nothing works until they are renewed.
     Failures::new("renew certificates", Duration::ZERO).note(renew::round(plane).await.map(drop));
+    Failures::new("lead pods to the door", Duration::ZERO)
+        .note(way::lead_pods(settings.port).map(drop));
     let controllers = [Component::ControllerManager, Component::Scheduler];
     let leases = controllers.map(|component| lease::Lease::watch(plane, component));
     let lease = |component| leases.iter().find(|lease| lease.component == component);
@@ -95,6 +98,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         join_all(leases.iter().map(|lease| lease.run(plane))),
         come_up,
         follow::run(agent, k8s::renewing(KUBELET, host::certificate_path(KUBELET)), own_parts),
+        address::run(plane),
         approve::run(plane),
         endpoints::run(plane),
         etcd::run(plane),

@@ -1,4 +1,5 @@
-//! Keeps the revision in the cluster, and sealed to every host that has proved its claim.
+//! Keeps the revision in the cluster, sealed to every host that has proved its claim, and
+//! with their addresses.
 
 use std::time::Duration;
 
@@ -33,7 +34,12 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
         let claims = record::claims(&members, &tls);
         spec.reader.is_some() && claims.iter().all(|it| spec.recipients.contains(&it.recipient))
     };
-    if before.as_ref().is_some_and(|it| is_sealed_to_all(&it.spec)) {
+    if let Some(before) = before.as_ref().filter(|it| is_sealed_to_all(&it.spec)) {
+        let servers = record::servers(&members, &tls);
+        if !servers.is_empty() && servers != before.spec.servers {
+            let spec = PublishedSpec { servers, ..before.spec.clone() };
+            spec.commit(&plane.admin, Some(before)).await?;
+        }
         return Ok(None);
     }
 

@@ -23,10 +23,11 @@ use crate::host::process::Process;
 use crate::host::systemd::{self, KUBELET};
 use crate::host::{Host, kubelet};
 use crate::k8s::{node, pod};
+use crate::pki::table;
 use crate::revision::parts::Part;
 use crate::util::error::describe;
 use crate::util::files::{self, PRIVATE};
-use crate::util::layout::asset;
+use crate::util::layout::{asset, host::kubeconfig};
 use crate::util::wait::within;
 use crate::util::yaml;
 
@@ -60,6 +61,10 @@ impl Reader for Kubelet<'_> {
         if goal.kubelet.is_some() {
             let environment = kubelet::environment_with(next_kubelet::PATH.as_ref())?;
             writes.insert(kubelet::ENVIRONMENT.into(), Some(ByteString(environment.into())));
+        }
+        if let Some(server) = &goal.server {
+            let config = kubelet::kubeconfig_with(server)?;
+            writes.insert(kubeconfig(table::KUBELET).into(), Some(ByteString(config.into())));
         }
         Ok(())
     }

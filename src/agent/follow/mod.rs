@@ -8,6 +8,7 @@ mod fetch;
 mod kubelet;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -21,12 +22,15 @@ use super::control::{self, Again, Controller};
 use crate::cluster::HostKey;
 use crate::cluster::published::PublishedSpec;
 use crate::cluster::turn::{Progress, Settings, State};
+use crate::fallback::{Health, Prober};
 use crate::host::prepare::KubeletRelease;
+use crate::host::virtual_address::Link;
 use crate::host::{self, certificates};
 use crate::k8s::feed;
 use crate::pki::{Policy, Renew};
 use crate::revision::Revision;
 use crate::revision::parts::Given;
+use crate::util::error::describe;
 use crate::util::files::Tree;
 
 /// How each order has ended, by its id: with the cause if it failed.
@@ -40,6 +44,8 @@ pub struct Goal {
     pub parts: Tree,
     /// If this host's is older.
     kubelet: Option<KubeletRelease>,
+    /// If its kubelet calls another.
+    server: Option<String>,
 }
 
 struct Order {
@@ -65,6 +71,7 @@ pub async fn run(
     let follower = Follower { agent, kubelet: Kubelet { agent, as_kubelet }, other_parts, watched };
     let controller = Controller::new("follow the cluster's revision").taking_at_most(Duration::MAX);
     let controller = controller.on(&agent.published).on(&agent.record).on(&watched.changes());
+    let controller = controller.on(&agent.door.subscribe());
     tokio::join!(controller.run(async || follower.round().await), watched.run(), fetch::run(agent));
 }
 
@@ -128,10 +135,22 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
         let public = &order.spec.revision;
         let fingerprint = Some(self.fingerprint(public));
         let given = Given::load(store)?;
+        let server = self.new_server(public)?;
+        let new_address = public.virtual_address.filter(|&it| {
+            host.control_plane.is_some()
+                && own.as_ref().is_some_and(|own| own.virtual_address != Some(it))
+        });
         if let Some(own) = own
+            && server.is_none()
             && given.as_ref().is_some_and(|it| it.fingerprint == fingerprint && !order.force)
         {
             return Revision { private: own.private, ..public.clone() }.save(store);
+        }
+        if let Some((address, plane)) = new_address.zip(host.control_plane)
+            && let Err(error) = check_address(address, plane.port).await
+        {
+            conclude(self.agent, &order.id, Some(describe(&error)))?;
+            return Err(Refused.into());
         }
         let revision = match host.control_plane {
             Some(_) => order.spec.open(client, &HostKey::of_cluster(&host::read_tls()?)?).await?,
@@ -145,7 +164,7 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
         let kubelet = running.as_ref().and_then(|it| revision.kubelet_after(it)).cloned();
         let version = kubelet.as_ref().map(|it| &it.version).or(running.as_ref());
         let parts = revision.parts_on(host, version)?;
-        let goal = Goal { order: order.id.clone(), force: order.force, parts, kubelet };
+        let goal = Goal { order: order.id.clone(), force: order.force, parts, kubelet, server };
         self.attempt(Some(&goal)).await?;
 
         if let Some(private) = revision.private.as_ref().filter(|_| given.is_some()) {
@@ -158,6 +177,17 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
         }
         revision.save(store)?;
         Given { fingerprint, ..Given::load(store)?.unwrap_or_default() }.save(store)
+    }
+
+    /// A worker's kubelet goes through the door or, in a cluster with none, to the endpoint.
+    fn new_server(&self, revision: &Revision) -> Result<Option<String>> {
+        let wanted = match revision.door() {
+            _ if self.agent.host.control_plane.is_some() => None,
+            Some(_) => self.agent.door.borrow().as_ref().map(ToString::to_string),
+            None => revision.endpoint.clone(),
+        };
+        let Some(wanted) = wanted else { return Ok(None) };
+        Ok((wanted != host::kubelet::server()?).then_some(wanted))
     }
 
     fn report(&self) -> Result<()> {
@@ -184,6 +214,8 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
             let state = outcomes.get(&turn.id)?.clone().map_or(State::Done, State::Failed);
             Some(Progress { id: turn.id, state })
         });
+        let address = own.as_ref().and_then(|it| it.virtual_address);
+        control::update(&agent.virtual_address, |it| *it = address);
         control::update(&agent.status, |status| {
             status.revision = own.map_or(0, |own| own.number);
             let settings = status.settings.get_or_insert_default();
@@ -201,6 +233,13 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
     fn fingerprint(&self, revision: &Revision) -> String {
         revision.fingerprint(self.agent.host.control_plane.is_some())
     }
+}
+
+/// It must be on this host's link, and free unless another of the cluster's hosts has taken it.
+async fn check_address(address: IpAddr, port: u16) -> Result<()> {
+    let in_use = Link::of(address)?.check_is_free().await;
+    let is_ours = async { Prober::new().api_server((address, port).into()).await == Health::Ready };
+    if in_use.is_err() && !is_ours.await { in_use } else { Ok(()) }
 }
 
 /// As a worker is after the cluster was recovered from an older backup.

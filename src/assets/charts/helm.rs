@@ -147,6 +147,7 @@ impl Live<'_> {
             self.0.file().iter().flat_map(|file| ["--kubeconfig".as_ref(), file.as_os_str()]),
         );
         command.args(self.0.context.iter().map(|name| format!("--kube-context={name}")));
+        command.args(self.0.server.iter().map(|url| format!("--kube-apiserver={url}")));
         command
     }
 }

@@ -139,7 +139,7 @@ fn proxy(cluster: &Cluster) -> Vec<String> {
     let mode =
         if cluster.settings.proxy_mode == ProxyMode::Nftables { "nftables" } else { "iptables" };
     let mut flags = flags![
-        "--kubeconfig=/etc/kube-proxy/kubeconfig",
+        "--kubeconfig=/run/bootkube.kubeconfig",
         "--hostname-override=$(NODE_NAME)",
         "--proxy-mode={mode}"
     ];

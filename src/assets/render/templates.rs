@@ -114,6 +114,7 @@ fn component_values(cluster: &Cluster, signer: &str, component: Component) -> Va
             Component::ControllerManager => "100m",
             Component::Scheduler => "50m",
         },
+        "virtual_address": cluster.virtual_address.filter(|_| component == Component::ApiServer),
         "probe": probe,
         "leave_port": (component == Component::ApiServer).then_some(LEAVE_PORT),
         "mounts": mounts,

@@ -5,6 +5,7 @@ mod options;
 mod runtime;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -13,6 +14,7 @@ use anyhow::{Context, Result};
 pub use self::options::NodeOptions;
 use self::runtime::Machine;
 use super::kubelet::Running;
+use super::virtual_address::Link;
 use super::{ControlPlane, Host};
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::config::Version;
@@ -26,6 +28,7 @@ pub struct Needs<'a> {
     pub kubelet: &'a KubeletConfig,
     pub network: &'a NetworkNeeds,
     pub control_plane: Option<ControlPlane>,
+    pub virtual_address: Option<IpAddr>,
     /// Of the control plane's images.
     pub registry: Option<&'a str>,
 }
@@ -67,6 +70,7 @@ pub async fn survey(
     problems.check(checks::systemd());
     problems.check(checks::clock(needs.trust));
     problems.check(options.sources.mirror());
+    problems.check(needs.virtual_address.map(Link::of).transpose());
     if !options.prepare_host {
         problems.0.extend(check_programs(needs, own_kubelet, false).await.0);
     }

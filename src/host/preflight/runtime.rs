@@ -201,6 +201,7 @@ mod tests {
             network: &network,
             control_plane: None,
             registry: None,
+            virtual_address: None,
         };
         let Verdict { refusals, warnings } = judge(runtime, &needs, machine);
         let said = refusals.iter().map(|it| format!("error: {it}"));

@@ -58,6 +58,7 @@ impl Settings {
                 private.leaves = private.leaves.followed_by(&given.leaves);
                 to.adopted.retain(|name| name == parts::ETCD || !wanted.contains_key(name));
                 to.endpoint.clone_from(&self.given.endpoint);
+                to.virtual_address = self.given.virtual_address;
                 to.network.clone_from(&self.given.network);
                 to.registry.clone_from(&self.given.registry);
             }
@@ -223,8 +224,9 @@ impl Settings {
 }
 
 fn summary(revision: &Revision) -> Result<Vec<u8>> {
-    Ok(format!("api-servers: {}\n{}", join(&revision.endpoint, ""), revision.private()?.leaves)
-        .into())
+    let (endpoint, leaves) = (join(&revision.endpoint, ""), &revision.private()?.leaves);
+    let held = join(revision.virtual_address.map(|it| format!("virtual-address: {it}\n")), "");
+    Ok(format!("api-servers: {endpoint}\n{held}{leaves}").into())
 }
 
 fn without_host_keys(name: &str, content: Vec<u8>) -> Vec<u8> {

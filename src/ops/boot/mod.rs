@@ -15,6 +15,7 @@ use crate::cluster::published::{self, Published};
 use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::store::Store;
+use crate::host::virtual_address::Link;
 use crate::host::{Host, systemd};
 use crate::revision::{Private, Revision};
 use crate::util::say;
@@ -23,6 +24,15 @@ use crate::util::wait::Deadline;
 /// Refuses etcd data that an earlier cluster left: its Secrets would not decrypt with these keys.
 pub fn check_data(private: &Private) -> Result<()> {
     private.etcd.iter().try_for_each(|pod| etcd::pod::check_owner(pod, &private.tls))
+}
+
+/// For the first host, which takes the virtual address whoever else has it. One that is off the link
+/// is left to the survey.
+pub async fn check_address_is_free(revision: &Revision) -> Result<()> {
+    match revision.virtual_address.and_then(|address| Link::of(address).ok()) {
+        Some(link) => link.check_is_free().await,
+        None => Ok(()),
+    }
 }
 
 /// Has the kubelet run an etcd of this one member, unless etcd is external.

@@ -9,12 +9,12 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 
-use super::{check_name, earlier, greet, has_joined};
+use super::{check_name, earlier, greet_any, has_joined, servers};
 use crate::assets::Assets;
 use crate::cluster::HostKey;
 use crate::cluster::published::Published;
 use crate::cluster::record::{self, Record};
-use crate::config::KUBE_SYSTEM;
+use crate::config::{Endpoint, KUBE_SYSTEM};
 use crate::etcd::{self, Etcd, members};
 use crate::fallback::Specs;
 use crate::host::membership::Membership;
@@ -35,13 +35,13 @@ const KEYS: Span = Span(Duration::from_secs(60));
 
 pub async fn join(
     asset_dir: &Path,
+    urls: &[String],
     options: &NodeOptions,
     taint: bool,
     timeout: Span,
 ) -> Result<()> {
     let assets = Assets::read(asset_dir)?;
-    let endpoint = &assets.facts.endpoint;
-    endpoint.check_others_can_join()?;
+    let servers = servers(urls, &assets.facts.endpoint)?;
     let right = Private::from_assets(&assets)?.current_tls()?;
 
     let _only_change = host::lock("command")?;
@@ -49,8 +49,8 @@ pub async fn join(
     if has_joined(earlier.as_ref()) {
         return Ok(());
     }
-    let cluster = k8s::as_admin(endpoint, &right).await?;
-    let version = greet(&cluster, endpoint).await?;
+    let connect = async |server: &Endpoint| k8s::as_admin(server, &right).await;
+    let (endpoint, cluster, version) = greet_any(&servers, connect).await?;
     let specs =
         Specs::from_cluster(&cluster).await.hint("try again once `bootkube status` is healthy")?;
     let mut revision = match Published::fetch(&cluster).await? {

@@ -4,11 +4,14 @@ mod control_plane;
 mod registration;
 mod worker;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
 use rustls::CertificateError::{self, *};
@@ -51,6 +54,38 @@ fn has_joined(earlier: Option<&Host>) -> bool {
     has_joined
 }
 
+/// Those of `urls` or, if there are none, the endpoint.
+pub fn servers(urls: &[String], endpoint: &Endpoint) -> Result<Vec<Endpoint>> {
+    let parse = |url: &String| Endpoint::parse("--server", url);
+    let mut servers: Vec<_> = urls.iter().map(parse).collect::<Result<_>>()?;
+    if servers.is_empty() {
+        servers.push(endpoint.clone());
+    }
+    servers.iter().try_for_each(Endpoint::check_others_can_join).map(|()| servers)
+}
+
+/// The first that answers, with its version. If none does, it is the first one's failure that is told.
+async fn greet_any(
+    servers: &[Endpoint],
+    connect: impl AsyncFn(&Endpoint) -> Result<Client>,
+) -> Result<(Endpoint, Client, Version)> {
+    let call = async |server: &Endpoint| {
+        let client = connect(server).await?;
+        let version = greet(&client, server).await?;
+        anyhow::Ok((server.clone(), client, version))
+    };
+    let numbered = async |(place, server)| call(server).await.map_err(|error| (place, error));
+    let mut calls: FuturesUnordered<_> = servers.iter().enumerate().map(numbered).collect();
+    let mut failures = BTreeMap::new();
+    while let Some(outcome) = calls.next().await {
+        match outcome {
+            Ok(greeted) => return Ok(greeted),
+            Err((place, error)) => drop(failures.insert(place, error)),
+        }
+    }
+    Err(failures.into_values().next().context("there is no server to join by")?)
+}
+
 /// The first call to the cluster, where each kind of failure has a cure of its own.
 async fn greet(client: &Client, endpoint: &Endpoint) -> Result<Version> {
     let error = match within(Duration::from_secs(15), client.apiserver_version()).await {
@@ -68,7 +103,7 @@ async fn greet(client: &Client, endpoint: &Endpoint) -> Result<Version> {
         }
         (_, Some(NotValidForName | NotValidForNameContext { .. })) => problem!(
             "the certificate of {endpoint} does not hold that name";
-            "on each control-plane host: bootkube certs renew --api-server-alt-names {}", endpoint.host
+            "add {} to `api-server-alt-names`, and run `bootkube apply`", endpoint.host
         ),
         (_, Some(Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. })) => {
             problem!("the certificate of {endpoint} is not valid now: {cause}"; "check this host's clock")

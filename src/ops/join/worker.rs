@@ -8,7 +8,8 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use super::{Registration, check_name, earlier, greet, has_joined};
+use super::{Registration, check_name, earlier, greet_any, has_joined, servers};
+use crate::agent::way::Way;
 use crate::cluster::published::{self, Published};
 use crate::config::Endpoint;
 use crate::config::token::Token;
@@ -18,9 +19,9 @@ use crate::k8s::csr::{Parsed, REFUSED};
 use crate::k8s::{self, kubeconfig};
 use crate::ops::boot::waits;
 use crate::pki::table::KUBELET;
-use crate::revision::format_1;
-use crate::util::error::{Hint, Problems, problem, refuse};
-use crate::util::files::Tree;
+use crate::revision::{BOOTSTRAP, format_1};
+use crate::util::error::{Hint, Problems, describe, problem, refuse};
+use crate::util::files::{self, PRIVATE, Tree};
 use crate::util::layout::host as paths;
 use crate::util::say;
 use crate::util::span::Span;
@@ -29,13 +30,16 @@ use crate::util::wait::Deadline;
 pub async fn join(
     file: &Path,
     context: Option<String>,
+    urls: &[String],
     options: &NodeOptions,
     registration: Registration,
     timeout: Span,
 ) -> Result<()> {
-    let config = k8s::configure(k8s::read(file)?, context).await?;
+    let given = k8s::read(file)?;
+    let urls = if urls.is_empty() { kubeconfig::servers(&given) } else { urls.into() };
+    let config = k8s::direct(k8s::configure(given, context).await?);
     let endpoint = Endpoint::parse("the server", &config.cluster_url.to_string())?;
-    endpoint.check_others_can_join()?;
+    let servers = servers(&urls, &endpoint)?;
     let tls = Tree::from([("ca.crt".to_owned(), k8s::trusted_ca(&config)?.into())]);
     let token = token_of(&config, file)?;
 
@@ -44,10 +48,15 @@ pub async fn join(
     if has_joined(earlier.as_ref()) {
         return Ok(());
     }
-    let client = k8s::client(k8s::direct(config))?;
-    let version = greet(&client, &endpoint).await?;
-    let revision = match Published::fetch(&client).await? {
-        Some(published) => published.spec.revision,
+    let connect = async |server: &Endpoint| {
+        let mut config = config.clone();
+        config.cluster_url = server.to_string().parse()?;
+        k8s::client(config)
+    };
+    let (endpoint, client, version) = greet_any(&servers, connect).await?;
+    let published = Published::fetch(&client).await?.map(|it| it.spec);
+    let revision = match &published {
+        Some(spec) => spec.revision.clone(),
         None => format_1::of_invitation(published::invitation(&client).await?, &tls)?,
     };
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
@@ -60,8 +69,13 @@ pub async fn join(
     check_name(&client, options, &host, is_resumed).await?;
 
     prepare::run(options, &needs, &mut host).await?;
-    let bootstrap = kubeconfig::join("bootkube", &endpoint, revision.trust.as_bytes(), &token)?;
-    revision.install_worker(&mut host, bootstrap, registration.into_extras())?;
+    revision.install_worker(&mut host, registration.into_extras())?;
+    let server = match published.and_then(|it| Way::of(&it, endpoint.to_string())) {
+        Some(way) => open(&way).await.unwrap_or(endpoint),
+        None => endpoint,
+    };
+    let bootstrap = kubeconfig::join("bootkube", &server, revision.trust.as_bytes(), &token)?;
+    files::write(paths::kubeconfig(BOOTSTRAP), bootstrap, PRIVATE)?;
     let earlier_requests = refused(&client, &host).await;
     say::step("starting the kubelet and the agent");
     systemd::enable(&[systemd::KUBELET])?;
@@ -84,6 +98,18 @@ pub async fn join(
         host.node.name
     ));
     host.finish()
+}
+
+/// A host whose port is taken can still be a worker.
+async fn open(way: &Way) -> Option<Endpoint> {
+    let opened = async { systemd::start(systemd::DOOR).map(|()| way.open())?.await };
+    let warn = |error: &_| {
+        say::warning(format_args!(
+            "this host has no door, and so needs that server: {}",
+            describe(error)
+        ));
+    };
+    opened.await.inspect_err(warn).ok()
 }
 
 /// Only a token is accepted, so that an administrator's key is never left on a worker.

@@ -1,5 +1,6 @@
 //! Takes a control-plane host out of a cluster that goes on.
 
+use std::fs::File;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -16,18 +17,43 @@ use crate::fallback::report::Report;
 use crate::fallback::{Health, Prober};
 use crate::host::membership::Membership;
 use crate::host::store::Store;
-use crate::host::{self, Host};
+use crate::host::virtual_address::Link;
+use crate::host::{self, Host, addresses};
 use crate::k8s::{self, gone, node};
 use crate::pki::table::ADMIN;
+use crate::revision::Revision;
 use crate::util::error::{Hint, describe, refuse};
 use crate::util::say;
-use crate::util::wait::within;
+use crate::util::span::Span;
+use crate::util::wait::{Deadline, within};
 
 const CALL: Duration = Duration::from_secs(10);
 
 /// This host has left etcd, and these others carry on.
 pub struct Departure {
     peers: Vec<IpAddr>,
+}
+
+/// The agent does not take the virtual address again until the file is dropped.
+pub async fn hand_address_on(host: &Host) -> Result<File> {
+    let departing = host::await_lock(host::DEPARTURE)?;
+    let has_peers = !Membership::load(&Store::host()).peers.is_empty();
+    if let Some(address) = virtual_address(host).filter(|&it| has_peers && addresses::is_own(it)) {
+        say::step(format_args!("handing {address} on"));
+        let link = Link::of(address)?;
+        let has_moved = async || {
+            link.neighbours.ask(address, None)?;
+            link.neighbours.listen().holder.context("no other host has taken it")
+        };
+        if let Err(error) = Deadline::after(Span(CALL)).until("the address", has_moved).await {
+            say::warning(describe(&error));
+        }
+    }
+    Ok(departing)
+}
+
+pub fn virtual_address(host: &Host) -> Option<IpAddr> {
+    Revision::load(&Store::host(), host).ok()??.virtual_address
 }
 
 /// `None` if this host is a worker, or the cluster's only control-plane host.

@@ -77,6 +77,7 @@ pub async fn run(args: Args) -> Result<()> {
     // A recovery that was cut short has none installed yet.
     let given = || Revision::load(&Store::host(), &host).ok()??.private?.etcd;
     let pod = etcd::pod::installed(&host).ok().or_else(given);
+    let _departing = leave::hand_address_on(&host).await?;
     let departure = if args.force { None } else { leave::depart(&host).await? };
     teardown::stop(&host).await?;
     if let Some(departure) = departure {

@@ -58,7 +58,7 @@ pub async fn remove() -> Result<()> {
 }
 
 async fn remove_link(name: &str) -> Result<()> {
-    let netlink = bridge::routes::connect()?;
+    let netlink = crate::host::netlink()?;
     if let Ok(Some(link)) =
         netlink.link().get().match_name(name.to_owned()).execute().try_next().await
     {

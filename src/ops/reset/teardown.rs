@@ -6,15 +6,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::mount::{UnmountFlags, unmount};
 
-use super::network;
+use super::{leave, network};
 use crate::config::Component;
 use crate::etcd::pod::RESTORE_MANIFEST;
 use crate::fallback::Cover;
 use crate::host::cri::Cri;
 use crate::host::prepare::next_kubelet;
+use crate::host::virtual_address::Link;
 use crate::host::{Host, agent, install, kubelet, systemd};
 use crate::util::error::Hint;
-use crate::util::layout::host::{AUDIT_LOGS, KUBELET_CONFIG, POD_LOGS, RUN, STATE};
+use crate::util::layout::host::{
+    AUDIT_LOGS, KUBELET_CONFIG, POD_LOGS, PODS_KUBECONFIG, RUN, STATE,
+};
 use crate::util::{files, say};
 
 /// What a kubelet makes in its folder. An operator's registry credentials may lie beside them.
@@ -37,6 +40,9 @@ const KUBELET_MADE: [&str; 12] = [
 pub async fn stop(host: &Host) -> Result<()> {
     systemd::disable(systemd::AGENT)?;
     systemd::stop(systemd::DOOR)?;
+    if let Some(link) = leave::virtual_address(host).and_then(|it| Link::of(it).ok()) {
+        link.release().await?;
+    }
     if host.own_kubelet {
         if !host.installed.contains(Path::new(KUBELET_CONFIG)) {
             // The host was never prepared to the end, and may have no runtime.
@@ -90,7 +96,11 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
         systemd::restart(systemd::CONTAINERD)?;
         say::step("containerd has its earlier settings again");
     }
-    audit_logs.then_some(AUDIT_LOGS).into_iter().chain([STATE, RUN]).try_for_each(files::remove)
+    audit_logs
+        .then_some(AUDIT_LOGS)
+        .into_iter()
+        .chain([PODS_KUBECONFIG, STATE, RUN])
+        .try_for_each(files::remove)
 }
 
 pub fn remove_copies(host: &Host) -> Result<()> {

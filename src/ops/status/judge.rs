@@ -53,6 +53,9 @@ pub struct HostStatus {
     pub revision: Option<u64>,
     pub kubelet: Option<String>,
     pub agent: Option<String>,
+    /// If this host holds it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub virtual_address: Option<std::net::IpAddr>,
     pub warnings: Vec<String>,
 }
 
@@ -145,6 +148,9 @@ impl HostStatus {
         Self {
             reachable: seen.is_alive && (is_worker || seen.report.is_some()),
             revision: status.map(|it| it.revision).filter(|&number| number > 0),
+            virtual_address: status
+                .filter(|_| seen.is_alive && !is_worker)
+                .and_then(|it| it.virtual_address),
             kubelet: seen.kubelet.clone(),
             agent: status.map(|it| printable(&it.agent.version)),
             warnings: ours

@@ -38,8 +38,13 @@ impl Bundle {
     }
 
     /// A kubeconfig with a token and nothing more: the rendered one, unless another is given.
-    pub fn for_worker(tree: &Tree, assets: &Assets, kubeconfig: Option<&Path>) -> Result<Self> {
-        let kubeconfig = worker::kubeconfig(tree, assets, kubeconfig)?;
+    pub fn for_worker(
+        tree: &Tree,
+        assets: &Assets,
+        kubeconfig: Option<&Path>,
+        urls: &[String],
+    ) -> Result<Self> {
+        let kubeconfig = worker::kubeconfig(tree, assets, kubeconfig, urls)?;
         Self::pack(&Tree::from([(asset::JOIN_KUBECONFIG.into(), kubeconfig)]))
     }
 

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::assets::Assets;
 use crate::k8s::kubeconfig;
+use crate::ops::join;
 use crate::pki::table::CA;
 use crate::pki::{self, Certificate};
 use crate::util::error::{Hint, refuse};
@@ -17,17 +18,22 @@ use crate::util::yaml;
 
 const CURE: &str = "give --kubeconfig a file that `bootkube token create` printed";
 
-pub fn kubeconfig(tree: &Tree, assets: &Assets, given: Option<&Path>) -> Result<Vec<u8>> {
+pub fn kubeconfig(
+    tree: &Tree,
+    assets: &Assets,
+    given: Option<&Path>,
+    urls: &[String],
+) -> Result<Vec<u8>> {
     let bytes = match given {
         Some(path) => files::read(path).hint(CURE)?,
         None => tree.get(JOIN_KUBECONFIG).context(JOIN_KUBECONFIG)?.clone(),
     };
     let name = given.unwrap_or(Path::new(JOIN_KUBECONFIG)).display();
-    check(&bytes, assets).with_context(|| name.to_string()).hint(CURE)?;
+    check(&bytes, assets, urls).with_context(|| name.to_string()).hint(CURE)?;
     Ok(bytes)
 }
 
-fn check(bytes: &[u8], assets: &Assets) -> Result<()> {
+fn check(bytes: &[u8], assets: &Assets, urls: &[String]) -> Result<()> {
     let (summary, config) = (kubeconfig::summarise(bytes)?, yaml::parse::<Value>(bytes)?);
     let has_one_credential = config["users"].as_array().is_some_and(|users| users.len() == 1)
         && config["users"][0]["user"].as_object().is_some_and(|user| user.len() == 1);
@@ -41,5 +47,5 @@ fn check(bytes: &[u8], assets: &Assets) -> Result<()> {
     if !given.iter().any(|ca| trusted.iter().any(|ours| ours.der == ca.der)) {
         refuse!("it is for a cluster with another CA than the assets'"; "give that cluster's --asset-dir");
     }
-    summary.endpoint.check_others_can_join()
+    join::servers(urls, &summary.endpoint).map(drop)
 }

@@ -74,7 +74,16 @@ impl Load {
 
     /// From the host itself, where loopback and Service addresses work, with the host's credentials.
     pub fn on(host: &Host, urls: &[&str]) -> Self {
-        let mut command = host.command(&["python3", "-c", SCRIPT, "10", "/etc/kubernetes/tls"]);
+        Self::inside(host, "/etc/kubernetes/tls", urls)
+    }
+
+    /// As a worker's own programs call, but with the credentials in its /assets.
+    pub fn through_door(worker: &Host) -> Self {
+        Self::inside(worker, "/assets/tls", &["https://127.0.0.1:6443"])
+    }
+
+    fn inside(host: &Host, tls: &str, urls: &[&str]) -> Self {
+        let mut command = host.command(&["python3", "-c", SCRIPT, "10", tls]);
         command.args(urls);
         Self::spawn(command, None)
     }
@@ -131,6 +140,15 @@ impl Tally {
         assert!(failed.is_empty(), "{} requests failed:\n{}", failed.len(), shown.join("\n"));
     }
 
+    /// There was one moment at which all that failed were under way.
+    #[track_caller]
+    pub fn assert_only_those_in_flight_failed(&self) {
+        let failed: Vec<_> = self.0.iter().filter(|request| !request.is_ok()).collect();
+        println!("{} of {} requests failed", failed.len(), self.0.len());
+        let overlap = |a: &&Request| failed.iter().all(|b| a.began <= b.ended);
+        assert!(failed.iter().all(overlap), "{failed:?}");
+    }
+
     #[track_caller]
     pub fn assert_no_write_lost(&self, host: &Host) {
         let listed = host.kubectl("get leases -o jsonpath='{.items[*].metadata.name}'");
@@ -147,12 +165,17 @@ impl Tally {
 
     /// The longest time, in seconds, in which no write was acknowledged.
     pub fn longest_write_gap(&self) -> f64 {
-        let mut times: Vec<f64> = self
-            .0
-            .iter()
-            .filter(|it| it.is_ok() && it.wrote.is_some())
-            .map(|it| it.ended)
-            .collect();
+        self.longest_gap_in(|it| it.wrote.is_some())
+    }
+
+    /// The same for requests of any kind.
+    pub fn longest_gap(&self) -> f64 {
+        self.longest_gap_in(|_| true)
+    }
+
+    fn longest_gap_in(&self, counts: impl Fn(&Request) -> bool) -> f64 {
+        let served = self.0.iter().filter(|it| it.is_ok() && counts(it));
+        let mut times: Vec<f64> = served.map(|it| it.ended).collect();
         times.extend(self.0.last().map(|last| last.began));
         times.sort_by(f64::total_cmp);
         times.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max)

@@ -145,6 +145,10 @@ impl Drop for Server {
 pub struct Host(u8);
 
 impl Host {
+    pub fn number(&self) -> u8 {
+        self.0
+    }
+
     pub fn name(&self) -> String {
         format!("node{}", self.0)
     }
@@ -165,6 +169,12 @@ impl Host {
     pub fn cut_power(&self) {
         self.lab("halt", &[]).ok();
         self.lab("boot", &[]).ok();
+    }
+
+    /// At the switch, so that the host's own link stays up.
+    pub fn plug(&self, is_plugged: bool) {
+        let end = if is_plugged { "master br0" } else { "nomaster" };
+        run(&mut lab(&["outside", "sh", "-c", &format!("ip link set port{} {end}", self.0)])).ok();
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {

@@ -29,6 +29,7 @@ impl<'a> Project<'a> {
             .filter(|it| *it != "--extra-arg")
             .map(Value::from)
             .collect::<Vec<_>>();
+        config.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         config["extra-arg"].as_array_mut().unwrap().extend(of_lab);
         fs::write(self.desk.path("cluster.yaml"), config.to_string()).unwrap();
         self.desk.sh("bootkube render --config cluster.yaml");

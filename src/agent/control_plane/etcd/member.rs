@@ -63,6 +63,13 @@ impl Reader for Member<'_> {
         Ok(Before { standing, restarts: present.spec != next.spec })
     }
 
+    async fn make_way(&self, before: &Before) -> Result<()> {
+        if let Some(member) = super::process(self.0).await.filter(|_| before.restarts) {
+            super::clients::drain(member).await;
+        }
+        Ok(())
+    }
+
     /// It is an edit of its pod like any other, but for the back-off after a crash.
     async fn restart(&self, _: &Before, _: SystemTime) -> Result<()> {
         containers::end_back_off(&self.uid()?).await

@@ -1,10 +1,11 @@
 //! Looks after this host's etcd member. While it is not well, the API server is led to another.
 
+mod clients;
 mod edits;
 mod member;
 mod space;
 
-use std::net::{Shutdown, SocketAddr};
+use std::net::SocketAddr;
 
 pub use self::member::Member;
 use super::Plane;
@@ -42,7 +43,7 @@ async fn guard(plane: &Plane<'_>) {
             None => door.close().await?,
         }
         // Calls that are under way fail then, so one slow answer is not enough.
-        sick.into_iter().filter(|_| was_led_away && peer.is_some()).for_each(drop_local_clients);
+        sick.into_iter().filter(|_| was_led_away && peer.is_some()).for_each(clients::cut);
         Ok(Some(if is_ready { LOOK } else { LOOK / 4 }))
     };
     Controller::new("lead to another etcd member").run(round).await;
@@ -50,16 +51,4 @@ async fn guard(plane: &Plane<'_>) {
 
 async fn process(plane: &Plane<'_>) -> Option<Process> {
     etcd::pod::processes(&plane.containers).await.ok()?.pop()
-}
-
-/// An API server would wait on them for 40 s before it dials again, and so finds the door.
-fn drop_local_clients(member: Process) {
-    let local = Some(SocketAddr::new(LOCAL, ETCD_CLIENT_PORT));
-    for socket in member.sockets() {
-        if socket.peer_addr().is_ok() && socket.local_addr().is_ok_and(|it| it.as_socket() == local)
-        {
-            // It can only fail because the connection has just ended.
-            let _ = socket.shutdown(Shutdown::Both);
-        }
-    }
 }

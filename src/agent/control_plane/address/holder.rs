@@ -1,0 +1,146 @@
+//! Plays this host's part in the election, on a thread of its own: the address lapses if that is held up.
+
+use std::cell::Cell;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::rule::{Election, Standing};
+use crate::agent::control::{self, Failures};
+use crate::config::timing::{LOOK, SILENCE};
+use crate::fallback::{Health, Prober};
+use crate::host::virtual_address::{Link, Mac};
+use crate::host::{self, addresses};
+
+const TICK: Duration = Duration::from_millis(200);
+/// In seconds. It outlasts a restart of the agent.
+const LIFETIME: u32 = 3;
+const RENEWAL: Duration = Duration::from_millis(700);
+/// How long a holder may refuse connections, and how long it may say that it is not ready.
+const REFUSING: Duration = Duration::from_secs(1);
+const UNREADY: Duration = Duration::from_secs(5);
+/// Time for one lost packet to be sent again.
+const CONNECT: Duration = Duration::from_millis(1200);
+
+#[derive(Clone, PartialEq)]
+pub struct Brief {
+    pub address: Option<IpAddr>,
+    pub standing: Standing,
+}
+
+pub struct Holder {
+    /// This host's API.
+    pub own: SocketAddr,
+    pub brief: watch::Receiver<Brief>,
+    pub holds: watch::Sender<Option<IpAddr>>,
+}
+
+impl Holder {
+    /// Returns once the brief has no writer. The address then stays until it lapses.
+    pub async fn run(mut self) {
+        let mut failures = Failures::new("hold the virtual address", LOOK);
+        while self.brief.has_changed().is_ok() {
+            let Some(address) = self.brief.borrow_and_update().address else {
+                let _ = self.brief.changed().await;
+                continue;
+            };
+            let outcome = self.stand_for(address, &mut failures).await;
+            control::update(&self.holds, |it| *it = None);
+            if outcome.is_err() {
+                sleep(LOOK).await;
+            }
+            failures.note(outcome);
+        }
+    }
+
+    async fn stand_for(&self, address: IpAddr, failures: &mut Failures) -> Result<()> {
+        let link = Link::of(address)?;
+        let (holder, failing) = (Cell::new(None), Cell::new(None));
+        let mut election = Election::new(link.neighbours.mac, addresses::is_own(address));
+        let elect = async {
+            let mut renewed = None::<Instant>;
+            while self.brief.has_changed().is_ok() {
+                let Brief { address: wanted, mut standing } = self.brief.borrow().clone();
+                if wanted != Some(address) {
+                    return link.release().await;
+                }
+                standing.may_hold &= !host::is_locked(host::DEPARTURE);
+                // This process was stopped, and another host has the address by now.
+                if renewed.take_if(|at| at.elapsed().as_secs() >= LIFETIME.into()).is_some() {
+                    election.held = None;
+                }
+                election.tick(standing, link.neighbours.listen(), failing.get());
+                holder.set(election.holder());
+                if election.held.is_none() {
+                    renewed = None;
+                    if self.holds.borrow().is_some() {
+                        link.release().await?;
+                    }
+                } else if renewed.is_none_or(|at| at.elapsed() >= RENEWAL) {
+                    link.hold((!standing.is_alone).then_some(LIFETIME)).await?;
+                    renewed = Some(Instant::now());
+                    failing.set(None);
+                }
+                control::update(&self.holds, |it| *it = election.held.map(|_| address));
+                failures.note(speak(&link, &election, standing.is_alone).await);
+                sleep(TICK).await;
+            }
+            Ok(())
+        };
+        control::update(&self.holds, |it| *it = Some(address).filter(|&it| addresses::is_own(it)));
+        let judge = self.judge(SocketAddr::new(address, self.own.port()), &holder, &failing);
+        tokio::select! { outcome = elect => outcome, () = judge => Ok(()) }
+    }
+
+    /// Names a holder that has not served for too long, while this host's own API was ready.
+    async fn judge(
+        &self,
+        api: SocketAddr,
+        holder: &Cell<Option<Mac>>,
+        failing: &Cell<Option<Mac>>,
+    ) {
+        let (prober, mut first_failure) = (Prober::new(), None);
+        loop {
+            sleep(LOOK).await;
+            failing.set(None);
+            let Some(holder) = holder.get() else { continue };
+            let since = first_failure.take().filter(|&(of, _)| of == holder).map(|it| it.1);
+            let patience = tokio::select! {
+                health = prober.api_server(api) => match health {
+                    Health::Ready | Health::Stopping => continue,
+                    Health::Absent => REFUSING,
+                    Health::Slow => SILENCE,
+                    _ => UNREADY,
+                },
+                () = unreachable(api) => Duration::ZERO,
+            };
+            if prober.api_server(self.own).await == Health::Ready {
+                let since = since.unwrap_or_else(Instant::now);
+                first_failure = Some((holder, since));
+                failing.set((since.elapsed() >= patience).then_some(holder));
+            }
+        }
+    }
+}
+
+async fn speak(link: &Link, election: &Election, is_alone: bool) -> Result<()> {
+    if election.must_announce() {
+        link.neighbours.announce()?;
+    }
+    if election.held.is_none() {
+        link.neighbours.ask(link.address, election.holder())?;
+    }
+    if election.needs_witnesses() && !is_alone { link.call_witnesses().await } else { Ok(()) }
+}
+
+/// Returns only if not even its kernel answers, which no load explains.
+async fn unreachable(api: SocketAddr) {
+    sleep(2 * TICK).await;
+    if timeout(CONNECT, TcpStream::connect(api)).await.is_ok() {
+        std::future::pending().await
+    }
+}

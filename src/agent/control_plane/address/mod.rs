@@ -1,0 +1,88 @@
+//! Has one control-plane host hold the virtual address: if any can serve, one that does.
+
+mod holder;
+mod rule;
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::Result;
+use tokio::sync::watch;
+
+use self::holder::{Brief, Holder};
+use self::rule::Standing;
+use super::Plane;
+use crate::agent::Agent;
+use crate::agent::control::{self, Controller};
+use crate::config::timing::LOOK;
+use crate::fallback::Health;
+use crate::host::membership::Membership;
+use crate::host::virtual_address::Link;
+
+pub(super) async fn run(plane: &Plane<'_>) {
+    let agent = plane.agent;
+    let (holds, held) = watch::channel(None);
+    let mut briefing = None;
+    let round = async || {
+        let brief = brief(plane)?;
+        let is_set_up = brief.standing.may_hold || plane.membership.borrow().retired;
+        match &briefing {
+            Some(briefing) => control::update(briefing, |it| *it = brief),
+            // Most clusters never need the thread.
+            None if brief.address.is_none() => return Ok(None),
+            None => briefing = Some(spawn(plane, brief, holds.clone())?),
+        }
+        let held = *held.borrow();
+        match (agent.status.borrow().virtual_address, held) {
+            (None, Some(address)) => tracing::info!("this host holds {address}"),
+            (Some(address), None) => tracing::info!("this host has let go of {address}"),
+            _ => {}
+        }
+        control::update(&agent.status, |it| it.virtual_address = held);
+        Ok((!is_set_up).then_some(LOOK))
+    };
+    Controller::new("stand for the virtual address")
+        .on(&agent.virtual_address.subscribe())
+        .on(&plane.view.subscribe())
+        .on(&plane.membership.subscribe())
+        .on(&held)
+        .run(round)
+        .await;
+}
+
+/// For a planned stop. Another host then has it within a second or two.
+pub async fn let_go(agent: &Agent) -> Result<()> {
+    let address = *agent.virtual_address.borrow();
+    match address.filter(|_| !Membership::load(&agent.store).peers.is_empty()) {
+        Some(address) => Link::of(address)?.release().await,
+        None => Ok(()),
+    }
+}
+
+fn brief(plane: &Plane) -> Result<Brief> {
+    let (agent, view, membership) = (plane.agent, plane.view.borrow(), plane.membership.borrow());
+    let address = *agent.virtual_address.borrow();
+    let has_etcd =
+        !plane.settings.runs_etcd || view.etcd == Some(Health::Ready) || view.borrows_etcd;
+    let ahead = membership.peers.iter().filter(|&&peer| peer < agent.host.node.address);
+    let standing = Standing {
+        is_alone: membership.peers.is_empty(),
+        may_hold: address.is_some() && !membership.retired && agent.is_set_up()?,
+        is_fit: view.api_is_up() && has_etcd,
+        rank: ahead.count().try_into()?,
+    };
+    Ok(Brief { address, standing })
+}
+
+fn spawn(
+    plane: &Plane,
+    brief: Brief,
+    holds: watch::Sender<Option<IpAddr>>,
+) -> Result<watch::Sender<Brief>> {
+    let (briefing, brief) = watch::channel(brief);
+    let own = SocketAddr::new(plane.agent.host.node.address, plane.settings.port);
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
+    std::thread::Builder::new()
+        .spawn(move || runtime.block_on(Holder { own, brief, holds }.run()))?;
+    Ok(briefing)
+}

@@ -1,0 +1,165 @@
+//! Who holds the virtual address, as a pure function of what a host hears on its link.
+//!
+//! The link is the only medium that matters to clients, and needs neither a quorum nor an API.
+//! Times are counted in ticks, so that a host which was itself held up blames no other.
+
+use crate::host::virtual_address::{Heard, Mac};
+
+/// After this many questions with no answer, the address has no holder.
+const LOST: u32 = 4;
+/// Each host waits this much longer than the one before it.
+const STAGGER: u32 = 2;
+/// A host that could not serve waits this much longer again.
+const LAST_RESORT: u32 = 15;
+/// A new holder does not heed the one that it has replaced, and then for a while only a lower rival.
+const GRACE: u32 = 3;
+const NEW: u32 = 10;
+/// A host that has heard nobody for this long calls for witnesses, and then for this long is cut off.
+const QUIET: u32 = 2;
+const CUT_OFF: u32 = 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Standing {
+    pub is_alone: bool,
+    /// It is neither joining, nor leaving, nor retired.
+    pub may_hold: bool,
+    /// Its API server and its etcd are up.
+    pub is_fit: bool,
+    pub rank: u32,
+}
+
+pub struct Election {
+    own: Mac,
+    /// For how long this host has held it.
+    pub held: Option<u32>,
+    /// The last other holder, and for how long none has been heard.
+    holder: Option<Mac>,
+    unanswered: u32,
+    quiet: u32,
+}
+
+impl Election {
+    pub fn new(own: Mac, holds: bool) -> Self {
+        Self { own, held: holds.then_some(0), holder: None, unanswered: 0, quiet: 0 }
+    }
+
+    /// `failing` is a holder that does not serve, though this host could.
+    pub fn tick(&mut self, standing: Standing, heard: Heard, failing: Option<Mac>) {
+        let since = |is_heard, count: u32| if is_heard { 0 } else { count.saturating_add(1) };
+        self.unanswered = since(heard.holder.is_some() || self.held.is_some(), self.unanswered);
+        self.quiet = since(heard.anybody, self.quiet);
+        self.holder = heard.holder.or(self.holder);
+        let holds = match self.held {
+            _ if standing.is_alone => true,
+            _ if !standing.may_hold => false,
+            Some(held) => {
+                // Whoever has taken it from an old holder had a reason.
+                let wins = |rival| held > NEW || (held > GRACE && rival < self.own);
+                !heard.holder.is_some_and(wins) && self.quiet < CUT_OFF
+            }
+            None if failing.is_some() && failing == heard.holder => true,
+            None => {
+                let unfit = if standing.is_fit { 0 } else { LAST_RESORT };
+                self.unanswered >= LOST + STAGGER * standing.rank + unfit && self.quiet <= QUIET
+            }
+        };
+        self.held = holds.then(|| self.held.map_or(0, |held| held.saturating_add(1)));
+    }
+
+    /// The other host that has just answered.
+    pub fn holder(&self) -> Option<Mac> {
+        self.holder.filter(|_| self.held.is_none() && self.unanswered == 0)
+    }
+
+    pub fn needs_witnesses(&self) -> bool {
+        self.quiet >= QUIET
+    }
+
+    pub fn must_announce(&self) -> bool {
+        self.held.is_some_and(|held| held <= NEW || held % (2 * NEW) == 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Three hosts, and a router that hears all who are on the link.
+    struct Link {
+        hosts: Vec<(Election, Standing)>,
+        is_on: [bool; 3],
+        failing: Option<Mac>,
+    }
+
+    impl Link {
+        fn new(is_fit: [bool; 3]) -> Self {
+            let host = |(rank, is_fit): (u8, bool)| {
+                let standing =
+                    Standing { is_alone: false, may_hold: true, is_fit, rank: rank.into() };
+                (Election::new(Mac([rank; 6]), false), standing)
+            };
+            Self { hosts: (0..).zip(is_fit).map(host).collect(), is_on: [true; 3], failing: None }
+        }
+
+        fn holders(&self) -> Vec<usize> {
+            (0..3).filter(|&it| self.hosts[it].0.held.is_some()).collect()
+        }
+
+        fn after(&mut self, ticks: u32) -> Vec<usize> {
+            for _ in 0..ticks {
+                let holders = self.holders();
+                for (this, (election, standing)) in self.hosts.iter_mut().enumerate() {
+                    let anybody = self.is_on[this];
+                    let holder =
+                        holders.iter().find(|&&it| it != this && anybody && self.is_on[it]);
+                    let heard = Heard { anybody, holder: holder.map(|&it| Mac([it as u8; 6])) };
+                    election.tick(*standing, heard, self.failing.filter(|_| standing.is_fit));
+                }
+            }
+            self.holders()
+        }
+    }
+
+    #[test]
+    fn a_fit_host_comes_first_and_with_no_quorum_there_is_still_a_holder() {
+        assert_eq!(Link::new([false, false, true]).after(100), [2]);
+        assert_eq!(Link::new([false; 3]).after(100), [0]);
+    }
+
+    #[test]
+    fn one_that_is_cut_off_is_replaced_lets_go_and_does_not_take_it_back() {
+        let mut link = Link::new([true; 3]);
+        assert_eq!(link.after(50), [0]);
+        link.is_on[0] = false;
+        assert_eq!(link.after(CUT_OFF), [1]);
+        assert_eq!(link.after(100), [1]);
+        link.is_on[0] = true;
+        assert_eq!(link.after(100), [1]);
+    }
+
+    #[test]
+    fn a_holder_that_does_not_serve_gives_way_to_one_of_two_that_take_it_at_once() {
+        let mut link = Link::new([true; 3]);
+        link.after(50);
+        (link.hosts[0].1.is_fit, link.failing) = (false, Some(Mac([0; 6])));
+        assert_eq!(link.after(2), [1, 2]);
+        assert_eq!(link.after(GRACE + 1), [1]);
+        assert_eq!(link.after(100), [1]);
+    }
+
+    #[test]
+    fn a_sole_host_keeps_it_whatever_happens_and_one_that_leaves_hands_it_on() {
+        let mut link = Link::new([true; 3]);
+        link.after(50);
+        link.hosts[0].1.may_hold = false;
+        assert_eq!(link.after(2 * LOST), [1]);
+
+        let mut sole = Election::new(Mac([9; 6]), false);
+        for heard in [Heard::default(), Heard { anybody: true, holder: Some(Mac([0; 6])) }] {
+            (0..50).for_each(|_| {
+                sole.tick(Standing { is_alone: true, ..Standing::default() }, heard, None)
+            });
+            assert!(sole.held.is_some());
+        }
+    }
+}

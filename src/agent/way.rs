@@ -1,0 +1,201 @@
+//! A worker's way to the API: its door, which leads to any control-plane host that is ready.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::Agent;
+use super::control::{self, Controller};
+use crate::cluster::published::PublishedSpec;
+use crate::config::timing::PROBE;
+use crate::config::{Endpoint, LOCAL, Name};
+use crate::door::{Door, Pool, Rank};
+use crate::fallback::{Health, Prober};
+use crate::host::kubelet;
+use crate::host::store::Store;
+use crate::k8s::{feed, kubeconfig};
+use crate::util::dns;
+use crate::util::files::{self, PUBLIC};
+use crate::util::layout::host::PODS_KUBECONFIG;
+use crate::util::wait::within;
+
+const RECORD: &str = "way";
+/// The door itself notices a host that has died, so this can be rare enough for many workers.
+const SURVEY: Duration = Duration::from_secs(10);
+/// A door that has been restarted waits this long for its order.
+const REMINDER: Duration = Duration::from_secs(2);
+
+/// It is on disk, as it is needed to reach the API at all.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Way {
+    port: u16,
+    servers: BTreeSet<IpAddr>,
+    /// These two are for when all of those have gone, or cannot be reached from here.
+    endpoint: Option<String>,
+    joined_by: String,
+}
+
+/// For how many surveys in a row a server has failed, if it has.
+type Failing = BTreeMap<SocketAddr, u32>;
+
+struct Scout {
+    prober: Prober,
+    /// They are looked up only once no host serves.
+    others: Vec<SocketAddr>,
+    failing: Failing,
+    pool: Pool,
+    surveyed: Option<Instant>,
+}
+
+impl Way {
+    /// `None` if this cluster's workers have no door.
+    pub fn of(spec: &PublishedSpec, joined_by: String) -> Option<Self> {
+        let (port, endpoint) = (spec.revision.door()?, spec.revision.endpoint.clone());
+        Some(Self { port, servers: spec.servers.clone(), endpoint, joined_by })
+    }
+
+    /// For `join`, whose kubelet needs the door before there is an agent. Returns where that is.
+    pub async fn open(&self) -> Result<Endpoint> {
+        self.save(&Store::host())?;
+        let mut scout = Scout::new();
+        scout.survey(self).await;
+        self.steer(&scout.pool).await
+    }
+
+    fn save(&self, store: &Store) -> Result<()> {
+        store.save(RECORD, self).map(drop)
+    }
+
+    async fn steer(&self, pool: &Pool) -> Result<Endpoint> {
+        Door::new((LOCAL, self.port).into()).spread(pool.clone()).await?;
+        lead_pods(self.port)
+    }
+
+    fn hosts(&self) -> Vec<SocketAddr> {
+        self.servers.iter().map(|&address| SocketAddr::new(address, self.port)).collect()
+    }
+
+    async fn others(&self) -> Vec<SocketAddr> {
+        let resolve = async |url: &String| {
+            let Endpoint { host, port } = Endpoint::parse("", url)?;
+            let found = match host {
+                Name::Ip(address) => vec![address],
+                Name::Dns(name) => dns::resolve(name).await?.map(|it| it.ip()).collect(),
+            };
+            anyhow::Ok(found.into_iter().map(move |address| SocketAddr::new(address, port)))
+        };
+        let urls = self.endpoint.iter().chain([&self.joined_by]);
+        let found = join_all(urls.map(|url| within(PROBE, resolve(url)))).await;
+        found.into_iter().flatten().flatten().filter(|it| !it.ip().is_loopback()).collect()
+    }
+}
+
+/// Has kube-proxy and the pod network use this host's door, rather than the endpoint.
+pub fn lead_pods(port: u16) -> Result<Endpoint> {
+    let door = Endpoint::local(port);
+    files::write(PODS_KUBECONFIG, kubeconfig::of_pod(&door)?, PUBLIC).map(|_| door)
+}
+
+/// `is_steered` is called after each order, whether or not the door has taken it.
+pub(super) async fn run(agent: &Agent, is_steered: impl Fn()) {
+    let mut way: Option<Way> = agent.store.load(RECORD).ok().flatten();
+    let mut scout = Scout::new();
+    let round = async || {
+        if let Some(published) = feed::only(&agent.published).flatten() {
+            let joined_by = way.as_ref().map(|it| it.joined_by.clone());
+            let next = Way::of(&published.spec, joined_by.map_or_else(kubelet::server, Ok)?);
+            if let Some(next) = next.filter(|next| Some(next) != way.as_ref()) {
+                next.save(&agent.store)?;
+                (way, scout.surveyed) = (Some(next), None);
+            }
+        }
+        let Some(way) = &way else {
+            is_steered();
+            return Ok(None);
+        };
+        if scout.pool.0.is_empty() {
+            scout.pool = rank(&way.hosts(), &[], &Failing::new());
+        }
+        let steered = way.steer(&scout.pool).await;
+        is_steered();
+        // An agent that is put back might not keep a door for the kubelet.
+        let door = Some(steered?).filter(|_| !agent.status.borrow().on_trial);
+        control::update(&agent.door, |it| *it = door);
+        if scout.surveyed.is_none_or(|at| at.elapsed() >= SURVEY) {
+            scout.survey(way).await;
+            way.steer(&scout.pool).await?;
+        }
+        Ok(Some(REMINDER))
+    };
+    let controller = Controller::new("lead the door to the API").taking_at_most(5 * PROBE);
+    controller.on(&agent.published).run(round).await;
+}
+
+impl Scout {
+    fn new() -> Self {
+        let (others, failing, pool, surveyed) = Default::default();
+        Self { prober: Prober::anonymous(), others, failing, pool, surveyed }
+    }
+
+    async fn survey(&mut self, way: &Way) {
+        let hosts = way.hosts();
+        let mut failing = self.probe(&hosts).await;
+        let is_served = failing.values().any(|&count| count == 0);
+        if !is_served {
+            let found = way.others().await;
+            // A name server that is down must not end the connections that it led to.
+            if !found.is_empty() {
+                self.others = found.into_iter().filter(|it| !hosts.contains(it)).collect();
+            }
+            failing.extend(self.probe(&self.others).await);
+        }
+        self.pool = rank(&hosts, &self.others, &failing);
+        (self.failing, self.surveyed) = (failing, Some(Instant::now()));
+    }
+
+    async fn probe(&self, servers: &[SocketAddr]) -> Failing {
+        let probe = async |&server: &SocketAddr| match self.prober.api_server(server).await {
+            Health::Ready => (server, 0),
+            // It ends its connections by itself, and more gently.
+            Health::Stopping => (server, 1),
+            _ => (server, self.failing.get(&server).map_or(1, |count| count.saturating_add(1))),
+        };
+        join_all(servers.iter().map(probe)).await.into_iter().collect()
+    }
+}
+
+/// No server is given up while none is better.
+fn rank(hosts: &[SocketAddr], others: &[SocketAddr], failing: &Failing) -> Pool {
+    let is_served = failing.values().any(|&count| count == 0);
+    let rank = |server| match failing.get(server) {
+        Some(0) => Rank::Good,
+        Some(2..) if is_served => Rank::Bad,
+        _ => Rank::Doubtful,
+    };
+    Pool(hosts.iter().chain(others).map(|server| (*server, rank(server))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Rank::*;
+    use super::*;
+
+    #[test]
+    fn a_server_is_given_up_once_it_has_failed_twice_and_another_serves() {
+        let servers = [1, 2, 3].map(|host| SocketAddr::from(([192, 0, 2, host], 6443)));
+        let ranks = |failing: &[u32]| -> Vec<Rank> {
+            let failing = servers.into_iter().zip(failing.iter().copied()).collect();
+            rank(&servers[..2], &servers[2..], &failing).0.into_values().collect()
+        };
+        assert_eq!(ranks(&[]), [Doubtful; 3]);
+        assert_eq!(ranks(&[0, 1]), [Good, Doubtful, Doubtful]);
+        assert_eq!(ranks(&[0, 2]), [Good, Bad, Doubtful]);
+        assert_eq!(ranks(&[5, 5, 5]), [Doubtful; 3]);
+        assert_eq!(ranks(&[5, 5, 0]), [Bad, Bad, Good]);
+    }
+}

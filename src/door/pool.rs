@@ -1,0 +1,131 @@
+//! Spreads connections over the servers of other hosts.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures::future::select_ok;
+use serde::{Deserialize, Serialize};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::relay;
+use crate::config::timing::HOLD;
+
+/// How long one server has to itself, before the next is tried as well.
+const HEAD_START: Duration = Duration::from_millis(200);
+/// A host's kernel acknowledges sooner, however busy its server is.
+const SILENCE: Duration = Duration::from_millis(1200);
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pool(pub BTreeMap<SocketAddr, Rank>);
+
+/// In the order in which they are tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Rank {
+    Good,
+    Doubtful,
+    /// Its connections are ended when it gets this rank.
+    Bad,
+}
+
+impl Pool {
+    /// All of them, with the good ones taking turns to be first.
+    fn in_order(&self, turn: usize) -> Vec<SocketAddr> {
+        let mut servers: Vec<_> = self.0.keys().copied().collect();
+        servers.sort_by_key(|server| self.0[server]);
+        let good = self.0.values().filter(|&&rank| rank == Rank::Good).count();
+        servers[..good].rotate_left(turn.checked_rem(good).unwrap_or_default());
+        servers
+    }
+
+    fn welcomes(&self, server: SocketAddr) -> bool {
+        self.0.get(&server).is_some_and(|&rank| rank != Rank::Bad)
+    }
+}
+
+pub async fn lead(client: TcpStream, mut pool: watch::Receiver<Pool>) -> io::Result<()> {
+    static TURN: AtomicUsize = AtomicUsize::new(0);
+    let servers = pool.borrow().in_order(TURN.fetch_add(1, Ordering::Relaxed));
+    let upstream = connect(servers).await?;
+    let server = upstream.peer_addr()?;
+    let until_dropped = async {
+        let mut was_welcome = false;
+        loop {
+            let (is_welcome, has_others) = {
+                let pool = pool.borrow_and_update();
+                (pool.welcomes(server), pool.0.len() > 1)
+            };
+            if std::mem::replace(&mut was_welcome, is_welcome) && !is_welcome {
+                return Ok(());
+            }
+            if has_others {
+                end_on_silence(&upstream)?;
+            }
+            pool.changed().await.map_err(io::Error::other)?;
+        }
+    };
+    tokio::select! { it = relay::run(&client, &upstream) => it, it = until_dropped => it }
+}
+
+async fn connect(servers: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let attempt = async |(place, server)| {
+        if place > 0 {
+            sleep(place * HEAD_START).await;
+        }
+        timeout(HOLD, TcpStream::connect::<SocketAddr>(server)).await?
+    };
+    let attempts: Vec<_> = (0..).zip(servers).map(attempt).map(Box::pin).collect();
+    if attempts.is_empty() {
+        return Err(io::ErrorKind::NotFound.into());
+    }
+    Ok(select_ok(attempts).await?.0)
+}
+
+/// The kernel then finds a dead host by itself, with no call to its server and no agent.
+fn end_on_silence(upstream: &TcpStream) -> io::Result<()> {
+    let (socket, second) = (SockRef::from(upstream), Duration::from_secs(1));
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(second).with_interval(second))?;
+    socket.set_tcp_user_timeout(Some(SILENCE))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+    use tokio::net::TcpListener;
+
+    use super::Rank::*;
+    use super::*;
+
+    #[test]
+    fn the_good_take_turns_and_all_others_are_still_tried() {
+        let order = |ranks: &[Rank], turn| -> Vec<u16> {
+            let servers = (1..).map(|port| SocketAddr::from(([192, 0, 2, 1], port)));
+            let pool = Pool(servers.zip(ranks.iter().copied()).collect());
+            pool.in_order(turn).iter().map(SocketAddr::port).collect()
+        };
+        assert_eq!(order(&[Bad, Good, Doubtful, Good], 0), [2, 4, 3, 1]);
+        assert_eq!(order(&[Bad, Good, Doubtful, Good], 7), [4, 2, 3, 1]);
+        assert_eq!(order(&[Bad, Doubtful], 7), [2, 1]);
+    }
+
+    #[tokio::test]
+    async fn a_connection_passes_a_server_that_refuses_and_ends_when_its_own_turns_bad() {
+        let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (door, server) = (bind().await, bind().await);
+        let (open, closed) = (server.local_addr().unwrap(), ([127, 0, 0, 1], 0).into());
+        let pool = watch::Sender::new(Pool([(closed, Good), (open, Doubtful)].into()));
+        let mut client = TcpStream::connect(door.local_addr().unwrap()).await.unwrap();
+        tokio::spawn(lead(door.accept().await.unwrap().0, pool.subscribe()));
+
+        let (mut upstream, _) = server.accept().await.unwrap();
+        tokio::io::AsyncWriteExt::write_u8(&mut upstream, 7).await.unwrap();
+        assert_eq!(client.read_u8().await.unwrap(), 7);
+        pool.send_modify(|pool| _ = pool.0.insert(open, Bad));
+        assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+    }
+}
