@@ -8,11 +8,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import Figures, Runs, table
+from . import Figures, Runs, door, table
+from .address import VIRTUAL
+from .tools import LAB_FLAGS
 
 HACK = Path(__file__).resolve().parent.parent
 HOST = "2"
@@ -25,6 +28,10 @@ HOSTS = [
     ("bootkube", ["idle"]),
     # kubectl too meets an API server that has only just become ready.
     ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply", "diff"]),
+    ("bootkube", ["door"]),
+    ("haproxy", ["door"]),
+    ("bootkube", ["address"]),
+    ("keepalived", ["address"]),
 ]
 # It takes two minutes, and is an average already.
 ONCE = {"idle"}
@@ -47,7 +54,7 @@ def main() -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="hack/bench",
-        description="Runs bootkube and kubeadm in turn in the lab, and prints medians and ratios.",
+        description="Runs bootkube and its peers in turn in the lab, and prints medians and ratios.",
         epilog="It builds dist/bootkube with hack/release, unless $BOOTKUBE names a binary.",
     )
     parser.add_argument("--runs", type=int, default=3, metavar="N", help="default: 3")
@@ -100,16 +107,45 @@ def create(host: str, bootkube: Path) -> None:
     lab("put", host, HACK / "benchmarks", "/benchmarks")
 
 
+def write(host: str, path: str, content: bytes) -> None:
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(content)
+        lab("put", host, file.name, path)
+
+
 def idle_cluster(tool: str, bootkube: Path) -> Figures:
     on_host(tool, "boot")
     create(WORKER, bootkube)
-    with tempfile.NamedTemporaryFile() as token:
-        Path(token.name).write_bytes(lab("exec", HOST, "bootkube", "token", "create"))
-        lab("put", WORKER, token.name, "/token")
+    write(WORKER, "/token", lab("exec", HOST, "bootkube", "token", "create"))
     lab("exec", WORKER, "bootkube", "join", "--kubeconfig", "/token")
     with ThreadPoolExecutor() as pool:
         worker = pool.submit(on_host, tool, "idle-worker", WORKER)
         return {**on_host(tool, "idle"), **worker.result()}
+
+
+def moving_address(tool: str, bootkube: Path) -> Figures:
+    first, *others = hosts = [HOST, "3", "4"]
+    client = "5"
+    for host in [*others, client]:
+        create(host, bootkube)
+    if tool == "keepalived":
+        for host in hosts:
+            lab("install", host, "keepalived")
+            on_host(tool, "keepalived", host)
+    else:
+        render = f"bootkube render --virtual-address {VIRTUAL} {LAB_FLAGS}"
+        assets = lab("exec", first, "sh", "-ec", f"{render} >&2; bootkube start >&2; tar c assets")
+        for host in others:
+            write(host, "/assets.tar", assets)
+            lab("exec", host, "sh", "-ec", "tar xf assets.tar; bootkube join --control-plane")
+    on_host(tool, "address-wait", client)
+    time.sleep(10)
+    [holder] = [it for it in hosts if VIRTUAL.encode() in lab("exec", it, "ip", "address")]
+    with ThreadPoolExecutor() as pool:
+        watched = pool.submit(on_host, tool, "address-watch", client)
+        time.sleep(3)
+        lab("halt", holder)
+        return watched.result()
 
 
 def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
@@ -117,7 +153,10 @@ def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
         on_host(tool, "boot")
         lab("halt", HOST)
         lab("boot", HOST)
-    figures = idle_cluster(tool, bootkube) if name == "idle" else on_host(tool, name)
+    elif name == "door":
+        lab("install", HOST, *door.PACKAGES)
+    on_many = {"idle": idle_cluster, "address": moving_address}
+    figures = on_many[name](tool, bootkube) if name in on_many else on_host(tool, name)
     for figure, value in figures.items():
         print(f"  {figure}: {value:.4g}", file=sys.stderr)
     return figures

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from . import Figures, idle, live, offline
+from . import Figures, address, door, idle, live, offline
 from .tools import Bootkube, Kubeadm, Tool
 
 TOOLS: dict[str, Tool] = {"bootkube": Bootkube(), "kubeadm": Kubeadm()}
@@ -24,7 +24,15 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
     "apply": live.apply,
     "diff": live.diff,
 }
+# These have other peers than kubeadm, and take a tool's name.
+TRAFFIC: dict[str, Callable[[str], Figures]] = {
+    "door": door.measure,
+    "keepalived": address.keepalived,
+    "address-wait": address.wait,
+    "address-watch": address.watch,
+}
 
 if os.environ.get("container") != "oci" or __file__ != "/benchmarks/host.py":
     sys.exit("this wipes /etc/kubernetes, so it is for lab hosts only: run hack/bench")
-print(json.dumps(STEPS[sys.argv[2]](TOOLS[sys.argv[1]])))
+tool, step = sys.argv[1:]
+print(json.dumps(TRAFFIC[step](tool) if step in TRAFFIC else STEPS[step](TOOLS[tool])))

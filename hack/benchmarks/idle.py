@@ -26,7 +26,7 @@ def control_plane(_: Tool) -> Figures:
 
 def worker(_: Tool) -> Figures:
     time.sleep(SETTLING_SECONDS)
-    return measure("worker", "bootkube-agent")
+    return measure("worker", "bootkube-agent", "bootkube-door")
 
 
 def measure(prefix: str, *units: str) -> Figures:

@@ -32,11 +32,18 @@ ROWS = {
     ],
     "apply": [Row("apply_s", "apply 1,000 manifests, against `kubectl apply --server-side`", "s")],
     "diff": [Row("diff_s", "diff 1,000 manifests, against `kubectl diff --server-side`", "s")],
+    "door": [
+        Row("gigabits", "one connection through the door, against HAProxy", "Gbit/s"),
+        Row("connections", "… new connections", "a second", 0),
+        Row("held", "… idle connections held", "", 0),
+        Row("held_mb", "… memory with those", "MB"),
+    ],
+    "address": [Row("move_s", "the virtual address moves, against keepalived", "s")],
     "idle": [
         Row("idle_mb", "an idle control-plane host's agent and door: memory", "MB"),
         Row("idle_cpu", "… share of a core", "%", 2),
         Row("idle_bytes", "… written to disk in 60 s", "bytes", 0),
-        Row("worker_mb", "an idle worker's agent: memory", "MB"),
+        Row("worker_mb", "an idle worker's agent and door: memory", "MB"),
         Row("worker_cpu", "… share of a core", "%", 2),
         Row("worker_bytes", "… written to disk in 60 s", "bytes", 0),
         Row("idle_writes", "writes of both to the API in 60 s, but for heartbeats", "", 0),
@@ -51,9 +58,10 @@ ROWS = {
 
 
 def markdown(runs: Runs) -> str:
-    lines = ["| Work | bootkube | kubeadm | kubeadm ÷ bootkube |", "|---|--:|--:|--:|"]
+    lines = ["| Work | bootkube | kubeadm, or the peer named | peer ÷ bootkube |", "|---|--:|--:|--:|"]
+    peers = [run for tool in runs if tool != "bootkube" for run in runs[tool]]
     for row in (row for rows in ROWS.values() for row in rows):
-        ours, theirs = (median(runs[tool], row.figure) for tool in ("bootkube", "kubeadm"))
+        ours, theirs = median(runs["bootkube"], row.figure), median(peers, row.figure)
         if ours is not None:
             ratio = f"{theirs / ours:.2f}" if ours and theirs and row.unit else ""
             lines.append(f"| {row.title} | {cell(row, ours)} | {cell(row, theirs)} | {ratio} |")

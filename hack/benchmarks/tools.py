@@ -11,6 +11,8 @@ from . import manifests
 from .api import ADDRESS, PORT, Client
 from .system import edit, run, until, write
 
+LAB_FLAGS = "--network-provider bridge --extra-arg kube-proxy=--conntrack-max-per-core=0"
+
 
 class Tool(Protocol):
     start: str
@@ -44,7 +46,7 @@ class Bootkube:
     def render_commands(self, algorithm: str) -> list[str]:
         return [
             f"bootkube render --key-algorithm {algorithm} --api-servers https://{ADDRESS}:{PORT}"
-            " --network-provider bridge --extra-arg kube-proxy=--conntrack-max-per-core=0"
+            f" {LAB_FLAGS}"
         ]
 
     def prepare(self) -> None:

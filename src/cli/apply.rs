@@ -3,19 +3,25 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use kube::Client;
 
 use crate::assets::Assets;
 use crate::assets::charts::alter::Alterations;
 use crate::assets::charts::helm::Live;
-use crate::k8s::Access;
+use crate::k8s::{self, Access};
 use crate::ops::apply::{Plan, Run};
 use crate::ops::change::turns::Turns;
 use crate::ops::change::{kubelets, lock};
+use crate::util::error::Hint;
 use crate::util::layout::asset;
 use crate::util::span::Span;
+use crate::util::wait::within;
 use crate::util::{files, say};
+
+const GREETING: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -55,17 +61,24 @@ pub struct Args {
 }
 
 impl Target {
-    fn open(self) -> Result<(Assets, Access)> {
+    async fn open(self) -> Result<(Assets, Access, Client)> {
         let assets = Assets::read(&self.asset_dir)?;
         assets.warnings.iter().for_each(say::warning);
-        Ok((assets, self.access.or(self.asset_dir.join(asset::ADMIN_KUBECONFIG))))
+        let access = self.access.or(self.asset_dir.join(asset::ADMIN_KUBECONFIG));
+        let config = access.config().await?;
+        let silence = format!("the API does not answer at {}", config.cluster_url);
+        let client = k8s::client(config)?;
+        within(GREETING, client.apiserver_version()).await.context(silence).hint(
+            "see `bootkube status`; if the endpoint is new, give --server the URL of one that works",
+        )?;
+        Ok((assets, access, client))
     }
 }
 
 /// Says whether there are changes.
 pub async fn diff(target: Target) -> Result<bool> {
-    let (assets, access) = target.open()?;
-    let plan = Plan::of(&access.client().await?, &assets, &kubelets::Source::default()).await?;
+    let (assets, _, client) = target.open().await?;
+    let plan = Plan::of(&client, &assets, &kubelets::Source::default()).await?;
     show(&plan).map(|()| plan.has_changes(true))
 }
 
@@ -77,17 +90,16 @@ pub fn exit_status(has_changes: Result<bool>) -> ExitCode {
 pub async fn run(args: Args) -> Result<()> {
     let Args { target, yes, prune, force, source, timeout } = args;
     source.check()?;
-    let (assets, access) = target.open()?;
-    let client = &access.client().await?;
+    let (assets, access, client) = &target.open().await?;
     let work = async {
-        let plan = Plan::of(client, &assets, &source).await?;
+        let plan = Plan::of(client, assets, &source).await?;
         show(&plan)?;
         if !force {
             plan.check_no_edit()?;
         }
         let has_changes = plan.has_changes(prune);
         say::confirm(yes || !has_changes, "This changes the cluster as shown.").await?;
-        Run { turns: Turns { client, timeout, force }, helm: Live(&access), prune }
+        Run { turns: Turns { client, timeout, force }, helm: Live(access), prune }
             .carry_out(&plan)
             .await?;
         say::note(if has_changes {

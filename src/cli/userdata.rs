@@ -62,9 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
     let assets = Assets::parse(&tree)?;
     assets.warnings.iter().for_each(say::warning);
     if args.role == Role::ControlPlaneJoin {
-        join::servers(&urls, &assets.facts.endpoint).hint(
-            "end the command with: -- --server https://ADDRESS:PORT, of a control-plane host",
-        )?;
+        join::servers(&urls, &assets.facts.endpoint)?;
     }
 
     args.downloads.add_to(&mut boot, &tree, &assets)?;

@@ -130,7 +130,7 @@ impl Endpoint {
         if self.host.is_loopback() {
             refuse!(
                 "the cluster's endpoint is {self}, which no other host can reach";
-                "name a control-plane host with --server https://ADDRESS:{}", self.port
+                "name a control-plane host with --server https://ADDRESS:{}; `userdata` takes that after --", self.port
             );
         }
         Ok(())

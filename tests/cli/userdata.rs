@@ -198,11 +198,13 @@ fn a_worker_is_refused_any_other_kubeconfig() {
 }
 
 #[test]
-fn no_host_can_join_a_loopback_endpoint() {
+fn a_host_joins_a_loopback_endpoint_only_by_a_server_that_it_is_told() {
     let sandbox = Sandbox::rendered("");
     for role in ["worker", "control-plane-join"] {
-        let run = sandbox.run(&format!("userdata --format cloud-init --role {role}"));
-        run.fails_with(&["https://127.0.0.1:6443", "render again with --api-servers"]);
+        let command = format!("userdata --format cloud-init --role {role}");
+        sandbox.run(&command).fails_with(&["https://127.0.0.1:6443", "--server", "after --"]);
+        let told = sandbox.run(&format!("{command} -- --server https://192.0.2.1:6443")).ok();
+        assert_has(&told.stdout, &["192.0.2.1:6443"]);
     }
 }
 

@@ -163,9 +163,7 @@ impl<'a> Plan<'a> {
 
 async fn open_revision(client: &Client, assets: &Assets, key: &HostKey) -> Result<Revision> {
     let published = within(CALL, Published::fetch(client)).await;
-    let published = published.context("the API does not answer").hint(
-        "see `bootkube status`; if the endpoint is new, give --server the URL of one that works",
-    )?;
+    let published = published.context("cannot read the revision").hint("see `bootkube status`")?;
     let Some(spec) = published.map(|it| it.spec).filter(|it| it.reader.is_some()) else {
         refuse!(
             "the cluster has no revision that this kubeconfig may read";
