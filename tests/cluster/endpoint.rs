@@ -196,7 +196,8 @@ fn a_worker_outlives_the_operators_balancer_and_a_node_with_no_agent_uses_it() {
     Project::new(&lab, 3, BALANCER).boot(&first, "", &[worker]);
     let theirs = lab.host(4);
     first.copy_to(&theirs, "/assets");
-    theirs.sh("sed 's|/etc/kubernetes/tls|/assets/tls|' assets/kubelet/config.yaml >/kubelet.yaml
+    theirs.sh("install -D /usr/local/bin/bootkube /opt/bin/bootkube
+        sed 's|/etc/kubernetes/tls|/assets/tls|' assets/kubelet/config.yaml >/kubelet.yaml
         systemd-run kubelet --config /kubelet.yaml --bootstrap-kubeconfig /assets/auth/kubeconfig-kubelet --kubeconfig /kubeconfig");
     theirs.until("curl -fskm 2 https://10.3.0.1/readyz; ip route show proto 98 | grep 198.18.0.2");
 

@@ -24,6 +24,7 @@ const NETWORKS: [&str; 2] = ["bridge", "flannel"];
 pub fn of_settings(settings: &Settings) -> Result<()> {
     let Settings { current, given, .. } = settings;
     let mut problems = Problems::default();
+    type Value = fn(&Revision) -> String;
     let ranges = |it: &Revision| join(&it.network.ranges, ",");
     let domain = |it: &Revision| it.kubelet.parsed.cluster_domain.clone();
     let port = |it: &Revision| join(it.control_plane.map(|it| it.port), "");
@@ -31,11 +32,11 @@ pub fn of_settings(settings: &Settings) -> Result<()> {
         let pod = it.private.as_ref().and_then(|it| it.etcd.as_ref());
         pod.map_or("an external etcd".into(), |pod| etcd::pod::data_dir(pod).display().to_string())
     };
-    let fixed: [(_, &dyn Fn(&Revision) -> String, _); 4] = [
-        ("the service and pod ranges", &ranges, "Services and pods keep their addresses"),
-        ("the cluster domain", &domain, "pods and their tokens name it"),
-        ("the API's port", &port, "every kubeconfig and each host's door name it"),
-        ("etcd's data folder", &data, "the cluster's data is there"),
+    let fixed: [(_, Value, _); 4] = [
+        ("the service and pod ranges", ranges, "Services and pods keep their addresses"),
+        ("the cluster domain", domain, "pods and their tokens name it"),
+        ("the API's port", port, "every kubeconfig and each host's door name it"),
+        ("etcd's data folder", data, "the cluster's data is there"),
     ];
     for (what, value, why) in fixed {
         problems.check(check_same(what, &value(current), &value(given), why));

@@ -14,7 +14,7 @@ use crate::host::prepare::KubeletRelease;
 use crate::ops::change::fleet::Host;
 use crate::revision::parts::{self, Part};
 use crate::revision::{Private, Revision};
-use crate::util::files::{self, Tree};
+use crate::util::files::Tree;
 use crate::util::layout::asset;
 use crate::util::text::join;
 use crate::util::yaml;
@@ -191,10 +191,9 @@ impl Settings {
 
     /// A host keeps both sides of a change in one record.
     pub fn bytes_of_changed_files(&self) -> Result<usize> {
-        let size = |private: &Private, name: &String| {
-            files::nested(asset::FILES, private.files.clone())
-                .find(|it| it.0 == *name)
-                .map_or(0, |it| it.1.len())
+        let size = |private: &Private, name: &str| {
+            let file = name.strip_prefix(asset::FILES).and_then(|it| it.strip_prefix('/'));
+            file.and_then(|it| private.files.get(it)).map_or(0, |it| it.len())
         };
         let (old, new) = (self.current.private()?, self.given.private()?);
         let names = self.changed()?.into_iter().chain(self.leftovers(&self.current)?);

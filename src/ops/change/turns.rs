@@ -125,8 +125,7 @@ impl Turns<'_> {
                 asked.map(|host| outcome(host, id, answer)).collect::<Result<Vec<_>>>()?;
             Ok(outcomes.into_iter().collect::<Result<()>>())
         };
-        let what = join(hosts.iter().take(3).map(|it| &it.name), ", ");
-        self.deadline().gently(&what, check).await?
+        self.deadline().gently("the change", check).await?
     }
 
     async fn commit(&self, mut next: PublishedSpec) -> Result<()> {

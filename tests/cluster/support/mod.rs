@@ -173,7 +173,8 @@ impl Host {
 
     /// At the switch, so that the host's own link stays up.
     pub fn plug(&self, is_plugged: bool) {
-        let end = if is_plugged { "master br0" } else { "nomaster" };
+        // Off the bridge, the gateway's kernel would still answer ARP on that port.
+        let end = if is_plugged { "arp on master br0" } else { "arp off nomaster" };
         run(&mut lab(&["outside", "sh", "-c", &format!("ip link set port{} {end}", self.0)])).ok();
     }
 
