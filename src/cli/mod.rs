@@ -8,6 +8,7 @@ mod certs;
 mod config;
 mod images;
 mod join;
+mod kubeconfig;
 mod render;
 mod status;
 mod token;
@@ -53,6 +54,8 @@ enum Command {
     /// Create, list and delete the tokens with which workers join
     #[command(subcommand)]
     Token(token::Command),
+    /// Print a short-lived kubeconfig for a user, with a key of its own
+    Kubeconfig(kubeconfig::Args),
     /// Undo all that bootkube did to this host, or remove a dead one from the cluster
     Reset(reset::Args),
     /// Move the control plane and kube-proxy, or all with --kubelets, to another version; rolls back if that fails
@@ -103,6 +106,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Status(args) => block_on(status::run(args)),
         Command::Join(args) => block_on(join::run(args)),
         Command::Token(command) => block_on(token::run(command)),
+        Command::Kubeconfig(args) => block_on(kubeconfig::run(args)),
         Command::Reset(args) => block_on(reset::run(args)),
         Command::Upgrade(args) => block_on(upgrade::run(args)),
         Command::Revert(args) => block_on(revert::run(args)),

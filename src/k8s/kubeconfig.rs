@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::config::Endpoint;
 use crate::config::token::Token;
-use crate::pki;
 use crate::pki::table::{ADMIN, CA};
+use crate::pki::{self, Certificate, User};
 use crate::util::error::Hint;
 use crate::util::files::Tree;
 use crate::util::layout::host;
@@ -18,13 +18,23 @@ const SERVERS: &str = "bootkube.io/join";
 
 /// The administrator's, with the key inside so that it can be copied anywhere.
 pub fn admin(cluster: &str, server: &Endpoint, tls: &Tree) -> Result<String> {
-    let inline = |file: String| tls.get(&file).map(|pem| BASE64_STANDARD.encode(pem)).context(file);
-    let user = json!({
-        "client-certificate-data": inline(format!("{ADMIN}.crt"))?,
-        "client-key-data": inline(format!("{ADMIN}.key"))?,
-    });
+    let file = |kind| format!("{ADMIN}.{kind}");
+    let pem = |kind| tls.get(&file(kind)).with_context(|| file(kind));
+    let user = holding(pem("crt")?, pem("key")?);
     let server = trusting(server, pki::trust(tls, CA)?.as_bytes());
     assemble(cluster, server, &format!("{cluster}-admin"), user)
+}
+
+/// Its names are the server's, so that those of two clusters can be merged.
+pub fn of_user(
+    server: &Endpoint,
+    ca: &str,
+    user: &User,
+    certificate: &Certificate,
+) -> Result<String> {
+    let cluster = format!("{}@{}", user.name, server.host);
+    let credentials = holding(certificate.pem().as_bytes(), user.key.pem.as_bytes());
+    assemble(&cluster, trusting(server, ca.as_bytes()), &cluster, credentials)
 }
 
 /// What a host needs to join: the endpoint, the CA and a token.
@@ -61,6 +71,11 @@ pub fn local(identity: &str, port: u16) -> Result<String> {
     let server = json!({"server": Endpoint::local(port).to_string(), "certificate-authority": format!("{tls}/{CA}.crt")});
     let user = json!({"client-certificate": format!("{tls}/{identity}.crt"), "client-key": format!("{tls}/{identity}.key")});
     assemble("local", server, identity, user)
+}
+
+fn holding(certificate: &[u8], key: &[u8]) -> Value {
+    let [certificate, key] = [certificate, key].map(|pem| BASE64_STANDARD.encode(pem));
+    json!({"client-certificate-data": certificate, "client-key-data": key})
 }
 
 fn trusting(server: &Endpoint, ca: &[u8]) -> Value {

@@ -6,6 +6,7 @@ pub mod boot;
 pub mod change;
 #[cfg(test)]
 mod fuzz;
+pub mod grant;
 pub mod join;
 pub mod recover;
 pub mod reset;

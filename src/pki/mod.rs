@@ -9,6 +9,7 @@ mod policy;
 pub mod renewing;
 mod sign;
 pub mod table;
+mod user;
 
 use std::cmp::Reverse;
 use std::time::{Duration, SystemTime};
@@ -20,6 +21,7 @@ pub use self::identity::{CLUSTER_ID, cluster_id, is_cluster, new_cluster_id};
 pub use self::key::Key;
 pub use self::policy::{Policy, Renew};
 pub use self::table::Subjects;
+pub use self::user::User;
 use crate::util::error::{Hint, problem, refuse};
 use crate::util::files::Tree;
 use crate::util::text;

@@ -14,6 +14,11 @@ use super::{BACKDATE, Certificate, Key, Pair};
 use crate::config::Name;
 use crate::util::random;
 
+/// Where the names are, in a certificate and in a request.
+const ISSUER: usize = 3;
+pub const SUBJECT: usize = 5;
+pub const REQUESTER: usize = 1;
+
 pub fn authority(row: &Row, key: &Key, now: SystemTime, lifetime: Duration) -> Result<Certificate> {
     Certificate::from_der(parameters(row, now, lifetime)?.self_signed(&key.pair)?.der())
 }
@@ -37,7 +42,8 @@ pub fn leaf(
     if certificate.issuer == ca.certificate.subject {
         return Ok(certificate);
     }
-    Certificate::from_der(&with_issuer(signed.der(), ca)?)
+    // Verifiers compare the bytes.
+    Certificate::from_der(&again(signed.der(), ISSUER, ca.certificate.subject.clone(), &ca.key)?)
 }
 
 fn parameters(row: &Row, now: SystemTime, lifetime: Duration) -> Result<CertificateParams> {
@@ -79,10 +85,9 @@ fn subject(user: &str, group: Option<&str>) -> DistinguishedName {
     name
 }
 
-/// Signs `der` again with the CA's exact subject as its issuer. Verifiers compare the bytes, and
-/// rcgen cannot write a name that repeats an attribute, as `DC=corp,DC=example` does.
-fn with_issuer(der: &[u8], ca: &Pair) -> Result<Vec<u8>> {
-    const ISSUER: usize = 3;
+/// Signs a certificate or a request again, with `name` in that place of it. rcgen cannot write
+/// a name that repeats an attribute, as `DC=corp,DC=example` does, or a user with two groups.
+pub fn again(der: &[u8], place: usize, name: Vec<u8>, key: &Key) -> Result<Vec<u8>> {
     let split = |der: &[u8]| {
         yasna::parse_der(der, |reader| reader.collect_sequence_of(|item| item.read_der()))
     };
@@ -94,12 +99,9 @@ fn with_issuer(der: &[u8], ca: &Pair) -> Result<Vec<u8>> {
     let [body, algorithm, _] =
         split(der)?.try_into().ok().context("a certificate has three parts")?;
     let mut fields = split(&body)?;
-    fields
-        .get_mut(ISSUER)
-        .context("a certificate has an issuer")?
-        .clone_from(&ca.certificate.subject);
+    *fields.get_mut(place).context("a certificate has its names")? = name;
     let body = join(&fields);
-    let signature = ca.key.pair.sign(&body)?;
+    let signature = key.pair.sign(&body)?;
     let signature =
         yasna::construct_der(|der| der.write_bitvec_bytes(&signature, signature.len() * 8));
     Ok(join(&[body, algorithm, signature]))

@@ -10,6 +10,7 @@ mod dry_run;
 mod generated;
 mod images;
 mod in_git;
+mod kubeconfig;
 mod manual;
 mod patches;
 mod properties;

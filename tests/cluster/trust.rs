@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::support::{Host, Lab, Load};
+use crate::support::{Host, Lab, Load, assert_has};
 
 const LABEL: &str = "node-role.kubernetes.io/control-plane";
 const AS_NODE: &str = "command kubectl --kubeconfig /etc/kubernetes/auth/kubelet.kubeconfig";
@@ -23,7 +23,24 @@ fn no_worker_token_user_or_label_gets_at_the_control_plane() {
     a_writer_of_config_maps_changes_nothing_that_runs(&first, &worker);
     root_on_a_worker_stays_a_worker(&first, &worker);
     a_token_gets_only_a_free_name(&first, &worker);
+    a_user_has_rights_only_while_a_binding_gives_them(&first);
     moving_the_label_to_a_worker_takes_nothing_down(&first);
+}
+
+fn a_user_has_rights_only_while_a_binding_gives_them(first: &Host) {
+    let as_ada = "command kubectl --kubeconfig /ada";
+    for signer in ["", "--asset-dir assets"] {
+        let said = first.sh(&format!(
+            "bootkube kubeconfig --user ada --group dev --group ops {signer} 2>&1 >/ada"
+        ));
+        assert_has(&first.sh(&format!("{as_ada} auth whoami")), &["ada", "[dev ops "]);
+        first.run(&format!("{as_ada} get pods")).fails_with(&["Forbidden"]);
+        first.sh(said.lines().last().unwrap());
+        first.until(&format!("{as_ada} get pods"));
+        first.kubectl("delete clusterrolebinding view-dev");
+        first.until(&format!("{as_ada} get pods 2>&1 | grep Forbidden"));
+    }
+    assert!(!first.kubectl("get csr").contains("bootkube-user-"));
 }
 
 /// The worker joins here.

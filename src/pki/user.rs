@@ -1,0 +1,76 @@
+//! A person's own key, and the certificate that says who that is.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use rcgen::CertificateParams;
+use yasna::models::ObjectIdentifier;
+
+use super::table::{CA, Purpose, Row};
+use super::{Certificate, Key, Pair, sign};
+use crate::config::KeyAlgorithm;
+use crate::util::error::refuse;
+
+/// It passes every check of rights, so no binding limits it.
+const MASTERS: &str = "system:masters";
+const LONGEST_NAME: usize = 253;
+
+pub struct User {
+    pub name: String,
+    pub groups: Vec<String>,
+    pub key: Key,
+}
+
+impl User {
+    pub fn new(name: &str, groups: &[String]) -> Result<Self> {
+        let groups: Vec<_> =
+            groups.iter().map(|group| checked("--group", group)).collect::<Result<_>>()?;
+        if groups.iter().any(|group| group == MASTERS) {
+            refuse!("the rights of the group {MASTERS} can never be taken back"; "name another, and bind it to the role cluster-admin");
+        }
+        let (name, key) = (checked("--user", name)?, Key::generate(KeyAlgorithm::EcdsaP256)?);
+        Ok(Self { name, groups, key })
+    }
+
+    /// It ends no later than the CA.
+    pub fn certify(&self, ca: &Pair, now: SystemTime, lifetime: Duration) -> Result<Certificate> {
+        let lifetime = lifetime.min(ca.certificate.not_after.duration_since(now)?);
+        let (user, names) = (self.name.clone(), Default::default());
+        let row = Row { name: "", issuer: CA, purpose: Purpose::Client, user, group: None, names };
+        let plain = sign::leaf(&row, &self.key, ca, now, lifetime)?;
+        Certificate::from_der(&sign::again(&plain.der, sign::SUBJECT, self.subject(), &ca.key)?)
+    }
+
+    /// For a cluster to sign, as PEM.
+    pub fn request(&self) -> Result<String> {
+        let plain = CertificateParams::default().serialize_request(&self.key.pair)?;
+        let der = sign::again(plain.der(), sign::REQUESTER, self.subject(), &self.key)?;
+        Ok(super::encode(&pem::Pem::new("CERTIFICATE REQUEST", der)))
+    }
+
+    /// Kubernetes takes each organisation for a group, and the common name for the user.
+    fn subject(&self) -> Vec<u8> {
+        let (organisation, common_name) = ([2, 5, 4, 10], [2, 5, 4, 3]);
+        let groups = self.groups.iter().map(|group| (organisation, group));
+        yasna::construct_der(|name| {
+            name.write_sequence_of(|parts| {
+                for (kind, text) in groups.chain([(common_name, &self.name)]) {
+                    parts.next().write_set_of(|part| {
+                        part.next().write_sequence(|pair| {
+                            pair.next().write_oid(&ObjectIdentifier::from_slice(&kind));
+                            pair.next().write_utf8_string(text);
+                        });
+                    });
+                }
+            });
+        })
+    }
+}
+
+fn checked(flag: &str, text: &str) -> Result<String> {
+    let name = text.trim();
+    if name.is_empty() || name.len() > LONGEST_NAME || name.contains(char::is_control) {
+        refuse!("{flag} is empty, over {LONGEST_NAME} bytes, or not one line"; "give a name such as ada@example.com");
+    }
+    Ok(name.to_owned())
+}
