@@ -117,14 +117,14 @@ impl Reader for Kubelet<'_> {
 
     async fn prove(&self, before: &Before, since: SystemTime) -> Result<(), Doubt> {
         let open = |doubt: String| Err(Doubt::Open(doubt));
-        let exits = systemd::number(KUBELET, "NRestarts")?;
-        if exits > 1 && exits != before.exits {
+        let (exits, started) = (systemd::number(KUBELET, "NRestarts")?, started()?);
+        if keeps_exiting(before.exits, exits, started.and_then(|it| it.elapsed().ok())) {
             let last_line = systemd::last_lines(KUBELET).pop().unwrap_or_default();
             return Err(Doubt::Failed(format!(
                 "the kubelet keeps exiting; last line: {last_line}"
             )));
         }
-        let Some(started) = started()?.filter(|&started| started >= since) else {
+        let Some(started) = started.filter(|&started| started >= since) else {
             return open("the kubelet has not started".into());
         };
         let leases = Api::<Lease>::namespaced(self.as_kubelet.clone(), "kube-node-lease");
@@ -174,6 +174,11 @@ impl Kubelet<'_> {
     }
 }
 
+/// A restart that meets systemd's own leaves the count as it is, so only a young kubelet is blamed for it.
+fn keeps_exiting(exits_before: i32, exits: i32, age: Option<Duration>) -> bool {
+    exits > 1 && exits != exits_before && age < Some(Kubelet::STEADY)
+}
+
 fn started() -> Result<Option<SystemTime>> {
     Ok(Process::of(systemd::number(KUBELET, "MainPID")?).and_then(Process::started))
 }
@@ -182,4 +187,17 @@ fn state_files() -> Result<BTreeMap<PathBuf, ByteString>> {
     let paths = fs::read_dir(Path::new(kubelet::ROOT))?.flatten().map(|entry| entry.path());
     let paths = paths.filter(|path| path.to_string_lossy().ends_with("_state"));
     paths.map(|path| Ok((path.clone(), ByteString(files::read(path)?)))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kubelet_that_was_put_back_is_not_blamed_for_the_exits_of_the_one_before() {
+        let [young, old] = [1, 9].map(|seconds| Some(Duration::from_secs(seconds)));
+        assert!(keeps_exiting(0, 2, None) && keeps_exiting(0, 2, young));
+        assert!(!keeps_exiting(0, 2, old));
+        assert!(!keeps_exiting(2, 2, young) && !keeps_exiting(2, 1, young));
+    }
 }
