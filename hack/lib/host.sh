@@ -59,6 +59,8 @@ boot() {
 halt() {
   "$(driver "$1")_halt" "$1"
   ip -n "$SWITCH" link del "port$1" 2>/dev/null || true
+  # It boots with another hardware address, which the gateway would not ask for at once.
+  ip -n "$SWITCH" neighbour flush to "198.18.0.$1" 2>/dev/null || true
 }
 
 provision() {

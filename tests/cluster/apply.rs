@@ -330,6 +330,7 @@ fn a_failing_chart_flag_or_corefile_is_put_back_and_a_static_pod_comes_and_goes(
         &first.kubectl("-n web get deployment greeter -o yaml"),
         &["- httpd", "kubernetes.io/os: linux"],
     );
+    assert!(!project.desk.helm(&lab, 3, "-n web get manifest web").contains("os: linux"));
     project.config["charts"][0]["values"] = json!({"claim": false});
     project.apply("--prune").ok();
     first.kubectl(

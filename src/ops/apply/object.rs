@@ -102,7 +102,9 @@ impl Object {
         let stays = |write: &&Value| {
             after.iter().any(|it| ["manager", "fieldsV1"].iter().all(|key| it[key] == write[key]))
         };
-        before.iter().filter(|it| !stays(it)).filter_map(|it| it["manager"].as_str()).collect()
+        // The status may have moved between the two looks.
+        let edits = before.iter().filter(|it| it["subresource"] != "status" && !stays(it));
+        edits.filter_map(|it| it["manager"].as_str()).collect()
     }
 
     pub fn origin(&self) -> Origin {
@@ -212,6 +214,9 @@ mod tests {
             origin(Some(with(&[("kubectl-edit", "f:a")])), false),
             Origin::Edit("in the cluster, by kubectl-edit".into())
         );
+        let mut status = with(&[("kube-controller-manager", "f:status")]);
+        status["metadata"]["managedFields"][0]["subresource"] = "status".into();
+        assert_eq!(origin(Some(status), false), Origin::Assets);
         assert_eq!([origin(None, true), origin(None, false)], [Origin::Missing, Origin::Assets]);
     }
 }

@@ -19,7 +19,7 @@ use crate::ops::boot::charts::{HELM, Installer};
 use crate::ops::change::turns::Turns;
 use crate::ops::change::workload::Workload;
 use crate::util::error::{describe, problem, refuse};
-use crate::util::say;
+use crate::util::{say, yaml};
 
 /// On the record that an upgrade of ours starts from, so that a pending one after it is known for ours.
 const UPGRADING: &str = "bootkube.io/upgrading";
@@ -136,20 +136,16 @@ impl<'a> Survey<'a> {
             .patch(client, release, json!({"metadata": {"annotations": {UPGRADING: ""}}}))
             .await?;
 
-        let Err(error) = self.try_upgrade(turns, helm, &watched, deployed.number()).await else {
+        let live = |wanted: &Manifest| self.surveyed(wanted)?.live.as_ref();
+        let alterations = Alterations::of(release, live)?;
+        let upgraded = self.try_upgrade(turns, helm, &alterations, &watched, deployed.number());
+        let Err(error) = upgraded.await else {
             return mark_newest(client, release, &release.digest()).await;
         };
         let cause = describe(&error);
         say::step(format_args!("rolling release {} back, because {cause}", release.name));
-        let failed = Record::newest(client, release).await?;
-        if failed.number() != deployed.number() {
-            // Helm refuses to go back to an object that is there, but not in the record that it leaves.
-            let kept = self.dropped.iter().map(|it| format!("\n---\n{}\n", it.given.object));
-            let manifest = [failed.manifest().to_owned()].into_iter().chain(kept).collect();
-            failed.set_manifest(client, release, manifest).await?;
-            let rolled = helm.roll_back(release, deployed.number(), turns.timeout).await;
-            rolled.with_context(|| format!("{cause}; the rollback is unfinished"))?;
-        }
+        let rolled = self.roll_back(turns, helm, &alterations, deployed).await;
+        rolled.with_context(|| format!("{cause}; the rollback is unfinished"))?;
         mark_newest(client, release, deployed.mark(APPLIED).unwrap_or_default()).await?;
         Err(
             problem!("the upgrade of release {} was undone, because {cause}", release.name; "correct that, and run the command again"),
@@ -160,14 +156,11 @@ impl<'a> Survey<'a> {
         &self,
         turns: &Turns<'_>,
         helm: &Live<'_>,
+        alterations: &Alterations,
         watched: &[Workload],
         from: u64,
     ) -> Result<()> {
         let (client, release) = (turns.client, self.release);
-        let live = |wanted: &Manifest| {
-            self.objects.iter().find(|it| it.given.identity() == wanted.identity())?.live.as_ref()
-        };
-        let alterations = Alterations::of(release, live)?;
         let runs_own_hooks = alter::has_altered_hooks(release)?;
         let own_hooks = async |event| match runs_own_hooks {
             true => {
@@ -178,7 +171,7 @@ impl<'a> Survey<'a> {
             false => Ok(()),
         };
         own_hooks(PRE_UPGRADE).await?;
-        let upgraded = helm.upgrade(release, &alterations, !runs_own_hooks, turns.timeout).await;
+        let upgraded = helm.upgrade(release, alterations, !runs_own_hooks, turns.timeout).await;
         // With the overrides in its record, Helm would take them away at the next upgrade or rollback.
         let newest = Record::newest(client, release).await?;
         if newest.number() > from && !alterations.is_empty() {
@@ -190,6 +183,45 @@ impl<'a> Survey<'a> {
             workload.await_rollout(client, turns.timeout).await?;
         }
         own_hooks(POST_UPGRADE).await
+    }
+
+    /// Helm goes from one record to another, and knows no override. So for as long as that takes,
+    /// the two hold what has really been written, and what really ran.
+    async fn roll_back(
+        &self,
+        turns: &Turns<'_>,
+        helm: &Live<'_>,
+        alterations: &Alterations,
+        deployed: &Record,
+    ) -> Result<()> {
+        let (client, release) = (turns.client, self.release);
+        let failed = Record::newest(client, release).await?;
+        if failed.number() == deployed.number() {
+            return Ok(());
+        }
+        // Helm refuses to go back to an object that is there, but not in the record that it leaves.
+        let kept = self.dropped.iter().map(|it| format!("\n---\n{}\n", it.given.object));
+        let written = [alterations.carry(failed.manifest())?].into_iter().chain(kept).collect();
+        failed.set_manifest(client, release, written).await?;
+
+        let as_it_ran = |recorded: Manifest| match self.surveyed(&recorded) {
+            Some(it) if it.differs() => it.as_live().unwrap_or(recorded).object,
+            Some(it) => it.wanted.object.clone(),
+            None => recorded.object,
+        };
+        let ran: Vec<_> = release.read(deployed.manifest())?.into_iter().map(as_it_ran).collect();
+        deployed.set_manifest(client, release, yaml::to_documents(&ran)?).await?;
+        let rolled = helm.roll_back(release, deployed.number(), turns.timeout).await;
+        for record in Record::all(client, release).await? {
+            if record.number() == deployed.number() || record.number() > failed.number() {
+                record.set_manifest(client, release, deployed.manifest().into()).await?;
+            }
+        }
+        rolled
+    }
+
+    fn surveyed(&self, manifest: &Manifest) -> Option<&Object> {
+        self.objects.iter().find(|it| it.given.identity() == manifest.identity())
     }
 
     async fn well_workloads(&self, client: &Client) -> Result<Vec<Workload>> {
@@ -249,14 +281,10 @@ impl Record {
         Ok(())
     }
 
-    async fn set_manifest(
-        mut self,
-        client: &Client,
-        release: &Release,
-        text: String,
-    ) -> Result<()> {
-        self.content["manifest"] = text.into();
-        let patch = json!({"stringData": {"release": record::encode(&self.content)?}});
+    async fn set_manifest(&self, client: &Client, release: &Release, text: String) -> Result<()> {
+        let mut content = self.content.clone();
+        content["manifest"] = text.into();
+        let patch = json!({"stringData": {"release": record::encode(&content)?}});
         self.patch(client, release, patch).await
     }
 

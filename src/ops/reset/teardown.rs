@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::mount::{UnmountFlags, unmount};
@@ -18,7 +19,12 @@ use crate::util::error::Hint;
 use crate::util::layout::host::{
     AUDIT_LOGS, KUBELET_CONFIG, POD_LOGS, PODS_KUBECONFIG, RUN, STATE,
 };
+use crate::util::span::Span;
+use crate::util::wait::Deadline;
 use crate::util::{files, say};
+
+/// The runtime refuses to remove a container that it is still starting.
+const STARTING: Span = Span(Duration::from_secs(60));
 
 /// What a kubelet makes in its folder. An operator's registry credentials may lie beside them.
 const KUBELET_MADE: [&str; 12] = [
@@ -50,12 +56,11 @@ pub async fn stop(host: &Host) -> Result<()> {
         }
         systemd::disable(systemd::KUBELET)?;
     }
-    let removed =
-        async { Cri::connect(&kubelet::runtime_socket()).await?.remove_pods().await }.await;
-    say::step(format_args!(
-        "removed {} pods",
-        removed.hint("start the container runtime, and run the command again")?
-    ));
+    let runtime = Cri::connect(&kubelet::runtime_socket()).await;
+    let runtime = runtime.hint("start the container runtime, and run the command again")?;
+    let remove = async || runtime.remove_pods().await.hint("see the container runtime's log");
+    let removed = Deadline::after(STARTING).until("removing the pods", remove).await?;
+    say::step(format_args!("removed {removed} pods"));
     Ok(())
 }
 
