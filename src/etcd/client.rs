@@ -109,6 +109,12 @@ impl Etcd {
         self.call::<Value>("cluster/member/remove", json!({"ID": member.id})).await.map(drop)
     }
 
+    /// Fails unless the member at `from` leads.
+    pub async fn move_lead(&self, from: IpAddr, to: &Member) -> Result<()> {
+        let request = json!({"targetID": to.id});
+        within(PROBE, self.send(from, "maintenance/transfer-leadership", &request)).await.map(drop)
+    }
+
     /// The ids of those that have raised the space alarm, which stops every write.
     pub async fn full_members(&self) -> Result<Vec<String>> {
         let answer: Value = self.call("maintenance/alarm", json!({"action": "GET"})).await?;

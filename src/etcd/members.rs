@@ -100,6 +100,9 @@ pub async fn leave(etcd: &Etcd, leaving: &Member) -> Result<()> {
             "bring that back first, or remove it with `bootkube reset --node NAME`"
         );
     }
+    if let Some(address) = leaving.address() {
+        relieve(etcd, address).await;
+    }
     remove(etcd, leaving).await
 }
 
@@ -112,6 +115,19 @@ pub async fn check_may_rest(etcd: &Etcd, address: IpAddr) -> Result<()> {
         join(&down, " and ")
     );
     Ok(())
+}
+
+/// Has another lead, if the member at that address does. An election would lose a second's writes.
+pub async fn relieve(etcd: &Etcd, address: IpAddr) {
+    for member in etcd.members().await.unwrap_or_default() {
+        let other = member.address().filter(|&it| it != address && !member.is_learner);
+        if let Some(other) = other
+            && etcd.is_healthy(other).await
+        {
+            // If it does lead and this fails, there is an election after all.
+            return drop(etcd.move_lead(address, &member).await);
+        }
+    }
 }
 
 /// With one or two members there is no other way than a pause.

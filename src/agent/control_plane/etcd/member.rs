@@ -66,6 +66,9 @@ impl Reader for Member<'_> {
     async fn make_way(&self, before: &Before) -> Result<()> {
         if let Some(member) = super::process(self.0).await.filter(|_| before.restarts) {
             super::clients::drain(member).await;
+            if before.standing.is_some() {
+                members::relieve(&self.client()?, self.0.agent.host.node.address).await;
+            }
         }
         Ok(())
     }
