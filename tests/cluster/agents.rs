@@ -140,14 +140,19 @@ fn a_cluster_of_format_1_moves_to_this_build_with_no_failed_request_and_no_chang
     first.kubectl("delete node node4");
 
     let settings = "find /etc/kubernetes /etc/systemd/system/kubelet.service -type f ! -name '.bootstrap-*' | sort | xargs sha256sum; pgrep -x 'kubelet|etcd|kube-apiserver|httpd'";
-    let before = [first, worker].map(|host| host.sh(settings));
+    // A worker's kubelet is led to its new door, and starts again for that.
+    let on_worker =
+        settings.replace("kubelet|", "").replace("f !", "f ! -name kubelet.kubeconfig !");
+    let look = || [first.sh(settings), worker.sh(&on_worker)];
+    let before = look();
     let load = Load::outside(&first, &[&first.url()]);
     worker.sh("bootkube agent --install");
     first.sh("bootkube agent --install");
     first.until(
         "bootkube status 2>&1 | grep -cE '^node[23] +(control-plane|worker) +1 ' | grep -x 2",
     );
-    assert_eq!([first, worker].map(|host| host.sh(settings)), before);
+    worker.until("grep https://127.0.0.1:6443 /etc/kubernetes/auth/kubelet.kubeconfig");
+    assert_eq!(look(), before);
     let drift = "node3: edited by hand: /etc/kubernetes/kubelet/config.yaml; see `bootkube diff`";
     assert_eq!(first.status()["warnings"], json!([drift]));
 
