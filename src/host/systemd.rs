@@ -74,11 +74,41 @@ pub fn is_active(unit: &str) -> bool {
 
 /// The last errors that a unit logged, or else its last lines.
 pub fn last_lines(unit: &str) -> Vec<String> {
-    let journal = run("journalctl", &["--unit", unit, "--boot", "--lines=300", "--output=cat"])
-        .unwrap_or_default();
-    let is_error = |line: &&str| {
+    let journal =
+        run("journalctl", &["--unit", unit, "--boot", "--lines=300", "--output=short-unix"]);
+    log::telling_lines(of_last_runs(&journal.unwrap_or_default()))
+}
+
+/// The very last run may be too young to have failed. One before those two may be of another program.
+fn of_last_runs(journal: &str) -> Vec<&str> {
+    let starts = journal.rmatch_indices(" systemd[1]: Started ");
+    let lines = journal[starts.map(|(at, _)| at).nth(1).unwrap_or_default()..].lines();
+    let (systemds, own): (Vec<_>, Vec<_>) =
+        lines.filter_map(|it| it.split_once("]: ")).partition(|it| it.0.ends_with(" systemd[1"));
+    let is_error = |line: &str| {
         line.starts_with(['E', 'F']) && !line.contains("dial tcp") && !line.contains("NetworkReady")
     };
-    let errors: Vec<_> = journal.lines().filter(is_error).collect();
-    log::telling_lines(if errors.is_empty() { journal.lines().collect() } else { errors })
+    let errors = own.iter().copied().filter(|it| is_error(it.1)).collect();
+    let exits = systemds.into_iter().filter(|it| it.1.contains("status=")).collect();
+    let telling = [errors, own, exits].into_iter().find(|it| !it.is_empty());
+    telling.into_iter().flatten().map(|(_, message)| message).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_that_crashes_is_not_quoted_with_the_errors_of_the_one_before() {
+        let started = "1.0 host systemd[1]: Started kubelet.service.\n";
+        let exit = "kubelet.service: Main process exited, code=killed, status=11/SEGV";
+        let journal = |said: &[&str]| {
+            let said = said.iter().map(|it| format!("1.0 host kubelet[8]: {it}\n"));
+            let crash = format!("{}1.0 host systemd[1]: {exit}\n", String::from_iter(said));
+            ["", "1.0 host kubelet[7]: E0101 harmless\n", &crash, &crash, ""].join(started)
+        };
+        assert_eq!(of_last_runs(&journal(&["E0101 bad flag", "usage"])), ["E0101 bad flag"]);
+        assert_eq!(of_last_runs(&journal(&["panic: nil"])), ["panic: nil"]);
+        assert_eq!(of_last_runs(&journal(&[])), [exit]);
+    }
 }
