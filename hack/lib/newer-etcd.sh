@@ -20,6 +20,7 @@ build_newer_etcd() {
   borrow "$root" /usr/bin/{etcd,etcdctl,etcdutl}
   mv "$root"/usr/bin/etcd* "$root/usr/local/bin"
   # It must not take the rendered tag from the usual image.
+  # shellcheck disable=SC2317 # image calls it
   (rendered_tags() { :; } && image "$name" '[]' "$root")
   mv "$IMAGES"/*.tar "$IMAGES/image.tar"
   rm -rf --one-file-system "$BASE"
