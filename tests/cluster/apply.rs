@@ -411,3 +411,21 @@ fn three_hosts_take_the_same_changes_and_etcd_waits_for_one_that_is_off() {
     project.run("tail --pid $(cat apply.pid) -f /dev/null; cat said >&2; grep 'assets are applied' said").ok();
     project.assert_no_difference();
 }
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn etcd_rolls_over_three_hosts_five_times_with_no_failed_request() {
+    let lab = Lab::new();
+    let [first, second, third] = [2, 3, 4].map(|number| lab.host(number));
+    let mut project = on_virtual_address(Project::new(&lab, 3, VIRTUAL));
+    project.boot(&first, "--no-taint", &[]);
+    join_at_once(&first, &[second, third], VIRTUAL);
+    for round in 1..=5 {
+        let clients = Clients::at(&first, VIRTUAL);
+        project.config["extra-arg"] = json!([format!("etcd=--snapshot-count={round}001")]);
+        project.apply("").ok();
+        clients.assert_none_failed();
+        // A gateway that answers as another member would give two, or none.
+        first.until("kubectl get hosts -o yaml | grep -c 'leads_etcd: true' | grep -x 1");
+    }
+}

@@ -1,14 +1,16 @@
-//! The connections that this host's API server has to its member, seen from the member's side.
+//! The connections that API servers have to this host's member, seen from the member's side.
 
+use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
 
 use nix::libc::{BPF_K, BPF_RET};
-use socket2::{SockFilter, Socket};
+use socket2::{SockAddr, SockFilter, Socket};
 
 use crate::config::{ETCD_CLIENT_PORT, LOCAL};
 use crate::host::process::Process;
 
+const PORT: SocketAddr = SocketAddr::new(LOCAL, ETCD_CLIENT_PORT);
 /// For the calls under way to be answered.
 const DRAIN: Duration = Duration::from_millis(700);
 
@@ -29,9 +31,27 @@ pub async fn drain(member: Process) {
     tokio::time::sleep(DRAIN).await;
 }
 
+/// etcd's JSON gateway calls its own loopback port. If the door had that port just then, the gateway
+/// answers as another member until it dials again.
+pub fn cut_gateway(member: Process) {
+    let served: Vec<_> = member.sockets().filter_map(|it| ends(&it)).map(|(_, far)| far).collect();
+    let is_astray = |(near, far)| far == PORT && !served.contains(&near);
+    let astray = member.sockets().filter(|it| ends(it).is_some_and(is_astray));
+    astray.for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+}
+
+/// Another host's API server stays with this member once its door has led it here.
 fn of(member: Process) -> impl Iterator<Item = Socket> {
-    let local = Some(SocketAddr::new(LOCAL, ETCD_CLIENT_PORT));
-    member.sockets().filter(move |socket| {
-        socket.peer_addr().is_ok() && socket.local_addr().is_ok_and(|it| it.as_socket() == local)
-    })
+    let own: Vec<_> = member.sockets().filter_map(|it| ends(&it)).map(|(near, _)| near).collect();
+    let is_client =
+        move |(near, far): (SocketAddr, _)| near.port() == PORT.port() && !own.contains(&far);
+    member.sockets().filter(move |it| ends(it).is_some_and(&is_client))
+}
+
+/// The near one and the far one.
+fn ends(socket: &Socket) -> Option<(SocketAddr, SocketAddr)> {
+    let plain = |end: io::Result<SockAddr>| {
+        end.ok()?.as_socket().map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()))
+    };
+    plain(socket.local_addr()).zip(plain(socket.peer_addr()))
 }

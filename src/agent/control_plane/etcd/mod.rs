@@ -37,6 +37,10 @@ async fn guard(plane: &Plane<'_>) {
 
         let peer = if is_ready { None } else { plane.healthy_peer(ETCD_CLIENT_PORT, probe).await };
         let was_led_away = plane.view.borrow().borrows_etcd;
+        if is_ready && plane.view.borrow().etcd != Some(Health::Ready) {
+            door.close().await?;
+            process(plane).await.into_iter().for_each(clients::cut_gateway);
+        }
         control::update(&plane.view, |view| view.note_etcd(health, peer.is_some()));
         match peer {
             Some(peer) => door.open(&[LOCAL], Some(peer)).await?,
