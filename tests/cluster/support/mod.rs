@@ -24,7 +24,8 @@ pub use self::session::Session;
 
 /// What a failed test prints of each host.
 const POST_MORTEM: &str = "timeout 8 bootkube status; kubectl get pods -A -o wide --request-timeout=3s
-    journalctl -u 'bootkube*' -o short-unix -n 60 | cut -c-260; journalctl -u kubelet -o cat | grep ^E | tail -n 6 | cut -c-300";
+    journalctl -u 'bootkube*' -o short-unix -n 60 | cut -c-260; journalctl -u kubelet -o cat | grep ^E | tail -n 6 | cut -c-300
+    grep -hE 'became (leader|follower)|lost leader|received signal' /var/log/pods/kube-system_etcd*/*/*.log | cut -c-200 | tail";
 
 pub const MIRROR: &str = "http://198.18.0.1:8000";
 

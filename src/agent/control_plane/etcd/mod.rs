@@ -32,7 +32,8 @@ async fn guard(plane: &Plane<'_>) {
         let probe = async |member| plane.prober.etcd(member).await;
         let health = probe(own).await;
         let is_ready = health == Health::Ready;
-        let sick = if is_ready { None } else { process(plane).await };
+        // One that does not listen is starting, or is sending its clients away by itself.
+        let sick = if is_ready || health == Health::Absent { None } else { process(plane).await };
         pulse.check("etcd", sick.filter(|_| health == Health::Slow));
 
         let peer = if is_ready { None } else { plane.healthy_peer(ETCD_CLIENT_PORT, probe).await };
