@@ -124,7 +124,7 @@ spec:
       volumes:
       - name: tls
         hostPath:
-          path: /etc/kubernetes/tls
+          path: /etc/kubernetes/keys/kube-apiserver
           type: DirectoryOrCreate
       - name: files
         hostPath:

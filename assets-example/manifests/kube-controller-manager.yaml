@@ -60,7 +60,7 @@ spec:
         - "--kube-api-qps=100"
         - "--kube-api-burst=200"
         - "--root-ca-file=/etc/kubernetes/tls/ca.crt"
-        - "--cluster-signing-cert-file=/etc/kubernetes/tls/ca.crt"
+        - "--cluster-signing-cert-file=/etc/kubernetes/tls/ca-signer.pem"
         - "--cluster-signing-key-file=/etc/kubernetes/tls/ca.key"
         - "--cluster-signing-duration=31536000s"
         - "--service-account-private-key-file=/etc/kubernetes/tls/service-account.key"
@@ -105,7 +105,7 @@ spec:
       volumes:
       - name: tls
         hostPath:
-          path: /etc/kubernetes/tls
+          path: /etc/kubernetes/keys/kube-controller-manager
           type: DirectoryOrCreate
       - name: files
         hostPath:

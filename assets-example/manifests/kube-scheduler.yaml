@@ -91,7 +91,7 @@ spec:
       volumes:
       - name: tls
         hostPath:
-          path: /etc/kubernetes/tls
+          path: /etc/kubernetes/keys/kube-scheduler
           type: DirectoryOrCreate
       - name: files
         hostPath:

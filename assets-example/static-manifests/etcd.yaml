@@ -64,5 +64,5 @@ spec:
       type: DirectoryOrCreate
   - name: tls
     hostPath:
-      path: /etc/kubernetes/tls/etcd
+      path: /etc/kubernetes/keys/etcd/etcd
       type: Directory

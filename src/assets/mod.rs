@@ -9,7 +9,7 @@ pub mod render;
 pub mod secrets_dir;
 mod write;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -22,7 +22,7 @@ pub use self::kubelet::{KubeletConfig, KubeletFiles};
 pub use self::launch::Launch;
 pub use self::write::{Plan, mode, update};
 use crate::config::{Component, KUBE_SYSTEM, Name};
-use crate::k8s::kubeconfig;
+use crate::k8s::kubeconfig::{self, Summary};
 use crate::k8s::manifest::Manifest;
 use crate::pki::{self, Policy, Renew};
 use crate::util::error::{Problems, problem, refuse};
@@ -154,7 +154,7 @@ pub fn renew(
     now: SystemTime,
 ) -> Result<Vec<&'static str>> {
     let present = read_secrets(dir)?;
-    if settings(&present).is_some_and(|it| render::saved::is_partial(&it)) {
+    if has_secrets_dir(&present) {
         refuse!(
             "{} has its certificates from a `secrets-dir`, so the next render would undo this", dir.display();
             "give that folder as --asset-dir, and then render again"
@@ -178,6 +178,36 @@ pub fn renew(
     );
     update(dir, changed)?;
     Ok(issued)
+}
+
+/// Gives the keys that hosts share to each of `dirs`, with the same certificates and kubeconfigs.
+pub fn adopt_keys(dirs: &[&PathBuf], shared: &Tree, now: SystemTime) -> Result<()> {
+    let Some(first) = dirs.first() else { return Ok(()) };
+    let present = read_secrets(first)?;
+    let tls = files::subtree(&present, asset::TLS);
+    let tls = Policy::of(&tls)?.adopt(&tls, shared, now)?;
+    let Summary { cluster, endpoint, token } =
+        kubeconfig::summarise(required(&present, asset::JOIN_KUBECONFIG)?)?;
+    let token = token.with_context(|| format!("{} holds no token", asset::JOIN_KUBECONFIG))?;
+    let trust = pki::trust(&tls, pki::table::CA)?;
+    let mut wanted = Tree::from([
+        (asset::ADMIN_KUBECONFIG.into(), kubeconfig::admin(&cluster, &endpoint, &tls)?.into()),
+        (
+            asset::JOIN_KUBECONFIG.into(),
+            kubeconfig::join(&cluster, &endpoint, trust.as_bytes(), &token)?.into(),
+        ),
+    ]);
+    wanted.extend(files::nested(asset::TLS, tls));
+    for dir in dirs {
+        let found = files::nested(asset::TLS, files::subtree(&read_secrets(dir)?, asset::TLS));
+        let gone: Vec<_> = found.map(|it| it.0).filter(|it| !wanted.contains_key(it)).collect();
+        write::update_and_remove(dir, wanted.clone(), &gone)?;
+    }
+    Ok(())
+}
+
+pub fn has_secrets_dir(tree: &Tree) -> bool {
+    settings(tree).is_some_and(|it| render::saved::is_partial(&it))
 }
 
 /// A directory without settings is of format 1.

@@ -86,11 +86,17 @@ impl<'a> Plan<'a> {
 }
 
 /// Replaces some files, so that the next render takes them for its own work.
-pub fn update(dir: &Path, mut changed: Tree) -> Result<()> {
+pub fn update(dir: &Path, changed: Tree) -> Result<()> {
+    update_and_remove(dir, changed, &[])
+}
+
+pub fn update_and_remove(dir: &Path, mut changed: Tree, gone: &[String]) -> Result<()> {
     let mut checksums = read_checksums(dir)?;
+    checksums.retain(|path, _| !gone.contains(path));
     checksums.extend(changed.iter().map(|(path, bytes)| (path.clone(), sha256(bytes))));
     changed.insert(asset::CHECKSUMS.into(), format_checksums(&checksums));
-    commit(dir, &changed)
+    commit(dir, &changed)?;
+    gone.iter().try_for_each(|path| files::remove(dir.join(path)))
 }
 
 /// Only what is known to hold no secret is readable by others.
@@ -156,7 +162,8 @@ fn replace_files(dir: &Path, tree: &Tree) -> Result<()> {
     for path in tree.keys().rev() {
         fs::rename(staged.path().join("assets").join(path), dir.join(path))?;
     }
-    Ok(())
+    let mut keys = tree.keys().filter(|path| is_irreplaceable(path)).map(|path| dir.join(path));
+    Ok(keys.try_for_each(|path| files::sync(files::folder_of(&path)))?)
 }
 
 /// Writes `tree` to `assets` in a hidden folder under `parent`, which is removed when dropped.

@@ -10,6 +10,7 @@ mod images;
 mod join;
 mod kubeconfig;
 mod render;
+mod rotate;
 mod status;
 mod token;
 mod upgrade;
@@ -65,6 +66,8 @@ enum Command {
     /// Check and renew certificates
     #[command(subcommand)]
     Certs(certs::Command),
+    /// Replace the CAs or other keys of a cluster that runs, and of its assets
+    Rotate(rotate::Args),
     /// Write etcd's data, the keys and the healthy specs to one file
     Backup(backup::Args),
     /// Rebuild the cluster on this host from a backup
@@ -111,6 +114,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Upgrade(args) => block_on(upgrade::run(args)),
         Command::Revert(args) => block_on(revert::run(args)),
         Command::Certs(command) => block_on(certs::run(command)),
+        Command::Rotate(args) => block_on(rotate::run(args)),
         Command::Backup(args) => block_on(backup::run(args)),
         Command::Recover(args) => block_on(recover::run(args)),
         Command::Agent(args) => block_on(agent::run(args)),

@@ -57,6 +57,7 @@ fn text(overview: &Overview) -> Result<String> {
             .iter()
             .try_for_each(|it| writeln!(text, "\n{node} holds the virtual address {it}."))?;
     }
+    overview.rotation.iter().try_for_each(|it| writeln!(text, "\nKeys: {it}."))?;
     let expiries = overview
         .hosts
         .iter()

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::Node;
 use crate::host::store::Store;
-use crate::pki::{self, table::CA};
+use crate::pki::{self, rotation, table::CA};
 use crate::util::files::Tree;
 
 const RECORD: &str = "key";
@@ -35,7 +35,16 @@ impl HostKey {
 
     /// The one that every holder of the CA's key has, and with which a claim would get all anyway.
     pub fn of_cluster(tls: &Tree) -> Result<Self> {
-        let seed = hmac::sign(&proving_key(tls)?, b"bootkube revision");
+        Self::derived(&proving_key(tls, CA)?)
+    }
+
+    /// Its public half, and during a rotation that of the other CA's as well.
+    pub fn recipients_of_cluster(tls: &Tree) -> Result<Vec<String>> {
+        proving_keys(tls).map(|key| Ok(Self::derived(&key)?.recipient())).collect()
+    }
+
+    fn derived(from: &hmac::Key) -> Result<Self> {
+        let seed = hmac::sign(from, b"bootkube revision");
         let prefix = bech32::Hrp::parse("AGE-SECRET-KEY-PQ-")?;
         let text = bech32::encode_upper::<bech32::Bech32>(prefix, seed.as_ref())?;
         text.parse().map(Self).map_err(|why| anyhow!("{why}"))
@@ -65,7 +74,7 @@ impl HostKey {
             recipient: self.recipient(),
             proof: String::new(),
         };
-        claim.proof = hex::encode(hmac::sign(&proving_key(tls)?, &claim.statement()?));
+        claim.proof = hex::encode(hmac::sign(&proving_key(tls, CA)?, &claim.statement()?));
         Ok(claim)
     }
 
@@ -81,7 +90,8 @@ impl Claim {
     pub fn is_proved(&self, tls: &Tree) -> bool {
         let check = || {
             let proof = hex::decode(&self.proof)?;
-            anyhow::Ok(hmac::verify(&proving_key(tls)?, &self.statement()?, &proof).is_ok())
+            let statement = self.statement()?;
+            anyhow::Ok(proving_keys(tls).any(|key| hmac::verify(&key, &statement, &proof).is_ok()))
         };
         check().unwrap_or(false)
     }
@@ -91,8 +101,12 @@ impl Claim {
     }
 }
 
-fn proving_key(tls: &Tree) -> Result<hmac::Key> {
-    Ok(hmac::Key::new(hmac::HMAC_SHA256, pki::key(tls, CA)?.der()?.secret_der()))
+fn proving_key(tls: &Tree, ca: &str) -> Result<hmac::Key> {
+    Ok(hmac::Key::new(hmac::HMAC_SHA256, pki::key(tls, ca)?.der()?.secret_der()))
+}
+
+fn proving_keys(tls: &Tree) -> impl Iterator<Item = hmac::Key> {
+    [proving_key(tls, CA), proving_key(tls, &rotation::spare(CA))].into_iter().flatten()
 }
 
 pub fn seal<'a>(plain: &[u8], recipients: impl IntoIterator<Item = &'a String>) -> Result<Vec<u8>> {

@@ -49,8 +49,9 @@ impl PublishedSpec {
         let members = record::members(admin).await?;
         let (claims, servers) =
             (record::claims(&members, &private.tls), record::servers(&members, &private.tls));
-        let recipients = claims.into_iter().map(|claim| claim.recipient).chain([reader.clone()]);
-        let recipients: BTreeSet<_> = recipients.collect();
+        let recipients = claims.into_iter().map(|claim| claim.recipient);
+        let recipients: BTreeSet<_> =
+            recipients.chain(HostKey::recipients_of_cluster(&private.tls)?).collect();
         let sealed =
             Blob::put(admin, &key::seal(&serde_json::to_vec(&private)?, &recipients)?).await?;
         Ok(Self { revision: revision.public(), sealed, recipients, reader: Some(reader), servers })

@@ -186,17 +186,23 @@ impl Etcd {
     }
 
     async fn send(&self, host: IpAddr, method: &str, request: &Value) -> Result<Incoming> {
-        let request = Request::post(format!("/v3/{method}")).body(request.to_string())?;
-        let (head, body) = self
-            .https
-            .send((host, ETCD_CLIENT_PORT).into(), "localhost", request)
-            .await?
-            .into_parts();
-        if head.status.is_success() {
-            return Ok(body);
-        }
-        let failure: Value =
-            serde_json::from_slice(&body.collect().await?.to_bytes()).unwrap_or_default();
-        Err(anyhow!("{}", failure["message"].as_str().unwrap_or(head.status.as_str())))
+        post(&self.https, (host, ETCD_CLIENT_PORT).into(), "localhost", method, request).await
     }
+}
+
+pub(super) async fn post(
+    https: &Https,
+    to: SocketAddr,
+    name: &str,
+    method: &str,
+    request: &Value,
+) -> Result<Incoming> {
+    let request = Request::post(format!("/v3/{method}")).body(request.to_string())?;
+    let (head, body) = https.send(to, name, request).await?.into_parts();
+    if head.status.is_success() {
+        return Ok(body);
+    }
+    let failure: Value =
+        serde_json::from_slice(&body.collect().await?.to_bytes()).unwrap_or_default();
+    Err(anyhow!("{}", failure["message"].as_str().unwrap_or(head.status.as_str())))
 }

@@ -5,6 +5,7 @@ pub mod members;
 pub mod pod;
 pub mod quota;
 pub mod restore;
+pub mod scan;
 pub mod version;
 
 pub use self::client::{Etcd, Member, Standing, peer_url};

@@ -97,7 +97,7 @@ impl Prober {
 
 impl Caller {
     fn new(ca: &'static str, identity: Option<&'static str>) -> Self {
-        let https = Renewing::new([host::certificate_path(identity.unwrap_or(ca))]);
+        let https = Renewing::new([ca, identity.unwrap_or(ca)].map(host::certificate_path));
         Self { ca, identity, https }
     }
 }

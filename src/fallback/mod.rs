@@ -11,7 +11,7 @@ pub mod report;
 pub mod rule;
 mod spec;
 mod specs;
-mod uses;
+pub mod uses;
 
 pub use self::cover::Cover;
 pub use self::health::{Health, Prober};

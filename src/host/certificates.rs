@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::containers::Containers;
 use super::process::Process;
-use super::{Host, systemd};
+use super::{Host, keys_apart, systemd};
 use crate::assets;
 use crate::config::Component;
 use crate::pki::{self, Policy, Renew};
@@ -33,6 +33,7 @@ pub async fn renew(
     for (path, bytes) in tls.iter().rev().filter(|(path, bytes)| before.get(*path) != Some(bytes)) {
         files::write(format!("{TLS}/{path}"), bytes, assets::mode(path, bytes))?;
     }
+    keys_apart::refresh()?;
     // Servers reload at once. A client's open connections would outlive its old certificate.
     let ends_soon = |name| {
         issued.contains(&name)

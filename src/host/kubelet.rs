@@ -2,8 +2,10 @@
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Taint;
 use serde_json::{Map, Value, json};
 
@@ -110,6 +112,25 @@ pub fn kubeconfig_with(server: &str) -> Result<String> {
     let mut config: Value = yaml::parse(&files::read(host::kubeconfig(KUBELET))?)?;
     *config.pointer_mut(SERVER).context("it has no server")? = server.into();
     yaml::to_string(&config)
+}
+
+/// A worker's kubeconfig, with other CAs.
+pub fn kubeconfig_trusting(config: &[u8], trust: &str) -> Result<String> {
+    let mut config: Value = yaml::parse(config)?;
+    let cluster = config.pointer_mut("/clusters/0/cluster").and_then(Value::as_object_mut);
+    let cluster = cluster.context("it has no cluster")?;
+    cluster.remove("certificate-authority");
+    cluster.insert("certificate-authority-data".into(), json!(ByteString(trust.into())));
+    yaml::to_string(&config)
+}
+
+/// Whether the token in that pod, if it has one, was written no earlier.
+pub fn has_token_since(pod: &str, since: SystemTime) -> bool {
+    let volumes = std::fs::read_dir(format!("{ROOT}/pods/{pod}/volumes/kubernetes.io~projected"));
+    let mut volumes = volumes.into_iter().flatten().flatten();
+    let token = volumes.find(|it| it.file_name().to_string_lossy().starts_with("kube-api-access-"));
+    let written = token.and_then(|it| it.path().join("token").metadata().ok()?.modified().ok());
+    written.is_none_or(|written| written >= since)
 }
 
 /// [`ENVIRONMENT`] as it would be for another program.

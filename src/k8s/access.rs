@@ -12,7 +12,7 @@ use crate::config::Endpoint;
 use crate::k8s::kubeconfig;
 use crate::pki::Certificate;
 use crate::pki::renewing::Renewing;
-use crate::pki::table::ADMIN;
+use crate::pki::table::{ADMIN, CA};
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, Tree};
 use crate::util::layout::host;
@@ -81,7 +81,8 @@ pub async fn local(identity: &str) -> Result<Client> {
 
 /// As [`local`], for a daemon: it outlasts each renewal of `certificate`, and may be made before the first.
 pub fn renewing(identity: &'static str, certificate: PathBuf) -> Client {
-    let current = Arc::new(Renewing::new([certificate, host::kubeconfig(identity).into()]));
+    let files = [certificate, host::kubeconfig(identity).into(), crate::host::certificate_path(CA)];
+    let current = Arc::new(Renewing::new(files));
     let send = move |request| {
         let current = current.clone();
         async move { anyhow::Ok(current.get(local(identity)).await?.send(request).await?) }

@@ -1,20 +1,70 @@
-//! Kubelets' requests for certificates.
+//! Requests for certificates.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::{
     CertificateSigningRequest, CertificateSigningRequestSpec,
 };
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
 use x509_parser::prelude::{FromDer, ParsedExtension, X509CertificationRequest};
 
 use crate::config::Name;
 use crate::config::token::GROUP;
-use crate::pki;
+use crate::pki::{self, Certificate};
+use crate::util::span::Span;
+use crate::util::wait::Deadline;
 
+pub const USER: &str = "kubernetes.io/kube-apiserver-client";
 pub const CLIENT: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 pub const SERVING: &str = "kubernetes.io/kubelet-serving";
 /// The annotation in which an agent says why it leaves a request pending.
 pub const REFUSED: &str = "bootkube.io/refused";
 
+/// The controller manager that signs may first have to take over from one that has died.
+pub const PATIENCE: Span = Span(Duration::from_secs(60));
+
+/// Has the cluster sign `request`, which is PEM. Only a user's is approved here, as nothing else would.
+pub async fn obtain(
+    client: &Client,
+    signer: &str,
+    request: String,
+    ttl: Option<Span>,
+) -> Result<Certificate> {
+    let requests = Api::<CertificateSigningRequest>::all(client.clone());
+    let request = serde_json::from_value(json!({
+        "metadata": {"generateName": "bootkube-"},
+        "spec": {
+            "signerName": signer,
+            "usages": [if signer == SERVING { "server auth" } else { "client auth" }, "digital signature"],
+            "expirationSeconds": ttl.map(|it| i32::try_from(it.0.as_secs()).unwrap_or(i32::MAX)),
+            "request": ByteString(request.into()),
+        },
+    }))?;
+    let name = &requests.create(&PostParams::default(), &request).await?.name_any();
+    let signed = async {
+        if signer == USER {
+            let approved = json!({"type": "Approved", "status": "True", "reason": "Bootkube"});
+            let patch = Patch::Merge(json!({"status": {"conditions": [approved]}}));
+            requests.patch_subresource("approval", name, &PatchParams::default(), &patch).await?;
+        }
+        let issued = async || {
+            let issued = requests.get(name).await?.status.and_then(|it| it.certificate);
+            issued.context("no controller manager has signed it")
+        };
+        let ByteString(pem) = Deadline::after(PATIENCE).until("the certificate", issued).await?;
+        Ok(Certificate::parse_all(&pem)?.swap_remove(0))
+    };
+    let signed = signed.await;
+    // If this fails, Kubernetes deletes it within a day.
+    let _ = requests.delete(name, &DeleteParams::default()).await;
+    signed
+}
+
+/// A kubelet's request.
 pub struct Parsed {
     /// The node whose identity it asks for.
     pub node: String,

@@ -11,6 +11,7 @@ pub mod join;
 pub mod recover;
 pub mod reset;
 pub mod revert;
+pub mod rotate;
 pub mod start;
 pub mod status;
 pub mod upgrade;

@@ -2,12 +2,16 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Pod;
+use futures::{StreamExt, stream};
+use http::Request;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Client, ResourceExt};
+use rustls::CertificateError;
 
-use crate::config::Component;
+use crate::config::{Component, KUBELET_PORT};
 use crate::etcd::{self, Etcd, restore};
 use crate::fallback::{Cover, History};
 use crate::host::containers::Containers;
@@ -20,16 +24,19 @@ use crate::k8s::node;
 use crate::ops::backup::Backup;
 use crate::ops::boot::{self, waits};
 use crate::ops::reset::leave;
-use crate::pki;
+use crate::pki::https::Https;
+use crate::pki::{self, table::CA};
 use crate::revision::parts;
 use crate::util::error::{Problems, refuse};
-use crate::util::files::{self, PRIVATE};
+use crate::util::files::{self, PRIVATE, Tree};
 use crate::util::say;
 use crate::util::span::Span;
-use crate::util::wait::Deadline;
+use crate::util::text::some_of;
+use crate::util::wait::{Deadline, within};
 
 /// While a recovery is unfinished: the date of the backup that this host's etcd data is from.
 const RECOVERY: &str = "recovery";
+const GREETING: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -94,8 +101,14 @@ pub async fn run(args: Args) -> Result<()> {
     boot::publish(&client, revision, deadline).await?;
     waits::handover(&client, &host, revision, deadline).await?;
     waits::record(&client, &host, deadline).await?;
+    let ipv4 = host.node.address.is_ipv4();
     host.finish()?;
     Store::host().remove(RECOVERY)?;
+    if let Some(names) = some_of(strangers(&client, &private.tls, ipv4).await) {
+        say::warning(format_args!(
+            "the CA was rotated after this backup, so these hosts must be reset and join again: {names}"
+        ));
+    }
     say::note(format_args!("The cluster is back, as it was at {created}."));
     Ok(())
 }
@@ -112,6 +125,22 @@ fn make_room(backup: &mut Backup) -> Result<()> {
         backup.revision.adopted.insert(parts::ETCD.into());
     }
     Ok(())
+}
+
+/// The nodes whose kubelet answers with a certificate of a CA that `tls` does not know.
+async fn strangers(client: &Client, tls: &Tree, ipv4: bool) -> Vec<String> {
+    let is_stranger = async |node: Node| {
+        let (https, address) =
+            (Https::new(tls, CA, None).ok()?, node::internal_address(&node, ipv4)?);
+        let (to, name) = ((address, KUBELET_PORT).into(), address.to_string());
+        let error = within(GREETING, https.send(to, &name, Request::default())).await.err()?;
+        let refusal: &rustls::Error =
+            error.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref()?;
+        (*refusal == CertificateError::UnknownIssuer.into()).then(|| node.name_any())
+    };
+    let nodes = within(GREETING, node::all(client)).await.unwrap_or_default();
+    let answers: Vec<_> = stream::iter(nodes).map(is_stranger).buffered(200).collect().await;
+    answers.into_iter().flatten().collect()
 }
 
 fn check_data(pod: &Pod, may_move: bool) -> Result<()> {

@@ -22,6 +22,7 @@ pub struct Certificate {
     pub not_before: SystemTime,
     pub not_after: SystemTime,
     pub is_ca: bool,
+    pub may_sign_cas: bool,
     /// The nearest of the algorithms that we generate.
     pub algorithm: KeyAlgorithm,
     pub(super) subject: Vec<u8>,
@@ -67,6 +68,9 @@ impl Certificate {
             not_before: time(x509.validity().not_before),
             not_after: time(x509.validity().not_after),
             is_ca: x509.is_ca() && may_sign,
+            may_sign_cas: x509
+                .basic_constraints()
+                .is_ok_and(|it| it.is_some_and(|it| it.value.path_len_constraint != Some(0))),
             algorithm: match x509.public_key().parsed() {
                 Ok(PublicKey::RSA(key)) if key.key_size() > 3072 => KeyAlgorithm::Rsa4096,
                 Ok(PublicKey::RSA(_)) => KeyAlgorithm::Rsa2048,

@@ -1,6 +1,8 @@
 //! Private keys.
 
 use anyhow::Result;
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use rcgen::{KeyPair, PublicKeyData, RsaKeySize};
 use rustls::pki_types::PrivateKeyDer;
 
@@ -47,6 +49,11 @@ impl Key {
 
     pub fn public_pem(&self) -> String {
         self.pair.public_key_pem()
+    }
+
+    /// As the header of a token names the key that signed it.
+    pub fn id(&self) -> String {
+        BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, &self.pair.subject_public_key_info()))
     }
 
     pub(super) fn public_bytes(&self) -> &[u8] {

@@ -2,11 +2,14 @@
 
 mod certificate;
 mod constraints;
+mod encryption;
 pub mod https;
 mod identity;
 mod key;
 mod policy;
+pub mod readers;
 pub mod renewing;
+pub mod rotation;
 mod sign;
 pub mod table;
 mod user;
@@ -17,6 +20,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 pub use self::certificate::{Certificate, name};
+pub use self::encryption::Encryption;
 pub use self::identity::{CLUSTER_ID, cluster_id, is_cluster, new_cluster_id};
 pub use self::key::Key;
 pub use self::policy::{Policy, Renew};
@@ -32,6 +36,10 @@ const BACKDATE: Duration = Duration::from_secs(5 * 60);
 pub const ETCD_TRUST: &str = "etcd-client-ca";
 /// The signer of `ca.crt` alone, for the controller manager, which takes no bundle.
 pub const CA_SIGNER: &str = "ca-signer.pem";
+/// Where this file is, no holder has more than its part. A cluster of format 1 never has it.
+pub const KEYS_APART: &str = "keys-apart";
+/// The next CA, as the one before it has signed it. API servers show it to clients that know only that one.
+pub const CA_CROSS: &str = "ca-cross.pem";
 
 /// A certificate and the key that belongs to it.
 pub struct Pair {

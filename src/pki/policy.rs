@@ -8,15 +8,15 @@ use anyhow::{Context, Result, anyhow};
 
 use super::table::{self, Purpose, Row, SERVICE_ACCOUNT, Subjects};
 use super::{
-    CA_SIGNER, Certificate, ETCD_TRUST, Key, Pair, certificate, chain, constraints, key, sign,
-    signer, trust,
+    CA_CROSS, CA_SIGNER, Certificate, ETCD_TRUST, KEYS_APART, Key, Pair, certificate, chain,
+    constraints, key, sign, signer, trust,
 };
 use crate::config::KeyAlgorithm;
 use crate::util::error::refuse;
 use crate::util::files::Tree;
 use crate::util::text;
 
-const CA_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
+pub(super) const CA_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 
 /// Which certificates to replace although nothing else about them is wrong.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,7 +59,16 @@ impl Policy {
         now: SystemTime,
     ) -> Result<Vec<&'static str>> {
         self.check_names(tls)?;
-        let rows = table::rows(&self.subjects);
+        let mut rows = table::rows(&self.subjects);
+        if tls.contains_key(KEYS_APART) {
+            rows.iter_mut().for_each(|row| row.keep_apart(&self.subjects));
+            // The key of one administrator must not be that of another.
+            let is_anothers =
+                |row: &Row| certificate(tls, row.name).is_ok_and(|it| it.common_name != row.user);
+            if rows.iter().any(|row| row.name == table::ADMIN && is_anothers(row)) {
+                tls.remove(&format!("{}.key", table::ADMIN));
+            }
+        }
         let mut keys = self.keys(tls, &rows)?;
         let (mut authorities, mut issued) = (BTreeMap::new(), Vec::new());
         for row in &rows {
@@ -92,6 +101,7 @@ impl Policy {
         if tls.contains_key(CA_SIGNER) || chain(tls, table::CA)?.len() > 1 {
             tls.insert(CA_SIGNER.into(), certificate(tls, table::CA)?.pem().into());
         }
+        add_cross(tls)?;
         let accounts = keys.get(SERVICE_ACCOUNT).context("service accounts have a key")?;
         // During a key rotation the file lists the old public key too.
         let public = tls.entry(format!("{SERVICE_ACCOUNT}.pub")).or_default();
@@ -145,6 +155,18 @@ impl Policy {
         }
         Ok(keys)
     }
+}
+
+/// The API server's file ends in the cross certificate for just as long as that is of its CA.
+fn add_cross(tls: &mut Tree) -> Result<()> {
+    let (served, leaf) = (chain(tls, table::API_SERVER)?, certificate(tls, table::API_SERVER)?);
+    let cross = tls.get(CA_CROSS).map(|it| Certificate::parse_all(it)).transpose()?;
+    let cross = cross.into_iter().flatten().find(|it| leaf.is_signed_by(it));
+    if cross.is_some() || served.len() > 1 {
+        let wanted: Vec<_> = [leaf].into_iter().chain(cross).collect();
+        tls.insert(format!("{}.crt", table::API_SERVER), super::bundle(&wanted).into());
+    }
+    Ok(())
 }
 
 fn is_old(leaf: &Certificate, renew: Renew, now: SystemTime) -> bool {
@@ -229,6 +251,18 @@ mod tests {
         tls.extend(["ca.crt", "ca.key"].map(|file| (file.into(), next[file].clone())));
         assert_eq!(policy.issue(&mut tls, Renew::Due, now).unwrap().len(), 7);
         assert_eq!(tls[CA_SIGNER], next["ca.crt"]);
+    }
+
+    #[test]
+    fn where_keys_are_apart_a_hosts_root_has_a_name_and_a_key_of_its_own() {
+        let now = SystemTime::now();
+        let mut tls = issued(now);
+        let (policy, key) = (Policy::of(&tls).unwrap(), tls["admin.key"].clone());
+        tls.insert(KEYS_APART.into(), Vec::new());
+        assert_eq!(policy.issue(&mut tls, Renew::Due, now).unwrap(), ["admin"]);
+        assert_eq!(certificate(&tls, "admin").unwrap().common_name, "bootkube:root:node2");
+        assert_ne!(tls["admin.key"], key);
+        assert!(policy.issue(&mut tls, Renew::Due, now).unwrap().is_empty());
     }
 
     /// Flips bits in one byte of what a PEM file encodes.

@@ -1,5 +1,6 @@
 //! Signing one certificate.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -30,9 +31,25 @@ pub fn leaf(
     now: SystemTime,
     lifetime: Duration,
 ) -> Result<Certificate> {
+    signed(parameters(row, now, lifetime)?, key, ca)
+}
+
+/// The name and key of `new`, signed by `old`. Whoever trusts that one can follow it to the other.
+pub fn cross(new: &Pair, old: &Pair, now: SystemTime) -> Result<Certificate> {
+    let Certificate { subject, key_id, not_after, .. } = new.certificate.clone();
+    let (purpose, user, names) = (Purpose::Authority, String::new(), Default::default());
+    let row = Row { name: "", issuer: "", purpose, user, group: None, names };
+    let mut parameters = parameters(&row, now, not_after.duration_since(now)?)?;
+    if let Some(id) = key_id {
+        parameters.key_identifier_method = KeyIdMethod::PreSpecified(id);
+    }
+    let nameless = signed(parameters, &new.key, old)?;
+    Certificate::from_der(&again(&nameless.der, SUBJECT, subject, &old.key)?)
+}
+
+fn signed(mut parameters: CertificateParams, key: &Key, ca: &Pair) -> Result<Certificate> {
     let mut issuer = CertificateParams::default();
     issuer.distinguished_name = subject(&ca.certificate.common_name, None);
-    let mut parameters = parameters(row, now, lifetime)?;
     if let Some(id) = &ca.certificate.key_id {
         issuer.key_identifier_method = KeyIdMethod::PreSpecified(id.clone());
         parameters.use_authority_key_identifier_extension = true;
@@ -67,13 +84,16 @@ fn parameters(row: &Row, now: SystemTime, lifetime: Duration) -> Result<Certific
             parameters.extended_key_usages = vec![Extended::ServerAuth, Extended::ClientAuth]
         }
     }
-    for name in &row.names {
-        parameters.subject_alt_names.push(match name {
-            Name::Dns(name) => SanType::DnsName(name.as_str().try_into()?),
-            Name::Ip(address) => SanType::IpAddress(*address),
-        });
-    }
+    parameters.subject_alt_names = alternatives(&row.names)?;
     Ok(parameters)
+}
+
+pub fn alternatives(names: &BTreeSet<Name>) -> Result<Vec<SanType>> {
+    let each = |name: &Name| match name {
+        Name::Dns(name) => Ok(SanType::DnsName(name.as_str().try_into()?)),
+        Name::Ip(address) => Ok(SanType::IpAddress(*address)),
+    };
+    names.iter().map(each).collect()
 }
 
 fn subject(user: &str, group: Option<&str>) -> DistinguishedName {

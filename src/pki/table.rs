@@ -17,6 +17,9 @@ pub const KUBELET: &str = "kubelet";
 pub const ETCD_CLIENT: &str = "etcd-client";
 pub const ETCD_SERVER: &str = "etcd/server";
 
+/// It passes every check of rights, so no binding limits it.
+pub const MASTERS: &str = "system:masters";
+
 /// A key with no certificate.
 pub const SERVICE_ACCOUNT: &str = "service-account";
 
@@ -74,6 +77,17 @@ pub struct Row {
     pub names: BTreeSet<Name>,
 }
 
+impl Row {
+    /// The assets' administrator then needs a binding, and each host's has a name of its own.
+    pub fn keep_apart(&mut self, subjects: &Subjects) {
+        match &subjects.node {
+            _ if self.name != ADMIN => {}
+            Some(node) => self.user = format!("bootkube:root:{node}"),
+            None => self.group = Some("bootkube:admins"),
+        }
+    }
+}
+
 /// The rows, each after its issuer.
 #[rustfmt::skip]
 pub fn rows(subjects: &Subjects) -> Vec<Row> {
@@ -88,7 +102,7 @@ pub fn rows(subjects: &Subjects) -> Vec<Row> {
         row("apiserver-kubelet",  CA,             Client,    "bootkube:apiserver-kubelet",     None, none),
         row(CONTROLLER_MANAGER,   CA,             Both,      "system:kube-controller-manager", None, local),
         row(SCHEDULER,            CA,             Both,      "system:kube-scheduler",          None, local),
-        row(ADMIN,                CA,             Client,    "admin", Some("system:masters"),        none),
+        row(ADMIN,                CA,             Client,    "admin", Some(MASTERS),                 none),
         row(FRONT_PROXY_CA,       FRONT_PROXY_CA, Authority, "front-proxy-ca",                 None, none),
         row("front-proxy-client", FRONT_PROXY_CA, Client,    "front-proxy-client",             None, none),
     ];

@@ -1,18 +1,17 @@
 //! A person's own key, and the certificate that says who that is.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use rcgen::CertificateParams;
 use yasna::models::ObjectIdentifier;
 
-use super::table::{CA, Purpose, Row};
+use super::table::{CA, MASTERS, Purpose, Row};
 use super::{Certificate, Key, Pair, sign};
-use crate::config::KeyAlgorithm;
+use crate::config::{KeyAlgorithm, Name};
 use crate::util::error::refuse;
 
-/// It passes every check of rights, so no binding limits it.
-const MASTERS: &str = "system:masters";
 const LONGEST_NAME: usize = 253;
 
 pub struct User {
@@ -32,6 +31,11 @@ impl User {
         Ok(Self { name, groups, key })
     }
 
+    /// For a command that holds the CA's key, and must work when no binding does.
+    pub fn master(name: &str) -> Result<Self> {
+        Ok(Self { groups: vec![MASTERS.into()], ..Self::new(name, &[])? })
+    }
+
     /// It ends no later than the CA.
     pub fn certify(&self, ca: &Pair, now: SystemTime, lifetime: Duration) -> Result<Certificate> {
         let lifetime = lifetime.min(ca.certificate.not_after.duration_since(now)?);
@@ -42,8 +46,10 @@ impl User {
     }
 
     /// For a cluster to sign, as PEM.
-    pub fn request(&self) -> Result<String> {
-        let plain = CertificateParams::default().serialize_request(&self.key.pair)?;
+    pub fn request(&self, names: &BTreeSet<Name>) -> Result<String> {
+        let mut parameters = CertificateParams::default();
+        parameters.subject_alt_names = sign::alternatives(names)?;
+        let plain = parameters.serialize_request(&self.key.pair)?;
         let der = sign::again(plain.der(), sign::REQUESTER, self.subject(), &self.key)?;
         Ok(super::encode(&pem::Pem::new("CERTIFICATE REQUEST", der)))
     }

@@ -121,6 +121,7 @@ fn sparse(cluster: String, kubelet: KubeletFiles, network: NetworkNeeds) -> Revi
         endpoint: None,
         virtual_address: None,
         trust: String::new(),
+        keys: Default::default(),
         kubelet,
         kubelet_release: None,
         etcd_image: None,

@@ -8,7 +8,7 @@ use super::parts::Given;
 use super::{Private, Revision};
 use crate::host::install::Install;
 use crate::host::store::Store;
-use crate::host::{self, Host, agent, kubelet};
+use crate::host::{self, Host, agent, keys_apart, kubelet};
 use crate::k8s::kubeconfig;
 use crate::pki::Renew;
 use crate::pki::table::{ADMIN, AGENT, CA, CONTROLLER_MANAGER, KUBELET, SCHEDULER};
@@ -32,7 +32,9 @@ impl Revision {
         for (file, pod) in &private.static_pods {
             install.add(host.static_pod_dir.join(file), pod.clone(), PRIVATE);
         }
-        self.commit(install, host, kubelet::Extras::default())
+        host.installed.insert(paths::KEYS.into());
+        self.commit(install, host, kubelet::Extras::default())?;
+        keys_apart::refresh()
     }
 
     /// All but the content of the [`BOOTSTRAP`] kubeconfig, which depends on the door.

@@ -5,6 +5,7 @@
 
 pub mod format_1;
 mod install;
+mod keys;
 pub mod parts;
 mod private;
 
@@ -13,9 +14,10 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub use self::install::BOOTSTRAP;
+pub use self::keys::{Keys, Rotation};
 use self::parts::{Given, Part};
 pub use self::private::{Leaves, Private};
 use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
@@ -43,6 +45,8 @@ pub struct Revision {
     pub virtual_address: Option<IpAddr>,
     /// The certificates of the CAs that a host trusts.
     pub trust: String,
+    #[serde(default, skip_serializing_if = "Keys::are_the_first")]
+    pub keys: Keys,
     pub kubelet: KubeletFiles,
     /// A host whose kubelet is older takes this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -74,6 +78,7 @@ impl Revision {
             endpoint: Some(assets.facts.endpoint.to_string()),
             virtual_address: assets.facts.virtual_address,
             trust: pki::trust(&assets.tls, CA)?,
+            keys: Keys::default(),
             kubelet: assets.kubelet.clone(),
             kubelet_release: None,
             etcd_image: None,
@@ -152,6 +157,7 @@ impl Revision {
             endpoint: self.endpoint.clone(),
             virtual_address: self.virtual_address,
             trust: self.trust.clone(),
+            keys: self.keys.clone(),
             kubelet: self.kubelet.clone(),
             kubelet_release: self.kubelet_release.clone(),
             etcd_image: self.etcd_image.clone(),
@@ -177,7 +183,12 @@ impl Revision {
             true => json!([self.private_digest, self.etcd_image, self.virtual_address]),
             false => json!(self.endpoint.as_ref().filter(|_| self.door().is_none())),
         };
-        text::sha256(json!([self.kubelet, kubelet, of_role]).to_string())
+        let keys = match on_control_plane {
+            true => Some(json!(self.keys)).filter(|_| !self.keys.are_the_first()),
+            false => self.keys.kubelets.as_ref().map(|it| json!(it)),
+        };
+        let asked = [json!(self.kubelet), json!(kubelet), of_role].into_iter().chain(keys);
+        text::sha256(asked.collect::<Value>().to_string())
     }
 
     /// The port of a worker's door. On 443 that would be in the way of an ingress, so there is none.

@@ -20,6 +20,7 @@ pub mod asset {
 pub mod host {
     pub const PROGRAM: &str = "/opt/bin/bootkube";
     pub const TLS: &str = "/etc/kubernetes/tls";
+    pub const KEYS: &str = "/etc/kubernetes/keys";
     pub const AUTH: &str = "/etc/kubernetes/auth";
     pub const FILES: &str = "/etc/kubernetes/files";
     pub const KUBELET_CONFIG: &str = "/etc/kubernetes/kubelet/config.yaml";

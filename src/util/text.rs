@@ -69,6 +69,16 @@ pub fn date(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
+/// The first few, and how many more there are. `None` if there is none.
+pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> Option<String> {
+    let mut items = items.into_iter();
+    let first = join(items.by_ref().take(20), ", ");
+    match items.count() {
+        0 => Some(first).filter(|it| !it.is_empty()),
+        more => Some(format!("{first} and {more} more")),
+    }
+}
+
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes.as_ref()))
 }

@@ -94,6 +94,6 @@ spec:
       {{#each mounts}}
       - name: {{{name}}}
         hostPath:
-          path: {{{path}}}
+          path: {{{source}}}
           type: DirectoryOrCreate
       {{/each}}

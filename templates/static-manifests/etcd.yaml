@@ -54,5 +54,5 @@ spec:
       type: DirectoryOrCreate
   - name: tls
     hostPath:
-      path: /etc/kubernetes/tls/etcd
+      path: {{{etcds_tls}}}/etcd
       type: Directory

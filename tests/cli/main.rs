@@ -16,6 +16,7 @@ mod patches;
 mod properties;
 mod render;
 mod rerender;
+mod rotate;
 mod support;
 mod trust;
 mod userdata;

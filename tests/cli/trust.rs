@@ -72,7 +72,10 @@ fn a_ca_is_changed_by_trusting_both_then_signing_with_the_new_one() {
     let [id, old, leaf] = [ID, CA, "assets/tls/admin.crt"].map(|path| sandbox.read(path));
 
     let bundle = trust_too(&sandbox, &next, CA);
-    sandbox.run("start --dry-run").fails_with(&["--cluster-signing-cert-file", "ca-signer.pem"]);
+    let by_bundle = "--extra-arg kube-controller-manager=--cluster-signing-cert-file=/etc/kubernetes/tls/ca.crt";
+    sandbox
+        .run(&format!("render {by_bundle}"))
+        .fails_with(&["takes one certificate", "ca-signer.pem"]);
     sandbox.run("render").ok();
     sandbox.run("start --dry-run").ok();
     assert_signs_with(&sandbox, "ca-signer.pem");
@@ -90,8 +93,7 @@ fn a_ca_is_changed_by_trusting_both_then_signing_with_the_new_one() {
 
     sandbox.write(CA, next.read(CA));
     sandbox.run("render").ok();
-    assert_signs_with(&sandbox, "ca.crt");
-    assert!(!sandbox.path(SIGNER).exists());
+    assert_eq!(sandbox.read(SIGNER), next.read(CA));
     assert_eq!(sandbox.read(ID), id);
 }
 
@@ -108,7 +110,6 @@ fn the_other_two_cas_may_be_bundles_too() {
     sandbox.run("render").ok();
     assert_eq!(leaves(), before);
     assert_eq!(sandbox.read("assets/tls/etcd-client-ca.crt"), etcd);
-    assert_signs_with(&sandbox, "ca.crt");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod faults;
 mod handshake;
 mod harm;
 mod life;
+mod rotate;
 mod soak;
 mod stays_up;
 mod stock;

@@ -24,7 +24,24 @@ fn no_worker_token_user_or_label_gets_at_the_control_plane() {
     root_on_a_worker_stays_a_worker(&first, &worker);
     a_token_gets_only_a_free_name(&first, &worker);
     a_user_has_rights_only_while_a_binding_gives_them(&first);
+    the_administrator_needs_its_binding_and_each_component_has_only_its_keys(&first);
     moving_the_label_to_a_worker_takes_nothing_down(&first);
+}
+
+fn the_administrator_needs_its_binding_and_each_component_has_only_its_keys(first: &Host) {
+    let as_admin = "command kubectl --kubeconfig assets/auth/kubeconfig get nodes";
+    first.sh(&format!("{as_admin}; kubectl delete clusterrolebinding bootkube:admins"));
+    first.until(&format!("{as_admin} 2>&1 | grep Forbidden"));
+    first.until("grep '\"verb\":\"delete\".*bootkube:root:node2' /var/log/kubernetes/audit.log");
+    first.kubectl("create clusterrolebinding bootkube:admins --clusterrole cluster-admin --group bootkube:admins");
+    first.until(as_admin);
+
+    let keys_of = |program: &str| {
+        first.sh(&format!("cd /proc/$(pgrep -f '^{program} --')/root/etc/kubernetes; find . -name '*.key' -printf '%f\\n' | sort | xargs"))
+    };
+    assert_eq!(keys_of("kube-scheduler"), "scheduler.key");
+    assert_eq!(keys_of("etcd"), "peer.key server.key");
+    assert!(!keys_of("kube-apiserver").contains("ca.key"));
 }
 
 fn a_user_has_rights_only_while_a_binding_gives_them(first: &Host) {
@@ -40,7 +57,7 @@ fn a_user_has_rights_only_while_a_binding_gives_them(first: &Host) {
         first.kubectl("delete clusterrolebinding view-dev");
         first.until(&format!("{as_ada} get pods 2>&1 | grep Forbidden"));
     }
-    assert!(!first.kubectl("get csr").contains("bootkube-user-"));
+    assert!(!first.kubectl("get csr").contains("bootkube-"));
 }
 
 /// The worker joins here.

@@ -1,11 +1,11 @@
-//! The components as readers of `files/`. Each that names a changed file starts again, and its
-//! examiner has it prove itself.
+//! The components as readers of `files/` and of the keys. Each that names a changed file starts
+//! again, as all do for new keys, and its examiner has it prove itself.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::api::DeleteParams;
 use kube::{Api, ResourceExt};
 
@@ -14,16 +14,20 @@ use super::view::{Standing, State, View};
 use crate::agent::follow::Goal;
 use crate::agent::follow::attempt::{Reader, Writes};
 use crate::config::{Component, KUBE_SYSTEM};
+use crate::etcd::scan;
 use crate::fallback::proof::Doubt;
 use crate::fallback::report::Mode;
 use crate::fallback::rule::Route;
 use crate::fallback::{Cover, Health, History, crash, files};
 use crate::host::process::Process;
-use crate::host::{containers, logs};
+use crate::host::{self, containers, keys_apart, logs};
+use crate::k8s::pod::main_container;
 use crate::k8s::{feed, gone, pods};
+use crate::pki::Encryption;
 use crate::revision::parts::Part;
 use crate::util::files::{read_tree, subtree};
-use crate::util::layout::{asset, host::FILES};
+use crate::util::layout::host::{FILES, TLS};
+use crate::util::layout::{ENCRYPTION, asset};
 use crate::util::wait::within;
 
 /// As long as an API server's hook may wait for its copy.
@@ -41,15 +45,25 @@ impl Reader for Components<'_> {
         matches!(part, Part::File(_))
     }
 
+    async fn complete(&self, goal: &Goal, writes: &mut Writes) -> Result<()> {
+        goal.rekey.add_keys(writes)
+    }
+
     async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, Doubt> {
         let trees = [read_tree(FILES, |_| true)?, subtree(&goal.parts, asset::FILES)];
+        let has_keys = writes.keys().any(|path| path.starts_with(TLS));
         let mut readers = Vec::new();
         for component in Component::ALL {
             let kept = self.history(component).current()?.unwrap_or_default().pod;
             let pod = self.pod(component).and_then(|pod| pod.spec).unwrap_or(kept);
+            if component == Component::ApiServer
+                && let Some(main) = main_container(&pod, component.name())
+            {
+                check_no_secret_is_lost(main, writes).await?;
+            }
             let mentions = serde_json::to_string(&pod.containers).context("its pod")?;
             let mut named = trees.iter().flat_map(|tree| files::named_in(tree, mentions.clone()));
-            if named.any(|file| writes.contains_key(&Path::new(FILES).join(file))) {
+            if has_keys || named.any(|file| writes.contains_key(&Path::new(FILES).join(file))) {
                 readers.push((component, self.serves(component)));
             }
         }
@@ -68,6 +82,7 @@ impl Reader for Components<'_> {
     }
 
     async fn restart(&self, readers: &Self::Before, since: SystemTime) -> Result<()> {
+        keys_apart::refresh()?;
         for &(component, _) in readers {
             let cover = Cover { host: &self.0.agent.host, component };
             let process = cover.self_hosted(&self.0.containers).await?.pop();
@@ -109,6 +124,22 @@ impl Reader for Components<'_> {
         }
         doubt.map(Doubt::Open).map_or(Ok(()), Err)
     }
+}
+
+/// A key that encrypts Secrets goes only once etcd has been seen to hold none that needs it.
+async fn check_no_secret_is_lost(api_server: &Container, writes: &Writes) -> Result<(), Doubt> {
+    let Some(next) = writes.get(&Path::new(TLS).join(ENCRYPTION)) else { return Ok(()) };
+    let next = next.iter().map(|it| (ENCRYPTION.into(), it.0.clone())).collect();
+    let tls = host::read_tls()?;
+    let marks = Encryption::of(&tls)?.lost_with(Encryption::of(&next)?)?;
+    if !marks.is_empty()
+        && let Some(key) = scan::find_secret(&tls, api_server, &marks).await?
+    {
+        return Err(Doubt::Failed(format!(
+            "{key} in etcd still needs a key that would be dropped"
+        )));
+    }
+    Ok(())
 }
 
 impl Components<'_> {

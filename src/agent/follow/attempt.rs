@@ -41,7 +41,7 @@ pub trait Reader {
     fn reads(part: Part) -> bool;
 
     /// Adds what changes beside the parts.
-    fn complete(&self, _: &Goal, _: &mut Writes) -> Result<()> {
+    async fn complete(&self, _: &Goal, _: &mut Writes) -> Result<()> {
         Ok(())
     }
 
@@ -106,7 +106,7 @@ pub async fn run<R: Reader>(agent: &Agent, reader: &R, goal: Option<&Goal>) -> R
             forth.insert(part.path(host), file.map(ByteString));
         }
     }
-    reader.complete(goal, &mut forth)?;
+    reader.complete(goal, &mut forth).await?;
     if forth.is_empty() {
         return given.save(&agent.store);
     }
@@ -183,12 +183,14 @@ async fn carry_out<R: Reader>(agent: &Agent, reader: &R, mut it: Attempt<R::Befo
 
 /// Writes one side, and returns once that has proved itself.
 async fn switch<R: Reader>(agent: &Agent, reader: &R, it: &Attempt<R::Before>) -> Result<()> {
+    // Where a file is written only to have it read again, the files do not tell how far this got.
+    let is_fresh = it.forth == it.back;
     let is_going_back = it.failure.is_some();
     let writes = if is_going_back { &it.back } else { &it.forth };
     let is_there = |(path, content): (&PathBuf, &Option<ByteString>)| {
         files::read_if_present(path).is_ok_and(|found| found.map(ByteString) == *content)
     };
-    if !is_going_back && !writes.iter().all(is_there) {
+    if !is_going_back && (is_fresh || !writes.iter().all(is_there)) {
         reader.make_way(&it.before).await?;
     }
     write(writes)?;
@@ -250,7 +252,7 @@ fn write(writes: &Writes) -> Result<()> {
     })
 }
 
-fn refuse(agent: &Agent, order: &str, cause: String) -> Result<()> {
+pub(super) fn refuse(agent: &Agent, order: &str, cause: String) -> Result<()> {
     conclude(agent, order, Some(cause))?;
     Err(Refused.into())
 }

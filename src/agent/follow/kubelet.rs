@@ -43,6 +43,8 @@ pub struct Before {
     was_ready: bool,
     ready_pods: BTreeSet<String>,
     exits: i32,
+    #[serde(default)]
+    renews_tokens: bool,
     /// A newer kubelet may write these in a form that stops the older one.
     state_files: Option<BTreeMap<PathBuf, ByteString>>,
 }
@@ -57,7 +59,7 @@ impl Reader for Kubelet<'_> {
         part.is_of_kubelet()
     }
 
-    fn complete(&self, goal: &Goal, writes: &mut Writes) -> Result<()> {
+    async fn complete(&self, goal: &Goal, writes: &mut Writes) -> Result<()> {
         if goal.kubelet.is_some() {
             let environment = kubelet::environment_with(next_kubelet::PATH.as_ref())?;
             writes.insert(kubelet::ENVIRONMENT.into(), Some(ByteString(environment.into())));
@@ -66,7 +68,7 @@ impl Reader for Kubelet<'_> {
             let config = kubelet::kubeconfig_with(server)?;
             writes.insert(kubeconfig(table::KUBELET).into(), Some(ByteString(config.into())));
         }
-        Ok(())
+        goal.rekey.add_for_kubelet(&self.agent.host, &self.as_kubelet, writes).await
     }
 
     async fn stage(&self, goal: &Goal, _: &Writes) -> Result<Before, Doubt> {
@@ -91,6 +93,7 @@ impl Reader for Kubelet<'_> {
             was_ready: node::is_ready(&node),
             ready_pods: ready.filter_map(ResourceExt::uid).collect(),
             exits: systemd::number(KUBELET, "NRestarts")?,
+            renews_tokens: goal.rekey.restarts_kubelet(),
             state_files: goal.kubelet.as_ref().map(|_| state_files()).transpose()?,
         })
     }
@@ -143,14 +146,17 @@ impl Reader for Kubelet<'_> {
             return open("its Node is not ready".into());
         }
         let ran = |it: &&Pod| it.uid().is_some_and(|uid| before.ready_pods.contains(&uid));
-        match pods
-            .iter()
-            .filter(ran)
-            .find(|it| it.metadata.deletion_timestamp.is_none() && !pod::is_ready(it))
-        {
-            Some(pod) => open(format!("the pod {} is not ready", pod.name_any())),
-            None => Ok(()),
+        for it in pods.iter().filter(ran).filter(|it| it.metadata.deletion_timestamp.is_none()) {
+            if !pod::is_ready(it) {
+                return open(format!("the pod {} is not ready", it.name_any()));
+            }
+            if before.renews_tokens
+                && !kubelet::has_token_since(&it.uid().unwrap_or_default(), since)
+            {
+                return open(format!("the pod {} has no new token", it.name_any()));
+            }
         }
+        Ok(())
     }
 
     async fn finish(&self, before: &Before, is_kept: bool) -> Result<()> {

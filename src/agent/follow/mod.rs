@@ -5,6 +5,7 @@
 pub mod attempt;
 mod edits;
 mod fetch;
+mod keys;
 mod kubelet;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use kube::Client;
 
 use self::attempt::Refused;
 use self::edits::Watched;
+use self::keys::Rekey;
 use self::kubelet::Kubelet;
 use super::Agent;
 use super::control::{self, Again, Controller};
@@ -46,6 +48,7 @@ pub struct Goal {
     kubelet: Option<KubeletRelease>,
     /// If its kubelet calls another.
     server: Option<String>,
+    pub rekey: Rekey,
 }
 
 struct Order {
@@ -140,6 +143,7 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
             host.control_plane.is_some()
                 && own.as_ref().is_some_and(|own| own.virtual_address != Some(it))
         });
+        let own_keys = own.as_ref().map(|it| it.keys.clone()).unwrap_or_default();
         if let Some(own) = own
             && server.is_none()
             && given.as_ref().is_some_and(|it| it.fingerprint == fingerprint && !order.force)
@@ -149,13 +153,21 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
         if let Some((address, plane)) = new_address.zip(host.control_plane)
             && let Err(error) = check_address(address, plane.port).await
         {
-            conclude(self.agent, &order.id, Some(describe(&error)))?;
-            return Err(Refused.into());
+            return attempt::refuse(self.agent, &order.id, describe(&error));
         }
         let revision = match host.control_plane {
             Some(_) => order.spec.open(client, &HostKey::of_cluster(&host::read_tls()?)?).await?,
             None => public.clone(),
         };
+        if given.as_ref().is_some_and(|it| it.fingerprint.is_some())
+            && let Err(error) = keys::check_no_edit(&own_keys, &revision)
+        {
+            return attempt::refuse(self.agent, &order.id, describe(&error));
+        }
+        let rekey = Rekey::of(&own_keys, &revision)?;
+        if let Some(given) = given.clone().filter(|_| rekey.is_due()) {
+            Given { fingerprint: None, ..given }.save(store)?;
+        }
         if given.is_none() {
             // A host of format 1 keeps what differs, as hand edits.
             Given::all_of(&revision, host)?.save(store)?;
@@ -164,7 +176,8 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
         let kubelet = running.as_ref().and_then(|it| revision.kubelet_after(it)).cloned();
         let version = kubelet.as_ref().map(|it| &it.version).or(running.as_ref());
         let parts = revision.parts_on(host, version)?;
-        let goal = Goal { order: order.id.clone(), force: order.force, parts, kubelet, server };
+        let goal =
+            Goal { order: order.id.clone(), force: order.force, parts, kubelet, server, rekey };
         self.attempt(Some(&goal)).await?;
 
         if let Some(private) = revision.private.as_ref().filter(|_| given.is_some()) {

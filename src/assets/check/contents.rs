@@ -9,6 +9,7 @@ use crate::assets::facts::Program;
 use crate::assets::{Assets, Launch, etcd};
 use crate::config::{Component, ETCD_CLIENT_PORT, LOCAL};
 use crate::k8s::pod::Flags;
+use crate::pki::readers;
 use crate::pki::table::{CA, ETCD_CA, FRONT_PROXY_CA, SERVICE_ACCOUNT};
 use crate::pki::{self, CA_SIGNER, CLUSTER_ID};
 use crate::util::error::refuse;
@@ -84,6 +85,26 @@ pub fn signer_stands_alone(assets: &Assets) -> Result<()> {
         // Beside a bundle, a host writes the file itself.
         if path == Some(&signer) && trusted.len() == 1 && !assets.tls.contains_key(CA_SIGNER) {
             refuse!("{file} needs tls/{CA_SIGNER}, which is missing"; "set {flag} to {bundle}, as `bootkube render` does");
+        }
+    }
+    Ok(())
+}
+
+pub fn keys_are_mounted(assets: &Assets) -> Result<()> {
+    for it in assets.manifests.iter().chain(&assets.static_pods).filter_map(Launch::of) {
+        let folder = readers::folder(it.program);
+        let mut paths = it.pod.volumes.iter().flatten().filter_map(|it| it.host_path.as_ref());
+        if !paths.any(|it| it.path.starts_with(&folder)) {
+            continue;
+        }
+        for flag in it.given("--*") {
+            let file = it.value(&flag).and_then(|it| it.strip_prefix(host::TLS)?.strip_prefix('/'));
+            if let Some(file) = file.filter(|file| !readers::is_for(it.program, file)) {
+                refuse!(
+                    "{flag} in {} names tls/{file}, which {} does not get", it.file, it.program;
+                    "give it a key of its own in files/, or patch its volume tls to mount all of {}", host::TLS
+                );
+            }
         }
     }
     Ok(())

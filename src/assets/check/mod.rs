@@ -22,6 +22,7 @@ pub fn all(assets: &Assets) -> Result<Vec<String>> {
         contents::storage_is_there,
         contents::files_are_there,
         contents::keys_are_there,
+        contents::keys_are_mounted,
         contents::signer_stands_alone,
         contents::cluster_has_an_id,
         contents::names_can_be_signed,

@@ -16,8 +16,15 @@ use crate::util::layout::{asset, host};
 use crate::util::yaml;
 
 /// A folder above one of these is never mounted for data: `reset --delete-data` would empty it.
-const SHARED: [&str; 6] =
-    [host::TLS, host::STATE, host::RUN, host::PROGRAM, host::POD_LOGS, "/usr/local/bin"];
+const SHARED: [&str; 7] = [
+    host::TLS,
+    host::KEYS,
+    host::STATE,
+    host::RUN,
+    host::PROGRAM,
+    host::POD_LOGS,
+    "/usr/local/bin",
+];
 
 /// A file that needs nothing keeps its bytes. What is still wrong is left for the cross-checks.
 pub fn apply(tree: &mut Tree, cluster: &Cluster, signer: &str) -> Result<()> {

@@ -7,7 +7,7 @@ mod own;
 mod patches;
 pub mod saved;
 mod secrets;
-mod sources;
+pub mod sources;
 mod templates;
 
 use std::time::SystemTime;
@@ -16,6 +16,7 @@ use anyhow::Result;
 
 use crate::assets::charts;
 use crate::config::Cluster;
+use crate::pki::KEYS_APART;
 use crate::util::files::Tree;
 use crate::util::layout::asset;
 
@@ -23,7 +24,8 @@ use crate::util::layout::asset;
 pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
     let mut tree = secrets::make(cluster, present, now)?;
     let signer = flags::signer(&tree);
-    tree.append(&mut templates::fill(cluster, signer)?);
+    let are_keys_apart = tree.contains_key(&format!("{}/{KEYS_APART}", asset::TLS));
+    tree.append(&mut templates::fill(cluster, signer, are_keys_apart)?);
     tree.append(&mut charts::render(cluster, present)?);
     let mut own = own::read(&cluster.settings, &tree)?;
     // A patch for a file that is replaced must fail, rather than vanish.

@@ -3,9 +3,7 @@
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::ResourceExt;
-use serde_json::json;
 
 use super::sources::Source;
 use crate::config::token::{TTL_ANNOTATION, Token, USAGE};
@@ -13,19 +11,26 @@ use crate::config::{Cluster, Settings};
 use crate::k8s::kubeconfig;
 use crate::pki::table::{API_SERVER, CA, ETCD_CA, ETCD_CLIENT};
 use crate::pki::{
-    self, CA_SIGNER, CLUSTER_ID, Certificate, ETCD_TRUST, Pair, Policy, Renew, Subjects,
+    self, CA_SIGNER, CLUSTER_ID, Certificate, ETCD_TRUST, Encryption, KEYS_APART, Pair, Policy,
+    Renew, Subjects,
 };
 use crate::util::error::refuse;
 use crate::util::files::{self, Tree};
 use crate::util::layout::{ENCRYPTION, asset};
-use crate::util::{random, say, yaml};
+use crate::util::{say, yaml};
+
+const APART: &str =
+    "Each component mounts only its own keys, and the administrator needs a binding.\n";
 
 /// Makes them, keeping whatever in `present` still fits.
 pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
     let (settings, services) = (&cluster.settings, &cluster.services);
     let mut tls = files::subtree(present, asset::TLS);
-    // It is written anew, if the manifests are to name it.
-    tls.remove(CA_SIGNER);
+    // The manifests of a cluster that runs already must not name what its hosts lack.
+    if pki::cluster_id(&tls).is_err() {
+        tls.insert(KEYS_APART.into(), APART.into());
+        tls.insert(CA_SIGNER.into(), Vec::new());
+    }
     identify(&mut tls)?;
     import_ca(settings, present, &mut tls, now)?;
     import_etcd(settings, present, &mut tls, now)?;
@@ -43,7 +48,7 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
         ));
     }
     if !tls.contains_key(ENCRYPTION) {
-        tls.insert(ENCRYPTION.into(), encryption()?.into());
+        tls.insert(ENCRYPTION.into(), Encryption::generate()?.text()?.into());
     }
 
     let earlier = present
@@ -162,15 +167,4 @@ fn import_etcd(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemT
     tls.insert(format!("{ETCD_CLIENT}.crt"), pki::bundle(&chain).into());
     tls.insert(format!("{ETCD_CLIENT}.key"), client.key.pem.into());
     Ok(())
-}
-
-fn encryption() -> Result<String> {
-    let key: [u8; 32] = random::bytes()?;
-    let secretbox =
-        json!({"secretbox": {"keys": [{"name": "key1", "secret": BASE64_STANDARD.encode(key)}]}});
-    yaml::to_string(&json!({
-        "apiVersion": "apiserver.config.k8s.io/v1",
-        "kind": "EncryptionConfiguration",
-        "resources": [{"resources": ["secrets"], "providers": [secretbox, {"identity": {}}]}],
-    }))
 }

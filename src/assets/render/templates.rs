@@ -10,6 +10,7 @@ use crate::config::releases::REGISTRY;
 use crate::config::{
     Cluster, Component, KUBE_SYSTEM, LEAVE_PORT, LOCAL, Network, ProxyMode, SELF_HOSTED,
 };
+use crate::pki::readers;
 use crate::util::files::Tree;
 use crate::util::layout::host;
 use crate::util::text::{unit_quote, yaml_quote};
@@ -22,7 +23,8 @@ macro_rules! template {
     };
 }
 
-pub fn fill(cluster: &Cluster, signer: &str) -> Result<Tree> {
+pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tree> {
+    let tls = |program| if are_keys_apart { readers::folder(program) } else { host::TLS.into() };
     let (proxy, etcd) =
         (cluster.settings.proxy_mode != ProxyMode::None, cluster.external_etcd.is_empty());
     let templates = [
@@ -30,6 +32,7 @@ pub fn fill(cluster: &Cluster, signer: &str) -> Result<Tree> {
         (true, template!("files/authentication.yaml")),
         (true, template!("kubelet/config.yaml")),
         (true, template!("kubelet/kubelet.service")),
+        (are_keys_apart, template!("manifests/admin-rbac.yaml")),
         (true, template!("manifests/agent-rbac.yaml")),
         (true, template!("manifests/bootstrap-rbac.yaml")),
         (true, template!("manifests/control-plane-rbac.yaml")),
@@ -48,7 +51,7 @@ pub fn fill(cluster: &Cluster, signer: &str) -> Result<Tree> {
     engine.set_strict_mode(true);
     engine.register_escape_fn(yaml_quote);
 
-    let (values, mut tree) = (values(cluster, signer), Tree::new());
+    let (values, mut tree) = (values(cluster, signer, &tls(ETCD)), Tree::new());
     for (_, (path, text)) in templates.into_iter().filter(|(wanted, _)| *wanted) {
         let filled = if text.contains("{{") {
             engine.render_template(text, &values).context(path)?
@@ -60,13 +63,14 @@ pub fn fill(cluster: &Cluster, signer: &str) -> Result<Tree> {
     let (daemon_set, text) = template!("manifests/control-plane.yaml");
     engine.register_template_string(daemon_set, text)?;
     for component in Component::ALL {
-        let filled = engine.render(daemon_set, &component_values(cluster, signer, component))?;
+        let values = component_values(cluster, signer, component, &tls(component.name()));
+        let filled = engine.render(daemon_set, &values)?;
         tree.insert(format!("manifests/{component}.yaml"), filled.into());
     }
     Ok(tree)
 }
 
-fn values(cluster: &Cluster, signer: &str) -> Value {
+fn values(cluster: &Cluster, signer: &str, etcds_tls: &str) -> Value {
     let (pods, endpoint) = (&cluster.pods.ranges, &cluster.endpoint);
     let pod_range = |range: ipnetwork::IpNetwork| json!({"range": range.to_string(), "ipv4": range.is_ipv4(), "nft": if range.is_ipv4() { "ip" } else { "ip6" }});
     let flags = |program| flags::all(cluster, signer, program);
@@ -74,6 +78,7 @@ fn values(cluster: &Cluster, signer: &str) -> Value {
     json!({
         "domain": cluster.domain,
         "stub_domains": cluster.stub_domains,
+        "etcds_tls": etcds_tls,
         "dns_address": cluster.services.dns(),
         "etcd_address": cluster.services.etcd(),
         "endpoint": {"url": endpoint.to_string(), "host": endpoint.host.to_string(), "port": endpoint.port},
@@ -94,8 +99,8 @@ fn values(cluster: &Cluster, signer: &str) -> Value {
     })
 }
 
-fn component_values(cluster: &Cluster, signer: &str, component: Component) -> Value {
-    let mount = |name, path, read_only| json!({"name": name, "path": path, "read_only": read_only});
+fn component_values(cluster: &Cluster, signer: &str, component: Component, tls: &str) -> Value {
+    let mount = |name, path, read_only| json!({"name": name, "path": path, "source": if path == host::TLS { tls } else { path }, "read_only": read_only});
     let mut mounts = vec![mount("tls", host::TLS, true), mount("files", host::FILES, true)];
     let probe = if component == Component::ApiServer {
         mounts.push(mount("audit", host::AUDIT_LOGS, false));

@@ -137,8 +137,7 @@ impl Run<'_> {
 
     /// Brings into line a host that no step has had a change for.
     async fn conclude(&self) -> Result<()> {
-        let current = self.turns.current().await?.spec.revision;
-        self.turns.roll("the settings", &current).await?;
+        self.turns.conclude("the settings").await?;
         let mut edited = self.turns.fleet().await?;
         edited.retain(|it| it.can_change() && it.is_edited());
         if !edited.is_empty() {

@@ -11,11 +11,10 @@ use crate::config::flags::{self, ETCD, Rule};
 use crate::config::{Component, KUBE_SYSTEM, Version};
 use crate::etcd;
 use crate::ops::change::{self, fleet::Host};
-use crate::pki::table::{CA, ETCD_CA, FRONT_PROXY_CA, SERVICE_ACCOUNT};
+use crate::pki::rotation;
 use crate::revision::Revision;
 use crate::util::error::{Problems, problem, refuse};
-use crate::util::layout::ENCRYPTION;
-use crate::util::text::{self, join};
+use crate::util::text::join;
 
 const CURE: &str = "put it back in the assets; only a new cluster can have another";
 const CHANGED_MEGABYTES: usize = 8;
@@ -121,19 +120,12 @@ fn check_same(what: &str, from: &str, to: &str, why: &str) -> Result<()> {
 }
 
 fn keys(current: &Revision, given: &Revision) -> Result<()> {
-    let files = [CA, FRONT_PROXY_CA, ETCD_CA, SERVICE_ACCOUNT].map(|name| format!("{name}.key"));
-    let files = files.into_iter().chain([format!("{CA}.crt"), ENCRYPTION.into()]);
-    let (old, new) = (&current.private()?.tls, &given.private()?.tls);
-    let differs = |file: &String| {
-        let [old, new] =
-            [old, new].map(|tls| Some(text::decode(tls.get(file)?).ok()?.trim().to_owned()));
-        old != new
-    };
-    let others: Vec<_> = files.filter(differs).map(|file| format!("tls/{file}")).collect();
+    let others = rotation::differences(&current.private()?.tls, &given.private()?.tls);
+    let others: Vec<_> = others.iter().map(|file| format!("tls/{file}")).collect();
     if !others.is_empty() {
         refuse!(
             "the assets have other keys than the cluster, which would lock its clients or its Secrets out: {}", join(others, ", ");
-            "put the cluster's back: a control-plane host has them in /etc/kubernetes/tls"
+            "finish a `bootkube rotate` that was cut short, or put the cluster's back: a control-plane host has them in /etc/kubernetes/tls"
         );
     }
     Ok(())
@@ -145,6 +137,7 @@ mod tests {
     use crate::k8s::pod::Flags;
     use crate::revision::Private;
     use crate::revision::tests::sample;
+    use crate::util::layout::ENCRYPTION;
 
     fn refusal(change: impl FnOnce(&mut Revision, &mut Private)) -> String {
         let (mut given, mut private) = (sample(), sample().private.unwrap());

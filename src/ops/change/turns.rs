@@ -64,6 +64,11 @@ impl Turns<'_> {
         }
     }
 
+    /// Has each host that is there run the cluster's revision, and takes back any other turn.
+    pub async fn conclude(&self, what: &str) -> Result<()> {
+        self.roll(what, &self.current().await?.spec.revision).await
+    }
+
     pub async fn current(&self) -> Result<Published> {
         let fetch = async || Published::fetch(self.client).await?.context("the cluster has none");
         self.deadline().until("the revision", fetch).await

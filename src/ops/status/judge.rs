@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::cluster::record::{EtcdMember, Role, Status};
 use crate::config::CONTROL_PLANE;
 use crate::fallback::report::{Mode, Report};
+use crate::revision::Rotation;
 
 /// All that the cluster, or the host itself, tells of one host.
 #[derive(Default)]
@@ -33,6 +34,9 @@ pub struct Overview {
     pub workers: Vec<HostStatus>,
     /// `None` if it is external, or no agent lists its members.
     pub etcd: Option<EtcdStatus>,
+    /// One that is under way.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rotation: Option<Rotation>,
     pub warnings: Vec<String>,
 }
 
@@ -108,7 +112,15 @@ impl Overview {
         let warnings =
             all.flat_map(|it| it.warnings.iter().map(|text| format!("{}: {text}", it.node)));
         let warnings = warnings.collect();
-        Self { healthy: problems.is_empty(), hosts, problems, workers, etcd, warnings }
+        Self {
+            healthy: problems.is_empty(),
+            hosts,
+            problems,
+            workers,
+            etcd,
+            rotation: None,
+            warnings,
+        }
     }
 }
 

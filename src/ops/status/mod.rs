@@ -13,6 +13,7 @@ use kube::{Api, Client};
 
 use self::judge::Seen;
 pub use self::judge::{HostStatus, Overview};
+use crate::cluster::published::Published;
 use crate::cluster::record::{self, Role, Status};
 use crate::config::{BOOTKUBE, CONTROL_PLANE};
 use crate::fallback::report::{REPORT, Report};
@@ -32,7 +33,12 @@ impl Overview {
         let client = k8s::client(config)?;
         let published = within(PATIENCE, from_api(&client)).await;
         let failure = if published.is_ok() { write::failure(&client).await } else { None };
+        let revision = match published {
+            Ok(_) => within(PATIENCE, Published::fetch(&client)).await.ok().flatten(),
+            Err(_) => None,
+        };
         let mut overview = Self::with_this_host(here.map(|(host, _)| host), published)?;
+        overview.rotation = revision.and_then(|it| it.spec.revision.keys.underway);
         overview.problems.splice(..0, failure);
         overview.healthy = overview.problems.is_empty();
         Ok(overview)

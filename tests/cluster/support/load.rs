@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::io::{Read, Seek};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use serde::Deserialize;
@@ -38,6 +39,15 @@ impl Clients {
 
     pub fn at(host: &Host, url: &str) -> Self {
         let clients = Self(Load::outside(host, &[url]), Session::open(host, url));
+        host.until_written_to();
+        clients
+    }
+
+    /// With the credentials in a folder of this machine, which they read again when those change.
+    pub fn with(host: &Host, url: &str, tls: &Path) -> Self {
+        let mut load = lab(&["outside", "python3", "-c", SCRIPT, "10"]);
+        load.arg(tls).arg(url);
+        let clients = Self(Load::spawn(load, None), Session::with(url, tls));
         host.until_written_to();
         clients
     }

@@ -2,10 +2,11 @@
 //!
 //! Like them, it sends again only what a server says that it has not begun: with GOAWAY, or with Retry-After.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, UNIX_EPOCH};
@@ -33,16 +34,33 @@ pub struct Session {
     thread: JoinHandle<(Tally, Result<()>)>,
 }
 
+type ReadFile = dyn Fn(&str) -> Vec<u8> + Send;
+
 struct Client {
     address: SocketAddr,
-    tls: TlsConnector,
-    connection: Mutex<Option<SendRequest<Bytes>>>,
+    credentials: Box<ReadFile>,
+    /// With the certificate that it was made with.
+    connection: Mutex<Option<(Vec<u8>, SendRequest<Bytes>)>>,
 }
 
 impl Session {
     /// From the hosts' network, with the credentials in `host`'s /assets.
     pub fn open(host: &Host, url: &str) -> Self {
-        let client = Client::new(host, url.trim_start_matches("https://").parse().unwrap());
+        let files = ["ca.crt", "admin.crt", "admin.key"];
+        let files = HashMap::from(files.map(|it| (it, host.read(&format!("/assets/tls/{it}")))));
+        Self::start(url, move |file| files[file].clone().into())
+    }
+
+    /// It connects anew whenever the certificate in that folder changes.
+    pub fn with(url: &str, tls: &Path) -> Self {
+        let tls = tls.to_owned();
+        Self::start(url, move |file| std::fs::read(tls.join(file)).unwrap())
+    }
+
+    fn start(url: &str, credentials: impl Fn(&str) -> Vec<u8> + Send + 'static) -> Self {
+        let address = url.trim_start_matches("https://").parse().unwrap();
+        let client =
+            Client { address, credentials: Box::new(credentials), connection: Mutex::default() };
         let network = File::open("/run/netns/lab-switch").unwrap();
         let (stop, stopped) = oneshot::channel();
         let thread = std::thread::spawn(move || {
@@ -64,11 +82,11 @@ impl Session {
 }
 
 impl Client {
-    fn new(host: &Host, address: SocketAddr) -> Self {
-        let pem = |file: &str| host.read(&format!("/assets/tls/{file}")).into_bytes();
+    fn tls(&self) -> TlsConnector {
+        let pem = &self.credentials;
         let certificate = |file| CertificateDer::from_pem_slice(&pem(file)).unwrap();
         let mut roots = rustls::RootCertStore::empty();
-        roots.add(certificate("ca.crt")).unwrap();
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&pem("ca.crt")).flatten());
         let key = PrivateKeyDer::from_pem_slice(&pem("admin.key")).unwrap();
         let provider = rustls::crypto::aws_lc_rs::default_provider();
         let mut config = rustls::ClientConfig::builder_with_provider(provider.into())
@@ -78,7 +96,7 @@ impl Client {
             .with_client_auth_cert(vec![certificate("admin.crt")], key)
             .unwrap();
         config.alpn_protocols = vec![b"h2".into()];
-        Self { address, tls: Arc::new(config).into(), connection: Mutex::default() }
+        Arc::new(config).into()
     }
 
     async fn run(&self, stopped: oneshot::Receiver<()>) -> (Tally, Result<()>) {
@@ -179,17 +197,18 @@ impl Client {
 
     async fn connection(&self) -> Result<SendRequest<Bytes>> {
         let mut current = self.connection.lock().await;
-        if let Some(open) = current.clone()
+        let certificate = (self.credentials)("admin.crt");
+        if let Some((_, open)) = current.clone().filter(|it| it.0 == certificate)
             && let Ok(ready) = open.ready().await
         {
             return Ok(ready);
         }
         let tcp = tokio::net::TcpStream::connect(self.address).await?;
         tcp.set_nodelay(true)?;
-        let tls = self.tls.connect("kubernetes".try_into()?, tcp).await?;
+        let tls = self.tls().connect("kubernetes".try_into()?, tcp).await?;
         let (sender, connection) = h2::client::handshake(tls).await?;
         tokio::spawn(connection);
-        Ok(current.insert(sender).clone().ready().await?)
+        Ok(current.insert((certificate, sender)).1.clone().ready().await?)
     }
 }
 

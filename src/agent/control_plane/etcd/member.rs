@@ -3,7 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
@@ -11,16 +13,23 @@ use crate::agent::control_plane::Plane;
 use crate::agent::follow::Goal;
 use crate::agent::follow::attempt::{Reader, Writes};
 use crate::agent::heartbeat;
+use crate::config::Component;
 use crate::config::flags::ETCD;
+use crate::config::timing::LOOK;
 use crate::etcd::{self, Etcd, Standing, members};
 use crate::fallback::proof::Doubt;
 use crate::fallback::{Health, crash};
 use crate::host::process::Process;
 use crate::host::{self, containers, logs};
+use crate::k8s::feed;
+use crate::pki::table::ETCD_CA;
 use crate::revision::parts::{self, Part};
 use crate::util::error::describe;
 use crate::util::layout::host::{BEFORE_ETCD_UPGRADE, PROGRAM};
-use crate::util::yaml;
+use crate::util::wait::within;
+use crate::util::{files, yaml};
+
+const TIDYING: Duration = Duration::from_secs(30);
 
 pub struct Member<'a>(pub &'a Plane<'a>);
 
@@ -30,6 +39,9 @@ pub struct Before {
     standing: Option<Standing>,
     /// A new label restarts nothing.
     restarts: bool,
+    /// Nothing in its pod has changed, so nothing else restarts it.
+    #[serde(default)]
+    has_new_cas: bool,
 }
 
 impl Reader for Member<'_> {
@@ -41,7 +53,16 @@ impl Reader for Member<'_> {
         part == Part::Etcd
     }
 
-    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<Before, Doubt> {
+    /// It reads its own certificates for each connection, and its CAs only when it starts.
+    async fn complete(&self, goal: &Goal, writes: &mut Writes) -> Result<()> {
+        let path = host::certificate_path(ETCD_CA);
+        if goal.rekey.has_keys() && self.runs_with_old_cas().await {
+            writes.insert(path.clone(), Some(ByteString(files::read(path)?)));
+        }
+        Ok(())
+    }
+
+    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Before, Doubt> {
         let host = &self.0.agent.host;
         let next: Pod = yaml::parse(goal.parts.get(parts::ETCD).context("etcd has no pod")?)?;
         let present = etcd::pod::installed(host).map(etcd::pod::portable).unwrap_or_default();
@@ -60,11 +81,14 @@ impl Reader for Member<'_> {
         if is_up && etcd::pod::image(&present) != etcd::pod::image(&next) {
             back_up().await.map_err(|error| Doubt::Failed(describe(&error)))?;
         }
-        Ok(Before { standing, restarts: present.spec != next.spec })
+        let has_new_cas = writes.contains_key(&host::certificate_path(ETCD_CA));
+        Ok(Before { standing, restarts: has_new_cas || present.spec != next.spec, has_new_cas })
     }
 
     async fn make_way(&self, before: &Before) -> Result<()> {
-        if let Some(member) = super::process(self.0).await.filter(|_| before.restarts) {
+        let is_done = before.has_new_cas && !self.runs_with_old_cas().await;
+        if let Some(member) = super::process(self.0).await.filter(|_| before.restarts && !is_done) {
+            let _ = within(TIDYING, self.await_tidy_kubelet()).await;
             super::clients::drain(member).await;
             if before.standing.is_some() {
                 members::relieve(&self.client()?, self.0.agent.host.node.address).await;
@@ -74,7 +98,10 @@ impl Reader for Member<'_> {
     }
 
     /// It is an edit of its pod like any other, but for the back-off after a crash.
-    async fn restart(&self, _: &Before, _: SystemTime) -> Result<()> {
+    async fn restart(&self, before: &Before, _: SystemTime) -> Result<()> {
+        if before.has_new_cas && self.runs_with_old_cas().await {
+            return containers::restart(&self.uid()?).await;
+        }
         containers::end_back_off(&self.uid()?).await
     }
 
@@ -115,6 +142,27 @@ impl Reader for Member<'_> {
 }
 
 impl Member<'_> {
+    /// A kubelet starts nothing, etcd included, while it waits for the API to delete the mirror pod of
+    /// a copy that has gone.
+    async fn await_tidy_kubelet(&self) -> Result<()> {
+        let is_left_over = |pod: &Pod| {
+            let mut alone = Component::ALL
+                .into_iter()
+                .filter(|&it| self.0.view.borrow().alone_for(it).is_some());
+            alone.any(|it| pod.name_any().starts_with(&it.temporary_name()))
+        };
+        while feed::all(&self.0.pods).is_some_and(|pods| pods.iter().any(is_left_over)) {
+            tokio::time::sleep(LOOK / 4).await;
+        }
+        Ok(())
+    }
+
+    async fn runs_with_old_cas(&self) -> bool {
+        let written = host::certificate_path(ETCD_CA).metadata().and_then(|it| it.modified());
+        let started = super::process(self.0).await.and_then(Process::started);
+        started.zip(written.ok()).is_some_and(|(started, written)| started < written)
+    }
+
     fn client(&self) -> Result<Etcd> {
         Etcd::new(&host::read_tls()?, vec![self.0.agent.host.node.address])
     }
