@@ -60,6 +60,8 @@ mod tests {
     fn the_error_is_found_above_a_usage_text() {
         let log = "t stderr F Error: unknown flag: --x\nt stdout F Usage:\nt stdout F   --v int\nt stdout F \n";
         assert_eq!(messages(log), ["Error: unknown flag: --x"]);
+        let of_etcd = "t stderr F flag provided but not defined: -x\nt stderr F Usage:\n";
+        assert_eq!(messages(of_etcd), ["flag provided but not defined: -x"]);
         assert_eq!(
             messages("t stderr F E0102 15:04:05.000000  1 run.go:72] failed [a] b"),
             ["failed [a] b"]

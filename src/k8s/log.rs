@@ -2,13 +2,18 @@
 
 const LINES: usize = 3;
 const LINE_LENGTH: usize = 400;
+const FATAL: [&str; 5] = [
+    "Error: ",
+    "panic: ",
+    r#"{"level":"fatal""#,
+    "flag provided but not defined",
+    "invalid value ",
+];
 
 /// The last few lines that are not blank, each cut to a readable length.
 pub fn telling_lines(mut lines: Vec<&str>) -> Vec<String> {
     // A Go program's usage text or stack trace would bury the line that matters.
-    let is_fatal = |line: &&str| {
-        ["Error: ", "panic: ", r#"{"level":"fatal""#].iter().any(|start| line.starts_with(start))
-    };
+    let is_fatal = |line: &&str| FATAL.iter().any(|start| line.starts_with(start));
     if let Some(at) = lines.iter().rposition(is_fatal) {
         lines = vec![lines[at]];
     }
