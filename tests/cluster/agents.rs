@@ -184,6 +184,11 @@ fn a_cluster_of_format_1_moves_to_this_build_with_no_failed_request_and_no_chang
     first.call("web", "web");
     load.stop().assert_none_failed();
 
+    let rotate = "bootkube rotate all --yes --now --without node4";
+    first.run(rotate).fails_with(&["render again, apply"]);
+    first.sh(&format!("bootkube render --config assets/cluster.yaml; bootkube apply --yes; {rotate}; bootkube diff"));
+    first.call("web", "web");
+
     first.copy_to(&second, "/old-backup");
     [first, worker, late].iter().for_each(|host| drop(host.lab("destroy", &[]).ok()));
     second.sh("bootkube recover --from /old-backup; bootkube status");
