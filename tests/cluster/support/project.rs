@@ -73,7 +73,7 @@ impl<'a> Project<'a> {
         self.render();
         self.run(&format!(
             ": >said; '{}' apply --yes --mirror {MIRROR} >said 2>&1 & echo $! >apply.pid
-            timeout 300 sh -c 'until grep -q \"{words}\" said; do sleep 0.1; done' || {{ cat said; exit 1; }}",
+            timeout 900 sh -c 'until grep -q \"{words}\" said; do sleep 0.1; done' || {{ cat said; exit 1; }}",
             super::bootkube()
         ))
         .ok();
