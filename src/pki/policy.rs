@@ -157,14 +157,13 @@ impl Policy {
     }
 }
 
-/// The API server's file ends in the cross certificate for just as long as that is of its CA.
+/// The API server's file ends in the cross certificate, once that is of its CA.
 fn add_cross(tls: &mut Tree) -> Result<()> {
-    let (served, leaf) = (chain(tls, table::API_SERVER)?, certificate(tls, table::API_SERVER)?);
-    let cross = tls.get(CA_CROSS).map(|it| Certificate::parse_all(it)).transpose()?;
-    let cross = cross.into_iter().flatten().find(|it| leaf.is_signed_by(it));
-    if cross.is_some() || served.len() > 1 {
-        let wanted: Vec<_> = [leaf].into_iter().chain(cross).collect();
-        tls.insert(format!("{}.crt", table::API_SERVER), super::bundle(&wanted).into());
+    let Some(cross) = tls.get(CA_CROSS) else { return Ok(()) };
+    let cross = Certificate::parse_all(cross)?.swap_remove(0);
+    let leaf = certificate(tls, table::API_SERVER)?;
+    if leaf.is_signed_by(&cross) {
+        tls.insert(format!("{}.crt", table::API_SERVER), super::bundle(&[leaf, cross]).into());
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::encryption::Encryption;
 use super::policy::CA_LIFETIME;
-use super::table::{self, CA, ETCD_CA, FRONT_PROXY_CA, Purpose, SERVICE_ACCOUNT};
+use super::table::{self, API_SERVER, CA, ETCD_CA, FRONT_PROXY_CA, Purpose, SERVICE_ACCOUNT};
 use super::{CA_CROSS, CA_SIGNER, CLUSTER_ID, Key, Pair, Policy, Renew, sign};
 use crate::util::files::Tree;
 use crate::util::layout::ENCRYPTION;
@@ -202,6 +202,11 @@ impl Policy {
     /// `tls` with the keys of `shared`. A leaf whose CA has changed gets a new key as well.
     pub fn adopt(&self, tls: &Tree, shared: &Tree, now: SystemTime) -> Result<Tree> {
         let mut tls = tls.clone();
+        if tls.contains_key(CA_CROSS) {
+            // `issue` adds it to this file again, unless it is gone.
+            let alone = super::certificate(&tls, API_SERVER)?.pem();
+            tls.insert(format!("{API_SERVER}.crt"), alone.into());
+        }
         let subjects = Subject::value_variants().iter();
         let spares = subjects.clone().filter_map(|it| Some(format!("{}.key", spare(it.stem()?))));
         for file in subjects.flat_map(|it| it.files()).chain(spares).chain([CA_CROSS.into()]) {
@@ -227,7 +232,7 @@ impl Policy {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pki::{self, table::API_SERVER};
+    use crate::pki;
     use crate::util::files;
     use crate::util::testing::format_1;
 
@@ -297,5 +302,6 @@ mod tests {
             served.windows(2).all(|pair| pair[0].is_signed_by(&pair[1]))
         };
         assert_eq!(all.iter().position(|tls| !verifies(tls)), Some(PHASES.len()));
+        assert_eq!(pki::chain(&all[PHASES.len()], API_SERVER).unwrap().len(), 1);
     }
 }
