@@ -24,7 +24,7 @@ spec:
     - {{this}}
     {{/each}}
     resources:
-      requests: {cpu: 150m, memory: 100Mi}
+      requests: {cpu: {{{etcd_cpu}}}, memory: 100Mi}
     securityContext:
       allowPrivilegeEscalation: false
       capabilities:

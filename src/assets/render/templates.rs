@@ -51,7 +51,9 @@ pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tre
     engine.set_strict_mode(true);
     engine.register_escape_fn(yaml_quote);
 
-    let (values, mut tree) = (values(cluster, signer, &tls(ETCD)), Tree::new());
+    let (mut values, mut tree) = (values(cluster, signer, &tls(ETCD)), Tree::new());
+    // A cluster of format 1 keeps its own: other resources would stop a single host's etcd for a minute.
+    values["etcd_cpu"] = if are_keys_apart { "150m" } else { "200m" }.into();
     for (_, (path, text)) in templates.into_iter().filter(|(wanted, _)| *wanted) {
         let filled = if text.contains("{{") {
             engine.render_template(text, &values).context(path)?
