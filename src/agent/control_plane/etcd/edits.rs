@@ -27,7 +27,10 @@ pub async fn run(plane: &Plane<'_>) {
         let written = modified(&path);
         if written.is_some() && written != dealt_with {
             let pod = static_pod::read(&path)?;
-            if let Some(before) = running.as_ref().filter(|before| before.spec != pod.spec) {
+            if let Some(before) = running.as_mut().filter(|before| before.spec != pod.spec) {
+                if before.metadata.uid.is_none() {
+                    before.metadata.uid = super::running_uid(plane).await;
+                }
                 tracing::info!("{} has changed", path.display());
                 static_pod::take_effect(&path, before, &pod).await?;
                 edited = Some(Instant::now());

@@ -53,8 +53,17 @@ impl Reader for Member<'_> {
         part == Part::Etcd
     }
 
-    /// It reads its own certificates for each connection, and its CAs only when it starts.
     async fn complete(&self, goal: &Goal, writes: &mut Writes) -> Result<()> {
+        // As a new pod it would wait a minute for calls about its mirror pod.
+        if let Some(Some(file)) = writes.get_mut(&etcd::pod::manifest_path(&self.0.agent.host))
+            && self.uid().is_ok_and(|uid| uid.is_empty())
+            && let Some(uid) = super::running_uid(self.0).await
+        {
+            let mut pod: Pod = yaml::parse(&file.0)?;
+            pod.metadata.uid = Some(uid);
+            file.0 = yaml::to_string(&pod)?.into();
+        }
+        // It reads its own certificates for each connection, and its CAs only when it starts.
         let path = host::certificate_path(ETCD_CA);
         if goal.rekey.has_keys() && self.runs_with_old_cas().await {
             writes.insert(path.clone(), Some(ByteString(files::read(path)?)));
