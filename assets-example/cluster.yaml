@@ -14,3 +14,5 @@ kubernetes-version: v1.34.3
 token-ttl: 1d
 key-algorithm: ecdsa-p256
 cert-lifetime: 365d
+backup-every: 12h
+backup-keep: 5

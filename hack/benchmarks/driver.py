@@ -28,6 +28,8 @@ HOSTS = [
     ("bootkube", ["idle"]),
     # kubectl too meets an API server that has only just become ready.
     ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply", "diff"]),
+    ("bootkube", ["backup"]),
+    ("etcdctl", ["backup"]),
     ("bootkube", ["door"]),
     ("haproxy", ["door"]),
     ("bootkube", ["address"]),
@@ -153,6 +155,8 @@ def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
         on_host(tool, "boot")
         lab("halt", HOST)
         lab("boot", HOST)
+    elif name == "backup":
+        on_host("bootkube", "boot")
     elif name == "door":
         lab("install", HOST, *door.PACKAGES)
     on_many = {"idle": idle_cluster, "address": moving_address}

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from . import Figures, address, door, idle, live, offline
+from . import Figures, address, backup, door, idle, live, offline
 from .tools import Bootkube, Kubeadm, Tool
 
 TOOLS: dict[str, Tool] = {"bootkube": Bootkube(), "kubeadm": Kubeadm()}
@@ -25,7 +25,8 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
     "diff": live.diff,
 }
 # These have other peers than kubeadm, and take a tool's name.
-TRAFFIC: dict[str, Callable[[str], Figures]] = {
+OTHERS: dict[str, Callable[[str], Figures]] = {
+    "backup": backup.measure,
     "door": door.measure,
     "keepalived": address.keepalived,
     "address-wait": address.wait,
@@ -35,4 +36,4 @@ TRAFFIC: dict[str, Callable[[str], Figures]] = {
 if os.environ.get("container") != "oci" or __file__ != "/benchmarks/host.py":
     sys.exit("this wipes /etc/kubernetes, so it is for lab hosts only: run hack/bench")
 tool, step = sys.argv[1:]
-print(json.dumps(TRAFFIC[step](tool) if step in TRAFFIC else STEPS[step](TOOLS[tool])))
+print(json.dumps(OTHERS[step](tool) if step in OTHERS else STEPS[step](TOOLS[tool])))

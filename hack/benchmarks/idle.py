@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import Figures
+from .backup import wait_for_the_first
 from .system import megabytes, run
 from .tools import Tool
 
@@ -17,6 +18,7 @@ SECONDS = 60
 
 
 def control_plane(_: Tool) -> Figures:
+    wait_for_the_first()
     time.sleep(SETTLING_SECONDS)
     if not (before := api_writes()):
         sys.exit("the audit log shows no write of an agent's, so it cannot count them")

@@ -32,6 +32,10 @@ ROWS = {
     ],
     "apply": [Row("apply_s", "apply 1,000 manifests, against `kubectl apply --server-side`", "s")],
     "diff": [Row("diff_s", "diff 1,000 manifests, against `kubectl diff --server-side`", "s")],
+    "backup": [
+        Row("backup_s", "back up a 1 GB etcd, against `etcdctl snapshot save` and `gzip -1`", "s"),
+        Row("backup_mb", "… peak memory", "MB"),
+    ],
     "door": [
         Row("gigabits", "one connection through the door, against HAProxy", "Gbit/s"),
         Row("connections", "… new connections", "a second", 0),

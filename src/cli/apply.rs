@@ -11,10 +11,12 @@ use kube::Client;
 use crate::assets::Assets;
 use crate::assets::charts::alter::Alterations;
 use crate::assets::charts::helm::Live;
+use crate::cluster::lock;
 use crate::k8s::{self, Access};
 use crate::ops::apply::{Plan, Run};
+use crate::ops::change::backup::Precaution;
+use crate::ops::change::kubelets;
 use crate::ops::change::turns::Turns;
-use crate::ops::change::{kubelets, lock};
 use crate::util::error::Hint;
 use crate::util::layout::asset;
 use crate::util::span::Span;
@@ -55,6 +57,9 @@ pub struct Args {
     #[command(flatten)]
     source: kubelets::Source,
 
+    #[command(flatten)]
+    precaution: Precaution,
+
     /// How long to wait for each host, and for each pod
     #[arg(long, value_name = "DURATION", default_value = "10m")]
     timeout: Span,
@@ -88,7 +93,7 @@ pub fn exit_status(has_changes: Result<bool>) -> ExitCode {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { target, yes, prune, force, source, timeout } = args;
+    let Args { target, yes, prune, force, source, precaution, timeout } = args;
     source.check()?;
     let (assets, access, client) = &target.open().await?;
     let work = async {
@@ -99,7 +104,7 @@ pub async fn run(args: Args) -> Result<()> {
         }
         let has_changes = plan.has_changes(prune);
         say::confirm(yes || !has_changes, "This changes the cluster as shown.").await?;
-        Run { turns: Turns { client, timeout, force }, helm: Live(access), prune }
+        Run { turns: Turns { client, timeout, force }, helm: Live(access), prune, precaution }
             .carry_out(&plan)
             .await?;
         say::note(if has_changes {

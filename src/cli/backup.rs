@@ -1,43 +1,43 @@
 //! `bootkube backup`
 
-use std::fs::File;
-use std::io::BufWriter;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::etcd::Etcd;
-use crate::host::store::Store;
-use crate::host::{self, Host};
-use crate::ops::backup::Backup;
-use crate::util::error::{Hint, refuse};
-use crate::util::{files, say};
+use crate::ops::backup::{self, Access, Source};
+use crate::util::error::refuse;
+use crate::util::say;
 
 #[derive(clap::Args)]
+#[command(mut_group("access-to-backups", |it| it.requires("verify")))]
 pub struct Args {
-    /// The file to write; it holds the cluster's keys
+    /// The file to write; it holds the cluster's keys, unencrypted [default: as the schedule says]
     #[arg(long, short, value_name = "FILE")]
-    output: PathBuf,
+    output: Option<PathBuf>,
+
+    /// Instead, check this file or s3:// URL, or the newest backup in such a folder; needs no cluster
+    #[arg(long, value_name = "BACKUP", conflicts_with = "output")]
+    verify: Option<PathBuf>,
+
+    #[command(flatten)]
+    access: Access,
 }
 
-pub async fn run(Args { output }: Args) -> Result<()> {
-    let (host, plane) = Host::load_control_plane()?;
-    if output.as_os_str() == "-" || (output.exists() && !output.is_file()) {
-        refuse!("--output {} is not a file", output.display(); "give the path of a file, and copy that where you want it");
+pub async fn run(args: Args) -> Result<()> {
+    match (&args.verify, &args.output) {
+        (Some(given), _) => verify(&Source::open(given, &args.access).await?),
+        (None, Some(output)) => to_file(output).await,
+        (None, None) => say::data(format!("{}\n", backup::as_scheduled().await?)),
     }
-    let backup = Backup::of(&Store::host(), &host)?;
-    let snapshot = match plane.runs_etcd {
-        true => Some(
-            snapshot(&Etcd::new(&host::read_tls()?, backup.addresses.clone())?, &output).await?,
-        ),
-        false => {
-            say::warning(
-                "etcd is external, so its data is not in this backup: back it up with its own tools",
-            );
-            None
-        }
-    };
-    backup.write(&output, snapshot)?;
+}
+
+async fn to_file(output: &Path) -> Result<()> {
+    let is_url = output.to_string_lossy().contains("://");
+    if is_url || output.as_os_str() == "-" || (output.exists() && !output.is_file()) {
+        refuse!("--output is not a file"; "give the path of a file, and copy that where you want it");
+    }
+    backup::to_file(output).await?;
     say::note(format_args!(
         "Wrote {}. It holds the cluster's keys: keep it secret, and off this host.",
         output.display()
@@ -45,15 +45,17 @@ pub async fn run(Args { output }: Args) -> Result<()> {
     Ok(())
 }
 
-/// Into a file with no name beside `output`: an archive must know each size before the content.
-async fn snapshot(etcd: &Etcd, output: &Path) -> Result<File> {
-    let folder = files::folder_of(output);
-    let file = tempfile::tempfile_in(folder)
-        .with_context(|| format!("cannot write in {}", folder.display()));
-    let mut out = BufWriter::new(file.hint("give --output a path in a folder that exists")?);
-    etcd.snapshot(&mut out)
-        .await
-        .context("cannot take a snapshot")
-        .hint("see `bootkube status`, and check the disk's free space")?;
-    Ok(out.into_inner()?)
+fn verify(source: &Source) -> Result<()> {
+    let backup = source.read(&mut io::sink())?;
+    let data = match backup.snapshot_bytes {
+        0 => "is not in it, as etcd is external".into(),
+        bytes => format!("{} MiB", bytes.div_ceil(1 << 20)),
+    };
+    say::data(format!(
+        "{} is whole.\n  taken       {}\n  cluster     {}\n  Kubernetes  {}\n  etcd's data {data}\n",
+        source.location,
+        backup.created,
+        backup.revision.cluster,
+        backup.specs.version()?,
+    ))
 }

@@ -23,7 +23,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::releases::{NEWEST, OLDEST};
-use crate::ops::{recover, reset, revert, start};
+use crate::ops::{recover, reset, revert, start, support};
 use crate::util::say;
 
 /// Boots self-hosted Kubernetes clusters that stay up
@@ -48,7 +48,7 @@ enum Command {
     Images(images::Args),
     /// Print a cloud-init or Ignition config for a host
     Userdata(userdata::Args),
-    /// Show how each host is; exits 1 if the control plane is degraded
+    /// Show how each host is; exits 1 if the control plane is degraded or backups fail
     Status(status::Args),
     /// Add this host to a cluster, as a worker or a control-plane host
     Join(join::Args),
@@ -68,10 +68,12 @@ enum Command {
     Certs(certs::Command),
     /// Replace the CAs or other keys of a cluster that runs, and of its assets
     Rotate(rotate::Args),
-    /// Write etcd's data, the keys and the healthy specs to one file
+    /// Write etcd's data, the keys and the healthy specs to one file, or check such a file
     Backup(backup::Args),
     /// Rebuild the cluster on this host from a backup
     Recover(recover::Args),
+    /// Collect status, versions, specs and the last logs in one file, with no secret; needs no API
+    Support(support::Args),
     /// Keep this host in its cluster, and a control-plane host's components covered; systemd runs this
     Agent(agent::Args),
     /// Print a script that completes commands and flags in a shell
@@ -117,6 +119,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Rotate(args) => block_on(rotate::run(args)),
         Command::Backup(args) => block_on(backup::run(args)),
         Command::Recover(args) => block_on(recover::run(args)),
+        Command::Support(args) => block_on(support::run(args)),
         Command::Agent(args) => block_on(agent::run(args)),
         Command::Door => block_on(agent::door()),
         Command::Completions { shell } => completions(shell),

@@ -83,6 +83,7 @@ fn summary(cluster: &Cluster, news: impl Iterator<Item = (&'static str, String)>
         ("DNS address", services.dns().to_string()),
         ("etcd", etcd),
         ("endpoint", format!("{}{reach}", cluster.endpoint)),
+        ("backups", cluster.backups.to_string()),
     ];
     let releases = cluster.settings.charts.iter();
     let rows = rows

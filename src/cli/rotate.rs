@@ -8,6 +8,7 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use crate::assets::render::sources::Source;
+use crate::ops::change::backup::Precaution;
 use crate::ops::rotate::{Desk, Rotate, Wish};
 use crate::pki::Pair;
 use crate::pki::rotation::Subject;
@@ -49,6 +50,9 @@ pub struct Args {
     #[arg(long, value_name = "URL")]
     server: Option<String>,
 
+    #[command(flatten)]
+    precaution: Precaution,
+
     /// Do not ask first
     #[arg(long, short)]
     yes: bool,
@@ -70,9 +74,9 @@ fn what() -> impl TypedValueParser<Value = What> {
 
 pub async fn run(args: Args) -> Result<()> {
     let wish = Wish { subject: args.what.0, own_ca: args.own_ca()? };
-    let Args { asset_dir, secrets_dir, server, now, without, timeout, yes, .. } = args;
+    let Args { asset_dir, secrets_dir, server, now, without, precaution, timeout, yes, .. } = args;
     let desk = Desk::new(asset_dir, secrets_dir, server)?;
-    Rotate { desk, wish, now, without, timeout }.run(yes).await
+    Rotate { desk, wish, now, without, precaution, timeout }.run(yes).await
 }
 
 impl Args {

@@ -1,6 +1,7 @@
 //! `bootkube status`
 
 use std::fmt::Write;
+use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 
@@ -58,6 +59,14 @@ fn text(overview: &Overview) -> Result<String> {
             .try_for_each(|it| writeln!(text, "\n{node} holds the virtual address {it}."))?;
     }
     overview.rotation.iter().try_for_each(|it| writeln!(text, "\nKeys: {it}."))?;
+    match overview.backups.as_ref().map(|it| &it.last) {
+        Some(Some(last)) => {
+            let (age, node, location) = (last.age(SystemTime::now()), &last.node, &last.location);
+            writeln!(text, "\nThe last backup is {age} old. {node} wrote it to {location}.")?;
+        }
+        Some(None) => writeln!(text, "\nNo backup has been taken yet.")?,
+        None => {}
+    }
     let expiries = overview
         .hosts
         .iter()

@@ -3,9 +3,11 @@
 use anyhow::Result;
 use kube::{Client, ResourceExt};
 
+use crate::cluster::lock;
 use crate::config::Version;
 use crate::k8s::{Access, node};
-use crate::ops::change::{kubelets, lock};
+use crate::ops::change::backup::Precaution;
+use crate::ops::change::kubelets;
 use crate::ops::upgrade::{self, Upgrade, agents};
 use crate::util::say;
 use crate::util::span::Span;
@@ -36,6 +38,9 @@ pub struct Args {
     #[arg(long, short, hide = true)]
     yes: bool,
 
+    #[command(flatten)]
+    precaution: Precaution,
+
     /// How long to wait for each step
     #[arg(long, value_name = "DURATION", default_value = "10m")]
     timeout: Span,
@@ -63,7 +68,7 @@ pub async fn run(args: Args) -> Result<()> {
         if args.dry_run {
             return Ok(());
         }
-        upgrade.carry_out(client, args.timeout).await?;
+        upgrade.carry_out(client, args.precaution, args.timeout).await?;
         say::data(what_is_left(client, &target).await?)
     };
     if args.dry_run { work.await } else { lock::hold(client, "upgrade", work).await }

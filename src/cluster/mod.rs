@@ -1,7 +1,9 @@
 //! What bootkube keeps in the cluster: the revision, a record of each host, and the rules for both.
 
+pub mod backups;
 pub mod blob;
 mod key;
+pub mod lock;
 pub mod published;
 pub mod record;
 pub mod turn;

@@ -16,6 +16,7 @@ use crate::fallback::report::Report;
 use crate::host::agent::Build;
 use crate::util::files::{self, PUBLIC, Tree};
 use crate::util::layout::host::RUN;
+use crate::util::span::Span;
 
 /// The label of a record with a claim, so that agents can watch those alone.
 pub const MEMBER: &str = "bootkube.io/member";
@@ -65,6 +66,8 @@ pub struct Status {
     /// As this host last saw them.
     pub etcd_members: Vec<EtcdMember>,
     pub leads_etcd: bool,
+    /// `None` if it takes none.
+    pub backs_up_every: Option<Span>,
     /// While this host holds it.
     pub virtual_address: Option<IpAddr>,
     /// By subject.
@@ -114,6 +117,10 @@ impl Record {
             Some(_) => Some(Role::ControlPlane),
             None => Some(Role::Worker),
         }
+    }
+
+    pub fn backs_up_every(&self) -> Option<Span> {
+        self.status.as_ref().filter(|_| self.role() == Some(Role::ControlPlane))?.backs_up_every
     }
 
     /// `now` is by an API server's clock, as is the time of the last write.

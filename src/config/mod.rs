@@ -1,7 +1,9 @@
 //! A cluster's settings, checked. Nothing here does I/O.
 
 mod additions;
+pub mod backups;
 mod component;
+pub mod credentials;
 mod extra_args;
 pub mod flags;
 mod names;
@@ -58,6 +60,7 @@ pub struct Cluster {
     pub network: Network,
     pub external_cloud: bool,
     pub extra_args: ExtraArgs,
+    pub backups: backups::Schedule,
     pub warnings: Vec<String>,
 }
 
@@ -108,6 +111,7 @@ impl Cluster {
             network: network(&settings.network_provider)?,
             external_cloud: external_cloud(settings.cloud_provider.as_deref())?,
             extra_args: ExtraArgs::parse(&settings.extra_arg)?,
+            backups: backups::Schedule::new(&settings)?,
             external_etcd,
             version,
             settings,
@@ -199,8 +203,12 @@ fn api_port(given: Option<u16>, endpoint: &Endpoint, held: Option<IpAddr>) -> Re
         endpoint.host.is_loopback() || (held.is_some() && endpoint.host.ip() == held);
     let controllers =
         [Component::ControllerManager, Component::Scheduler].map(Component::default_port);
-    let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT, LEAVE_PORT];
-    let is_taken = |port| [&controllers[..], &others, &NODE_HEALTH_PORTS].concat().contains(&port);
+    let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT];
+    let is_taken = |port| {
+        [&controllers[..], &others, &NODE_HEALTH_PORTS, &[LEAVE_PORT, METRICS_PORT]]
+            .concat()
+            .contains(&port)
+    };
     match given {
         None if is_taken(endpoint.port) => {
             refuse!("--api-servers {endpoint} has the port of another component"; "use port 6443")

@@ -161,6 +161,29 @@ pub struct Settings {
     #[arg(long, value_name = "DURATION", default_value = "365d", help_heading = "Certificates")]
     pub cert_lifetime: Span,
 
+    /// How often the cluster backs itself up; 0 for never
+    #[arg(long, value_name = "DURATION", default_value = "12h", help_heading = "Backups")]
+    pub backup_every: Span,
+
+    /// How many of those backups to keep
+    #[arg(long, value_name = "COUNT", default_value = "5", help_heading = "Backups")]
+    pub backup_keep: u16,
+
+    /// A folder of the control-plane hosts, or s3://BUCKET/FOLDER [default: /var/backups/bootkube]
+    #[arg(long, value_name = "PLACE", help_heading = "Backups")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup_to: Option<String>,
+
+    /// Public keys of `age` to encrypt them to; a bucket needs one
+    #[arg(long, value_name = "KEYS", value_delimiter = ',', help_heading = "Backups")]
+    #[serde(deserialize_with = "comma_list", skip_serializing_if = "Vec::is_empty")]
+    pub backup_recipient: Vec<String>,
+
+    /// The bucket's AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL
+    #[arg(long, value_name = "FILE", help_heading = "Backups")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup_credentials_path: Option<PathBuf>,
+
     /// URLs of an etcd of your own [default: bootkube runs etcd]
     #[arg(long, value_name = "URLS", value_delimiter = ',', help_heading = "External etcd")]
     #[serde(deserialize_with = "comma_list", skip_serializing_if = "Vec::is_empty")]
@@ -203,6 +226,7 @@ impl Settings {
             &mut self.secrets_dir,
             &mut self.ca_certificate_path,
             &mut self.ca_private_key_path,
+            &mut self.backup_credentials_path,
             &mut self.etcd_ca_path,
             &mut self.etcd_certificate_path,
             &mut self.etcd_private_key_path,

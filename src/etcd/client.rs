@@ -1,6 +1,5 @@
 //! etcd's membership, space and snapshots, through its JSON gateway.
 
-use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -13,6 +12,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::quota::Space;
+use super::snapshot;
 use crate::config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint};
 use crate::pki::ETCD_TRUST;
 use crate::pki::https::Https;
@@ -57,7 +58,16 @@ pub struct Standing {
     pub version: String,
     pub revision: u64,
     pub bytes: u64,
+    /// What would remain of those after a defragmentation.
+    #[serde(default)]
+    pub used: u64,
     pub has_errors: bool,
+}
+
+impl Standing {
+    pub fn space(&self, quota: u64) -> Space {
+        Space { size: self.bytes, used: self.used, quota }
+    }
 }
 
 impl Member {
@@ -141,30 +151,27 @@ impl Etcd {
             version: field("/version")?.into(),
             revision: field("/header/revision")?.parse()?,
             bytes: field("/dbSize")?.parse()?,
+            used: field("/dbSizeInUse")?.parse()?,
             has_errors: status["errors"].is_array(),
         })
     }
 
-    /// Streams a snapshot that holds every write acknowledged so far. It ends in its own SHA-256.
-    pub async fn snapshot(&self, out: &mut impl Write) -> Result<()> {
+    /// Forgets all but the newest value of each key, up to that revision.
+    pub async fn compact(&self, revision: u64) -> Result<()> {
+        let request = json!({"revision": revision, "physical": true});
+        self.call::<Value>("kv/compaction", request).await.map(drop)
+    }
+
+    /// Gives the member's unused pages back. It answers nothing meanwhile.
+    pub async fn defragment(&self, member: IpAddr) -> Result<()> {
+        self.send(member, "maintenance/defragment", &json!({})).await.map(drop)
+    }
+
+    /// The size and the bytes of a snapshot that holds every write acknowledged so far.
+    pub async fn snapshot(&self) -> Result<(u64, snapshot::Stream)> {
         let host = self.healthy_host().await?;
-        let (mut body, mut pending) =
-            (within(CALL, self.send(host, "maintenance/snapshot", &json!({}))).await?, Vec::new());
-        while let Some(frame) = within(4 * CALL, async { body.frame().await.transpose() }).await? {
-            pending.extend_from_slice(&frame.into_data().unwrap_or_default());
-            let whole = pending.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
-            for message in
-                serde_json::Deserializer::from_slice(&pending[..whole]).into_iter::<Value>()
-            {
-                let message = message?;
-                let blob = message["result"]["blob"]
-                    .as_str()
-                    .with_context(|| format!("etcd: {}", message["error"]))?;
-                out.write_all(&BASE64_STANDARD.decode(blob)?)?;
-            }
-            pending.drain(..whole);
-        }
-        Ok(())
+        snapshot::open(within(CALL, self.send(host, "maintenance/snapshot", &json!({}))).await?)
+            .await
     }
 
     async fn healthy_host(&self) -> Result<IpAddr> {

@@ -6,6 +6,7 @@ pub mod pod;
 pub mod quota;
 pub mod restore;
 pub mod scan;
+pub mod snapshot;
 pub mod version;
 
 pub use self::client::{Etcd, Member, Standing, peer_url};

@@ -16,5 +16,5 @@ pub mod uses;
 pub use self::cover::Cover;
 pub use self::health::{Health, Prober};
 pub use self::history::{Bar, History};
-pub use self::spec::Spec;
+pub use self::spec::{Data, Spec};
 pub use self::specs::Specs;

@@ -16,7 +16,7 @@ use crate::assets::{KubeletConfig, KubeletFiles};
 use crate::config::Version;
 use crate::k8s::pod::find_flag;
 use crate::pki::table::KUBELET;
-use crate::util::files::{self, PUBLIC};
+use crate::util::files::{self, PRIVATE, PUBLIC};
 use crate::util::layout::host::{self, KUBELET_CONFIG, UNITS};
 use crate::util::text::{join, shell_quote};
 use crate::util::yaml;
@@ -193,9 +193,9 @@ pub fn add_files(
         format!("--node-ip={}", join(host.node.addresses(), ",")),
     ];
     let flags = shell_quote(&join(flags.iter().chain(&extras.flags), " "));
-    install.add(KUBELET_CONFIG, yaml::to_string(&config)?, PUBLIC);
+    install.add(KUBELET_CONFIG, yaml::to_string(&config)?, PRIVATE);
     install.add(ENVIRONMENT, environment(&program, &format!("KUBELET_HOST_FLAGS={flags}")), PUBLIC);
-    install.add(format!("{UNITS}/{}", systemd::KUBELET), shared.unit.clone(), PUBLIC);
+    install.add(format!("{UNITS}/{}", systemd::KUBELET), shared.unit.clone(), PRIVATE);
     if [UNITS, "/usr/lib/systemd/system"]
         .iter()
         .any(|units| Path::new(units).join(KUBEADM_DROP_IN).exists())

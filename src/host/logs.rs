@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
+
 use crate::k8s::log::telling_lines;
 use crate::util::layout::host::POD_LOGS;
 
@@ -20,23 +22,36 @@ pub fn last_words(pod: &str, container: &str) -> Option<LastWords> {
     let folders = entries(Path::new(POD_LOGS)).filter(is_pod).map(|path| path.join(container));
     let folder =
         folders.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path))).max()?.1;
-    let mut runs: Vec<(u32, PathBuf)> = entries(&folder)
-        .filter_map(|path| Some((name(&path).strip_suffix(".log")?.parse().ok()?, path)))
-        .collect();
-    runs.sort();
-    let lines = runs
-        .iter()
-        .rev()
-        .map(|(_, path)| read_tail(path).unwrap_or_default())
-        .find(|lines| !lines.is_empty());
+    let runs = runs(&folder);
+    let said = |(_, path): &(u32, PathBuf)| messages(&tail(path, usize::MAX).unwrap_or_default());
+    let lines = runs.iter().rev().map(said).find(|lines| !lines.is_empty());
     Some(LastWords { restarts: runs.last()?.0, lines: lines.unwrap_or_default() })
 }
 
-fn read_tail(path: &Path) -> Option<Vec<String>> {
-    let (mut file, mut bytes) = (File::open(path).ok()?, Vec::new());
-    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(128 << 10))).ok()?;
-    file.read_to_end(&mut bytes).ok()?;
-    Some(messages(&String::from_utf8_lossy(&bytes)))
+/// The logs of the last two runs of each container in a namespace, by `POD/CONTAINER/RUN.log`.
+pub fn last_runs(namespace: &str) -> impl Iterator<Item = (String, PathBuf)> {
+    let is_in = move |pod: &PathBuf| name(pod).split('_').next() == Some(namespace);
+    let containers = entries(Path::new(POD_LOGS)).filter(is_in).flat_map(|pod| entries(&pod));
+    let logs = containers.flat_map(|it| runs(&it).into_iter().rev().take(2));
+    logs.filter_map(|(_, log)| Some((log.strip_prefix(POD_LOGS).ok()?.to_str()?.into(), log)))
+}
+
+/// Whole lines, and no more than half a megabyte of them.
+pub fn tail(path: &Path, lines: usize) -> Result<String> {
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(512 << 10)))?;
+    file.read_to_end(&mut bytes)?;
+    let text = String::from_utf8_lossy(&bytes);
+    let all: Vec<_> = text.split_inclusive('\n').skip((start > 0).into()).collect();
+    Ok(all[all.len().saturating_sub(lines)..].concat())
+}
+
+/// A container's logs, each with the number of its run, the oldest first.
+fn runs(folder: &Path) -> Vec<(u32, PathBuf)> {
+    let numbered = |path: PathBuf| Some((name(&path).strip_suffix(".log")?.parse().ok()?, path));
+    let mut runs: Vec<_> = entries(folder).filter_map(numbered).collect();
+    runs.sort();
+    runs
 }
 
 /// Each line is `TIME STREAM FLAGS MESSAGE`.

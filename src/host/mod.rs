@@ -2,6 +2,7 @@
 
 pub mod addresses;
 pub mod agent;
+pub mod backups;
 pub mod certificates;
 pub mod containers;
 pub mod cri;
@@ -29,7 +30,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -125,8 +126,13 @@ pub fn hostname() -> String {
 }
 
 /// Whether etcd, which takes 64 MB at a time, would find no room there.
-pub fn is_disk_full(folder: &std::path::Path) -> bool {
-    rustix::fs::statvfs(folder).is_ok_and(|disk| disk.f_bfree * disk.f_frsize < 64 << 20)
+pub fn is_disk_full(folder: &Path) -> bool {
+    free_space(folder).is_ok_and(|free| free < 64 << 20)
+}
+
+pub fn free_space(folder: &Path) -> Result<u64> {
+    let disk = rustix::fs::statvfs(folder).with_context(|| folder.display().to_string())?;
+    Ok(disk.f_bfree * disk.f_frsize)
 }
 
 pub fn netlink() -> Result<rtnetlink::Handle> {

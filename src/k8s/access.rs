@@ -81,7 +81,8 @@ pub async fn local(identity: &str) -> Result<Client> {
 
 /// As [`local`], for a daemon: it outlasts each renewal of `certificate`, and may be made before the first.
 pub fn renewing(identity: &'static str, certificate: PathBuf) -> Client {
-    let files = [certificate, host::kubeconfig(identity).into(), format!("{}/{CA}.crt", host::TLS).into()];
+    let files =
+        [certificate, host::kubeconfig(identity).into(), format!("{}/{CA}.crt", host::TLS).into()];
     let current = Arc::new(Renewing::new(files));
     let send = move |request| {
         let current = current.clone();

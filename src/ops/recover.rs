@@ -21,7 +21,7 @@ use crate::host::process::Process;
 use crate::host::store::Store;
 use crate::host::{self, Host, addresses, prepare, systemd};
 use crate::k8s::node;
-use crate::ops::backup::Backup;
+use crate::ops::backup::{Access, Backup, Source};
 use crate::ops::boot::{self, waits};
 use crate::ops::reset::leave;
 use crate::pki::https::Https;
@@ -40,9 +40,12 @@ const GREETING: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The file that `bootkube backup` wrote
-    #[arg(long, value_name = "FILE")]
+    /// A backup's file or s3:// URL, or such a folder for the newest in it
+    #[arg(long, value_name = "BACKUP")]
     from: PathBuf,
+
+    #[command(flatten)]
+    access: Access,
 
     /// Move this host's etcd data aside, where it is kept, instead of refusing
     #[arg(long)]
@@ -57,7 +60,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let mut backup = Backup::read(&args.from, &mut io::sink())?;
+    let source = Source::open(&args.from, &args.access).await?;
+    let mut backup = source.read(&mut io::sink())?;
     make_room(&mut backup)?;
     let Backup { revision, specs, created, .. } = &backup;
     let private = revision.private()?;
@@ -88,9 +92,8 @@ pub async fn run(args: Args) -> Result<()> {
         etcd::pod::stop(&host).await?;
         etcd::pod::set_data_aside(pod)?;
         Store::host().save(RECOVERY, created)?;
-        let unpack = |path: &Path| {
-            files::write_with(path, PRIVATE, |file| Backup::read(&args.from, file).map(drop))
-        };
+        let unpack =
+            |path: &Path| files::write_with(path, PRIVATE, |file| source.read(file).map(drop));
         restore::run(&host, pod, humantime::parse_rfc3339(created)?, unpack, deadline).await?;
     }
     boot::found_etcd(private, &mut host).await?;

@@ -1,4 +1,4 @@
-//! HTTPS to an address of our choosing, for health probes and for etcd.
+//! HTTPS to an address of our choosing, for health probes and for etcd; and the server's side of it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,12 +7,13 @@ use anyhow::Result;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, RootCertStore};
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::pki::{self, Certificate};
+use crate::pki;
 use crate::util::files::Tree;
 
 #[derive(Clone)]
@@ -21,20 +22,13 @@ pub struct Https(TlsConnector);
 impl Https {
     /// Trusts the certificates in `ca`'s file, and signs in as `identity`.
     pub fn new(tls: &Tree, ca: &str, identity: Option<&str>) -> Result<Self> {
-        let chain = |name| {
-            anyhow::Ok(pki::chain(tls, name)?.into_iter().map(|it: Certificate| it.der.into()))
-        };
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(chain(ca)?);
-        let config = ClientConfig::builder_with_provider(
-            rustls::crypto::aws_lc_rs::default_provider().into(),
-        )
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots);
+        roots.add_parsable_certificates(chain(tls, ca)?);
+        let config = ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots);
         let config = match identity {
-            Some(it) => {
-                config.with_client_auth_cert(chain(it)?.collect(), pki::key(tls, it)?.der()?)?
-            }
+            Some(it) => config.with_client_auth_cert(chain(tls, it)?, pki::key(tls, it)?.der()?)?,
             None => config.with_no_client_auth(),
         };
         Ok(Self(Arc::new(config).into()))
@@ -56,4 +50,17 @@ impl Https {
         request.headers_mut().insert(http::header::HOST, address.to_string().parse()?);
         Ok(sender.send_request(request).await?)
     }
+}
+
+/// Shows the certificate of `identity`, and asks for none.
+pub fn acceptor(tls: &Tree, identity: &str) -> Result<TlsAcceptor> {
+    let config = ServerConfig::builder_with_provider(default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain(tls, identity)?, pki::key(tls, identity)?.der()?)?;
+    Ok(Arc::new(config).into())
+}
+
+fn chain(tls: &Tree, name: &str) -> Result<Vec<CertificateDer<'static>>> {
+    Ok(pki::chain(tls, name)?.into_iter().map(|it| it.der.into()).collect())
 }

@@ -94,22 +94,23 @@ pub fn write(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>, mode: u32) -> Resu
 }
 
 /// Replaces a file durably with what `fill` writes.
-pub fn write_with(
+pub fn write_with<T>(
     path: &Path,
     mode: u32,
-    fill: impl FnOnce(&mut File) -> Result<()>,
-) -> Result<()> {
+    fill: impl FnOnce(&mut File) -> Result<T>,
+) -> Result<T> {
     let replace = || {
         create_folder(folder_of(path))?;
         // It is 0600 until it is whole, and its name starts with a dot, so a kubelet skips it.
         let mut staged = NamedTempFile::new_in(folder_of(path))?;
-        fill(staged.as_file_mut())?;
+        let filled = fill(staged.as_file_mut())?;
         staged.as_file().set_permissions(Permissions::from_mode(mode))?;
         staged.as_file().sync_all()?;
         // Writes are cached in large blocks, which a program that is run from them would map whole.
         let _ = rustix::fs::fadvise(&staged, 0, None, rustix::fs::Advice::DontNeed);
         staged.persist(path).map_err(|failure| failure.error)?;
-        anyhow::Ok(sync(folder_of(path))?)
+        sync(folder_of(path))?;
+        anyhow::Ok(filled)
     };
     replace().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -28,6 +28,7 @@ pub mod host {
     pub const UNITS: &str = "/etc/systemd/system";
     pub const STATE: &str = "/var/lib/bootkube";
     pub const BEFORE_ETCD_UPGRADE: &str = "/var/lib/bootkube/before-etcd-upgrade.tar.gz";
+    pub const BACKUPS: &str = "/var/backups/bootkube";
     pub const RUN: &str = "/run/bootkube";
     /// For pods on the host's network. On a host with no agent a kubelet makes it, empty, which it
     /// would not do in a folder that is missing.

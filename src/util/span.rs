@@ -10,6 +10,15 @@ const DAY: u64 = 24 * 60 * 60;
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub struct Span(pub Duration);
 
+impl Span {
+    /// Down to its largest unit of which it has two.
+    pub fn rounded(length: Duration) -> Self {
+        let seconds = length.as_secs();
+        let unit = [DAY, 3600, 60].into_iter().find(|unit| seconds >= 2 * unit).unwrap_or(1);
+        Self(Duration::from_secs(seconds / unit * unit))
+    }
+}
+
 impl FromStr for Span {
     type Err = String;
 

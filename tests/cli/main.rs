@@ -1,6 +1,7 @@
 //! The commands that need neither root nor a cluster.
 
 mod apply;
+mod backups;
 mod cases;
 mod certificates;
 mod certs;

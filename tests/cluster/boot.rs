@@ -204,6 +204,18 @@ fn an_external_etcd_and_no_masquerade_rule_on_1_32() {
     host.serve("web", &host);
     assert_eq!(seen_from_outside(&lab, &host), "198.18.0.1");
     assert!(!host.sh("iptables-save -t nat").contains("! -s 10.2.0.0/16"));
+
+    host.until("bootkube status | grep 'The last backup'");
+    let backups = "/var/backups/bootkube";
+    assert_has(&host.sh(&format!("bootkube backup --verify {backups}")), &["etcd is external"]);
+    host.copy_to(&etcd, backups);
+    host.lab("destroy", &[]).ok();
+    let host = lab.host_with(2, "1.32.3");
+    etcd.copy_to(&host, backups);
+    host.sh(&format!("bootkube recover --from {backups}"));
+    host.settle();
+    host.serve("new", &host);
+    host.call("new", "web");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Processes that are killed or hang, and an etcd that is changed or full.
 
+use crate::space::fill;
 use crate::support::events::API_SERVER;
 use crate::support::{Host, Lab, Load, Tally, assert_has, eventually};
 
@@ -84,10 +85,8 @@ fn status_names_a_dead_webhook_and_a_full_etcd_and_recover_gives_one_with_room()
     host.sh("! bootkube status | grep -e 'to undo' -e 'node selector'; kubectl delete validatingwebhookconfiguration dead");
     host.settle();
 
-    let fill = "head -c 900000 /dev/urandom >/ballast
-        for n in $(seq 60); do kubectl create configmap b-$RANDOM$n --from-file /ballast || exit 0; done; exit 1";
     let remote = "bootkube status --kubeconfig assets/auth/kubeconfig";
-    host.sh(fill);
+    host.sh(&fill(60));
     host.run(remote).fails_with(&["database space exceeded", "raise --quota-backend-bytes"]);
     eventually("etcd is reported full", || host.status()["hosts"][0]["etcd"]["healthy"] == false);
     host.sh("bootkube backup --output /backup");

@@ -2,15 +2,18 @@
 
 mod agents;
 mod apply;
+mod backups;
 mod boot;
 mod charts;
 mod endpoint;
 mod faults;
 mod handshake;
 mod harm;
+mod insight;
 mod life;
 mod rotate;
 mod soak;
+mod space;
 mod stays_up;
 mod stock;
 mod support;

@@ -213,16 +213,9 @@ fn a_ca_near_its_end_gives_way_to_one_of_your_own_and_waits_for_a_worker_that_is
     let lab = Lab::new();
     let [first, worker, off] = [2, 3, 4].map(|number| lab.host(number));
     let mut project = Project::new(&lab, 3, &first.url());
-    project.desk.sh("make() { openssl req -x509 -newkey rsa:2048 -nodes -subj /DC=corp/DC=test/CN=$1 -keyout $1.key -out $1.crt -days $2 2>/dev/null; }
-        make next 3650
-        openssl req -new -newkey rsa:2048 -nodes -subj /CN=old -keyout old.key -out old.csr -addext basicConstraints=critical,CA:TRUE 2>/dev/null
-        mkdir ca; : >ca/index; printf '[ca]\\ndefault_ca=c\\n[c]\\ndatabase=ca/index\\nnew_certs_dir=ca\\nrand_serial=yes\\ndefault_md=sha256\\npolicy=p\\ncopy_extensions=copy\\n[p]\\ncommonName=supplied\\n' >ca/config
-        openssl ca -batch -notext -selfsign -config ca/config -keyfile old.key -in old.csr -out old.crt -startdate $(date -ud '-10 years' +%y%m%d%H%M%SZ) -days 20 2>/dev/null");
-    let use_ca = |project: &mut Project, name: &str| {
-        project.config["ca-certificate-path"] = json!(format!("{name}.crt"));
-        project.config["ca-private-key-path"] = json!(format!("{name}.key"));
-    };
-    use_ca(&mut project, "old");
+    project.desk.sh("openssl req -x509 -newkey rsa:2048 -nodes -subj /DC=corp/DC=test/CN=next -keyout next.key -out next.crt -days 3650 2>/dev/null");
+    project.desk.make_ca_near_its_end("old");
+    project.use_ca("old");
     project.boot(&first, "", &[worker, off]);
     first.run("bootkube certs check").fails_with(&["near their end: ca", "bootkube rotate"]);
 
@@ -235,7 +228,7 @@ fn a_ca_near_its_end_gives_way_to_one_of_your_own_and_waits_for_a_worker_that_is
     off.lab("boot", &[]).ok();
     first.until("test -z \"$(bootkube status 2>&1 >/dev/null)\"");
     project.run(&rotate).ok();
-    use_ca(&mut project, "next");
+    project.use_ca("next");
     replace_old_pods_and_end(&project, &first, "ca");
     [first, worker, off].iter().for_each(|host| drop(host.sh("bootkube certs check")));
     assert_eq!(off.read("/etc/kubernetes/tls/ca.crt").trim(), project.desk.sh("cat next.crt"));

@@ -4,6 +4,7 @@
 
 pub mod address;
 mod approve;
+mod backups;
 mod diagnose;
 mod endpoints;
 mod etcd;
@@ -13,6 +14,7 @@ mod guard;
 mod lease;
 mod leave;
 mod membership;
+mod metrics;
 mod node;
 mod post;
 mod renew;
@@ -30,7 +32,7 @@ use anyhow::Result;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
-use k8s_openapi::api::core::v1::{Node, NodeStatus, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, NodeStatus, Pod};
 use kube::{Api, Client};
 use tokio::sync::watch;
 
@@ -40,9 +42,11 @@ use self::view::View;
 use super::control::Failures;
 use super::follow::{self, Goal, attempt};
 use super::{Agent, heartbeat, way, without_status};
+use crate::cluster::backups::Log;
 use crate::cluster::record::{MEMBER, Record};
-use crate::cluster::{Claim, HostKey};
+use crate::cluster::{self, Claim, HostKey};
 use crate::config::{CONTROL_PLANE, Component, KUBE_SYSTEM};
+use crate::etcd::quota::Space;
 use crate::fallback::{Health, Prober};
 use crate::host::containers::Containers;
 use crate::host::membership::Membership;
@@ -66,10 +70,13 @@ struct Plane<'a> {
     membership: watch::Sender<Membership>,
     roster: watch::Sender<Roster>,
     claim: watch::Sender<Option<Claim>>,
+    /// [`etcd`]. It is no part of the view, as it changes all the time.
+    etcd_space: watch::Sender<Option<Space>>,
     /// This host's in `kube-system`.
     pods: Feed<Pod>,
     labelled: Feed<Node>,
     members: Feed<Record>,
+    backups: Feed<ConfigMap>,
 }
 
 pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
@@ -100,14 +107,16 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         follow::run(agent, k8s::renewing(KUBELET, host::certificate_path(KUBELET)), own_parts),
         address::run(plane),
         approve::run(plane),
+        backups::run(plane),
         endpoints::run(plane),
         etcd::run(plane),
         heartbeat::run(agent, plane.claim.subscribe()),
         leave::run(plane),
         membership::run(plane),
+        metrics::run(plane),
         node::run(plane),
         renew::run(plane),
-        repair::run(plane, crate::cluster::own_objects()?),
+        repair::run(plane, cluster::own_objects()?),
         reporter::run(plane),
         sponsor::run(plane),
     );
@@ -117,16 +126,19 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
 impl<'a> Plane<'a> {
     fn new(agent: &'a Agent, settings: ControlPlane) -> Result<Self> {
         let client = || agent.client.clone();
+        let admin = k8s::renewing(ADMIN, host::certificate_path(ADMIN));
         let on_this_host = format!("spec.nodeName={}", agent.name());
         Ok(Self {
             key: HostKey::load_or_make(&agent.store)?,
             prober: Prober::new(),
             containers: Containers::default(),
-            admin: k8s::renewing(ADMIN, host::certificate_path(ADMIN)),
+            backups: Watch::of(Log::api(&admin)).named(cluster::backups::NAME).start(),
+            admin,
             view: watch::Sender::default(),
             membership: watch::Sender::new(Membership::load(&agent.store)),
             roster: watch::Sender::default(),
             claim: watch::Sender::default(),
+            etcd_space: watch::Sender::default(),
             pods: Watch::of(Api::namespaced(client(), KUBE_SYSTEM)).fields(&on_this_host).start(),
             labelled: Watch::of(Api::all(client()))
                 .labels(CONTROL_PLANE)

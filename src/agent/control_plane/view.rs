@@ -30,6 +30,8 @@ pub struct View {
     /// This host's member is not well, and the door leads to another.
     pub borrows_etcd: bool,
     pub etcd_is_full: bool,
+    /// While it is being defragmented.
+    pub etcd_pauses_until: Option<Instant>,
 }
 
 /// Whether a self-hosted component may serve.

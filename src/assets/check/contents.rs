@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::assets::facts::Program;
 use crate::assets::{Assets, Launch, etcd};
+use crate::config::backups::{CREDENTIALS, SCHEDULE, Schedule};
+use crate::config::credentials::Credentials;
 use crate::config::{Component, ETCD_CLIENT_PORT, LOCAL};
 use crate::k8s::pod::Flags;
 use crate::pki::readers;
@@ -14,6 +16,7 @@ use crate::pki::table::{CA, ETCD_CA, FRONT_PROXY_CA, SERVICE_ACCOUNT};
 use crate::pki::{self, CA_SIGNER, CLUSTER_ID};
 use crate::util::error::refuse;
 use crate::util::layout::{ENCRYPTION, asset, host};
+use crate::util::yaml;
 
 pub fn storage_is_there(assets: &Assets) -> Result<()> {
     let api = Program::of(assets.daemon_set(Component::ApiServer)?)?;
@@ -37,6 +40,15 @@ pub fn storage_is_there(assets: &Assets) -> Result<()> {
 }
 
 /// Only the rendered ones: the user may bring a file of their own to the host in another way.
+pub fn backups_can_be_taken(assets: &Assets) -> Result<()> {
+    let place = |file| format!("{}/{file}", asset::FILES);
+    let Some(schedule) = assets.files.get(SCHEDULE) else { return Ok(()) };
+    let schedule: Schedule = yaml::parse(schedule).with_context(|| place(SCHEDULE))?;
+    let credentials = assets.files.get(CREDENTIALS).map(|it| Credentials::parse(it)).transpose();
+    let credentials = credentials.with_context(|| place(CREDENTIALS))?;
+    schedule.check(credentials.is_some()).with_context(|| place(SCHEDULE))
+}
+
 pub fn files_are_there(assets: &Assets) -> Result<()> {
     let api = Program::of(assets.daemon_set(Component::ApiServer)?)?;
     let (tls, files) =

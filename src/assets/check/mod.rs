@@ -27,6 +27,7 @@ pub fn all(assets: &Assets) -> Result<Vec<String>> {
         contents::cluster_has_an_id,
         contents::names_can_be_signed,
         contents::nothing_is_twice,
+        contents::backups_can_be_taken,
     ];
     let mut problems = Problems(checks.iter().filter_map(|check| check(assets).err()).collect());
     let launches = flags::launches(assets);

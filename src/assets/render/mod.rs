@@ -1,5 +1,6 @@
 //! Turns a checked cluster into the files of an asset directory, in memory.
 
+mod backups;
 mod fit;
 mod flags;
 mod merge;
@@ -26,6 +27,7 @@ pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree
     let signer = flags::signer(&tree);
     let are_keys_apart = tree.contains_key(&format!("{}/{KEYS_APART}", asset::TLS));
     tree.append(&mut templates::fill(cluster, signer, are_keys_apart)?);
+    tree.append(&mut backups::files(cluster)?);
     tree.append(&mut charts::render(cluster, present)?);
     let mut own = own::read(&cluster.settings, &tree)?;
     // A patch for a file that is replaced must fail, rather than vanish.

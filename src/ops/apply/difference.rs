@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use similar::TextDiff;
 
-use super::mask::Mask;
 use crate::ops::change::printable;
+use crate::ops::mask::Mask;
 
 pub struct Difference {
     /// What it is in the cluster, and where it is in the assets.

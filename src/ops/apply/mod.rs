@@ -2,7 +2,6 @@
 
 mod difference;
 mod ledger;
-mod mask;
 mod object;
 mod own;
 mod plan;
@@ -17,8 +16,10 @@ use self::object::Object;
 pub use self::plan::Plan;
 use self::settings::Stage;
 use super::boot::charts::Installer;
+use super::change::backup::{self, Precaution};
 use super::change::turns::Turns;
 use super::change::{fleet, images, kubelets};
+use super::upgrade;
 use crate::assets::charts::helm::Live;
 use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
@@ -31,6 +32,7 @@ pub struct Run<'a> {
     pub turns: Turns<'a>,
     pub helm: Live<'a>,
     pub prune: bool,
+    pub precaution: Precaution,
 }
 
 impl Run<'_> {
@@ -38,6 +40,10 @@ impl Run<'_> {
         let client = self.turns.client;
         let mut ledger = plan.ledger.clone();
         self.prepare(plan).await.context("nothing was changed")?;
+        let version = upgrade::current_version(client).await?;
+        if version != plan.assets.facts.version || plan.settings.new_etcd_image().is_some() {
+            self.precaution.take(client, self.turns.deadline()).await?;
+        }
 
         // A flag may name a new file, so files go first. An etcd that must wait holds up nothing else.
         let etcd_goes_early = fleet::etcd_may_roll(&plan.fleet);
@@ -73,7 +79,17 @@ impl Run<'_> {
             self.delete(&plan.leftovers, &mut ledger).await?;
             self.change_hosts(plan, Stage::Prune).await?;
         }
-        self.conclude().await
+        self.conclude().await?;
+        if plan.settings.changes_backups()? {
+            let tried = backup::ask(
+                client,
+                self.turns.deadline(),
+                "correct the backup settings, and apply again",
+            )
+            .await;
+            tried.context("the assets are applied, but a backup by them fails")?;
+        }
+        Ok(())
     }
 
     /// All that can fail while nothing has changed.

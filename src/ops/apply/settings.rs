@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use super::difference::{Difference, Origin};
 use crate::assets::{Assets, Launch};
 use crate::cluster::HostKey;
+use crate::config::backups::{CREDENTIALS, SCHEDULE};
 use crate::fallback::files::named_in;
 use crate::host::kubelet::HOST_KEYS;
 use crate::host::prepare::KubeletRelease;
@@ -80,6 +81,13 @@ impl Settings {
             to.kubelet = self.given.kubelet.clone();
         }
         if &private == from.private()? { Ok(to) } else { to.with(private) }
+    }
+
+    /// A first schedule does not count: that of an older cluster is one that nobody has asked for.
+    pub fn changes_backups(&self) -> Result<bool> {
+        let (old, new) = (&self.current.private()?.files, &self.given.private()?.files);
+        let differs = |file: &str| new.get(file).is_some_and(|it| old.get(file) != Some(it));
+        Ok(old.contains_key(SCHEDULE) && differs(SCHEDULE) || differs(CREDENTIALS))
     }
 
     pub fn new_etcd_image(&self) -> Option<&String> {

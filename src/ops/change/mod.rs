@@ -1,10 +1,10 @@
 //! What `apply` and `upgrade` share. Each step looks at what is there, so either can be killed and run again.
 
+pub mod backup;
 mod drain;
 pub mod fleet;
 pub mod images;
 pub mod kubelets;
-pub mod lock;
 pub mod turns;
 pub mod workload;
 

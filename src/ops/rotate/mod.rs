@@ -12,9 +12,10 @@ use anyhow::Result;
 pub use self::desk::Desk;
 use self::gates::Gates;
 pub use self::plan::Wish;
+use super::change::backup::Precaution;
+use super::change::fleet;
 use super::change::turns::Turns;
-use super::change::{fleet, lock};
-use crate::cluster::record;
+use crate::cluster::{lock, record};
 use crate::pki::rotation::{PHASES, Phase};
 use crate::util::error::{describe, hint_of, refuse};
 use crate::util::say;
@@ -28,6 +29,7 @@ pub struct Rotate {
     pub now: bool,
     /// Workers that may be locked out.
     pub without: Vec<String>,
+    pub precaution: Precaution,
     pub timeout: Span,
 }
 
@@ -70,6 +72,9 @@ impl Rotate {
         say::step(phase);
         fleet::check(turns.client, &turns.fleet().await?).await?;
         Gates { rotate: self, turns, current, subjects }.open(phase).await?;
+        if phase == Phase::Begin {
+            self.precaution.take(turns.client, turns.deadline()).await?;
+        }
         let ask = async || record::all(turns.client).await;
         let (_, now) = turns.deadline().until("the API's time", ask).await?;
         let next = self.wish.advance(current, phase, now)?;

@@ -5,10 +5,12 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
+use crate::cluster::backups::{Failure, Taken};
 use crate::cluster::record::{EtcdMember, Role, Status};
 use crate::config::CONTROL_PLANE;
 use crate::fallback::report::{Mode, Report};
 use crate::revision::Rotation;
+use crate::util::span::Span;
 
 /// All that the cluster, or the host itself, tells of one host.
 #[derive(Default)]
@@ -37,7 +39,16 @@ pub struct Overview {
     /// One that is under way.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rotation: Option<Rotation>,
+    /// `None` if the cluster takes none, or the API is down.
+    pub backups: Option<Backups>,
     pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Backups {
+    pub every: Span,
+    pub last: Option<Taken>,
+    pub failure: Option<Failure>,
 }
 
 #[derive(Serialize)]
@@ -119,6 +130,7 @@ impl Overview {
             workers,
             etcd,
             rotation: None,
+            backups: None,
             warnings,
         }
     }

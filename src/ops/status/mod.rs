@@ -4,15 +4,16 @@ mod judge;
 mod write;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::ListParams;
 use kube::{Api, Client};
 
-use self::judge::Seen;
+use self::judge::{Backups, Seen};
 pub use self::judge::{HostStatus, Overview};
+use crate::cluster::backups::Log;
 use crate::cluster::published::Published;
 use crate::cluster::record::{self, Role, Status};
 use crate::config::{BOOTKUBE, CONTROL_PLANE};
@@ -37,9 +38,18 @@ impl Overview {
             Ok(_) => within(PATIENCE, Published::fetch(&client)).await.ok().flatten(),
             Err(_) => None,
         };
+        let planes = published.iter().flatten().filter(|it| it.1.role == Some(Role::ControlPlane));
+        let every =
+            planes.filter_map(|it| it.1.status.as_ref()?.backs_up_every).max_by_key(|it| it.0);
         let mut overview = Self::with_this_host(here.map(|(host, _)| host), published)?;
         overview.rotation = revision.and_then(|it| it.spec.revision.keys.underway);
         overview.problems.splice(..0, failure);
+        if let Some(every) = every
+            && let Ok(log) = within(PATIENCE, Log::fetch(&client)).await
+        {
+            overview.problems.extend(log.problem(every.0, SystemTime::now()));
+            overview.backups = Some(Backups { every, last: log.last, failure: log.failure });
+        }
         overview.healthy = overview.problems.is_empty();
         Ok(overview)
     }

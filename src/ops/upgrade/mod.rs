@@ -13,6 +13,7 @@ pub use self::plan::Plan;
 use self::plan::Rollout;
 use self::rest::Rest;
 use super::apply::Ledger;
+use super::change::backup::Precaution;
 use super::change::kubelets::Source;
 use super::change::turns::Turns;
 use super::change::workload::Workload;
@@ -30,6 +31,7 @@ const DAEMON_SETS: [&str; 5] =
 pub struct Upgrade {
     plan: Plan,
     rest: Option<Rest>,
+    is_resumed: bool,
 }
 
 impl Upgrade {
@@ -40,7 +42,9 @@ impl Upgrade {
         kubelets: Option<&Source>,
     ) -> Result<Self> {
         let interrupted = Plan::load(client).await.context("the API does not answer");
-        let plan = match interrupted.hint("see `bootkube status`")? {
+        let interrupted = interrupted.hint("see `bootkube status`")?;
+        let is_resumed = interrupted.is_some();
+        let plan = match interrupted {
             Some(plan) if plan.target == target.to_string() => {
                 check_agents(client).await?;
                 say::note("Resuming an upgrade that was interrupted.");
@@ -54,11 +58,16 @@ impl Upgrade {
             None => None,
         };
         say::data(plan.to_string() + &rest.as_ref().map(Rest::table).unwrap_or_default())?;
-        Ok(Self { plan, rest })
+        Ok(Self { plan, rest, is_resumed })
     }
 
-    pub async fn carry_out(self, client: &Client, timeout: Span) -> Result<()> {
-        let Self { mut plan, rest } = self;
+    pub async fn carry_out(
+        self,
+        client: &Client,
+        precaution: Precaution,
+        timeout: Span,
+    ) -> Result<()> {
+        let Self { mut plan, rest, is_resumed } = self;
         let turns = &Turns { client, timeout, force: false };
         if plan.failure.is_none() {
             let mut wanted = images::Wanted::default();
@@ -78,6 +87,10 @@ impl Upgrade {
             }
             let pulled = wanted.pull(client, turns.deadline()).await;
             pulled.context("the upgrade stopped before its next change")?;
+            if !is_resumed && (!plan.steps.is_empty() || rest.as_ref().is_some_and(Rest::has_etcd))
+            {
+                precaution.take(client, turns.deadline()).await?;
+            }
             if let Some(rest) = &rest {
                 rest.before_the_control_plane(turns).await?;
             }

@@ -58,6 +58,10 @@ impl Rest {
         })
     }
 
+    pub fn has_etcd(&self) -> bool {
+        self.etcd.is_some()
+    }
+
     pub fn table(&self) -> String {
         let images = [("etcd", &self.etcd), (COREDNS, &self.coredns)].into_iter();
         let mut rows: Vec<_> = images

@@ -44,6 +44,13 @@ impl Desk {
         self.run(script).ok()
     }
 
+    /// It has 20 days left of ten years.
+    pub fn make_ca_near_its_end(&self, name: &str) {
+        self.sh(&format!("openssl req -new -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out csr -addext basicConstraints=critical,CA:TRUE 2>/dev/null
+            mkdir ca; : >ca/index; printf '[ca]\\ndefault_ca=c\\n[c]\\ndatabase=ca/index\\nnew_certs_dir=ca\\nrand_serial=yes\\ndefault_md=sha256\\npolicy=p\\ncopy_extensions=copy\\n[p]\\ncommonName=supplied\\n' >ca/config
+            openssl ca -batch -notext -selfsign -config ca/config -keyfile {name}.key -in csr -out {name}.crt -startdate $(date -ud '-10 years' +%y%m%d%H%M%SZ) -days 20 2>/dev/null"));
+    }
+
     /// Renders a config file of these releases.
     pub fn render(&self, charts: &str) -> Outcome {
         fs::write(self.path("cluster.yaml"), format!("network-provider: none\ncharts: [{charts}]"))

@@ -1,5 +1,6 @@
 //! Lab hosts, as tests drive them.
 
+mod bucket;
 mod cluster;
 mod desk;
 pub mod events;
@@ -16,6 +17,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+pub use self::bucket::Bucket;
 pub use self::cluster::lab_flags;
 pub use self::desk::{Desk, FIXTURES};
 pub use self::load::{Clients, Load, Tally};

@@ -48,6 +48,12 @@ impl<'a> Project<'a> {
         first.sh("kubectl wait --for=condition=Ready nodes --all --timeout=2m; kubectl -n kube-system rollout status deployment/coredns");
     }
 
+    /// `NAME.crt` and `NAME.key` are on the desk.
+    pub fn use_ca(&mut self, name: &str) {
+        self.config["ca-certificate-path"] = format!("{name}.crt").into();
+        self.config["ca-private-key-path"] = format!("{name}.key").into();
+    }
+
     pub fn push(&mut self, key: &str, value: Value) {
         self.config[key].as_array_mut().unwrap().push(value);
     }

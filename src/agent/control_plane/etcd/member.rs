@@ -2,12 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
-use tokio::process::Command;
 
 use crate::agent::control_plane::Plane;
 use crate::agent::follow::Goal;
@@ -20,12 +19,12 @@ use crate::etcd::{self, Etcd, Standing, members};
 use crate::fallback::proof::Doubt;
 use crate::fallback::{Health, crash};
 use crate::host::process::Process;
-use crate::host::{self, containers, logs};
+use crate::host::{self, backups, containers, logs};
 use crate::k8s::feed;
 use crate::pki::table::ETCD_CA;
 use crate::revision::parts::{self, Part};
 use crate::util::error::describe;
-use crate::util::layout::host::{BEFORE_ETCD_UPGRADE, PROGRAM};
+use crate::util::layout::host::BEFORE_ETCD_UPGRADE;
 use crate::util::wait::within;
 use crate::util::{files, yaml};
 
@@ -88,7 +87,9 @@ impl Reader for Member<'_> {
             return Err(Doubt::Open("etcd has no quorum".into()));
         }
         if is_up && etcd::pod::image(&present) != etcd::pod::image(&next) {
-            back_up().await.map_err(|error| Doubt::Failed(describe(&error)))?;
+            let taken = backups::take(&["--output", BEFORE_ETCD_UPGRADE]).await;
+            taken
+                .map_err(|it| Doubt::Failed(format!("the backup has failed: {}", describe(&it))))?;
         }
         let has_new_cas = writes.contains_key(&host::certificate_path(ETCD_CA));
         Ok(Before { standing, restarts: has_new_cas || present.spec != next.spec, has_new_cas })
@@ -179,17 +180,4 @@ impl Member<'_> {
     fn uid(&self) -> Result<String> {
         Ok(etcd::pod::installed(&self.0.agent.host)?.metadata.uid.unwrap_or_default())
     }
-}
-
-/// In a process of its own, as compressing would hold up the guards.
-async fn back_up() -> Result<()> {
-    let ran =
-        Command::new(PROGRAM).args(["backup", "--output", BEFORE_ETCD_UPGRADE]).output().await?;
-    let said = String::from_utf8_lossy(&ran.stderr);
-    ensure!(
-        ran.status.success(),
-        "the backup has failed: {}",
-        said.lines().next().unwrap_or_default()
-    );
-    Ok(())
 }

@@ -1,11 +1,14 @@
 //! Looks after this host's etcd member. While it is not well, the API server is led to another.
 
 mod clients;
+mod defragment;
 mod edits;
 mod member;
 mod space;
 
 use std::net::SocketAddr;
+
+use tokio::time::Instant;
 
 pub use self::member::Member;
 use super::Plane;
@@ -29,6 +32,9 @@ async fn guard(plane: &Plane<'_>) {
     let mut door = Door::new(own);
     let mut pulse = Pulse::default();
     let round = async || {
+        if plane.view.borrow().etcd_pauses_until.is_some_and(|it| Instant::now() < it) {
+            return Ok(Some(LOOK / 4));
+        }
         let probe = async |member| plane.prober.etcd(member).await;
         let health = probe(own).await;
         let is_ready = health == Health::Ready;

@@ -1,45 +1,75 @@
-//! Notices when etcd is at its quota, and lets it take writes again once there is room.
+//! Watches this member's space: it warns, has the member defragmented, and ends a space alarm.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
+use super::defragment::Defragmenter;
 use crate::agent::control::{self, Again, Controller};
 use crate::agent::control_plane::Plane;
-use crate::etcd::{self, Etcd, quota};
+use crate::etcd::{self, Etcd, Standing, quota};
 use crate::fallback::Health;
 use crate::host;
 
 const CALM: Duration = Duration::from_secs(20);
 const FULL: Duration = Duration::from_secs(2);
+/// A defragmentation copies the whole database.
+const LONGEST: Duration = Duration::from_secs(600);
 
-pub async fn run(plane: &Plane<'_>) {
-    let controller = Controller::new("watch etcd's space").on(&plane.view.subscribe());
-    controller.run(async || round(plane).await).await;
+struct Warden<'a> {
+    plane: &'a Plane<'a>,
+    defragmenter: Defragmenter<'a>,
+    compacted: u64,
 }
 
-async fn round(plane: &Plane<'_>) -> Result<Again> {
-    if plane.view.borrow().etcd != Some(Health::Ready) {
-        return Ok(None);
-    }
-    let host = &plane.agent.host;
-    let etcd = Etcd::new(&host::read_tls()?, vec![host.node.address])?;
-    let own = etcd.standing().await?;
-    control::update(&plane.agent.status, |status| status.leads_etcd = own.leads);
-    // Listing the alarms is a write of its own.
-    let full = if own.has_errors { etcd.full_members().await? } else { Vec::new() };
-    control::update(&plane.view, |view| view.etcd_is_full = !full.is_empty());
-    if full.is_empty() {
-        return Ok(Some(CALM));
-    }
-    if quota::has_room(&etcd::pod::installed(host)?, own.bytes) {
-        // A backup carries the alarms of members that are no more.
-        let members = etcd.members().await?;
-        let is_ours = |id: &&String| **id == own.member || members.iter().all(|it| it.id != **id);
-        for id in full.iter().filter(is_ours) {
-            etcd.clear_alarm(id).await?;
-            tracing::info!("cleared etcd's space alarm, as there is room again");
+pub async fn run(plane: &Plane<'_>) {
+    let mut warden = Warden { plane, defragmenter: Defragmenter::new(plane), compacted: 0 };
+    let controller = Controller::new("look after etcd's space").taking_at_most(LONGEST);
+    controller.on(&plane.view.subscribe()).run(async || warden.round().await).await;
+}
+
+impl Warden<'_> {
+    async fn round(&mut self) -> Result<Again> {
+        let Plane { agent, view, etcd_space, .. } = self.plane;
+        if view.borrow().etcd != Some(Health::Ready) {
+            return Ok(None);
         }
+        let etcd = Etcd::new(&host::read_tls()?, vec![agent.host.node.address])?;
+        let own = etcd.standing().await?;
+        let space = own.space(quota::of(&etcd::pod::installed(&agent.host)?));
+        control::update(&agent.status, |status| status.leads_etcd = own.leads);
+        etcd_space.send_replace(Some(space));
+        // Listing the alarms is a write of its own.
+        let full = if own.has_errors { etcd.full_members().await? } else { Vec::new() };
+        control::update(view, |view| view.etcd_is_full = !full.is_empty());
+        let warning = || {
+            let (quota, cure) = (space.quota >> 20, quota::CURE);
+            format!(
+                "etcd has used over 70% of its quota of {quota} MiB, at which all writes stop; {cure}"
+            )
+        };
+        agent.warn("etcd's quota", space.is_near_quota().then(warning));
+
+        if !full.is_empty() && space.has_room() {
+            clear_alarms(&etcd, &own, &full).await?;
+        } else if !full.is_empty() && self.compacted < own.revision {
+            // The API server's own compaction begins with a write. Another member may have been first.
+            let _ = etcd.compact(own.revision).await;
+            self.compacted = own.revision;
+        } else if self.defragmenter.run_if_due(&etcd, &own, space).await? {
+            return Ok(Some(Duration::ZERO));
+        }
+        Ok(Some(if full.is_empty() { CALM } else { FULL }))
     }
-    Ok(Some(FULL))
+}
+
+async fn clear_alarms(etcd: &Etcd, own: &Standing, full: &[String]) -> Result<()> {
+    // A backup carries the alarms of members that are no more.
+    let members = etcd.members().await?;
+    let is_ours = |id: &&String| **id == own.member || members.iter().all(|it| it.id != **id);
+    for id in full.iter().filter(is_ours) {
+        etcd.clear_alarm(id).await?;
+        tracing::info!("cleared etcd's space alarm, as there is room again");
+    }
+    Ok(())
 }

@@ -1,16 +1,15 @@
 //! The backup file: a gzipped tar of `bootkube.json`, `tls/`, `files/` and, last, `etcd.db`.
 
-use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::fmt::Display;
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::net::IpAddr;
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use aws_lc_rs::digest;
 use flate2::Compression;
 use flate2::{bufread::GzDecoder, write::GzEncoder};
 use serde::{Deserialize, Serialize};
 
+use crate::etcd::snapshot::Verified;
 use crate::fallback::Specs;
 use crate::host::Host;
 use crate::host::membership::Membership;
@@ -26,7 +25,6 @@ use crate::util::layout::host::TLS;
 
 const RECORD: &str = "bootkube.json";
 const SNAPSHOT: &str = "etcd.db";
-const HASH_LENGTH: u64 = 32;
 
 #[derive(Serialize)]
 pub struct Backup {
@@ -54,58 +52,54 @@ impl Backup {
             // Clients may know this host by its own names, which can move to the one that replaces it.
             private.leaves = Leaves::of(&Policy::of(&private.tls)?);
         }
-        Ok(Self {
+        let backup = Self {
             format: FORMAT,
             created: humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string(),
             addresses: [&[host.node.address], &Membership::load(store).peers[..]].concat(),
             revision,
             specs: Specs::load(store)?,
             snapshot_bytes: 0,
-        })
+        };
+        backup.check_keys().context("a backup of this host could not be recovered")?;
+        Ok(backup)
     }
 
-    /// Verifies the snapshot, and writes the file whole or not at all.
-    pub fn write(&self, path: &Path, snapshot: Option<File>) -> Result<()> {
-        files::write_with(path, PRIVATE, |file| {
-            let mut archive =
-                tar::Builder::new(GzEncoder::new(BufWriter::new(file), Compression::fast()));
-            let mut add = |name: &str, size: u64, content: &mut dyn Read| {
-                let mut header = tar::Header::new_gnu();
-                header.set_size(size);
-                header.set_mode(PRIVATE);
-                archive.append_data(&mut header, name, content)
-            };
-            let private = self.revision.private()?;
-            let entries = [(RECORD.to_owned(), serde_json::to_vec_pretty(self)?)]
-                .into_iter()
-                .chain(files::nested(asset::FILES, private.files.clone()))
-                .chain(files::nested(asset::TLS, private.tls.clone()));
-            for (name, bytes) in entries {
-                add(&name, bytes.len() as u64, &mut &bytes[..])?;
-            }
-            if let Some(mut snapshot) = snapshot {
-                let size = snapshot.metadata()?.len();
-                snapshot.rewind()?;
-                copy_snapshot(&mut snapshot, size, &mut io::sink())?;
-                snapshot.rewind()?;
-                add(SNAPSHOT, size, &mut snapshot)?;
-            }
-            Ok(archive.into_inner()?.finish()?.flush()?)
-        })
+    /// Fails unless the snapshot, which comes with its size, matches its own checksum.
+    pub fn write(&self, out: impl Write, snapshot: Option<(u64, impl Read)>) -> Result<()> {
+        let mut archive =
+            tar::Builder::new(GzEncoder::new(BufWriter::new(out), Compression::fast()));
+        let header = |size| {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(size);
+            header.set_mode(PRIVATE);
+            header
+        };
+        let private = self.revision.private()?;
+        let entries = [(RECORD.to_owned(), serde_json::to_vec_pretty(self)?)]
+            .into_iter()
+            .chain(files::nested(asset::FILES, private.files.clone()))
+            .chain(files::nested(asset::TLS, private.tls.clone()));
+        for (name, bytes) in entries {
+            archive.append_data(&mut header(bytes.len() as u64), name, &bytes[..])?;
+        }
+        if let Some((size, snapshot)) = snapshot {
+            archive.append_data(&mut header(size), SNAPSHOT, Verified::new(snapshot, size)?)?;
+        }
+        Ok(archive.into_inner()?.finish()?.flush()?)
     }
 
-    /// Reads and verifies the whole file. The snapshot goes to `snapshot`, and is never held in memory.
-    pub fn read(path: &Path, snapshot: &mut impl Write) -> Result<Self> {
-        let file = File::open(path)
-            .with_context(|| format!("cannot read {}", path.display()))
-            .hint("give the file with --from")?;
-        let damaged = || format!("{} is damaged, or is not a backup", path.display());
+    pub(super) fn read(
+        name: impl Display,
+        file: impl Read,
+        snapshot: &mut impl Write,
+    ) -> Result<Self> {
+        let damaged = || format!("{name} is damaged, or is not a backup");
         let (mut tree, snapshot_bytes) = unpack(file, snapshot)
             .with_context(damaged)
             .hint("use another copy, or an older backup")?;
         let record: serde_json::Value =
             serde_json::from_slice(&tree.remove(RECORD).unwrap_or_default()).unwrap_or_default();
-        format::check(path.display(), record["format"].as_u64())?;
+        format::check(&name, record["format"].as_u64())?;
         let is_whole = |it: &Self| {
             it.revision.private().is_ok_and(|it| it.etcd.is_some() == (snapshot_bytes > 0))
         };
@@ -155,14 +149,14 @@ impl Backup {
 }
 
 /// Returns the small files, and the snapshot's size, which is 0 if there is none.
-fn unpack(file: File, snapshot: &mut impl Write) -> Result<(Tree, u64)> {
+fn unpack(file: impl Read, snapshot: &mut impl Write) -> Result<(Tree, u64)> {
     let mut archive = tar::Archive::new(GzDecoder::new(BufReader::new(file)));
     let (mut tree, mut snapshot_bytes, mut room) = (Tree::new(), 0, (2 * MAX_MEGABYTES) << 20);
     for entry in archive.entries()? {
         let mut entry = entry?;
         let (name, size) = (entry.path()?.to_string_lossy().into_owned(), entry.size());
         if name == SNAPSHOT {
-            copy_snapshot(&mut entry, size, snapshot)?;
+            io::copy(&mut Verified::new(&mut entry, size)?, snapshot)?;
             snapshot_bytes = size;
         } else if entry.header().entry_type().is_file() {
             ensure!(
@@ -173,26 +167,11 @@ fn unpack(file: File, snapshot: &mut impl Write) -> Result<(Tree, u64)> {
             entry.read_to_end(tree.entry(name).or_default())?;
         }
     }
-    // gzip's checksum is at the very end, past where tar stops reading.
-    io::copy(&mut archive.into_inner(), &mut io::sink())?;
+    // The checksums of gzip and of age are at the very end, past where tar stops reading.
+    let mut rest = archive.into_inner();
+    io::copy(&mut rest, &mut io::sink())?;
+    io::copy(&mut rest.into_inner(), &mut io::sink())?;
     Ok((tree, snapshot_bytes))
-}
-
-/// Copies a snapshot of `size` bytes, and checks it against the SHA-256 that it ends in.
-fn copy_snapshot(from: &mut impl Read, size: u64, to: &mut impl Write) -> Result<()> {
-    if size % 512 != HASH_LENGTH {
-        bail!("the etcd snapshot is cut short");
-    }
-    let (mut hash, mut buffer, mut database) =
-        (digest::Context::new(&digest::SHA256), vec![0; 1 << 16], from.take(size - HASH_LENGTH));
-    while let length @ 1.. = database.read(&mut buffer)? {
-        hash.update(&buffer[..length]);
-        to.write_all(&buffer[..length])?;
-    }
-    let mut stated = [0; HASH_LENGTH as usize];
-    from.read_exact(&mut stated).context("the etcd snapshot is cut short")?;
-    ensure!(hash.finish().as_ref() == stated, "the etcd snapshot does not match its checksum");
-    Ok(to.write_all(&stated)?)
 }
 
 #[cfg(test)]
@@ -203,57 +182,52 @@ mod tests {
     use crate::util::error::hint_of;
     use crate::util::testing::{fixture, format_1, seeded};
 
-    fn read(bytes: &[u8]) -> Result<(Revision, Vec<u8>)> {
-        let (mut file, mut snapshot) = (tempfile::NamedTempFile::new()?, Vec::new());
-        file.write_all(bytes)?;
-        Ok((Backup::read(file.path(), &mut snapshot)?.revision, snapshot))
+    fn read(bytes: &[u8]) -> Result<(Backup, Vec<u8>)> {
+        let mut snapshot = Vec::new();
+        Ok((Backup::read("it", bytes, &mut snapshot)?, snapshot))
+    }
+
+    fn released(format: u32) -> (Backup, Vec<u8>) {
+        read(&files::read(fixture(format, "backup.tar.gz")).unwrap()).unwrap()
+    }
+
+    fn written(backup: &Backup, snapshot: &[u8]) -> Result<Vec<u8>> {
+        let mut file = Vec::new();
+        backup.write(&mut file, Some((snapshot.len() as u64, snapshot))).map(|()| file)
     }
 
     #[test]
     fn a_backup_of_each_format_opens_whole_and_is_written_back_the_same() {
-        (1..=FORMAT).for_each(|format| opens_whole(&fixture(format, "backup.tar.gz")));
-    }
+        for (backup, snapshot) in (1..=FORMAT).map(released) {
+            let private = backup.revision.private().unwrap();
+            assert_eq!(backup.specs.version().unwrap().to_string(), "v1.34.3");
+            assert_eq!(backup.specs.0.len(), 3);
+            assert!(private.etcd.is_some());
+            assert!(private.current_tls().unwrap().contains_key("encryption.yaml"));
 
-    fn opens_whole(released: &Path) {
-        let mut snapshot = tempfile::tempfile().unwrap();
-        let backup = Backup::read(released, &mut snapshot).unwrap();
-        let private = backup.revision.private().unwrap();
-        assert_eq!(
-            (backup.specs.version().unwrap().to_string(), backup.specs.0.len()),
-            ("v1.34.3".into(), 3)
-        );
-        assert!(
-            private.etcd.is_some()
-                && private.current_tls().unwrap().contains_key("encryption.yaml")
-        );
-
-        let copy = tempfile::NamedTempFile::new().unwrap();
-        backup.write(copy.path(), Some(snapshot)).unwrap();
-        let [copy, original] =
-            [copy.path(), released].map(|path| read(&files::read(path).unwrap()).unwrap());
-        assert!(copy == original);
+            let copy = read(&written(&backup, &snapshot).unwrap()).unwrap();
+            assert!((copy.0.revision, copy.1) == (backup.revision, snapshot));
+        }
     }
 
     #[test]
     fn a_backup_that_was_repacked_without_a_key_is_refused() {
         for key in ["encryption.yaml", "ca.key"] {
-            let mut snapshot = tempfile::tempfile().unwrap();
-            let mut backup = Backup::read(&format_1("backup.tar.gz"), &mut snapshot).unwrap();
+            let (mut backup, snapshot) = released(1);
             backup.revision.private.as_mut().unwrap().tls.remove(key).unwrap();
-            let copy = tempfile::NamedTempFile::new().unwrap();
-            backup.write(copy.path(), Some(snapshot)).unwrap();
-            let error = read(&files::read(copy.path()).unwrap()).err().unwrap();
+            let error = read(&written(&backup, &snapshot).unwrap()).err().unwrap();
             assert!(crate::util::error::describe(&error).contains(key), "{error:#}");
         }
     }
 
     #[test]
-    fn a_snapshot_that_fails_its_checksum_is_never_written() {
-        let (dir, mut snapshot) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
-        snapshot.write_all(&[0; 512 + 32]).unwrap();
-        let backup = Backup::read(&format_1("backup.tar.gz"), &mut io::sink()).unwrap();
-        assert!(backup.write(&dir.path().join("backup"), Some(snapshot)).is_err());
-        assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+    fn a_snapshot_that_fails_its_checksum_or_ends_early_is_never_written() {
+        let (backup, whole) = released(1);
+        assert!(written(&backup, &[0; 512 + 32]).is_err());
+        for missing in [1, 32, 600] {
+            let cut = (whole.len() as u64, &whole[..whole.len() - missing]);
+            assert!(backup.write(io::sink(), Some(cut)).is_err());
+        }
     }
 
     proptest! {

@@ -4,8 +4,9 @@ use crate::util::layout::asset;
 use crate::util::text;
 
 /// The kinds of `files/` that are made to hold no secret. Of any other file nothing is shown.
-const OPEN_KINDS: [&str; 7] = [
+const OPEN_KINDS: [&str; 8] = [
     "Policy",
+    "BackupSchedule",
     "AdmissionConfiguration",
     "AuthenticationConfiguration",
     "AuthorizationConfiguration",
@@ -14,7 +15,7 @@ const OPEN_KINDS: [&str; 7] = [
     "TracingConfiguration",
 ];
 /// How the name of a key, a variable or a flag ends whose value is secret.
-const SECRET_NAMES: [&str; 9] = [
+pub const SECRET_NAMES: [&str; 9] = [
     "password",
     "passwd",
     "pass",
@@ -101,12 +102,12 @@ impl Mask {
 }
 
 /// `name: value` or `name=value`, in a list or not.
-fn split(line: &str) -> (&str, &str) {
+pub fn split(line: &str) -> (&str, &str) {
     let (name, value) = line.split_once([':', '=']).unwrap_or((line, ""));
     (name.trim_matches([' ', '-', '"', '\'']), value.trim_start())
 }
 
-fn is_secret_name(name: &str) -> bool {
+pub fn is_secret_name(name: &str) -> bool {
     let name = name.to_lowercase().replace(['-', '_', '"', '\''], "");
     SECRET_NAMES.iter().any(|end| name.ends_with(end))
         && !["topologykey", "automountserviceaccounttoken"].contains(&&*name)

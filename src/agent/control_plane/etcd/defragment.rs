@@ -1,0 +1,119 @@
+//! Gives this member's unused pages back: one member at a time, and the leader last.
+//!
+//! The members' own answers set the order, as a full etcd would take no lock. One that is at it gives none.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures::future::try_join_all;
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::Api;
+use tokio::time::Instant;
+
+use crate::agent::control;
+use crate::agent::control_plane::Plane;
+use crate::cluster::lock::Lock;
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::etcd::quota::{self, Space, Stake};
+use crate::etcd::{self, Etcd, Standing};
+use crate::host::{self, backups};
+use crate::k8s;
+use crate::util::error::describe;
+
+/// After one that has failed, or has left as much to do.
+const REST: Duration = Duration::from_secs(600);
+/// For the member before this one to catch up, and its host's clients with it.
+const GAP: Duration = Duration::from_secs(10);
+
+/// For so long its clients are left to wait, as cutting them off would fail their calls.
+const PAUSE: Duration = Duration::from_secs(30);
+
+pub struct Defragmenter<'a> {
+    plane: &'a Plane<'a>,
+    /// Since when it has been this member's turn.
+    turn: Option<Instant>,
+    tried: Option<Instant>,
+}
+
+impl<'a> Defragmenter<'a> {
+    pub fn new(plane: &'a Plane) -> Self {
+        Self { plane, turn: None, tried: None }
+    }
+
+    /// Says whether it has tried.
+    pub async fn run_if_due(&mut self, etcd: &Etcd, own: &Standing, space: Space) -> Result<bool> {
+        let turn = self.turn.take();
+        let stake = self.stake();
+        if !space.is_worth_defragmenting(stake) {
+            self.plane.agent.warn("defragmenting", None);
+            self.tried = None;
+            return Ok(false);
+        }
+        let is_resting = self.tried.is_some_and(|it| it.elapsed() < REST);
+        if is_resting || !self.is_next(own, space.quota, stake).await? {
+            return Ok(false);
+        }
+        if stake != Stake::Nothing {
+            let since = *self.turn.insert(turn.unwrap_or_else(Instant::now));
+            if since.elapsed() < GAP || self.is_rolling().await? {
+                return Ok(false);
+            }
+        }
+        // It would wait for a snapshot's end, and keep every call waiting with it.
+        let Ok(_no_backup) = host::lock(backups::LOCK) else { return Ok(false) };
+        self.tried = Some(Instant::now());
+        let failure = self.defragment(etcd, space).await.err();
+        let warning = failure.map(|it| format!("cannot defragment etcd: {}", describe(&it)));
+        self.plane.agent.warn("defragmenting", warning);
+        Ok(true)
+    }
+
+    fn stake(&self) -> Stake {
+        match self.plane.membership.borrow().peers.len() {
+            _ if self.plane.view.borrow().etcd_is_full => Stake::Nothing,
+            0 | 1 => Stake::AllHosts,
+            _ => Stake::OneHost,
+        }
+    }
+
+    /// Fails unless every other member answers.
+    async fn is_next(&self, own: &Standing, quota: u64, stake: Stake) -> Result<bool> {
+        let tls = host::read_tls()?;
+        let peers = self.plane.membership.borrow().peers.clone();
+        let ask = async |peer| Etcd::new(&tls, vec![peer])?.standing().await;
+        let others = try_join_all(peers.into_iter().map(ask)).await?;
+        let is_due = |it: &&Standing| it.space(quota).is_worth_defragmenting(stake);
+        Ok(others.iter().filter(is_due).all(|it| (own.leads, &own.member) < (it.leads, &it.member)))
+    }
+
+    async fn is_rolling(&self) -> Result<bool> {
+        let admin = &self.plane.admin;
+        let is_changing = self.plane.view.borrow().is_changing();
+        if is_changing || Lock::on_changes(admin).check_is_free().await.is_err() {
+            return Ok(true);
+        }
+        let daemon_sets = Api::<DaemonSet>::namespaced(admin.clone(), KUBE_SYSTEM);
+        let all = try_join_all(Component::ALL.map(|it| daemon_sets.get(it.name()))).await?;
+        Ok(!all.iter().all(k8s::is_rolled_out))
+    }
+
+    async fn defragment(&self, etcd: &Etcd, space: Space) -> Result<()> {
+        let (host, view) = (&self.plane.agent.host, &self.plane.view);
+        let data = etcd::pod::data_dir(&etcd::pod::installed(host)?);
+        let needed = quota::spare_disk(space.used);
+        ensure!(
+            host::free_space(&data)? >= needed,
+            "free {} MiB on the disk of {}",
+            needed >> 20,
+            data.display()
+        );
+        let began = Instant::now();
+        control::update(view, |view| view.etcd_pauses_until = Some(began + PAUSE));
+        let outcome = etcd.defragment(host.node.address).await;
+        control::update(view, |view| view.etcd_pauses_until = None);
+        outcome?;
+        let (from, to) = (space.size >> 20, space.used >> 20);
+        tracing::info!("defragmented etcd from {from} to {to} MiB in {:.1?}", began.elapsed());
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! What the agent knows, as gauges. Nothing is counted between scrapes.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
+
+use crate::agent::control_plane::Plane;
+use crate::cluster::backups::Log;
+use crate::cluster::record::Status;
+use crate::fallback::report::{ComponentReport, Mode};
+use crate::fallback::rule::Route;
+use crate::k8s::feed;
+use crate::{host, pki};
+
+const MODES: [Mode; 4] = [Mode::SelfHosted, Mode::Temporary, Mode::Down, Mode::Retired];
+
+#[derive(Default)]
+struct Page(Registry);
+
+pub fn text(plane: &Plane) -> Result<String> {
+    let (page, status) = (Page::default(), plane.agent.status.borrow().clone());
+    page.add_host(&status)?;
+    page.add_components(status.report.as_ref().map_or(&[], |it| &it.components))?;
+    page.add_certificates()?;
+    let current = feed::only(&plane.agent.published).flatten().map(|it| it.spec.revision.number);
+    page.one("cluster_revision", "The cluster's revision", current.map(|it| it as f64))?;
+
+    let route = plane.view.borrow().api_route().map(|route| match route {
+        Route::SelfHosted | Route::Nowhere => "closed",
+        Route::Hold | Route::Brace => "holding",
+        Route::Copy => "copy",
+        Route::Peer => "peer",
+    });
+    let routes = ["closed", "holding", "copy", "peer"].map(|it| ([it.into()], route == Some(it)));
+    page.many("door_route", "Where the door leads the API's clients", ["route"], routes)?;
+
+    let etcd = status.report.and_then(|it| it.etcd);
+    page.one("etcd_healthy", "Whether this host's member serves", etcd.map(|it| it.healthy))?;
+    if let Some(space) = *plane.etcd_space.borrow() {
+        page.one("etcd_size_bytes", "The size of its database", Some(space.size as f64))?;
+        page.one("etcd_used_bytes", "What is in use of that", Some(space.used as f64))?;
+        page.one("etcd_quota_bytes", "The size at which writes stop", Some(space.quota as f64))?;
+    }
+    if let Some((every, map)) = status.backs_up_every.zip(feed::only(&plane.backups)) {
+        let Log { last, failure, .. } = Log::of(map.as_ref());
+        let (last, failures) = (last.map(|it| seconds(it.at)), failure.map_or(0, |it| it.count));
+        page.one("backup_interval_seconds", "How often one is due", Some(every.0.as_secs_f64()))?;
+        page.one("backup_last_success_timestamp_seconds", "Of any host", last)?;
+        page.one("backup_failures", "How many have failed since then", Some(failures))?;
+    }
+    page.text()
+}
+
+impl Page {
+    fn add_host(&self, status: &Status) -> Result<()> {
+        let version = [([status.agent.version.clone()], 1)];
+        self.many("agent_info", "The agent's build", ["version"], version)?;
+        self.one("revision", "The revision that this host runs", Some(status.revision as f64))?;
+        let is_held = status.virtual_address.is_some();
+        self.one("virtual_address_held", "Whether this host holds it", Some(is_held))?;
+        let warnings = status.warnings.keys().map(|subject| ([subject.clone()], 1));
+        self.many("warning", "One that `bootkube status` shows", ["subject"], warnings)
+    }
+
+    fn add_components(&self, all: &[ComponentReport]) -> Result<()> {
+        let states = all.iter().flat_map(|it| {
+            MODES.map(|mode| ([it.name.to_string(), mode.to_string()], it.mode == mode))
+        });
+        self.many("component_state", "Who serves it", ["component", "state"], states)?;
+        let causes = all.iter().filter_map(|it| {
+            Some(([it.name.to_string(), format!("{:.200}", it.cause.as_ref()?)], 1))
+        });
+        self.many("component_cause", "Why it is not self-hosted", ["component", "cause"], causes)?;
+        let failed = all.iter().map(|it| ([it.name.to_string()], it.undo.is_some()));
+        self.many("component_edit_failed", "Whether `status` offers an undo", ["component"], failed)
+    }
+
+    fn add_certificates(&self) -> Result<()> {
+        let all = pki::certificates(&host::read_tls()?)?;
+        let ends = all.iter().map(|(name, it)| ([name.clone()], seconds(it.not_after)));
+        self.many("certificate_expiry_timestamp_seconds", "When it ends", ["name"], ends)?;
+        let lives = all.iter().map(|(name, it)| ([name.clone()], it.lifetime().as_secs_f64()));
+        self.many("certificate_lifetime_seconds", "How long it was issued for", ["name"], lives)
+    }
+
+    fn one(&self, name: &str, help: &str, value: Option<impl Into<f64>>) -> Result<()> {
+        self.many(name, help, [], value.map(|it| ([], it)))
+    }
+
+    fn many<const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        rows: impl IntoIterator<Item = ([String; N], impl Into<f64>)>,
+    ) -> Result<()> {
+        let gauges = GaugeVec::new(Opts::new(name, help).namespace("bootkube"), &labels)?;
+        for (values, value) in rows {
+            gauges.get_metric_with_label_values(&values)?.set(value.into());
+        }
+        Ok(self.0.register(Box::new(gauges))?)
+    }
+
+    fn text(&self) -> Result<String> {
+        Ok(TextEncoder::new().encode_to_string(&self.0.gather())?)
+    }
+}
+
+fn seconds(at: SystemTime) -> f64 {
+    at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_cause_stays_one_label_whatever_a_program_has_said() {
+        let report = json!({"name": "kube-scheduler", "mode": "down", "cause": "a \"b\"} 1\n\\c"});
+        let page = Page::default();
+        page.add_components(&[serde_json::from_value(report).unwrap()]).unwrap();
+        let text = page.text().unwrap();
+        for line in [
+            r#"bootkube_component_cause{cause="a \"b\"} 1\n\\c",component="kube-scheduler"} 1"#,
+            r#"bootkube_component_state{component="kube-scheduler",state="down"} 1"#,
+            r#"bootkube_component_state{component="kube-scheduler",state="self-hosted"} 0"#,
+        ] {
+            assert!(text.lines().any(|it| it == line), "{text}");
+        }
+    }
+}

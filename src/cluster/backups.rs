@@ -1,0 +1,195 @@
+//! How the cluster's backups have gone, from which follows when the next is due, and on which host.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{ObjectMeta, PostParams};
+use kube::{Api, Client};
+use serde::{Deserialize, Serialize};
+
+use super::if_served;
+use crate::config::KUBE_SYSTEM;
+use crate::util::span::Span;
+use crate::util::text;
+use crate::util::wait::Deadline;
+
+pub const NAME: &str = "bootkube-backups";
+const KEY: &str = "log.json";
+/// Of a new cluster. A wrong bucket then shows while the operator is still there.
+const FIRST: Duration = Duration::from_secs(60);
+const FIRST_RETRY: Duration = Duration::from_secs(5);
+const LONGEST_RETRY: Duration = Duration::from_secs(600);
+/// The host that took the last one has this head start, so that a folder's backups stay together.
+const HEAD_START: Duration = Duration::from_secs(3);
+/// One may meet a restart of etcd.
+const FAILING: u32 = 2;
+const LATE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Log {
+    pub last: Option<Taken>,
+    /// The newest since then.
+    pub failure: Option<Failure>,
+    /// A command that wants one now counts this up.
+    pub asked: u64,
+    /// What that was when the newest attempt began.
+    pub answered: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Taken {
+    #[serde(with = "date")]
+    pub at: SystemTime,
+    pub node: String,
+    pub location: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    #[serde(with = "date")]
+    pub at: SystemTime,
+    pub node: String,
+    pub cause: String,
+    /// How many there have been in a row.
+    pub count: u32,
+}
+
+impl Log {
+    pub fn api(client: &Client) -> Api<ConfigMap> {
+        Api::namespaced(client.clone(), KUBE_SYSTEM)
+    }
+
+    /// One that is missing or damaged only makes a backup due.
+    pub fn of(map: Option<&ConfigMap>) -> Self {
+        let read = || serde_json::from_str(map?.data.as_ref()?.get(KEY)?).ok();
+        read().unwrap_or_default()
+    }
+
+    pub async fn fetch(client: &Client) -> Result<Self> {
+        Ok(Self::of(if_served(Self::api(client).get(NAME).await)?.as_ref()))
+    }
+
+    /// Returns it as it then is.
+    pub async fn change(
+        admin: &Client,
+        deadline: Deadline,
+        change: impl Fn(&mut Self),
+    ) -> Result<Self> {
+        let (maps, how) = (Self::api(admin), PostParams::default());
+        let attempt = async || {
+            let before = maps.get_opt(NAME).await?;
+            let mut log = Self::of(before.as_ref());
+            change(&mut log);
+            let data = Some([(KEY.into(), serde_json::to_string_pretty(&log)?)].into());
+            let metadata = ObjectMeta { name: Some(NAME.into()), ..ObjectMeta::default() };
+            match before {
+                Some(before) => maps.replace(NAME, &how, &ConfigMap { data, ..before }).await?,
+                None => maps.create(&how, &ConfigMap { metadata, data, ..<_>::default() }).await?,
+            };
+            Ok(log)
+        };
+        deadline.until("the log of backups", attempt).await
+    }
+
+    /// Notes how an attempt has ended that began with `seen` as the log: with a location, or a cause.
+    pub fn note(&mut self, seen: &Self, node: &str, at: SystemTime, ended: Result<&str, &str>) {
+        let count = seen.failure.as_ref().map_or(0, |it| it.count).saturating_add(1);
+        self.failure =
+            ended.err().map(|cause| Failure { at, node: node.into(), cause: cause.into(), count });
+        if let Ok(location) = ended {
+            self.last = Some(Taken { at, node: node.into(), location: location.into() });
+        }
+        self.answered = seen.asked;
+    }
+
+    /// How long `node`, which was set up at `born`, has until it takes one.
+    pub fn wait(&self, every: Duration, node: &str, born: SystemTime, now: SystemTime) -> Duration {
+        let (since, pause, goes_first) = match (&self.failure, &self.last) {
+            _ if self.asked > self.answered => return Duration::ZERO,
+            (Some(it), _) => {
+                let pause = FIRST_RETRY.saturating_mul(2u32.saturating_pow(it.count));
+                (it.at, pause.min(LONGEST_RETRY), it.node != node)
+            }
+            (None, Some(it)) => (it.at, every, it.node == node),
+            (None, None) => (born, FIRST, true),
+        };
+        let due = since + pause.min(every) + if goes_first { Duration::ZERO } else { HEAD_START };
+        // A date from a clock that was far ahead must not hold backups up until then.
+        let is_wrong = since > now + LATE;
+        due.duration_since(now).ok().filter(|_| !is_wrong).unwrap_or_default()
+    }
+
+    /// What is wrong with a cluster that should take one `every` so often.
+    pub fn problem(&self, every: Duration, now: SystemTime) -> Option<String> {
+        if let Some(Failure { node, cause, count: count @ FAILING.., .. }) = &self.failure {
+            return Some(format!("Backups are failing, {count} times so far. On {node}: {cause}"));
+        }
+        let late = self.last.as_ref().filter(|it| it.at + 2 * every + LATE < now)?;
+        Some(format!(
+            "No backup was taken for {}, and one is due every {}.",
+            late.age(now),
+            Span(every)
+        ))
+    }
+}
+
+impl Taken {
+    pub fn age(&self, now: SystemTime) -> Span {
+        Span::rounded(now.duration_since(self.at).unwrap_or_default())
+    }
+}
+
+mod date {
+    use serde::de::Error;
+    use serde::{Deserializer, Serializer};
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(at: &SystemTime, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&text::date(*at))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<SystemTime, D::Error> {
+        humantime::parse_rfc3339(&String::deserialize(from)?).map_err(D::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    #[test]
+    fn the_last_taker_goes_first_unless_it_has_failed_and_failures_are_retried_ever_later() {
+        let (now, mut log) = (SystemTime::now(), Log::default());
+        let waits = |log: &Log| ["a", "b"].map(|it| log.wait(HOUR, it, now, now).as_secs());
+        assert_eq!(waits(&log), [60, 60]);
+        log.note(&log.clone(), "a", now, Ok("/x"));
+        assert_eq!(waits(&log), [3600, 3603]);
+
+        log.note(&log.clone(), "a", now, Err("full"));
+        assert_eq!((waits(&log), log.problem(HOUR, now)), ([13, 10], None));
+        (0..99).for_each(|_| log.note(&log.clone(), "b", now, Err("full")));
+        assert_eq!(waits(&log), [600, 603]);
+        assert!(log.problem(HOUR, now).unwrap().contains("100 times so far. On b: full"));
+
+        log.note(&log.clone(), "b", now, Ok("/y"));
+        assert_eq!(log.problem(HOUR, now + 2 * HOUR), None);
+        assert!(log.problem(HOUR, now + 3 * HOUR).unwrap().contains("for 3h"));
+        log.note(&log.clone(), "b", now + 99 * HOUR, Ok("/z"));
+        assert_eq!(waits(&log), [0, 0]);
+    }
+
+    #[test]
+    fn only_a_backup_that_began_after_a_request_answers_it() {
+        let (now, seen) = (SystemTime::now(), Log::default());
+        let mut log = Log { asked: 1, ..Log::default() };
+        log.note(&seen, "a", now, Ok("/x"));
+        assert!(log.wait(HOUR, "a", now, now).is_zero());
+        log.note(&log.clone(), "a", now, Ok("/y"));
+        assert_eq!(log.wait(HOUR, "a", now, now), HOUR);
+    }
+}

@@ -1,0 +1,93 @@
+//! A snapshot as a stream: etcd's database, and then the SHA-256 of that.
+
+use std::io::{self, Read, Take};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use aws_lc_rs::digest::{self, SHA256, SHA256_OUTPUT_LEN};
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use k8s_openapi::ByteString;
+use serde::Deserialize;
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, Lines};
+use tokio_util::io::StreamReader;
+
+use crate::util::error::describe;
+use crate::util::wait::within;
+
+const HASH: u64 = SHA256_OUTPUT_LEN as u64;
+const STALL: Duration = Duration::from_secs(30);
+
+pub type Stream = BoxStream<'static, io::Result<Bytes>>;
+
+#[derive(Deserialize)]
+struct Message {
+    result: Option<Part>,
+    #[serde(default)]
+    error: serde_json::Value,
+}
+
+#[derive(Deserialize)]
+struct Part {
+    blob: ByteString,
+    /// Of the database.
+    remaining_bytes: Option<String>,
+}
+
+/// From the gateway's answer, of which each line is a part. The first tells the size of all.
+pub(super) async fn open(answer: Incoming) -> Result<(u64, Stream)> {
+    let mut lines = StreamReader::new(answer.into_data_stream().map_err(io::Error::other)).lines();
+    let first = next(&mut lines).await?.context("etcd has sent no snapshot")?;
+    let remaining: u64 = first.remaining_bytes.as_deref().unwrap_or("0").parse()?;
+    let size = first.blob.0.len() as u64 + remaining + HASH;
+    let rest = stream::try_unfold(lines, |mut lines| async {
+        Ok(next(&mut lines).await?.map(|part| (part, lines)))
+    });
+    let parts = stream::iter([Ok(first)]).chain(rest).map_ok(|part| part.blob.0.into());
+    Ok((size, parts.map_err(|error| io::Error::other(describe(&error))).boxed()))
+}
+
+async fn next(lines: &mut Lines<impl AsyncBufRead + Unpin>) -> Result<Option<Part>> {
+    let line = within(STALL, lines.next_line()).await.context("etcd's snapshot has broken off")?;
+    let Some(line) = line else { return Ok(None) };
+    let Message { result, error } = serde_json::from_str(&line)?;
+    result.map(Some).with_context(|| format!("etcd: {error}"))
+}
+
+/// Passes a snapshot on, and fails before its end unless it is whole.
+pub struct Verified<R> {
+    /// The database, and then the hash.
+    snapshot: Take<R>,
+    hash: Option<digest::Context>,
+    end: io::Cursor<Vec<u8>>,
+}
+
+impl<R: Read> Verified<R> {
+    pub fn new(snapshot: R, size: u64) -> Result<Self> {
+        ensure!(size % 512 == HASH, "the etcd snapshot is cut short");
+        let hash = Some(digest::Context::new(&SHA256));
+        Ok(Self { snapshot: snapshot.take(size - HASH), hash, end: io::Cursor::default() })
+    }
+}
+
+impl<R: Read> Read for Verified<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if let Some(hash) = &mut self.hash
+            && let length @ 1.. = self.snapshot.read(buffer)?
+        {
+            hash.update(&buffer[..length]);
+            return Ok(length);
+        }
+        if let Some(hash) = self.hash.take_if(|_| !buffer.is_empty()) {
+            self.snapshot.set_limit(HASH);
+            self.snapshot.read_to_end(self.end.get_mut())?;
+            if hash.finish().as_ref() != self.end.get_ref() {
+                return Err(io::Error::other("the etcd snapshot does not match its checksum"));
+            }
+        }
+        self.end.read(buffer)
+    }
+}

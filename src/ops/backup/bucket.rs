@@ -1,0 +1,120 @@
+//! A folder in an S3 bucket.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::TryStreamExt;
+use object_store::aws::AmazonS3Builder;
+use object_store::buffered::BufWriter;
+use object_store::client::{DnsFuture, DnsResolver};
+use object_store::path::Path;
+use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use tokio_util::io::SyncIoBridge;
+
+use crate::config::credentials::{Credentials, ENDPOINT};
+use crate::util::dns;
+use crate::util::error::{describe, problem};
+
+/// Two parts are under way, and one is being filled. S3 takes 10,000 of them.
+const PART: usize = 8 << 20;
+const STALL: Duration = Duration::from_secs(120);
+const RETRYING: Duration = Duration::from_secs(60);
+
+pub struct Bucket {
+    name: String,
+    store: Arc<dyn ObjectStore>,
+    folder: Path,
+    credentials: Credentials,
+}
+
+impl Bucket {
+    pub fn new(name: &str, folder: &str, credentials: Credentials) -> Result<Self> {
+        let is_plain = credentials.0.get(ENDPOINT).is_some_and(|it| it.starts_with("http://"));
+        let options = ClientOptions::new()
+            .with_allow_http(is_plain)
+            .with_no_system_certificates(is_plain)
+            .with_timeout_disabled()
+            .with_read_timeout(STALL)
+            .with_dns_resolver(Arc::new(Dns));
+        let mut builder = AmazonS3Builder::new()
+            .with_bucket_name(name)
+            .with_client_options(options)
+            .with_disable_bulk_delete(true)
+            .with_retry(RetryConfig { max_retries: 4, retry_timeout: RETRYING, ..<_>::default() });
+        for (key, value) in &credentials.0 {
+            builder = builder.with_config(key.parse()?, value);
+        }
+        let store = Arc::new(builder.build()?);
+        Ok(Self { name: name.into(), store, folder: Path::parse(folder)?, credentials })
+    }
+
+    pub async fn list(&self) -> Result<Vec<String>> {
+        let list = async { Ok(self.store.list_with_delimiter(Some(&self.folder)).await?.objects) };
+        let objects = self.call("list", list).await?;
+        Ok(objects.iter().filter_map(|it| it.location.filename().map(String::from)).collect())
+    }
+
+    /// `fill` may block. The object appears whole or not at all.
+    pub async fn put<T: Send + 'static>(
+        &self,
+        file: &str,
+        fill: impl FnOnce(&mut dyn Write) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let upload = BufWriter::with_capacity(self.store.clone(), self.path(file), PART);
+        let mut out = SyncIoBridge::new(upload.with_max_concurrency(2));
+        let (filled, mut upload) =
+            tokio::task::spawn_blocking(move || (fill(&mut out), out.into_inner())).await?;
+        let finish = async {
+            match filled {
+                Ok(_) => tokio::io::AsyncWriteExt::shutdown(&mut upload).await?,
+                Err(_) => drop(upload.abort().await),
+            }
+            filled
+        };
+        self.call("write to", finish).await
+    }
+
+    /// With no `file`, the folder's own path names the object.
+    pub async fn get(&self, file: &str, out: &mut impl Write) -> Result<()> {
+        let download = async {
+            let mut parts = self.store.get(&self.path(file)).await?.into_stream();
+            while let Some(part) = parts.try_next().await? {
+                out.write_all(&part)?;
+            }
+            Ok(())
+        };
+        self.call("read from", download).await
+    }
+
+    pub async fn remove(&self, file: &str) -> Result<()> {
+        self.call("delete from", async { Ok(self.store.delete(&self.path(file)).await?) }).await
+    }
+
+    fn path(&self, file: &str) -> Path {
+        self.folder.parts().chain(Path::from(file).parts()).collect()
+    }
+
+    /// A server's refusal may quote the request.
+    async fn call<T>(&self, verb: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
+        call.await.map_err(|error| {
+            let hide = |text: String, secret: &String| text.replace(secret, "(hidden)");
+            let cause = self.credentials.secrets().fold(describe(&error), hide);
+            problem!(
+                "cannot {verb} the bucket {}: {:.600}", self.name, cause.replace(char::is_control, " ");
+                "check the URL, that this host reaches the server, and that the credentials may list, read, write and delete"
+            )
+        })
+    }
+}
+
+#[derive(Debug)]
+struct Dns;
+
+impl DnsResolver for Dns {
+    fn resolve(&self, name: &str) -> DnsFuture {
+        let found = dns::resolve(name.to_owned());
+        Box::pin(async { Ok(found.await?.map(|it| it.ip()).collect()) })
+    }
+}

@@ -1,0 +1,80 @@
+//! A folder of backups, on a disk or in a bucket.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::bucket::Bucket;
+use super::{Taking, check_same};
+use crate::config::backups::Location;
+use crate::config::credentials::Credentials;
+use crate::host::Host;
+use crate::util::error::Hint;
+use crate::util::files;
+use crate::util::hashing::Hashing;
+
+pub enum Place {
+    Disk(PathBuf),
+    Bucket(Bucket),
+}
+
+impl Place {
+    pub fn new(location: &Location, credentials: Option<Credentials>) -> Result<Self> {
+        Ok(match location {
+            Location::Disk(folder) => Self::Disk(folder.clone()),
+            Location::Bucket { name, path } => {
+                let credentials = credentials.context("a bucket needs credentials")?;
+                Self::Bucket(Bucket::new(name, path, credentials)?)
+            }
+        })
+    }
+
+    pub async fn list(&self) -> Result<Vec<String>> {
+        match self {
+            Self::Bucket(bucket) => bucket.list().await,
+            Self::Disk(folder) if !folder.exists() => Ok(Vec::new()),
+            Self::Disk(folder) => fs::read_dir(folder)
+                .and_then(|all| all.map(|it| Ok(it?.file_name().display().to_string())).collect())
+                .with_context(|| format!("cannot list {}", folder.display()))
+                .hint("make that a folder, or give another"),
+        }
+    }
+
+    /// Returns once the backup has been read back whole. One that is not does not stay.
+    pub(super) async fn put(&self, name: &str, host: &Host, taking: Taking) -> Result<()> {
+        let mut read = Hashing::new(io::sink());
+        match self {
+            Self::Bucket(bucket) => {
+                let written = bucket.put(name, |out| taking.write(out)).await?;
+                let outcome = bucket.get(name, &mut read).await;
+                let outcome = outcome.and_then(|()| check_same(&written, read));
+                if outcome.is_err() {
+                    let _ = bucket.remove(name).await;
+                }
+                outcome
+            }
+            Self::Disk(folder) => {
+                // Hosts may share the folder. Each clears away what a power cut has left of its own.
+                let work =
+                    folder.join(format!(".unfinished-{:.12}-{}", host.cluster, host.node.name));
+                files::remove(&work)?;
+                let put = async {
+                    let written = taking.write_file(host, &work.join(name)).await?;
+                    io::copy(&mut File::open(work.join(name))?, &mut read)?;
+                    check_same(&written, read)?;
+                    files::rename(work.join(name), folder.join(name))
+                };
+                put.await.and(files::remove(&work))
+            }
+        }
+    }
+
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        match self {
+            Self::Bucket(bucket) => bucket.remove(name).await,
+            Self::Disk(folder) => files::remove(folder.join(name)),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! A backup to be read, wherever it is and whether or not it is encrypted.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use age::{DecryptError, Decryptor, Identity, IdentityFile};
+use anyhow::{Context, Result};
+
+use super::place::Place;
+use super::{Backup, names};
+use crate::config::backups::Location;
+use crate::config::credentials::Credentials;
+use crate::util::error::{Hint, problem, refuse};
+use crate::util::{files, say, text};
+
+/// Unlike /tmp, it is on a disk.
+const STAGING: &str = "/var/tmp";
+const AGE: &[u8] = b"age-encryption.org/";
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+#[group(id = "access-to-backups")]
+pub struct Access {
+    /// The secret key of an encrypted backup, as `age-keygen` wrote it
+    #[arg(long, short, value_name = "FILE")]
+    identity: Option<PathBuf>,
+
+    /// The bucket's credentials [default: $AWS_ACCESS_KEY_ID and the like]
+    #[arg(long, value_name = "FILE")]
+    credentials: Option<PathBuf>,
+}
+
+pub struct Source {
+    pub location: Location,
+    file: File,
+    identities: Vec<Box<dyn Identity + Send + Sync>>,
+}
+
+impl Source {
+    /// A folder stands for its newest backup.
+    pub async fn open(given: &Path, access: &Access) -> Result<Self> {
+        let identities = access.identity.as_deref().map(identities).transpose()?;
+        let location = match given.to_str() {
+            Some(text) => text.to_owned().try_into()?,
+            None => Location::Disk(given.into()),
+        };
+        let is_bucket = matches!(location, Location::Bucket { .. });
+        let place = Place::new(&location, is_bucket.then(|| access.credentials()).transpose()?)?;
+        let present = match &place {
+            Place::Disk(path) if !path.is_dir() => Vec::new(),
+            _ => place.list().await?,
+        };
+        let newest = names::newest(&present).with_context(|| location.to_string())?;
+        let location = newest.map_or(location.clone(), |it| location.join(it));
+        let file = match &place {
+            Place::Bucket(bucket) => {
+                say::step(format_args!("downloading {location}"));
+                let mut file = tempfile::tempfile_in(STAGING).context(STAGING)?;
+                bucket.get(newest.map_or("", String::as_str), &mut file).await?;
+                file
+            }
+            Place::Disk(path) => open_file(&newest.map_or(path.clone(), |it| path.join(it)))?,
+        };
+        Ok(Self { location, file, identities: identities.unwrap_or_default() })
+    }
+
+    /// Reads and verifies all of it. The snapshot goes to `snapshot`, and is never held in memory.
+    pub fn read(&self, snapshot: &mut impl Write) -> Result<Backup> {
+        let Self { location, identities, .. } = self;
+        let mut file = BufReader::new(&self.file);
+        file.rewind()?;
+        if !file.fill_buf()?.starts_with(AGE) {
+            return Backup::read(location, file, snapshot);
+        }
+        let keys = identities.iter().map(|it| &**it as _);
+        match Decryptor::new_buffered(file).and_then(|sealed| sealed.decrypt(keys)) {
+            Ok(plain) => Backup::read(location, plain, snapshot),
+            Err(DecryptError::NoMatchingKeys) => refuse!(
+                "{location} is encrypted{}", if identities.is_empty() { "" } else { " to another key" };
+                "give --identity the secret key of its `backup-recipient`"
+            ),
+            Err(error) => {
+                refuse!("{location} is damaged: {error}"; "use another copy, or an older backup")
+            }
+        }
+    }
+}
+
+impl Access {
+    fn credentials(&self) -> Result<Credentials> {
+        let Some(path) = &self.credentials else {
+            let variables = std::env::vars_os()
+                .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+            return Credentials::among(variables).context("with no --credentials");
+        };
+        let bytes = files::read(path).hint("give --credentials a file that you may read")?;
+        Credentials::parse(&bytes).with_context(|| path.display().to_string())
+    }
+}
+
+fn open_file(path: &Path) -> Result<File> {
+    if path.is_dir() {
+        refuse!("{} holds no scheduled backup", path.display(); "name the backup's own file");
+    }
+    File::open(path)
+        .with_context(|| format!("cannot read {}", path.display()))
+        .hint("give a backup's file or URL")
+}
+
+fn identities(path: &Path) -> Result<Vec<Box<dyn Identity + Send + Sync>>> {
+    let bytes = files::read(path).hint("give --identity a file that you may read")?;
+    let parse = || {
+        let lines = text::join(text::decode(&bytes).ok()?.lines().map(str::trim), "\n");
+        IdentityFile::from_buffer(lines.as_bytes()).ok()?.into_identities().ok()
+    };
+    parse().filter(|it| !it.is_empty()).ok_or_else(
+        || problem!("{} is not a secret key of age", path.display(); "give the file that `age-keygen` wrote, with no passphrase"),
+    )
+}

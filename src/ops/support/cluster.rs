@@ -1,0 +1,72 @@
+//! What the API tells of the control plane, on every host.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::core::v1::{Event, Node, Pod, Secret};
+use kube::api::{ListParams, LogParams};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+
+use super::{Bundle, LINES};
+use crate::cluster::published::Published;
+use crate::cluster::record;
+use crate::config::KUBE_SYSTEM;
+use crate::k8s::{Access, Namespaced, pods};
+use crate::util::wait::within;
+
+const CALL: Duration = Duration::from_secs(10);
+const CONTROL_PLANE: &str = "tier=control-plane";
+
+pub async fn collect(bundle: &mut Bundle, access: &Access) -> Result<()> {
+    let client = &access.client().await?;
+    let version = within(CALL, client.apiserver_version()).await;
+    bundle.add_yaml("cluster/version", Ok(version.context("the API does not answer")?));
+
+    let secrets =
+        bundle.or_missing("the Secrets to hide", list::<Secret>(system(client), "").await);
+    for data in secrets.into_iter().flatten().filter_map(|it| it.data) {
+        bundle.scrubber.learn_secret(&data);
+    }
+    let records = within(CALL, record::all(client)).await;
+    bundle.add_yaml("cluster/hosts", records.map(|it| it.0));
+    let published = within(CALL, Published::fetch(client)).await;
+    bundle.add_yaml("cluster/revision", published.map(|it| it.map(|it| it.spec.revision)));
+    bundle.add_yaml("cluster/nodes", list::<Node>(Api::all(client.clone()), "").await);
+    bundle.add_yaml("cluster/daemonsets", list::<DaemonSet>(system(client), "").await);
+    bundle.add_yaml("cluster/deployments", list::<Deployment>(system(client), "").await);
+    bundle.add_yaml("cluster/events", list::<Event>(system(client), "").await);
+
+    let pods = list::<Pod>(system(client), CONTROL_PLANE).await;
+    for pod in pods.iter().flatten() {
+        add_logs(bundle, client, pod).await;
+    }
+    bundle.add_yaml("cluster/pods", pods);
+    Ok(())
+}
+
+async fn add_logs(bundle: &mut Bundle, client: &Client, pod: &Pod) {
+    for status in pods::containers(pod) {
+        let (pod, container) = (pod.name_any(), &status.name);
+        let runs = [(false, "log"), (true, "previous.log")].into_iter();
+        for (previous, suffix) in runs.filter(|it| !it.0 || status.restart_count > 0) {
+            let (container, tail_lines) = (Some(container.clone()), Some(LINES.into()));
+            let last = LogParams { container, previous, tail_lines, ..LogParams::default() };
+            let log = within(CALL, system::<Pod>(client).logs(&pod, &last)).await;
+            bundle.add(&format!("cluster/logs/{pod}/{}.{suffix}", status.name), log);
+        }
+    }
+}
+
+fn system<K: Namespaced>(client: &Client) -> Api<K> {
+    Api::namespaced(client.clone(), KUBE_SYSTEM)
+}
+
+async fn list<K>(api: Api<K>, labels: &str) -> Result<Vec<K>>
+where
+    K: Resource + Clone + Debug + DeserializeOwned,
+{
+    Ok(within(CALL, api.list(&ListParams::default().labels(labels))).await?.items)
+}

@@ -1,0 +1,67 @@
+//! What this host knows with no API.
+
+use anyhow::Result;
+
+use super::{Bundle, LINES};
+use crate::cluster::record::Status;
+use crate::config::flags::ETCD;
+use crate::config::{Component, KUBE_SYSTEM};
+use crate::etcd;
+use crate::fallback::History;
+use crate::host::store::Store;
+use crate::host::systemd::{AGENT, BOOT, CONTAINERD, DOOR, KUBELET};
+use crate::host::{self, Host, logs, program};
+use crate::revision::Revision;
+use crate::util::files;
+use crate::util::layout::host::FILES;
+
+const COMMANDS: [(&str, &[&str]); 5] = [
+    ("uname", &["-a"]),
+    ("containerd", &["--version"]),
+    ("df", &["-hl", "-x", "overlay", "-x", "tmpfs"]),
+    ("ip", &["address"]),
+    ("systemctl", &["--failed", "--no-pager"]),
+];
+
+pub fn collect(bundle: &mut Bundle, here: &Host) {
+    let store = &Store::host();
+    let learnt = learn_secrets(bundle);
+    bundle.or_missing("this host's secrets to hide", learnt);
+    bundle.add_yaml("host/host", Ok(here));
+    bundle.add_yaml("host/agent", Status::read_local());
+    bundle
+        .add_yaml("host/revision", Revision::load(store, here).map(|it| it.map(|it| it.public())));
+    bundle.add_yaml("host/kubelet-version", host::kubelet::own_version(here));
+    for (name, arguments) in COMMANDS {
+        bundle.add(&format!("host/{name}.txt"), program::run(name, arguments));
+    }
+    for unit in [AGENT, DOOR, BOOT, KUBELET, CONTAINERD] {
+        let last = ["--unit", unit, "--lines", &LINES.to_string(), "--output=short-iso-precise"];
+        bundle.add(&format!("host/logs/{unit}.log"), program::run("journalctl", &last));
+    }
+    for (name, path) in logs::last_runs(KUBE_SYSTEM) {
+        if Component::ALL.map(Component::name).iter().chain(&[ETCD]).any(|it| name.contains(it)) {
+            bundle.add(&format!("host/logs/{name}"), logs::tail(&path, LINES.into()));
+        }
+    }
+    let Some(plane) = here.control_plane else { return };
+    for component in Component::ALL {
+        let specs = History { store, component }.ladder();
+        let secrets = specs.iter().flatten().flat_map(|it| it.secrets.values());
+        secrets.for_each(|data| bundle.scrubber.learn_secret(data));
+        let pods = specs.map(|all| all.into_iter().map(|it| it.pod).collect::<Vec<_>>());
+        bundle.add_yaml(&format!("host/specs/{component}"), pods);
+    }
+    if plane.runs_etcd {
+        bundle.add_yaml("host/specs/etcd", etcd::pod::installed(here));
+    }
+}
+
+fn learn_secrets(bundle: &mut Bundle) -> Result<()> {
+    let is_public = |name: &str| name.ends_with(".crt") || name.ends_with(".id");
+    let keys = host::read_tls()?.into_iter().filter(|(name, _)| !is_public(name));
+    for (_, bytes) in keys.chain(files::read_tree(FILES, |_| true)?) {
+        bundle.scrubber.learn_file(&bytes);
+    }
+    Ok(())
+}
