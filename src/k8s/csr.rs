@@ -7,7 +7,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::{
     CertificateSigningRequest, CertificateSigningRequestSpec,
 };
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use x509_parser::prelude::{FromDer, ParsedExtension, X509CertificationRequest};
@@ -21,7 +21,7 @@ use crate::util::wait::Deadline;
 pub const USER: &str = "kubernetes.io/kube-apiserver-client";
 pub const CLIENT: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 pub const SERVING: &str = "kubernetes.io/kubelet-serving";
-/// The annotation in which an agent says why it leaves a request pending.
+/// The annotation in which an agent says why it leaves a request pending, and the label that finds those.
 pub const REFUSED: &str = "bootkube.io/refused";
 
 /// The controller manager that signs may first have to take over from one that has died.
@@ -111,13 +111,22 @@ impl Parsed {
 /// Kubernetes itself approves a node's renewal, and whatever else an operator has bound a role for.
 pub fn is_ours_to_decide(request: &CertificateSigningRequest) -> bool {
     let spec = &request.spec;
-    spec.signer_name == SERVING
-        || (spec.signer_name == CLIENT && spec.groups.iter().flatten().any(|group| group == GROUP))
+    let is_by_token = spec.groups.iter().flatten().any(|group| group == GROUP);
+    is_pending(request)
+        && (spec.signer_name == SERVING || (spec.signer_name == CLIENT && is_by_token))
 }
 
 /// Kubernetes keeps a request for an hour after it is decided.
-pub fn forget_if_decided(request: &mut CertificateSigningRequest) {
-    if request.status.take().and_then(|status| status.conditions).is_some_and(|it| !it.is_empty()) {
-        request.spec = CertificateSigningRequestSpec::default();
-    }
+fn is_pending(request: &CertificateSigningRequest) -> bool {
+    request.status.iter().flat_map(|it| it.conditions.iter().flatten()).next().is_none()
+}
+
+/// The name of each pending request for `node` that an agent has refused, and the reason.
+pub async fn refusals(client: &Client, node: &str) -> Vec<(String, String)> {
+    let refusal = |request: CertificateSigningRequest| {
+        let reason = request.annotations().get(REFUSED)?.clone();
+        (Parsed::of(&request.spec).ok()?.node == node).then(|| (request.name_any(), reason))
+    };
+    let listed = Api::all(client.clone()).list(&ListParams::default().labels(REFUSED)).await;
+    listed.into_iter().flatten().filter(is_pending).filter_map(refusal).collect()
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
-use kube::{Api, Resource, ResourceExt};
+use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
@@ -21,6 +21,7 @@ pub struct Watch<K> {
     api: Api<K>,
     config: watcher::Config,
     trim: fn(&mut K),
+    keep: fn(&K) -> bool,
     longest_pause: Duration,
 }
 
@@ -30,7 +31,7 @@ where
 {
     pub fn of(api: Api<K>) -> Self {
         let config = watcher::Config::default().timeout(WATCH_SECONDS);
-        Self { api, config, trim: |_| {}, longest_pause: Duration::from_secs(1) }
+        Self { api, config, trim: |_| {}, keep: |_| true, longest_pause: Duration::from_secs(1) }
     }
 
     pub fn named(self, name: &str) -> Self {
@@ -48,6 +49,11 @@ where
     /// Drops what nobody reads, so that a change of it wakes nobody.
     pub fn trimmed(self, trim: fn(&mut K)) -> Self {
         Self { trim, ..self }
+    }
+
+    /// For what no selector can say.
+    pub fn keeping(self, keep: fn(&K) -> bool) -> Self {
+        Self { keep, ..self }
     }
 
     /// Between attempts to reach the API.
@@ -75,7 +81,9 @@ where
                 object.meta_mut().managed_fields = None;
                 (self.trim)(object);
             });
-            if take(&mut objects, event) {
+            let is_whole = take(&mut objects, event);
+            objects.retain(self.keep);
+            if is_whole {
                 pause = FIRST_PAUSE;
                 if sender.borrow().as_ref() != Some(&objects) {
                     sender.send_replace(Some(objects.clone()));
@@ -91,12 +99,12 @@ fn take<K: Resource>(objects: &mut Vec<K>, event: Event<K>) -> bool {
     match event {
         Event::Init => objects.clear(),
         Event::InitApply(object) | Event::Apply(object) => {
-            match objects.iter_mut().find(|known| known.name_any() == object.name_any()) {
+            match objects.iter_mut().find(|known| known.meta().name == object.meta().name) {
                 Some(known) => *known = object,
                 None => objects.push(object),
             }
         }
-        Event::Delete(object) => objects.retain(|known| known.name_any() != object.name_any()),
+        Event::Delete(object) => objects.retain(|known| known.meta().name != object.meta().name),
         Event::InitDone => {}
     }
     is_whole

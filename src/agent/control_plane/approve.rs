@@ -32,7 +32,7 @@ pub async fn run(plane: &Plane<'_>) {
         let requests = Watch::of(Api::all(plane.agent.client.clone()));
         requests
             .fields(&format!("spec.signerName={signer}"))
-            .trimmed(csr::forget_if_decided)
+            .keeping(csr::is_ours_to_decide)
             .start()
     };
     let feeds = [CLIENT, SERVING].map(watch);
@@ -51,9 +51,9 @@ async fn round(
     if !plane.is_member() {
         return Ok(None);
     }
-    let mut pending: Vec<_> =
-        feeds.iter().filter_map(feed::all).flatten().filter(csr::is_ours_to_decide).collect();
-    due.retain(|name, _| pending.iter().any(|request| request.name_any() == *name));
+    let mut pending: Vec<_> = feeds.iter().filter_map(feed::all).flatten().collect();
+    let names: BTreeSet<_> = pending.iter().map(ResourceExt::name_any).collect();
+    due.retain(|name, _| names.contains(name));
     pending.retain(|request| due.get(&request.name_any()).is_none_or(|&at| at <= Instant::now()));
     pending.sort_by_key(|request| due.get(&request.name_any()).copied());
     if !pending.is_empty() {
@@ -94,7 +94,8 @@ async fn decide(plane: &Plane<'_>, request: &Request, known: &Known, age: Durati
         Err(reason) => {
             let reason = describe(&reason);
             if request.annotations().get(REFUSED) != Some(&reason) {
-                let patch = Patch::Merge(json!({"metadata": {"annotations": {REFUSED: reason}}}));
+                let marks = json!({"annotations": {REFUSED: reason}, "labels": {REFUSED: ""}});
+                let patch = Patch::Merge(json!({"metadata": marks}));
                 requests.patch(&name, &PatchParams::default(), &patch).await?;
                 tracing::warn!("not approving {name}: {reason}");
             }

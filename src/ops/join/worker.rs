@@ -3,10 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::core::v1::Node;
-use kube::api::ListParams;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 
 use super::{Registration, check_name, earlier, greet_any, has_joined, servers};
 use crate::agent::way::Way;
@@ -15,8 +13,7 @@ use crate::config::Endpoint;
 use crate::config::token::Token;
 use crate::host::preflight::{self, NodeOptions};
 use crate::host::{self, Host, kubelet, prepare, systemd};
-use crate::k8s::csr::{Parsed, REFUSED};
-use crate::k8s::{self, kubeconfig};
+use crate::k8s::{self, csr, kubeconfig};
 use crate::ops::boot::waits;
 use crate::pki::table::KUBELET;
 use crate::revision::{BOOTSTRAP, format_1};
@@ -76,7 +73,7 @@ pub async fn join(
     };
     let bootstrap = kubeconfig::join("bootkube", &server, revision.trust.as_bytes(), &token)?;
     files::write(paths::kubeconfig(BOOTSTRAP), bootstrap, PRIVATE)?;
-    let earlier_requests = refused(&client, &host).await;
+    let earlier_requests = csr::refusals(&client, &host.node.name).await;
     say::step("starting the kubelet and the agent");
     systemd::enable(&[systemd::KUBELET])?;
 
@@ -154,7 +151,7 @@ async fn refusal(client: &Client, host: &Host, earlier: &[(String, String)]) -> 
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         if let Some((name, reason)) =
-            refused(client, host).await.iter().find(|it| !earlier.contains(it))
+            csr::refusals(client, &host.node.name).await.iter().find(|it| !earlier.contains(it))
         {
             return problem!(
                 "the kubelet's certificate is refused: {reason}";
@@ -162,16 +159,4 @@ async fn refusal(client: &Client, host: &Host, earlier: &[(String, String)]) -> 
             );
         }
     }
-}
-
-/// The name of each pending request for this node that an agent has refused, and the reason.
-async fn refused(client: &Client, host: &Host) -> Vec<(String, String)> {
-    let requests = Api::<CertificateSigningRequest>::all(client.clone());
-    let refusal = |mut request: CertificateSigningRequest| {
-        k8s::csr::forget_if_decided(&mut request);
-        let reason = request.annotations().get(REFUSED)?.clone();
-        (Parsed::of(&request.spec).ok()?.node == host.node.name)
-            .then(|| (request.name_any(), reason))
-    };
-    requests.list(&ListParams::default()).await.into_iter().flatten().filter_map(refusal).collect()
 }
