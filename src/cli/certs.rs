@@ -96,7 +96,7 @@ fn check(asset_dir: Option<&Path>, within: Option<Span>, output: Output) -> Resu
     }
     let near: Vec<_> = all.iter().filter(|it| it.near_end).map(|it| &it.name).collect();
     if !near.is_empty() {
-        refuse!("these are at or near their end: {}", join(near, ", "); "run `bootkube certs renew`, or for a CA `bootkube rotate`; docs/operating.md says what to do about the rest");
+        refuse!("these are at or near their end: {}", join(near, ", "); "run `bootkube certs renew`, or for a CA `bootkube rotate`; docs/security.md says what to do about the rest");
     }
     Ok(())
 }

@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn the_manual_has_every_row() {
-        let manual = include_str!("../../docs/versions.md");
+        let manual = include_str!("../../docs/hosts.md");
         for it in RELEASES {
             let tag = |image: &'static str| image.rsplit(':').next().unwrap();
             let row = format!(
@@ -113,7 +113,7 @@ mod tests {
                 if it.refuses_cgroup_v1 { "v2" } else { "v1 or v2" },
                 it.booted.unwrap_or("no"),
             );
-            assert!(manual.contains(&row), "docs/versions.md lacks {row}");
+            assert!(manual.contains(&row), "docs/hosts.md lacks {row}");
         }
     }
 }
