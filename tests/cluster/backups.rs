@@ -130,6 +130,7 @@ fn three_hosts_back_up_to_a_bucket_through_their_loss_and_its_outage_and_are_rec
             host.put(&project.desk.path(file), &format!("/{file}"));
         }
         println!("{}", host.sh(&format!("bootkube recover --from {url} {access} 2>&1")));
+        // Its own backups would soon replace that one.
         host.sh("systemctl stop bootkube-agent");
         assert_eq!(host.sh(SECRETS), secrets);
         written.assert_no_write_lost(&host);

@@ -61,9 +61,10 @@ impl<'a> Defragmenter<'a> {
         }
         // It would wait for a snapshot's end, and keep every call waiting with it.
         let Ok(_no_backup) = host::lock(backups::LOCK) else { return Ok(false) };
-        self.tried = Some(Instant::now());
-        let failure = self.defragment(etcd, space).await.err();
-        let warning = failure.map(|it| format!("cannot defragment etcd: {}", describe(&it)));
+        let after = self.defragment(etcd, space).await;
+        let has_helped = after.as_ref().is_ok_and(|it| !it.is_worth_defragmenting(stake));
+        self.tried = (!has_helped).then(Instant::now);
+        let warning = after.err().map(|it| format!("cannot defragment etcd: {}", describe(&it)));
         self.plane.agent.warn("defragmenting", warning);
         Ok(true)
     }
@@ -97,7 +98,7 @@ impl<'a> Defragmenter<'a> {
         Ok(!all.iter().all(k8s::is_rolled_out))
     }
 
-    async fn defragment(&self, etcd: &Etcd, space: Space) -> Result<()> {
+    async fn defragment(&self, etcd: &Etcd, space: Space) -> Result<Space> {
         let (host, view) = (&self.plane.agent.host, &self.plane.view);
         let data = etcd::pod::data_dir(&etcd::pod::installed(host)?);
         let needed = quota::spare_disk(space.used);
@@ -112,8 +113,9 @@ impl<'a> Defragmenter<'a> {
         let outcome = etcd.defragment(host.node.address).await;
         control::update(view, |view| view.etcd_pauses_until = None);
         outcome?;
-        let (from, to) = (space.size >> 20, space.used >> 20);
+        let after = etcd.standing().await?.space(space.quota);
+        let (from, to) = (space.size >> 20, after.size >> 20);
         tracing::info!("defragmented etcd from {from} to {to} MiB in {:.1?}", began.elapsed());
-        Ok(())
+        Ok(after)
     }
 }

@@ -15,6 +15,8 @@ const CALM: Duration = Duration::from_secs(20);
 const FULL: Duration = Duration::from_secs(2);
 /// A defragmentation copies the whole database.
 const LONGEST: Duration = Duration::from_secs(600);
+const CURE: &str =
+    "delete objects, or render with a higher --extra-arg etcd=--quota-backend-bytes=N and apply";
 
 struct Warden<'a> {
     plane: &'a Plane<'a>,
@@ -43,9 +45,9 @@ impl Warden<'_> {
         let full = if own.has_errors { etcd.full_members().await? } else { Vec::new() };
         control::update(view, |view| view.etcd_is_full = !full.is_empty());
         let warning = || {
-            let (quota, cure) = (space.quota >> 20, quota::CURE);
+            let quota = space.quota >> 20;
             format!(
-                "etcd has used over 70% of its quota of {quota} MiB, at which all writes stop; {cure}"
+                "etcd has used over 70% of its quota of {quota} MiB, at which all writes stop; {CURE}"
             )
         };
         agent.warn("etcd's quota", space.is_near_quota().then(warning));
