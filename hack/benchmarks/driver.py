@@ -30,13 +30,14 @@ HOSTS = [
     ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply", "diff"]),
     ("bootkube", ["backup"]),
     ("etcdctl", ["backup"]),
+    ("bootkube", ["scale"]),
     ("bootkube", ["door"]),
     ("haproxy", ["door"]),
     ("bootkube", ["address"]),
     ("keepalived", ["address"]),
 ]
-# It takes two minutes, and is an average already.
-ONCE = {"idle"}
+# They take minutes, and are averages already.
+ONCE = {"idle", "scale"}
 
 
 def main() -> None:
@@ -125,6 +126,17 @@ def idle_cluster(tool: str, bootkube: Path) -> Figures:
         return {**on_host(tool, "idle"), **worker.result()}
 
 
+def many_workers(_: str, bootkube: Path) -> Figures:
+    build = ["cargo", "build", "--locked", "--features", "fake-hosts"]
+    subprocess.run(build, check=True, cwd=HACK.parent)
+    figures: Figures = {}
+    for count in table.COUNTS:
+        with fresh_host(bootkube):
+            lab("put", HOST, HACK.parent / "target/debug/bootkube", "/fake-hosts")
+            figures |= on_host(str(count), "scale")
+    return figures
+
+
 def moving_address(tool: str, bootkube: Path) -> Figures:
     first, *others = hosts = [HOST, "3", "4"]
     client = "5"
@@ -159,7 +171,7 @@ def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
         on_host("bootkube", "boot")
     elif name == "door":
         lab("install", HOST, *door.PACKAGES)
-    on_many = {"idle": idle_cluster, "address": moving_address}
+    on_many = {"idle": idle_cluster, "address": moving_address, "scale": many_workers}
     figures = on_many[name](tool, bootkube) if name in on_many else on_host(tool, name)
     for figure, value in figures.items():
         print(f"  {figure}: {value:.4g}", file=sys.stderr)

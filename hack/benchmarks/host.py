@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from . import Figures, address, backup, door, idle, live, offline
+from . import Figures, address, backup, door, idle, live, offline, scale
 from .tools import Bootkube, Kubeadm, Tool
 
 TOOLS: dict[str, Tool] = {"bootkube": Bootkube(), "kubeadm": Kubeadm()}
@@ -24,10 +24,11 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
     "apply": live.apply,
     "diff": live.diff,
 }
-# These have other peers than kubeadm, and take a tool's name.
+# These have other peers than kubeadm, and take a tool's name. `scale` has none, and takes a count.
 OTHERS: dict[str, Callable[[str], Figures]] = {
     "backup": backup.measure,
     "door": door.measure,
+    "scale": scale.measure,
     "keepalived": address.keepalived,
     "address-wait": address.wait,
     "address-watch": address.watch,

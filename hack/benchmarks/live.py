@@ -58,18 +58,22 @@ def after_power_cut(_: Tool) -> Figures:
 
 
 def flag_change(tool: Tool) -> Figures:
-    """Counts until every API server on the host has the flag, and one is ready."""
+    """Counts until the host has one API server, which has the flag and is ready."""
     boot(tool)
     flag, client = "--event-ttl=2h", Client(tool.scheduler)
 
     def is_live() -> bool:
         servers = subprocess.getoutput("pgrep --list-full --exact kube-apiserver").splitlines()
-        return bool(servers) and all(flag in server for server in servers) and client.is_ready()
+        return len(servers) == 1 and flag in servers[0] and client.is_ready()
 
     with client.load() as outcomes:
+        began = time.monotonic()
         tool.add_api_server_flag(flag)
         until("the flag is live", is_live, every=0.5)
-    return {"failed": sum(not outcome.result() for outcome in outcomes), "sent": len(outcomes)}
+        took = time.monotonic() - began
+    failed = [number for number, outcome in enumerate(outcomes) if not outcome.result()]
+    outage = (failed[-1] - failed[0] + 1) / 10 if failed else 0
+    return {"failed": len(failed), "sent": len(outcomes), "change_s": took, "outage_s": outage}
 
 
 def apply(tool: Tool) -> Figures:

@@ -7,6 +7,8 @@ from .system import Cost, cost, run
 from .tools import Tool
 
 SAMPLES = 3
+# It takes so little time that a few runs would be noise.
+ECDSA_SAMPLES = 21
 
 
 def render(tool: Tool) -> Figures:
@@ -16,8 +18,8 @@ def render(tool: Tool) -> Figures:
         return spent
 
     figures = {}
-    for name, algorithm in [("ecdsa", "ecdsa-p256"), ("rsa", "rsa-2048")]:
-        samples = [sample(algorithm) for _ in range(SAMPLES)]
+    for name, algorithm, count in [("ecdsa", "ecdsa-p256", ECDSA_SAMPLES), ("rsa", "rsa-2048", SAMPLES)]:
+        samples = [sample(algorithm) for _ in range(count)]
         figures[f"{name}_ms"], figures[f"{name}_mb"] = median(samples)
     return figures
 

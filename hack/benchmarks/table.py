@@ -13,6 +13,7 @@ class Row(NamedTuple):
     decimals: int = 1
 
 
+COUNTS = [100, 1_000]
 ROWS = {
     "render": [
         Row("ecdsa_ms", "render with ECDSA keys", "ms"),
@@ -29,6 +30,8 @@ ROWS = {
     "flag-change": [
         Row("failed", "failed requests while an API server flag changes", "", 0),
         Row("sent", "… of requests sent", "", 0),
+        Row("change_s", "… until the new server is alone", "s"),
+        Row("outage_s", "… from the first failure to the last", "s"),
     ],
     "apply": [Row("apply_s", "apply 1,000 manifests, against `kubectl apply --server-side`", "s")],
     "diff": [Row("diff_s", "diff 1,000 manifests, against `kubectl diff --server-side`", "s")],
@@ -51,6 +54,18 @@ ROWS = {
         Row("worker_cpu", "… share of a core", "%", 2),
         Row("worker_bytes", "… written to disk in 60 s", "bytes", 0),
         Row("idle_writes", "writes of both to the API in 60 s, but for heartbeats", "", 0),
+    ],
+    "scale": [
+        row
+        for count in COUNTS
+        for row in [
+            Row(f"joins_s_{count}", f"{count:,} fake workers join", "s"),
+            Row(f"rollout_s_{count}", "… take a revision", "s"),
+            Row(f"status_s_{count}", "… `status`", "s", 2),
+            Row(f"agent_mb_{count}", "… the control-plane agent's peak memory", "MB"),
+            Row(f"join_calls_{count}", "… its calls until all have joined", "", 0),
+            Row(f"idle_calls_{count}", "… its calls in the next 30 s", "", 0),
+        ]
     ],
     "dry-run": [
         Row("thousand_ms", "`start --dry-run` of 1,000 manifests", "ms", 0),

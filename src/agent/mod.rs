@@ -6,6 +6,8 @@
 pub mod bridge;
 mod control;
 mod control_plane;
+#[cfg(feature = "fake-hosts")]
+pub mod fake_hosts;
 mod follow;
 mod heartbeat;
 mod update;
@@ -90,26 +92,25 @@ async fn work(agent: &Agent) -> Result<()> {
 
 impl Agent {
     fn new(host: Host) -> Result<Self> {
-        let (role, identity, pause) = match host.control_plane {
-            Some(_) => (Role::ControlPlane, AGENT, Duration::from_secs(1)),
-            None => (Role::Worker, KUBELET, WORKERS_PAUSE),
+        let client = match host.control_plane {
+            Some(_) => k8s::renewing(AGENT, host::certificate_path(AGENT)),
+            None => k8s::renewing(KUBELET, host::kubelet::CLIENT_CERTIFICATE.into()),
         };
-        let certificate = match role {
-            Role::ControlPlane => host::certificate_path(identity),
-            Role::Worker => host::kubelet::CLIENT_CERTIFICATE.into(),
+        Ok(Self::with(host, client, Build::this()?))
+    }
+
+    fn with(host: Host, client: Client, build: Build) -> Self {
+        let (role, pause) = match host.control_plane {
+            Some(_) => (Role::ControlPlane, Duration::from_secs(1)),
+            None => (Role::Worker, WORKERS_PAUSE),
         };
-        let client = k8s::renewing(identity, certificate);
         let record = Watch::of(Api::<Record>::all(client.clone())).named(&host.node.name);
         let published = Watch::of(Api::all(client.clone())).named(published::NAME);
-        let status = Status {
-            role,
-            agent: Build::this()?,
-            on_trial: agent::is_on_trial(),
-            ..Status::default()
-        };
+        let status =
+            Status { role, agent: build, on_trial: agent::is_on_trial(), ..Status::default() };
         let store = Store::host();
         let revision = Revision::load(&store, &host).ok().flatten();
-        Ok(Self {
+        Self {
             door: watch::Sender::default(),
             virtual_address: watch::Sender::new(revision.and_then(|it| it.virtual_address)),
             record: record.trimmed(without_status).pausing_at_most(pause).start(),
@@ -118,7 +119,7 @@ impl Agent {
             store,
             client,
             host,
-        })
+        }
     }
 
     fn name(&self) -> &str {

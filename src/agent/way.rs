@@ -26,7 +26,7 @@ use crate::util::wait::within;
 
 const RECORD: &str = "way";
 /// The door itself notices a host that has died, so this can be rare enough for many workers.
-const SURVEY: Duration = Duration::from_secs(10);
+pub(super) const SURVEY: Duration = Duration::from_secs(10);
 /// A door that has been restarted waits this long for its order.
 const REMINDER: Duration = Duration::from_secs(2);
 

@@ -87,6 +87,9 @@ enum Command {
     Door,
     #[command(hide = true)]
     PostRender { alterations: PathBuf },
+    #[cfg(feature = "fake-hosts")]
+    #[command(hide = true)]
+    FakeHosts { join_kubeconfig: PathBuf, count: u32 },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -124,6 +127,10 @@ pub fn run() -> Result<ExitCode> {
         Command::Door => block_on(agent::door()),
         Command::Completions { shell } => completions(shell),
         Command::Bridge(args) => block_on(bridge::run(args)),
+        #[cfg(feature = "fake-hosts")]
+        Command::FakeHosts { join_kubeconfig, count } => {
+            block_on(crate::agent::fake_hosts::run(join_kubeconfig, count))
+        }
     };
     outcome.map(|()| ExitCode::SUCCESS)
 }

@@ -1,0 +1,144 @@
+//! Many workers in one process, for `hack/bench scale`.
+//!
+//! Their requests for certificates, watches, heartbeats and probes are an agent's own. Their kubelets
+//! only register and renew a Lease, and a turn is done as soon as it is given.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures::future::try_join_all;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Client, Config};
+use serde_json::{from_value, json};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::sleep;
+
+use super::control::{self, Controller};
+use super::{Agent, heartbeat, way};
+use crate::cluster::published::Published;
+use crate::cluster::turn::{Progress, Settings, State};
+use crate::config::{KeyAlgorithm, Name};
+use crate::fallback::Prober;
+use crate::host::agent::Build;
+use crate::host::{self, Host};
+use crate::k8s::{self, csr, feed};
+use crate::pki::{Key, User};
+
+const JOINING_AT_ONCE: usize = 25;
+const LEASE: Duration = Duration::from_secs(10);
+/// Nothing is ever sent there.
+const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
+
+pub async fn run(join_kubeconfig: PathBuf, count: u32) -> Result<()> {
+    let token = &k8s::direct(k8s::configure(k8s::read(&join_kubeconfig)?, None).await?);
+    let (gate, build) = (&Semaphore::new(JOINING_AT_ONCE), &Build::this()?);
+    let live = async |number: u32| {
+        let address = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + number).into();
+        let node = host::Node { name: format!("fake{number}"), address, second_address: None };
+        let place = gate.acquire().await?;
+        let client = join(token, &node).await.with_context(|| node.name.clone())?;
+        drop(place);
+        let agent = &Agent::with(host(node), client, build.clone());
+        let heartbeat = heartbeat::run(agent, watch::channel(None).1);
+        tokio::join!(heartbeat, renew_lease(agent), take_turns(agent), survey(agent));
+        anyhow::Ok(())
+    };
+    try_join_all((0..count).map(|number| Box::pin(live(number)))).await.map(drop)
+}
+
+/// Returns a client with the kubelet's identity.
+async fn join(token: &Config, node: &host::Node) -> Result<Client> {
+    let newcomer = k8s::client(token.clone())?;
+    Published::fetch(&newcomer).await?;
+    csr::refusals(&newcomer, &node.name).await;
+    let user = User {
+        name: format!("system:node:{}", node.name),
+        groups: vec!["system:nodes".into()],
+        key: Key::generate(KeyAlgorithm::EcdsaP256)?,
+    };
+    let own = csr::obtain(&newcomer, csr::CLIENT, user.request(&BTreeSet::new())?, None).await?;
+    let mut kubelet = token.clone();
+    kubelet.auth_info = from_value(json!({
+        "client-certificate-data": BASE64_STANDARD.encode(own.pem()),
+        "client-key-data": BASE64_STANDARD.encode(&user.key.pem),
+    }))?;
+    let client = k8s::client(kubelet)?;
+
+    let status = json!({
+        "addresses": [{"type": "InternalIP", "address": node.address}],
+        "conditions": [{"type": "Ready", "status": "True"}],
+        "nodeInfo": {"kubeletVersion": client.apiserver_version().await?.git_version},
+    });
+    let object = from_value(json!({"metadata": {"name": node.name}, "status": status}))?;
+    Api::<Node>::all(client.clone()).create(&PostParams::default(), &object).await?;
+    let names = [Name::Ip(node.address)].into();
+    csr::obtain(&client, csr::SERVING, user.request(&names)?, None).await?;
+    Ok(client)
+}
+
+fn host(node: host::Node) -> Host {
+    let (cluster, network, static_pod_dir, installed) = Default::default();
+    Host {
+        control_plane: None,
+        own_kubelet: true,
+        first_boot: SystemTime::now(),
+        finished: true,
+        cluster,
+        node,
+        network,
+        static_pod_dir,
+        installed,
+    }
+}
+
+async fn renew_lease(agent: &Agent) {
+    let leases = Api::<Lease>::namespaced(agent.client.clone(), "kube-node-lease");
+    let round = async || {
+        let spec =
+            json!({"holderIdentity": agent.name(), "renewTime": MicroTime(Timestamp::now())});
+        let lease: Lease = from_value(json!({"metadata": {"name": agent.name()}, "spec": spec}))?;
+        leases.patch(agent.name(), &PatchParams::apply("kubelet"), &Patch::Apply(lease)).await?;
+        Ok(Some(LEASE))
+    };
+    Controller::new("renew the Lease").run(round).await;
+}
+
+async fn take_turns(agent: &Agent) {
+    let round = async || {
+        let Some(current) = feed::only(&agent.published).flatten() else { return Ok(None) };
+        let turn = feed::only(&agent.record).flatten().and_then(|record| record.spec.turn);
+        let revision = &turn.as_ref().map_or(&current.spec, |turn| &turn.spec).revision;
+        control::update(&agent.status, |status| {
+            let done = turn.as_ref().map(|it| Progress { id: it.id.clone(), state: State::Done });
+            status.revision = revision.number;
+            status.settings = Some(Settings {
+                fingerprint: Some(revision.fingerprint(false)),
+                own_kubelet: true,
+                turn: done.or(status.settings.take().and_then(|it| it.turn)),
+                ..Settings::default()
+            });
+        });
+        Ok(None)
+    };
+    Controller::new("take turns").on(&agent.published).on(&agent.record).run(round).await;
+}
+
+async fn survey(agent: &Agent) {
+    let prober = Prober::anonymous();
+    loop {
+        sleep(way::SURVEY).await;
+        let Some(Published { spec, .. }) = feed::only(&agent.published).flatten() else { continue };
+        let at = |address: &IpAddr| Some(SocketAddr::new(*address, spec.revision.door()?));
+        for server in spec.servers.iter().filter_map(at) {
+            prober.api_server(server).await;
+        }
+    }
+}
