@@ -34,6 +34,7 @@ fn start_caller(first: &Host, node: &Host) {
         &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "caller"}, "spec": spec})
             .to_string(),
     );
+    first.kubectl("wait --for=condition=Ready pod/caller --timeout=2m");
     node.until("tail -n 2 /calls | sort | xargs | grep -x '10.3.0.1 200' && : >/calls");
 }
 
@@ -152,7 +153,7 @@ fn a_rotation_finishes_after_kills_and_power_cuts_and_hosts_join_and_recover_aft
     late.sh("bootkube join --kubeconfig /token");
     worker.cut_power();
     start_caller(&first, &worker);
-    first.until("kubectl logs caller");
+    first.sh("kubectl logs caller");
 
     let recover = |backup: &str| {
         first.lab("destroy", &[]).ok();
