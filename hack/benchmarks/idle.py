@@ -60,7 +60,7 @@ def api_writes() -> int:
 
 def is_counted(event: dict[str, Any]) -> bool:
     about = event.get("objectRef", {})
-    is_by_agent = event["user"]["username"].startswith(("bootkube:agent", "admin"))
+    is_by_agent = event["user"]["username"].startswith(("bootkube:agent", "bootkube:root"))
     return (
         (is_by_agent or about.get("apiGroup") == "bootkube.io")
         and event["verb"] not in ("get", "list", "watch")
