@@ -7,7 +7,8 @@ use crate::support::{Clients, Host, Lab, Project, assert_has, bootkube};
 use crate::three_hosts::join_at_once;
 
 const ROTATE: &str = "rotate --yes --secrets-dir secrets";
-const WORKLOADS: &str = "kubectl get pods -A -l '!tier' -o jsonpath='{..containerID}'";
+const WORKLOADS: &str =
+    "kubectl get pods -A -l '!tier' -o jsonpath='{..containerID}' | xargs -n 1 | sort";
 const ETCD: &str =
     "curl -sS --cacert /etc/kubernetes/tls/etcd/ca.crt https://127.0.0.1:2379/health";
 
