@@ -50,7 +50,7 @@ impl Lock {
     }
 
     pub async fn hold<T>(&self, command: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let id = hex::encode(random::bytes::<3>()?);
+        let id = random::hex::<3>()?;
         let holder = format!("bootkube {command} on {} ({id})", host::hostname());
         self.take(&holder).await?;
         let outcome = tokio::select! {

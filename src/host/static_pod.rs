@@ -61,7 +61,7 @@ fn has_same_frame(before: &Pod, now: &Pod) -> bool {
 
 /// The letter keeps YAML from reading it as a number.
 pub fn new_uid() -> Result<String> {
-    Ok(format!("b{}", hex::encode(random::bytes::<16>()?)))
+    Ok(format!("b{}", random::hex::<16>()?))
 }
 
 #[cfg(test)]

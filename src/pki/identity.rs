@@ -12,7 +12,7 @@ use crate::util::{random, text};
 pub const CLUSTER_ID: &str = "cluster.id";
 
 pub fn new_cluster_id() -> Result<String> {
-    Ok(hex::encode(random::bytes::<16>()?))
+    random::hex::<16>()
 }
 
 /// A cluster that was made without an id goes by the hash of its CA's certificate.

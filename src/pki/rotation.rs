@@ -176,7 +176,7 @@ impl Maker<'_> {
     fn authority(&self, name: &str) -> Result<Pair> {
         let row = table::rows(&self.policy.subjects).into_iter().find(|row| row.name == name);
         let mut row = row.with_context(|| format!("the cluster has no {name}"))?;
-        row.user += &format!("-{}", hex::encode(random::bytes::<4>()?));
+        row.user += &format!("-{}", random::hex::<4>()?);
         let (key, lifetime) =
             (Key::generate(self.policy.algorithm)?, CA_LIFETIME.max(self.policy.lifetime));
         Pair::new(sign::authority(&row, &key, self.now, lifetime)?, key)
@@ -188,7 +188,7 @@ fn advance_encryption(tls: &mut Tree, to: Phase) -> Result<()> {
     let keys = encryption.keys()?;
     match to {
         Phase::Trust => {
-            keys.push(Encryption::key(&format!("key-{}", hex::encode(random::bytes::<4>()?)))?);
+            keys.push(Encryption::key(&format!("key-{}", random::hex::<4>()?))?);
         }
         Phase::Use => keys.rotate_right(1),
         Phase::Revoke => keys.truncate(1),

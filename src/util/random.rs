@@ -7,3 +7,8 @@ pub fn bytes<const N: usize>() -> Result<[u8; N]> {
     aws_lc_rs::rand::fill(&mut bytes)?;
     Ok(bytes)
 }
+
+/// `N` of them, as text.
+pub fn hex<const N: usize>() -> Result<String> {
+    bytes::<N>().map(hex::encode)
+}

@@ -82,7 +82,7 @@ pub async fn prepare(turns: &Turns<'_>, release: &KubeletRelease, fleet: &[Host]
         );
     }
     say::step(format_args!("downloading the kubelet {version} on {} hosts", behind.len()));
-    let fetch = Fetch { id: hex::encode(random::bytes::<8>()?), release: release.clone() };
+    let fetch = Fetch { id: random::hex::<8>()?, release: release.clone() };
     for hosts in behind.chunks(DOWNLOADS) {
         let ask = async |fetch: Option<&Fetch>| {
             for host in hosts {

@@ -96,7 +96,7 @@ impl Turns<'_> {
                 join(batch.iter().map(|it| &it.name), ", ")
             ));
             visited.extend(batch.iter().map(|it| it.name.clone()));
-            let turn = Turn { id: hex::encode(random::bytes::<8>()?), spec: spec.clone(), force };
+            let turn = Turn { id: random::hex::<8>()?, spec: spec.clone(), force };
             self.give(&batch, &turn).await?;
         }
     }

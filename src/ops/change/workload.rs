@@ -8,16 +8,17 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::apps::v1::{ControllerRevision, DaemonSet, Deployment, ReplicaSet};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use kube::api::{DeleteParams, ListParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::core::Selector;
 use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::Failed;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::report::Mode;
 use crate::k8s::manifest::Manifest;
-use crate::k8s::{Namespaced, gone, node, pod, pods};
+use crate::k8s::{MANAGER, Namespaced, gone, node, pod, pods};
 use crate::ops::status::Overview;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
@@ -82,6 +83,20 @@ impl Workload {
     pub async fn nodes(&self, client: &Client) -> Result<Vec<String>> {
         let Pods { new, old, .. } = self.pods(client).await?;
         Ok(new.iter().chain(&old).filter_map(pods::node).map(String::from).collect())
+    }
+
+    /// Merges `patch` into it, and awaits the rollout.
+    pub async fn roll(&self, client: &Client, patch: Value, timeout: Span) -> Result<()> {
+        let (name, patch) = (&self.name, &Patch::Strategic(patch));
+        let how = &PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
+        let write = async || {
+            Ok(match self.is_daemon_set {
+                true => self.api::<DaemonSet>(client).patch(name, how, patch).await.map(drop),
+                false => self.api::<Deployment>(client).patch(name, how, patch).await.map(drop),
+            }?)
+        };
+        Deadline::after(timeout).until(name, write).await?;
+        self.await_rollout(client, timeout).await
     }
 
     /// `timeout` is for each pod.

@@ -84,7 +84,7 @@ pub async fn upgrade_all(client: &Client, is_dry_run: bool, timeout: Span) -> Re
 
     say::step("sending this program to the cluster");
     let program = Blob::put(client, &gzipped_program()?).await.hint("run the command again")?;
-    let update = Update { id: hex::encode(random::bytes::<8>()?), build, program };
+    let update = Update { id: random::hex::<8>()?, build, program };
     let each = async {
         for node in behind {
             replace(client, node, &update, Deadline::after(timeout)).await?;

@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::apps::v1::Deployment;
-use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::json;
 
@@ -10,7 +9,6 @@ use crate::cluster::published::Published;
 use crate::config::{KUBE_SYSTEM, Version, image_numbers, split_image};
 use crate::etcd;
 use crate::host::prepare::KubeletRelease;
-use crate::k8s::MANAGER;
 use crate::k8s::pod::main_container;
 use crate::ops::change::fleet::{self, Host};
 use crate::ops::change::kubelets::{self, Source};
@@ -44,7 +42,8 @@ impl Rest {
                 .inspect(|it| say::warning(format_args!("etcd is left alone: {}", describe(it))))
                 .is_none()
         };
-        let dns = deployments(client).get_opt(COREDNS).await?.and_then(|it| it.spec?.template.spec);
+        let deployments = Api::<Deployment>::namespaced(client.clone(), KUBE_SYSTEM);
+        let dns = deployments.get_opt(COREDNS).await?.and_then(|it| it.spec?.template.spec);
         let dns = dns.and_then(|pod| {
             main_container(&pod, COREDNS).filter(|it| it.name == COREDNS)?.image.clone()
         });
@@ -122,21 +121,14 @@ impl Rest {
 
 async fn set_dns_image(turns: &Turns<'_>, image: &str) -> Result<()> {
     let pod = json!({"containers": [{"name": COREDNS, "image": image}]});
-    let patch = Patch::Strategic(json!({"spec": {"template": {"spec": pod}}}));
-    let options = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
-    let write = async || Ok(deployments(turns.client).patch(COREDNS, &options, &patch).await?);
-    turns.deadline().until(COREDNS, write).await?;
-    Workload::deployment(COREDNS).await_rollout(turns.client, turns.timeout).await
+    let patch = json!({"spec": {"template": {"spec": pod}}});
+    Workload::deployment(COREDNS).roll(turns.client, patch, turns.timeout).await
 }
 
 /// `image`, and the same with the table's tag, if that is newer.
 fn newer(image: &str, in_table: &str) -> Option<[String; 2]> {
     let to = format!("{}:{}", split_image(image).0, split_image(in_table).1?);
     (image_numbers(image)? < image_numbers(in_table)?).then(|| [image.into(), to])
-}
-
-fn deployments(client: &Client) -> Api<Deployment> {
-    Api::namespaced(client.clone(), KUBE_SYSTEM)
 }
 
 #[cfg(test)]

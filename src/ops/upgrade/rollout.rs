@@ -2,17 +2,14 @@
 
 use anyhow::{Context, Result};
 use kube::Client;
-use kube::api::{Patch, PatchParams};
 
+use super::Plan;
 use super::plan::{Change, Rollout};
-use super::{Plan, daemon_sets};
-use crate::k8s::MANAGER;
 use crate::ops::change::Failed;
 use crate::ops::change::workload::Workload;
 use crate::util::error::{Hint, describe, problem};
 use crate::util::say;
 use crate::util::span::Span;
-use crate::util::wait::Deadline;
 
 /// All of it or, if that fails, none.
 pub async fn control_plane(client: &Client, plan: &mut Plan, timeout: Span) -> Result<()> {
@@ -71,9 +68,5 @@ async fn roll(
     image: fn(&Change) -> &String,
     timeout: Span,
 ) -> Result<()> {
-    let (name, patch) = (&step.daemon_set, Patch::Strategic(step.patch(image)));
-    let options = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
-    let write = async || Ok(daemon_sets(client).patch(name, &options, &patch).await?);
-    Deadline::after(timeout).until(name, write).await?;
-    Workload::daemon_set(name).await_rollout(client, timeout).await
+    Workload::daemon_set(&step.daemon_set).roll(client, step.patch(image), timeout).await
 }
