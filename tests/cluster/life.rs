@@ -6,7 +6,8 @@ use std::time::Duration;
 use crate::support::events::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
 use crate::support::{Host, Lab, Load, assert_has, eventually};
 
-const IMAGES: &str = "-n kube-system get ds -l '!bootkube.io/proof' -o jsonpath='{..image}'";
+const IMAGES: &str =
+    "-n kube-system get ds -l '!bootkube.io/proof' -o jsonpath='{..containers[*].image}'";
 
 fn cluster_on_1_33(lab: &Lab) -> Host {
     let host = lab.host_with(2, "1.33.4");
