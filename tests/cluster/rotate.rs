@@ -115,7 +115,11 @@ fn three_hosts_rotate_too_and_none_that_is_off_is_locked_out_unasked() {
     rotate_all(&project, &hosts, &worker, VIRTUAL);
 
     third.lab("halt", &[]).ok();
+    first.until("bootkube status | grep 'node4 does not report'");
     project.run(&format!("bootkube {ROTATE} all")).fails_with(&["no word from node4"]);
+    third.lab("boot", &[]).ok();
+    first.settle();
+    replace_old_pods_and_end(&project, &first, "all");
 }
 
 #[test]
