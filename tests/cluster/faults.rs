@@ -86,7 +86,7 @@ fn status_names_a_dead_webhook_and_a_full_etcd_and_recover_gives_one_with_room()
     host.settle();
 
     let remote = "bootkube status --kubeconfig assets/auth/kubeconfig";
-    host.sh(&fill(150));
+    host.sh(&fill(300));
     host.run(remote).fails_with(&["database space exceeded", "raise --quota-backend-bytes"]);
     eventually("etcd is reported full", || host.status()["hosts"][0]["etcd"]["healthy"] == false);
     host.sh("bootkube backup --output /backup");

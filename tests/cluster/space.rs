@@ -4,13 +4,14 @@ use crate::endpoint::{VIRTUAL, on_virtual_address};
 use crate::support::{Clients, Lab, Project, assert_has};
 use crate::three_hosts::join_at_once;
 
-/// Writes ConfigMaps of 0.9 MB, and succeeds only if etcd stays full. At first much of it is waste.
+/// Writes ConfigMaps of 0.9 MB, and succeeds only if etcd stays full. At first much of it is
+/// waste, which the agent finds within 20 s and gives back.
 pub fn fill(count: u32) -> String {
     format!(
         "head -c 900000 /dev/urandom | base64 -w0 | head -c 900000 >/ballast; kubectl create namespace ballast
         for n in $(seq {count}); do
           if kubectl -n ballast create configmap b$n --from-file /ballast; then refused=0; else refused=$((refused + 1)); sleep 1; fi
-          test $refused -lt 15 || exit 0
+          test $refused -lt 30 || exit 0
         done; exit 1"
     )
 }
@@ -22,8 +23,8 @@ fn a_full_etcd_takes_writes_again_once_its_objects_are_deleted() {
     let lab = Lab::new();
     let host = lab.host(2);
     host.start_cluster("--extra-arg etcd=--quota-backend-bytes=33554432");
-    host.sh(&fill(150));
-    host.until("! bootkube status >/said 2>&1 && grep 'etcd.* full' /said");
+    host.sh(&fill(300));
+    host.until("! bootkube status >/said 2>&1 && grep 'etcd.* at its quota' /said");
     assert_has(&host.read("/said"), &["70% of its quota", "delete objects"]);
     host.sh(EMPTY);
     host.until("kubectl create configmap cured --from-file /ballast");
