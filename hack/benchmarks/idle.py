@@ -22,25 +22,26 @@ def control_plane(_: Tool) -> Figures:
     time.sleep(SETTLING_SECONDS)
     if not (before := api_writes()):
         sys.exit("the audit log shows no write of an agent's, so it cannot count them")
-    figures = measure("idle", "bootkube-agent", "bootkube-door")
+    figures = measure("idle")
     return {**figures, "idle_writes": api_writes() - before}
 
 
 def worker(_: Tool) -> Figures:
     time.sleep(SETTLING_SECONDS)
-    return measure("worker", "bootkube-agent", "bootkube-door")
+    return measure("worker")
 
 
-def measure(prefix: str, *units: str) -> Figures:
+def measure(prefix: str) -> Figures:
+    units = ["bootkube-agent", "bootkube-door"]
     pids = [run(f"systemctl show --value --property MainPID {unit}").strip() for unit in units]
     processes = [Path("/proc", pid) for pid in pids]
     before = totals(processes)
     time.sleep(SECONDS)
     figures = {name: total - before[name] for name, total in totals(processes).items()}
+    agent, door = (process / "status" for process in processes)
     # They run one program, whose pages count once.
-    agent, *others = (process / "status" for process in processes)
-    memory = field(agent, "VmRSS") + sum(field(other, "RssAnon") for other in others)
-    return {f"{prefix}_{name}": value for name, value in {**figures, "mb": megabytes(memory)}.items()}
+    figures |= {"mb": megabytes(field(agent, "VmRSS")), "door_mb": megabytes(field(door, "RssAnon"))}
+    return {f"{prefix}_{name}": value for name, value in figures.items()}
 
 
 def totals(processes: list[Path]) -> Figures:

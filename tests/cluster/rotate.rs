@@ -104,7 +104,7 @@ fn all_keys_are_rotated_with_no_failed_request_and_the_old_ones_are_refused() {
 }
 
 #[test]
-#[ignore = "it takes twenty minutes: run hack/soak"]
+#[ignore = "it takes ten minutes: run hack/soak"]
 fn three_hosts_rotate_too_and_none_that_is_off_is_locked_out_unasked() {
     let lab = Lab::new();
     let hosts @ [first, second, third] = [2, 3, 4].map(|number| lab.host(number));
