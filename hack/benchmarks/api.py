@@ -16,8 +16,9 @@ ADDRESS, PORT = "198.18.0.2", 6443
 
 
 class Client:
-    def __init__(self, kubeconfig: str | None = None) -> None:
+    def __init__(self, kubeconfig: str | None = None, server: tuple[str, int] = (ADDRESS, PORT)) -> None:
         """Without a kubeconfig it is anonymous."""
+        self.server = server
         # It is made before the cluster's CA is, and talks only to the host that it runs on.
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.tls.check_hostname, self.tls.verify_mode = False, ssl.CERT_NONE
@@ -36,7 +37,7 @@ class Client:
         return self.succeeds("PATCH", f"{path}?fieldManager=bench&force=true", json.dumps(manifest))
 
     def succeeds(self, method: str, path: str, body: str | None = None) -> bool:
-        connection = http.client.HTTPSConnection(ADDRESS, PORT, timeout=10, context=self.tls)
+        connection = http.client.HTTPSConnection(*self.server, timeout=10, context=self.tls)
         try:
             connection.request(method, path, body, {"Content-Type": "application/apply-patch+yaml"})
             response = connection.getresponse()

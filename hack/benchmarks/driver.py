@@ -28,6 +28,8 @@ HOSTS = [
     ("bootkube", ["idle"]),
     # kubectl too meets an API server that has only just become ready.
     ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply", "diff"]),
+    ("bootkube", ["blackout"]),
+    ("kubeadm", ["blackout"]),
     ("bootkube", ["backup"]),
     ("etcdctl", ["backup"]),
     ("bootkube", ["scale"]),
@@ -137,6 +139,29 @@ def many_workers(_: str, bootkube: Path) -> Figures:
     return figures
 
 
+def three_in_the_dark(tool: str, bootkube: Path) -> Figures:
+    first, *others = hosts = [HOST, "3", "4"]
+    on_host(tool, "invite")
+    assets = lab("exec", first, "tar", "c", "assets")
+    for host in others:
+        create(host, bootkube)
+        write(host, "/assets.tar", assets)
+        lab("exec", host, "tar", "xf", "assets.tar")
+        on_host(tool, "join", host)
+
+    def come_back(host: str) -> Figures:
+        lab("boot", host)
+        return on_host(tool, "blackout", host)
+
+    for host in hosts:
+        on_host(tool, "blackout", host)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda host: lab("halt", host), hosts))
+        began = time.time()
+        moments = list(pool.map(come_back, hosts))
+    return {name: max(it[name] for it in moments) - began for name in moments[0]}
+
+
 def moving_address(tool: str, bootkube: Path) -> Figures:
     first, *others = hosts = [HOST, "3", "4"]
     client = "5"
@@ -171,7 +196,12 @@ def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
         on_host("bootkube", "boot")
     elif name == "door":
         lab("install", HOST, *door.PACKAGES)
-    on_many = {"idle": idle_cluster, "address": moving_address, "scale": many_workers}
+    on_many = {
+        "idle": idle_cluster,
+        "blackout": three_in_the_dark,
+        "address": moving_address,
+        "scale": many_workers,
+    }
     figures = on_many[name](tool, bootkube) if name in on_many else on_host(tool, name)
     for figure, value in figures.items():
         print(f"  {figure}: {value:.4g}", file=sys.stderr)

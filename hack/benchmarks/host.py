@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from . import Figures, address, backup, door, idle, live, offline, scale
+from . import Figures, address, backup, blackout, door, idle, live, offline, scale
 from .tools import Bootkube, Kubeadm, Tool
 
 TOOLS: dict[str, Tool] = {"bootkube": Bootkube(), "kubeadm": Kubeadm()}
@@ -23,6 +23,9 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
     "power-cut": live.after_power_cut,
     "apply": live.apply,
     "diff": live.diff,
+    "invite": blackout.invite,
+    "join": blackout.join,
+    "blackout": blackout.watch,
 }
 # These have other peers than kubeadm, and take a tool's name. `scale` has none, and takes a count.
 OTHERS: dict[str, Callable[[str], Figures]] = {

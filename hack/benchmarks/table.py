@@ -27,6 +27,10 @@ ROWS = {
         Row("resolved_s", "start, until a pod resolves a Service", "s"),
     ],
     "power-cut": [Row("returned_s", "power on after a cut, until the API is ready", "s")],
+    "blackout": [
+        Row("all_apis_s", "three hosts after a power cut, until each one's API is ready", "s"),
+        Row("all_healthy_s", "… until all are healthy", "s"),
+    ],
     "flag-change": [
         Row("failed", "failed requests while an API server flag changes", "", 0),
         Row("sent", "… of requests sent", "", 0),

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Protocol
 
 from . import manifests
@@ -28,6 +29,14 @@ class Tool(Protocol):
 
     def adapt_to_lab(self, admin: Client) -> None:
         """Runs as soon as the API is ready."""
+
+    def invite(self) -> None:
+        """Leaves in /assets what another control-plane host needs to join."""
+
+    def join(self) -> None: ...
+
+    def is_settled(self) -> bool:
+        """Whatever the tool asks beyond components that answer."""
 
     def add_api_server_flag(self, flag: str) -> None: ...
 
@@ -62,6 +71,15 @@ class Bootkube:
     def adapt_to_lab(self, admin: Client) -> None:
         pass
 
+    def invite(self) -> None:
+        pass
+
+    def join(self) -> None:
+        run("bootkube join --control-plane")
+
+    def is_settled(self) -> bool:
+        return subprocess.getstatusoutput("bootkube status")[0] == 0
+
     def add_api_server_flag(self, flag: str) -> None:
         path = "/spec/template/spec/containers/0/command/-"
         patch = json.dumps([{"op": "add", "path": path, "value": flag}], separators=(",", ":"))
@@ -92,6 +110,7 @@ KUBEADM_CONFIG = """\
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 kubernetesVersion: v1.34.3
+controlPlaneEndpoint: {endpoint}
 encryptionAlgorithm: {algorithm}
 etcd: {{local: {{imageTag: 3.5.16-0}}}}
 networking: {{podSubnet: 10.2.0.0/16, serviceSubnet: 10.3.0.0/24}}
@@ -109,6 +128,7 @@ StartLimitIntervalSec=0
 [Service]
 EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
 ExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml \
+--bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \
 --kubeconfig=/etc/kubernetes/kubelet.conf $KUBELET_KUBEADM_ARGS
 Restart=always
 RestartSec=1
@@ -130,7 +150,7 @@ class Kubeadm:
         return [f"kubeadm init phase {phase} --config /kubeadm.yaml" for phase in phases]
 
     def configure(self, algorithm: str) -> None:
-        write("/kubeadm.yaml", KUBEADM_CONFIG.format(algorithm=algorithm.upper()))
+        write("/kubeadm.yaml", KUBEADM_CONFIG.format(algorithm=algorithm.upper(), endpoint=f"{ADDRESS}:{PORT}"))
 
     def prepare(self) -> None:
         self.configure("ecdsa-p256")
@@ -148,6 +168,17 @@ class Kubeadm:
         # kubeadm keeps a Corefile that is there already.
         path = "/api/v1/namespaces/kube-system/configmaps/coredns"
         until("the Corefile is in place", lambda: admin.apply(path, manifests.COREFILE))
+
+    def invite(self) -> None:
+        key = run("kubeadm init phase upload-certs --upload-certs --config /kubeadm.yaml").split()[-1]
+        write("/assets/join", run(f"kubeadm token create --print-join-command --certificate-key {key}"))
+
+    def join(self) -> None:
+        self.prepare()
+        run(f"{Path('/assets/join').read_text()} --ignore-preflight-errors all")
+
+    def is_settled(self) -> bool:
+        return True
 
     def add_api_server_flag(self, flag: str) -> None:
         program = "    - kube-apiserver\n"
