@@ -103,7 +103,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_controller_rests_until_an_input_changes_and_backs_off_while_it_fails() {
         let (input, receiver) = watch::channel(0);
-        let (began, mut rounds) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut rounds = Vec::new();
         let controller = Controller::new("test").on(&receiver).run(async || {
             rounds.push(began.elapsed().as_millis());
             anyhow::ensure!(!(2..=3).contains(&rounds.len()), "not yet");

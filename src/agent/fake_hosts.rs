@@ -39,7 +39,8 @@ const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 
 pub async fn run(join_kubeconfig: PathBuf, count: u32) -> Result<()> {
     let token = &k8s::direct(k8s::configure(k8s::read(&join_kubeconfig)?, None).await?);
-    let (gate, build) = (&Semaphore::new(JOINING_AT_ONCE), &Build::this()?);
+    let gate = &Semaphore::new(JOINING_AT_ONCE);
+    let build = &Build::this()?;
     let live = async |number: u32| {
         let address = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + number).into();
         let node = host::Node { name: format!("fake{number}"), address, second_address: None };

@@ -21,7 +21,8 @@ use crate::util::wait::within;
 pub async fn run(agent: &Agent, claim: watch::Receiver<Option<Claim>>) {
     let status = agent.status.subscribe();
     let beat = async || {
-        let (status, claim) = (status.borrow().clone(), claim.borrow().clone());
+        let status = status.borrow().clone();
+        let claim = claim.borrow().clone();
         let role = status.role;
         let Some(record) = feed::only(&agent.record) else { return Ok(None) };
         match (role, claim, record) {

@@ -55,7 +55,8 @@ struct Scout {
 impl Way {
     /// `None` if this cluster's workers have no door.
     pub fn of(spec: &PublishedSpec, joined_by: String) -> Option<Self> {
-        let (port, endpoint) = (spec.revision.door()?, spec.revision.endpoint.clone());
+        let port = spec.revision.door()?;
+        let endpoint = spec.revision.endpoint.clone();
         Some(Self { port, servers: spec.servers.clone(), endpoint, joined_by })
     }
 

@@ -58,8 +58,8 @@ impl Assets {
                 .flatten()
                 .collect()
         };
-        let (manifests, static_pods) =
-            (objects_in(asset::MANIFESTS), objects_in(asset::STATIC_MANIFESTS));
+        let manifests = objects_in(asset::MANIFESTS);
+        let static_pods = objects_in(asset::STATIC_MANIFESTS);
         problems.finish()?;
 
         let text =
@@ -99,7 +99,8 @@ impl Assets {
 
     /// The rendered certificates, with the names that the manifests call for as they stand now.
     pub fn pki_policy(&self) -> Result<Policy> {
-        let (mut policy, facts) = (Policy::of(&self.tls)?, &self.facts);
+        let mut policy = Policy::of(&self.tls)?;
+        let facts = &self.facts;
         policy.subjects.add_services(
             &self.kubelet.parsed.cluster_domain,
             facts.services.api(),

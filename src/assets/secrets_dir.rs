@@ -15,7 +15,8 @@ use crate::util::layout::asset;
 
 /// What a render builds on. The assets make up for what the folder lacks, as when it is new.
 pub fn read(settings: &Settings) -> Result<Tree> {
-    let (dir, mut present) = (&settings.asset_dir, read_secrets(&settings.asset_dir)?);
+    let dir = &settings.asset_dir;
+    let mut present = read_secrets(&settings.asset_dir)?;
     let Some(folder) = &settings.secrets_dir else { return Ok(present) };
     check_place(folder, dir)?;
     let mut kept = read_secrets(folder)?;

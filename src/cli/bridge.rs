@@ -41,7 +41,9 @@ pub async fn run(args: Args) -> Result<()> {
     let mut events = pin!(events.modify(bridge::trim).reflect(writer));
     // As process 1 of its container, it would otherwise ignore the signal.
     let mut stop = signal(SignalKind::terminate())?;
-    let (mut recheck, mut is_listed, mut applied) = (tokio::time::interval(RECHECK), false, None);
+    let mut recheck = tokio::time::interval(RECHECK);
+    let mut is_listed = false;
+    let mut applied = None;
     loop {
         tokio::select! {
             _ = stop.recv() => return Ok(()),

@@ -17,7 +17,8 @@ use crate::util::text::{join, shell_quote};
 pub fn run(settings: Settings) -> Result<()> {
     let cluster = Cluster::new(settings)?;
     cluster.warnings.iter().for_each(say::warning);
-    let (dir, force) = (&cluster.settings.asset_dir, cluster.settings.force);
+    let dir = &cluster.settings.asset_dir;
+    let force = cluster.settings.force;
 
     let present = secrets_dir::read(&cluster.settings)?;
     let rendered = render::render(&cluster, &present, SystemTime::now())?;
@@ -62,7 +63,8 @@ fn new_keys(present: &Tree, rendered: &Tree) -> Vec<String> {
 }
 
 fn summary(cluster: &Cluster, news: impl Iterator<Item = (&'static str, String)>) -> String {
-    let (dir, services) = (cluster.settings.asset_dir.to_string_lossy(), &cluster.services);
+    let dir = cluster.settings.asset_dir.to_string_lossy();
+    let services = &cluster.services;
     let pods = cluster
         .pods
         .ranges

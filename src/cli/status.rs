@@ -50,7 +50,8 @@ fn text(overview: &Overview) -> Result<String> {
             )
         });
         writeln!(text, "\netcd's members: {}.", members.collect::<Vec<_>>().join(", "))?;
-        let (up, all) = (etcd.healthy_voters, etcd.voters);
+        let up = etcd.healthy_voters;
+        let all = etcd.voters;
         writeln!(text, "{up} of {all} voters are up, and a quorum is {}.", all / 2 + 1)?;
     }
     for HostStatus { node, virtual_address, .. } in overview.hosts.iter().map(|it| &it.host) {
@@ -61,7 +62,9 @@ fn text(overview: &Overview) -> Result<String> {
     overview.rotation.iter().try_for_each(|it| writeln!(text, "\nKeys: {it}."))?;
     match overview.backups.as_ref().map(|it| &it.last) {
         Some(Some(last)) => {
-            let (age, node, location) = (last.age(SystemTime::now()), &last.node, &last.location);
+            let age = last.age(SystemTime::now());
+            let node = &last.node;
+            let location = &last.location;
             writeln!(text, "\nThe last backup is {age} old. {node} wrote it to {location}.")?;
         }
         Some(None) => writeln!(text, "\nNo backup has been taken yet.")?,
@@ -72,7 +75,8 @@ fn text(overview: &Overview) -> Result<String> {
         .iter()
         .filter_map(|it| Some((it.report.certificate.as_ref()?, &it.host.node)));
     if let Some((nearest, node)) = expiries.min_by_key(|(expiry, _)| &expiry.expires) {
-        let (name, date) = (&nearest.name, &nearest.expires);
+        let name = &nearest.name;
+        let date = &nearest.expires;
         writeln!(text, "\nThe first certificate to expire is {name} on {node}, at {date}.")?;
     }
     overview.problems.iter().try_for_each(|problem| writeln!(text, "\n{problem}"))?;

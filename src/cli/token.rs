@@ -63,7 +63,8 @@ pub async fn run(command: Command) -> Result<()> {
 
 async fn create(access: &Access, ttl: Span, description: &str) -> Result<()> {
     let config = access.config().await?;
-    let (ca, client) = (k8s::trusted_ca(&config)?, k8s::client(config)?);
+    let ca = k8s::trusted_ca(&config)?;
+    let client = k8s::client(config)?;
     let endpoint = Endpoint::parse(
         "the endpoint",
         &published::endpoint_of(&published::invitation(&client).await?)?,

@@ -77,7 +77,8 @@ impl Log {
         deadline: Deadline,
         change: impl Fn(&mut Self),
     ) -> Result<Self> {
-        let (maps, how) = (Self::api(admin), PostParams::default());
+        let maps = Self::api(admin);
+        let how = PostParams::default();
         let attempt = async || {
             let before = maps.get_opt(NAME).await?;
             let mut log = Self::of(before.as_ref());
@@ -164,7 +165,8 @@ mod tests {
 
     #[test]
     fn the_last_taker_goes_first_unless_it_has_failed_and_failures_are_retried_ever_later() {
-        let (now, mut log) = (SystemTime::now(), Log::default());
+        let now = SystemTime::now();
+        let mut log = Log::default();
         let waits = |log: &Log| ["a", "b"].map(|it| log.wait(HOUR, it, now, now).as_secs());
         assert_eq!(waits(&log), [60, 60]);
         log.note(&log.clone(), "a", now, Ok("/x"));
@@ -185,7 +187,8 @@ mod tests {
 
     #[test]
     fn only_a_backup_that_began_after_a_request_answers_it() {
-        let (now, seen) = (SystemTime::now(), Log::default());
+        let now = SystemTime::now();
+        let seen = Log::default();
         let mut log = Log { asked: 1, ..Log::default() };
         log.note(&seen, "a", now, Ok("/x"));
         assert!(log.wait(HOUR, "a", now, now).is_zero());

@@ -47,8 +47,8 @@ impl PublishedSpec {
         let private = revision.private()?.shared()?;
         let reader = HostKey::of_cluster(&private.tls)?.recipient();
         let members = record::members(admin).await?;
-        let (claims, servers) =
-            (record::claims(&members, &private.tls), record::servers(&members, &private.tls));
+        let claims = record::claims(&members, &private.tls);
+        let servers = record::servers(&members, &private.tls);
         let recipients = claims.into_iter().map(|claim| claim.recipient);
         let recipients: BTreeSet<_> =
             recipients.chain(HostKey::recipients_of_cluster(&private.tls)?).collect();

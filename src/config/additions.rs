@@ -68,7 +68,8 @@ impl Chart {
     }
 
     fn check(&self) -> Result<()> {
-        let (name, namespace) = (&self.name, &self.namespace);
+        let name = &self.name;
+        let namespace = &self.namespace;
         let is_name = |text: &str| dns_name("", text).is_ok_and(|plain| plain == text);
         if !is_name(name) || name.len() > MAX_RELEASE_NAME {
             refuse!("{name:?} is not a release's name"; "use up to {MAX_RELEASE_NAME} lower-case letters, digits and inner hyphens");

@@ -128,7 +128,8 @@ impl Cluster {
     }
 
     fn check_ranges(&self) -> Result<()> {
-        let (pods, services) = (&self.pods.ranges, &self.services.ranges);
+        let pods = &self.pods.ranges;
+        let services = &self.services.ranges;
         if let Some(range) = services.iter().find(|range| pods.of_family(range.is_ipv4()).is_none())
         {
             refuse!(

@@ -88,7 +88,8 @@ async fn connect(servers: Vec<SocketAddr>) -> io::Result<TcpStream> {
 
 /// The kernel then finds a dead host by itself, with no call to its server and no agent.
 fn end_on_silence(upstream: &TcpStream) -> io::Result<()> {
-    let (socket, second) = (SockRef::from(upstream), Duration::from_secs(1));
+    let socket = SockRef::from(upstream);
+    let second = Duration::from_secs(1);
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(second).with_interval(second))?;
     socket.set_tcp_user_timeout(Some(SILENCE))
 }
@@ -116,8 +117,10 @@ mod tests {
     #[tokio::test]
     async fn a_connection_passes_a_server_that_refuses_and_ends_when_its_own_turns_bad() {
         let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (door, server) = (bind().await, bind().await);
-        let (open, closed) = (server.local_addr().unwrap(), ([127, 0, 0, 1], 0).into());
+        let door = bind().await;
+        let server = bind().await;
+        let open = server.local_addr().unwrap();
+        let closed = ([127, 0, 0, 1], 0).into();
         let pool = watch::Sender::new(Pool([(closed, Good), (open, Doubtful)].into()));
         let mut client = TcpStream::connect(door.local_addr().unwrap()).await.unwrap();
         tokio::spawn(lead(door.accept().await.unwrap().0, pool.subscribe()));

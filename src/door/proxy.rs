@@ -92,7 +92,9 @@ impl Proxy {
             listener => listener.with_context(|| format!("cannot listen at {local}"))?,
         };
         let (close, closed) = oneshot::channel();
-        let (server, course, room) = (self.server, self.course.subscribe(), self.room.clone());
+        let server = self.server;
+        let course = self.course.subscribe();
+        let room = self.room.clone();
         match self.pool.as_ref().map(watch::Sender::subscribe) {
             Some(pool) => {
                 tokio::spawn(serve(listener, closed, room, move |it| pool::lead(it, pool.clone())))
@@ -139,7 +141,8 @@ async fn lead(
     server: SocketAddr,
     mut course: watch::Receiver<Course>,
 ) -> io::Result<()> {
-    let (spared, caller) = (course.borrow().spared, client.peer_addr()?);
+    let spared = course.borrow().spared;
+    let caller = client.peer_addr()?;
     if caller.ip().is_loopback() && spared.is_some_and(|process| is_calling(process, caller)) {
         return Ok(());
     }
@@ -191,8 +194,8 @@ mod tests {
     }
 
     async fn call(port: u16, hello: &[u8]) -> String {
-        let (mut client, mut answer) =
-            (TcpStream::connect((LOCAL, port)).await.unwrap(), String::new());
+        let mut client = TcpStream::connect((LOCAL, port)).await.unwrap();
+        let mut answer = String::new();
         client.write_all(hello).await.unwrap();
         client.read_to_string(&mut answer).await.unwrap();
         answer

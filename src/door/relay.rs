@@ -18,7 +18,8 @@ const CHUNK: usize = 64 << 10;
 pub async fn run(client: &TcpStream, server: &TcpStream) -> io::Result<()> {
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let (requests, answers) = (pin!(pass(client, server)), pin!(pass(server, client)));
+    let requests = pin!(pass(client, server));
+    let answers = pin!(pass(server, client));
     let (ended, other) = future::select(requests, answers).await.factor_first();
     ended?;
     timeout(HALF_CLOSED, other).await?

@@ -29,8 +29,8 @@ pub async fn run(
     deadline: Deadline,
 ) -> Result<()> {
     // On the data's own file system, so that the result is renamed into place, whole or not at all.
-    let (data, manifest) =
-        (local::data_dir(pod), host.static_pod_dir.join(local::RESTORE_MANIFEST));
+    let data = local::data_dir(pod);
+    let manifest = host.static_pod_dir.join(local::RESTORE_MANIFEST);
     let work = data.join(".restore");
     files::remove(&manifest)?;
     files::remove(&work)?;

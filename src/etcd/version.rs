@@ -11,8 +11,10 @@ const LAST_STOPS: [(u32, u32); 2] = [(5, 32), (6, 11)];
 /// Of images whose tags name no version, nothing is known.
 pub fn check_step(from: &str, to: &str) -> Result<()> {
     let Some((old, new)) = image_numbers(from).zip(image_numbers(to)) else { return Ok(()) };
-    let ([major, minor, patch], tag) = (old, |image| split_image(image).1.unwrap_or_default());
-    let (from, to) = (tag(from), tag(to));
+    let [major, minor, patch] = old;
+    let tag = |image| split_image(image).1.unwrap_or_default();
+    let from = tag(from);
+    let to = tag(to);
     if new < old {
         refuse!("etcd cannot go back from {from} to {to}"; "keep its image, by a patch if need be");
     }

@@ -26,7 +26,8 @@ impl Use {
         optional: Option<bool>,
         items: Option<Vec<KeyToPath>>,
     ) -> Self {
-        let (optional, items) = (optional.unwrap_or_default(), items.unwrap_or_default());
+        let optional = optional.unwrap_or_default();
+        let items = items.unwrap_or_default();
         Self { source, name: name.to_owned(), optional, items, prefix: String::new() }
     }
 }

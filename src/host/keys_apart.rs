@@ -38,7 +38,8 @@ mod tests {
     #[test]
     fn the_scheduler_gets_no_key_but_its_own_and_the_operators() {
         let private = sample().private.unwrap();
-        let (mut policy, mut tls) = (private.policy().unwrap(), private.tls);
+        let mut policy = private.policy().unwrap();
+        let mut tls = private.tls;
         policy.subjects.add_host("a", &[]);
         policy.issue(&mut tls, crate::pki::Renew::Due, std::time::SystemTime::now()).unwrap();
         tls.extend(["mine.key", "etcd/ca-spare.key"].map(|it| (it.into(), Vec::new())));

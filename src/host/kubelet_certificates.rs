@@ -31,7 +31,8 @@ pub async fn renew(client: &Client, ca: &Certificate) -> Result<()> {
 
 /// A kubelet cannot renew a certificate that is not behind a link.
 fn store(link: &str, pair: &str) -> Result<()> {
-    let (file, staged) = (link.replace("current", &sha256(pair)[..8]), format!("{link}.next"));
+    let file = link.replace("current", &sha256(pair)[..8]);
+    let staged = format!("{link}.next");
     files::write(&file, pair, PRIVATE)?;
     files::remove(&staged)?;
     std::os::unix::fs::symlink(file, &staged)?;

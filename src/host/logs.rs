@@ -38,7 +38,8 @@ pub fn last_runs(namespace: &str) -> impl Iterator<Item = (String, PathBuf)> {
 
 /// Whole lines, and no more than half a megabyte of them.
 pub fn tail(path: &Path, lines: usize) -> Result<String> {
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    let mut file = File::open(path)?;
+    let mut bytes = Vec::new();
     let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(512 << 10)))?;
     file.read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);

@@ -78,7 +78,8 @@ mod tests {
             std::fs::write(&path, format!("# mine\nmetadata: {{uid: b01}}\nspec: {spec}")).unwrap();
             read(&path).unwrap()
         };
-        let (before, now) = (write("1m"), write("2m"));
+        let before = write("1m");
+        let now = write("2m");
         take_effect(&path, &now, &now).await.unwrap();
         assert_eq!(read(&path).unwrap(), now);
 

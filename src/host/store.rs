@@ -58,7 +58,8 @@ impl Store {
 
     /// Says whether that changed anything.
     pub fn save(&self, name: &str, record: &impl Serialize) -> Result<bool> {
-        let ([current, previous], data) = (self.paths(name), serde_json::to_value(record)?);
+        let [current, previous] = self.paths(name);
+        let data = serde_json::to_value(record)?;
         // One that cannot be read is replaced, as a damaged one is.
         let before = open(&current, files::read(&current).ok())?;
         if before.as_ref() == Some(&data) {
@@ -122,7 +123,8 @@ mod tests {
     #[test]
     fn any_damage_to_a_record_falls_back_to_the_one_before() {
         let dir = tempfile::tempdir().unwrap();
-        let (store, path) = (Store(dir.path().into()), dir.path().join("spec.json"));
+        let store = Store(dir.path().into());
+        let path = dir.path().join("spec.json");
         assert_eq!(store.load::<String>("spec").unwrap(), None);
         assert!(store.save("spec", &"old").unwrap() && store.save("spec", &"new").unwrap());
         assert!(!store.save("spec", &"new").unwrap());

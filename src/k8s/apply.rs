@@ -76,7 +76,8 @@ impl Applier {
         manifests: impl IntoIterator<Item = &'a Manifest>,
         manager: &str,
     ) -> Result<Problems> {
-        let (mut phases, mut rejected) = (BTreeMap::<_, Vec<_>>::new(), Problems::default());
+        let mut phases = BTreeMap::<_, Vec<_>>::new();
+        let mut rejected = Problems::default();
         let manifests: Vec<_> = manifests.into_iter().collect();
         let custom: Vec<_> = manifests.iter().filter_map(|it| it.defined_group()).collect();
         for manifest in manifests {
@@ -130,8 +131,8 @@ impl Applier {
     }
 
     async fn patch(&self, manifest: &Manifest, options: PatchParams) -> Result<String> {
-        let (options, object) =
-            (options.force().validation_strict(), Patch::Apply(&manifest.object));
+        let options = options.force().validation_strict();
+        let object = Patch::Apply(&manifest.object);
         let patch = self.request(manifest).await?.patch(manifest.name(), &options, &object);
         let patch =
             patch.map_err(BadName).hint(format_args!("correct the name in {}", manifest.file))?;
@@ -197,7 +198,8 @@ impl Applier {
     }
 
     async fn discover(&self, manifest: &Manifest) -> Result<APIResource> {
-        let (version, kind) = (manifest.api_version(), manifest.kind());
+        let version = manifest.api_version();
+        let kind = manifest.kind();
         let find = |all: &[APIResource]| {
             all.iter().find(|it| it.kind == kind && !it.name.contains('/')).cloned()
         };

@@ -55,7 +55,8 @@ pub fn failure(pod: &Pod) -> Option<String> {
 }
 
 fn container_failure(container: &ContainerStatus) -> Option<String> {
-    let (name, state) = (&container.name, container.state.as_ref()?);
+    let name = &container.name;
+    let state = container.state.as_ref()?;
     let reason = state.waiting.as_ref().and_then(|waiting| waiting.reason.as_deref());
     if let Some(reason) = reason
         .filter(|it| !["ContainerCreating", "PodInitializing", "CrashLoopBackOff"].contains(it))

@@ -27,7 +27,8 @@ pub struct Grant {
 }
 
 pub fn by_assets(dir: &Path, user: &User, ttl: Span) -> Result<Grant> {
-    let (Assets { tls, facts, .. }, now) = (Assets::read(dir)?, SystemTime::now());
+    let Assets { tls, facts, .. } = Assets::read(dir)?;
+    let now = SystemTime::now();
     let ca = pki::signer(&tls, CA)?.into_authority(now).context("tls/ca.crt")?;
     let certificate = user.certify(&ca, now, ttl.0)?;
     Ok(Grant { endpoint: facts.endpoint, trusted: pki::trust(&tls, CA)?, certificate })
@@ -39,7 +40,8 @@ pub async fn by_cluster(access: &Access, user: &User, ttl: Span) -> Result<Grant
     }
     let config = access.config().await?;
     let reached = config.cluster_url.to_string();
-    let (trusted, client) = (k8s::trusted_ca(&config)?, k8s::client(config)?);
+    let trusted = k8s::trusted_ca(&config)?;
+    let client = k8s::client(config)?;
     let grant = async {
         let published = Published::fetch(&client).await?.and_then(|it| it.spec.revision.endpoint);
         let endpoint = Endpoint::parse("the endpoint", &published.unwrap_or(reached))?;

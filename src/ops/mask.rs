@@ -47,8 +47,10 @@ impl Mask {
 
     fn hide(&mut self, text: &str) -> String {
         let is_secret = is_of_kind(text, "Secret");
-        let (mut shown, mut lines) = (String::new(), text.lines().peekable());
-        let (mut is_in_data, mut last_name) = (false, "");
+        let mut shown = String::new();
+        let mut lines = text.lines().peekable();
+        let mut is_in_data = false;
+        let mut last_name = "";
         while let Some(line) = lines.next() {
             let depth = |line: &str| line.len() - line.trim_start_matches([' ', '-']).len();
             let (name, value) = split(line);

@@ -133,9 +133,10 @@ fn make_room(backup: &mut Backup) -> Result<()> {
 /// The nodes whose kubelet answers with a certificate of a CA that `tls` does not know.
 async fn strangers(client: &Client, tls: &Tree, ipv4: bool) -> Vec<String> {
     let is_stranger = async |node: Node| {
-        let (https, address) =
-            (Https::new(tls, CA, None).ok()?, node::internal_address(&node, ipv4)?);
-        let (to, name) = ((address, KUBELET_PORT).into(), address.to_string());
+        let https = Https::new(tls, CA, None).ok()?;
+        let address = node::internal_address(&node, ipv4)?;
+        let to = (address, KUBELET_PORT).into();
+        let name = address.to_string();
         let error = within(GREETING, https.send(to, &name, Request::default())).await.err()?;
         let refusal: &rustls::Error =
             error.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref()?;

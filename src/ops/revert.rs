@@ -40,8 +40,8 @@ pub async fn run(Args { component, timeout }: Args) -> Result<()> {
     say::step(format_args!("going back to revision {revision} of {component}"));
     tokio::time::sleep(SETTLING).await;
 
-    let (cover, containers) =
-        (crate::fallback::Cover { host: &host, component }, Containers::default());
+    let cover = crate::fallback::Cover { host: &host, component };
+    let containers = Containers::default();
     let has_taken_over = async || {
         let report = Report::read_local()?.components.into_iter().find(|it| it.name == component);
         let report = report.context("the agent does not report it")?;

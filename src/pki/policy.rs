@@ -70,7 +70,8 @@ impl Policy {
             }
         }
         let mut keys = self.keys(tls, &rows)?;
-        let (mut authorities, mut issued) = (BTreeMap::new(), Vec::new());
+        let mut authorities = BTreeMap::new();
+        let mut issued = Vec::new();
         for row in &rows {
             let key = keys.remove(row.name).context("every row has a key")?;
             let file = format!("{}.crt", row.name);
@@ -224,7 +225,8 @@ mod tests {
     fn leaves_are_renewed_at_two_thirds_with_the_same_keys_and_names() {
         let now = SystemTime::now();
         let before = issued(now);
-        let (policy, mut tls) = (Policy::of(&before).unwrap(), before.clone());
+        let policy = Policy::of(&before).unwrap();
+        let mut tls = before.clone();
         assert!(policy.issue(&mut tls, Renew::Due, now + 2 * HOUR - BACKDATE).unwrap().is_empty());
         assert_eq!(tls, before);
 
@@ -256,7 +258,8 @@ mod tests {
     fn where_keys_are_apart_a_hosts_root_has_a_name_and_a_key_of_its_own() {
         let now = SystemTime::now();
         let mut tls = issued(now);
-        let (policy, key) = (Policy::of(&tls).unwrap(), tls["admin.key"].clone());
+        let policy = Policy::of(&tls).unwrap();
+        let key = tls["admin.key"].clone();
         tls.insert(KEYS_APART.into(), Vec::new());
         assert_eq!(policy.issue(&mut tls, Renew::Due, now).unwrap(), ["admin"]);
         assert_eq!(certificate(&tls, "admin").unwrap().common_name, "bootkube:root:node2");

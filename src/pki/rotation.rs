@@ -153,7 +153,8 @@ impl Maker<'_> {
                 tls.insert(spare_key, new.key.pem.clone().into());
             }
             (Phase::Use, _) => {
-                let (old, new) = (super::key(tls, name)?, super::key(tls, &spare(name))?);
+                let old = super::key(tls, name)?;
+                let new = super::key(tls, &spare(name))?;
                 tls.extend([(key, new.pem.into()), (spare_key, old.pem.into())]);
             }
             (Phase::Revoke, SERVICE_ACCOUNT) => {
@@ -161,7 +162,8 @@ impl Maker<'_> {
                 tls.remove(&spare_key);
             }
             (Phase::Revoke, _) => {
-                let (old, mut trusted) = (super::key(tls, &spare(name))?, super::chain(tls, name)?);
+                let old = super::key(tls, &spare(name))?;
+                let mut trusted = super::chain(tls, name)?;
                 trusted.retain(|it| !it.belongs_to(&old));
                 tls.insert(bundle, super::bundle(&trusted).into());
                 tls.remove(&spare_key);
@@ -177,8 +179,8 @@ impl Maker<'_> {
         let row = table::rows(&self.policy.subjects).into_iter().find(|row| row.name == name);
         let mut row = row.with_context(|| format!("the cluster has no {name}"))?;
         row.user += &format!("-{}", random::hex::<4>()?);
-        let (key, lifetime) =
-            (Key::generate(self.policy.algorithm)?, CA_LIFETIME.max(self.policy.lifetime));
+        let key = Key::generate(self.policy.algorithm)?;
+        let lifetime = CA_LIFETIME.max(self.policy.lifetime);
         Pair::new(sign::authority(&row, &key, self.now, lifetime)?, key)
     }
 }
@@ -239,7 +241,8 @@ mod tests {
     /// One host's `tls` before a rotation, and after each phase.
     fn phases(subjects: &[Subject]) -> Vec<Tree> {
         let mut shared = files::read_tree(format_1("assets/tls"), |_| true).unwrap();
-        let (policy, now) = (&Policy::of(&shared).unwrap(), SystemTime::now());
+        let policy = &Policy::of(&shared).unwrap();
+        let now = SystemTime::now();
         let mut all = vec![policy.adopt(&shared, &shared, now).unwrap()];
         for (phase, _) in PHASES {
             let subjects = subjects.iter().copied().collect();
@@ -275,7 +278,8 @@ mod tests {
                 [[true; 5]; 2]
             );
         }
-        let (before, after) = (&all[0], &all[PHASES.len()]);
+        let before = &all[0];
+        let after = &all[PHASES.len()];
         assert_eq!(accepted(after, before), [false; 5]);
         assert!(after.iter().all(|(file, it)| before.get(file) != Some(it)));
         let added: Vec<_> = after.keys().filter(|it| !before.contains_key(*it)).collect();
@@ -287,7 +291,8 @@ mod tests {
     fn a_rotation_of_one_key_leaves_the_others_alone() {
         for (place, &subject) in Subject::value_variants().iter().enumerate() {
             let all = phases(&[subject]);
-            let (before, after) = (&all[0], &all[PHASES.len()]);
+            let before = &all[0];
+            let after = &all[PHASES.len()];
             assert_eq!(accepted(after, before), std::array::from_fn(|it| it != place));
             assert_eq!(differences(before, after), subject.files());
         }

@@ -37,7 +37,9 @@ pub fn leaf(
 /// The name and key of `new`, signed by `old`. Whoever trusts that one can follow it to the other.
 pub fn cross(new: &Pair, old: &Pair, now: SystemTime) -> Result<Certificate> {
     let Certificate { subject, key_id, not_after, .. } = new.certificate.clone();
-    let (purpose, user, names) = (Purpose::Authority, String::new(), Default::default());
+    let purpose = Purpose::Authority;
+    let user = String::new();
+    let names = Default::default();
     let row = Row { name: "", issuer: "", purpose, user, group: None, names };
     let mut parameters = parameters(&row, now, not_after.duration_since(now)?)?;
     if let Some(id) = key_id {

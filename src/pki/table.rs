@@ -92,7 +92,8 @@ impl Row {
 #[rustfmt::skip]
 pub fn rows(subjects: &Subjects) -> Vec<Row> {
     use Purpose::{Authority, Both, Client, Server};
-    let (none, local) = (&BTreeSet::new(), &BTreeSet::from([Name::Ip(LOCAL)]));
+    let none = &BTreeSet::new();
+    let local = &BTreeSet::from([Name::Ip(LOCAL)]);
     let row = |name, issuer, purpose, user: &str, group, names: &BTreeSet<Name>| {
         Row { name, issuer, purpose, user: user.to_owned(), group, names: names.clone() }
     };

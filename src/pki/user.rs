@@ -27,7 +27,8 @@ impl User {
         if groups.iter().any(|group| group == MASTERS) {
             refuse!("the rights of the group {MASTERS} can never be taken back"; "name another, and bind it to the role cluster-admin");
         }
-        let (name, key) = (checked("--user", name)?, Key::generate(KeyAlgorithm::EcdsaP256)?);
+        let name = checked("--user", name)?;
+        let key = Key::generate(KeyAlgorithm::EcdsaP256)?;
         Ok(Self { name, groups, key })
     }
 
@@ -39,7 +40,8 @@ impl User {
     /// It ends no later than the CA.
     pub fn certify(&self, ca: &Pair, now: SystemTime, lifetime: Duration) -> Result<Certificate> {
         let lifetime = lifetime.min(ca.certificate.not_after.duration_since(now)?);
-        let (user, names) = (self.name.clone(), Default::default());
+        let user = self.name.clone();
+        let names = Default::default();
         let row = Row { name: "", issuer: CA, purpose: Purpose::Client, user, group: None, names };
         let plain = sign::leaf(&row, &self.key, ca, now, lifetime)?;
         Certificate::from_der(&sign::again(&plain.der, sign::SUBJECT, self.subject(), &ca.key)?)
@@ -56,7 +58,8 @@ impl User {
 
     /// Kubernetes takes each organisation for a group, and the common name for the user.
     fn subject(&self) -> Vec<u8> {
-        let (organisation, common_name) = ([2, 5, 4, 10], [2, 5, 4, 3]);
+        let organisation = [2, 5, 4, 10];
+        let common_name = [2, 5, 4, 3];
         let groups = self.groups.iter().map(|group| (organisation, group));
         yasna::construct_der(|name| {
             name.write_sequence_of(|parts| {

@@ -146,7 +146,8 @@ mod tests {
 
     #[test]
     fn assets_and_host_state_of_format_1_open_whole() {
-        let (rendered, store) = (sample(), Store(format_1("state")));
+        let rendered = sample();
+        let store = Store(format_1("state"));
         let host: Host = store.load("host").unwrap().unwrap();
         assert_eq!((host.node.name.as_str(), host.finished), ("node2", true));
         let kept = Revision::load(&store, &host).unwrap().unwrap();

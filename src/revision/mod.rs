@@ -230,7 +230,8 @@ pub mod tests {
 
     #[test]
     fn neither_the_public_part_nor_a_hosts_record_holds_a_key_or_a_file() {
-        let (revision, dir) = (sample(), tempfile::tempdir().unwrap());
+        let revision = sample();
+        let dir = tempfile::tempdir().unwrap();
         revision.save(&Store(dir.path().into())).unwrap();
         let saved = std::fs::read_to_string(dir.path().join("revision.json")).unwrap();
         let whole = serde_json::to_string(&revision).unwrap();

@@ -22,7 +22,8 @@ pub const EXECUTABLE: u32 = 0o755;
 pub const MAX_MEGABYTES: u64 = 32;
 
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<u8>> {
-    let (path, mut bytes) = (path.as_ref(), Vec::new());
+    let path = path.as_ref();
+    let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take((MAX_MEGABYTES << 20) + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {}", path.display()))?;
@@ -42,7 +43,8 @@ pub fn read_if_present(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
 
 /// Reads the `wanted` files under `root`, leaving out hidden files and editors' backups.
 pub fn read_tree(root: impl AsRef<Path>, wanted: impl Fn(&str) -> bool) -> Result<Tree> {
-    let (root, mut tree) = (root.as_ref(), Tree::new());
+    let root = root.as_ref();
+    let mut tree = Tree::new();
     if !root.exists() {
         return Ok(tree);
     }
@@ -85,7 +87,8 @@ pub fn nested(folder: &str, tree: Tree) -> impl Iterator<Item = (String, Vec<u8>
 
 /// Replaces a file durably, and says whether that changed it.
 pub fn write(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>, mode: u32) -> Result<bool> {
-    let (path, bytes) = (path.as_ref(), bytes.as_ref());
+    let path = path.as_ref();
+    let bytes = bytes.as_ref();
     if fs::read(path).is_ok_and(|present| present == bytes) {
         return Ok(false);
     }
@@ -133,7 +136,8 @@ pub fn empty_folder(folder: impl AsRef<Path>) -> Result<()> {
 }
 
 pub fn rename(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
-    let (from, to) = (from.as_ref(), to.as_ref());
+    let from = from.as_ref();
+    let to = to.as_ref();
     fs::rename(from, to)
         .and_then(|()| sync(folder_of(to)))
         .with_context(|| format!("cannot move {} to {}", from.display(), to.display()))

@@ -50,7 +50,8 @@ impl Deadline {
         mut check: impl AsyncFnMut() -> Result<T>,
         pause: fn(Duration) -> Duration,
     ) -> Result<T> {
-        let (began, mut said) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut said = None;
         loop {
             let asked = Instant::now();
             let error = match within(ATTEMPT, check()).await {
@@ -88,8 +89,8 @@ pub async fn within<T, E: Into<anyhow::Error>>(
 
 /// Turns SIGINT and SIGTERM into an error for as long as `work` runs, so that it can be undone.
 pub async fn unless_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let result = tokio::select! {
         result = work => result,
         _ = interrupt.recv() => Err(anyhow!("interrupted")),

@@ -107,7 +107,9 @@ fn no_two_certificates_share_a_key_a_subject_or_a_serial() {
 #[test]
 fn certificates_are_valid_from_five_minutes_ago_for_the_lifetime_asked() {
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs().cast_signed();
-    let (before, sandbox, after) = (now(), Sandbox::rendered("--cert-lifetime 30d"), now());
+    let before = now();
+    let sandbox = Sandbox::rendered("--cert-lifetime 30d");
+    let after = now();
     for (name, days) in [("ca", 3650), ("etcd/ca", 3650), ("apiserver", 30), ("admin", 30)] {
         let pem = pem::parse(sandbox.read(&format!("assets/tls/{name}.crt"))).unwrap();
         let (_, certificate) = x509_parser::parse_x509_certificate(pem.contents()).unwrap();
@@ -162,7 +164,8 @@ fn an_intermediate_signs_and_its_root_is_not_trusted() {
     let sandbox = Sandbox::new();
     make(&sandbox, "root", P256, &format!("-subj /CN=root {AS_CA}"));
     make(&sandbox, "own", P256, &format!("-subj /CN=own -CA root.crt -CAkey root.key {AS_CA}"));
-    let (root, own) = (sandbox.read("root.crt"), sandbox.read("own.crt"));
+    let root = sandbox.read("root.crt");
+    let own = sandbox.read("own.crt");
     sandbox.write("own.crt", root + &own);
     assert_has(&sandbox.run(OWN_CA).ok().stderr, &["warning: ", "matches the key"]);
     assert_eq!(sandbox.read("assets/tls/ca.crt"), own);
@@ -206,7 +209,8 @@ fn an_unusable_ca_is_refused_and_the_message_says_why() {
 
 /// Replaces the CA by one that is valid between two years. Before 3.4, `openssl req` cannot.
 fn redate(sandbox: &Sandbox, from: i32, to: i32) {
-    let (key, mut ca) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
+    let key = rcgen::KeyPair::generate().unwrap();
+    let mut ca = rcgen::CertificateParams::default();
     ca.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     (ca.not_before, ca.not_after) =
         (rcgen::date_time_ymd(from, 1, 1), rcgen::date_time_ymd(to, 1, 1));

@@ -33,11 +33,10 @@ fn check_lists_names_and_fails_when_one_is_near_its_end() {
 fn renew_keeps_keys_and_adds_names_that_the_next_render_keeps() {
     let sandbox = Sandbox::rendered("--api-server-alt-names old.example.test");
     let read = |files: [&str; 3]| files.map(|file| sandbox.read(&format!("assets/{file}")));
-    let (kept, renewed) = (
-        ["tls/ca.crt", "tls/apiserver.key", "tls/admin.key"],
-        ["tls/apiserver.crt", "tls/etcd/peer.crt", "auth/kubeconfig"],
-    );
-    let (keys, before) = (read(kept), read(renewed));
+    let kept = ["tls/ca.crt", "tls/apiserver.key", "tls/admin.key"];
+    let renewed = ["tls/apiserver.crt", "tls/etcd/peer.crt", "auth/kubeconfig"];
+    let keys = read(kept);
+    let before = read(renewed);
 
     sandbox
         .run("certs renew --asset-dir assets --api-server-alt-names IP=name")

@@ -98,7 +98,8 @@ fn a_consistent_hand_edit_counts_and_the_saved_settings_do_not() {
 #[test]
 fn a_manifest_reads_the_same_however_it_was_saved() {
     let sandbox = Sandbox::rendered("");
-    let (expected, text) = (dry_run(&sandbox).ok().stdout, sandbox.read(&asset(API_SERVER)));
+    let expected = dry_run(&sandbox).ok().stdout;
+    let text = sandbox.read(&asset(API_SERVER));
     let value = &documents(&text)[0];
     let tabbed = serde_json::to_string_pretty(value).unwrap().replace("  ", "\t");
     let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -208,7 +209,8 @@ fn a_file_past_the_size_limit_is_refused() {
 
 #[test]
 fn an_edit_that_contradicts_the_rest_is_refused_with_the_files_at_odds() {
-    let (profiling, etcd) = ("--profiling=false", "static-manifests/etcd.yaml");
+    let profiling = "--profiling=false";
+    let etcd = "static-manifests/etcd.yaml";
     #[rustfmt::skip]
     let cases: &[(&str, &str, &str, &[&str])] = &[
         (MANAGER, "10.3.0.0/24", "10.4.0.0/24", &["service range", API_SERVER]),
@@ -259,7 +261,8 @@ fn all_contradictions_are_reported_at_once() {
 #[test]
 fn what_only_looks_like_a_contradiction_is_accepted() {
     let sandbox = Sandbox::rendered("--pod-cidr 10.2.0.0/16,fd00:2::/56");
-    let (proxy, pods) = ("assets/manifests/kube-proxy.yaml", "10.2.0.0/16,fd00:2::/56");
+    let proxy = "assets/manifests/kube-proxy.yaml";
+    let pods = "10.2.0.0/16,fd00:2::/56";
     sandbox.edit(proxy, pods, "fd00:2::/56,10.2.0.0/16");
     sandbox.edit(&asset(KUBELET), "10.3.0.10", "169.254.20.10");
     sandbox

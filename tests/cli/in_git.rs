@@ -88,7 +88,8 @@ fn own_files_that_are_absent_skipped_or_in_each_others_way_are_refused() {
 
 #[test]
 fn the_config_and_the_secrets_give_the_same_assets_anywhere() {
-    let (here, there) = (rendered(), checkout());
+    let here = rendered();
+    let there = checkout();
     copy(&here, "secrets", &there, "run/decrypted");
     let said = there.run(&format!("{RENDER} --secrets-dir run/decrypted --asset-dir a/b")).ok();
     assert!(!said.stdout.contains("keys made"), "{}", said.stdout);
@@ -115,7 +116,8 @@ fn a_new_secrets_dir_takes_over_the_keys_of_the_assets_but_none_replaces_them() 
 #[test]
 fn a_missing_cluster_key_is_replaced_only_by_force() {
     for key in ["tls/encryption.yaml", "tls/service-account.key"] {
-        let (plain, apart) = (Sandbox::rendered(""), rendered());
+        let plain = Sandbox::rendered("");
+        let apart = rendered();
         fs::remove_dir_all(apart.path("assets")).unwrap();
         for (sandbox, call, folder) in [(plain, "render", "assets"), (apart, RENDER, "secrets")] {
             fs::remove_file(sandbox.path(folder).join(key)).unwrap();

@@ -17,14 +17,16 @@ fn pages() -> BTreeMap<String, String> {
 
 /// The fenced blocks of one language, in all pages.
 fn blocks(language: &str) -> Vec<String> {
-    let (pages, opening) = (pages(), format!("```{language}\n"));
+    let pages = pages();
+    let opening = format!("```{language}\n");
     let starts = pages.values().flat_map(|page| page.split(&opening).skip(1));
     starts.map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
 }
 
 #[test]
 fn every_call_in_it_has_flags_that_exist() {
-    let (sandbox, script) = (Sandbox::new(), blocks("sh").concat().replace("\\\n", ""));
+    let sandbox = Sandbox::new();
+    let script = blocks("sh").concat().replace("\\\n", "");
     let is_prefix = |word: &&str| ["sudo", "hack/lab", "exec", "2"].contains(word);
     let mut calls = 0;
     for line in script.lines() {

@@ -49,7 +49,8 @@ proptest! {
     ) {
         let (services, pods): (Vec<_>, Vec<_>) =
             ranges.iter().map(|(services, pods)| (services.to_string(), pods.to_string())).unzip();
-        let (services, pods) = (services.join(","), pods.join(","));
+        let services = services.join(",");
+        let pods = pods.join(",");
         let sandbox = Sandbox::rendered(&format!(
             "--service-cidr {services} --pod-cidr {pods} --api-servers https://api.test:{port} {choices}"
         ));
@@ -70,7 +71,9 @@ proptest! {
         value in "[^$\0]{0,24}|[ -#%-~\t\r\n]{0,24}",
         name in "[!-#%-~]\\PC{0,8}|yes|null|~|1e3|0x1F".prop_filter("`$` is escaped", |it| !it.contains('$')),
     ) {
-        let (sandbox, flag, name_flag) = (Sandbox::new(), format!("--note={value}"), format!("--cluster-name={name}"));
+        let sandbox = Sandbox::new();
+        let flag = format!("--note={value}");
+        let name_flag = format!("--cluster-name={name}");
         Run::of(sandbox.command().args(["render", &name_flag, "--extra-arg", &format!("kube-controller-manager={flag}")])).ok();
         let copies = documents(&sandbox.run("start --dry-run").ok().stdout);
         assert_flags(&command_line(&copies[1]), &[&flag, &name_flag]);
@@ -100,7 +103,8 @@ proptest! {
         let files = Vec::from_iter(sandbox.files("assets"));
         for ([file, at], length, text) in damages {
             let (path, whole) = file.get(&files);
-            let (path, start) = (format!("assets/{path}"), at.index(whole.len()));
+            let path = format!("assets/{path}");
+            let start = at.index(whole.len());
             let mut damaged = whole.clone().into_bytes();
             damaged.splice(start..whole.len().min(start + length), text.bytes());
             sandbox.write(&path, damaged);

@@ -297,7 +297,8 @@ fn awkward_text_stays_text() {
     for text in
         ["a: b # c", "\"'\\", "<a&b>", "{{domain}}", "*x, &y [z]", "yes", "0644", " é\u{2028}🙂 "]
     {
-        let (sandbox, flag) = (Sandbox::new(), format!("--note={text}\n- --injected"));
+        let sandbox = Sandbox::new();
+        let flag = format!("--note={text}\n- --injected");
         let mut command = sandbox.command();
         command.args(["render", "--cluster-name", text]);
         for program in ["kube-apiserver", "kube-proxy", "etcd", "kubelet"] {

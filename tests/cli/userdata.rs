@@ -96,7 +96,8 @@ fn every_role_fits_aws_in_both_formats_with_every_download_pinned() {
                 pins.join(" ")
             );
             let output = sandbox.command().args(call.split(' ')).output().unwrap();
-            let (size, said) = (output.stdout.len(), String::from_utf8_lossy(&output.stderr));
+            let size = output.stdout.len();
+            let said = String::from_utf8_lossy(&output.stderr);
             println!("{format}, {role}: {size} bytes");
             assert_has(&said, &[&format!("{size} bytes, within the limits of AWS")]);
             assert!(size <= 16_384);
@@ -228,7 +229,8 @@ fn large_assets_are_reported_and_can_be_left_out() {
     let small =
         sandbox.run(&format!("{FIRST} --assets-url https://files.test/a --bundle out/a.tgz"));
     assert_has(&small.stderr, &["out/a.tgz", "within the limits of AWS", "holds the CA key"]);
-    let (small, path) = (Disk::of(small), sandbox.path("out/a.tgz"));
+    let small = Disk::of(small);
+    let path = sandbox.path("out/a.tgz");
     let bundle = fs::read(&path).unwrap();
     assert!(bundle == Disk::of(whole).files["assets.tgz"]);
     assert!(!small.files.contains_key("assets.tgz"));

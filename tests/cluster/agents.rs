@@ -20,7 +20,8 @@ fn agents(host: &Host) -> Vec<String> {
 #[ignore = "it is too slow for CI: run hack/soak"]
 fn every_host_reports_and_what_is_deleted_comes_back() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.host(3));
+    let first = lab.host(2);
+    let worker = lab.host(3);
     first.start_cluster("");
     first.copy_to(&worker, "/assets/auth");
     let join = "bootkube join --kubeconfig /assets/auth/kubeconfig-kubelet";
@@ -73,7 +74,8 @@ fn every_host_reports_and_what_is_deleted_comes_back() {
 #[test]
 fn agents_are_replaced_with_no_failed_request_and_one_that_cannot_start_is_put_back() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.host(3));
+    let first = lab.host(2);
+    let worker = lab.host(3);
     first.start_cluster("");
     first.copy_to(&worker, "/assets/auth");
     worker.sh("bootkube join --kubeconfig /assets/auth/kubeconfig-kubelet");

@@ -86,7 +86,8 @@ fn apply_seven_things(
     workers: &[Host],
     url: &str,
 ) -> String {
-    let (first, all) = (control_plane[0], [control_plane, workers].concat());
+    let first = control_plane[0];
+    let all = [control_plane, workers].concat();
     let password = || first.kubectl("-n web get secret minted -o jsonpath='{.data.password}'");
     first.kubectl("-n web rollout status deployment/greeter");
     let minted = password();
@@ -149,7 +150,8 @@ fn undo_what_is_broken(project: &mut Project, hosts: &[Host]) {
 #[test]
 fn one_apply_changes_seven_things_and_what_is_broken_is_undone_with_no_failed_request() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.host(3));
+    let first = lab.host(2);
+    let worker = lab.host(3);
     let mut project = with_chart(Project::new(&lab, 4, &first.url()));
     project.boot(&first, "", &[worker]);
     let controllers = first.sh(CONTROLLERS);
@@ -286,7 +288,8 @@ fn a_change_reaches_a_host_that_was_off_one_that_joins_from_old_user_data_and_a_
 #[ignore = "it is too slow for CI: run hack/soak"]
 fn what_is_broken_is_undone_unattended_when_the_power_is_cut_midway() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.host(3));
+    let first = lab.host(2);
+    let worker = lab.host(3);
     let mut project = Project::new(&lab, 3, &first.url());
     project.boot(&first, "", &[worker]);
     for ((key, change, cause), word) in

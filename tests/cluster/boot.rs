@@ -184,7 +184,8 @@ fn a_hand_edited_service_range_reaches_the_cluster_with_nftables_on_1_33() {
 #[ignore = "it is too slow for CI: run hack/soak"]
 fn an_external_etcd_and_no_masquerade_rule_on_1_32() {
     let lab = Lab::new();
-    let (host, etcd) = (lab.host_with(2, "1.32.3"), lab.host(3));
+    let host = lab.host_with(2, "1.32.3");
+    let etcd = lab.host(3);
     // Another render is a handy source of an etcd CA, and of a server certificate for that address.
     etcd.sh("bootkube render --asset-dir theirs --service-cidr 198.18.0.0/27; ip addr add 198.18.0.15/24 dev eth0
         systemd-run etcd --data-dir /var/lib/theirs --listen-client-urls https://198.18.0.15:2379 \

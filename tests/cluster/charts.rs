@@ -34,7 +34,8 @@ fn a_second_render_keeps_what_a_chart_minted_until_an_input_changes() {
             desk.render(&format!("{{name: net, chart: net, {release}}}")).ok();
             desk.sh("grep ' key:' assets/charts/net/objects.yaml")
         };
-        let (first, checksums) = (minted(""), desk.sh("cat assets/.rendered"));
+        let first = minted("");
+        let checksums = desk.sh("cat assets/.rendered");
         desk.sh("touch -d yesterday net/values.yaml; bootkube render --config assets/cluster.yaml");
         assert_eq!(desk.sh("cat assets/.rendered"), checksums);
         assert_eq!(desk.sh("stat -c %a assets/charts/net/* | uniq"), "600");
@@ -137,7 +138,8 @@ fn a_release_that_cannot_work_is_refused_and_nothing_is_written() {
 
 #[test]
 fn a_network_chart_makes_the_node_ready_and_helm_owns_every_release() {
-    let (lab, desk) = (Lab::new(), Desk::new(4));
+    let lab = Lab::new();
+    let desk = Desk::new(4);
     let host = lab.host(2);
     let url = host.url();
     desk.sh(&format!(

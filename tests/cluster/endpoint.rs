@@ -46,12 +46,14 @@ fn without(hosts: &[Host], left_out: Host) -> Vec<Host> {
 fn strike(hosts: &[Host], worker: Host, fault: impl Fn(Host)) -> (Host, f64, f64) {
     let struck = holder(hosts, ADDRESS);
     let others = without(hosts, struck);
-    let (outside, inside) = (Load::outside(&worker, &[VIRTUAL]), Load::through_door(&worker));
+    let outside = Load::outside(&worker, &[VIRTUAL]);
+    let inside = Load::through_door(&worker);
     others[0].until_written_to();
     fault(struck);
     holder(&others, ADDRESS);
     sleep(Duration::from_secs(8));
-    let (outside, inside) = (outside.stop(), inside.stop());
+    let outside = outside.stop();
+    let inside = inside.stop();
     let gaps = (outside.longest_gap(), inside.longest_gap());
     println!("outside, the API paused for {:.1} s, and for the worker {:.1} s", gaps.0, gaps.1);
     outside.assert_no_write_lost(&others[0]);
@@ -62,7 +64,8 @@ fn strike(hosts: &[Host], worker: Host, fault: impl Fn(Host)) -> (Host, f64, f64
 #[test]
 fn a_default_render_grows_to_four_hosts_and_takes_a_virtual_address_that_outlives_its_holder() {
     let lab = Lab::new();
-    let (hosts @ [first, second, third], worker) = ([2, 3, 4].map(|it| lab.host(it)), lab.host(5));
+    let hosts @ [first, second, third] = [2, 3, 4].map(|it| lab.host(it));
+    let worker = lab.host(5);
     let mut project = Project::new(&lab, 3, "");
     project.config["api-servers"] = Value::Null;
     project.boot(&first, "", &[]);
@@ -101,7 +104,8 @@ fn a_default_render_grows_to_four_hosts_and_takes_a_virtual_address_that_outlive
 #[ignore = "it takes ten minutes: run hack/soak"]
 fn the_address_outlives_any_fault_of_its_holder_a_lost_quorum_a_blackout_and_a_reset() {
     let lab = Lab::new();
-    let (hosts @ [first, second, third], worker) = ([2, 3, 4].map(|it| lab.host(it)), lab.host(5));
+    let hosts @ [first, second, third] = [2, 3, 4].map(|it| lab.host(it));
+    let worker = lab.host(5);
     for (address, words) in [("198.18.0.1", "is in use"), ("192.0.2.7", "is on no link")] {
         first.sh(&format!("bootkube render --asset-dir {address} --virtual-address {address}"));
         first.run(&format!("bootkube start --asset-dir {address}")).fails_with(&[words]);
@@ -159,12 +163,14 @@ fn the_address_outlives_any_fault_of_its_holder_a_lost_quorum_a_blackout_and_a_r
 #[ignore = "it takes ten minutes: run hack/soak"]
 fn the_endpoint_moves_to_a_virtual_address_every_host_is_replaced_and_the_worker_finds_them() {
     let lab = Lab::new();
-    let (old @ [first, ..], worker) = ([2, 3, 4].map(|it| lab.host(it)), lab.host(5));
+    let old @ [first, ..] = [2, 3, 4].map(|it| lab.host(it));
+    let worker = lab.host(5);
     let mut project = Project::new(&lab, 3, &first.url());
     project.boot(&first, "", &[worker]);
     join_at_once(&first, &old[1..], &first.url());
 
-    let (clients, inside) = (Clients::of(&first), Load::through_door(&worker));
+    let clients = Clients::of(&first);
+    let inside = Load::through_door(&worker);
     project = on_virtual_address(project);
     project.apply("").fails_with(&["give --server"]);
     project.apply(&format!("--server {}", first.url())).ok();
@@ -191,7 +197,8 @@ fn the_endpoint_moves_to_a_virtual_address_every_host_is_replaced_and_the_worker
 #[ignore = "it is too slow for CI: run hack/soak"]
 fn a_worker_outlives_the_operators_balancer_and_a_node_with_no_agent_uses_it() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.host(3));
+    let first = lab.host(2);
+    let worker = lab.host(3);
     let balancer = balancer(&lab);
     Project::new(&lab, 3, BALANCER).boot(&first, "", &[worker]);
     let theirs = lab.host(4);
@@ -210,9 +217,10 @@ fn a_worker_outlives_the_operators_balancer_and_a_node_with_no_agent_uses_it() {
 #[test]
 #[ignore = "it is too slow for CI: run hack/soak"]
 fn a_virtual_address_moves_in_an_ipv6_only_cluster() {
-    let (lab, address) = (Lab::new(), "fd00:18::100");
-    let (hosts @ [first, ..], url) =
-        ([2, 3, 4].map(|it| lab.host(it)), "https://[fd00:18::100]:6443");
+    let lab = Lab::new();
+    let address = "fd00:18::100";
+    let hosts @ [first, ..] = [2, 3, 4].map(|it| lab.host(it));
+    let url = "https://[fd00:18::100]:6443";
     for host in hosts {
         host.sh("ip -4 addr flush dev eth0; echo 'nameserver fd00:18::1' >/etc/resolv.conf");
     }
@@ -220,7 +228,8 @@ fn a_virtual_address_moves_in_an_ipv6_only_cluster() {
         "--pod-cidr fd00:2::/56 --service-cidr fd00:3::/108 --virtual-address {address} --api-servers '{url}'"
     ));
     join_at_once(&first, &hosts[1..], url);
-    let (dead, load) = (holder(&hosts, address), Load::outside(&first, &[url]));
+    let dead = holder(&hosts, address);
+    let load = Load::outside(&first, &[url]);
     first.until_written_to();
     dead.lab("halt", &[]).ok();
     let next = holder(&without(&hosts, dead), address);

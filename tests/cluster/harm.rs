@@ -47,7 +47,8 @@ fn every_harmful_edit_is_named_and_undone_also_after_a_power_cut() {
     let lab = Lab::new();
     let host = lab.host(2).steady_cluster("");
     let of = |component| HARMS.iter().filter(move |harm| harm.0 == component);
-    let (mut managers, mut schedulers) = (of(CONTROLLER_MANAGER), of(SCHEDULER));
+    let mut managers = of(CONTROLLER_MANAGER);
+    let mut schedulers = of(SCHEDULER);
     // One of each component at a time, to save power cuts.
     for first in of(API_SERVER) {
         let harms: Vec<_> =

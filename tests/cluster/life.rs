@@ -23,7 +23,8 @@ fn an_interrupted_upgrade_resumes_and_fails_no_request() {
     let lab = Lab::new();
     let host = cluster_on_1_33(&lab);
     host.edit_well(SCHEDULER, "--log-flush-frequency=7s");
-    let (before, web) = (host.kubectl(IMAGES), host.sh("pgrep httpd -o"));
+    let before = host.kubectl(IMAGES);
+    let web = host.sh("pgrep httpd -o");
     let loads = [Load::outside(&host, &[&host.url()]), Load::on(&host, &["https://10.3.0.1:443"])];
     let upgrade = "bootkube upgrade --kubeconfig assets/auth/kubeconfig --kubernetes-version";
 
@@ -69,8 +70,8 @@ fn an_upgrade_that_crashes_is_rolled_back_and_fails_no_request() {
             "ctr -n k8s.io images tag registry.k8s.io/{from}:v1.33.4 registry.k8s.io/{name}:v1.33.9"
         ));
     }
-    let (before, load) =
-        (host.kubectl(IMAGES), Load::on(&host, &[&host.url(), "https://10.3.0.1:443"]));
+    let before = host.kubectl(IMAGES);
+    let load = Load::on(&host, &[&host.url(), "https://10.3.0.1:443"]);
     host.run("bootkube upgrade --kubernetes-version v1.33.9").fails_with(&[
         "was rolled back",
         "kube-controller-manager did not become healthy on node2",
@@ -124,7 +125,8 @@ fn memory_of_backup(host: &Host) -> u32 {
 #[test]
 fn a_backup_brings_the_cluster_back_on_a_blank_host() {
     let lab = Lab::new();
-    let (host, worker) = (lab.host(2), lab.host(3));
+    let host = lab.host(2);
+    let worker = lab.host(3);
     host.start_cluster("--extra-arg etcd=--data-dir=/mnt/ssd/etcd");
     host.copy_to(&worker, "/assets/auth");
     worker.sh("bootkube join --kubeconfig /assets/auth/kubeconfig-kubelet");
@@ -135,8 +137,8 @@ fn a_backup_brings_the_cluster_back_on_a_blank_host() {
         --cacert assets/tls/etcd-client-ca.crt --cert assets/tls/etcd-client.crt --key assets/tls/etcd-client.key put /ballast/$n; done");
     let web = worker.sh("pgrep httpd -o");
 
-    let (before, during) =
-        (Load::outside(&host, &[&host.url()]), Load::outside(&host, &[&host.url()]));
+    let before = Load::outside(&host, &[&host.url()]);
+    let during = Load::outside(&host, &[&host.url()]);
     host.until("test $(kubectl get leases -o name | wc -l) -gt 10");
     let before = before.stop();
     let kilobytes = memory_of_backup(&host);

@@ -97,7 +97,8 @@ fn replace_old_pods_and_end(project: &Project, first: &Host, what: &str) {
 #[test]
 fn all_keys_are_rotated_with_no_failed_request_and_the_old_ones_are_refused() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.host(3));
+    let first = lab.host(2);
+    let worker = lab.host(3);
     let project = Project::new(&lab, 3, &first.url());
     project.boot(&first, "", &[worker]);
     rotate_all(&project, &[first], &worker, &first.url());

@@ -27,7 +27,8 @@ fn give_release(host: &Host) {
 #[test]
 fn a_bare_host_with_one_cpu_boots_and_a_debian_worker_joins_it_by_name() {
     let lab = Lab::new();
-    let (first, worker) = (lab.stock(2, "bare"), lab.stock(3, "debian"));
+    let first = lab.stock(2, "bare");
+    let worker = lab.stock(3, "debian");
     let _servers = [lab.mirror(&first), lab.serve(&["dns", NAME])];
     first.sh("echo \"patches: [{kind: KubeletConfiguration, patch: {systemReserved: {cpu: '$(($(nproc) - 1))'}}}]\" >one-cpu");
     first.render(&format!("{ENDPOINT} --config one-cpu"));

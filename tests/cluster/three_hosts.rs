@@ -115,7 +115,8 @@ fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
 #[ignore = "it is too slow for CI: run hack/soak"]
 fn a_join_takes_the_clusters_revision_and_a_failed_one_leaves_no_member() {
     let lab = Lab::new();
-    let (first, second) = (lab.host(2), lab.host(3));
+    let first = lab.host(2);
+    let second = lab.host(3);
     first.start_cluster("");
     first.copy_to(&second, "/assets");
     first.sh("kubectl -n kube-system create secret generic plans --from-literal plan=dawn

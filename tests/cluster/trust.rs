@@ -14,7 +14,8 @@ const AS_TOKEN: &str = "command kubectl --kubeconfig /token";
 #[test]
 fn no_worker_token_user_or_label_gets_at_the_control_plane() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.host(3));
+    let first = lab.host(2);
+    let worker = lab.host(3);
     first.sh("for name in kubelet etcd; do install /usr/bin/sleep /tmp/$name
         systemd-run --unit fake-$name --uid nobody -E ETCD_INITIAL_CLUSTER_STATE=new /tmp/$name 900; done");
     first.start_cluster("");

@@ -17,7 +17,8 @@ fn serve_and_call(host: &Host) {
         "name": "web", "image": "docker.io/lab/busybox:1", "command": ["sh", "-c", "cd /tmp; echo up >index.html; exec httpd -f"],
         "readinessProbe": {"tcpSocket": {"port": 80}, "periodSeconds": 1},
     });
-    let (metadata, labels) = (json!({"name": "web"}), json!({"app": "web"}));
+    let metadata = json!({"name": "web"});
+    let labels = json!({"app": "web"});
     let selector = json!({"matchLabels": labels});
     let spread = json!({"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector});
     // As the first process of its container it ignores SIGTERM, and so serves until it is killed.
@@ -100,7 +101,8 @@ fn from_1_32_to_1_34(
     workers: &[Host],
     url: &str,
 ) {
-    let (first, all) = (control_plane[0], [control_plane, workers].concat());
+    let first = control_plane[0];
+    let all = [control_plane, workers].concat();
     for version in ["1.33.4", "1.34.3"] {
         all.iter().for_each(|host| drop(host.lab("load", &[version]).ok()));
     }

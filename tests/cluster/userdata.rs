@@ -143,7 +143,8 @@ fn assert_boots_no_more(host: &Host) {
 #[test]
 fn cloud_init_boots_a_bare_worker_behind_a_proxy_first_and_each_host_only_once() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.stock(3, "bare"));
+    let first = lab.host(2);
+    let worker = lab.stock(3, "bare");
     let laptop = Laptop::new(&lab, &first);
     let config = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/fixtures/proxy.cfg");
     let _proxy = lab.serve(&["outside", "haproxy", "-q", "-db", "-f", config]);
@@ -186,7 +187,9 @@ fn cloud_init_boots_a_bare_worker_behind_a_proxy_first_and_each_host_only_once()
 #[test]
 fn ignition_boots_from_a_hosted_bundle_and_a_worker_and_a_second_control_plane_host_join() {
     let lab = Lab::new();
-    let (first, second, worker) = (lab.host(2), lab.host(3), lab.host(4));
+    let first = lab.host(2);
+    let second = lab.host(3);
+    let worker = lab.host(4);
     let laptop = Laptop::new(&lab, &first);
     let hosted =
         format!("--assets-url '{SERVER}/assets.tgz?signature=hunter2' --bundle www/assets.tgz");
@@ -225,7 +228,8 @@ fn a_wrong_checksum_stops_the_boot_until_it_is_corrected() {
     let lab = Lab::new();
     let host = lab.host(2);
     let laptop = Laptop::new(&lab, &host);
-    let (from_server, wrong) = (laptop.take_programs(&host), "0".repeat(64));
+    let from_server = laptop.take_programs(&host);
+    let wrong = "0".repeat(64);
     let flags = format!(
         "{from_server} --kubelet-sha256 {wrong} --assets-url {SERVER}/assets.tgz --bundle www/assets.tgz"
     );

@@ -18,7 +18,8 @@ fn furnish(host: &Host) -> String {
 #[test]
 fn a_worker_joins_a_dual_stack_cluster_with_no_more_rights_than_it_needs() {
     let lab = Lab::new();
-    let (first, worker) = (lab.host(2), lab.host(3));
+    let first = lab.host(2);
+    let worker = lab.host(3);
     let blank = furnish(&worker);
     first.start_cluster(
         "--pod-cidr 10.2.0.0/16,fd00:2::/56 --service-cidr 10.3.0.0/24,fd00:3::/108",
@@ -62,7 +63,8 @@ fn a_worker_joins_a_dual_stack_cluster_with_no_more_rights_than_it_needs() {
     first.kubectl("wait --for=condition=Ready node/node3 --timeout=60s");
     first.serve("near", &first);
     first.serve("far", &worker);
-    let (near, far) = (first.pod_addresses("near"), first.pod_addresses("far"));
+    let near = first.pod_addresses("near");
+    let far = first.pod_addresses("far");
     assert_eq!(
         [first.call("near", &far[0]), first.call("near", &format!("[{}]", far[1]))],
         near[..]

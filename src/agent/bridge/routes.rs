@@ -20,8 +20,9 @@ pub type PodRoute = (IpNetwork, IpAddr);
 
 /// Makes `wanted` the only routes of ours.
 pub async fn set(wanted: &BTreeSet<PodRoute>) -> Result<()> {
-    let (netlink, mut missing, mut problems) =
-        (host::netlink()?, wanted.clone(), Problems::default());
+    let netlink = host::netlink()?;
+    let mut missing = wanted.clone();
+    let mut problems = Problems::default();
     for family in [
         RouteMessageBuilder::<Ipv4Addr>::new().build(),
         RouteMessageBuilder::<Ipv6Addr>::new().build(),
@@ -53,7 +54,8 @@ fn route_of(message: &RouteMessage) -> Option<PodRoute> {
         RouteAddress::Inet6(ip) => Some(IpAddr::from(*ip)),
         _ => None,
     };
-    let (mut destination, mut gateway) = (None, None);
+    let mut destination = None;
+    let mut gateway = None;
     for attribute in &message.attributes {
         match attribute {
             RouteAttribute::Destination(address) => destination = ip(address),

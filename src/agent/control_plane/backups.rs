@@ -65,7 +65,8 @@ async fn take(plane: &Plane<'_>, seen: &Log) -> Result<()> {
         Ok(location) => tracing::info!("backed up to {location}"),
         Err(cause) => tracing::warn!("a backup has failed: {cause}"),
     }
-    let (ended, now) = (ended.as_deref().map_err(String::as_str), SystemTime::now());
+    let ended = ended.as_deref().map_err(String::as_str);
+    let now = SystemTime::now();
     let note = |log: &mut Log| log.note(seen, plane.agent.name(), now, ended);
     Log::change(&plane.admin, Deadline::after(NOTING), note).await.map(drop)
 }

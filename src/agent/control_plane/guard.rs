@@ -223,7 +223,8 @@ mod tests {
 
     impl Scripted {
         fn new(script: &[(u64, Health)]) -> Self {
-            let (began, (raised, exit, log)) = (Instant::now(), Default::default());
+            let began = Instant::now();
+            let (raised, exit, log) = Default::default();
             Self { began, script: script.into(), door_works: true, raised, exit, log }
         }
 

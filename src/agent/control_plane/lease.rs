@@ -174,14 +174,16 @@ mod tests {
 
     #[test]
     fn a_process_that_started_after_the_last_renewal_is_not_the_holder() {
-        let (renewed, second) = (SystemTime::now(), Duration::from_secs(1));
+        let renewed = SystemTime::now();
+        let second = Duration::from_secs(1);
         assert!(could_hold(Some(renewed - second), renewed) && could_hold(None, renewed));
         assert!(!could_hold(Some(renewed + second), renewed));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_controller_is_blamed_for_a_vacant_lease_only_after_a_steady_time_alone() {
-        let (scheduler, long) = (Component::Scheduler, 2 * VACANCY);
+        let scheduler = Component::Scheduler;
+        let long = 2 * VACANCY;
         let mut view = View::default();
         let mut note = |component, mode| {
             view.note(component, mode, Route::SelfHosted, Health::Ready);

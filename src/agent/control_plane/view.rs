@@ -139,7 +139,8 @@ mod tests {
 
     #[test]
     fn a_ready_server_counts_as_ready_only_once_that_very_process_is_cleared() {
-        let (api, this) = (Component::ApiServer, Process::of(std::process::id().cast_signed()));
+        let api = Component::ApiServer;
+        let this = Process::of(std::process::id().cast_signed());
         let mut view = View::default();
         let judge = |view: &View| [true, false].map(|it| view.judge(api, this, Health::Ready, it));
         assert_eq!(judge(&view), [Health::Unproved, Health::Ready]);

@@ -97,7 +97,8 @@ pub async fn run<R: Reader>(agent: &Agent, reader: &R, goal: Option<&Goal>) -> R
     let Some(goal) = goal else { return Ok(()) };
     let host = &agent.host;
     let mut given = Given::load(&agent.store)?.unwrap_or_default();
-    let (mut forth, mut back) = (Writes::new(), Writes::new());
+    let mut forth = Writes::new();
+    let mut back = Writes::new();
     let names = given.parts.keys().chain(goal.parts.keys()).filter(|it| R::reads(Part::of(it)));
     for name in names.cloned().collect::<BTreeSet<_>>() {
         let part = Part::of(&name);
@@ -126,7 +127,8 @@ pub async fn run<R: Reader>(agent: &Agent, reader: &R, goal: Option<&Goal>) -> R
     if let Some(mut host) = Host::load()? {
         install::claim(&mut host, forth.keys().map(PathBuf::as_path))?;
     }
-    let (order, began) = (goal.order.clone(), SystemTime::now());
+    let order = goal.order.clone();
+    let began = SystemTime::now();
     let attempt = Attempt { order, began, forth, back, given, before, failure: None };
     agent.store.save(&record::<R>(), &attempt)?;
     tracing::info!("changing {}", R::NAME);
@@ -141,7 +143,8 @@ fn must_write(
     all: &Tree,
     force: bool,
 ) -> bool {
-    let (found, wanted) = (found.map(sha256), all.get(name).map(sha256));
+    let found = found.map(sha256);
+    let wanted = all.get(name).map(sha256);
     let written = match &wanted {
         Some(digest) => given.parts.insert(name.into(), digest.clone()),
         None => given.parts.remove(name),
@@ -219,7 +222,8 @@ async fn hold(
     mut check: impl AsyncFnMut() -> Result<(), Doubt>,
     tell: impl Fn(&str),
 ) -> Result<()> {
-    let (mut began, mut passed) = (Instant::now(), None);
+    let mut began = Instant::now();
+    let mut passed = None;
     loop {
         let outcome = tokio::time::timeout(CALL, check()).await;
         match outcome.unwrap_or_else(|_| Err(Doubt::Open("it has not answered".into()))) {

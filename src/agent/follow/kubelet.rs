@@ -120,7 +120,8 @@ impl Reader for Kubelet<'_> {
 
     async fn prove(&self, before: &Before, since: SystemTime) -> Result<(), Doubt> {
         let open = |doubt: String| Err(Doubt::Open(doubt));
-        let (exits, started) = (systemd::number(KUBELET, "NRestarts")?, started()?);
+        let exits = systemd::number(KUBELET, "NRestarts")?;
+        let started = started()?;
         if keeps_exiting(before.exits, exits, started.and_then(|it| it.elapsed().ok())) {
             let last_line = systemd::last_lines(KUBELET).pop().unwrap_or_default();
             return Err(Doubt::Failed(format!(
@@ -173,7 +174,8 @@ impl Reader for Kubelet<'_> {
 impl Kubelet<'_> {
     /// Its Node, and its pods that have not ended.
     async fn listed(&self) -> Result<(Node, Vec<Pod>)> {
-        let (client, name) = (&self.as_kubelet, self.agent.name());
+        let client = &self.as_kubelet;
+        let name = self.agent.name();
         let here = format!("spec.nodeName={name},status.phase!=Succeeded,status.phase!=Failed");
         let pods = Api::all(client.clone()).list(&ListParams::default().fields(&here)).await?;
         Ok((Api::all(client.clone()).get(name).await?, pods.items))

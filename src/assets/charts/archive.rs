@@ -24,9 +24,11 @@ pub struct Archive(Tree);
 
 impl Archive {
     pub fn read(path: &Path) -> Result<Self> {
-        let (packed, mut tree) = (files::read(path)?, Tree::new());
+        let packed = files::read(path)?;
+        let mut tree = Tree::new();
         for entry in tar::Archive::new(GzDecoder::new(&packed[..]).take(MAX_BYTES)).entries()? {
-            let (mut entry, mut bytes) = (entry?, Vec::new());
+            let mut entry = entry?;
+            let mut bytes = Vec::new();
             let path = entry.path()?.to_string_lossy().into_owned();
             if let Some((_chart, name)) = path.split_once('/')
                 && entry.header().entry_type().is_file()
@@ -70,7 +72,8 @@ impl Archive {
     pub fn record(&self, metadata: Value) -> Result<Value> {
         let values = self.0.get(VALUES).map(|bytes| yaml::generated_documents(bytes));
         let values = values.transpose().context(VALUES)?.into_iter().flatten().next();
-        let (mut templates, mut files) = (Vec::new(), Vec::new());
+        let mut templates = Vec::new();
+        let mut files = Vec::new();
         for (name, bytes) in &self.0 {
             let list = match name.split('/').next() {
                 Some("Chart.yaml" | "Chart.lock" | VALUES | SCHEMA | "charts") => continue,

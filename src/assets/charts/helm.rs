@@ -33,7 +33,8 @@ impl<'a> Helm<'a> {
 
     /// The chart as an archive. Helm packs a folder itself, as it alone knows `.helmignore`.
     pub fn fetch(&self) -> Result<PathBuf> {
-        let (source, folder) = (Path::new(&self.chart.chart), self.scratch.path().join("chart"));
+        let source = Path::new(&self.chart.chart);
+        let folder = self.scratch.path().join("chart");
         fs::create_dir(&folder)?;
         let (mut command, hint) = if !self.chart.is_local() {
             (self.pull(), "check `chart`, `repo` and `version`; with no network, give a .tgz")

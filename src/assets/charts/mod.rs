@@ -76,7 +76,9 @@ impl Release {
             manifests.iter_mut().for_each(|it| it.default_namespace(&origin.namespace));
             anyhow::Ok(manifests)
         };
-        let (crds, objects, hooks) = (read(CRDS)?, read(OBJECTS)?, read(HOOKS)?);
+        let crds = read(CRDS)?;
+        let objects = read(OBJECTS)?;
+        let hooks = read(HOOKS)?;
         let archive = tree.get(&path(name, ARCHIVE)).cloned();
         Ok(Self { name: name.to_owned(), origin, crds, objects, hooks, archive })
     }

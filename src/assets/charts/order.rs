@@ -43,7 +43,8 @@ impl<'a> InstallOrder<'a> {
 
         let mut plan = Self::default();
         for (place, release) in releases.iter().enumerate() {
-            let (place, mut stages) = (Some(place), STAGES);
+            let place = Some(place);
+            let mut stages = STAGES;
             if place == first && needs_network(release, Stage::Hooks(PRE_INSTALL)) {
                 stages.swap(0, 1);
                 plan.warnings.push(format!(
@@ -100,7 +101,8 @@ mod tests {
 
     /// `NAME`, then any of `host`, `webhook`, a hook's event, and `host-pre-install`.
     fn release(words: &str) -> Release {
-        let (mut words, mut release) = (words.split(' '), Release::default());
+        let mut words = words.split(' ');
+        let mut release = Release::default();
         release.name = words.next().unwrap().into();
         let host = || json!({"hostNetwork": true, "tolerations": [{"operator": "Exists"}]});
         for word in words {

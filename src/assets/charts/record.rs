@@ -62,7 +62,8 @@ pub fn decode(encoded: &[u8]) -> Result<Value> {
 
 /// Whether Helm was given this release's chart version and values.
 pub fn has_inputs_of(record: &Value, release: &Release) -> bool {
-    let (origin, none) = (&release.origin, json!({}));
+    let origin = &release.origin;
+    let none = json!({});
     record["chart"]["metadata"]["version"] == origin.chart["metadata"]["version"]
         && record.get("config").filter(|it| !it.is_null()).unwrap_or(&none) == &origin.values
 }
@@ -92,7 +93,8 @@ pub fn marked(release: &Release, manifest: &Manifest) -> Manifest {
 }
 
 fn record(release: &Release, now: SystemTime) -> Result<Value> {
-    let (origin, now) = (&release.origin, text::date(now));
+    let origin = &release.origin;
+    let now = text::date(now);
     let hooks = release.hooks.iter().map(Hook).map(hook).collect::<Result<Vec<_>>>()?;
     Ok(json!({
         "name": release.name,

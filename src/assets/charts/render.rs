@@ -19,7 +19,8 @@ use crate::util::{say, yaml};
 pub fn render(cluster: &Cluster, present: &Tree) -> Result<Tree> {
     let charts = &cluster.settings.charts;
     Chart::check_all(charts)?;
-    let (mut tree, mut apis) = (Tree::new(), Apis::built_in());
+    let mut tree = Tree::new();
+    let mut apis = Apis::built_in();
     for (order, chart) in charts.iter().enumerate() {
         let earlier = Origin::read(present, &chart.name).ok();
         let mut release = template(chart, cluster, &mut apis, earlier)
@@ -38,7 +39,8 @@ fn template(
     apis: &mut Apis,
     earlier: Option<Origin>,
 ) -> Result<Release> {
-    let (helm, values) = (Helm::new(chart)?, values::of(chart, cluster)?);
+    let helm = Helm::new(chart)?;
+    let values = values::of(chart, cluster)?;
     let packed = helm.fetch()?;
     let metadata = helm.metadata(&packed)?;
     let archive = Archive::read(&packed).hint("pack the chart again with `helm package`")?;

@@ -41,7 +41,8 @@ fn merge(base: &mut Value, over: Value) {
 }
 
 fn references(cluster: &Cluster) -> Vec<(&'static str, Value)> {
-    let (pods, services) = (&cluster.pods.ranges, &cluster.services.ranges);
+    let pods = &cluster.pods.ranges;
+    let services = &cluster.services.ranges;
     let all = |ranges: &Ranges| json!(text::join(ranges.iter(), ","));
     let one = |ranges: &Ranges, ipv4| json!(text::join(ranges.of_family(ipv4), ""));
     vec![

@@ -18,7 +18,8 @@ use crate::util::text::join;
 pub fn ranges_agree(assets: &Assets) -> Result<()> {
     let api = &assets.daemon_set(Component::ApiServer)?.file;
     let manager = Program::of(assets.daemon_set(Component::ControllerManager)?)?;
-    let (services, manager_file) = (&assets.facts.services.ranges, &manager.manifest.file);
+    let services = &assets.facts.services.ranges;
+    let manager_file = &manager.manifest.file;
     if let Some(other) =
         manager.ranges("--service-cluster-ip-range")?.filter(|other| other != services)
     {
@@ -84,7 +85,8 @@ pub fn nodes_fit(assets: &Assets) -> Result<()> {
 }
 
 pub fn services_fit(assets: &Assets) -> Result<()> {
-    let (api, services) = (assets.daemon_set(Component::ApiServer)?, &assets.facts.services);
+    let api = assets.daemon_set(Component::ApiServer)?;
+    let services = &assets.facts.services;
     let mut owners = HashMap::from([(services.api(), api)]);
     for service in &assets.manifests {
         for text in service.cluster_ips() {
@@ -107,7 +109,8 @@ pub fn services_fit(assets: &Assets) -> Result<()> {
 }
 
 pub fn dns_agrees(assets: &Assets) -> Result<()> {
-    let (kubelet, kubelet_file) = (&assets.kubelet.parsed, asset::KUBELET_CONFIG);
+    let kubelet = &assets.kubelet.parsed;
+    let kubelet_file = asset::KUBELET_CONFIG;
     if let Some(service) = find(&assets.manifests, "Service", "kube-dns")
         && let Some(Ok(address)) = service.cluster_ips().next().map(str::parse::<IpAddr>)
         // A cache on each node listens on a link-local address.

@@ -51,8 +51,8 @@ pub fn backups_can_be_taken(assets: &Assets) -> Result<()> {
 
 pub fn files_are_there(assets: &Assets) -> Result<()> {
     let api = Program::of(assets.daemon_set(Component::ApiServer)?)?;
-    let (tls, files) =
-        ((host::TLS, asset::TLS, &assets.tls), (host::FILES, asset::FILES, &assets.files));
+    let tls = (host::TLS, asset::TLS, &assets.tls);
+    let files = (host::FILES, asset::FILES, &assets.files);
     for (flag, (on_host, folder, tree), name) in [
         ("--encryption-provider-config", tls, ENCRYPTION),
         ("--audit-policy-file", files, "audit-policy.yaml"),

@@ -17,8 +17,9 @@ use crate::util::layout::asset;
 pub fn is_possible(assets: &Assets) -> Result<()> {
     for component in Component::ALL {
         let program = Program::of(assets.daemon_set(component)?)?;
-        let (file, container, port) =
-            (&program.manifest.file, &program.container, program.port(component)?);
+        let file = &program.manifest.file;
+        let container = &program.container;
+        let port = program.port(component)?;
         if program.pod.host_network != Some(true) {
             refuse!("{file} is not on the host network, which it needs before there is a pod network"; "set hostNetwork: true");
         }
@@ -37,7 +38,8 @@ pub fn is_possible(assets: &Assets) -> Result<()> {
             refuse!("{file} does not share its port, so it cannot take over from its temporary copy"; "add --permit-port-sharing=true");
         }
     }
-    let (endpoint, port) = (&assets.facts.endpoint, assets.facts.port);
+    let endpoint = &assets.facts.endpoint;
+    let port = assets.facts.port;
     if endpoint.host.is_loopback() && endpoint.port != port {
         let api = &assets.daemon_set(Component::ApiServer)?.file;
         refuse!("{} names {endpoint}, but {api} listens on port {port}", asset::JOIN_KUBECONFIG; "render again with --api-servers");

@@ -38,7 +38,9 @@ pub fn ours(cluster: &Cluster, signer: &str, program: &str) -> Vec<String> {
 }
 
 fn api_server(cluster: &Cluster) -> Vec<String> {
-    let (port, services, domain) = (cluster.api_port, &cluster.services.ranges, &cluster.domain);
+    let port = cluster.api_port;
+    let services = &cluster.services.ranges;
+    let domain = &cluster.domain;
     let delay = timing::SHUTDOWN_DELAY.as_secs();
     let etcd = match &cluster.external_etcd[..] {
         [] => format!("https://{LOCAL}:{ETCD_CLIENT_PORT}"),
@@ -90,7 +92,8 @@ fn api_server(cluster: &Cluster) -> Vec<String> {
 
 fn controller(identity: &str) -> Vec<String> {
     let kubeconfig = host::kubeconfig(identity);
-    let (lease, renewal) = (timing::LEASE.as_secs(), timing::RENEWAL.as_secs());
+    let lease = timing::LEASE.as_secs();
+    let renewal = timing::RENEWAL.as_secs();
     flags![
         "--bind-address={LOCAL}",
         "--profiling=false",
@@ -107,11 +110,13 @@ fn controller(identity: &str) -> Vec<String> {
 }
 
 fn controller_manager(cluster: &Cluster, signer: &str) -> Vec<String> {
-    let (name, pods, services) =
-        (&cluster.settings.cluster_name, &cluster.pods, &cluster.services.ranges);
+    let name = &cluster.settings.cluster_name;
+    let pods = &cluster.pods;
+    let services = &cluster.services.ranges;
     // The kubelet would expand `$(NAME)`.
     let name = name.replace('$', "$$");
-    let (pod_ranges, lifetime) = (&pods.ranges, cluster.settings.cert_lifetime.0.as_secs());
+    let pod_ranges = &pods.ranges;
+    let lifetime = cluster.settings.cert_lifetime.0.as_secs();
     let mut flags = flags![
         "--cluster-name={name}",
         "--controllers=*,tokencleaner",

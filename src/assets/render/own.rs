@@ -13,7 +13,8 @@ use crate::util::layout::asset;
 
 /// One of `files` takes the place of ours of that name. A manifest would do so by accident.
 pub fn read(settings: &Settings, rendered: &Tree) -> Result<Tree> {
-    let (mut tree, mut origins) = (Tree::new(), BTreeMap::<_, &PathBuf>::new());
+    let mut tree = Tree::new();
+    let mut origins = BTreeMap::<_, &PathBuf>::new();
     let lists = [(asset::MANIFESTS, &settings.manifests), (asset::FILES, &settings.files)];
     for (folder, sources) in lists {
         for source in sources {

@@ -108,7 +108,8 @@ fn check_containers(target: &Manifest) -> Result<()> {
 }
 
 fn no_match(patch: &Patch, documents: &[&mut Manifest]) -> anyhow::Error {
-    let (kind, name) = (&patch.kind, patch.name.as_deref().unwrap_or_default());
+    let kind = &patch.kind;
+    let name = patch.name.as_deref().unwrap_or_default();
     let of_kind = || documents.iter().filter(|it| it.kind() == kind);
     match nearest(name, of_kind().map(|it| it.name())) {
         None => problem!(

@@ -24,7 +24,8 @@ const APART: &str =
 
 /// Makes them, keeping whatever in `present` still fits.
 pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
-    let (settings, services) = (&cluster.settings, &cluster.services);
+    let settings = &cluster.settings;
+    let services = &cluster.services;
     let mut tls = files::subtree(present, asset::TLS);
     // The manifests of a cluster that runs already must not name what its hosts lack.
     if pki::cluster_id(&tls).is_err() {

@@ -25,8 +25,8 @@ macro_rules! template {
 
 pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tree> {
     let tls = |program| if are_keys_apart { readers::folder(program) } else { host::TLS.into() };
-    let (proxy, etcd) =
-        (cluster.settings.proxy_mode != ProxyMode::None, cluster.external_etcd.is_empty());
+    let proxy = cluster.settings.proxy_mode != ProxyMode::None;
+    let etcd = cluster.external_etcd.is_empty();
     let templates = [
         (true, template!("files/audit-policy.yaml")),
         (true, template!("files/authentication.yaml")),
@@ -51,7 +51,8 @@ pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tre
     engine.set_strict_mode(true);
     engine.register_escape_fn(yaml_quote);
 
-    let (mut values, mut tree) = (values(cluster, signer, &tls(ETCD)), Tree::new());
+    let mut values = values(cluster, signer, &tls(ETCD));
+    let mut tree = Tree::new();
     // A cluster of format 1 keeps its own: other resources would stop a single host's etcd for a minute.
     values["etcd_cpu"] = if are_keys_apart { "150m" } else { "200m" }.into();
     for (_, (path, text)) in templates.into_iter().filter(|(wanted, _)| *wanted) {
@@ -73,7 +74,8 @@ pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tre
 }
 
 fn values(cluster: &Cluster, signer: &str, etcds_tls: &str) -> Value {
-    let (pods, endpoint) = (&cluster.pods.ranges, &cluster.endpoint);
+    let pods = &cluster.pods.ranges;
+    let endpoint = &cluster.endpoint;
     let pod_range = |range: ipnetwork::IpNetwork| json!({"range": range.to_string(), "ipv4": range.is_ipv4(), "nft": if range.is_ipv4() { "ip" } else { "ip6" }});
     let flags = |program| flags::all(cluster, signer, program);
     let kubelet: Vec<_> = flags(KUBELET).iter().map(|it| unit_quote(it)).collect();

@@ -205,7 +205,8 @@ mod tests {
         #[test]
         fn overlap_agrees_with_comparing_the_ends(a in private_range(), b in private_range()) {
             let [a, b] = [a, b].map(|text| Ranges::parse("", &text, &mut Vec::new()).unwrap());
-            let (x, y) = (a.primary, b.primary);
+            let x = a.primary;
+            let y = b.primary;
             let expected = x.network() <= y.broadcast() && y.network() <= x.broadcast();
             prop_assert_eq!(a.overlap(&b).is_some(), expected);
         }

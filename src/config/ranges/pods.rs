@@ -26,7 +26,8 @@ impl PodRanges {
             );
         }
         for range in pods.ranges.iter() {
-            let (mask, narrowest) = (pods.node_mask(range), width(range) - 2);
+            let mask = pods.node_mask(range);
+            let narrowest = width(range) - 2;
             if mask > narrowest {
                 refuse!(
                     "--node-cidr-mask-size {mask} leaves a node no address for a pod in {range}";

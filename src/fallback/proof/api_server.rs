@@ -122,8 +122,8 @@ impl<'a> Server<'a> {
     /// Returns the token.
     async fn leave_marks(&self) -> Result<String> {
         let spec = TokenRequestSpec { expiration_seconds: Some(600), ..Default::default() };
-        let (request, options) =
-            (TokenRequest { spec, ..Default::default() }, PostParams::default());
+        let request = TokenRequest { spec, ..Default::default() };
+        let options = PostParams::default();
         let accounts = self.api::<ServiceAccount>();
         let issued = accounts.create_token_request("default", &options, &request).await?;
         let metadata = metadata(Component::ApiServer, self.node);

@@ -28,7 +28,8 @@ pub async fn prove(
     spec: &Spec,
     node: &str,
 ) -> Result<(), Doubt> {
-    let (metadata, pod) = (metadata(component, node), idle_pod(component, spec));
+    let metadata = metadata(component, node);
+    let pod = idle_pod(component, spec);
     let (has_acted, duty) = if component == Component::Scheduler {
         let pod = Pod { metadata, spec: Some(pod), status: None };
         let is_bound = |pod: &Pod| k8s::pods::node(pod).is_some();
@@ -82,7 +83,8 @@ async fn is_acted_on<K>(admin: &Client, object: K, is_done: impl Fn(&K) -> bool)
 where
     K: k8s::Namespaced + Clone + Debug + Serialize + DeserializeOwned,
 {
-    let (api, name) = (Api::<K>::namespaced(admin.clone(), KUBE_SYSTEM), object.name_any());
+    let api = Api::<K>::namespaced(admin.clone(), KUBE_SYSTEM);
+    let name = object.name_any();
     let delete =
         async || k8s::gone(api.delete(&name, &DeleteParams::background().grace_period(0)).await);
     delete().await?;

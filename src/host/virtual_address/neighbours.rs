@@ -88,7 +88,8 @@ impl Neighbours {
 
     /// What has come in since the last call.
     pub fn listen(&self) -> Heard {
-        let (mut heard, mut packet) = (Heard::default(), [0; 64]);
+        let mut heard = Heard::default();
+        let mut packet = [0; 64];
         for _ in 0..PACKETS {
             let Ok(length) = (&self.socket).read(&mut packet) else { break };
             let news = understand(&packet[..length], self.watched);
@@ -116,7 +117,8 @@ impl Neighbours {
 }
 
 fn arp(to: Mac, from: Mac, sender: IpAddr, target: IpAddr) -> Vec<u8> {
-    let (ethernet, unknown) = ([&to.0[..], &from.0, &ARP.to_be_bytes()].concat(), [0; 6]);
+    let ethernet = [&to.0[..], &from.0, &ARP.to_be_bytes()].concat();
+    let unknown = [0; 6];
     [&ethernet[..], &ARP_REQUEST, &from.0, &octets(sender), &unknown, &octets(target)].concat()
 }
 
@@ -158,7 +160,9 @@ mod tests {
 
     #[test]
     fn only_a_machine_that_speaks_as_the_address_holds_it() {
-        let (mac, ours, other) = (Mac([2; 6]), [192, 0, 2, 9].into(), [192, 0, 2, 1].into());
+        let mac = Mac([2; 6]);
+        let ours = [192, 0, 2, 9].into();
+        let other = [192, 0, 2, 1].into();
         let heard = |sender, target| understand(&arp(EVERYONE, mac, sender, target), ours);
         assert_eq!(heard(ours, other), Heard { anybody: true, holder: Some(mac) });
         assert_eq!(heard(other, ours), Heard { anybody: true, holder: None });

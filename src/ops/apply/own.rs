@@ -162,7 +162,8 @@ impl Unit<'_> {
                 .filter_map(|it| it.image.clone())
                 .collect()
         };
-        let (old, next) = (images(&pod(&live)), pod(&self.object.given));
+        let old = images(&pod(&live));
+        let next = pod(&self.object.given);
         let new = images(&next);
         wanted.add(
             &self.workload.nodes(client).await?,

@@ -204,7 +204,8 @@ fn check_accepted(objects: &[Object], releases: &[Survey]) -> Result<()> {
     let defines = objects.iter().any(|it| it.given.defined_group().is_some() && it.differs())
         || releases.iter().any(|it| it.changing().next().is_some());
     let rejected = objects.iter().filter(|it| it.given.is_built_in() || !defines).filter_map(|it| {
-        let (given, why) = (&it.given, it.rejection.as_ref()?);
+        let given = &it.given;
+        let why = it.rejection.as_ref()?;
         Some(problem!("the API would reject {given}: {why}"; "correct {}; to change what is immutable, delete the object first", given.file))
     });
     Problems(rejected.collect()).finish()

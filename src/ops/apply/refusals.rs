@@ -140,7 +140,8 @@ mod tests {
     use crate::util::layout::ENCRYPTION;
 
     fn refusal(change: impl FnOnce(&mut Revision, &mut Private)) -> String {
-        let (mut given, mut private) = (sample(), sample().private.unwrap());
+        let mut given = sample();
+        let mut private = sample().private.unwrap();
         change(&mut given, &mut private);
         let settings =
             Settings { current: sample(), given: given.with(private).unwrap(), kubelet: None };

@@ -49,13 +49,15 @@ impl<'a> Survey<'a> {
         let deployed = records.extract_if(.., |it| it.status() == "deployed").last();
         if has_any && deployed.as_ref().is_none_or(|it| is_pending && it.mark(UPGRADING).is_none())
         {
-            let (name, namespace) = (&release.name, release.namespace());
+            let name = &release.name;
+            let namespace = release.namespace();
             refuse!("Helm has not finished with release {name}"; "see `helm -n {namespace} history {name}`; wait for it, or roll it back");
         }
         let marked = release.objects.iter().map(|it| record::marked(release, it));
         let objects =
             Object::survey_all(applier, release.crds.iter().cloned().chain(marked), HELM).await?;
-        let (mut origin, mut dropped) = (Some(Origin::Assets), Vec::new());
+        let mut origin = Some(Origin::Assets);
+        let mut dropped = Vec::new();
         if let Some(deployed) = &deployed {
             origin = deployed.reason_to_upgrade(release)?;
             let recorded = release.read(deployed.manifest())?;
@@ -89,8 +91,8 @@ impl<'a> Survey<'a> {
         let whole = self.origin.clone().map(|origin| {
             let number = self.deployed.as_ref().map(Record::number);
             let line = |number: u64| format!("revision {number}\n").into();
-            let (old, new) =
-                (number.map(line).unwrap_or_default(), line(number.unwrap_or_default() + 1));
+            let old = number.map(line).unwrap_or_default();
+            let new = line(number.unwrap_or_default() + 1);
             Ok(Difference {
                 subject: format!("release {name}"),
                 source: format!("charts/{name}"),
@@ -110,7 +112,8 @@ impl<'a> Survey<'a> {
     }
 
     pub async fn upgrade(&self, turns: &Turns<'_>, helm: &Live<'_>) -> Result<()> {
-        let (client, release) = (turns.client, self.release);
+        let client = turns.client;
+        let release = self.release;
         let applier = Applier::new(client.clone(), turns.deadline(), true);
         let Some(deployed) = self.deployed.as_ref().filter(|_| self.origin.is_some()) else {
             return applier.apply(self.changing().map(|it| &it.wanted), HELM).await.map(drop);
@@ -160,7 +163,8 @@ impl<'a> Survey<'a> {
         watched: &[Workload],
         from: u64,
     ) -> Result<()> {
-        let (client, release) = (turns.client, self.release);
+        let client = turns.client;
+        let release = self.release;
         let runs_own_hooks = alter::has_altered_hooks(release)?;
         let own_hooks = async |event| match runs_own_hooks {
             true => {
@@ -194,7 +198,8 @@ impl<'a> Survey<'a> {
         alterations: &Alterations,
         deployed: &Record,
     ) -> Result<()> {
-        let (client, release) = (turns.client, self.release);
+        let client = turns.client;
+        let release = self.release;
         let failed = Record::newest(client, release).await?;
         if failed.number() == deployed.number() {
             return Ok(());

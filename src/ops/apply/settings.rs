@@ -50,8 +50,10 @@ impl Stage {
 impl Settings {
     /// `from`, with what that stage changes.
     pub fn after(&self, stage: Stage, from: &Revision) -> Result<Revision> {
-        let (given, wanted) = (self.given.private()?, self.given.parts()?);
-        let (mut to, mut private) = (from.clone(), from.private()?.clone());
+        let given = self.given.private()?;
+        let wanted = self.given.parts()?;
+        let mut to = from.clone();
+        let mut private = from.private()?.clone();
         match stage {
             Stage::Files => {
                 private.files.extend(given.files.clone());
@@ -85,7 +87,8 @@ impl Settings {
 
     /// A first schedule does not count: that of an older cluster is one that nobody has asked for.
     pub fn changes_backups(&self) -> Result<bool> {
-        let (old, new) = (&self.current.private()?.files, &self.given.private()?.files);
+        let old = &self.current.private()?.files;
+        let new = &self.given.private()?.files;
         let differs = |file: &str| new.get(file).is_some_and(|it| old.get(file) != Some(it));
         Ok(old.contains_key(SCHEDULE) && differs(SCHEDULE) || differs(CREDENTIALS))
     }
@@ -95,7 +98,8 @@ impl Settings {
     }
 
     pub fn differences(&self, fleet: &[Host], key: &HostKey) -> Result<Vec<Difference>> {
-        let (old, new) = (self.current.parts()?, self.given.parts()?);
+        let old = self.current.parts()?;
+        let new = self.given.parts()?;
         let difference = |subject: String, source: &str, old: Vec<u8>, new: Vec<u8>, origin| {
             (old != new).then(|| Difference { subject, source: source.into(), old, new, origin })
         };
@@ -157,8 +161,8 @@ impl Settings {
                 let [found, wanted] = [found, wanted].map(|it| without_host_keys(name, it));
                 // An edit that the assets have taken over is none.
                 if found != wanted || old.get(name) == new.get(name) {
-                    let (subject, origin) =
-                        (format!("{name} on {}", host.name), Origin::Edit("on that host".into()));
+                    let subject = format!("{name} on {}", host.name);
+                    let origin = Origin::Edit("on that host".into());
                     all.push(Difference {
                         subject,
                         source: name.clone(),
@@ -203,7 +207,8 @@ impl Settings {
             let file = name.strip_prefix(asset::FILES).and_then(|it| it.strip_prefix('/'));
             file.and_then(|it| private.files.get(it)).map_or(0, |it| it.len())
         };
-        let (old, new) = (self.current.private()?, self.given.private()?);
+        let old = self.current.private()?;
+        let new = self.given.private()?;
         let names = self.changed()?.into_iter().chain(self.leftovers(&self.current)?);
         Ok(names.map(|name| size(old, &name).max(size(new, &name))).sum())
     }
@@ -231,7 +236,8 @@ impl Settings {
 }
 
 fn summary(revision: &Revision) -> Result<Vec<u8>> {
-    let (endpoint, leaves) = (join(&revision.endpoint, ""), &revision.private()?.leaves);
+    let endpoint = join(&revision.endpoint, "");
+    let leaves = &revision.private()?.leaves;
     let held = join(revision.virtual_address.map(|it| format!("virtual-address: {it}\n")), "");
     Ok(format!("api-servers: {endpoint}\n{held}{leaves}").into())
 }
@@ -252,7 +258,8 @@ mod tests {
     use crate::revision::tests::sample;
 
     fn changed(kubelet: Option<KubeletRelease>) -> Settings {
-        let (mut given, mut private) = (sample(), sample().private.unwrap());
+        let mut given = sample();
+        let mut private = sample().private.unwrap();
         private.files.remove("authentication.yaml");
         private.files.insert("new".into(), "new".into());
         etcd::pod::set_image(private.etcd.as_mut().unwrap(), "etcd:3.6.99");
@@ -266,8 +273,8 @@ mod tests {
         [Stage::Files, Stage::Etcd, Stage::Kubelets, Stage::Prune].map(|stage| {
             let to = settings.after(stage, &from).unwrap();
             assert_eq!(settings.after(stage, &to).unwrap(), to, "a second time it does nothing");
-            let (old, new) =
-                (std::mem::replace(&mut from, to).parts().unwrap(), from.parts().unwrap());
+            let old = std::mem::replace(&mut from, to).parts().unwrap();
+            let new = from.parts().unwrap();
             join(
                 old.keys()
                     .chain(new.keys())
@@ -280,7 +287,8 @@ mod tests {
 
     #[test]
     fn files_come_first_and_go_last_and_a_kubelets_settings_go_with_its_upgrade() {
-        let (etcd, gone) = (parts::ETCD, "files/authentication.yaml");
+        let etcd = parts::ETCD;
+        let gone = "files/authentication.yaml";
         assert_eq!(stages(&changed(None)), ["files/new kubelet/config.yaml", etcd, "", gone]);
         let release =
             KubeletRelease { version: "1.34.3".parse().unwrap(), mirror: None, sha256: None };

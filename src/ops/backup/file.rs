@@ -151,10 +151,13 @@ impl Backup {
 /// Returns the small files, and the snapshot's size, which is 0 if there is none.
 fn unpack(file: impl Read, snapshot: &mut impl Write) -> Result<(Tree, u64)> {
     let mut archive = tar::Archive::new(GzDecoder::new(BufReader::new(file)));
-    let (mut tree, mut snapshot_bytes, mut room) = (Tree::new(), 0, (2 * MAX_MEGABYTES) << 20);
+    let mut tree = Tree::new();
+    let mut snapshot_bytes = 0;
+    let mut room = (2 * MAX_MEGABYTES) << 20;
     for entry in archive.entries()? {
         let mut entry = entry?;
-        let (name, size) = (entry.path()?.to_string_lossy().into_owned(), entry.size());
+        let name = entry.path()?.to_string_lossy().into_owned();
+        let size = entry.size();
         if name == SNAPSHOT {
             io::copy(&mut Verified::new(&mut entry, size)?, snapshot)?;
             snapshot_bytes = size;

@@ -84,7 +84,8 @@ impl<'a> Installer<'a> {
             }
             Stage::Record => {
                 self.applier.apply([&record::secret(release, SystemTime::now())?], HELM).await?;
-                let (name, namespace) = (&release.name, release.namespace());
+                let name = &release.name;
+                let namespace = release.namespace();
                 say::step(format_args!("installed release {name} in {namespace}"));
                 Ok(())
             }
@@ -126,8 +127,8 @@ impl<'a> Installer<'a> {
 
     /// Runs a Job or a Pod to its end, or picks up the run that an interrupted `start` began.
     async fn run(&self, hook: Hook<'_>, event: &str, occasion: &str) -> Result<Progress> {
-        let (run, mut manifest) =
-            (sha256(format!("{event}{occasion}{}", hook.0.object)), hook.0.clone());
+        let run = sha256(format!("{event}{occasion}{}", hook.0.object));
+        let mut manifest = hook.0.clone();
         json_patch::merge(&mut manifest.object, &json!({"metadata": {"annotations": {RUN: run}}}));
         let what = format!("the {event} hook {manifest}");
         say::step(format_args!("running {what}"));

@@ -27,7 +27,8 @@ const BACKED_OFF: Duration = Duration::from_secs(15);
 
 /// Returns the administrator's client.
 pub async fn api(host: &Host, deadline: Deadline) -> Result<Client> {
-    let (client, began) = (k8s::local(ADMIN).await?, Instant::now());
+    let client = k8s::local(ADMIN).await?;
+    let began = Instant::now();
     let ask = async || {
         let request = http::Request::get("/readyz").body(Vec::new())?;
         // The door holds this until a server is ready.
@@ -90,7 +91,8 @@ pub async fn control_plane_node(
     taint: bool,
     deadline: Deadline,
 ) -> Result<()> {
-    let (name, hint) = (&host.node.name, "see `journalctl -u kubelet`");
+    let name = &host.node.name;
+    let hint = "see `journalctl -u kubelet`";
     deadline
         .until(&format!("node {name}"), async || {
             node::make_control_plane(client, name, taint).await.hint(hint)
@@ -123,7 +125,8 @@ pub async fn handover(
             return Err(copy_trouble(down.name));
         }
         if let Some(late) = report.components.iter().find(|it| it.mode != Mode::SelfHosted) {
-            let (name, cause) = (late.name, late.cause.as_deref().unwrap_or_default());
+            let name = late.name;
+            let cause = late.cause.as_deref().unwrap_or_default();
             return Err(
                 problem!("the self-hosted {name} has not taken over: {cause}"; "correct manifests/{name}.yaml, and run the command again"),
             );
@@ -141,10 +144,8 @@ pub async fn handover(
 }
 
 async fn api_agrees(client: &Client, host: &Host) -> Result<()> {
-    let (pods, in_api) = (
-        pods::on_node(client, &host.node.name).await?,
-        Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM),
-    );
+    let pods = pods::on_node(client, &host.node.name).await?;
+    let in_api = Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM);
     for mirror in pods.iter().filter(|pod| pod.labels().contains_key(copy::LABEL)) {
         // Its process has exited. The kubelet would take a few seconds more to say so.
         k8s::gone(

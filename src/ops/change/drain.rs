@@ -108,9 +108,11 @@ async fn evict(client: &Client, node: &str) -> Result<()> {
     let mut left = Api::<Pod>::all(client.clone()).list(&here).await?.items;
     left.retain(is_evicted);
     left.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
-    let (mut owners, mut doubt) = (BTreeSet::new(), None);
+    let mut owners = BTreeSet::new();
+    let mut doubt = None;
     for pod in left.iter().filter(|pod| owners.insert(owner(pod).map(|it| it.uid.clone()))) {
-        let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+        let namespace = pod.namespace().unwrap_or_default();
+        let name = pod.name_any();
         let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
         let why = match pod.metadata.deletion_timestamp {
             Some(_) => None,

@@ -108,7 +108,8 @@ fn progress(pullers: &[Pod]) -> Result<Result<()>> {
         if let Some(container) =
             pods::containers(pod).find(|container| pods::lacks_image(container))
         {
-            let (node, image) = (node(pod), &container.image);
+            let node = node(pod);
+            let image = &container.image;
             return Ok(Err(
                 problem!("{node} cannot get the image {image}"; "check the version, or mirror the image to your registry"),
             ));

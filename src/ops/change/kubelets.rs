@@ -67,7 +67,8 @@ pub fn left_alone(fleet: &[Host], version: &Version) -> Vec<String> {
 }
 
 pub async fn prepare(turns: &Turns<'_>, release: &KubeletRelease, fleet: &[Host]) -> Result<()> {
-    let (client, version) = (turns.client, &release.version);
+    let client = turns.client;
+    let version = &release.version;
     let behind: Vec<_> = fleet
         .iter()
         .filter(|it| it.can_change() && it.owns_kubelet() && it.is_behind(version))

@@ -241,7 +241,8 @@ mod tests {
         let mut fleet: Vec<_> =
             (0..33).map(|number| host(format!("{number:02}"), number >= 30)).collect();
         fleet[30].leads_etcd = true;
-        let (mut visited, mut batches) = (BTreeSet::new(), Vec::new());
+        let mut visited = BTreeSet::new();
+        let mut batches = Vec::new();
         for _ in 0..6 {
             let due = fleet.iter().filter(|it| !visited.contains(&it.name)).collect();
             let names: Vec<_> =

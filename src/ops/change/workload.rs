@@ -87,7 +87,8 @@ impl Workload {
 
     /// Merges `patch` into it, and awaits the rollout.
     pub async fn roll(&self, client: &Client, patch: Value, timeout: Span) -> Result<()> {
-        let (name, patch) = (&self.name, &Patch::Strategic(patch));
+        let name = &self.name;
+        let patch = &Patch::Strategic(patch);
         let how = &PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
         let write = async || {
             Ok(match self.is_daemon_set {
@@ -195,7 +196,8 @@ impl Workload {
         const HASH: &str = "controller-revision-hash";
         const GENERATION: &str = "deprecated.daemonset.template.generation";
         let DaemonSet { metadata, spec, status } = self.api(client).get(&self.name).await?;
-        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        let spec = spec.unwrap_or_default();
+        let status = status.unwrap_or_default();
         ensure!(status.observed_generation >= metadata.generation, "no controller has acted on it");
         let revisions = self.list::<ControllerRevision>(client, &spec.selector).await?;
         let latest = revisions.iter().max_by_key(|it| it.revision);

@@ -95,8 +95,9 @@ impl Departure {
     pub async fn finish(self, host: &Host, etcd: Option<&Pod>) -> Result<()> {
         // A removed member's data can never start again.
         etcd.into_iter().try_for_each(local::set_data_aside)?;
-        let (tls, port, name) =
-            (host::read_tls()?, host.control_plane.map_or(0, |plane| plane.port), &host.node.name);
+        let tls = host::read_tls()?;
+        let port = host.control_plane.map_or(0, |plane| plane.port);
+        let name = &host.node.name;
         let mut failure = String::new();
         for peer in self.peers {
             let client = k8s::as_admin(&Endpoint { host: Name::Ip(peer), port }, &tls).await?;
@@ -115,7 +116,8 @@ impl Departure {
 /// Removes another host, given by its name or, if its etcd never started, by its address.
 pub async fn remove_dead(name: &str) -> Result<()> {
     let (host, plane) = Host::load_control_plane()?;
-    let (client, ipv4) = (k8s::local(ADMIN).await?, host.node.address.is_ipv4());
+    let client = k8s::local(ADMIN).await?;
+    let ipv4 = host.node.address.is_ipv4();
     let no_quorum =
         "a host can be removed only while most are up; if they are lost, use `bootkube recover`";
     let nodes = within(CALL, node::control_plane(&client))

@@ -86,8 +86,10 @@ fn remove_chains(iptables: &str) -> Result<()> {
 /// Input for `iptables-restore --noflush` that removes our chains and the jumps to them.
 fn removal(saved: &str) -> String {
     let is_ours = |chain: &str| CHAIN_PREFIXES.iter().any(|prefix| chain.starts_with(prefix));
-    let (mut script, mut table, mut jumps, mut chains) =
-        (String::new(), "", String::new(), Vec::new());
+    let mut script = String::new();
+    let mut table = "";
+    let mut jumps = String::new();
+    let mut chains = Vec::new();
     for line in saved.lines() {
         let words: Vec<&str> = line.split(' ').collect();
         match words[..] {

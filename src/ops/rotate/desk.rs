@@ -48,7 +48,8 @@ impl Desk {
 
     /// It signs in by the CA's key, as `auth/kubeconfig` may have leaked and so have lost its rights.
     pub async fn client(&self) -> Result<Client> {
-        let (tls, now) = (self.tls()?, SystemTime::now());
+        let tls = self.tls()?;
+        let now = SystemTime::now();
         let endpoint = match &self.server {
             Some(url) => Endpoint::parse("--server", url)?,
             None => {
@@ -56,7 +57,8 @@ impl Desk {
                     .endpoint
             }
         };
-        let (user, ca) = (User::master("bootkube:rotate")?, pki::signer(&tls, CA)?);
+        let user = User::master("bootkube:rotate")?;
+        let ca = pki::signer(&tls, CA)?;
         let certificate =
             user.certify(&ca.into_authority(now).context("tls/ca.crt")?, now, PHASE)?;
         let config = kubeconfig::of_user(&endpoint, &pki::trust(&tls, CA)?, &user, &certificate)?;

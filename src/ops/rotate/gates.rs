@@ -135,7 +135,8 @@ impl Gates<'_> {
     }
 
     async fn outlive_old_keys(&self) -> Result<()> {
-        let (client, tokens_are_read) = (self.turns.client, Instant::now() + TOKENS);
+        let client = self.turns.client;
+        let tokens_are_read = Instant::now() + TOKENS;
         if self.subjects.contains(&Subject::ServiceAccount) {
             secrets::outlive_tokens(
                 client,

@@ -66,12 +66,14 @@ impl Wish {
 
     /// `now` is by the API's clock.
     pub fn advance(&self, from: &Revision, phase: Phase, now: SystemTime) -> Result<Revision> {
-        let (subjects, mut private) = (self.place(from)?.0, from.private()?.clone());
+        let subjects = self.place(from)?.0;
+        let mut private = from.private()?.clone();
         let maker = Maker { policy: &private.policy()?, own_ca: self.own_ca.as_ref(), now };
         maker.advance(&mut private.tls, &subjects, phase)?;
         private.tls = private.current_tls()?;
 
-        let (mut to, has) = (from.public(), |subject| subjects.contains(&subject));
+        let mut to = from.public();
+        let has = |subject| subjects.contains(&subject);
         let keys = &mut to.keys;
         to.trust = pki::trust(&private.tls, CA)?;
         keys.rotations += u32::from(phase == Phase::Begin);

@@ -96,7 +96,8 @@ impl Overview {
         let listed = members(&seen);
         let mut problems: Vec<_> =
             silence.iter().map(|why| format!("The API does not answer: {why}")).collect();
-        let (mut hosts, mut workers) = (Vec::new(), Vec::new());
+        let mut hosts = Vec::new();
+        let mut workers = Vec::new();
         for (node, seen) in seen {
             // Its record has outlived it.
             if !(seen.has_node

@@ -49,10 +49,12 @@ pub async fn collect(bundle: &mut Bundle, access: &Access) -> Result<()> {
 
 async fn add_logs(bundle: &mut Bundle, client: &Client, pod: &Pod) {
     for status in pods::containers(pod) {
-        let (pod, container) = (pod.name_any(), &status.name);
+        let pod = pod.name_any();
+        let container = &status.name;
         let runs = [(false, "log"), (true, "previous.log")].into_iter();
         for (previous, suffix) in runs.filter(|it| !it.0 || status.restart_count > 0) {
-            let (container, tail_lines) = (Some(container.clone()), Some(LINES.into()));
+            let container = Some(container.clone());
+            let tail_lines = Some(LINES.into());
             let last = LogParams { container, previous, tail_lines, ..LogParams::default() };
             let log = within(CALL, system::<Pod>(client).logs(&pod, &last)).await;
             bundle.add(&format!("cluster/logs/{pod}/{}.{suffix}", status.name), log);

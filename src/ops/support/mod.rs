@@ -93,7 +93,8 @@ impl Bundle {
         let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
         let scrub = self.scrubber.finish()?;
         for (name, text) in &self.files {
-            let (mut header, text) = (tar::Header::new_gnu(), scrub(text));
+            let mut header = tar::Header::new_gnu();
+            let text = scrub(text);
             header.set_size(text.len() as u64);
             header.set_mode(PRIVATE);
             header.set_mtime(std::time::UNIX_EPOCH.elapsed()?.as_secs());

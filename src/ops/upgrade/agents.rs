@@ -103,7 +103,8 @@ fn obstacle(theirs: Option<&Build>, is_reachable: bool, ours: &Build) -> Option<
         _ if !is_reachable => "left alone: it does not report".into(),
         None => "left alone: run `bootkube agent --install` on it".into(),
         Some(theirs) if theirs.architecture != ours.architecture => {
-            let (theirs, ours) = (theirs.architecture.escape_debug(), &ours.architecture);
+            let theirs = theirs.architecture.escape_debug();
+            let ours = &ours.architecture;
             format!("left alone: it is {theirs}, and this bootkube is for {ours}")
         }
         Some(_) => return None,

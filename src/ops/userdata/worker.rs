@@ -34,7 +34,8 @@ pub fn kubeconfig(
 }
 
 fn check(bytes: &[u8], assets: &Assets, urls: &[String]) -> Result<()> {
-    let (summary, config) = (kubeconfig::summarise(bytes)?, yaml::parse::<Value>(bytes)?);
+    let summary = kubeconfig::summarise(bytes)?;
+    let config = yaml::parse::<Value>(bytes)?;
     let has_one_credential = config["users"].as_array().is_some_and(|users| users.len() == 1)
         && config["users"][0]["user"].as_object().is_some_and(|user| user.len() == 1);
     if summary.token.is_none() || !has_one_credential {

@@ -36,7 +36,8 @@ impl<'a> Bucket<'a> {
     }
 
     pub fn start(&mut self) {
-        let (cache, data) = (lab_dir() + "/cache", self.data.path().display());
+        let cache = lab_dir() + "/cache";
+        let data = self.data.path().display();
         let weed = format!(
             "outside {cache}/seaweedfs/bin/weed -logdir={data} server -dir={data} -ip=198.18.0.1 -s3 -s3.config={data}/s3.json \
             -master.telemetry=false -master.volumeSizeLimitMB=100 -volume.max=50"

@@ -84,10 +84,8 @@ impl Host {
         match edit {
             Flag(flag) => self.set_flag(component, flag),
             Field(path, value) => {
-                let (path, value) = (
-                    format!("/spec/template/spec/containers/0/{path}"),
-                    serde_json::from_str::<Value>(value).unwrap(),
-                );
+                let path = format!("/spec/template/spec/containers/0/{path}");
+                let value = serde_json::from_str::<Value>(value).unwrap();
                 self.patch(component, &json!([{"op": "add", "path": path, "value": value}]));
             }
             File(flag, text) => {

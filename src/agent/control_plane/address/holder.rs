@@ -59,7 +59,8 @@ impl Holder {
 
     async fn stand_for(&self, address: IpAddr, failures: &mut Failures) -> Result<()> {
         let link = Link::of(address)?;
-        let (holder, failing) = (Cell::new(None), Cell::new(None));
+        let holder = Cell::new(None);
+        let failing = Cell::new(None);
         let mut election = Election::new(link.neighbours.mac, addresses::is_own(address));
         let elect = async {
             let mut renewed = None::<Instant>;
@@ -103,7 +104,8 @@ impl Holder {
         holder: &Cell<Option<Mac>>,
         failing: &Cell<Option<Mac>>,
     ) {
-        let (prober, mut first_failure) = (Prober::new(), None);
+        let prober = Prober::new();
+        let mut first_failure = None;
         loop {
             sleep(LOOK).await;
             failing.set(None);

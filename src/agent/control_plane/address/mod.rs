@@ -59,7 +59,9 @@ pub async fn let_go(agent: &Agent) -> Result<()> {
 }
 
 fn brief(plane: &Plane) -> Result<Brief> {
-    let (agent, view, membership) = (plane.agent, plane.view.borrow(), plane.membership.borrow());
+    let agent = plane.agent;
+    let view = plane.view.borrow();
+    let membership = plane.membership.borrow();
     let address = *agent.virtual_address.borrow();
     let has_etcd =
         !plane.settings.runs_etcd || view.etcd == Some(Health::Ready) || view.borrows_etcd;

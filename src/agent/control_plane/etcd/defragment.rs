@@ -99,7 +99,8 @@ impl<'a> Defragmenter<'a> {
     }
 
     async fn defragment(&self, etcd: &Etcd, space: Space) -> Result<Space> {
-        let (host, view) = (&self.plane.agent.host, &self.plane.view);
+        let host = &self.plane.agent.host;
+        let view = &self.plane.view;
         let data = etcd::pod::data_dir(&etcd::pod::installed(host)?);
         let needed = quota::spare_disk(space.used);
         ensure!(
@@ -114,7 +115,8 @@ impl<'a> Defragmenter<'a> {
         control::update(view, |view| view.etcd_pauses_until = None);
         outcome?;
         let after = etcd.standing().await?.space(space.quota);
-        let (from, to) = (space.size >> 20, after.size >> 20);
+        let from = space.size >> 20;
+        let to = after.size >> 20;
         tracing::info!("defragmented etcd from {from} to {to} MiB in {:.1?}", began.elapsed());
         Ok(after)
     }

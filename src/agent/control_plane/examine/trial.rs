@@ -19,7 +19,8 @@ const STEADY: Duration = Duration::from_secs(3);
 impl Examiner<'_> {
     /// One host's trial counts for all.
     pub(super) async fn try_as_leader(&self, candidate: &mut Candidate) -> Result<(), Doubt> {
-        let (admin, component) = (&self.plane.admin, self.component);
+        let admin = &self.plane.admin;
+        let component = self.component;
         if !self.is_vouched_for(candidate.revision()).await? {
             let waits = || Doubt::Open("it has not led yet".into());
             let term = self.term(candidate).await?.ok_or_else(waits)?;

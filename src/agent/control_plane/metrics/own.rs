@@ -19,7 +19,8 @@ const MODES: [Mode; 4] = [Mode::SelfHosted, Mode::Temporary, Mode::Down, Mode::R
 struct Page(Registry);
 
 pub fn text(plane: &Plane) -> Result<String> {
-    let (page, status) = (Page::default(), plane.agent.status.borrow().clone());
+    let page = Page::default();
+    let status = plane.agent.status.borrow().clone();
     page.add_host(&status)?;
     page.add_components(status.report.as_ref().map_or(&[], |it| &it.components))?;
     page.add_certificates()?;
@@ -44,7 +45,8 @@ pub fn text(plane: &Plane) -> Result<String> {
     }
     if let Some((every, map)) = status.backs_up_every.zip(feed::only(&plane.backups)) {
         let Log { last, failure, .. } = Log::of(map.as_ref());
-        let (last, failures) = (last.map(|it| seconds(it.at)), failure.map_or(0, |it| it.count));
+        let last = last.map(|it| seconds(it.at));
+        let failures = failure.map_or(0, |it| it.count);
         page.one("backup_interval_seconds", "How often one is due", Some(every.0.as_secs_f64()))?;
         page.one("backup_last_success_timestamp_seconds", "Of any host", last)?;
         page.one("backup_failures", "How many have failed since then", Some(failures))?;
