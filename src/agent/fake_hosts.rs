@@ -24,7 +24,7 @@ use tokio::time::sleep;
 use super::control::{self, Controller};
 use super::{Agent, heartbeat, way};
 use crate::cluster::published::Published;
-use crate::cluster::turn::{Progress, Settings, State};
+use crate::cluster::turn::{HostSettings, Progress, State};
 use crate::config::{KeyAlgorithm, Name};
 use crate::fallback::Prober;
 use crate::host::agent::Build;
@@ -120,11 +120,11 @@ async fn take_turns(agent: &Agent) {
         control::update(&agent.status, |status| {
             let done = turn.as_ref().map(|it| Progress { id: it.id.clone(), state: State::Done });
             status.revision = revision.number;
-            status.settings = Some(Settings {
+            status.settings = Some(HostSettings {
                 fingerprint: Some(revision.fingerprint(false)),
                 own_kubelet: true,
                 turn: done.or(status.settings.take().and_then(|it| it.turn)),
-                ..Settings::default()
+                ..HostSettings::default()
             });
         });
         Ok(None)

@@ -20,7 +20,7 @@ use self::charts::Release;
 pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
 pub use self::launch::Launch;
-pub use self::write::{Plan, mode, update};
+pub use self::write::{Rewrite, mode, update};
 use crate::config::{Component, KUBE_SYSTEM, Name};
 use crate::k8s::kubeconfig::{self, Summary};
 use crate::k8s::manifest::Manifest;

@@ -22,7 +22,7 @@ type Checksums = BTreeMap<String, String>;
 
 /// What it takes for a folder to hold a render and the user's own files, and nothing that an
 /// earlier render left.
-pub struct Plan<'a> {
+pub struct Rewrite<'a> {
     dir: &'a Path,
     writes: Tree,
     obsolete: Vec<String>,
@@ -30,7 +30,7 @@ pub struct Plan<'a> {
     pub changed: Option<Vec<String>>,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> Rewrite<'a> {
     pub fn new(dir: &'a Path, mut rendered: Tree, force: bool) -> Result<Self> {
         let earlier = read_checksums(dir)?;
         let checksums: Checksums =

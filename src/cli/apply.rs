@@ -15,7 +15,7 @@ use crate::cluster::lock;
 use crate::k8s::{self, Access};
 use crate::ops::apply::{Plan, Run};
 use crate::ops::change::backup::Precaution;
-use crate::ops::change::kubelets;
+use crate::ops::change::kubelets::KubeletSource;
 use crate::ops::change::turns::Turns;
 use crate::util::error::Hint;
 use crate::util::layout::asset;
@@ -55,7 +55,7 @@ pub struct Args {
     force: bool,
 
     #[command(flatten)]
-    source: kubelets::Source,
+    source: KubeletSource,
 
     #[command(flatten)]
     precaution: Precaution,
@@ -83,7 +83,7 @@ impl Target {
 /// Says whether there are changes.
 pub async fn diff(target: Target) -> Result<bool> {
     let (assets, _, client) = target.open().await?;
-    let plan = Plan::of(&client, &assets, &kubelets::Source::default()).await?;
+    let plan = Plan::of(&client, &assets, &KubeletSource::default()).await?;
     show(&plan).map(|()| plan.has_changes(true))
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::ops::backup::{self, Access, Source};
+use crate::ops::backup::{self, Access, StoredBackup};
 use crate::util::error::refuse;
 use crate::util::say;
 
@@ -26,7 +26,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     match (&args.verify, &args.output) {
-        (Some(given), _) => verify(&Source::open(given, &args.access).await?),
+        (Some(given), _) => verify(&StoredBackup::open(given, &args.access).await?),
         (None, Some(output)) => to_file(output).await,
         (None, None) => say::data(format!("{}\n", backup::as_scheduled().await?)),
     }
@@ -45,7 +45,7 @@ async fn to_file(output: &Path) -> Result<()> {
     Ok(())
 }
 
-fn verify(source: &Source) -> Result<()> {
+fn verify(source: &StoredBackup) -> Result<()> {
     let backup = source.read(&mut io::sink())?;
     let data = match backup.snapshot_bytes {
         0 => "is not in it, as etcd is external".into(),

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 
 use crate::assets::charts::Release;
-use crate::assets::{Assets, Plan, render, secrets_dir};
+use crate::assets::{Assets, Rewrite, render, secrets_dir};
 use crate::config::{Cluster, Settings};
 use crate::pki;
 use crate::util::files::{self, Tree};
@@ -32,12 +32,13 @@ pub fn run(settings: Settings) -> Result<()> {
     let may_be_running = pki::cluster_id(&files::subtree(&present, asset::TLS)).ok()
         == pki::cluster_id(&parsed.tls).ok();
     let kept = cluster.settings.secrets_dir.as_ref();
-    let kept = kept.map(|it| Plan::new(it, secrets_dir::part_of(&rendered), force)).transpose()?;
-    let plan = Plan::new(dir, rendered, force)?;
+    let kept =
+        kept.map(|it| Rewrite::new(it, secrets_dir::part_of(&rendered), force)).transpose()?;
+    let rewrite = Rewrite::new(dir, rendered, force)?;
     // No assets may hold a key that is not kept.
-    kept.iter().chain([&plan]).try_for_each(Plan::carry_out)?;
+    kept.iter().chain([&rewrite]).try_for_each(Rewrite::carry_out)?;
 
-    let changed = match plan.changed {
+    let changed = match rewrite.changed {
         Some(paths) if paths.is_empty() => vec!["nothing".into()],
         paths => paths.unwrap_or_default(),
     };

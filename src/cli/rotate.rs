@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
-use crate::assets::render::sources::Source;
+use crate::assets::render::sources::OwnFile;
 use crate::ops::change::backup::Precaution;
 use crate::ops::rotate::{Desk, Rotate, Wish};
 use crate::pki::Pair;
@@ -89,7 +89,7 @@ impl Args {
         if let Some(other) = self.what.0.filter(|&it| it != Subject::Ca) {
             refuse!("a CA of your own can only be the cluster's, and not {other}"; "rotate `ca` or `all` with it");
         }
-        let read = |flag, path| Source::read(flag, path, "", &Tree::new());
+        let read = |flag, path| OwnFile::read(flag, path, "", &Tree::new());
         let (ca, _) = read("ca-certificate-path", certificate)?
             .pair_with(&read("ca-private-key-path", key)?)?;
         let ca = ca.into_authority(SystemTime::now());

@@ -7,7 +7,7 @@ use crate::cluster::lock;
 use crate::config::Version;
 use crate::k8s::{Access, node};
 use crate::ops::change::backup::Precaution;
-use crate::ops::change::kubelets;
+use crate::ops::change::kubelets::KubeletSource;
 use crate::ops::upgrade::{self, Upgrade, agents};
 use crate::util::say;
 use crate::util::span::Span;
@@ -24,7 +24,7 @@ pub struct Args {
     kubelets: bool,
 
     #[command(flatten)]
-    source: kubelets::Source,
+    source: KubeletSource,
 
     /// Instead, give every host this bootkube as its agent, one host at a time
     #[arg(long, conflicts_with_all = ["kubernetes_version", "kubelets"])]

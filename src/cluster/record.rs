@@ -10,7 +10,7 @@ use kube::{Api, Client, CustomResource, Resource};
 use serde::{Deserialize, Serialize};
 
 use super::blob::Blob;
-use super::turn::{Fetch, Settings, Turn};
+use super::turn::{Fetch, HostSettings, Turn};
 use super::{Claim, if_served};
 use crate::fallback::report::Report;
 use crate::host::agent::Build;
@@ -54,7 +54,7 @@ pub struct Status {
     pub role: Role,
     pub revision: u64,
     /// `None` if its agent is too old to change them.
-    pub settings: Option<Settings>,
+    pub settings: Option<HostSettings>,
     pub agent: Build,
     /// It is new, and would still give way to the one before.
     pub on_trial: bool,

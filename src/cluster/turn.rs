@@ -32,7 +32,7 @@ pub struct Fetch {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Settings {
+pub struct HostSettings {
     /// Of the revision that it runs. `None` while it is between two.
     pub fingerprint: Option<String>,
     /// False if the operator runs the kubelet.

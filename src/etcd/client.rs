@@ -51,7 +51,7 @@ struct Members {
 
 /// Of the member that answers.
 #[derive(Serialize, Deserialize)]
-pub struct Standing {
+pub struct MemberStatus {
     pub cluster: String,
     pub member: String,
     pub leads: bool,
@@ -64,7 +64,7 @@ pub struct Standing {
     pub has_errors: bool,
 }
 
-impl Standing {
+impl MemberStatus {
     pub fn space(&self, quota: u64) -> Space {
         Space { size: self.bytes, used: self.used, quota }
     }
@@ -138,13 +138,13 @@ impl Etcd {
         self.call::<Value>("maintenance/alarm", request).await.map(drop)
     }
 
-    pub async fn standing(&self) -> Result<Standing> {
+    pub async fn status(&self) -> Result<MemberStatus> {
         let status: Value = self.call("maintenance/status", json!({})).await?;
         let field = |path| {
             let text = status.pointer(path).and_then(Value::as_str);
             text.with_context(|| format!("etcd's status lacks {path}"))
         };
-        Ok(Standing {
+        Ok(MemberStatus {
             cluster: field("/header/cluster_id")?.into(),
             member: field("/header/member_id")?.into(),
             leads: status["leader"] == status["header"]["member_id"],

@@ -9,4 +9,4 @@ pub mod scan;
 pub mod snapshot;
 pub mod version;
 
-pub use self::client::{Etcd, Member, Standing, peer_url};
+pub use self::client::{Etcd, Member, MemberStatus, peer_url};

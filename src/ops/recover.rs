@@ -21,7 +21,7 @@ use crate::host::process::Process;
 use crate::host::store::Store;
 use crate::host::{self, Host, addresses, prepare, systemd};
 use crate::k8s::node;
-use crate::ops::backup::{Access, Backup, Source};
+use crate::ops::backup::{Access, Backup, StoredBackup};
 use crate::ops::boot::{self, waits};
 use crate::ops::reset::leave;
 use crate::pki::https::Https;
@@ -60,7 +60,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let source = Source::open(&args.from, &args.access).await?;
+    let source = StoredBackup::open(&args.from, &args.access).await?;
     let mut backup = source.read(&mut io::sink())?;
     make_room(&mut backup)?;
     let Backup { revision, specs, created, .. } = &backup;

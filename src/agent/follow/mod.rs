@@ -23,7 +23,7 @@ use super::Agent;
 use super::control::{self, Again, Controller};
 use crate::cluster::HostKey;
 use crate::cluster::published::PublishedSpec;
-use crate::cluster::turn::{Progress, Settings, State};
+use crate::cluster::turn::{HostSettings, Progress, State};
 use crate::fallback::{Health, Prober};
 use crate::host::prepare::KubeletRelease;
 use crate::host::virtual_address::Link;
@@ -232,7 +232,7 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
         control::update(&agent.status, |status| {
             status.revision = own.map_or(0, |own| own.number);
             let settings = status.settings.get_or_insert_default();
-            *settings = Settings {
+            *settings = HostSettings {
                 fingerprint: given.fingerprint,
                 own_kubelet: agent.host.own_kubelet,
                 turn: ended.or(settings.turn.take()),

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use kube::ResourceExt;
 
-use super::sources::Source;
+use super::sources::OwnFile;
 use crate::config::token::{TTL_ANNOTATION, Token, USAGE};
 use crate::config::{Cluster, Settings};
 use crate::k8s::kubeconfig;
@@ -93,8 +93,8 @@ fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTim
     else {
         return Ok(());
     };
-    let source = Source::read("ca-certificate-path", certificate, &format!("{CA}.crt"), present)?;
-    let key = Source::read("ca-private-key-path", key, &format!("{CA}.key"), present)?;
+    let source = OwnFile::read("ca-certificate-path", certificate, &format!("{CA}.crt"), present)?;
+    let key = OwnFile::read("ca-private-key-path", key, &format!("{CA}.key"), present)?;
     let (ca, chain) = source.pair_with(&key)?;
     let ca = ca
         .into_authority(now)
@@ -154,7 +154,7 @@ fn import_etcd(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemT
             "render into a new directory, or give --force to remove that CA and lose its key"
         );
     }
-    let read = |setting, path, copy: String| Source::read(setting, path, &copy, present);
+    let read = |setting, path, copy: String| OwnFile::read(setting, path, &copy, present);
     let ca = read("etcd-ca-path", ca, format!("{ETCD_TRUST}.crt"))?;
     let source = read("etcd-certificate-path", certificate, format!("{ETCD_CLIENT}.crt"))?;
     let key = read("etcd-private-key-path", key, format!("{ETCD_CLIENT}.key"))?;

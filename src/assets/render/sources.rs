@@ -12,12 +12,12 @@ use crate::util::layout::asset;
 use crate::util::{say, yaml};
 
 /// A file that a setting names.
-pub struct Source<'a> {
+pub struct OwnFile<'a> {
     path: &'a Path,
     bytes: Vec<u8>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> OwnFile<'a> {
     /// `copy` in `tls/` stands in only if the last render took it from `path`: a typo is an error.
     pub fn read(setting: &str, path: &'a Path, copy: &str, present: &Tree) -> Result<Self> {
         let was_imported = || {

@@ -11,7 +11,7 @@ use super::difference::{Difference, Origin};
 use super::ledger::{self, Ledger};
 use super::object::{Object, is_token};
 use super::release::Survey;
-use super::settings::Settings;
+use super::settings::SettingsChange;
 use super::{own, refusals};
 use crate::assets::Assets;
 use crate::cluster::HostKey;
@@ -20,7 +20,7 @@ use crate::fallback::Specs;
 use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
 use crate::ops::change::fleet::{self, Host};
-use crate::ops::change::kubelets::{self, Source};
+use crate::ops::change::kubelets::{self, KubeletSource};
 use crate::ops::upgrade;
 use crate::pki;
 use crate::revision::Revision;
@@ -36,7 +36,7 @@ pub struct Plan<'a> {
     pub(super) key: HostKey,
     pub(super) ledger: Ledger,
     pub(super) fleet: Vec<Host>,
-    pub(super) settings: Settings,
+    pub(super) settings: SettingsChange,
     pub(super) objects: Vec<Object>,
     /// What was applied once, and is no longer in the assets.
     pub(super) leftovers: Vec<Object>,
@@ -45,7 +45,7 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub async fn of(client: &Client, assets: &'a Assets, source: &Source) -> Result<Self> {
+    pub async fn of(client: &Client, assets: &'a Assets, source: &KubeletSource) -> Result<Self> {
         let given = Revision::from_assets(assets, &Specs::from_assets(assets)?)?;
         let key = HostKey::of_cluster(&assets.tls)?;
         let current = open_revision(client, assets, &key).await?;
@@ -58,7 +58,7 @@ impl<'a> Plan<'a> {
             return Err(upgrade.unfinished());
         }
         let kubelet = source.release(&assets.facts.version, &current, &fleet);
-        let settings = Settings { current, given, kubelet };
+        let settings = SettingsChange { current, given, kubelet };
 
         let applier = &Applier::new(client.clone(), Deadline::after(Span(CALL)), true);
         let manifests = assets.manifests.iter().filter(|it| !is_token(it)).cloned();

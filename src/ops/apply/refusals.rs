@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::object::Object;
-use super::settings::Settings;
+use super::settings::SettingsChange;
 use crate::assets::{Assets, Launch};
 use crate::config::flags::{self, ETCD, Rule};
 use crate::config::{Component, KUBE_SYSTEM, Version};
@@ -20,8 +20,8 @@ const CURE: &str = "put it back in the assets; only a new cluster can have anoth
 const CHANGED_MEGABYTES: usize = 8;
 const NETWORKS: [&str; 2] = ["bridge", "flannel"];
 
-pub fn of_settings(settings: &Settings) -> Result<()> {
-    let Settings { current, given, .. } = settings;
+pub fn of_settings(settings: &SettingsChange) -> Result<()> {
+    let SettingsChange { current, given, .. } = settings;
     let mut problems = Problems::default();
     type Value = fn(&Revision) -> String;
     let ranges = |it: &Revision| join(&it.network.ranges, ",");
@@ -143,8 +143,11 @@ mod tests {
         let mut given = sample();
         let mut private = sample().private.unwrap();
         change(&mut given, &mut private);
-        let settings =
-            Settings { current: sample(), given: given.with(private).unwrap(), kubelet: None };
+        let settings = SettingsChange {
+            current: sample(),
+            given: given.with(private).unwrap(),
+            kubelet: None,
+        };
         of_settings(&settings).err().map(|error| error.to_string()).unwrap_or_default()
     }
 

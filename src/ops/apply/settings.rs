@@ -20,7 +20,7 @@ use crate::util::layout::asset;
 use crate::util::text::join;
 use crate::util::yaml;
 
-pub struct Settings {
+pub struct SettingsChange {
     pub current: Revision,
     /// Of the assets alone.
     pub given: Revision,
@@ -47,7 +47,7 @@ impl Stage {
     }
 }
 
-impl Settings {
+impl SettingsChange {
     /// `from`, with what that stage changes.
     pub fn after(&self, stage: Stage, from: &Revision) -> Result<Revision> {
         let given = self.given.private()?;
@@ -257,18 +257,18 @@ mod tests {
     use crate::etcd;
     use crate::revision::tests::sample;
 
-    fn changed(kubelet: Option<KubeletRelease>) -> Settings {
+    fn changed(kubelet: Option<KubeletRelease>) -> SettingsChange {
         let mut given = sample();
         let mut private = sample().private.unwrap();
         private.files.remove("authentication.yaml");
         private.files.insert("new".into(), "new".into());
         etcd::pod::set_image(private.etcd.as_mut().unwrap(), "etcd:3.6.99");
         given.kubelet.config += "maxPods: 7\n";
-        Settings { current: sample(), given: given.with(private).unwrap(), kubelet }
+        SettingsChange { current: sample(), given: given.with(private).unwrap(), kubelet }
     }
 
     /// The parts that each stage changes.
-    fn stages(settings: &Settings) -> [String; 4] {
+    fn stages(settings: &SettingsChange) -> [String; 4] {
         let mut from = settings.current.clone();
         [Stage::Files, Stage::Etcd, Stage::Kubelets, Stage::Prune].map(|stage| {
             let to = settings.after(stage, &from).unwrap();

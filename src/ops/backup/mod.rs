@@ -18,7 +18,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 pub use self::file::Backup;
 use self::place::Place;
-pub use self::source::{Access, Source};
+pub use self::source::{Access, StoredBackup};
 use crate::config::backups::{Location, Recipient};
 use crate::etcd::{self, Etcd};
 use crate::host::store::Store;

@@ -31,13 +31,13 @@ pub struct Access {
     credentials: Option<PathBuf>,
 }
 
-pub struct Source {
+pub struct StoredBackup {
     pub location: Location,
     file: File,
     identities: Vec<Box<dyn Identity + Send + Sync>>,
 }
 
-impl Source {
+impl StoredBackup {
     /// A folder stands for its newest backup.
     pub async fn open(given: &Path, access: &Access) -> Result<Self> {
         let identities = access.identity.as_deref().map(identities).transpose()?;

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::cluster::record::{self, Record, RecordSpec, Role};
-use crate::cluster::turn::Settings;
+use crate::cluster::turn::HostSettings;
 use crate::config::{CONTROL_PLANE, Version};
 use crate::etcd::members;
 use crate::k8s::node;
@@ -31,14 +31,14 @@ pub struct Host {
     pub kubelet: Option<Version>,
     pub leads_etcd: bool,
     /// `None` if it has no agent that could change them.
-    pub settings: Option<Settings>,
+    pub settings: Option<HostSettings>,
     pub orders: RecordSpec,
 }
 
 impl Host {
     /// A worker that is off is missed sooner by its kubelet, unless a hand edit has stopped that.
     pub fn can_change(&self) -> bool {
-        let is_missed = |it: &Settings| !self.kubelet_reports && it.edits.is_none();
+        let is_missed = |it: &HostSettings| !self.kubelet_reports && it.edits.is_none();
         self.agent_reports
             && self.settings.as_ref().is_some_and(|it| self.on_control_plane || !is_missed(it))
     }

@@ -17,7 +17,7 @@ const DOWNLOADS: usize = 50;
 
 #[derive(clap::Args, Default)]
 #[command(about = None, long_about = None)]
-pub struct Source {
+pub struct KubeletSource {
     /// Have hosts download a new kubelet from here, under the path of its release [default: as last time]
     #[arg(long, value_name = "URL")]
     mirror: Option<String>,
@@ -27,7 +27,7 @@ pub struct Source {
     kubelet_sha256: Option<String>,
 }
 
-impl Source {
+impl KubeletSource {
     pub fn check(&self) -> Result<()> {
         Sources { mirror: self.mirror.clone(), ..Sources::default() }.mirror().map(drop)
     }

@@ -11,7 +11,7 @@ use kube::Client;
 use super::fleet::{self, Host};
 use super::{Failed, drain, printable};
 use crate::cluster::published::{self, Published, PublishedSpec};
-use crate::cluster::turn::{Progress, Settings, State, Turn};
+use crate::cluster::turn::{HostSettings, Progress, State, Turn};
 use crate::revision::Revision;
 use crate::util::error::{Hint, describe, problem};
 use crate::util::span::Span;
@@ -29,7 +29,7 @@ pub struct Turns<'a> {
 }
 
 /// Picks the answer to an order out of what a host says.
-pub type Answer = fn(&Settings) -> &Option<Progress>;
+pub type Answer = fn(&HostSettings) -> &Option<Progress>;
 
 impl Turns<'_> {
     /// `what` is the subject of the change. Without its private part, `revision` keeps the cluster's.
@@ -225,7 +225,7 @@ mod tests {
     use super::*;
 
     fn host(name: String, on_control_plane: bool) -> Host {
-        let settings = Some(Settings::default());
+        let settings = Some(HostSettings::default());
         Host {
             name,
             on_control_plane,
@@ -257,7 +257,7 @@ mod tests {
     fn a_worker_that_was_off_is_passed_over_and_one_that_dies_in_its_turn_pauses_the_rest() {
         let judge = |state: Option<State>, agent_reports| {
             let turn = state.map(|state| Progress { id: "a".into(), state });
-            let settings = Some(Settings { turn, ..Settings::default() });
+            let settings = Some(HostSettings { turn, ..HostSettings::default() });
             let host = Host { agent_reports, settings, ..host("w".into(), false) };
             match outcome(&host, "a", |it| &it.turn) {
                 Err(_) => "waits",

@@ -14,7 +14,7 @@ use self::plan::Rollout;
 use self::rest::Rest;
 use super::apply::Ledger;
 use super::change::backup::Precaution;
-use super::change::kubelets::Source;
+use super::change::kubelets::KubeletSource;
 use super::change::turns::Turns;
 use super::change::workload::Workload;
 use super::change::{self, fleet, images};
@@ -39,7 +39,7 @@ impl Upgrade {
     pub async fn plan(
         client: &Client,
         target: &Version,
-        kubelets: Option<&Source>,
+        kubelets: Option<&KubeletSource>,
     ) -> Result<Self> {
         let interrupted = Plan::load(client).await.context("the API does not answer");
         let interrupted = interrupted.hint("see `bootkube status`")?;

@@ -11,7 +11,7 @@ use crate::etcd;
 use crate::host::prepare::KubeletRelease;
 use crate::k8s::pod::main_container;
 use crate::ops::change::fleet::{self, Host};
-use crate::ops::change::kubelets::{self, Source};
+use crate::ops::change::kubelets::{self, KubeletSource};
 use crate::ops::change::turns::Turns;
 use crate::ops::change::workload::Workload;
 use crate::ops::change::{Failed, images};
@@ -30,7 +30,7 @@ pub struct Rest {
 }
 
 impl Rest {
-    pub async fn plan(client: &Client, target: &Version, source: &Source) -> Result<Self> {
+    pub async fn plan(client: &Client, target: &Version, source: &KubeletSource) -> Result<Self> {
         let fleet = fleet::list(client).await?;
         fleet::check(client, &fleet).await?;
         let current = Published::fetch(client).await?.context("the cluster has no revision");

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::rule::{Election, Standing};
+use super::rule::{Candidacy, Election};
 use crate::agent::control::{self, Failures};
 use crate::config::timing::{LOOK, SILENCE};
 use crate::fallback::{Health, Prober};
@@ -29,7 +29,7 @@ const CONNECT: Duration = Duration::from_millis(1200);
 #[derive(Clone, PartialEq)]
 pub struct Brief {
     pub address: Option<IpAddr>,
-    pub standing: Standing,
+    pub candidacy: Candidacy,
 }
 
 pub struct Holder {
@@ -65,16 +65,16 @@ impl Holder {
         let elect = async {
             let mut renewed = None::<Instant>;
             while self.brief.has_changed().is_ok() {
-                let Brief { address: wanted, mut standing } = self.brief.borrow().clone();
+                let Brief { address: wanted, mut candidacy } = self.brief.borrow().clone();
                 if wanted != Some(address) {
                     return link.release().await;
                 }
-                standing.may_hold &= !host::is_locked(host::DEPARTURE);
+                candidacy.may_hold &= !host::is_locked(host::DEPARTURE);
                 // This process was stopped, and another host has the address by now.
                 if renewed.take_if(|at| at.elapsed().as_secs() >= LIFETIME.into()).is_some() {
                     election.held = None;
                 }
-                election.tick(standing, link.neighbours.listen(), failing.get());
+                election.tick(candidacy, link.neighbours.listen(), failing.get());
                 holder.set(election.holder());
                 if election.held.is_none() {
                     renewed = None;
@@ -82,12 +82,12 @@ impl Holder {
                         link.release().await?;
                     }
                 } else if renewed.is_none_or(|at| at.elapsed() >= RENEWAL) {
-                    link.hold((!standing.is_alone).then_some(LIFETIME)).await?;
+                    link.hold((!candidacy.is_alone).then_some(LIFETIME)).await?;
                     renewed = Some(Instant::now());
                     failing.set(None);
                 }
                 control::update(&self.holds, |it| *it = election.held.map(|_| address));
-                failures.note(speak(&link, &election, standing.is_alone).await);
+                failures.note(speak(&link, &election, candidacy.is_alone).await);
                 sleep(TICK).await;
             }
             Ok(())

@@ -9,7 +9,7 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 use self::holder::{Brief, Holder};
-use self::rule::Standing;
+use self::rule::Candidacy;
 use super::Plane;
 use crate::agent::Agent;
 use crate::agent::control::{self, Controller};
@@ -24,7 +24,7 @@ pub(super) async fn run(plane: &Plane<'_>) {
     let mut briefing = None;
     let round = async || {
         let brief = brief(plane)?;
-        let is_set_up = brief.standing.may_hold || plane.membership.borrow().retired;
+        let is_set_up = brief.candidacy.may_hold || plane.membership.borrow().retired;
         match &briefing {
             Some(briefing) => control::update(briefing, |it| *it = brief),
             // Most clusters never need the thread.
@@ -66,13 +66,13 @@ fn brief(plane: &Plane) -> Result<Brief> {
     let has_etcd =
         !plane.settings.runs_etcd || view.etcd == Some(Health::Ready) || view.borrows_etcd;
     let ahead = membership.peers.iter().filter(|&&peer| peer < agent.host.node.address);
-    let standing = Standing {
+    let candidacy = Candidacy {
         is_alone: membership.peers.is_empty(),
         may_hold: address.is_some() && !membership.retired && agent.is_set_up()?,
         is_fit: view.api_is_up() && has_etcd,
         rank: ahead.count().try_into()?,
     };
-    Ok(Brief { address, standing })
+    Ok(Brief { address, candidacy })
 }
 
 fn spawn(

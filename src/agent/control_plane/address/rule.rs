@@ -19,7 +19,7 @@ const QUIET: u32 = 2;
 const CUT_OFF: u32 = 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Standing {
+pub struct Candidacy {
     pub is_alone: bool,
     /// It is neither joining, nor leaving, nor retired.
     pub may_hold: bool,
@@ -44,14 +44,14 @@ impl Election {
     }
 
     /// `failing` is a holder that does not serve, though this host could.
-    pub fn tick(&mut self, standing: Standing, heard: Heard, failing: Option<Mac>) {
+    pub fn tick(&mut self, candidacy: Candidacy, heard: Heard, failing: Option<Mac>) {
         let since = |is_heard, count: u32| if is_heard { 0 } else { count.saturating_add(1) };
         self.unanswered = since(heard.holder.is_some() || self.held.is_some(), self.unanswered);
         self.quiet = since(heard.anybody, self.quiet);
         self.holder = heard.holder.or(self.holder);
         let holds = match self.held {
-            _ if standing.is_alone => true,
-            _ if !standing.may_hold => false,
+            _ if candidacy.is_alone => true,
+            _ if !candidacy.may_hold => false,
             Some(held) => {
                 // Whoever has taken it from an old holder had a reason.
                 let wins = |rival| held > NEW || (held > GRACE && rival < self.own);
@@ -59,8 +59,8 @@ impl Election {
             }
             None if failing.is_some() && failing == heard.holder => true,
             None => {
-                let unfit = if standing.is_fit { 0 } else { LAST_RESORT };
-                self.unanswered >= LOST + STAGGER * standing.rank + unfit && self.quiet <= QUIET
+                let unfit = if candidacy.is_fit { 0 } else { LAST_RESORT };
+                self.unanswered >= LOST + STAGGER * candidacy.rank + unfit && self.quiet <= QUIET
             }
         };
         self.held = holds.then(|| self.held.map_or(0, |held| held.saturating_add(1)));
@@ -86,7 +86,7 @@ mod tests {
 
     /// Three hosts, and a router that hears all who are on the link.
     struct Link {
-        hosts: Vec<(Election, Standing)>,
+        hosts: Vec<(Election, Candidacy)>,
         is_on: [bool; 3],
         failing: Option<Mac>,
     }
@@ -94,9 +94,9 @@ mod tests {
     impl Link {
         fn new(is_fit: [bool; 3]) -> Self {
             let host = |(rank, is_fit): (u8, bool)| {
-                let standing =
-                    Standing { is_alone: false, may_hold: true, is_fit, rank: rank.into() };
-                (Election::new(Mac([rank; 6]), false), standing)
+                let candidacy =
+                    Candidacy { is_alone: false, may_hold: true, is_fit, rank: rank.into() };
+                (Election::new(Mac([rank; 6]), false), candidacy)
             };
             Self { hosts: (0..).zip(is_fit).map(host).collect(), is_on: [true; 3], failing: None }
         }
@@ -108,12 +108,12 @@ mod tests {
         fn after(&mut self, ticks: u32) -> Vec<usize> {
             for _ in 0..ticks {
                 let holders = self.holders();
-                for (this, (election, standing)) in self.hosts.iter_mut().enumerate() {
+                for (this, (election, candidacy)) in self.hosts.iter_mut().enumerate() {
                     let anybody = self.is_on[this];
                     let holder =
                         holders.iter().find(|&&it| it != this && anybody && self.is_on[it]);
                     let heard = Heard { anybody, holder: holder.map(|&it| Mac([it as u8; 6])) };
-                    election.tick(*standing, heard, self.failing.filter(|_| standing.is_fit));
+                    election.tick(*candidacy, heard, self.failing.filter(|_| candidacy.is_fit));
                 }
             }
             self.holders()
@@ -157,7 +157,7 @@ mod tests {
         let mut sole = Election::new(Mac([9; 6]), false);
         for heard in [Heard::default(), Heard { anybody: true, holder: Some(Mac([0; 6])) }] {
             (0..50).for_each(|_| {
-                sole.tick(Standing { is_alone: true, ..Standing::default() }, heard, None)
+                sole.tick(Candidacy { is_alone: true, ..Candidacy::default() }, heard, None)
             });
             assert!(sole.held.is_some());
         }

@@ -15,7 +15,7 @@ use crate::agent::control_plane::Plane;
 use crate::cluster::lock::Lock;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd::quota::{self, Space, Stake};
-use crate::etcd::{self, Etcd, Standing};
+use crate::etcd::{self, Etcd, MemberStatus};
 use crate::host::{self, backups};
 use crate::k8s;
 use crate::util::error::describe;
@@ -41,7 +41,12 @@ impl<'a> Defragmenter<'a> {
     }
 
     /// Says whether it has tried.
-    pub async fn run_if_due(&mut self, etcd: &Etcd, own: &Standing, space: Space) -> Result<bool> {
+    pub async fn run_if_due(
+        &mut self,
+        etcd: &Etcd,
+        own: &MemberStatus,
+        space: Space,
+    ) -> Result<bool> {
         let turn = self.turn.take();
         let stake = self.stake();
         if !space.is_worth_defragmenting(stake) {
@@ -78,12 +83,12 @@ impl<'a> Defragmenter<'a> {
     }
 
     /// Fails unless every other member answers.
-    async fn is_next(&self, own: &Standing, quota: u64, stake: Stake) -> Result<bool> {
+    async fn is_next(&self, own: &MemberStatus, quota: u64, stake: Stake) -> Result<bool> {
         let tls = host::read_tls()?;
         let peers = self.plane.membership.borrow().peers.clone();
-        let ask = async |peer| Etcd::new(&tls, vec![peer])?.standing().await;
+        let ask = async |peer| Etcd::new(&tls, vec![peer])?.status().await;
         let others = try_join_all(peers.into_iter().map(ask)).await?;
-        let is_due = |it: &&Standing| it.space(quota).is_worth_defragmenting(stake);
+        let is_due = |it: &&MemberStatus| it.space(quota).is_worth_defragmenting(stake);
         Ok(others.iter().filter(is_due).all(|it| (own.leads, &own.member) < (it.leads, &it.member)))
     }
 
@@ -114,7 +119,7 @@ impl<'a> Defragmenter<'a> {
         let outcome = etcd.defragment(host.node.address).await;
         control::update(view, |view| view.etcd_pauses_until = None);
         outcome?;
-        let after = etcd.standing().await?.space(space.quota);
+        let after = etcd.status().await?.space(space.quota);
         let from = space.size >> 20;
         let to = after.size >> 20;
         tracing::info!("defragmented etcd from {from} to {to} MiB in {:.1?}", began.elapsed());

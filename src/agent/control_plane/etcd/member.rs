@@ -15,7 +15,7 @@ use crate::agent::heartbeat;
 use crate::config::Component;
 use crate::config::flags::ETCD;
 use crate::config::timing::LOOK;
-use crate::etcd::{self, Etcd, Standing, members};
+use crate::etcd::{self, Etcd, MemberStatus, members};
 use crate::fallback::proof::Doubt;
 use crate::fallback::{Health, crash};
 use crate::host::process::Process;
@@ -35,7 +35,8 @@ pub struct Member<'a>(pub &'a Plane<'a>);
 #[derive(Serialize, Deserialize)]
 pub struct Before {
     /// `None` if it was down.
-    standing: Option<Standing>,
+    #[serde(rename = "standing")]
+    status: Option<MemberStatus>,
     /// A new label restarts nothing.
     restarts: bool,
     /// Nothing in its pod has changed, so nothing else restarts it.
@@ -80,7 +81,7 @@ impl Reader for Member<'_> {
         let client = self.client()?;
         // Asked as its guard asks, so that a member which is well is never taken for one that is down.
         let is_up = self.0.view.borrow().etcd == Some(Health::Ready);
-        let standing = if is_up { Some(client.standing().await?) } else { None };
+        let status = if is_up { Some(client.status().await?) } else { None };
         if is_up {
             members::check_may_rest(&client, host.node.address).await?;
         } else if super::process(self.0).await.is_some() && !self.0.view.borrow().borrows_etcd {
@@ -92,7 +93,7 @@ impl Reader for Member<'_> {
                 .map_err(|it| Doubt::Failed(format!("the backup has failed: {}", describe(&it))))?;
         }
         let has_new_cas = writes.contains_key(&host::certificate_path(ETCD_CA));
-        Ok(Before { standing, restarts: has_new_cas || present.spec != next.spec, has_new_cas })
+        Ok(Before { status, restarts: has_new_cas || present.spec != next.spec, has_new_cas })
     }
 
     async fn make_way(&self, before: &Before) -> Result<()> {
@@ -100,7 +101,7 @@ impl Reader for Member<'_> {
         if let Some(member) = super::process(self.0).await.filter(|_| before.restarts && !is_done) {
             let _ = within(TIDYING, self.await_tidy_kubelet()).await;
             super::clients::drain(member).await;
-            if before.standing.is_some() {
+            if before.status.is_some() {
                 members::relieve(&self.client()?, self.0.agent.host.node.address).await;
             }
         }
@@ -128,9 +129,9 @@ impl Reader for Member<'_> {
         if before.restarts && started < Some(since) {
             return Err(Doubt::Open("etcd is starting again".into()));
         }
-        let now = self.client()?.standing().await?;
+        let now = self.client()?.status().await?;
         if before
-            .standing
+            .status
             .as_ref()
             .is_some_and(|it| it.cluster != now.cluster || it.revision > now.revision)
         {
@@ -145,9 +146,9 @@ impl Reader for Member<'_> {
 
     /// Once the next minor version has served, it may have moved the data on.
     async fn is_final(&self, before: &Before) -> bool {
-        let minor = |it: &Standing| it.version.split('.').take(2).collect::<Vec<_>>().join(".");
-        let now = async { self.client()?.standing().await }.await.ok();
-        before.standing.as_ref().zip(now).is_some_and(|(before, now)| minor(before) != minor(&now))
+        let minor = |it: &MemberStatus| it.version.split('.').take(2).collect::<Vec<_>>().join(".");
+        let now = async { self.client()?.status().await }.await.ok();
+        before.status.as_ref().zip(now).is_some_and(|(before, now)| minor(before) != minor(&now))
     }
 }
 

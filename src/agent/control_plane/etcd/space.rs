@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::defragment::Defragmenter;
 use crate::agent::control::{self, Again, Controller};
 use crate::agent::control_plane::Plane;
-use crate::etcd::{self, Etcd, Standing, quota};
+use crate::etcd::{self, Etcd, MemberStatus, quota};
 use crate::fallback::Health;
 use crate::host;
 
@@ -37,7 +37,7 @@ impl Warden<'_> {
             return Ok(None);
         }
         let etcd = Etcd::new(&host::read_tls()?, vec![agent.host.node.address])?;
-        let own = etcd.standing().await?;
+        let own = etcd.status().await?;
         let space = own.space(quota::of(&etcd::pod::installed(&agent.host)?));
         control::update(&agent.status, |status| status.leads_etcd = own.leads);
         etcd_space.send_replace(Some(space));
@@ -65,7 +65,7 @@ impl Warden<'_> {
     }
 }
 
-async fn clear_alarms(etcd: &Etcd, own: &Standing, full: &[String]) -> Result<()> {
+async fn clear_alarms(etcd: &Etcd, own: &MemberStatus, full: &[String]) -> Result<()> {
     // A backup carries the alarms of members that are no more.
     let members = etcd.members().await?;
     let is_ours = |id: &&String| **id == own.member || members.iter().all(|it| it.id != **id);
