@@ -14,7 +14,7 @@ use crate::config::{KeyAlgorithm, Name};
 use crate::util::error::{problem, refuse};
 use crate::util::text::date;
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Certificate {
     pub der: Vec<u8>,
     pub common_name: String,

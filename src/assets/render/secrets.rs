@@ -100,8 +100,7 @@ fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTim
         .into_authority(now)
         .with_context(|| format!("--ca-certificate-path {}", certificate.display()))?;
     let trusted = pki::chain(tls, CA).unwrap_or_default();
-    let is_trusted = |it: &Certificate| trusted.iter().any(|other| other.der == it.der);
-    if !chain.iter().skip(1).all(is_trusted) {
+    if !chain.iter().skip(1).all(|it| trusted.contains(it)) {
         // Trusting the rest would let anything that they signed into the cluster.
         say::warning(format_args!(
             "of {}, only the certificate that matches the key is used",
@@ -128,7 +127,7 @@ fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTim
 /// Keeps the other CAs of a bundle that has this one. Otherwise the cluster is another from here on.
 fn make_signer(tls: &mut Tree, ca: Pair, mut trusted: Vec<Certificate>) -> Result<()> {
     let file = format!("{CA}.crt");
-    let is_listed = trusted.iter().any(|it| it.der == ca.certificate.der);
+    let is_listed = trusted.contains(&ca.certificate);
     if !is_listed && let Some(earlier) = trusted.iter_mut().find(|it| it.belongs_to(&ca.key)) {
         *earlier = ca.certificate;
         tls.insert(file, pki::bundle(&trusted).into());

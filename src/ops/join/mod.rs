@@ -39,7 +39,7 @@ const MISSED: Span = Span(Duration::from_secs(90));
 fn earlier(tls: &Tree, control_plane: bool) -> Result<Option<Host>> {
     let given = pki::chain(tls, CA)?;
     let is_ours = |_: &Host| match pki::chain(&host::read_tls()?, CA) {
-        Ok(trusted) => Ok(trusted.iter().any(|ca| given.iter().any(|it| it.der == ca.der))),
+        Ok(trusted) => Ok(trusted.iter().any(|ca| given.contains(ca))),
         // That run ended before it had installed anything of its cluster.
         Err(_) => Ok(true),
     };

@@ -119,10 +119,9 @@ impl Gates<'_> {
         let holds = |map: &ConfigMap, key: &str, ca| {
             let text = map.data.as_ref().and_then(|it| it.get(key)).cloned().unwrap_or_default();
             let told = pki::Certificate::parse_all(text.as_bytes()).unwrap_or_default();
-            let is_told = |it: &pki::Certificate| told.iter().any(|other| other.der == it.der);
             let name = format!("{}/{}", map.namespace().unwrap_or_default(), map.name_any());
             ensure!(
-                pki::chain(self.tls()?, ca)?.iter().all(is_told),
+                pki::chain(self.tls()?, ca)?.iter().all(|it| told.contains(it)),
                 "the ConfigMap {name} lacks one"
             );
             Ok(())

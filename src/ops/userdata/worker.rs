@@ -45,7 +45,7 @@ fn check(bytes: &[u8], assets: &Assets, urls: &[String]) -> Result<()> {
     let ca = ca.and_then(|text| BASE64_STANDARD.decode(text).ok());
     let given = Certificate::parse_all(&ca.context("the CA's certificate is not inside it")?)?;
     let trusted = pki::chain(&assets.tls, CA)?;
-    if !given.iter().any(|ca| trusted.iter().any(|ours| ours.der == ca.der)) {
+    if !given.iter().any(|ca| trusted.contains(ca)) {
         refuse!("it is for a cluster with another CA than the assets'"; "give that cluster's --asset-dir");
     }
     join::servers(urls, &summary.endpoint).map(drop)
