@@ -102,8 +102,7 @@ mod tests {
     /// `NAME`, then any of `host`, `webhook`, a hook's event, and `host-pre-install`.
     fn release(words: &str) -> Release {
         let mut words = words.split(' ');
-        let mut release = Release::default();
-        release.name = words.next().unwrap().into();
+        let mut release = Release { name: words.next().unwrap().into(), ..Release::default() };
         let host = || json!({"hostNetwork": true, "tolerations": [{"operator": "Exists"}]});
         for word in words {
             match word {
