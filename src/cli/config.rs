@@ -5,11 +5,13 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::ArgMatches;
 use clap::parser::ValueSource;
+use serde_json::json;
 
 use crate::assets::render::saved;
 use crate::config::Settings;
 use crate::util::error::{Hint, refuse};
 use crate::util::format::{self, FORMAT};
+use crate::util::layout::asset;
 use crate::util::{files, say, text, yaml};
 
 #[derive(clap::Args)]
@@ -27,22 +29,43 @@ impl RenderArgs {
     pub fn settings(self, matches: &ArgMatches) -> Result<Settings> {
         let mut flags = self.flags;
         resolve_paths(&mut flags, Path::new("."))?;
-        let Some(path) = self.config else { return Ok(flags) };
+        let given: Vec<_> = matches
+            .ids()
+            .filter(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine))
+            .map(|id| id.as_str().replace('_', "-"))
+            .collect();
+        let Some(path) = self.config else {
+            warn_of_forgotten(&flags.asset_dir.join(asset::SETTINGS), &given);
+            return Ok(flags);
+        };
 
         let bytes = files::read(&path).hint("give --config a YAML file that you may read")?;
         let file = read(&bytes, &path).with_context(|| path.display().to_string())?;
         warn_of_dropped(&file, &flags, &path);
         let mut merged = serde_json::to_value(file)?;
         let flags = serde_json::to_value(flags)?;
-        let given = matches
-            .ids()
-            .filter(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine));
-        for key in given.map(|id| id.as_str().replace('_', "-")) {
+        for key in given {
             if let Some(value) = flags.get(&key) {
                 merged[key] = value.clone();
             }
         }
         Ok(serde_json::from_value(merged)?)
+    }
+}
+
+/// A second render reads as if it built on the first, which has left its settings at `saved`.
+fn warn_of_forgotten(saved: &Path, given: &[String]) {
+    let Ok(earlier) = files::read(saved).and_then(|bytes| read(&bytes, saved)) else { return };
+    let defaults = json!(Settings::default());
+    let earlier = json!(earlier);
+    let set = earlier.as_object().into_iter().flatten().filter(|&(key, it)| defaults[key] != *it);
+    let forgotten = set.map(|(key, _)| key).filter(|key| !given.contains(key));
+    if let Some(keys) = text::some_of(forgotten) {
+        say::warning(format_args!(
+            "these settings of the last render return to their defaults: {keys}\n  \
+             to keep them, give them again; `--config {}` starts from the last render",
+            text::shell_quote(&saved.to_string_lossy())
+        ));
     }
 }
 
