@@ -15,6 +15,7 @@ use kube::client::ConfigExt;
 use kube::{Client, Config};
 use tower::{BoxError, Service, ServiceBuilder, service_fn};
 
+use super::resend::Resend;
 use crate::util::dns;
 use crate::util::error::Hint;
 
@@ -22,7 +23,7 @@ const CONNECT: Duration = Duration::from_secs(10);
 /// Longer than any watch of ours stays silent.
 const READ: Duration = Duration::from_secs(90);
 
-/// It tries no call twice: callers do, each within its own deadline.
+/// But for [`Resend`], it tries no call twice: callers do, each within its own deadline.
 pub fn client(config: Config) -> Result<Client> {
     connect(&config)
         .context("cannot use the kubeconfig")
@@ -64,6 +65,7 @@ where
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
+        .retry(Resend::default())
         .service(http);
     Ok(Client::new(service, &config.default_namespace))
 }

@@ -11,6 +11,7 @@ pub mod manifest;
 pub mod node;
 pub mod pod;
 pub mod pods;
+mod resend;
 
 use anyhow::Result;
 use k8s_openapi::NamespaceResourceScope;
