@@ -64,11 +64,22 @@ container_boot() {
   ctl run --detach --bundle "$dir" "node$n" </dev/null >"$dir/console.log" 2>&1
 }
 
+# A host's own runc freezes a container while it sets it up. Under cgroup v1 no kill ends that one.
+thaw() {
+  local root state
+  root=$(jq -r '.cgroup_paths.freezer // empty' "$LAB/runc/node$1/state.json")
+  [[ -n $root ]] || return 0
+  grep -rlsE 'FROZEN|FREEZING' --include freezer.state "$root" | while read -r state; do
+    echo THAWED >"$state"
+  done || true
+}
+
 # Killing a host's init ends every process in its PID namespace, and nothing else.
 container_halt() {
   if ctl kill "node$1" KILL 2>/dev/null; then
     for _ in {1..300}; do
       [[ $(ctl state "node$1" | jq -r .status) == stopped ]] && break
+      thaw "$1"
       sleep 0.1
     done
   fi
