@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use k8s_openapi::api::apps::v1::{ControllerRevision, DaemonSet};
+use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
@@ -14,7 +14,7 @@ use super::view::{Standing, State, View};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd::{self, quota};
 use crate::fallback::report::{ComponentReport, EtcdReport, Expiry, Mode, Report};
-use crate::fallback::{Cover, Health, History, Spec, copy, files, proof};
+use crate::fallback::{Cover, Health, History, Revisions, Spec, copy, files, proof};
 use crate::host::{self, logs};
 use crate::k8s::{feed, pods};
 use crate::pki;
@@ -187,14 +187,13 @@ impl Case<'_> {
 
     async fn undo(&self) -> Result<Option<String>> {
         let name = self.name;
-        let of_it = ListParams::default().labels(&format!("k8s-app={name}"));
-        let revisions = self.api::<ControllerRevision>().list(&of_it).await?.items;
-        let kept = self.kept.revision.as_ref().map(|hash| format!("{name}-{hash}"));
-        let healthy = revisions.iter().find(|it| it.metadata.name == kept).map(|it| it.revision);
+        let revisions = Revisions::of(&self.plane.admin, name).await?;
+        let kept = self.kept.revision.iter().flat_map(|hash| revisions.like(hash));
+        let healthy = kept.map(|it| it.revision).max();
         let rollout = |verb| format!("kubectl -n {KUBE_SYSTEM} rollout {verb} daemonset/{name}");
         Ok(match healthy {
             // After two bad edits in a row, a plain undo would go back to the first of them.
-            Some(number) if revisions.iter().any(|it| it.revision > number) => {
+            Some(number) if revisions.all.iter().any(|it| it.revision > number) => {
                 Some(format!("{} --to-revision={number}", rollout("undo")))
             }
             Some(_) => files::first_changed(&self.kept.files, Path::new(FILES)).and_then(|file| {
@@ -202,7 +201,7 @@ impl Case<'_> {
                 let restore = shlex::try_join(["cp", &was, &format!("{FILES}/{file}")]).ok()?;
                 Some(format!("{restore} && {}", rollout("restart")))
             }),
-            None => (revisions.len() > 1).then(|| rollout("undo")),
+            None => (revisions.all.len() > 1).then(|| rollout("undo")),
         })
     }
 

@@ -10,6 +10,7 @@ use kube::api::{ObjectMeta, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
+use super::Revisions;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::util::error::describe;
 
@@ -34,15 +35,18 @@ impl From<anyhow::Error> for Doubt {
     }
 }
 
-pub async fn is_vouched_for(client: &Client, component: Component, revision: &str) -> Result<bool> {
-    let found = revisions(client).get_opt(&format!("{component}-{revision}")).await?;
-    Ok(found.is_some_and(|it| it.annotations().get(VOUCHED).is_some_and(|it| it == "true")))
+pub async fn is_vouched_for(admin: &Client, component: Component, revision: &str) -> Result<bool> {
+    let revisions = Revisions::of(admin, component).await?;
+    Ok(revisions
+        .like(revision)
+        .any(|it| it.annotations().get(VOUCHED).is_some_and(|it| it == "true")))
 }
 
 pub async fn vouch_for(admin: &Client, component: Component, revision: &str) -> Result<()> {
     let mark = Patch::Merge(json!({"metadata": {"annotations": {VOUCHED: "true"}}}));
     let name = format!("{component}-{revision}");
-    Ok(revisions(admin).patch(&name, &PatchParams::default(), &mark).await.map(drop)?)
+    let revisions = Api::<ControllerRevision>::namespaced(admin.clone(), KUBE_SYSTEM);
+    Ok(revisions.patch(&name, &PatchParams::default(), &mark).await.map(drop)?)
 }
 
 /// How an operator does that.
@@ -50,10 +54,6 @@ pub fn command_to_vouch(component: Component, revision: &str) -> String {
     format!(
         "kubectl -n {KUBE_SYSTEM} annotate controllerrevision {component}-{revision} {VOUCHED}=true"
     )
-}
-
-fn revisions(client: &Client) -> Api<ControllerRevision> {
-    Api::namespaced(client.clone(), KUBE_SYSTEM)
 }
 
 fn metadata(component: Component, node: &str) -> ObjectMeta {

@@ -255,7 +255,7 @@ impl Examiner<'_> {
     }
 
     async fn is_vouched_for(&self, revision: &str) -> Result<bool> {
-        proof::is_vouched_for(&self.plane.agent.client, self.component, revision).await
+        proof::is_vouched_for(&self.plane.admin, self.component, revision).await
     }
 
     fn own(&self) -> Option<Health> {

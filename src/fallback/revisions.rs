@@ -1,0 +1,68 @@
+//! The ControllerRevisions of a component's DaemonSet.
+//!
+//! A newer controller manager may write a template down differently, and then makes a second
+//! revision of it without replacing a pod. So what holds for one revision holds for its twins.
+
+use anyhow::Result;
+use k8s_openapi::api::apps::v1::ControllerRevision;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+use serde_json::{Value, json};
+
+use crate::config::{Component, KUBE_SYSTEM};
+
+pub struct Revisions {
+    component: Component,
+    pub all: Vec<ControllerRevision>,
+}
+
+impl Revisions {
+    pub async fn of(admin: &Client, component: Component) -> Result<Self> {
+        let of_it = ListParams::default().labels(&format!("k8s-app={component}"));
+        let all = Api::namespaced(admin.clone(), KUBE_SYSTEM).list(&of_it).await?.items;
+        Ok(Self { component, all })
+    }
+
+    /// The one with that hash, and its twins.
+    pub fn like(&self, hash: &str) -> impl Iterator<Item = &ControllerRevision> {
+        let name = format!("{}-{hash}", self.component);
+        let wanted = self.all.iter().find(|it| it.name_any() == name).and_then(template);
+        self.all.iter().filter(move |it| wanted.is_some() && template(it) == wanted)
+    }
+}
+
+/// Without its nulls: before 1.34 each template had `creationTimestamp: null`.
+fn template(revision: &ControllerRevision) -> Option<Value> {
+    let mut template = json!({});
+    json_patch::merge(&mut template, &revision.data.as_ref()?.0);
+    Some(template)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_template_that_a_newer_controller_wrote_down_again_is_a_twin() {
+        let revision = |hash: &str, number: i64, image: &str, metadata: Value| {
+            let template =
+                json!({"metadata": metadata, "spec": {"containers": [{"image": image}]}});
+            serde_json::from_value(json!({
+                "metadata": {"name": format!("kube-scheduler-{hash}")},
+                "revision": number,
+                "data": {"spec": {"template": template}},
+            }))
+            .unwrap()
+        };
+        let all = vec![
+            revision("a", 1, "v1.33.4", json!({"creationTimestamp": null})),
+            revision("b", 2, "v1.34.3", json!({"creationTimestamp": null})),
+            revision("c", 3, "v1.34.3", json!({})),
+            revision("d", 4, "v1.34.3", json!({"annotations": {"restartedAt": "noon"}})),
+        ];
+        let revisions = Revisions { component: Component::Scheduler, all };
+        let like = |hash| revisions.like(hash).map(|it| it.revision).collect::<Vec<_>>();
+        assert_eq!(["a", "b", "c", "d"].map(like), [vec![1], vec![2, 3], vec![2, 3], vec![4]]);
+        assert!(like("gone").is_empty());
+    }
+}
