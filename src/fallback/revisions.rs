@@ -19,16 +19,24 @@ pub struct Revisions {
 impl Revisions {
     pub async fn of(admin: &Client, component: Component) -> Result<Self> {
         let of_it = ListParams::default().labels(&format!("k8s-app={component}"));
-        let all = Api::namespaced(admin.clone(), KUBE_SYSTEM).list(&of_it).await?.items;
+        let all = api(admin).list(&of_it).await?.items;
         Ok(Self { component, all })
     }
 
     /// The one with that hash, and its twins.
     pub fn like(&self, hash: &str) -> impl Iterator<Item = &ControllerRevision> {
-        let name = format!("{}-{hash}", self.component);
+        let name = name(self.component, hash);
         let wanted = self.all.iter().find(|it| it.name_any() == name).and_then(template);
         self.all.iter().filter(move |it| wanted.is_some() && template(it) == wanted)
     }
+}
+
+pub fn api(admin: &Client) -> Api<ControllerRevision> {
+    Api::namespaced(admin.clone(), KUBE_SYSTEM)
+}
+
+pub fn name(component: Component, hash: &str) -> String {
+    format!("{component}-{hash}")
 }
 
 /// Without its nulls: before 1.34 each template had `creationTimestamp: null`.

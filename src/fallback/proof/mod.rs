@@ -5,12 +5,11 @@ pub mod controller;
 pub mod probes;
 
 use anyhow::Result;
-use k8s_openapi::api::apps::v1::ControllerRevision;
 use kube::api::{ObjectMeta, Patch, PatchParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 use serde_json::json;
 
-use super::Revisions;
+use super::revisions::{self, Revisions};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::util::error::describe;
 
@@ -44,16 +43,14 @@ pub async fn is_vouched_for(admin: &Client, component: Component, revision: &str
 
 pub async fn vouch_for(admin: &Client, component: Component, revision: &str) -> Result<()> {
     let mark = Patch::Merge(json!({"metadata": {"annotations": {VOUCHED: "true"}}}));
-    let name = format!("{component}-{revision}");
-    let revisions = Api::<ControllerRevision>::namespaced(admin.clone(), KUBE_SYSTEM);
-    Ok(revisions.patch(&name, &PatchParams::default(), &mark).await.map(drop)?)
+    let name = revisions::name(component, revision);
+    Ok(revisions::api(admin).patch(&name, &PatchParams::default(), &mark).await.map(drop)?)
 }
 
 /// How an operator does that.
 pub fn command_to_vouch(component: Component, revision: &str) -> String {
-    format!(
-        "kubectl -n {KUBE_SYSTEM} annotate controllerrevision {component}-{revision} {VOUCHED}=true"
-    )
+    let name = revisions::name(component, revision);
+    format!("kubectl -n {KUBE_SYSTEM} annotate controllerrevision {name} {VOUCHED}=true")
 }
 
 fn metadata(component: Component, node: &str) -> ObjectMeta {
