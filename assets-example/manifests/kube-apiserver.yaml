@@ -38,6 +38,9 @@ spec:
           type: RuntimeDefault
         seLinuxOptions:
           type: spc_t
+      # The host's agent sets this once the pod has proved itself there.
+      readinessGates:
+      - conditionType: bootkube.io/serving
       terminationGracePeriodSeconds: 600
       containers:
       # It declares no ports: on the host network they would keep a second copy off the host.
@@ -97,10 +100,6 @@ spec:
           capabilities:
             drop: [ALL]
             add: [NET_BIND_SERVICE]
-        readinessProbe:
-          httpGet: {scheme: HTTPS, host: "127.0.0.3", port: 6443, path: "/readyz" }
-          periodSeconds: 1
-          timeoutSeconds: 15
         livenessProbe:
           httpGet: {scheme: HTTPS, host: "127.0.0.3", port: 6443, path: "/livez?exclude=etcd" }
           # A slow host takes minutes to start it. The agent ends one that hangs.

@@ -17,9 +17,12 @@ fn main_index(spec: &PodSpec, name: &str) -> usize {
 }
 
 pub fn is_ready(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_none() && has_condition(pod, "Ready")
+}
+
+pub fn has_condition(pod: &Pod, name: &str) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    pod.metadata.deletion_timestamp.is_none()
-        && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+    conditions.any(|it| it.type_ == name && it.status == "True")
 }
 
 pub fn http_probes(container: &Container) -> impl Iterator<Item = &HTTPGetAction> {

@@ -42,6 +42,9 @@ spec:
           type: RuntimeDefault
         seLinuxOptions:
           type: spc_t
+      # The host's agent sets this once the pod has proved itself there.
+      readinessGates:
+      - conditionType: bootkube.io/serving
       {{#if leave_port}}
       terminationGracePeriodSeconds: 600
       {{/if}}
@@ -67,12 +70,8 @@ spec:
           capabilities:
             drop: [ALL]
             add: [NET_BIND_SERVICE]
-        readinessProbe:
-          httpGet: {scheme: HTTPS, host: {{probe.host}}, port: {{{probe.port}}}, path: {{probe.ready}} }
-          periodSeconds: 1
-          timeoutSeconds: 15
         livenessProbe:
-          httpGet: {scheme: HTTPS, host: {{probe.host}}, port: {{{probe.port}}}, path: {{probe.live}} }
+          httpGet: {scheme: HTTPS, host: {{probe.host}}, port: {{{probe.port}}}, path: {{probe.path}} }
           # A slow host takes minutes to start it. The agent ends one that hangs.
           initialDelaySeconds: 600
           timeoutSeconds: 15

@@ -228,9 +228,7 @@ fn etcd_still_listens_where_it_is_called() {
 
 #[track_caller]
 fn assert_probed_at(sandbox: &Sandbox, program: &str, port: u16) {
-    for probe in ["readinessProbe", "livenessProbe"] {
-        assert_eq!(pod(sandbox, program)["containers"][0][probe]["httpGet"]["port"], port);
-    }
+    assert_eq!(pod(sandbox, program)["containers"][0]["livenessProbe"]["httpGet"]["port"], port);
     for client in ["auth/kubeconfig", "auth/kubeconfig-kubelet", "manifests/kube-proxy-config.yaml"]
     {
         assert_has(&sandbox.read(&format!("assets/{client}")), &["https://lb.example.com:8443"]);

@@ -196,9 +196,7 @@ fn the_endpoint_reaches_the_api_server_its_probes_and_every_client() {
         let sandbox = Sandbox::rendered(&format!("--api-servers {given},https://192.0.2.9:8443"));
         assert_flags(&sandbox.command_line(API_SERVER), &[&format!("--secure-port={port}")]);
         let server = &sandbox.documents(API_SERVER)[0]["spec"]["template"]["spec"]["containers"][0];
-        for probe in ["readinessProbe", "livenessProbe"] {
-            assert_eq!(server[probe]["httpGet"]["port"], port);
-        }
+        assert_eq!(server["livenessProbe"]["httpGet"]["port"], port);
         for file in ["assets/auth/kubeconfig", "assets/auth/kubeconfig-kubelet"] {
             assert_eq!(sandbox.documents(file)[0]["clusters"][0]["cluster"]["server"], url);
         }

@@ -97,8 +97,7 @@ fn prometheus_scrapes_every_host_and_alerts_to_each_trouble_but_not_to_a_good_ro
     let warnings = first.kubectl(
         "get events -A --field-selector type=Warning -o custom-columns=:message --no-headers",
     );
-    // A kubelet says this of any pod with such a probe, while that starts or stops.
-    assert!(warnings.lines().all(|it| it.starts_with("Readiness probe failed")), "{warnings}");
+    assert_eq!(warnings, "");
     prometheus.until_fired("BootkubeCertificateExpiring");
     assert_eq!(prometheus.ever_fired(), ["BootkubeCertificateExpiring"]);
     assert_eq!(prometheus.ask(r#"count by (name) (ALERTS{name!=""})"#, "name"), ["ca"]);

@@ -17,6 +17,7 @@ mod membership;
 mod metrics;
 mod node;
 mod post;
+mod readiness;
 mod renew;
 mod repair;
 mod reporter;
@@ -102,6 +103,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     tokio::join!(
         join_all(Component::ALL.map(guard)),
         join_all(Component::ALL.map(|it| examine::run(plane, it, lease(it)))),
+        join_all(Component::ALL.map(|it| readiness::run(plane, it))),
         join_all(leases.iter().map(|lease| lease.run(plane))),
         come_up,
         follow::run(agent, k8s::renewing(KUBELET, host::certificate_path(KUBELET)), own_parts),

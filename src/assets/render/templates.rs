@@ -108,10 +108,10 @@ fn component_values(cluster: &Cluster, signer: &str, component: Component, tls: 
     let mut mounts = vec![mount("tls", host::TLS, true), mount("files", host::FILES, true)];
     let probe = if component == Component::ApiServer {
         mounts.push(mount("audit", host::AUDIT_LOGS, false));
-        json!({"host": SELF_HOSTED, "port": cluster.api_port, "ready": "/readyz", "live": "/livez?exclude=etcd"})
+        json!({"host": SELF_HOSTED, "port": cluster.api_port, "path": "/livez?exclude=etcd"})
     } else {
         mounts.push(mount("auth", host::AUTH, true));
-        json!({"host": LOCAL, "port": component.default_port(), "ready": "/healthz", "live": "/healthz"})
+        json!({"host": LOCAL, "port": component.default_port(), "path": "/healthz"})
     };
     json!({
         "name": component,
