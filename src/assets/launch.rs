@@ -1,5 +1,7 @@
 //! How the assets start one of the programs in the table of flags.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
 use k8s_openapi::api::core::v1::{Container, PodSpec, VolumeMount};
@@ -51,13 +53,13 @@ impl Launch {
         }
     }
 
-    fn flags(&self) -> impl Iterator<Item = (String, &str)> {
+    fn flags(&self) -> impl Iterator<Item = (Cow<'_, str>, &str)> {
         let words = self.container.command.iter().chain(&self.container.args).flatten();
         // etcd also takes each flag as a variable.
         let variables = self.container.env.iter().flatten().filter(|_| self.program == ETCD);
         let variables = variables.filter_map(|variable| {
             let name = variable.name.strip_prefix("ETCD_")?.to_lowercase().replace('_', "-");
-            Some((format!("--{name}"), variable.value.as_deref().unwrap_or("$(UNKNOWN)")))
+            Some((format!("--{name}").into(), variable.value.as_deref().unwrap_or("$(UNKNOWN)")))
         });
         variables.chain(pod::flags(words))
     }
@@ -70,11 +72,9 @@ impl Launch {
 
     /// The flags that match `pattern` and have a value.
     pub fn given(&self, pattern: &str) -> Vec<String> {
-        let mut names: Vec<_> = self.flags().map(|(name, _)| name).collect();
-        names.retain(|name| flags::matches(pattern, name) && self.value(name).is_some());
-        names.sort();
-        names.dedup();
-        names
+        let values: BTreeMap<_, _> =
+            self.flags().filter(|(name, _)| flags::matches(pattern, name)).collect();
+        values.into_iter().filter(|(_, value)| !value.is_empty()).map(|it| it.0.into()).collect()
     }
 
     /// The items of a list. Kubernetes adds a repeated flag's up, whereas etcd takes the last.

@@ -1,5 +1,7 @@
 //! Reading and changing pods: their main container, and its flags.
 
+use std::borrow::Cow;
+
 use k8s_openapi::api::core::v1::{Container, HTTPGetAction, Pod, PodSpec};
 
 /// The container of that name, or else the first.
@@ -33,7 +35,7 @@ pub fn http_probes(container: &Container) -> impl Iterator<Item = &HTTPGetAction
 /// Each `--name=value` or `--name value`. A flag that stands alone is `true`.
 pub fn flags<'a>(
     words: impl IntoIterator<Item = &'a String>,
-) -> impl Iterator<Item = (String, &'a str)> {
+) -> impl Iterator<Item = (Cow<'a, str>, &'a str)> {
     let mut words = words.into_iter().peekable();
     std::iter::from_fn(move || {
         let (word, name) = words.find_map(|word| Some((word, flag_name(word)?)))?;
@@ -46,9 +48,11 @@ pub fn flags<'a>(
 }
 
 /// Kubernetes reads `_` in a name as `-`, and etcd takes one dash for two.
-fn flag_name(word: &str) -> Option<String> {
-    let name = word.split('=').next()?.strip_prefix('-')?.trim_start_matches('-');
-    Some(format!("--{}", name.replace('_', "-")))
+fn flag_name(word: &str) -> Option<Cow<'_, str>> {
+    let written = word.split('=').next()?;
+    let name = written.strip_prefix('-')?.trim_start_matches('-');
+    let is_usual = written.len() == name.len() + 2 && !name.contains('_');
+    Some(if is_usual { written.into() } else { format!("--{}", name.replace('_', "-")).into() })
 }
 
 /// The value of the last flag of that name.
