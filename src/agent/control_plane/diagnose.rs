@@ -1,11 +1,12 @@
 //! Works out the report of this host: who serves each component, and why the self-hosted one does not.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
@@ -24,7 +25,7 @@ use crate::util::wait::within;
 
 /// The local report must stay fresh while the API hangs.
 const GLANCE: Duration = Duration::from_secs(2);
-/// A rollout looks the same as a stuck one for this long.
+/// A rollout looks the same as a stuck one for this long, and on a slow host up to four times that.
 const STUCK: Duration = Duration::from_secs(30);
 
 /// A component that is not self-hosted on this host.
@@ -125,16 +126,21 @@ impl Case<'_> {
             return Ok(("it has no DaemonSet".into(), self.kept.revision.as_ref().map(apply)));
         };
         let failure = self.pod.and_then(pods::failure);
+        let waiting = if self.pod.is_none() { self.unplaced().await? } else { None };
+        let made = self.pod.or(waiting.as_ref()).and_then(ResourceExt::creation_timestamp);
         let is_stuck = failure.is_some()
             || matches!(self.standing, Some(Standing::Barred(_)))
-            || self.state.since.elapsed() > STUCK;
+            || is_overdue(self.state.since.elapsed(), made.as_ref().map(age));
         let cause = match self.pod {
             Some(pod) if pod.metadata.deletion_timestamp.is_some() => {
                 return Ok(("its pod is being replaced".into(), None));
             }
             Some(_) => self.verdict().or(failure).unwrap_or_else(|| self.state.own.to_string()),
-            None => match (self.unplaced().await?, self.what_keeps_the_pod(&daemon_set).await?) {
-                (Some(why), _) => format!("its pod is on no node: {why}"),
+            None => match (waiting, self.what_keeps_the_pod(&daemon_set).await?) {
+                (Some(pod), _) => {
+                    let why = pods::failure(&pod).unwrap_or("no scheduler has placed it".into());
+                    format!("its pod is on no node: {why}")
+                }
                 (None, Some(obstacle)) => return Ok((obstacle, None)),
                 (None, None) => "its DaemonSet has no pod on this host: see its node selector, and the node's labels".into(),
             },
@@ -153,11 +159,10 @@ impl Case<'_> {
         }
     }
 
-    /// Why a pod of its DaemonSet still waits for a node, if one does.
-    async fn unplaced(&self) -> Result<Option<String>> {
+    /// A pod of its DaemonSet that still waits for a node.
+    async fn unplaced(&self) -> Result<Option<Pod>> {
         let waiting = pods::on_node(&self.plane.admin, "").await?;
-        let why = |pod| pods::failure(pod).unwrap_or_else(|| "no scheduler has placed it".into());
-        Ok(pods::of(&waiting, self.name.name()).map(why))
+        Ok(pods::of(&waiting, self.name.name()).cloned())
     }
 
     /// What no undo would help against.
@@ -169,9 +174,10 @@ impl Case<'_> {
         let events = self.api::<Event>().list(&ListParams::default().fields(&about)).await?;
         let last = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
         let is_of_now = |event: &Event| {
-            let age =
-                event.last_timestamp.as_ref().map(|it| std::time::SystemTime::from(it.0).elapsed());
-            age.is_some_and(|age| age.unwrap_or_default() <= self.state.since.elapsed() + STUCK)
+            event
+                .last_timestamp
+                .as_ref()
+                .is_some_and(|at| age(at) <= self.state.since.elapsed() + STUCK)
         };
         if let Some(message) = last.filter(is_of_now).and_then(|event| event.message) {
             return Ok(Some(format!("its pod cannot be made: {message}")));
@@ -228,8 +234,32 @@ impl Case<'_> {
     }
 }
 
+/// A host that took long to start the copy and end the old pod gets twice that for the new one.
+fn is_overdue(covered: Duration, pod_age: Option<Duration>) -> bool {
+    let waited = pod_age.map_or(covered, |age| age.min(covered));
+    waited > (2 * (covered - waited)).clamp(STUCK, 4 * STUCK)
+}
+
+fn age(time: &Time) -> Duration {
+    SystemTime::from(time.0).elapsed().unwrap_or_default()
+}
+
 /// The last words of a container that keeps exiting.
 fn last_line(pod: &str, container: &str) -> Option<String> {
     let mut words = logs::last_words(pod, container).filter(|words| words.restarts > 0)?;
     Some(format!("has exited; last line: {}", words.lines.pop()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_pod_is_overdue_by_its_own_age_and_later_on_a_slow_host() {
+        let seconds = Duration::from_secs;
+        let is_late = |(covered, age)| is_overdue(seconds(covered), Some(seconds(age)));
+        assert_eq!([(35, 29), (90, 59), (900, 119), (29, 900)].map(is_late), [false; 4]);
+        assert_eq!([(37, 31), (92, 62), (900, 121), (31, 900)].map(is_late), [true; 4]);
+        assert!(is_overdue(seconds(31), None));
+    }
 }
