@@ -24,6 +24,9 @@ const FRESH: Duration = Duration::from_millis(80);
 const PATIENCE: Duration = Duration::from_secs(3);
 /// etcd would wait seven seconds for its watches, and serve nobody meanwhile.
 const GRACE: Duration = Duration::from_secs(1);
+/// A kubelet lists containers once a second. If one comes and goes in between, nothing wakes it, and
+/// it leaves that pod alone for over a minute.
+const NOTICED: Duration = Duration::from_millis(1500);
 const NAME: &str = "container.name";
 const POD: &str = "pod.uid";
 
@@ -98,7 +101,11 @@ pub async fn end_back_off(pod: &str) -> Result<()> {
 
 async fn remove(pod: &str, is_wanted: impl Fn(&Container) -> bool) -> Result<()> {
     let (runtime, containers) = list(|it| it.label(POD) == pod && is_wanted(it)).await?;
-    try_join_all(containers.iter().map(|it| runtime.remove_container(it, GRACE))).await.map(drop)
+    let remove = async |container: &Container| {
+        tokio::time::sleep(NOTICED.saturating_sub(container.age())).await;
+        runtime.remove_container(container, GRACE).await
+    };
+    try_join_all(containers.iter().map(remove)).await.map(drop)
 }
 
 async fn list(is_wanted: impl Fn(&Container) -> bool) -> Result<(Cri, Vec<Container>)> {

@@ -39,6 +39,8 @@ pub struct Container {
     pub id: String,
     #[prost(int32, tag = "6")]
     state: i32,
+    #[prost(int64, tag = "7")]
+    created_at: i64,
     #[prost(map = "string, string", tag = "8")]
     labels: HashMap<String, String>,
 }
@@ -112,6 +114,10 @@ struct Details {
 }
 
 impl Container {
+    pub fn age(&self) -> Duration {
+        time(self.created_at).elapsed().unwrap_or_default()
+    }
+
     pub fn is_running(&self) -> bool {
         self.state == RUNNING
     }
@@ -129,13 +135,16 @@ impl Container {
 impl Run {
     /// For one whose program could not be run, that is when it ended.
     pub fn started(&self) -> SystemTime {
-        let at = if self.started_at > 0 { self.started_at } else { self.finished_at };
-        SystemTime::UNIX_EPOCH + Duration::from_nanos(at.unsigned_abs())
+        time(if self.started_at > 0 { self.started_at } else { self.finished_at })
     }
 
     pub fn finished(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.finished_at.unsigned_abs())
+        time(self.finished_at)
     }
+}
+
+fn time(nanoseconds: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_nanos(nanoseconds.unsigned_abs())
 }
 
 impl Details {

@@ -63,6 +63,19 @@ fn a_killed_or_frozen_server_and_a_changed_etcd_are_soon_back() {
         println!("after {flag}, writes paused for {gap:.1} s");
         assert!(gap < 30.0, "the kubelet has waited 34 s for the mirror pod");
     }
+    // Each edit lands at another moment between two looks of the kubelet.
+    for tenths in (6..24).step_by(3) {
+        let typo_and_cure = format!(
+            "sed -i s/--max-txn-ops/--typo/ {ETCD}; sleep {}; sed -i s/--typo/--max-txn-ops/ {ETCD}",
+            f64::from(tenths) / 10.0
+        );
+        let edit = || {
+            host.sh(&format!("{typo_and_cure}; sleep 3"));
+        };
+        let gap = during(&host, edit).longest_write_gap();
+        println!("after a typo in etcd's flags and its cure, writes paused for {gap:.1} s");
+        assert!(gap < 30.0, "the kubelet has missed a container");
+    }
 }
 
 #[test]

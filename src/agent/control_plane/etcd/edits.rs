@@ -11,6 +11,7 @@ use crate::agent::control_plane::Plane;
 use crate::config::flags::ETCD;
 use crate::config::timing::LOOK;
 use crate::etcd;
+use crate::fallback::crash;
 use crate::host::process::Process;
 use crate::host::{containers, static_pod};
 use crate::k8s::pod::main_container_mut;
@@ -39,11 +40,19 @@ pub async fn run(plane: &Plane<'_>) {
         }
         let uid = running.as_ref().and_then(|pod| pod.metadata.uid.as_ref());
         if let Some(uid) = uid.filter(|_| edited.is_some_and(|at| at.elapsed() < AFTERMATH)) {
-            containers::end_back_off(uid).await?;
+            start_again_if_ended(uid).await?;
         }
         Ok(Some(LOOK / 2))
     };
     Controller::new("follow the edits of etcd's pod").run(round).await;
+}
+
+/// A run that has failed by itself keeps its trace, which the proof looks for.
+async fn start_again_if_ended(pod: &str) -> Result<()> {
+    match containers::last_run(pod, ETCD).await? {
+        Some(run) if !crash::gave_up_at_once(&run) => containers::end_back_off(pod).await,
+        _ => Ok(()),
+    }
 }
 
 /// If it was edited while no agent ran, the process tells what its flags were.
