@@ -24,9 +24,8 @@ const FRESH: Duration = Duration::from_millis(80);
 const PATIENCE: Duration = Duration::from_secs(3);
 /// etcd would wait seven seconds for its watches, and serve nobody meanwhile.
 const GRACE: Duration = Duration::from_secs(1);
-/// A kubelet lists containers once a second. If one comes and goes in between, nothing wakes it, and
-/// it leaves that pod alone for over a minute.
-const NOTICED: Duration = Duration::from_millis(1500);
+/// A kubelet lists containers once a second, and acts on what has changed.
+const NOTICE: Duration = Duration::from_secs(2);
 const NAME: &str = "container.name";
 const POD: &str = "pod.uid";
 
@@ -101,11 +100,24 @@ pub async fn end_back_off(pod: &str) -> Result<()> {
 
 async fn remove(pod: &str, is_wanted: impl Fn(&Container) -> bool) -> Result<()> {
     let (runtime, containers) = list(|it| it.label(POD) == pod && is_wanted(it)).await?;
-    let remove = async |container: &Container| {
-        tokio::time::sleep(NOTICED.saturating_sub(container.age())).await;
-        runtime.remove_container(container, GRACE).await
-    };
-    try_join_all(containers.iter().map(remove)).await.map(drop)
+    try_join_all(containers.iter().map(|it| runtime.remove_container(it, GRACE))).await?;
+    // A kubelet that was backing off, or never saw them run, sleeps on for a minute or more. The
+    // end of the sandbox wakes it.
+    if !containers.is_empty() && stays_empty(&runtime, pod).await? {
+        try_join_all(containers.iter().map(|it| runtime.stop_sandbox_of(it))).await?;
+    }
+    Ok(())
+}
+
+async fn stays_empty(runtime: &Cri, pod: &str) -> Result<bool> {
+    let began = Instant::now();
+    while !runtime.containers().await?.iter().any(|it| it.label(POD) == pod) {
+        if began.elapsed() > NOTICE {
+            return Ok(true);
+        }
+        tokio::time::sleep(FRESH).await;
+    }
+    Ok(false)
 }
 
 async fn list(is_wanted: impl Fn(&Container) -> bool) -> Result<(Cri, Vec<Container>)> {

@@ -37,10 +37,10 @@ pub struct Identity {
 pub struct Container {
     #[prost(string, tag = "1")]
     pub id: String,
+    #[prost(string, tag = "2")]
+    sandbox: String,
     #[prost(int32, tag = "6")]
     state: i32,
-    #[prost(int64, tag = "7")]
-    created_at: i64,
     #[prost(map = "string, string", tag = "8")]
     labels: HashMap<String, String>,
 }
@@ -114,10 +114,6 @@ struct Details {
 }
 
 impl Container {
-    pub fn age(&self) -> Duration {
-        time(self.created_at).elapsed().unwrap_or_default()
-    }
-
     pub fn is_running(&self) -> bool {
         self.state == RUNNING
     }
@@ -135,16 +131,13 @@ impl Container {
 impl Run {
     /// For one whose program could not be run, that is when it ended.
     pub fn started(&self) -> SystemTime {
-        time(if self.started_at > 0 { self.started_at } else { self.finished_at })
+        let at = if self.started_at > 0 { self.started_at } else { self.finished_at };
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(at.unsigned_abs())
     }
 
     pub fn finished(&self) -> SystemTime {
-        time(self.finished_at)
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.finished_at.unsigned_abs())
     }
-}
-
-fn time(nanoseconds: i64) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_nanos(nanoseconds.unsigned_abs())
 }
 
 impl Details {
@@ -193,6 +186,10 @@ impl Cri {
         let request = StopRequest { id: container.id.clone(), seconds: grace.as_secs() };
         self.call::<()>("StopContainer", &request).await?;
         self.call("RemoveContainer", &request).await
+    }
+
+    pub async fn stop_sandbox_of(&self, container: &Container) -> Result<()> {
+        self.call("StopPodSandbox", &Sandbox { id: container.sandbox.clone() }).await
     }
 
     /// `None` if the container has ended meanwhile.

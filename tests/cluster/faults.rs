@@ -61,7 +61,7 @@ fn a_killed_or_frozen_server_and_a_changed_etcd_are_soon_back() {
     for flag in ["--log-level=warn", "--max-txn-ops=200"] {
         let gap = during(&host, || add_etcd_flag(&host, flag)).longest_write_gap();
         println!("after {flag}, writes paused for {gap:.1} s");
-        assert!(gap < 30.0, "the kubelet has waited 34 s for the mirror pod");
+        assert!(gap < 15.0, "the kubelet has backed off, or waited for the mirror pod");
     }
     // Each edit lands at another moment between two looks of the kubelet.
     for tenths in (6..24).step_by(3) {
@@ -74,7 +74,7 @@ fn a_killed_or_frozen_server_and_a_changed_etcd_are_soon_back() {
         };
         let gap = during(&host, edit).longest_write_gap();
         println!("after a typo in etcd's flags and its cure, writes paused for {gap:.1} s");
-        assert!(gap < 30.0, "the kubelet has missed a container");
+        assert!(gap < 15.0, "nothing has woken the kubelet");
     }
 }
 
