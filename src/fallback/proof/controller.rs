@@ -32,11 +32,13 @@ pub async fn prove(
     let pod = idle_pod(component, spec);
     let (has_acted, duty) = if component == Component::Scheduler {
         let pod = Pod { metadata, spec: Some(pod), status: None };
-        let is_bound = |pod: &Pod| k8s::pods::node(pod).is_some();
-        (is_acted_on(admin, pod, is_bound).await?, "bound no pod")
+        // A kubelet warns of a pod that is deleted while it starts.
+        let pod = try_out(admin, pod, k8s::pod::has_ended).await?;
+        (k8s::pods::node(&pod).is_some(), "bound no pod")
     } else {
         let is_seen = |it: &DaemonSet| it.status.iter().any(|it| it.observed_generation.is_some());
-        (is_acted_on(admin, for_no_node(metadata, pod), is_seen).await?, "acted on no DaemonSet")
+        let daemon_set = try_out(admin, for_no_node(metadata, pod), is_seen).await?;
+        (is_seen(&daemon_set), "acted on no DaemonSet")
     };
     let failure = || Doubt::Failed(format!("as the leader, it {duty} within {}", Span(TRIAL)));
     has_acted.then_some(()).ok_or_else(failure)
@@ -78,8 +80,8 @@ fn for_no_node(metadata: ObjectMeta, pod: PodSpec) -> DaemonSet {
     DaemonSet { metadata, spec: Some(spec), status: None }
 }
 
-/// Makes `object`, waits for `is_done`, and deletes it.
-async fn is_acted_on<K>(admin: &Client, object: K, is_done: impl Fn(&K) -> bool) -> Result<bool>
+/// Makes `object`, waits a while for `is_done`, deletes it, and returns what had become of it.
+async fn try_out<K>(admin: &Client, mut object: K, is_done: impl Fn(&K) -> bool) -> Result<K>
 where
     K: k8s::Namespaced + Clone + Debug + Serialize + DeserializeOwned,
 {
@@ -89,14 +91,13 @@ where
         async || k8s::gone(api.delete(&name, &DeleteParams::background().grace_period(0)).await);
     delete().await?;
     api.create(&PostParams::default(), &object).await.context("the proof cannot be set up")?;
-    let mut has_acted = false;
     // Counted in looks, the time stretches with an API that is slow.
     for _ in 0..TRIAL.div_duration_f32(POLL) as u32 {
         tokio::time::sleep(POLL).await;
-        has_acted = is_done(&api.get(&name).await?);
-        if has_acted {
+        object = api.get(&name).await?;
+        if is_done(&object) {
             break;
         }
     }
-    delete().await.map(|()| has_acted)
+    delete().await.map(|()| object)
 }

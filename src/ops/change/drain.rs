@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::fleet::Host;
 use crate::config::Version;
-use crate::k8s::{gone, pods};
+use crate::k8s::{gone, pod, pods};
 use crate::util::error::{Problems, describe, problem};
 use crate::util::say;
 use crate::util::wait::Deadline;
@@ -126,11 +126,7 @@ async fn evict(client: &Client, node: &str) -> Result<()> {
 
 /// A pod with no owner would be lost, so it stays as a DaemonSet's or a static one does.
 fn is_evicted(pod: &Pod) -> bool {
-    let has_ended = matches!(
-        pod.status.as_ref().and_then(|it| it.phase.as_deref()),
-        Some("Succeeded" | "Failed")
-    );
-    !has_ended && owner(pod).is_some_and(|it| !["DaemonSet", "Node"].contains(&&*it.kind))
+    !pod::has_ended(pod) && owner(pod).is_some_and(|it| !["DaemonSet", "Node"].contains(&&*it.kind))
 }
 
 fn owner(pod: &Pod) -> Option<&OwnerReference> {
