@@ -13,9 +13,12 @@ pub mod pod;
 pub mod pods;
 mod resend;
 
+use std::time::{Duration, SystemTime};
+
 use anyhow::Result;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Resource;
 
 pub use self::access::{
@@ -55,4 +58,9 @@ pub fn is_rolled_out(daemon_set: &DaemonSet) -> bool {
             .map(|count| count.filter(|&n| n > 0));
         status.observed_generation >= daemon_set.metadata.generation && counts == [all, all]
     })
+}
+
+/// Zero for a time that another clock has put in the future.
+pub fn age(time: &Time) -> Duration {
+    SystemTime::from(time.0).elapsed().unwrap_or_default()
 }

@@ -1,7 +1,7 @@
 //! Approves kubelets' certificates: each one's first, which a join token asks for, and those it serves with.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Request;
@@ -16,6 +16,7 @@ use super::review::{self, Known, NotYet};
 use crate::agent::control::{Again, Controller};
 use crate::config::Name;
 use crate::host;
+use crate::k8s;
 use crate::k8s::csr::{self, CLIENT, Parsed, REFUSED, SERVING};
 use crate::k8s::feed::{self, Feed, Watch};
 use crate::pki::{self, table::API_SERVER};
@@ -59,8 +60,7 @@ async fn round(
     if !pending.is_empty() {
         let known = known(plane)?;
         for request in pending {
-            let created = request.creation_timestamp().map(|at| SystemTime::from(at.0));
-            let age = created.and_then(|at| at.elapsed().ok()).unwrap_or_default();
+            let age = request.creation_timestamp().as_ref().map(k8s::age).unwrap_or_default();
             due.insert(request.name_any(), Instant::now() + (age / 2).clamp(SOONEST, LATEST));
             decide(plane, &request, &known, age).await?;
         }

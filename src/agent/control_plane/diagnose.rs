@@ -1,12 +1,11 @@
 //! Works out the report of this host: who serves each component, and why the self-hosted one does not.
 
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Event, Pod};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
@@ -17,7 +16,7 @@ use crate::etcd::{self, quota};
 use crate::fallback::report::{ComponentReport, EtcdReport, Expiry, Mode, Report};
 use crate::fallback::{Cover, Health, History, Revisions, Spec, copy, files, proof};
 use crate::host::{self, logs};
-use crate::k8s::{feed, pods};
+use crate::k8s::{age, feed, pods};
 use crate::pki;
 use crate::util::layout::host::FILES;
 use crate::util::text;
@@ -238,10 +237,6 @@ impl Case<'_> {
 fn is_overdue(covered: Duration, pod_age: Option<Duration>) -> bool {
     let waited = pod_age.map_or(covered, |age| age.min(covered));
     waited > (2 * (covered - waited)).clamp(STUCK, 4 * STUCK)
-}
-
-fn age(time: &Time) -> Duration {
-    SystemTime::from(time.0).elapsed().unwrap_or_default()
 }
 
 /// The last words of a container that keeps exiting.
