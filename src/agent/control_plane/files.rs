@@ -21,8 +21,8 @@ use crate::fallback::rule::Route;
 use crate::fallback::{Cover, Health, History, crash, files};
 use crate::host::process::Process;
 use crate::host::{self, containers, keys_apart, logs};
+use crate::k8s::gone;
 use crate::k8s::pod::main_container;
-use crate::k8s::{feed, gone, pods};
 use crate::pki::Encryption;
 use crate::revision::parts::Part;
 use crate::util::files::{read_tree, subtree};
@@ -55,7 +55,7 @@ impl Reader for Components<'_> {
         let mut readers = Vec::new();
         for component in Component::ALL {
             let kept = self.history(component).current()?.unwrap_or_default().pod;
-            let pod = self.pod(component).and_then(|pod| pod.spec).unwrap_or(kept);
+            let pod = self.0.pod(component).and_then(|pod| pod.spec).unwrap_or(kept);
             if component == Component::ApiServer
                 && let Some(main) = main_container(&pod, component.name())
             {
@@ -87,7 +87,7 @@ impl Reader for Components<'_> {
             let cover = Cover { host: &self.0.agent.host, component };
             let process = cover.self_hosted(&self.0.containers).await?.pop();
             let own = self.state(component).map(|state| state.own);
-            match self.pod(component).and_then(|pod| pod.uid()) {
+            match self.0.pod(component).and_then(|pod| pod.uid()) {
                 _ if process.and_then(Process::started) >= Some(since) => {}
                 _ if matches!(own, Some(Health::Ready | Health::Stopping | Health::Slow)) => {
                     self.delete_pod(component).await?;
@@ -145,7 +145,7 @@ async fn check_no_secret_is_lost(api_server: &Container, writes: &Writes) -> Res
 impl Components<'_> {
     /// Its last line, if it has exited as it does for a wrong file.
     async fn gave_up(&self, component: Component, since: SystemTime) -> Result<Option<String>> {
-        let Some(pod) = self.pod(component) else { return Ok(None) };
+        let Some(pod) = self.0.pod(component) else { return Ok(None) };
         let run = containers::last_run(&pod.uid().unwrap_or_default(), component.name()).await?;
         let last_line = || logs::last_words(&pod.name_any(), component.name())?.lines.pop();
         let failed = run.filter(|run| run.started() >= since && crash::gave_up_at_once(run));
@@ -154,13 +154,9 @@ impl Components<'_> {
 
     /// That way it leaves only once its copy serves.
     async fn delete_pod(&self, component: Component) -> Result<()> {
-        let pod = self.pod(component).with_context(|| format!("{component} has no pod"))?;
+        let pod = self.0.pod(component).with_context(|| format!("{component} has no pod"))?;
         let pods = Api::<Pod>::namespaced(self.0.admin.clone(), KUBE_SYSTEM);
         gone(pods.delete(&pod.name_any(), &DeleteParams::default()).await)
-    }
-
-    fn pod(&self, component: Component) -> Option<Pod> {
-        pods::of(&feed::all(&self.0.pods)?, component.name()).cloned()
     }
 
     fn state(&self, component: Component) -> Option<State> {

@@ -52,8 +52,8 @@ use crate::fallback::{Health, Prober};
 use crate::host::containers::Containers;
 use crate::host::membership::Membership;
 use crate::host::{self, ControlPlane};
-use crate::k8s;
 use crate::k8s::feed::{Feed, Watch};
+use crate::k8s::{self, pods};
 use crate::pki::table::{ADMIN, KUBELET};
 
 /// What these controllers share, beside what all do. Each channel has one writer, which is named.
@@ -155,6 +155,11 @@ impl<'a> Plane<'a> {
     /// A host that is still joining, or has been removed, has a working API but no say.
     fn is_member(&self) -> bool {
         self.claim.borrow().is_some()
+    }
+
+    /// The component's newest on this host, as the API last showed it.
+    fn pod(&self, component: Component) -> Option<Pod> {
+        pods::of(self.pods.borrow().as_deref()?, component.name()).cloned()
     }
 
     fn is_alone(&self) -> bool {

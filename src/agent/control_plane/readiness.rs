@@ -14,7 +14,7 @@ use super::view::Standing;
 use crate::agent::control::{Again, Controller};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::Health;
-use crate::k8s::{feed, pod, pods};
+use crate::k8s::pod;
 
 const GATE: &str = "bootkube.io/serving";
 
@@ -25,10 +25,11 @@ pub async fn run(plane: &Plane<'_>, component: Component) {
 }
 
 async fn round(plane: &Plane<'_>, component: Component) -> Result<Again> {
-    let all = feed::all(&plane.pods).unwrap_or_default();
-    let pod = pods::of(&all, component.name()).filter(|pod| is_gated(pod));
+    let pod = plane.pod(component).filter(is_gated);
     let view = plane.view.borrow().clone();
-    let Some((pod, state)) = pod.zip(view.components.get(&component)) else { return Ok(None) };
+    let Some((pod, state)) = pod.as_ref().zip(view.components.get(&component)) else {
+        return Ok(None);
+    };
     let is_cleared = match view.standings.get(&component) {
         Some(&Standing::Cleared(process)) => plane.containers.pod_of(process).await == pod.uid(),
         _ => false,

@@ -122,9 +122,8 @@ impl Examiner<'_> {
     async fn uphold(&mut self, bar: Bar) -> Result<bool> {
         self.announce(Some(Standing::Barred(bar.clone())));
         self.candidate = None;
-        let all = feed::all(&self.plane.pods).unwrap_or_default();
-        let pod = pods::of(&all, self.component.name());
-        if pod.is_some_and(|pod| pods::revision(pod) != Some(&bar.revision)) {
+        let pod = self.plane.pod(self.component);
+        if pod.as_ref().is_some_and(|pod| pods::revision(pod) != Some(&bar.revision)) {
             return Ok(false);
         }
         let state = self.plane.view.borrow().components.get(&self.component).cloned();

@@ -27,7 +27,6 @@ use crate::config::flags::{ETCD, MANAGER, SCHEDULER};
 use crate::config::{Component, ETCD_CLIENT_PORT, LOCAL, METRICS_PORT};
 use crate::host;
 use crate::k8s::pod::{Flags, main_container};
-use crate::k8s::{feed, pods};
 use crate::pki::ETCD_TRUST;
 use crate::pki::https::{self, Https};
 use crate::pki::renewing::Renewing;
@@ -104,7 +103,7 @@ impl Server<'_> {
 
     fn address_of(&self, controller: Component) -> SocketAddr {
         let moved = || {
-            let pod = pods::of(&feed::all(&self.plane.pods)?, controller.name())?.spec.clone()?;
+            let pod = self.plane.pod(controller)?.spec?;
             main_container(&pod, controller.name())?.flag("--secure-port")?.parse().ok()
         };
         (LOCAL, moved().unwrap_or(controller.default_port())).into()
