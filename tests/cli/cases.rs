@@ -245,6 +245,21 @@ fn probes_follow_a_port_and_clients_keep_the_endpoint() {
 }
 
 #[test]
+fn a_probe_of_your_own_follows_the_port_too() {
+    let path = "/spec/template/spec/containers/0";
+    for probe in ["startupProbe", "readinessProbe"] {
+        let patch = json!([
+            {"op": "add", "path": format!("{path}/{probe}"), "value": {"httpGet": {"port": 10257}}},
+            {"op": "add", "path": format!("{path}/command/-"), "value": "--secure-port=10300"},
+        ]);
+        let (sandbox, run) =
+            render(format!("patches: [{{kind: DaemonSet, name: {MANAGER}, patch: {patch}}}]"));
+        run.ok();
+        assert_eq!(pod(&sandbox, MANAGER)["containers"][0][probe]["httpGet"]["port"], 10300);
+    }
+}
+
+#[test]
 fn api_servers_may_listen_on_another_port_than_the_endpoint() {
     let sandbox =
         Sandbox::rendered("--api-servers https://lb.example.com:8443 --api-server-port 6443");

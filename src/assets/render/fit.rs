@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::{HostPathVolumeSource, Volume, VolumeMount};
+use k8s_openapi::api::core::v1::{Container, HostPathVolumeSource, Volume, VolumeMount};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use crate::assets::Launch;
@@ -98,7 +98,8 @@ fn make_room(launch: &mut Launch, flag: &str, rule: Rule, ours: &[String], all: 
 }
 
 fn move_probes(launch: &mut Launch, from: u16, to: u16) {
-    let probes = [&mut launch.container.readiness_probe, &mut launch.container.liveness_probe];
+    let Container { startup_probe, readiness_probe, liveness_probe, .. } = &mut launch.container;
+    let probes = [startup_probe, readiness_probe, liveness_probe];
     for get in probes.into_iter().filter_map(|probe| probe.as_mut()?.http_get.as_mut()) {
         if get.port == IntOrString::Int(from.into()) {
             get.port = IntOrString::Int(to.into());
