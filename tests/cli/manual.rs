@@ -50,7 +50,10 @@ fn every_config_file_in_it_renders_or_gets_as_far_as_helm() {
     for config in configs {
         let sandbox = Sandbox::new();
         sandbox.write("c.yaml", &config);
-        sandbox.write("net/Chart.yaml", "");
+        for named in ["net/Chart.yaml", "k8s/app.yaml", "oidc-ca.crt"] {
+            sandbox.write(named, "");
+        }
+        sandbox.write("audit-policy.yaml", include_str!("../../templates/files/audit-policy.yaml"));
         let run = Run::of(sandbox.command().env("PATH", "").args(["render", "--config", "c.yaml"]));
         if config.contains("charts:") {
             run.fails_with(&["`helm`, which is not in PATH"]);
