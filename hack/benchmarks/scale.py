@@ -9,6 +9,7 @@ from pathlib import Path
 from . import Figures
 from .api import ADDRESS, PORT
 from .idle import field
+from .offline import SAMPLES, median
 from .system import cost, megabytes, run, until, write
 
 AUDITED = {"level": "Metadata", "userGroups": ["bootkube:agents", "system:masters"]}
@@ -30,7 +31,8 @@ def measure(count: str) -> Figures:
             figures = {"joins_s": time.monotonic() - began, "join_calls": agent_calls()}
             time.sleep(IDLE_SECONDS)
             figures["idle_calls"] = agent_calls() - figures["join_calls"]
-            figures["status_s"] = cost(["bootkube status"]).milliseconds / 1000
+            statuses = [cost(["bootkube status"]) for _ in range(SAMPLES)]
+            figures["status_s"] = median(statuses).milliseconds / 1000
             render([AUDIT, MORE_PODS])
             figures["rollout_s"] = cost(["bootkube apply --yes"]).milliseconds / 1000
             until("every worker has the revision", lambda: at_revision(2) == int(count), every=2)

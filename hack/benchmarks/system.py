@@ -17,7 +17,7 @@ def run(command: str) -> str:
     """The output of a command, whose words are split at spaces."""
     done = subprocess.run(command.split(), capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"`{command}` failed:\n{done.stderr}")
+        sys.exit(f"`{command}` failed:\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
