@@ -3,7 +3,7 @@
 //! Any user can give a process any name, and reading all of /proc is slow on a small host.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
@@ -26,6 +26,8 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const GRACE: Duration = Duration::from_secs(1);
 /// A kubelet lists containers once a second, and acts on what has changed.
 const NOTICE: Duration = Duration::from_secs(2);
+/// For this long after a container has started or ended, a kubelet may be about to act on its pod.
+const BUSY: Duration = Duration::from_secs(10);
 const NAME: &str = "container.name";
 const POD: &str = "pod.uid";
 
@@ -93,6 +95,21 @@ pub async fn restart(pod: &str) -> Result<()> {
     remove(pod, |_| true).await
 }
 
+/// The same, for a spec that has just been written. A busy kubelet has taken the old one in hand
+/// already, and would start that at its next look.
+pub async fn restart_as_written(pod: &str) -> Result<()> {
+    let runs = runs(|it| it.label(POD) == pod).await?;
+    if is_busy(runs.iter().map(|run| run.started().max(run.finished())).max()) {
+        tokio::time::sleep(NOTICE).await;
+    }
+    restart(pod).await
+}
+
+/// A pod with no container is about to get one.
+fn is_busy(last_change: Option<SystemTime>) -> bool {
+    last_change.is_none_or(|at| SystemTime::now() < at + BUSY)
+}
+
 /// A kubelet backs off only from a container of which the runtime has a trace.
 pub async fn end_back_off(pod: &str) -> Result<()> {
     remove(pod, Container::has_exited).await
@@ -149,5 +166,16 @@ impl Known {
         self.runtime = Some(runtime);
         self.listed = Some(Instant::now());
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_pod_that_has_long_been_still_is_restarted_at_once() {
+        let ago = |seconds| Some(SystemTime::now() - Duration::from_secs(seconds));
+        assert_eq!([None, ago(4), ago(60)].map(is_busy), [true, true, false]);
     }
 }

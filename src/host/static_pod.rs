@@ -38,7 +38,7 @@ pub async fn take_effect(path: &Path, before: &Pod, now: &Pod) -> Result<()> {
     let uid = now.metadata.uid.as_ref().filter(|&uid| Some(uid) == before.metadata.uid.as_ref());
     match uid.filter(|_| before.spec != now.spec) {
         Some(_) if !has_same_frame(before, now) => renew(path),
-        Some(uid) => containers::restart(uid).await,
+        Some(uid) => containers::restart_as_written(uid).await,
         None => Ok(()),
     }
 }

@@ -76,6 +76,14 @@ fn a_killed_or_frozen_server_and_a_changed_etcd_are_soon_back() {
         println!("after a typo in etcd's flags and its cure, writes paused for {gap:.1} s");
         assert!(gap < 15.0, "nothing has woken the kubelet");
     }
+    // Here both specs run, so only etcd's own flags show which one the kubelet has started.
+    for tenths in (6..24).step_by(3) {
+        let set = |ops| format!("sed -i 's/--max-txn-ops=[0-9]*/--max-txn-ops={ops}/' {ETCD}");
+        let pause = f64::from(tenths) / 10.0;
+        host.sh(&format!("{}; sleep {pause}; {}", set(300 + tenths), set(400 + tenths)));
+        host.until(&format!("pgrep -f '^etcd .*--max-txn-ops={}'", 400 + tenths));
+    }
+    host.settle();
 }
 
 #[test]
