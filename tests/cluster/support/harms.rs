@@ -16,9 +16,11 @@ pub enum Edit {
     Field(&'static str, &'static str),
     /// A flag that names a new file, and that file.
     File(&'static str, &'static str),
+    /// The scheduler's kubeconfig, with a copy of its key, which no other component mounts.
+    AsScheduler,
 }
 
-use Edit::{Field, File, Flag};
+use Edit::{AsScheduler, Field, File, Flag};
 
 pub const NO_NODE_AUTHORIZER: Harm =
     Harm(API_SERVER, Flag("--authorization-mode=RBAC"), "the kubelet cannot read its Node");
@@ -53,11 +55,7 @@ pub const HARMS: [Harm; 17] = [
         Flag("--use-service-account-credentials=false"),
         "acted on no DaemonSet",
     ),
-    Harm(
-        CONTROLLER_MANAGER,
-        Flag("--kubeconfig=/etc/kubernetes/auth/scheduler.kubeconfig"),
-        "system:kube-scheduler",
-    ),
+    Harm(CONTROLLER_MANAGER, AsScheduler, "system:kube-scheduler"),
     Harm(CONTROLLER_MANAGER, Flag("--master=https://127.0.0.1:1"), "does not take the lease"),
     Harm(SCHEDULER, File("--config", OTHER_NAME), "bound no pod"),
     Harm(SCHEDULER, Field("resources/requests", r#"{"cpu": "999"}"#), "Insufficient cpu"),
@@ -91,6 +89,11 @@ impl Host {
             File(flag, text) => {
                 self.write("/etc/kubernetes/files/harm.yaml", text);
                 self.add_flag(component, &format!("{flag}=/etc/kubernetes/files/harm.yaml"));
+            }
+            AsScheduler => {
+                self.sh("cd /etc/kubernetes; cp tls/scheduler.key files
+                    sed s,tls/scheduler.key,files/scheduler.key, auth/scheduler.kubeconfig >files/other");
+                self.set_flag(component, "--kubeconfig=/etc/kubernetes/files/other");
             }
         }
         self.until_blamed(component, words);
