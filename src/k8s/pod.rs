@@ -36,6 +36,12 @@ pub fn http_probes(container: &Container) -> impl Iterator<Item = &HTTPGetAction
     probes.into_iter().filter_map(|probe| probe.as_ref()?.http_get.as_ref())
 }
 
+pub fn http_probes_mut(container: &mut Container) -> impl Iterator<Item = &mut HTTPGetAction> {
+    let Container { startup_probe, readiness_probe, liveness_probe, .. } = container;
+    let probes = [startup_probe, readiness_probe, liveness_probe];
+    probes.into_iter().filter_map(|probe| probe.as_mut()?.http_get.as_mut())
+}
+
 /// Each `--name=value` or `--name value`. A flag that stands alone is `true`.
 pub fn flags<'a>(
     words: impl IntoIterator<Item = &'a String>,

@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::{Container, HostPathVolumeSource, Volume, VolumeMount};
+use k8s_openapi::api::core::v1::{HostPathVolumeSource, Volume, VolumeMount};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use crate::assets::Launch;
 use crate::config::flags::{self, ETCD, Rule};
 use crate::config::{Cluster, Component};
 use crate::k8s::manifest::Manifest;
+use crate::k8s::pod::http_probes_mut;
 use crate::k8s::pod::{self, Flags, main_container_mut};
 use crate::util::files::Tree;
 use crate::util::layout::{asset, host};
@@ -98,9 +99,7 @@ fn make_room(launch: &mut Launch, flag: &str, rule: Rule, ours: &[String], all: 
 }
 
 fn move_probes(launch: &mut Launch, from: u16, to: u16) {
-    let Container { startup_probe, readiness_probe, liveness_probe, .. } = &mut launch.container;
-    let probes = [startup_probe, readiness_probe, liveness_probe];
-    for get in probes.into_iter().filter_map(|probe| probe.as_mut()?.http_get.as_mut()) {
+    for get in http_probes_mut(&mut launch.container) {
         if get.port == IntOrString::Int(from.into()) {
             get.port = IntOrString::Int(to.into());
         }
