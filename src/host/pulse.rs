@@ -2,15 +2,16 @@
 
 use super::process::Process;
 
-/// The process that did not answer the last probe, and how often its threads had run by then.
+/// The suspects of the last check, and how often the threads of each had run by then.
 #[derive(Default)]
-pub struct Pulse(Option<(Process, u64)>);
+pub struct Pulse(Vec<(Process, u64)>);
 
 impl Pulse {
-    /// Call it after each probe. It kills a process in which nothing has stirred between two silent ones.
-    pub fn check(&mut self, name: &str, silent: Option<Process>) {
-        let now = silent.and_then(|process| Some((process, process.rest_count()?)));
-        if let Some((process, _)) = now.filter(|_| now == self.0) {
+    /// Kills each suspect that was one at the last check too, and in which nothing has stirred since.
+    pub fn check(&mut self, name: &str, suspects: impl IntoIterator<Item = Process>) {
+        let count = |process: Process| Some((process, process.rest_count()?));
+        let now: Vec<_> = suspects.into_iter().filter_map(count).collect();
+        for (process, _) in now.iter().filter(|it| self.0.contains(it)) {
             tracing::warn!("killed {name}, which hung: it neither answered nor ran");
             process.kill();
         }
@@ -31,11 +32,10 @@ mod tests {
         let mut children = scripts.map(|it| Command::new("sh").args(["-c", it]).spawn().unwrap());
         let [busy, waiting, stopped] =
             children.each_ref().map(|it| Process::of(it.id().try_into().unwrap()).unwrap());
-        let mut pulses: [Pulse; 3] = Default::default();
+        let mut pulse = Pulse::default();
         let probes = async {
             loop {
-                let processes = pulses.iter_mut().zip([busy, waiting, stopped]);
-                processes.for_each(|(pulse, process)| pulse.check("sh", Some(process)));
+                pulse.check("sh", [busy, waiting, stopped]);
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
         };

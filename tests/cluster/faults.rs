@@ -1,7 +1,7 @@
 //! Processes that are killed or hang, and an etcd that is changed or full.
 
 use crate::space::fill;
-use crate::support::events::API_SERVER;
+use crate::support::events::{API_SERVER, SCHEDULER, UNKNOWN_FLAG};
 use crate::support::{Host, Lab, Load, Tally, assert_has, eventually};
 
 const ETCD: &str = "/etc/kubernetes/manifests/etcd.yaml";
@@ -84,6 +84,36 @@ fn a_killed_or_frozen_server_and_a_changed_etcd_are_soon_back() {
         host.until(&format!("pgrep -f '^etcd .*--max-txn-ops={}'", 400 + tenths));
     }
     host.settle();
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn a_process_that_hangs_before_it_listens_or_as_a_copy_is_ended() {
+    let lab = Lab::new();
+    let host = lab.host(2).steady_cluster("");
+    let until_ended = |pid: &str| host.until(&format!("test ! -e /proc/{pid}"));
+
+    let freeze_the_next_etcd = "renice -20 $$ >/dev/null; old=$(pgrep -x etcd); kill -KILL $old
+        until new=$(pgrep -x etcd) && ((new != old)); do ((SECONDS < 60)); done
+        kill -STOP $new; echo $new";
+    let fault = || {
+        let etcd = host.sh(freeze_the_next_etcd);
+        assert_eq!(host.sh("ss -Hltnp | grep etcd || true"), "", "it was frozen too late");
+        until_ended(&etcd);
+    };
+    let gap = during(&host, fault).longest_write_gap();
+    println!("after SIGSTOP of a starting etcd, writes paused for {gap:.1} s");
+
+    for component in [SCHEDULER, API_SERVER] {
+        host.edit_badly(component, &UNKNOWN_FLAG);
+        let copy = host.sh(&format!("pgrep -of ^{component}"));
+        host.sh(&format!("kill -STOP {copy}"));
+        until_ended(&copy);
+        host.until("kubectl get --raw /readyz");
+        host.runs_a_new_deployment();
+        host.undo(component);
+    }
+    assert_eq!(host.sh("journalctl -u bootkube-agent | grep -c 'which hung'"), "3");
 }
 
 #[test]

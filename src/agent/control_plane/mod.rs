@@ -11,6 +11,7 @@ mod etcd;
 mod examine;
 mod files;
 mod guard;
+mod hangs;
 mod lease;
 mod leave;
 mod membership;
@@ -90,6 +91,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     let leases = controllers.map(|component| lease::Lease::watch(plane, component));
     let lease = |component| leases.iter().find(|lease| lease.component == component);
     let guard = |it| guard::run(Post::new(plane, it, lease(it)), it, &plane.view);
+    let hangs = |it: Component| hangs::run(it.name(), move || plane.containers.named(it.name()));
     let own_parts = async |goal: Option<&Goal>| {
         attempt::run(agent, &files::Components(plane), goal).await?;
         attempt::run(agent, &static_pods::StaticPods(&agent.host), goal).await?;
@@ -104,6 +106,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         join_all(Component::ALL.map(guard)),
         join_all(Component::ALL.map(|it| examine::run(plane, it, lease(it)))),
         join_all(Component::ALL.map(|it| readiness::run(plane, it))),
+        join_all(Component::ALL.map(hangs)),
         join_all(leases.iter().map(|lease| lease.run(plane))),
         come_up,
         follow::run(agent, k8s::renewing(KUBELET, host::certificate_path(KUBELET)), own_parts),

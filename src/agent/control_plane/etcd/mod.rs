@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use tokio::time::Instant;
 
 pub use self::member::Member;
-use super::Plane;
+use super::{Plane, hangs};
 use crate::agent::control::{self, Controller};
 use crate::config::timing::LOOK;
 use crate::config::{ETCD_CLIENT_PORT, LOCAL};
@@ -23,7 +23,8 @@ use crate::host::pulse::Pulse;
 
 pub async fn run(plane: &Plane<'_>) {
     if plane.settings.runs_etcd {
-        tokio::join!(guard(plane), edits::run(plane), space::run(plane));
+        let hangs = hangs::run("etcd", || etcd::pod::processes(&plane.containers));
+        tokio::join!(guard(plane), edits::run(plane), hangs, space::run(plane));
     }
 }
 
