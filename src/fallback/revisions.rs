@@ -29,6 +29,22 @@ impl Revisions {
         let wanted = self.all.iter().find(|it| it.name_any() == name).and_then(template);
         self.all.iter().filter(move |it| wanted.is_some() && template(it) == wanted)
     }
+
+    /// The command that undoes all edits since the revision which a host has kept, if there were any.
+    pub fn way_back(&self, kept: Option<&str>) -> Option<String> {
+        let name = self.component;
+        let undo = format!("kubectl -n {KUBE_SYSTEM} rollout undo daemonset/{name}");
+        let Some(kept) = kept else { return (self.all.len() > 1).then_some(undo) };
+        // After two bad edits in a row, a plain undo would go back and forth between them.
+        match self.like(kept).map(|it| it.revision).max() {
+            Some(number) => {
+                let is_edited = self.all.iter().any(|it| it.revision > number);
+                is_edited.then(|| format!("{undo} --to-revision={number}"))
+            }
+            // It was trimmed, or went with a deleted DaemonSet. `apply` would leave added fields.
+            None => Some(format!("kubectl replace -f assets/manifests/{name}.yaml")),
+        }
+    }
 }
 
 pub fn api(admin: &Client) -> Api<ControllerRevision> {
@@ -50,18 +66,35 @@ fn template(revision: &ControllerRevision) -> Option<Value> {
 mod tests {
     use super::*;
 
+    fn revision(hash: &str, number: i64, image: &str, metadata: Value) -> ControllerRevision {
+        let template = json!({"metadata": metadata, "spec": {"containers": [{"image": image}]}});
+        serde_json::from_value(json!({
+            "metadata": {"name": format!("kube-scheduler-{hash}")},
+            "revision": number,
+            "data": {"spec": {"template": template}},
+        }))
+        .unwrap()
+    }
+
+    #[test]
+    fn the_way_back_is_to_the_kept_revision_or_to_the_manifest_if_that_is_gone() {
+        let way_back = |hashes: &[&str], kept| {
+            let all =
+                hashes.iter().zip(1..).map(|(it, number)| revision(it, number, it, json!({})));
+            Revisions { component: Component::Scheduler, all: all.collect() }.way_back(kept)
+        };
+        let undo = "kubectl -n kube-system rollout undo daemonset/kube-scheduler";
+        let replace = "kubectl replace -f assets/manifests/kube-scheduler.yaml";
+        assert_eq!(way_back(&["a", "b", "c"], Some("a")), Some(format!("{undo} --to-revision=1")));
+        assert_eq!(way_back(&["a", "b"], Some("b")), None);
+        assert_eq!(way_back(&["b"], Some("a")).unwrap(), replace);
+        assert_eq!(way_back(&["b", "c"], Some("a")).unwrap(), replace);
+        assert_eq!(way_back(&["a", "b"], None).unwrap(), undo);
+        assert_eq!(way_back(&["a"], None), None);
+    }
+
     #[test]
     fn a_template_that_a_newer_controller_wrote_down_again_is_a_twin() {
-        let revision = |hash: &str, number: i64, image: &str, metadata: Value| {
-            let template =
-                json!({"metadata": metadata, "spec": {"containers": [{"image": image}]}});
-            serde_json::from_value(json!({
-                "metadata": {"name": format!("kube-scheduler-{hash}")},
-                "revision": number,
-                "data": {"spec": {"template": template}},
-            }))
-            .unwrap()
-        };
         let all = vec![
             revision("a", 1, "v1.33.4", json!({"creationTimestamp": null})),
             revision("b", 2, "v1.34.3", json!({"creationTimestamp": null})),

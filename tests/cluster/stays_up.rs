@@ -75,8 +75,12 @@ fn no_edit_of_a_controller_stops_new_pods() {
 
     controllers.iter().for_each(|component| host.delete(component));
     host.runs_a_new_deployment();
-    host.kubectl("apply -f assets/manifests/kube-controller-manager.yaml -f assets/manifests/kube-scheduler.yaml");
-    host.settle();
+    host.kubectl("apply -f assets/manifests/kube-controller-manager.yaml");
+    // It comes back broken, and the revisions that an undo would need went with it.
+    host.until("! kubectl -n kube-system get controllerrevisions -o name | grep kube-scheduler");
+    host.sh("sed 's/--leader-elect-retry-period/--no-such-flag/' assets/manifests/kube-scheduler.yaml | kubectl create -f -");
+    host.until_blamed(SCHEDULER, "unknown flag: --no-such-flag");
+    host.undo(SCHEDULER);
 
     let may = |what: &str| {
         host.run(&format!("kubectl --kubeconfig /etc/kubernetes/auth/agent.kubeconfig -n kube-system auth can-i {what}")).succeeded()

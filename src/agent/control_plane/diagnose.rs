@@ -191,23 +191,16 @@ impl Case<'_> {
     }
 
     async fn undo(&self) -> Result<Option<String>> {
+        let revisions = Revisions::of(&self.plane.admin, self.name).await?;
+        Ok(revisions.way_back(self.kept.revision.as_deref()).or_else(|| self.restore_file()))
+    }
+
+    fn restore_file(&self) -> Option<String> {
         let name = self.name;
-        let revisions = Revisions::of(&self.plane.admin, name).await?;
-        let kept = self.kept.revision.iter().flat_map(|hash| revisions.like(hash));
-        let healthy = kept.map(|it| it.revision).max();
-        let rollout = |verb| format!("kubectl -n {KUBE_SYSTEM} rollout {verb} daemonset/{name}");
-        Ok(match healthy {
-            // After two bad edits in a row, a plain undo would go back to the first of them.
-            Some(number) if revisions.all.iter().any(|it| it.revision > number) => {
-                Some(format!("{} --to-revision={number}", rollout("undo")))
-            }
-            Some(_) => files::first_changed(&self.kept.files, Path::new(FILES)).and_then(|file| {
-                let was = copy::files_folder(name).join(file).display().to_string();
-                let restore = shlex::try_join(["cp", &was, &format!("{FILES}/{file}")]).ok()?;
-                Some(format!("{restore} && {}", rollout("restart")))
-            }),
-            None => (revisions.all.len() > 1).then(|| rollout("undo")),
-        })
+        let file = files::first_changed(&self.kept.files, Path::new(FILES))?;
+        let was = copy::files_folder(name).join(file).display().to_string();
+        let restore = shlex::try_join(["cp", &was, &format!("{FILES}/{file}")]).ok()?;
+        Some(format!("{restore} && kubectl -n {KUBE_SYSTEM} rollout restart daemonset/{name}"))
     }
 
     fn accept(&self) -> Option<String> {
