@@ -20,6 +20,7 @@ use crate::util::files;
 
 const FINGERPRINT: &str = "bootkube.io/spec";
 
+#[derive(Clone, Copy)]
 pub struct Cover<'a> {
     pub host: &'a Host,
     pub component: Component,
@@ -46,9 +47,15 @@ impl Cover<'_> {
         containers.in_pods(self.component.name(), |pod| self.is_copy(pod)).await.ok()?.pop()
     }
 
-    /// The processes that it stands in for. There are two only if a DaemonSet is replaced.
+    /// The processes that it stands in for.
     pub async fn self_hosted(&self, containers: &Containers) -> Result<Vec<Process>> {
         containers.in_pods(self.component.name(), |pod| !self.is_copy(pod)).await
+    }
+
+    /// Whether it stands in for two pods at once, as happens only if a DaemonSet is replaced.
+    pub async fn is_doubled(&self, containers: &Containers) -> bool {
+        let pods = containers.count_pods(self.component.name(), |pod| !self.is_copy(pod)).await;
+        pods.is_ok_and(|count| count > 1)
     }
 
     /// Lays a copy of `spec` ready, unless one is raised.

@@ -2,7 +2,7 @@
 //!
 //! Any user can give a process any name, and reading all of /proc is slow on a small host.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
@@ -20,7 +20,7 @@ use crate::util::wait::within;
 pub const UNMIRRORED: &str = "bootkube-unmirrored";
 
 /// Callers that ask within this time share one answer.
-const FRESH: Duration = Duration::from_millis(80);
+pub const FRESH: Duration = Duration::from_millis(80);
 const PATIENCE: Duration = Duration::from_secs(3);
 /// etcd would wait seven seconds for its watches, and serve nobody meanwhile.
 const GRACE: Duration = Duration::from_secs(1);
@@ -40,6 +40,7 @@ struct Known {
     listed: Option<Instant>,
     /// By the container's id.
     running: HashMap<String, (Container, Process)>,
+    starting: Vec<Container>,
 }
 
 impl Containers {
@@ -62,6 +63,16 @@ impl Containers {
         let named = all.filter(|(it, process)| it.label(NAME) == name || process.is(name));
         let processes = named.map(|&(_, process)| process);
         Ok(processes.filter(|it| it.is_running() && it.is_on_host_network()).collect())
+    }
+
+    /// How many of the wanted pods run such a process, or are about to start a container of that name.
+    pub async fn count_pods(&self, name: &str, is_wanted: impl Fn(&str) -> bool) -> Result<usize> {
+        let processes = self.in_pods(name, &is_wanted).await?;
+        let known = self.0.lock().await;
+        let running = known.running.values().filter(|(_, it)| processes.contains(it));
+        let is_named = |it: &&Container| it.label(NAME) == name && is_wanted(it.label("pod.name"));
+        let all = running.map(|(it, _)| it).chain(known.starting.iter().filter(is_named));
+        Ok(all.map(|it| it.label(POD)).collect::<HashSet<_>>().len())
     }
 
     /// The uid of the pod of a process that [`Self::named`] gave.
@@ -152,9 +163,9 @@ impl Known {
             None => Cri::connect(&kubelet::runtime_socket()).await?,
         };
         let mut containers = runtime.containers().await?;
-        containers.retain(|it| {
-            it.is_running() && [KUBE_SYSTEM, UNMIRRORED].contains(&it.label("pod.namespace"))
-        });
+        containers.retain(|it| [KUBE_SYSTEM, UNMIRRORED].contains(&it.label("pod.namespace")));
+        self.starting = containers.extract_if(.., |it| it.is_about_to_start()).collect();
+        containers.retain(Container::is_running);
         self.running.retain(|id, _| containers.iter().any(|container| container.id == *id));
         for container in containers {
             if !self.running.contains_key(&container.id)

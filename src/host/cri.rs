@@ -14,6 +14,7 @@ use crate::util::wait::within;
 
 const CALL: Duration = Duration::from_secs(60);
 const UNIMPLEMENTED: &str = "12";
+const CREATED: i32 = 0;
 const RUNNING: i32 = 1;
 const EXITED: i32 = 2;
 
@@ -114,6 +115,10 @@ struct Details {
 }
 
 impl Container {
+    pub fn is_about_to_start(&self) -> bool {
+        self.state == CREATED
+    }
+
     pub fn is_running(&self) -> bool {
         self.state == RUNNING
     }

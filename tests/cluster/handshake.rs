@@ -30,6 +30,21 @@ fn five_edits_in_a_row_and_five_at_once_fail_no_request() {
 
 #[test]
 #[ignore = "it is too slow for CI: run hack/soak"]
+fn a_daemon_set_that_is_replaced_while_its_copy_starts_fails_no_request() {
+    let lab = Lab::new();
+    let host = lab.host(2).steady_cluster("");
+    let clients = Clients::of(&host);
+    for pause in [0, 1, 2, 0, 1] {
+        host.kubectl("-n kube-system delete ds kube-apiserver");
+        host.sh(&format!("sleep {pause}; kubectl apply -f assets/manifests/kube-apiserver.yaml"));
+        host.sh(ROLLED_OUT);
+        host.settle();
+    }
+    clients.assert_none_failed();
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
 fn an_edit_fails_no_request_with_a_slow_copy_a_full_disk_or_no_hook() {
     let lab = Lab::new();
     let host = lab.host(2);

@@ -28,8 +28,9 @@ pub trait Site {
     /// What the self-hosted one answers, and then what that counts for.
     async fn probe(&self, is_covered: bool) -> Health;
     async fn judge(&mut self, probed: Health, is_covered: bool) -> Health;
-    /// Returns the moment that the self-hosted one exits, and at once until that has been judged.
-    fn exit(&self) -> impl Future<Output = ()> + use<Self>;
+    /// Returns the moment that the self-hosted one exits or, in a handover, is about to share its
+    /// port with a second one. Until that has been judged, it returns at once.
+    fn alarm(&self, is_handing_over: bool) -> impl Future<Output = ()> + use<Self>;
     /// Of the API server's copy. Whether a controller's runs is all that is known of it.
     async fn copy(&self) -> Health;
     /// Whether the copy's process is there. Unless `is_expected`, a new one is not looked for.
@@ -79,7 +80,7 @@ pub async fn run(site: impl Site, component: Component, view: &watch::Sender<Vie
             if is_alert { (IDLE_SHARE * began.elapsed()).clamp(HANDOVER, LOOK) } else { LOOK };
         tokio::select! {
             _ = tokio::time::timeout(pause, changes.changed()) => {}
-            () = guard.site.exit() => {}
+            () = guard.alarm() => {}
         }
     }
 }
@@ -103,15 +104,23 @@ impl<S: Site> Guard<S> {
         }
     }
 
-    /// On a busy host a look takes longer than clients should be refused, so an exit cuts it short.
+    fn alarm(&self) -> impl Future<Output = ()> + use<S> {
+        self.site.alarm(self.stance.cover && self.door_is_closed())
+    }
+
+    fn door_is_closed(&self) -> bool {
+        self.is_api_server && self.stance.route == Route::SelfHosted
+    }
+
+    /// On a busy host a look takes longer than clients should be refused, so an alarm cuts it short.
     async fn look_out(&mut self, view: &watch::Sender<View>) -> Seen {
-        let exit = self.site.exit();
+        let alarm = self.alarm();
         tokio::select! {
             biased;
-            () = exit => {}
+            () = alarm => {}
             seen = self.look(view) => return seen,
         }
-        if self.is_api_server && self.stance.route == Route::SelfHosted {
+        if self.door_is_closed() {
             self.stance.route = Route::Brace;
             self.door_failures.note(self.site.steer(Route::Brace).await);
         }
@@ -269,7 +278,7 @@ mod tests {
             self.exit.set(self.exit.get().filter(|&it| it > Instant::now()));
             probed
         }
-        fn exit(&self) -> impl Future<Output = ()> + use<'a> {
+        fn alarm(&self, _: bool) -> impl Future<Output = ()> + use<'a> {
             tokio::time::sleep_until(
                 self.exit.get().unwrap_or(self.began + Duration::from_hours(1)),
             )

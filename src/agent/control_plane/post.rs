@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result};
+use futures::future::OptionFuture;
+use k8s_openapi::api::core::v1::Pod;
 use procfs::net::{TcpNetEntry, TcpState};
 
 use super::Plane;
@@ -17,6 +19,7 @@ use crate::host::process::Process;
 use crate::host::pulse::Pulse;
 use crate::host::{addresses, containers};
 use crate::k8s::pod::{find_flag, main_container};
+use crate::k8s::pods;
 
 /// Debian gives the host's own name the second of these.
 const LOOPBACK: [IpAddr; 3] =
@@ -65,7 +68,7 @@ impl<'a> Post<'a> {
         if !is_covered {
             return self.plane.prober.api_server_alone(address).await;
         }
-        if self.self_hosted().await.len() > 1 {
+        if self.cover.is_doubled(&self.plane.containers).await {
             return Health::Doubled;
         }
         match self.plane.prober.api_server(address).await {
@@ -135,12 +138,13 @@ impl<'a> Site for Post<'a> {
         self.plane.view.borrow().judge(self.cover.component, self.own, health, is_covered)
     }
 
-    fn exit(&self) -> impl Future<Output = ()> + use<'a> {
-        let own = self.own;
+    fn alarm(&self, is_handing_over: bool) -> impl Future<Output = ()> + use<'a> {
+        let Self { plane, cover, own, .. } = *self;
         async move {
-            match own {
-                Some(process) => process.exited().await,
-                None => std::future::pending().await,
+            tokio::select! {
+                Some(()) = OptionFuture::from(own.map(Process::exited)) => {}
+                Ok(()) = until_doubled(plane, cover), if is_handing_over => {}
+                else => std::future::pending().await,
             }
         }
     }
@@ -221,6 +225,19 @@ impl<'a> Site for Post<'a> {
                 door.open(&LOOPBACK, plane.healthy_peer(port, probe).await).await
             }
         }
+    }
+}
+
+/// The runtime is asked this often only while the API shows two pods.
+async fn until_doubled(plane: &Plane<'_>, cover: Cover<'_>) -> Result<()> {
+    let is_own = |pod: &&Pod| pods::is_of(pod, cover.component.name());
+    let mut feed = plane.pods.clone();
+    loop {
+        feed.wait_for(|pods| pods.iter().flatten().filter(is_own).count() > 1).await?;
+        if cover.is_doubled(&plane.containers).await {
+            return Ok(());
+        }
+        tokio::time::sleep(containers::FRESH).await;
     }
 }
 
