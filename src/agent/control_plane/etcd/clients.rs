@@ -55,10 +55,16 @@ async fn see_off(member: Process) {
 /// etcd's JSON gateway calls its own loopback port. If the door had that port just then, the gateway
 /// answers as another member until it dials again.
 pub fn cut_gateway(member: Process) {
+    cut_astray(member, PORT);
+}
+
+/// A connection that the member has yet to accept looks astray too, and is dialled again as well.
+fn cut_astray(member: Process, port: SocketAddr) {
     let served: Vec<_> = member.sockets().filter_map(|it| ends(&it)).map(|(_, far)| far).collect();
-    let is_astray = |(near, far)| far == PORT && !served.contains(&near);
+    let is_astray = |(near, far)| far == port && !served.contains(&near);
     let astray = member.sockets().filter(|it| ends(it).is_some_and(is_astray));
-    astray.for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+    // Go takes a dial for unfinished if both ends have closed before it looks, and waits 20 s.
+    astray.for_each(|socket| drop(socket.shutdown(Shutdown::Read)));
 }
 
 /// Another host's API server stays with this member once its door has led it here.
@@ -76,4 +82,32 @@ fn ends(socket: &Socket) -> Option<(SocketAddr, SocketAddr)> {
 
 fn plain(end: io::Result<SockAddr>) -> Option<SocketAddr> {
     end.ok()?.as_socket().map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_gateway_that_is_cut_while_it_dials_reads_the_end_but_stays_connected() {
+        let listener = TcpListener::bind((LOCAL, 0)).unwrap();
+        let port = listener.local_addr().unwrap();
+        let [mut served, mut dialling] = [(); 2].map(|()| TcpStream::connect(port).unwrap());
+        let mut accepted = listener.accept().unwrap().0;
+
+        cut_astray(Process::of(std::process::id().cast_signed()).unwrap(), port);
+
+        served.set_nonblocking(true).unwrap();
+        assert_eq!(served.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+        served.write_all(b"?").unwrap();
+        assert_eq!(accepted.read(&mut [0]).unwrap(), 1);
+
+        dialling.set_nonblocking(true).unwrap();
+        assert_eq!(dialling.read(&mut [0]).unwrap(), 0);
+        listener.accept().unwrap().0.shutdown(Shutdown::Both).unwrap();
+        assert_eq!(dialling.peer_addr().unwrap(), port);
+    }
 }
