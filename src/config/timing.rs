@@ -18,6 +18,10 @@ pub const SILENCE: Duration = Duration::from_secs(20);
 pub const RENEWAL: Duration = Duration::from_secs(35);
 /// How long the controllers of a host that has lost power keep the others waiting.
 pub const LEASE: Duration = Duration::from_secs(40);
+/// How long the controllers give a silent kubelet. A new leader counts from its own start.
+const NODE_GRACE: Duration = Duration::from_secs(50);
+/// By then the cluster has missed the Node of a host that lost power, even if that host led the controllers.
+pub const MISSED: Duration = Duration::from_secs(LEASE.as_secs() + NODE_GRACE.as_secs() + 20);
 
 const _: () = {
     let look = PROBE.as_secs() + LOOK.as_secs();

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::endpoint::{VIRTUAL, on_virtual_address};
 use crate::support::{Clients, Host, Lab, Project, assert_has, bootkube};
-use crate::three_hosts::join_at_once;
+use crate::three_hosts::{controller_leader, join_at_once};
 
 const ROTATE: &str = "rotate --yes --secrets-dir secrets";
 const WORKLOADS: &str =
@@ -115,11 +115,15 @@ fn three_hosts_rotate_too_and_none_that_is_off_is_locked_out_unasked() {
     join_at_once(&first, &[second, third], VIRTUAL);
     rotate_all(&project, &hosts, &worker, VIRTUAL);
 
-    third.lab("halt", &[]).ok();
-    first.until("bootkube status | grep 'node4 does not report'");
-    project.run(&format!("bootkube {ROTATE} all")).fails_with(&["no word from node4"]);
-    third.lab("boot", &[]).ok();
-    first.settle();
+    // The cluster takes longest to miss the host that leads its controllers.
+    let leader = controller_leader(&first);
+    let (off, on): (Vec<Host>, Vec<Host>) = hosts.iter().partition(|it| it.name() == leader);
+    off[0].lab("halt", &[]).ok();
+    on[0].until(&format!("bootkube status | grep '{leader} does not report'"));
+    let refused = project.run(&format!("bootkube {ROTATE} all"));
+    refused.fails_with(&[&format!("no word from {leader}")]);
+    off[0].lab("boot", &[]).ok();
+    on[0].settle();
     replace_old_pods_and_end(&project, &first, "all");
 }
 

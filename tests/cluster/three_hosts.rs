@@ -55,7 +55,7 @@ fn names_in_service(host: &Host, other: &Host) -> Option<bool> {
     slices.succeeded().then(|| slices.stdout.contains(&other.address()))
 }
 
-fn controller_leader(host: &Host) -> String {
+pub fn controller_leader(host: &Host) -> String {
     let holder = host.run("kubectl -n kube-system get lease kube-controller-manager --request-timeout=2s -o jsonpath='{.spec.holderIdentity}'");
     holder.stdout.split('_').next().unwrap().to_owned()
 }

@@ -1,7 +1,6 @@
 //! Every host, as a change needs to know it.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::Result;
 use kube::api::{Patch, PatchParams};
@@ -11,6 +10,7 @@ use serde_json::json;
 
 use crate::cluster::record::{self, Record, RecordSpec, Role};
 use crate::cluster::turn::HostSettings;
+use crate::config::timing::MISSED;
 use crate::config::{CONTROL_PLANE, Version};
 use crate::etcd::members;
 use crate::k8s::node;
@@ -18,9 +18,6 @@ use crate::revision::Revision;
 use crate::util::error::refuse;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
-
-/// Kubernetes gives a silent kubelet 50 s.
-const MISSED: Span = Span(Duration::from_secs(70));
 
 #[derive(Clone, Default)]
 pub struct Host {
@@ -107,7 +104,7 @@ pub async fn check(client: &Client, fleet: &[Host]) -> Result<()> {
         }
         Ok(())
     };
-    Deadline::after(MISSED).gently("the control plane's agents", is_clear).await
+    Deadline::after(Span(MISSED)).gently("the control plane's agents", is_clear).await
 }
 
 /// Whether etcd can spare each member in turn.

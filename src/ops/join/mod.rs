@@ -19,6 +19,7 @@ use rustls::CertificateError::{self, *};
 pub use self::control_plane::join as control_plane;
 pub use self::registration::Registration;
 pub use self::worker::join as worker;
+use crate::config::timing::MISSED;
 use crate::config::{CONTROL_PLANE, Endpoint, Version};
 use crate::host::kubelet::CLIENT_CERTIFICATE;
 use crate::host::preflight::{self, NodeOptions};
@@ -30,9 +31,6 @@ use crate::util::files::Tree;
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, within};
-
-/// Kubernetes gives a silent kubelet 50 s.
-const MISSED: Span = Span(Duration::from_secs(90));
 
 /// The record of an earlier run, which must be for a cluster with a CA of `tls`. Only the cluster
 /// can tell its identity.
@@ -162,7 +160,7 @@ async fn check_name(
             }
             _ => Ok(()),
         };
-        Deadline::after(MISSED).until(&format!("the earlier node {name}"), is_missed).await?;
+        Deadline::after(Span(MISSED)).until(&format!("the earlier node {name}"), is_missed).await?;
     }
     Ok(())
 }
