@@ -104,7 +104,8 @@ spec:
         - --ip-masq
         - --kube-subnet-mgr
         - --kubeconfig-file=/run/bootkube.kubeconfig
-        - --healthz-port=8081
+        - --healthz-ip=127.0.0.1
+        - --healthz-port=10267
         # Otherwise it takes the link of the default route, which may be a public one.
         - --iface=$(HOST_IP)
         env:
@@ -130,9 +131,9 @@ spec:
           capabilities:
             add: [NET_ADMIN, NET_RAW]
         readinessProbe:
-          httpGet: {port: 8081, path: /readyz}
+          httpGet: {host: 127.0.0.1, port: 10267, path: /readyz}
         livenessProbe:
-          httpGet: {port: 8081, path: /healthz}
+          httpGet: {host: 127.0.0.1, port: 10267, path: /healthz}
           initialDelaySeconds: 30
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:

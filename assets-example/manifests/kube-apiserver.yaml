@@ -45,7 +45,7 @@ spec:
       containers:
       # It declares no ports: on the host network they would keep a second copy off the host.
       - name: kube-apiserver
-        image: "registry.k8s.io/kube-apiserver:v1.34.3"
+        image: "registry.k8s.io/kube-apiserver:v1.36.6"
         command:
         - kube-apiserver
         - "--advertise-address=$(HOST_IP)"

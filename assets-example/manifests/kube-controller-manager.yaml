@@ -44,7 +44,7 @@ spec:
       containers:
       # It declares no ports: on the host network they would keep a second copy off the host.
       - name: kube-controller-manager
-        image: "registry.k8s.io/kube-controller-manager:v1.34.3"
+        image: "registry.k8s.io/kube-controller-manager:v1.36.6"
         command:
         - kube-controller-manager
         - "--bind-address=127.0.0.1"

@@ -23,7 +23,7 @@ spec:
       - operator: Exists
       containers:
       - name: kube-proxy
-        image: "registry.k8s.io/kube-proxy:v1.34.3"
+        image: "registry.k8s.io/kube-proxy:v1.36.6"
         # Flags, not --config: with a config file kube-proxy silently ignores them all.
         command:
         - kube-proxy

@@ -10,6 +10,8 @@ metadata:
 spec:
   hostNetwork: true
   priorityClassName: system-node-critical
+  # A kubelet does not look the class up, and shuts pods down by this number.
+  priority: 2000001000
   securityContext:
     seccompProfile:
       type: RuntimeDefault
@@ -22,6 +24,8 @@ spec:
     - etcd
     - "--data-dir=/var/lib/etcd"
     - "--snapshot-count=10000"
+    - "--experimental-initial-corrupt-check=true"
+    - "--experimental-watch-progress-notify-interval=5s"
     - "--listen-metrics-urls=http://127.0.0.1:2381"
     - "--socket-reuse-port=true"
     - "--socket-reuse-address=true"

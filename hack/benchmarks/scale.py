@@ -47,6 +47,7 @@ def render(patches: list[object]) -> None:
     config = {
         "api-servers": [f"https://{ADDRESS}:{PORT}"],
         "pod-cidr": ["10.128.0.0/12"],
+        "kubernetes-version": "v1.34.3",
         # No pod could start on a fake host.
         "network-provider": "none",
         "proxy-mode": "none",

@@ -12,7 +12,10 @@ from . import manifests
 from .api import ADDRESS, PORT, Client
 from .system import edit, run, until, write
 
-LAB_FLAGS = "--network-provider bridge --extra-arg kube-proxy=--conntrack-max-per-core=0"
+LAB_FLAGS = (
+    "--kubernetes-version v1.34.3 --network-provider bridge --no-network-policies"
+    " --extra-arg kube-proxy=--conntrack-max-per-core=0"
+)
 
 
 class Tool(Protocol):

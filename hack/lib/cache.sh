@@ -3,10 +3,11 @@
 
 prepare() {
   "$HACK/need" apt mmdebstrap runc iproute2 procps jq curl python3
+  [[ ! ${LAB_IMAGES:-} || $(given_images) ]] || fail "LAB_IMAGES is a folder of .tar files, and '$LAB_IMAGES' has none"
   locked get_binaries
   locked refresh "$CACHE/base.done" build_disks "$HACK"/lib/{apt,disk,mirror}.sh
   [[ -d $STORE ]] || rm -f "$IMAGES/done"
-  locked refresh "$IMAGES/done" build_version "$HACK/lib/images.sh" "$CACHE/base.done" <(rendered_tags)
+  locked refresh "$IMAGES/done" build_version "$HACK/lib/images.sh" "$CACHE/base.done" <(rendered_tags) <(given_images)
   locked publish_kubelet
 }
 

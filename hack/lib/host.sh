@@ -89,8 +89,8 @@ provision() {
 }
 
 load() {
-  local archive
-  for archive in "$CACHE/images-${2:-$K8S}"/*.tar; do
+  local archive folder=${2:+$CACHE/images-$2}
+  for archive in "${folder:-$IMAGES}"/*.tar; do
     on "$1" ctr -n k8s.io images import - <"$archive" >/dev/null
   done
 }

@@ -38,11 +38,29 @@ borrow() {
   done
 }
 
-# The images carry the upstream names. Like the upstream ones, all but busybox have no shell.
+# The archives in $LAB_IMAGES, each with what shows that it has changed.
+given_images() {
+  [[ ! ${LAB_IMAGES:-} ]] || find -L "$LAB_IMAGES" -maxdepth 1 -name '*.tar' -printf '%p %s %T@\n' | LC_ALL=C sort
+}
+
 build_images() {
-  local root name
+  local archive
   rm -rf "$IMAGES"
   mkdir "$IMAGES"
+  build_busybox
+  if [[ ${LAB_IMAGES:-} ]]; then
+    # These are imported after busybox, so a pause image among them takes its name back.
+    for archive in "$LAB_IMAGES"/*.tar; do
+      ln -s "$(readlink -f "$archive")" "$IMAGES/given_${archive##*/}"
+    done
+  else
+    build_stand_ins
+  fi
+}
+
+# They carry the upstream names. Like the upstream images, they have no shell.
+build_stand_ins() {
+  local root name
   for name in kube-apiserver kube-controller-manager kube-scheduler kube-proxy; do
     root=$(new_root)
     cp "$BIN/$name" "$root/usr/local/bin"
@@ -62,6 +80,10 @@ build_images() {
   root=$(new_root)
   cp "$BIN/coredns" "$root"
   image registry.k8s.io/coredns/coredns:v1.12.1 '["/coredns"]' "$root"
+}
+
+build_busybox() {
+  local root
   root=$(new_root)
   mkdir "$root/bin" "$root/tmp"
   cp "$BASE/usr/bin/busybox" "$root/bin"

@@ -2,6 +2,7 @@
 
 pub mod charts;
 mod check;
+pub mod etcd_flags;
 mod facts;
 mod kubelet;
 mod launch;
@@ -140,7 +141,7 @@ pub fn read_secrets(dir: &Path) -> Result<Tree> {
         files::nested(asset::TLS, files::read_tree(dir.join(asset::TLS), |_| true)?).collect();
     let origins = files::read_tree(dir.join(charts::FOLDER), charts::is_origin)?;
     tree.extend(files::nested(charts::FOLDER, origins));
-    for path in [asset::JOIN_KUBECONFIG, asset::SETTINGS] {
+    for path in [asset::JOIN_KUBECONFIG, asset::SETTINGS, asset::DEFAULTS] {
         tree.extend(files::read_if_present(dir.join(path))?.map(|bytes| (path.to_owned(), bytes)));
     }
     check_format(&tree)?;

@@ -41,7 +41,7 @@ pub fn part_of(rendered: &Tree) -> Tree {
     let is_kept = |path: &str| match path.split_once('/') {
         Some((asset::TLS | "auth", _)) => true,
         Some((charts::FOLDER, relative)) => charts::is_origin(relative),
-        _ => false,
+        _ => path == asset::DEFAULTS,
     };
     let kept = rendered.iter().filter(|(path, _)| is_kept(path));
     kept.map(|(path, bytes)| (path.clone(), bytes.clone())).collect()

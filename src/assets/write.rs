@@ -142,7 +142,11 @@ fn create(dir: &Path, tree: &Tree) -> Result<()> {
 }
 
 fn is_irreplaceable(path: &str) -> bool {
-    let Some((asset::TLS, file)) = path.split_once('/') else { return false };
+    matches!(path.split_once('/'), Some((asset::TLS, file)) if is_cluster_key(file))
+}
+
+/// Whether a cluster cannot do without this file of a `tls` folder.
+pub fn is_cluster_key(file: &str) -> bool {
     matches!(file, ENCRYPTION | CLUSTER_ID)
         || matches!(
             file.strip_suffix(".key"),

@@ -15,12 +15,12 @@ use crate::util::say;
 use crate::util::text::{join, shell_quote};
 
 pub fn run(settings: Settings) -> Result<()> {
-    let cluster = Cluster::new(settings)?;
+    let present = secrets_dir::read(&settings)?;
+    let cluster = Cluster::new(settings, render::defaults::read(&present)?)?;
     cluster.warnings.iter().for_each(say::warning);
     let dir = &cluster.settings.asset_dir;
     let force = cluster.settings.force;
 
-    let present = secrets_dir::read(&cluster.settings)?;
     let rendered = render::render(&cluster, &present, SystemTime::now())?;
     // An extra flag or a patch can contradict the rest. That is better learnt here than on a host.
     let parsed = Assets::parse(&rendered)?;
@@ -43,7 +43,8 @@ pub fn run(settings: Settings) -> Result<()> {
         paths => paths.unwrap_or_default(),
     };
     let news = new_keys.into_iter().map(|it| ("keys made", it));
-    let mut text = summary(&cluster, news.chain(changed.into_iter().map(|it| ("changed", it))));
+    let news = news.chain(changed.into_iter().map(|it| ("changed", it)));
+    let mut text = summary(&cluster, news);
     let dir = shell_quote(&dir.to_string_lossy());
     text += &format!("Next, as root on the first host: bootkube start --asset-dir {dir}\n");
     if may_be_running {

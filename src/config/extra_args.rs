@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::flags::{KUBELET, PROGRAMS};
+use super::flags::{self, Form, KUBELET, PROGRAMS, Rule};
 use crate::util::error::{nearest, refuse};
 
 #[derive(Debug)]
@@ -14,13 +14,64 @@ impl ExtraArgs {
     }
 
     /// Our flags for `program`, less those that the user replaces, and then the user's.
-    pub fn merge(&self, program: &str, mut flags: Vec<String>) -> Vec<String> {
-        let extra = || self.0.iter().filter(|(name, _)| name == program).map(|(_, flag)| flag);
-        flags.retain(|ours| !extra().any(|theirs| flag_name(theirs) == flag_name(ours)));
+    pub fn merge(&self, program: &str, mut ours: Vec<String>) -> Vec<String> {
+        let given = self.0.iter().filter(|(name, _)| name == program).map(|(_, flag)| flag);
         let is_pod = program != KUBELET;
-        flags.extend(extra().map(|flag| if is_pod { escape_dollars(flag) } else { flag.clone() }));
-        flags
+        let mut theirs: Vec<_> =
+            given.map(|flag| if is_pod { escape_dollars(flag) } else { flag.clone() }).collect();
+        let replaced: Vec<_> = theirs.iter().map(|flag| flag_name(flag)).collect();
+        for (list, rule) in
+            flags::rules(program).filter(|(it, _)| replaced.contains(&it.to_string()))
+        {
+            let (source, form) = match rule {
+                Rule::Keeps(form) => (list, form),
+                Rule::Inherits(source) => (source, Form::Commas),
+                _ => continue,
+            };
+            let mut kept = items(&ours, source);
+            kept.retain(|item| !is_negated(program, &theirs, list, item));
+            theirs = with_items(&theirs, list, &kept, form);
+        }
+        ours.retain(|flag| !replaced.contains(&flag_name(flag)));
+        [ours, theirs].concat()
     }
+}
+
+/// `flags`, where `list` also has each of `ours` that it does not turn off as `-ITEM`.
+///
+/// Ours come last: the first issuer signs tokens, and the first authorizer may deny a request.
+fn with_items(flags: &[String], list: &str, ours: &[&str], form: Form) -> Vec<String> {
+    let mut all = items(flags, list);
+    for &item in ours {
+        let off = format!("-{item}");
+        if all.contains(&off.as_str()) {
+            all.retain(|&given| given != off);
+        } else if !all.contains(&item) {
+            all.push(item);
+        }
+    }
+    let values = match form {
+        Form::Commas => vec![all.join(",")],
+        Form::Repeated => all.into_iter().map(String::from).collect(),
+    };
+    let others = flags.iter().filter(|flag| flag_name(flag) != list).cloned();
+    others.chain(values.iter().map(|value| format!("{list}={value}"))).collect()
+}
+
+/// Whether a flag such as `--disable-admission-plugins` turns this item of `list` off.
+fn is_negated(program: &str, flags: &[String], list: &str, item: &str) -> bool {
+    flags::rules(program).any(|(flag, rule)| {
+        matches!(rule, Rule::Negates(other) if other == list) && items(flags, flag).contains(&item)
+    })
+}
+
+fn items<'a>(flags: &'a [String], list: &str) -> Vec<&'a str> {
+    let values = flags.iter().filter_map(|flag| flag.strip_prefix(list)?.strip_prefix('='));
+    values
+        .flat_map(|value| value.split(','))
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
+        .collect()
 }
 
 // A flag's value may be a secret, so errors show only its name.

@@ -29,6 +29,10 @@ pub enum Rule {
     Distinct,
     /// It works, with this catch.
     Catch(Text),
+    /// A list that keeps our items beside the user's, unless one is turned off by name.
+    Keeps(Form),
+    /// A list that keeps, in the same way, our items of the flag that it replaces.
+    Inherits(Text),
     /// A list that should have one of these items, which does this.
     Holds(Texts, Text),
     /// A list that should not have this item, which does this.
@@ -55,6 +59,13 @@ pub enum Rule {
     Fixed(Text),
 }
 
+/// How a flag takes several items.
+#[derive(Clone, Copy)]
+pub enum Form {
+    Commas,
+    Repeated,
+}
+
 const API: Texts = &[API_SERVER];
 const CONTROLLERS: Texts = &[MANAGER, SCHEDULER];
 const PLANE: Texts = &[API_SERVER, MANAGER, SCHEDULER];
@@ -68,7 +79,7 @@ const OWN_MASK: Text = "leave it out, and give `bootkube render` its own --node-
 /// Programs, a flag, and what is known of it. A `*` in a name or in what a list holds is any text.
 #[rustfmt::skip]
 const TABLE: &[(Texts, Text, Rule)] = {
-    use Rule::*;
+    use {Form::*, Rule::*};
     &[
         (API,          "--authorization-config",             Replaces("--authorization-mode")),
         (API,          "--admission-control",                Replaces("--enable-admission-plugins")),
@@ -83,11 +94,22 @@ const TABLE: &[(Texts, Text, Rule)] = {
         (API,          "--authorization-webhook-*",          Clashes { beside: &["--authorization-config"], cure: "set the webhook up in that file" }),
         (&[MANAGER],   "--node-cidr-mask-size",              Clashes { beside: &["--node-cidr-mask-size-*", "--allocate-node-cidrs=true"], cure: OWN_MASK }),
         (&[MANAGER],   "--cluster-signing-*-cert-file",      Clashes { beside: &["--cluster-signing-cert-file"], cure: OWN_SIGNERS }),
-        (API,          "--admission-control",                Catch("only the plugins that it lists run, so it should list NodeRestriction and ServiceAccount")),
+        (API,          "--admission-control",                Catch("only the plugins that it lists run, so it should list ServiceAccount")),
         (&[SCHEDULER], "--config",                           Catch("--kubeconfig is ignored, so the file must set clientConnection.kubeconfig")),
         (&[PROXY],     "--config",                           Catch("its other flags are ignored, --kubeconfig and --cluster-cidr among them")),
         (&[ETCD],      "--config-file",                      Catch("its other flags are ignored, and so are the name, addresses and peers that each host adds")),
         (&[ETCD],      "--wal-dir",                          Catch("that folder must be emptied by hand before `recover` and after `reset`")),
+
+        (API,          "--enable-admission-plugins",         Keeps(Commas)),
+        (API,          "--admission-control",                Inherits("--enable-admission-plugins")),
+        (API,          "--authorization-mode",               Keeps(Commas)),
+        (API,          "--requestheader-allowed-names",      Keeps(Commas)),
+        (API,          "--requestheader-username-headers",   Keeps(Commas)),
+        (API,          "--requestheader-group-headers",      Keeps(Commas)),
+        (API,          "--requestheader-extra-headers-prefix", Keeps(Commas)),
+        (API,          "--service-account-issuer",           Keeps(Repeated)),
+        (API,          "--service-account-key-file",         Keeps(Repeated)),
+        (&[MANAGER],   "--controllers",                      Keeps(Commas)),
 
         (API,          "--enable-admission-plugins",         Holds(&["NodeRestriction"], "keeps a kubelet from changing other nodes and their pods")),
         (API,          "--disable-admission-plugins",        Spares("ServiceAccount", "gives kube-proxy, DNS and the pod network their tokens")),

@@ -4,6 +4,7 @@ mod additions;
 pub mod backups;
 mod component;
 pub mod credentials;
+mod defaults;
 mod extra_args;
 pub mod flags;
 mod names;
@@ -22,6 +23,7 @@ use anyhow::Result;
 
 pub use self::additions::{Chart, Patch};
 pub use self::component::*;
+pub use self::defaults::Defaults;
 use self::extra_args::ExtraArgs;
 pub use self::names::{Endpoint, Name, dns_name};
 pub use self::ranges::{PodRanges, Ranges, ServiceRanges};
@@ -31,8 +33,8 @@ use self::stubs::StubDomain;
 pub use self::version::{Version, image_numbers, split_image};
 use crate::util::error::{problem, refuse};
 
-/// The kubelet's health, and kube-proxy's metrics and health.
-const NODE_HEALTH_PORTS: [u16; 3] = [10248, 10249, 10256];
+/// The kubelet's health, kube-proxy's metrics and health, flannel's health, and the metrics of policies.
+const NODE_HEALTH_PORTS: [u16; 5] = [10248, 10249, 10256, 10267, 10268];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Network {
@@ -44,6 +46,8 @@ pub enum Network {
 #[derive(Debug)]
 pub struct Cluster {
     pub settings: Settings,
+    /// For the next render to keep.
+    pub defaults: Defaults,
     pub version: Version,
     pub pods: PodRanges,
     pub services: ServiceRanges,
@@ -65,10 +69,16 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(settings: Settings) -> Result<Self> {
+    /// `recorded` is `None` for a cluster that has not been rendered before.
+    pub fn new(mut settings: Settings, recorded: Option<Defaults>) -> Result<Self> {
+        let is_new = recorded.is_none();
+        let defaults = recorded.unwrap_or_else(Defaults::for_new_cluster).fill_in(&mut settings);
         let mut warnings = Vec::new();
-        let version: Version = settings.kubernetes_version.parse()?;
+        let version: Version = defaults.kubernetes_version.parse()?;
         warnings.extend(version.check_supported()?);
+        if settings.proxy_mode == ProxyMode::Nftables {
+            warnings.extend(releases::nft_warning(&version));
+        }
         check_plain_values(&settings)?;
 
         let api_servers = each(&settings.api_servers, |url| Endpoint::parse("--api-servers", url))?;
@@ -89,7 +99,7 @@ impl Cluster {
             endpoint = Endpoint { host: Name::Ip(address), port };
         }
         let domain = dns_name("--cluster-domain", &settings.cluster_domain)?;
-        let cluster = Self {
+        let mut cluster = Self {
             pods: PodRanges::new(pods.ordered_like(&services), &masks)?,
             services: ServiceRanges::new(
                 "--service-cidr",
@@ -108,17 +118,28 @@ impl Cluster {
                 .chain(alt_names)
                 .chain(virtual_address.map(Name::Ip))
                 .collect(),
-            network: network(&settings.network_provider)?,
+            network: network(&defaults.network_provider)?,
             external_cloud: external_cloud(settings.cloud_provider.as_deref())?,
             extra_args: ExtraArgs::parse(&settings.extra_arg)?,
             backups: backups::Schedule::new(&settings)?,
             external_etcd,
             version,
             settings,
+            defaults,
             warnings,
         };
         cluster.check_ranges()?;
+        match cluster.services.check_allocator(&cluster.version) {
+            // A cluster cannot change its range, and must be able to render its way to an upgrade.
+            Err(error) if !is_new => cluster.warnings.push(format!("{error}; upgrade Kubernetes")),
+            checked => checked?,
+        }
         Ok(cluster)
+    }
+
+    /// Another's network is left to enforce them itself.
+    pub fn enforces_network_policies(&self) -> bool {
+        self.network != Network::None && !self.defaults.no_network_policies
     }
 
     /// The reference of an upstream image, in the user's registry if there is one.

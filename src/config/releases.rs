@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use super::Version;
 use crate::util::text;
 
 pub struct Release {
@@ -36,16 +37,24 @@ pub const RELEASES: [Release; 6] = {
         row(33, "2026-06-28", [1, 6], Some("v1.33.4")),
         row(34, "2026-10-27", [1, 6], Some("v1.34.3")),
         row(35, "2027-02-28", [1, 7], None),
-        row(36, "2027-06-28", [2, 2], None),
+        row(36, "2027-06-28", [2, 2], Some("v1.36.3")),
         row(37, "2027-10-28", [2, 2], None),
     ]
 };
 pub const OLDEST: &Release = &RELEASES[0];
 pub const NEWEST: &Release = &RELEASES[RELEASES.len() - 1];
 
-/// The newest that the cluster tests boot.
-pub fn default_version() -> &'static str {
-    RELEASES.iter().rev().find_map(|release| release.booted).unwrap_or_default()
+/// For a new cluster: the newest patch of the newest minor version that has been booted.
+pub const DEFAULT_VERSION: &str = "v1.36.6";
+
+/// For a cluster whose kube-proxy is in nftables mode, and so runs the `nft` of its image.
+pub fn nft_warning(version: &Version) -> Option<String> {
+    ((version.minor, version.patch) < (36, 3)).then(|| {
+        format!(
+            "with --proxy-mode nftables, kube-proxy {version} may crash on a host whose nft is 1.1.3 or newer; \
+             use Kubernetes 1.36.3 or newer, or --proxy-mode iptables"
+        )
+    })
 }
 
 /// What containerd starts each pod with.
@@ -96,6 +105,12 @@ mod tests {
         assert!(
             warning(37, "2028-01-01").unwrap().ends_with("a newer bootkube knows a maintained one")
         );
+    }
+
+    #[test]
+    fn the_default_is_of_the_newest_minor_version_that_has_been_booted() {
+        let booted = RELEASES.iter().rfind(|release| release.booted.is_some()).unwrap();
+        assert_eq!(DEFAULT_VERSION.parse::<Version>().unwrap().minor, booted.minor);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use super::additions::or_empty;
-use super::releases::default_version;
+use super::releases::DEFAULT_VERSION;
 use super::{Chart, Patch};
 use crate::util::format::FORMAT;
 use crate::util::span::Span;
@@ -19,6 +19,11 @@ pub struct Settings {
     #[arg(skip = FORMAT)]
     pub format: u32,
 
+    /// In the saved settings: a later render from flags alone would lose those of a config file.
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub from_config: bool,
+
     /// Where to write the assets
     #[arg(long, value_name = "DIR", default_value = "assets")]
     pub asset_dir: PathBuf,
@@ -28,7 +33,12 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secrets_dir: Option<PathBuf>,
 
-    /// Overwrite files that were edited by hand, and replace a cluster key that is missing
+    /// Refuse to make or take any keys but those of this cluster; its id is in tls/cluster.id
+    #[arg(long, value_name = "ID")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster_id: Option<String>,
+
+    /// Overwrite hand edits, drop the settings of an earlier --config, and replace a cluster key that is missing
     #[arg(long)]
     pub force: bool,
 
@@ -69,9 +79,23 @@ pub struct Settings {
     #[serde(deserialize_with = "comma_list", skip_serializing_if = "Vec::is_empty")]
     pub node_cidr_mask_size: Vec<String>,
 
-    /// The pod network: flannel, bridge (hosts on one link) or none
-    #[arg(long, value_name = "NAME", default_value = "flannel", help_heading = "Network")]
-    pub network_provider: String,
+    /// The pod network: flannel, bridge (hosts on one link) or none [default: as last time, or flannel]
+    #[arg(long, value_name = "NAME", help_heading = "Network")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network_provider: Option<String>,
+
+    /// Leave out the add-on that enforces NetworkPolicies; `=false` adds it [default: as last time, or false]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        hide_possible_values = true,
+        help_heading = "Network"
+    )]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_network_policies: Option<bool>,
 
     /// How kube-proxy programs Services
     #[arg(long, value_name = "MODE", default_value = "iptables", help_heading = "Network")]
@@ -115,9 +139,14 @@ pub struct Settings {
     #[arg(long, value_name = "NAME", default_value = "bootkube", help_heading = "Cluster")]
     pub cluster_name: String,
 
-    /// The version of the control plane and kube-proxy
-    #[arg(long, value_name = "VERSION", default_value = default_version(), help_heading = "Cluster")]
-    pub kubernetes_version: String,
+    #[arg(
+        long,
+        value_name = "VERSION",
+        help = format!("The version of the control plane and kube-proxy [default: as last time, or {DEFAULT_VERSION}]"),
+        help_heading = "Cluster"
+    )]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubernetes_version: Option<String>,
 
     /// `external` if a cloud controller manager will initialise the nodes
     #[arg(long, value_name = "NAME", help_heading = "Cluster")]
@@ -129,7 +158,7 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image_registry: Option<String>,
 
-    /// Add a flag to a component, or replace ours of the same name; repeatable
+    /// Add a flag to a component, or replace ours of the same name; a list that we rely on keeps our items; repeatable
     #[arg(long, value_name = "COMPONENT=--FLAG=VALUE", help_heading = "Cluster")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub extra_arg: Vec<String>,

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{
     Container, EnvVar, HostPathVolumeSource, Pod, Volume, VolumeMount,
 };
 
-use crate::assets::Launch;
+use crate::assets::{Launch, etcd_flags};
 use crate::config::flags::ETCD;
 use crate::config::{ETCD_CLIENT_PORT, LOCAL};
 use crate::etcd::peer_url;
@@ -148,6 +148,7 @@ pub fn image(pod: &Pod) -> Option<&String> {
 pub fn set_image(pod: &mut Pod, image: &str) {
     if let Some(main) = pod.spec.as_mut().and_then(|spec| main_container_mut(spec, ETCD)) {
         main.image = Some(image.into());
+        etcd_flags::fit(main);
     }
 }
 

@@ -96,6 +96,12 @@ fn unbound(pod: PodSpec) -> PodSpec {
         automount_service_account_token: None,
         image_pull_secrets: None,
         node_selector: None,
+        // A kubelet does not look the class up, and shuts pods down by the number.
+        priority: match pod.priority_class_name.as_deref() {
+            Some("system-node-critical") => Some(2_000_001_000),
+            Some("system-cluster-critical") => Some(2_000_000_000),
+            _ => pod.priority,
+        },
         readiness_gates: None,
         resource_claims: None,
         resources: None,

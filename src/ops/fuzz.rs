@@ -62,7 +62,8 @@ const WORDS: &[&str] = &[
 ];
 
 static RENDERED: LazyLock<Tree> = LazyLock::new(|| {
-    render(&Cluster::new(Settings::default()).unwrap(), &Tree::new(), SystemTime::now()).unwrap()
+    render(&Cluster::new(Settings::default(), None).unwrap(), &Tree::new(), SystemTime::now())
+        .unwrap()
 });
 
 /// Mostly near misses, which get further into the code than noise does.
@@ -87,7 +88,7 @@ fn take_config(text: &str) -> Result<()> {
     let mut settings: Settings = yaml::parse(text.as_bytes())?;
     // Rendering them would need Helm.
     Chart::check_all(&std::mem::take(&mut settings.charts))?;
-    take_assets(&render(&Cluster::new(settings)?, &RENDERED, SystemTime::now())?)
+    take_assets(&render(&Cluster::new(settings, None)?, &RENDERED, SystemTime::now())?)
 }
 
 fn take_assets(tree: &Tree) -> Result<()> {

@@ -3,6 +3,7 @@
 /// Paths in an asset directory.
 pub mod asset {
     pub const SETTINGS: &str = "cluster.yaml";
+    pub const DEFAULTS: &str = "defaults.yaml";
     pub const ADMIN_KUBECONFIG: &str = "auth/kubeconfig";
     pub const JOIN_KUBECONFIG: &str = "auth/kubeconfig-kubelet";
     pub const TLS: &str = "tls";

@@ -67,7 +67,8 @@ spec:
         seLinuxOptions:
           type: spc_t
       initContainers:
-      # The kube-proxy image is on every node already, and it has nft.
+      # The kube-proxy image is on every node already. Its own nft may crash on the sets that a
+      # newer one has made, so the mounts put the host's in its place.
       - name: masquerade
         image: {{images.proxy}}
         command: [nft, --file, /etc/bridge/masquerade.nft]
@@ -76,6 +77,9 @@ spec:
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:
         - {name: config, mountPath: /etc/bridge, readOnly: true}
+        - {name: usr, mountPath: /usr, readOnly: true}
+        - {name: lib, mountPath: /lib, readOnly: true}
+        - {name: lib64, mountPath: /lib64, readOnly: true}
       containers:
       # The host's bootkube, with the host's libraries in case it is not a static build.
       - name: routes

@@ -10,6 +10,8 @@ metadata:
 spec:
   hostNetwork: true
   priorityClassName: system-node-critical
+  # A kubelet does not look the class up, and shuts pods down by this number.
+  priority: 2000001000
   securityContext:
     seccompProfile:
       type: RuntimeDefault

@@ -128,16 +128,10 @@ fn flags_that_only_look_wrong_pass_without_a_word() {
 }
 
 #[test]
-fn a_list_that_loses_what_we_depend_on_is_kept_with_a_warning() {
+fn turning_off_what_we_depend_on_draws_a_warning() {
     for (program, flag, lost) in [
-        (API, "--enable-admission-plugins=AlwaysPullImages", "leaves out NodeRestriction"),
         (API, "--disable-admission-plugins=NodeRestriction", "leaves out NodeRestriction"),
         (API, "--disable-admission-plugins=ServiceAccount", "turns off ServiceAccount"),
-        (API, "--admission-control=AlwaysPullImages", "NodeRestriction"),
-        (API, "--authorization-mode=RBAC", "leaves out Node,"),
-        (API, "--service-account-key-file=/etc/kubernetes/files/old.pub", "service-account.pub"),
-        (API, "--service-account-issuer=https://id.test", "https://kubernetes.default.svc"),
-        (MANAGER, "--controllers=*,bootstrapsigner", "leaves out tokencleaner"),
         (MANAGER, "--controllers=*,tokencleaner,-csrsigning", "leaves out csrsigning"),
     ] {
         let (sandbox, run) = as_extra_arg(program, flag);
@@ -156,7 +150,7 @@ fn a_repeated_list_flag_adds_to_ours() {
 
 #[test]
 fn the_controller_that_runs_the_control_plane_cannot_be_turned_off() {
-    as_extra_arg(MANAGER, "--controllers=bootstrapsigner").1.fails_with(&["daemonset"]);
+    as_extra_arg(MANAGER, "--controllers=-*,bootstrapsigner").1.fails_with(&["daemonset"]);
     for run in in_every_way(MANAGER, "--controllers=*,-daemonset-controller") {
         run.fails_with(&["leaves out daemonset"]);
     }

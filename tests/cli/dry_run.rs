@@ -234,7 +234,7 @@ fn an_edit_that_contradicts_the_rest_is_refused_with_the_files_at_odds() {
         (API_SERVER, profiling, "--anonymous-auth=false", &["files/authentication.yaml"]),
         (API_SERVER, profiling, "--oidc-issuer-url=https://id.test", &["files/authentication.yaml"]),
         (API_SERVER, "6443", "7443", &["auth/kubeconfig-kubelet", "7443"]),
-        (API_SERVER, ":v1.34.3", ":latest", &["no Kubernetes version"]),
+        (API_SERVER, ":v1.36.", ":latest", &["no Kubernetes version"]),
         (API_SERVER, "--service-cluster-ip-range", "--services", &["no --service-cluster-ip-range"]),
         (API_SERVER, "10.3.0.0/24", "10.3.0.0/29", &["too small"]),
         (API_SERVER, "hostNetwork: true", "hostNetwork: [true]", &["wrong type at hostNetwork"]),

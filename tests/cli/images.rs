@@ -9,10 +9,11 @@ fn each_image_is_listed_once_in_the_chosen_registry() {
     let expected = [
         "coredns/coredns:v1.14.7",
         "etcd:3.6.14-0",
-        "kube-apiserver:v1.34.3",
-        "kube-controller-manager:v1.34.3",
-        "kube-proxy:v1.34.3",
-        "kube-scheduler:v1.34.3",
+        "kube-apiserver:v1.36.6",
+        "kube-controller-manager:v1.36.6",
+        "kube-proxy:v1.36.6",
+        "kube-scheduler:v1.36.6",
+        "networking/kube-network-policies:v1.1.1",
     ];
     assert_eq!(listed, expected.map(|image| format!("mirror.test/{image}\n")).concat());
 }

@@ -259,7 +259,7 @@ fn the_registry_and_the_version_reach_every_image() {
         assert!(images.contains(&"\"mirror.test:5000/k8s/coredns/coredns:v1.14.7\""));
         for image in images {
             assert!(image.starts_with("\"mirror.test:5000/k8s/"), "{image}");
-            assert_eq!(image.contains("/kube-"), image.ends_with(":v1.33.4\""), "{image}");
+            assert_eq!(image.contains("k8s/kube-"), image.ends_with(":v1.33.4\""), "{image}");
         }
     }
 }

@@ -217,17 +217,12 @@ fn a_directory_of_a_newer_format_is_left_alone() {
 
 #[test]
 fn a_render_from_flags_alone_names_the_settings_that_it_forgets() {
-    let sandbox = Sandbox::rendered("--virtual-address 192.0.2.100 --network-provider bridge");
+    let sandbox = Sandbox::rendered("--virtual-address 192.0.2.100 --proxy-mode nftables");
     let said = |flags| sandbox.run(&format!("render {flags}")).ok().stderr;
     assert!(!said("--config assets/cluster.yaml --backup-keep 2").contains("their defaults"));
     assert_has(
         &said("--backup-keep 3"),
-        &[
-            "their defaults: ",
-            "virtual-address",
-            "network-provider",
-            "--config assets/cluster.yaml",
-        ],
+        &["their defaults: ", "virtual-address", "proxy-mode", "--config assets/cluster.yaml"],
     );
     assert!(!said("--backup-keep 4").contains("their defaults"));
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::support::events::{API_SERVER, UNKNOWN_FLAG};
-use crate::support::{Host, Lab, Load, MIRROR, assert_has, eventually, lab_flags};
+use crate::support::{Host, Lab, Load, MIRROR, assert_has, eventually, lab_extra_args};
 
 /// `status`, as a machine sees it that is no control-plane host.
 const REMOTE: &str = "bootkube status --kubeconfig /assets/auth/kubeconfig";
@@ -126,9 +126,9 @@ fn a_cluster_of_format_1_moves_to_this_build_with_no_failed_request_and_no_chang
         host.lab("load", &["1.34.3"]).ok();
     }
     first.sh(&format!(
-        "old render {} --network-provider bridge --api-servers {} --kubernetes-version v1.33.4
+        "old render --extra-arg {} --network-provider bridge --api-servers {} --kubernetes-version v1.33.4
         old start --no-taint; old backup --output /old-backup",
-        lab_flags(),
+        lab_extra_args().join(" --extra-arg "),
         first.url()
     ));
     hosts[1..].iter().for_each(|host| first.copy_to(host, "/assets"));

@@ -11,6 +11,7 @@ mod handshake;
 mod harm;
 mod insight;
 mod life;
+mod real_programs;
 mod rotate;
 mod soak;
 mod space;

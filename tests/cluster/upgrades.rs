@@ -8,11 +8,11 @@ use crate::endpoint::{VIRTUAL, on_virtual_address};
 use crate::support::{Clients, Host, Lab, MIRROR, Project, assert_has, lab, lab_dir, run};
 use crate::three_hosts::join_at_once;
 
-const VERSIONS: &str = "get nodes -o jsonpath='{..kubeletVersion}'";
+pub const VERSIONS: &str = "get nodes -o jsonpath='{..kubeletVersion}'";
 const UPGRADE: &str = "bootkube upgrade --kubeconfig assets/auth/kubeconfig --kubelets";
 
 /// Two replicas with a budget, and a client on `host` that counts the calls that get no answer.
-fn serve_and_call(host: &Host) {
+pub fn serve_and_call(host: &Host) {
     let container = json!({
         "name": "web", "image": "docker.io/lab/busybox:1", "command": ["sh", "-c", "cd /tmp; echo up >index.html; exec httpd -f"],
         "readinessProbe": {"tcpSocket": {"port": 80}, "periodSeconds": 1},
@@ -38,7 +38,7 @@ fn serve_and_call(host: &Host) {
 }
 
 #[track_caller]
-fn assert_all_calls_were_answered(host: &Host) {
+pub fn assert_all_calls_were_answered(host: &Host) {
     let calls = host.sh("systemctl stop caller; sort /calls | uniq -c");
     println!("{calls}");
     assert!(calls.lines().count() == 1 && calls.ends_with(" up"), "{calls}");

@@ -95,7 +95,7 @@ mod tests {
     use crate::config::Settings;
 
     fn filled(mut values: Value) -> Result<Value> {
-        let cluster = Cluster::new(Settings::default())?;
+        let cluster = Cluster::new(Settings::default(), None)?;
         fill(&mut values, &references(&cluster)).map(|()| values)
     }
 

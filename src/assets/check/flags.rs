@@ -49,7 +49,7 @@ fn can_work(launch: &Launch, flag: &str, rule: Rule, all: &[Launch]) -> Result<(
         }
         Rule::Distinct if (1..items.len()).any(|at| items[..at].contains(&items[at])) => refuse!(
             "{flag} in {file} has an item twice, which {program} refuses";
-            "name each once: a repeated flag adds to the list, whereas --extra-arg replaces it"
+            "name each once: a repeated flag adds to the list"
         ),
         Rule::Runs { names: names @ [name, ..], job, is_vital: true } if !runs(&items, names) => {
             refuse!("{flag} in {file} leaves out {name}, which {job}"; "start the list with `*`, and do not turn {name} off")
@@ -129,7 +129,7 @@ fn doubt(launch: &Launch, flag: &str, rule: Rule) -> Option<String> {
     match rule {
         Rule::Catch(catch) => Some(format!("means that {catch}")),
         Rule::Holds(any @ [item, ..], job) if !any.iter().any(has) => {
-            Some(format!("leaves out {item}, which {job}; to keep it, list it too"))
+            Some(format!("leaves out {item}, which {job}"))
         }
         Rule::Spares(item, job) if has(&item) => Some(format!("turns off {item}, which {job}")),
         Rule::Runs { names: names @ [name, ..], job, .. } if !runs(&items, names) => {

@@ -4,6 +4,7 @@ mod addresses;
 mod contents;
 mod flags;
 mod handover;
+mod policies;
 
 use anyhow::Result;
 
@@ -33,5 +34,5 @@ pub fn all(assets: &Assets) -> Result<Vec<String>> {
     let launches = flags::launches(assets);
     flags::check(&launches, &mut problems);
     problems.finish()?;
-    Ok(launches.iter().flat_map(flags::warnings).collect())
+    Ok(launches.iter().flat_map(flags::warnings).chain(policies::warning(assets)).collect())
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::{HostPathVolumeSource, Volume, VolumeMount};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use crate::assets::Launch;
+use crate::assets::{Launch, etcd_flags};
 use crate::config::flags::{self, ETCD, Rule};
 use crate::config::{Cluster, Component};
 use crate::k8s::manifest::Manifest;
@@ -43,6 +43,9 @@ pub fn apply(tree: &mut Tree, cluster: &Cluster, signer: &str) -> Result<()> {
         let ours = super::flags::ours(cluster, signer, launch.program);
         for (flag, rule) in flags::rules(launch.program) {
             make_room(&mut launch, flag, rule, &ours, &all);
+        }
+        if launch.program == ETCD {
+            etcd_flags::fit(&mut launch.container);
         }
         if let Some(container) = main_container_mut(&mut launch.pod, launch.program) {
             *container = launch.container;

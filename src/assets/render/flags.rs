@@ -1,5 +1,6 @@
 //! The command line of each component.
 
+use crate::assets::etcd_flags::{CORRUPTION_CHECK, WATCH_PROGRESS};
 use crate::config::{
     Cluster, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, LOCAL, ProxyMode, flags, timing,
 };
@@ -155,11 +156,15 @@ fn proxy(cluster: &Cluster) -> Vec<String> {
     flags
 }
 
-/// Only flags that etcd 3.5 and 3.6 both take.
+/// Only flags that etcd 3.5 and 3.6 both take. `etcd_flags` renames some for a later version.
 fn etcd() -> Vec<String> {
     flags![
         "--data-dir={ETCD_DATA}",
         "--snapshot-count=10000",
+        // A member whose data has diverged would otherwise serve it.
+        "{CORRUPTION_CHECK}",
+        // A quiet watch would otherwise resume at a revision that has been compacted.
+        "{WATCH_PROGRESS}",
         "--listen-metrics-urls=http://{LOCAL}:{ETCD_METRICS_PORT}",
         // While this member is down, the agent holds its loopback port and leads to another.
         "--socket-reuse-port=true",

@@ -1,11 +1,13 @@
 //! Turns a checked cluster into the files of an asset directory, in memory.
 
 mod backups;
+pub mod defaults;
 mod fit;
 mod flags;
 mod merge;
 mod own;
 mod patches;
+mod pinned;
 pub mod saved;
 mod secrets;
 pub mod sources;
@@ -36,5 +38,6 @@ pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree
     tree.append(&mut own);
     fit::apply(&mut tree, cluster, signer)?;
     tree.insert(asset::SETTINGS.into(), saved::text(&cluster.settings)?.into());
+    tree.insert(asset::DEFAULTS.into(), defaults::text(&cluster.defaults)?.into());
     Ok(tree)
 }

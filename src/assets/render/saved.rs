@@ -1,9 +1,12 @@
 //! The settings, as the assets keep them.
 
+use std::path::Path;
+
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::config::Settings;
+use crate::util::layout::asset;
 use crate::util::yaml;
 
 /// Marks settings that had a `secrets-dir`, and so lack every path of the machine that rendered them.
@@ -25,4 +28,22 @@ pub fn text(settings: &Settings) -> Result<String> {
 
 pub fn is_partial(saved: &Value) -> bool {
     saved[PARTIAL] == true
+}
+
+/// Whether this is the path of the settings in an asset directory.
+pub fn is_at(path: &Path) -> bool {
+    path.ends_with(asset::SETTINGS)
+        && [asset::CHECKSUMS, asset::KUBELET_CONFIG]
+            .iter()
+            .all(|it| path.with_file_name(it).exists())
+}
+
+/// The settings that someone has chosen, as they differ from their defaults.
+pub fn chosen_keys(saved: &Value) -> Vec<&str> {
+    let defaults = json!(Settings::default());
+    let keys = saved.as_object().into_iter().flatten();
+    keys.filter(|&(key, value)| defaults[key] != *value)
+        .map(|(key, _)| key.as_str())
+        .filter(|key| !["format", "from-config", PARTIAL].contains(key))
+        .collect()
 }

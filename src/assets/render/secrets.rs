@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use kube::ResourceExt;
 
+use super::pinned;
 use super::sources::OwnFile;
 use crate::config::token::{TTL_ANNOTATION, Token, USAGE};
 use crate::config::{Cluster, Settings};
@@ -51,6 +52,7 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
     if !tls.contains_key(ENCRYPTION) {
         tls.insert(ENCRYPTION.into(), Encryption::generate()?.text()?.into());
     }
+    pinned::check(settings, &files::subtree(present, asset::TLS), &tls)?;
 
     let earlier = present
         .get(asset::JOIN_KUBECONFIG)

@@ -46,6 +46,8 @@ pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tre
         (etcd, template!("static-manifests/etcd.yaml")),
         (cluster.network == Network::Bridge, template!("manifests/bridge.yaml")),
         (cluster.network == Network::Flannel, template!("manifests/flannel.yaml")),
+        (cluster.enforces_network_policies(), template!("manifests/network-policies.yaml")),
+        (cluster.network != Network::None, template!("manifests/network-policies-warning.yaml")),
     ];
     let mut engine = Handlebars::new();
     engine.set_strict_mode(true);
@@ -91,12 +93,14 @@ fn values(cluster: &Cluster, signer: &str, etcds_tls: &str) -> Value {
         "ipv6": pods.of_family(false).is_some(),
         "ipv6_first": !cluster.services.api().is_ipv4(),
         "nftables": cluster.settings.proxy_mode == ProxyMode::Nftables,
+        "enforces_policies": cluster.enforces_network_policies().to_string(),
         "agent_namespaces": [KUBE_SYSTEM, "default"],
         "flags": {"proxy": flags(PROXY), "etcd": flags(ETCD), "kubelet": kubelet},
         "images": {
             "proxy": cluster.image(REGISTRY, &format!("kube-proxy:{}", cluster.version.tag())),
             "etcd": cluster.image(REGISTRY, cluster.version.release().etcd),
             "coredns": cluster.image(REGISTRY, cluster.version.release().coredns),
+            "policies": cluster.image(REGISTRY, "networking/kube-network-policies:v1.1.1"),
             "flannel": cluster.image(FLANNEL_REGISTRY, "flannel-io/flannel:v0.28.9"),
             "flannel_plugin": cluster.image(FLANNEL_REGISTRY, "flannel-io/flannel-cni-plugin:v1.9.1-flannel3"),
         },

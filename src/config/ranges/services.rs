@@ -56,6 +56,18 @@ impl ServiceRanges {
         Ok(Self { ranges, with_etcd })
     }
 
+    /// Before 1.34.8 the API server takes its random 64-bit offset into a range for a signed number.
+    pub fn check_allocator(&self, version: &Version) -> Result<()> {
+        let widest = self.ranges.iter().find(|&range| host_bits(range) == 64);
+        if let Some(range) = widest.filter(|_| (version.minor, version.patch) < (34, 8)) {
+            refuse!(
+                "Kubernetes {version} gives half of the Services an address outside --service-cidr {range}";
+                "use {} or narrower, or Kubernetes 1.34.8 or newer", with_host_bits(range, 63)
+            );
+        }
+        Ok(())
+    }
+
     pub fn api(&self) -> IpAddr {
         nth(self.ranges.primary, API)
     }

@@ -6,10 +6,15 @@ use super::events::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
 use super::{Host, eventually, patience, version};
 
 /// A container host cannot size the conntrack table, and has this machine's cgroup version.
-pub fn lab_flags() -> String {
+pub fn lab_extra_args() -> Vec<&'static str> {
     let has_cgroup_v2 = std::path::Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
-    let cgroups = if has_cgroup_v2 { "" } else { " --extra-arg kubelet=--fail-cgroupv1=false" };
-    format!("--extra-arg kube-proxy=--conntrack-max-per-core=0{cgroups}")
+    let cgroups = (!has_cgroup_v2).then_some("kubelet=--fail-cgroupv1=false");
+    ["kube-proxy=--conntrack-max-per-core=0"].into_iter().chain(cgroups).collect()
+}
+
+/// What a container host forces on `render`. Its kernel may lack nftables' `queue`.
+pub fn lab_flags() -> String {
+    format!("--no-network-policies --extra-arg {}", lab_extra_args().join(" --extra-arg "))
 }
 
 impl Host {

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 pub use self::bucket::Bucket;
-pub use self::cluster::lab_flags;
+pub use self::cluster::{lab_extra_args, lab_flags};
 pub use self::desk::{Desk, FIXTURES};
 pub use self::load::{Clients, Load, Tally};
 pub use self::project::Project;
@@ -54,13 +54,15 @@ pub fn bootkube() -> String {
 
 pub fn lab(arguments: &[&str]) -> Command {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/hack/lab"));
-    command.args(arguments).stdin(Stdio::null());
+    command.args(arguments).stdin(Stdio::null()).env_remove("LAB_IMAGES");
     command
 }
 
 /// The whole lab, for one test at a time. Its hosts are removed when it is dropped.
 pub struct Lab {
     hosts: RefCell<Vec<Host>>,
+    /// The folder of images that hosts get in place of the stand-ins.
+    images: Option<String>,
     began: Instant,
     _lock: File,
 }
@@ -72,7 +74,19 @@ impl Lab {
         lock.lock().unwrap();
         SLOWNESS.store(1, Ordering::Relaxed);
         run(&mut lab(&["destroy"])).ok();
-        Self { hosts: RefCell::default(), began: Instant::now(), _lock: lock }
+        Self { hosts: RefCell::default(), images: None, began: Instant::now(), _lock: lock }
+    }
+
+    /// One whose hosts have the images of `$LAB_IMAGES`, and the programs of these versions.
+    pub fn on_real_programs(versions: &str) -> Self {
+        let images = std::env::var("LAB_IMAGES");
+        let images = images.expect("this test was not run: LAB_IMAGES names no folder of images");
+        let mut this = Self::new();
+        for version in versions.split(' ') {
+            run(lab(&["prepare"]).env("LAB_IMAGES", &images).env("LAB_KUBERNETES", version)).ok();
+        }
+        this.images = Some(images);
+        this
     }
 
     /// A blank host with bootkube in /usr/local/bin.
@@ -104,7 +118,7 @@ impl Lab {
     }
 
     fn add(&self, host: Host, create: &mut Command) -> Host {
-        run(create).ok();
+        run(create.envs(self.images.iter().map(|folder| ("LAB_IMAGES", folder)))).ok();
         host.put(Path::new(&bootkube()), "/usr/local/bin/bootkube");
         self.hosts.borrow_mut().push(host);
         host

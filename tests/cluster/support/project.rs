@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{Desk, Host, Lab, MIRROR, Outcome, lab_flags, version};
+use super::{Desk, Host, Lab, MIRROR, Outcome, lab_extra_args, version};
 
 pub struct Project<'a> {
     lab: &'a Lab,
@@ -16,7 +16,7 @@ impl<'a> Project<'a> {
     pub fn new(lab: &'a Lab, helm: u8, endpoint: &str) -> Self {
         let config = json!({
             "api-servers": endpoint, "network-provider": "bridge", "kubernetes-version": version(),
-            "secrets-dir": "secrets", "extra-arg": [], "patches": [],
+            "no-network-policies": true, "secrets-dir": "secrets", "extra-arg": [], "patches": [],
         });
         Self { lab, desk: Desk::new(helm), config }
     }
@@ -24,11 +24,7 @@ impl<'a> Project<'a> {
     #[track_caller]
     pub fn render(&self) {
         let mut config = self.config.clone();
-        let of_lab = lab_flags()
-            .split(' ')
-            .filter(|it| *it != "--extra-arg")
-            .map(Value::from)
-            .collect::<Vec<_>>();
+        let of_lab = lab_extra_args().into_iter().map(Value::from);
         config.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         config["extra-arg"].as_array_mut().unwrap().extend(of_lab);
         fs::write(self.desk.path("cluster.yaml"), config.to_string()).unwrap();

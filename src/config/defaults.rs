@@ -1,0 +1,46 @@
+//! The defaults that belong to a cluster, so that a newer bootkube does not change it by itself.
+
+use serde::{Deserialize, Serialize};
+
+use super::Settings;
+use super::releases::DEFAULT_VERSION;
+
+/// What a render takes for the settings that it is not given.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(default = "Defaults::unrecorded", rename_all = "kebab-case")]
+pub struct Defaults {
+    pub kubernetes_version: String,
+    pub network_provider: String,
+    pub no_network_policies: bool,
+}
+
+impl Defaults {
+    pub const KEYS: [&str; 3] = ["kubernetes-version", "network-provider", "no-network-policies"];
+
+    pub fn for_new_cluster() -> Self {
+        Self {
+            kubernetes_version: DEFAULT_VERSION.into(),
+            network_provider: "flannel".into(),
+            no_network_policies: false,
+        }
+    }
+
+    /// The defaults of the releases that kept no record of them. These never change.
+    pub fn unrecorded() -> Self {
+        Self {
+            kubernetes_version: "v1.34.3".into(),
+            network_provider: "flannel".into(),
+            no_network_policies: true,
+        }
+    }
+
+    /// Gives `settings` the values that it lacks, and returns those that it has then.
+    pub fn fill_in(self, settings: &mut Settings) -> Self {
+        let Settings { kubernetes_version, network_provider, no_network_policies, .. } = settings;
+        Self {
+            kubernetes_version: kubernetes_version.get_or_insert(self.kubernetes_version).clone(),
+            network_provider: network_provider.get_or_insert(self.network_provider).clone(),
+            no_network_policies: *no_network_policies.get_or_insert(self.no_network_policies),
+        }
+    }
+}

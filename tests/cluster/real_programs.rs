@@ -1,0 +1,111 @@
+//! Clusters on the images in the folder `$LAB_IMAGES`, in place of the lab's stand-ins.
+
+use serde_json::json;
+
+use crate::support::{
+    Clients, Host, Lab, MIRROR, Project, assert_has, eventually, lab_flags, version,
+};
+use crate::upgrades::{VERSIONS, assert_all_calls_were_answered, serve_and_call};
+
+fn prepared(host: &Host, command: &str) -> String {
+    let said = host.sh(&format!("bootkube {command} --prepare-host --mirror {MIRROR} 2>&1"));
+    println!("{said}");
+    said
+}
+
+/// Lets only the pods with the label `app: friend` call the pod `web`.
+fn policy() -> String {
+    let app = |name| json!({"matchLabels": {"app": name}});
+    let spec =
+        json!({"podSelector": app("web"), "ingress": [{"from": [{"podSelector": app("friend")}]}]});
+    json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "web"}, "spec": spec})
+        .to_string()
+}
+
+/// Each program gives its own version, as a stand-in would have the same tag.
+fn assert_runs_the_real_programs(host: &Host) {
+    assert_has(&host.kubectl("get --raw /version"), &[&format!("v{}", version())]);
+    let metrics = |url: &str| host.sh(&format!("curl -fsS http://{url}/metrics"));
+    assert_has(&metrics("127.0.0.1:2381"), &["etcd_server_version{server_version=\"3.6."]);
+    let dns = "-n kube-system get pods -l k8s-app=kube-dns -o jsonpath='{.items[0].status.podIP}'";
+    host.until(&format!("curl -fsS http://$(kubectl {dns}):9153/metrics | grep 'version=\"1.14.'"));
+}
+
+#[test]
+fn with_the_defaults_a_pod_reaches_a_pod_on_another_host_over_flannel() {
+    let lab = Lab::on_real_programs(&version());
+    let [first, worker] = [2, 3].map(|number| lab.stock(number, "bare"));
+    let _mirror = lab.mirror(&first);
+    first.sh(&format!("bootkube render --kubernetes-version {} {}", version(), lab_flags()));
+    assert_has(&prepared(&first, "start"), &["The cluster is up"]);
+    worker.write("/token", &first.sh("bootkube token create"));
+    prepared(&worker, "join --kubeconfig /token");
+    assert_runs_the_real_programs(&first);
+
+    first.serve("web", &first);
+    first.serve("client", &worker);
+    let [web, client] = ["web", "client"].map(|pod| first.pod_addresses(pod).remove(0));
+    assert_eq!(first.call("client", &web), client);
+    assert_eq!(first.call("web", "client"), web);
+    assert_has(&worker.sh(&format!("ip route get {web}")), &["flannel.1"]);
+    first.sh("bootkube status");
+}
+
+#[test]
+#[ignore = "it takes a quarter of an hour: run hack/soak"]
+fn on_debians_own_kernel_a_network_policy_stops_traffic() {
+    let lab = Lab::on_real_programs(&version());
+    let host = lab.stock(2, "vm");
+    let _mirror = lab.mirror(&host);
+    host.sh(&format!("bootkube render --kubernetes-version {}", version()));
+    assert_has(&prepared(&host, "start --timeout 20m"), &["The cluster is up"]);
+    for pod in ["web", "friend", "stranger"] {
+        host.serve(pod, &host);
+    }
+    host.call("stranger", "web");
+
+    host.write("/policy", &policy());
+    assert_eq!(host.sh("kubectl apply -f /policy 2>&1 >/dev/null"), "");
+    let web = host.pod_addresses("web").remove(0);
+    let is_stopped = |server: &str| {
+        let call = host
+            .run(&format!("kubectl exec stranger -- wget -T 10 -O- http://{server}/cgi-bin/me"));
+        !call.succeeded() && call.stderr.contains("download timed out")
+    };
+    eventually("the policy stops a call", || is_stopped(&web));
+    host.call("friend", "web");
+    host.call("stranger", "friend");
+    assert!(is_stopped(&web) && is_stopped("web"));
+
+    host.kubectl("delete -f /policy");
+    host.call("stranger", "web");
+    host.sh("bootkube reset --yes; ! nft list tables | grep policies");
+}
+
+#[test]
+#[ignore = "it takes ten minutes: run hack/soak"]
+fn a_cluster_goes_through_each_version_of_lab_upgrades_with_no_failed_request() {
+    let versions = std::env::var("LAB_UPGRADES").expect("give versions such as '1.34.3 1.35.6'");
+    let versions: Vec<_> = versions.split_whitespace().collect();
+    let [oldest, later @ ..] = &versions[..] else { panic!("LAB_UPGRADES is empty") };
+    assert!(!later.is_empty(), "LAB_UPGRADES has only one version");
+    let lab = Lab::on_real_programs(&versions.join(" "));
+    let [first, workers @ ..] = [2, 3, 4].map(|number| lab.host_with(number, oldest));
+    let mut project = Project::new(&lab, 3, &first.url());
+    project.config["network-provider"] = "flannel".into();
+    project.config["kubernetes-version"] = (*oldest).into();
+    project.boot(&first, "", &workers);
+    let _mirror = lab.mirror(&first);
+    serve_and_call(&first);
+    let clients = Clients::of(&first);
+
+    for &version in later {
+        project.config["kubernetes-version"] = version.into();
+        project.apply("").ok();
+        assert_eq!(first.kubectl(VERSIONS), vec![format!("v{version}"); 3].join(" "));
+        assert_has(&first.kubectl("get --raw /version"), &[version]);
+    }
+    clients.assert_none_failed();
+    assert_all_calls_were_answered(&first);
+    project.assert_no_difference();
+}
