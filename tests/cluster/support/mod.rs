@@ -107,7 +107,7 @@ impl Lab {
 
     /// Runs a command of `hack/lab` that serves until it is killed.
     pub fn serve(&self, arguments: &[&str]) -> Server {
-        Server::of(&mut lab(arguments))
+        Server::of(self.with_images(&mut lab(arguments)))
     }
 
     /// Returns once `client` reaches it.
@@ -117,8 +117,12 @@ impl Lab {
         server
     }
 
+    fn with_images<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.envs(self.images.iter().map(|folder| ("LAB_IMAGES", folder)))
+    }
+
     fn add(&self, host: Host, create: &mut Command) -> Host {
-        run(create.envs(self.images.iter().map(|folder| ("LAB_IMAGES", folder)))).ok();
+        run(self.with_images(create)).ok();
         host.put(Path::new(&bootkube()), "/usr/local/bin/bootkube");
         self.hosts.borrow_mut().push(host);
         host
