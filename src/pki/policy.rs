@@ -112,13 +112,13 @@ impl Policy {
         Ok(issued)
     }
 
-    /// Refuses a signer in `tls` that may not sign the names of its leaves.
+    /// Refuses a signer in `tls` that may not sign its leaves, for their names or their purposes.
     pub fn check_names(&self, tls: &Tree) -> Result<()> {
         let rows = table::rows(&self.subjects);
         for Row { name, .. } in rows.iter().filter(|row| row.purpose == Purpose::Authority) {
             let Ok(ca) = certificate(tls, name) else { continue };
-            let names = rows.iter().filter(|row| row.issuer == *name).flat_map(|row| &row.names);
-            constraints::check(&ca, names).with_context(|| format!("tls/{name}.crt"))?;
+            let leaves: Vec<_> = rows.iter().filter(|row| row.issuer == *name).collect();
+            constraints::check(&ca, &leaves).with_context(|| format!("tls/{name}.crt"))?;
         }
         Ok(())
     }

@@ -301,6 +301,36 @@ fn a_ca_that_may_not_sign_our_names_is_refused_with_them() {
 }
 
 #[test]
+fn a_ca_whose_certificates_kubernetes_would_not_trust_is_refused() {
+    for (extension, words) in [
+        ("extendedKeyUsage=serverAuth", "lacks clientAuth"),
+        ("extendedKeyUsage=clientAuth,codeSigning", "lacks serverAuth"),
+        ("1.2.3.4=critical,ASN1:NULL", "critical extension 1.2.3.4"),
+        ("nameConstraints=critical,excluded;RID:1.2.3.4", "critical extension 2.5.29.30"),
+    ] {
+        let sandbox = with_ca_of(&format!("-addext {extension}"));
+        sandbox.run(OWN_CA).fails_with(&[words]);
+        assert!(!sandbox.path("assets").exists());
+    }
+    for extension in [
+        "extendedKeyUsage=critical,serverAuth,clientAuth",
+        "extendedKeyUsage=anyExtendedKeyUsage",
+        "1.2.3.4=ASN1:NULL",
+    ] {
+        with_ca_of(&format!("-addext {extension}")).run(OWN_CA).ok();
+    }
+}
+
+#[test]
+fn the_front_proxys_ca_needs_to_sign_only_clients() {
+    let sandbox = with_ca_of("-addext extendedKeyUsage=clientAuth");
+    sandbox.run("render").ok();
+    sandbox.write("assets/tls/front-proxy-ca.crt", sandbox.read("own.crt"));
+    sandbox.write("assets/tls/front-proxy-ca.key", sandbox.read("own.key"));
+    sandbox.run("render").ok();
+}
+
+#[test]
 fn a_patch_can_delete_an_object() {
     let delete = |target: &str| format!("patches: [{{{target}, patch: {{$patch: delete}}}}]");
     let sandbox = Sandbox::rendered("");
