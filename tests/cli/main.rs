@@ -1,5 +1,6 @@
 //! The commands that need neither root nor a cluster.
 
+mod access;
 mod apply;
 mod backups;
 mod cases;
@@ -20,6 +21,7 @@ mod properties;
 mod render;
 mod rerender;
 mod rotate;
+mod servers;
 mod support;
 mod trust;
 mod userdata;

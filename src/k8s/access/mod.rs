@@ -1,22 +1,34 @@
 //! From a kubeconfig to a client.
 
+mod context;
+mod file;
+mod proxy;
+mod trust;
+
+use std::fs::{File, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use http::Uri;
+use kube::config::Kubeconfig;
 use kube::{Client, Config};
+use rustix::fs::{MemfdFlags, memfd_create};
 
+pub use self::file::read;
+pub use self::trust::{certificate_error, check_same_cluster};
 use super::client;
 use crate::config::Endpoint;
 use crate::k8s::kubeconfig;
 use crate::pki::Certificate;
 use crate::pki::renewing::Renewing;
 use crate::pki::table::{ADMIN, CA};
-use crate::util::error::{Hint, refuse};
-use crate::util::files::{self, Tree};
+use crate::util::error::Hint;
+use crate::util::files::{PRIVATE, Tree};
 use crate::util::layout::host;
-use crate::util::{text, yaml};
+use crate::util::text;
 
 /// How a command finds the user's cluster.
 #[derive(clap::Args)]
@@ -33,6 +45,10 @@ pub struct Access {
     /// Reach the API at this URL [default: the kubeconfig's]
     #[arg(long, value_name = "URL")]
     pub server: Option<String>,
+
+    /// A copy in memory of a kubeconfig that came by a pipe, which nobody can read a second time.
+    #[arg(skip)]
+    piped: OnceLock<File>,
 }
 
 impl Access {
@@ -48,30 +64,50 @@ impl Access {
 
     /// The one to name to another program, unless that finds the same by itself.
     pub fn file(&self) -> Option<PathBuf> {
-        self.kubeconfig
-            .clone()
+        let piped =
+            self.piped.get().map(|copy| format!("/proc/self/fd/{}", copy.as_raw_fd()).into());
+        piped
+            .or_else(|| self.kubeconfig.clone())
             .or_else(|| self.is_of_this_host().then(|| host::kubeconfig(ADMIN).into()))
     }
 
     fn is_named(&self) -> bool {
-        self.context.is_some() || std::env::var_os("KUBECONFIG").is_some()
+        self.context.is_some() || file::listed().is_some()
     }
 
     fn is_of_this_host(&self) -> bool {
-        !self.is_named() && std::fs::File::open(host::kubeconfig(ADMIN)).is_ok()
+        !self.is_named() && File::open(host::kubeconfig(ADMIN)).is_ok()
     }
 
     pub async fn config(&self) -> Result<Config> {
-        let mut config = match &self.kubeconfig {
-            Some(path) => configure(read(path)?, self.context.clone()).await?,
-            None if self.is_of_this_host() => local_config(ADMIN).await?,
-            None => configure(read_default()?, self.context.clone()).await?,
+        let parse = |url: &String| -> Result<Uri> {
+            Ok(Endpoint::parse("--server", url)?.to_string().parse()?)
         };
-        if let Some(url) = &self.server {
-            config.cluster_url = Endpoint::parse("--server", url)?.to_string().parse()?;
+        let server = self.server.as_ref().map(parse).transpose()?;
+        let paths = self.file().map_or_else(file::default_paths, |path| Ok(vec![path]))?;
+        let kubeconfig = file::merge(paths.iter().map(|path| read(path)))?;
+        // Even where /dev/stdin is a file, it is not that of the programs that we run.
+        if paths.iter().any(|path| !path.is_file() || path.starts_with("/dev/stdin")) {
+            let _ = self
+                .piped
+                .set(in_memory(&kubeconfig).context("cannot keep a copy of the kubeconfig")?);
         }
+        let config = context::select(&kubeconfig, self.context.as_deref(), server)?;
+        if self.kubeconfig.is_none() && self.is_of_this_host() {
+            return Ok(direct(config));
+        }
+        let source = text::join(paths.iter().map(|path| path.display()), ":");
+        check_same_cluster(&config, format!("the kubeconfig {source}")).await?;
         Ok(config)
     }
+}
+
+/// The programs that we run inherit it, so Helm can open it by the same path.
+fn in_memory(kubeconfig: &Kubeconfig) -> Result<File> {
+    let copy = File::from(memfd_create("kubeconfig", MemfdFlags::empty())?);
+    copy.set_permissions(Permissions::from_mode(PRIVATE))?;
+    serde_json::to_writer(&copy, kubeconfig)?;
+    Ok(copy)
 }
 
 /// A client for this control-plane host's own API, as one of its identities.
@@ -118,36 +154,5 @@ pub fn direct(mut config: Config) -> Config {
 }
 
 pub async fn configure(kubeconfig: Kubeconfig, context: Option<String>) -> Result<Config> {
-    let known: Vec<&str> =
-        kubeconfig.contexts.iter().map(|context| context.name.as_str()).collect();
-    let wanted =
-        context.as_ref().or(kubeconfig.current_context.as_ref()).map_or("", String::as_str);
-    if !known.contains(&wanted) {
-        refuse!("the kubeconfig has no context {wanted:?}"; "give --context one of: {}", text::join(known, ", "));
-    }
-    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-    Config::from_custom_kubeconfig(kubeconfig, &options)
-        .await
-        .hint("check it with `kubectl config view`")
-}
-
-pub fn read(path: &Path) -> Result<Kubeconfig> {
-    // Our reader goes first, as its errors never quote the file, and with it a key.
-    let cure = "give a file such as assets/auth/kubeconfig";
-    yaml::documents(&files::read(path).hint(cure)?).with_context(|| path.display().to_string())?;
-    let unusable = format!("{} is not a kubeconfig", path.display());
-    Kubeconfig::read_from(path).ok().context(unusable).hint(cure)
-}
-
-fn read_default() -> Result<Kubeconfig> {
-    // Without the variable, `home_dir` would ask NSS, which crashes a static binary.
-    let home = PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
-    let home = || home.join(".kube/config").into();
-    let paths =
-        std::env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty()).unwrap_or_else(home);
-    let present: Vec<_> = std::env::split_paths(&paths).filter(|path| path.is_file()).collect();
-    if present.is_empty() {
-        refuse!("there is no kubeconfig at {}", paths.display(); "give one with --kubeconfig, such as assets/auth/kubeconfig");
-    }
-    present.iter().try_fold(Kubeconfig::default(), |merged, path| Ok(merged.merge(read(path)?)?))
+    context::select(&kubeconfig, context.as_deref(), None)
 }

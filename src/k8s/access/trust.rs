@@ -1,0 +1,56 @@
+//! Tells the kubeconfig of another cluster from an API that is down.
+
+use std::fmt::Display;
+use std::io;
+use std::time::Duration;
+
+use anyhow::Result;
+use kube::Config;
+use rustls::CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext as OtherKindOfKey;
+use rustls::CertificateError::{self, BadSignature, UnknownIssuer};
+
+use crate::k8s::client;
+use crate::util::error::refuse;
+use crate::util::wait::within;
+
+/// Short, as a server that is down delays the command by this much.
+const HANDSHAKE: Duration = Duration::from_secs(2);
+
+/// Refuses a `config` whose CA did not sign the server's certificate. `source` is where it is from.
+/// Any other failure is left to the command, which knows what it means.
+pub async fn check_same_cluster(config: &Config, source: impl Display) -> Result<()> {
+    if config.root_cert.is_none() {
+        return Ok(());
+    }
+    // With the user's credentials, their plugin could ask them to log in twice.
+    let mut anonymous = config.clone();
+    anonymous.auth_info = Default::default();
+    let request = http::Request::get("/livez").body(Vec::new())?;
+    let Err(error) = within(HANDSHAKE, client(anonymous)?.request_text(request)).await else {
+        return Ok(());
+    };
+    // All CAs that we make have one name, so another's shows as a wrong signature.
+    if let Some(UnknownIssuer | BadSignature | OtherKindOfKey { .. }) = certificate_error(&error) {
+        let server = config.cluster_url.to_string();
+        refuse!(
+            "{source} belongs to another cluster, or is from before a `rotate ca`: its CA did not sign the certificate of {}",
+            server.trim_end_matches('/');
+            "use that cluster's current assets, or a kubeconfig made from them. \
+            If `render` made new keys because the cluster's secrets were missing, put those back and render again"
+        );
+    }
+    Ok(())
+}
+
+/// Why a call refused the server's certificate, if it did.
+pub fn certificate_error(error: &anyhow::Error) -> Option<&CertificateError> {
+    let mut cause: &dyn std::error::Error = error.chain().find(|cause| cause.is::<io::Error>())?;
+    // An I/O error does not give what it wraps as its source.
+    while let Some(inner) = cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
+        cause = inner;
+    }
+    match cause.downcast_ref()? {
+        rustls::Error::InvalidCertificate(why) => Some(why),
+        _ => None,
+    }
+}
