@@ -5,7 +5,6 @@ mod registration;
 mod worker;
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
-use rustls::CertificateError::{self, *};
+use rustls::CertificateError::*;
 
 pub use self::control_plane::join as control_plane;
 pub use self::registration::Registration;
@@ -91,7 +90,7 @@ async fn greet(client: &Client, endpoint: &Endpoint) -> Result<Version> {
         Err(error) => error,
     };
     let cause = describe(&error);
-    Err(match (k8s::status_of(&error), certificate_error(&error)) {
+    Err(match (k8s::status_of(&error), k8s::certificate_error(&error)) {
         (Some(401), _) => problem!(
             "{endpoint} does not accept the credentials: the token has expired, or was deleted";
             "make a new kubeconfig with `bootkube token create`"
@@ -115,18 +114,6 @@ async fn greet(client: &Client, endpoint: &Endpoint) -> Result<Version> {
             "check that the cluster is up, and that DNS, routes and firewalls let this host reach it"
         ),
     })
-}
-
-fn certificate_error(error: &anyhow::Error) -> Option<&CertificateError> {
-    let mut cause: &dyn std::error::Error = error.chain().find(|cause| cause.is::<io::Error>())?;
-    // An I/O error does not give what it wraps as its source.
-    while let Some(inner) = cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
-        cause = inner;
-    }
-    match cause.downcast_ref()? {
-        rustls::Error::InvalidCertificate(why) => Some(why),
-        _ => None,
-    }
 }
 
 /// Two hosts under one name would each run the other's pods.

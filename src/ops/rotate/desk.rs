@@ -62,7 +62,9 @@ impl Desk {
         let certificate =
             user.certify(&ca.into_authority(now).context("tls/ca.crt")?, now, PHASE)?;
         let config = kubeconfig::of_user(&endpoint, &pki::trust(&tls, CA)?, &user, &certificate)?;
-        k8s::client(k8s::configure(Kubeconfig::from_yaml(&config)?, None).await?)
+        let config = k8s::configure(Kubeconfig::from_yaml(&config)?, None).await?;
+        k8s::check_same_cluster(&config, format!("the folder {}", self.assets.display())).await?;
+        k8s::client(config)
     }
 
     fn tls(&self) -> Result<Tree> {
