@@ -79,7 +79,7 @@ impl Schedule {
                 refuse!("a backup holds every key, so none goes to a bucket unencrypted"; "make a key with `age-keygen`, and give its public half as --backup-recipient")
             }
             Location::Bucket { .. } if !has_credentials => {
-                refuse!("--backup-to {} needs credentials", self.to; "give --backup-credentials-path a file with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+                refuse!("--backup-to {} needs credentials", self.to; "give --backup-credentials-path a file with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION")
             }
             _ => Ok(()),
         }

@@ -5,10 +5,11 @@ use std::process::Command;
 use crate::support::{Sandbox, assert_flags, assert_has};
 
 const RECIPIENT: &str = "age1nxapxkx054cjjdfr9teyks6zuhxcrrgrme4pcxad4886sp0y74cqykv274";
-const CREDENTIALS: &str = "AWS_ACCESS_KEY_ID=ada\nAWS_SECRET_ACCESS_KEY=hunter2\n";
-const BACKUP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/backup.tar.gz");
+const CREDENTIALS: &str = "AWS_ACCESS_KEY_ID=ada\nAWS_REGION=far\nAWS_SECRET_ACCESS_KEY=hunter2\n";
+pub const BACKUP: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/backup.tar.gz");
 
-fn to_bucket() -> String {
+pub fn to_bucket() -> String {
     format!("--backup-to s3://b/c --backup-recipient {RECIPIENT} --backup-credentials-path s3.env")
 }
 
@@ -26,6 +27,7 @@ fn settings_that_would_lose_or_expose_backups_are_refused_and_no_secret_is_quote
     let sandbox = Sandbox::new();
     sandbox.write("s3.env", CREDENTIALS);
     sandbox.write("half.env", "AWS_SECRET_ACCESS_KEY=hunter2\n");
+    sandbox.write("nowhere.env", CREDENTIALS.replace("AWS_REGION=far\n", ""));
     sandbox.write("bare.env", "hunter2\n");
     for (flags, words) in [
         ("--backup-every 1s", "too short"),
@@ -37,6 +39,7 @@ fn settings_that_would_lose_or_expose_backups_are_refused_and_no_secret_is_quote
         ("--backup-to s3://b --backup-credentials-path s3.env", "unencrypted"),
         (&format!("--backup-to s3://b --backup-recipient {RECIPIENT}"), "needs credentials"),
         (&to_bucket().replace("s3.env", "half.env"), "AWS_ACCESS_KEY_ID is missing"),
+        (&to_bucket().replace("s3.env", "nowhere.env"), "AWS_REGION is missing"),
         (&to_bucket().replace("s3.env", "bare.env"), "bare.env"),
         (&to_bucket().replace("s3.env", "absent.env"), "absent.env"),
     ] {
@@ -53,8 +56,8 @@ fn credentials_reach_one_file_however_they_were_saved() {
         CREDENTIALS.into(),
         format!("\u{feff}{}", CREDENTIALS.replace('\n', "\r\n")).into_bytes(),
         utf_16.flat_map(u16::to_le_bytes).collect(),
-        b"# s3\nexport AWS_ACCESS_KEY_ID='ada'\nexport AWS_SECRET_ACCESS_KEY=\"hunter2\"".into(),
-        b"[default]\naws_access_key_id = ada\naws_secret_access_key = hunter2 \n".into(),
+        b"# s3\nexport AWS_DEFAULT_REGION=far\nexport AWS_ACCESS_KEY_ID='ada'\nexport AWS_SECRET_ACCESS_KEY=\"hunter2\"".into(),
+        b"[default]\nregion = far\naws_access_key_id = ada\naws_secret_access_key = hunter2 \n".into(),
     ] {
         let sandbox = Sandbox::new();
         sandbox.write("s3.env", saved);

@@ -3,6 +3,7 @@
 mod access;
 mod apply;
 mod backups;
+mod bucket;
 mod cases;
 mod certificates;
 mod certs;

@@ -1,11 +1,10 @@
 //! The orders for backups. They are among `files/`, which only control-plane hosts get.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::config::Cluster;
 use crate::config::backups::{CREDENTIALS, SCHEDULE};
-use crate::config::credentials::Credentials;
-use crate::util::error::Hint;
+use crate::config::credentials::{Credentials, Environment};
 use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
 use crate::util::yaml;
@@ -13,9 +12,9 @@ use crate::util::yaml;
 pub fn files(cluster: &Cluster) -> Result<Tree> {
     let mut tree = Tree::from([(SCHEDULE.into(), yaml::to_string(&cluster.backups)?.into())]);
     if let Some(path) = &cluster.settings.backup_credentials_path {
-        let bytes =
-            files::read(path).hint("give --backup-credentials-path a file that you may read")?;
-        let credentials = Credentials::parse(&bytes).with_context(|| path.display().to_string())?;
+        let environment = Environment::current();
+        // The `default` profile may be a person's own key, so it goes to hosts only if it is named.
+        let credentials = Credentials::read(path, environment.profile(), &environment)?;
         tree.insert(CREDENTIALS.into(), credentials.text().into());
     }
     Ok(files::nested(asset::FILES, tree).collect())

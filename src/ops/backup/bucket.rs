@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::TryStreamExt;
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3Builder, Checksum};
 use object_store::buffered::BufWriter;
 use object_store::client::{DnsFuture, DnsResolver};
 use object_store::path::Path;
-use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{Certificate, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio_util::io::SyncIoBridge;
 
-use crate::config::credentials::{Credentials, ENDPOINT};
+use crate::config::credentials::{Credentials, ENDPOINT, KEY_ID, REGION, SECRET, TOKEN};
 use crate::util::dns;
 use crate::util::error::{describe, problem};
 
@@ -31,22 +31,7 @@ pub struct Bucket {
 
 impl Bucket {
     pub fn new(name: &str, folder: &str, credentials: Credentials) -> Result<Self> {
-        let is_plain = credentials.0.get(ENDPOINT).is_some_and(|it| it.starts_with("http://"));
-        let options = ClientOptions::new()
-            .with_allow_http(is_plain)
-            .with_no_system_certificates(is_plain)
-            .with_timeout_disabled()
-            .with_read_timeout(STALL)
-            .with_dns_resolver(Arc::new(Dns));
-        let mut builder = AmazonS3Builder::new()
-            .with_bucket_name(name)
-            .with_client_options(options)
-            .with_disable_bulk_delete(true)
-            .with_retry(RetryConfig { max_retries: 4, retry_timeout: RETRYING, ..<_>::default() });
-        for (key, value) in &credentials.0 {
-            builder = builder.with_config(key.parse()?, value);
-        }
-        let store = Arc::new(builder.build()?);
+        let store = Arc::new(builder(name, &credentials)?.build()?);
         Ok(Self { name: name.into(), store, folder: Path::parse(folder)?, credentials })
     }
 
@@ -99,14 +84,43 @@ impl Bucket {
     /// A server's refusal may quote the request.
     async fn call<T>(&self, verb: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
         call.await.map_err(|error| {
-            let hide = |text: String, secret: &String| text.replace(secret, "(hidden)");
+            let hide = |text: String, secret: &str| text.replace(secret, "(hidden)");
             let cause = self.credentials.secrets().fold(describe(&error), hide);
-            problem!(
-                "cannot {verb} the bucket {}: {:.600}", self.name, cause.replace(char::is_control, " ");
-                "check the URL, that this host reaches the server, and that the credentials may list, read, write and delete"
-            )
+            let cure = if cause.contains("invalid peer certificate") {
+                "name the server's CA in the credentials, as AWS_CA_BUNDLE; the server's own certificate must hold its name, and must not be a CA"
+            } else {
+                "check the URL and the region, that this host reaches the server, and that the credentials may list, read, write and delete"
+            };
+            problem!("cannot {verb} the bucket {}: {:.600}", self.name, cause.replace(char::is_control, " "); "{cure}")
         })
     }
+}
+
+fn builder(bucket: &str, credentials: &Credentials) -> Result<AmazonS3Builder> {
+    let is_plain = credentials.get(ENDPOINT).is_some_and(|url| url.starts_with("http://"));
+    let own_cas = Certificate::from_pem_bundle(&credentials.ca_bundle()?.unwrap_or_default())?;
+    let options = ClientOptions::new()
+        .with_allow_http(is_plain)
+        .with_no_system_certificates(is_plain || !own_cas.is_empty())
+        .with_timeout_disabled()
+        .with_read_timeout(STALL)
+        .with_dns_resolver(Arc::new(Dns));
+    let mut builder = AmazonS3Builder::new()
+        .with_bucket_name(bucket)
+        .with_client_options(
+            own_cas.into_iter().fold(options, ClientOptions::with_root_certificate),
+        )
+        .with_disable_bulk_delete(true)
+        .with_retry(RetryConfig { max_retries: 4, retry_timeout: RETRYING, ..<_>::default() });
+    for name in [KEY_ID, SECRET, TOKEN, ENDPOINT, REGION] {
+        if let Some(value) = credentials.get(name) {
+            builder = builder.with_config(name.parse()?, value);
+        }
+    }
+    if credentials.wants_checksums() {
+        builder = builder.with_checksum_algorithm(Checksum::SHA256);
+    }
+    Ok(builder)
 }
 
 #[derive(Debug)]
@@ -116,5 +130,24 @@ impl DnsResolver for Dns {
     fn resolve(&self, name: &str) -> DnsFuture {
         let found = dns::resolve(name.to_owned());
         Box::pin(async { Ok(found.await?.map(|it| it.ip()).collect()) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::aws::AmazonS3ConfigKey;
+
+    use super::*;
+
+    /// No client is built, so nothing can be sent.
+    #[test]
+    fn uploads_to_aws_have_the_checksum_that_object_lock_needs() {
+        let checksum = |more: &str| {
+            let stored = format!("AWS_ACCESS_KEY_ID=a\nAWS_SECRET_ACCESS_KEY=b\n{more}");
+            let builder = builder("backups", &Credentials::parse(stored.as_bytes()).unwrap());
+            builder.unwrap().get_config_value(&AmazonS3ConfigKey::Checksum)
+        };
+        assert_eq!(checksum("").as_deref(), Some("sha256"));
+        assert_eq!(checksum("AWS_ENDPOINT_URL=https://s3.example.test"), None);
     }
 }
