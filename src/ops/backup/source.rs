@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::place::Place;
 use super::{Backup, names};
 use crate::config::backups::Location;
-use crate::config::credentials::Credentials;
+use crate::config::credentials::{Credentials, Environment};
 use crate::util::error::{Hint, problem, refuse};
 use crate::util::{files, say, text};
 
@@ -26,7 +26,7 @@ pub struct Access {
     #[arg(long, short, value_name = "FILE")]
     identity: Option<PathBuf>,
 
-    /// The bucket's credentials [default: $AWS_ACCESS_KEY_ID and the like]
+    /// The bucket's credentials [default: $AWS_ACCESS_KEY_ID and the like, or ~/.aws]
     #[arg(long, value_name = "FILE")]
     credentials: Option<PathBuf>,
 }
@@ -89,13 +89,13 @@ impl StoredBackup {
 
 impl Access {
     fn credentials(&self) -> Result<Credentials> {
-        let Some(path) = &self.credentials else {
-            let variables = std::env::vars_os()
-                .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-            return Credentials::among(variables).context("with no --credentials");
-        };
-        let bytes = files::read(path).hint("give --credentials a file that you may read")?;
-        Credentials::parse(&bytes).with_context(|| path.display().to_string())
+        let environment = Environment::current();
+        match &self.credentials {
+            Some(path) => {
+                Credentials::read(path, Some(environment.profile_or_default()), &environment)
+            }
+            None => Credentials::find(&environment).context("with no --credentials"),
+        }
     }
 }
 
