@@ -13,6 +13,8 @@ use tokio::net::UnixStream;
 use crate::util::wait::within;
 
 const CALL: Duration = Duration::from_secs(60);
+const RUNTIME_SERVICE: &str = "runtime.v1.RuntimeService";
+const INTROSPECTION: &str = "containerd.services.introspection.v1.Introspection";
 const UNIMPLEMENTED: &str = "12";
 const CREATED: i32 = 0;
 const RUNNING: i32 = 1;
@@ -114,6 +116,29 @@ struct Details {
     info: HashMap<String, String>,
 }
 
+#[derive(Message)]
+struct Plugins {
+    #[prost(message, repeated, tag = "1")]
+    items: Vec<Plugin>,
+}
+
+/// A part of containerd.
+#[derive(Message)]
+struct Plugin {
+    #[prost(string, tag = "1")]
+    kind: String,
+    #[prost(string, tag = "2")]
+    id: String,
+    #[prost(message, optional, tag = "7")]
+    failure: Option<Failure>,
+}
+
+#[derive(Message)]
+struct Failure {
+    #[prost(string, tag = "2")]
+    message: String,
+}
+
 impl Container {
     pub fn is_about_to_start(&self) -> bool {
         self.state == CREATED
@@ -163,6 +188,15 @@ impl Cri {
 
     pub async fn identity(&self) -> Result<Identity> {
         self.call("Version", &()).await
+    }
+
+    /// What containerd says if it has tried to load CRI, and failed.
+    pub async fn load_failure(&self) -> Option<String> {
+        let plugins: Plugins = self.call_at(INTROSPECTION, "Plugins", &()).await.ok()?;
+        let is_of_cri = |plugin: &Plugin| plugin.id == "cri" || plugin.kind.contains(".cri.");
+        // They are in the order of loading, so the first failure is the cause of any other.
+        let failure = plugins.items.into_iter().filter(is_of_cri).find_map(|plugin| plugin.failure);
+        failure.map(|failure| failure.message)
     }
 
     /// Whether it tells the kubelet which cgroup driver to use, as containerd does from 2.0.
@@ -221,17 +255,31 @@ impl Cri {
         method: &'static str,
         request: &impl Message,
     ) -> Result<T> {
+        self.call_at(RUNTIME_SERVICE, method, request).await
+    }
+
+    async fn call_at<T: Message + Default>(
+        &self,
+        service: &str,
+        method: &'static str,
+        request: &impl Message,
+    ) -> Result<T> {
         // Each message has a five-byte prefix: a compression flag, and its length.
         let mut framed = BytesMut::new();
         framed.put_u8(0);
         framed.put_u32(request.encoded_len().try_into()?);
         request.encode(&mut framed)?;
-        let answer = within(CALL, self.exchange(method, framed.freeze())).await?;
+        let answer = within(CALL, self.exchange(service, method, framed.freeze())).await?;
         Ok(T::decode(answer.get(5..).unwrap_or_default())?)
     }
 
-    async fn exchange(&self, method: &'static str, request: Bytes) -> Result<Vec<u8>> {
-        let url = format!("http://localhost/runtime.v1.RuntimeService/{method}");
+    async fn exchange(
+        &self,
+        service: &str,
+        method: &'static str,
+        request: Bytes,
+    ) -> Result<Vec<u8>> {
+        let url = format!("http://localhost/{service}/{method}");
         let head = http::Request::post(url)
             .header("content-type", "application/grpc")
             .header("te", "trailers")

@@ -1,16 +1,17 @@
 //! Puts files on this host in a way that `reset` can undo.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File, Permissions};
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use super::agent::THIS_PROGRAM;
-use super::{Host, selinux};
+use super::{Host, preserve, selinux};
 use crate::assets;
-use crate::util::files::{self, Tree};
+use crate::util::files::{self, EXECUTABLE, Tree};
 use crate::util::layout::host::{PROGRAM, STATE};
 
 #[derive(Default)]
@@ -41,11 +42,19 @@ impl Install {
 /// Notes that these files are about to be ours, and keeps a copy of any that is the operator's.
 pub fn claim<'a>(host: &mut Host, paths: impl IntoIterator<Item = &'a Path>) -> Result<()> {
     for path in paths {
-        if host.installed.insert(path.to_owned()) && path.is_file() {
-            copy(path, &displaced(path))?;
+        if host.installed.insert(path.to_owned()) && is_file_or_link(path) {
+            // The original may be private only by its folder.
+            files::create_folder(STATE.as_ref())?;
+            fs::set_permissions(STATE, Permissions::from_mode(0o700))?;
+            preserve::copy(path, &displaced(path))?;
         }
     }
     host.save()
+}
+
+/// As [`claim`], for a file that [`preserve::rewrite`] will change, through a link if it is one.
+pub fn claim_for_rewrite(host: &mut Host, path: &Path) -> Result<()> {
+    claim(host, [path, &preserve::behind_link(path)])
 }
 
 /// Puts this very program where the units and the bridge network run it.
@@ -53,7 +62,8 @@ pub fn this_program(host: &mut Host) -> Result<()> {
     let program = Path::new(PROGRAM);
     if !is_this_program() {
         claim(host, [program])?;
-        copy(THIS_PROGRAM.as_ref(), program)?;
+        let mut running = File::open(THIS_PROGRAM)?;
+        files::write_with(program, EXECUTABLE, |file| Ok(io::copy(&mut running, file)?))?;
     }
     selinux::label_as_program(program);
     Ok(())
@@ -67,15 +77,14 @@ pub fn is_this_program() -> bool {
 
 /// Removes an installed file, and puts back the operator's file that it had replaced.
 pub fn undo(path: &Path) -> Result<()> {
-    if displaced(path).exists() { copy(&displaced(path), path) } else { files::remove(path) }
+    let kept = displaced(path);
+    if is_file_or_link(&kept) { preserve::copy(&kept, path) } else { files::remove(path) }
 }
 
 fn displaced(path: &Path) -> PathBuf {
     format!("{STATE}/displaced{}", path.display()).into()
 }
 
-fn copy(from: &Path, to: &Path) -> Result<()> {
-    let mut source = File::open(from)?;
-    let mode = source.metadata()?.permissions().mode() & 0o777;
-    files::write_with(to, mode, |file| Ok(std::io::copy(&mut source, file).map(drop)?))
+fn is_file_or_link(path: &Path) -> bool {
+    path.is_file() || path.is_symlink()
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::Value;
 
-use super::cri::Cri;
+use super::cri::{Cri, Unimplemented};
 
 /// Where pod networks put their plugins.
 pub const PLUGIN_DIR: &str = "/opt/cni/bin";
@@ -15,6 +15,16 @@ pub const PACKAGED_PLUGIN_DIRS: [&str; 2] = ["/usr/lib/cni", "/usr/libexec/cni"]
 pub const NETWORK_PLUGINS: [&str; 3] = ["bridge", "host-local", "portmap"];
 /// containerd runs this one for every pod, whatever its network.
 pub const LOOPBACK_PLUGIN: &str = "loopback";
+
+/// Why a runtime that answers does not serve CRI.
+#[derive(Debug, thiserror::Error)]
+pub enum NoCri {
+    #[error("the container runtime has CRI turned off, or is older than containerd 1.6")]
+    Off,
+    /// In containerd's own words.
+    #[error("containerd could not load its CRI plugin: {0}")]
+    Failed(String),
+}
 
 #[derive(Debug, Default)]
 pub struct Runtime {
@@ -34,7 +44,12 @@ pub struct Runtime {
 impl Runtime {
     pub async fn ask(socket: &str) -> Result<Self> {
         let cri = Cri::connect(socket).await?;
-        let identity = cri.identity().await?;
+        let identity = match cri.identity().await {
+            Err(error) if error.is::<Unimplemented>() => {
+                return Err(cri.load_failure().await.map_or(NoCri::Off, NoCri::Failed).into());
+            }
+            answer => answer?,
+        };
         Ok(Self {
             name: identity.name,
             version: identity.version,
@@ -68,6 +83,15 @@ impl Runtime {
         let numbers = self.version.trim_start_matches('v').split(|c: char| !c.is_ascii_digit());
         let numbers: Vec<u16> = numbers.take(3).map_while(|number| number.parse().ok()).collect();
         numbers.try_into().ok().filter(|_| self.name == "containerd")
+    }
+
+    pub fn is_containerd_from(&self, oldest: [u16; 2]) -> bool {
+        self.containerd_version().is_some_and(|version| version[..2] >= oldest[..])
+    }
+
+    /// Whether it has `bin_dirs`, which is to replace `bin_dir`.
+    pub fn takes_plugin_dir_list(&self) -> bool {
+        self.is_containerd_from([2, 1])
     }
 
     pub fn looks_in(&self, folder: &Path) -> bool {

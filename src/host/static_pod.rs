@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 
-use super::containers;
+use super::{containers, preserve};
 use crate::util::files::{self, PRIVATE};
 use crate::util::{random, text, yaml};
 
@@ -47,7 +47,7 @@ pub async fn take_effect(path: &Path, before: &Pod, now: &Pod) -> Result<()> {
 pub fn renew(path: &Path) -> Result<()> {
     let Some(uid) = read(path)?.metadata.uid else { return Ok(()) };
     let renewed = text::decode(&files::read(path)?)?.replace(&uid, &new_uid()?);
-    files::write(path, renewed, PRIVATE).map(drop)
+    preserve::rewrite(path, renewed, PRIVATE)
 }
 
 /// A kubelet fixes a pod's resources when it admits it.

@@ -158,7 +158,7 @@ pub fn overlap(one: &Path, other: &Path) -> bool {
 }
 
 /// A new folder survives a power cut only once its parent is synced.
-fn create_folder(folder: &Path) -> io::Result<()> {
+pub fn create_folder(folder: &Path) -> io::Result<()> {
     if folder.is_dir() || folder == Path::new(".") {
         return Ok(());
     }

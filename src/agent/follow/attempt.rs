@@ -3,7 +3,6 @@
 //! Both sides of the change are on disk before it begins, so it ends after any power cut, with no API.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -16,10 +15,10 @@ use tokio::time::{Instant, sleep};
 use super::{Goal, conclude, say_working};
 use crate::agent::Agent;
 use crate::fallback::proof::Doubt;
-use crate::host::{Host, install};
+use crate::host::{Host, install, preserve};
 use crate::revision::parts::{Given, Part};
 use crate::util::error::describe;
-use crate::util::files::{self, PRIVATE, PUBLIC, Tree};
+use crate::util::files::{self, PRIVATE, Tree};
 use crate::util::span::Span;
 use crate::util::text::sha256;
 
@@ -125,7 +124,7 @@ pub async fn run<R: Reader>(agent: &Agent, reader: &R, goal: Option<&Goal>) -> R
         back.insert(path.clone(), files::read_if_present(path)?.map(ByteString));
     }
     if let Some(mut host) = Host::load()? {
-        install::claim(&mut host, forth.keys().map(PathBuf::as_path))?;
+        forth.keys().try_for_each(|path| install::claim_for_rewrite(&mut host, path))?;
     }
     let order = goal.order.clone();
     let began = SystemTime::now();
@@ -248,10 +247,7 @@ async fn hold(
 
 fn write(writes: &Writes) -> Result<()> {
     writes.iter().try_for_each(|(path, content)| match content {
-        Some(content) => {
-            let is_public = path.metadata().is_ok_and(|it| it.mode() & 0o004 != 0);
-            files::write(path, &content.0, if is_public { PUBLIC } else { PRIVATE }).map(drop)
-        }
+        Some(content) => preserve::rewrite(path, &content.0, PRIVATE),
         None => files::remove(path),
     })
 }

@@ -15,7 +15,7 @@ pub use self::options::NodeOptions;
 use self::runtime::Machine;
 use super::kubelet::Running;
 use super::virtual_address::Link;
-use super::{ControlPlane, Host};
+use super::{ControlPlane, Host, containerd_config};
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::config::Version;
 use crate::util::error::{Hint, Problems, refuse};
@@ -116,6 +116,7 @@ pub async fn check_programs(needs: &Needs<'_>, own_kubelet: bool, is_prepared: b
         own_kubelet,
         is_prepared,
         has_file: Path::exists,
+        containerd_files: || containerd_config::describe(&containerd_config::main_path()),
     };
     let operators = if own_kubelet { None } else { Running::find() };
     let socket = operators.as_ref().map_or(needs.kubelet, |it| &it.config).runtime_socket();

@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Error;
 
 use super::Needs;
-use crate::host::cri::Unimplemented;
 use crate::host::runtime::{
-    LOOPBACK_PLUGIN, NETWORK_PLUGINS, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime,
+    LOOPBACK_PLUGIN, NETWORK_PLUGINS, NoCri, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime,
 };
 use crate::util::error::{Hint, Problems, problem};
 use crate::util::say;
@@ -21,6 +20,8 @@ pub struct Machine {
     /// Then `--prepare-host` is no cure.
     pub is_prepared: bool,
     pub has_file: fn(&Path) -> bool,
+    /// Names the files of containerd's configuration.
+    pub containerd_files: fn() -> String,
 }
 
 #[derive(Default)]
@@ -34,16 +35,14 @@ pub async fn check(socket: &str, needs: &Needs<'_>, machine: &Machine) -> Proble
     let runtime = match Runtime::ask(socket).await {
         Ok(runtime) => runtime,
         Err(_) if !machine.own_kubelet => Runtime::default(),
-        Err(error) if error.is::<Unimplemented>() => {
-            problems.0.push(problem!(
-                "the container runtime at {socket} has CRI turned off, or is older than containerd 1.6";
-                "{}", machine.cure("take \"cri\" out of disabled_plugins in containerd's configuration, and restart it")
-            ));
-            Runtime::default()
-        }
         Err(error) => {
-            let cure = "start containerd, or set containerRuntimeEndpoint in kubelet/config.yaml";
-            problems.check(Err(error).hint(machine.cure(cure))).unwrap_or_default()
+            let cure = match error.downcast_ref() {
+                Some(fault) => machine.cure_for(fault),
+                None => machine.cure(
+                    "start containerd, or set containerRuntimeEndpoint in kubelet/config.yaml",
+                ),
+            };
+            problems.check(Err(error).hint(cure)).unwrap_or_default()
         }
     };
     let verdict = judge(&runtime, needs, machine);
@@ -72,6 +71,23 @@ impl Machine {
         }
     }
 
+    /// `change` is what to do in containerd's configuration.
+    fn cure_in_containerd(&self, change: &str) -> String {
+        self.cure(&format!("{change} in {}, and restart containerd", (self.containerd_files)()))
+    }
+
+    fn cure_for(&self, fault: &NoCri) -> String {
+        match fault {
+            NoCri::Off => self.cure_in_containerd("take \"cri\" out of disabled_plugins"),
+            NoCri::Failed(cause) if cause.contains("`systemd_cgroup`") => {
+                self.cure_in_containerd("remove the obsolete key systemd_cgroup")
+            }
+            NoCri::Failed(_) => {
+                format!("correct that in {}, and restart containerd", (self.containerd_files)())
+            }
+        }
+    }
+
     fn finds(&self, plugin: &str, dirs: &[PathBuf]) -> bool {
         dirs.iter().any(|dir| (self.has_file)(&dir.join(plugin)))
     }
@@ -97,19 +113,14 @@ impl Verdict {
             return;
         }
         let driver = |systemd| if systemd { "systemd" } else { "cgroupfs" };
-        let cause = format!(
-            "containerd uses the cgroup driver {}, and the kubelet {}",
-            driver(!ours),
-            driver(ours)
-        );
-        let cure = machine.cure(&format!(
-            "set SystemdCgroup = {ours} for runc in containerd's configuration, and restart it"
+        let harm = match ours && !machine.has_cgroup_v2 {
+            true => "pods would run outside their limits",
+            false => "no pod would keep running",
+        };
+        self.refusals.push(problem!(
+            "containerd uses the cgroup driver {}, and the kubelet {}, so {harm}", driver(!ours), driver(ours);
+            "{}", machine.cure_in_containerd(&format!("set SystemdCgroup = {ours} for runc"))
         ));
-        if ours && !machine.has_cgroup_v2 {
-            self.warnings.push(format!("{cause}, so pods run outside their limits: {cure}"));
-        } else {
-            self.refusals.push(problem!("{cause}, so no pod would keep running"; "{cure}"));
-        }
     }
 
     fn plugin_folder(&mut self, runtime: &Runtime, needs: &Needs, machine: &Machine) {
@@ -119,9 +130,10 @@ impl Verdict {
             return;
         }
         let cause = format!("containerd looks for CNI plugins in {}", listed(&runtime.plugin_dirs));
-        let cure = machine.cure(&format!(
-            "set bin_dir = {folder:?} in containerd's configuration, and restart it"
-        ));
+        let cure = machine.cure_in_containerd(&match runtime.takes_plugin_dir_list() {
+            true => format!("have {folder:?} in bin_dirs, and no bin_dir,"),
+            false => format!("set bin_dir = {folder:?}"),
+        });
         let folder = folder.display();
         if flannel.is_some() && !machine.finds("flannel", &runtime.plugin_dirs) {
             self.refusals.push(problem!("{cause}, but flannel puts its own in {folder}"; "{cure}"));
@@ -164,6 +176,7 @@ mod tests {
     /// Debian 13: plugins in /usr/lib/cni, all but `loopback` in /srv/cni, and none in /opt/cni/bin.
     const DEBIAN: Machine = Machine {
         has_cgroup_v2: true,
+        containerd_files: || "config.toml".into(),
         own_kubelet: true,
         is_prepared: false,
         has_file: |path| {
@@ -221,7 +234,7 @@ mod tests {
         assert_verdict(&packaged, &DEBIAN, "flannel 1.34.3", &[&refused[0], &refused[1]]);
 
         let old_kernel = Machine { has_cgroup_v2: false, ..DEBIAN };
-        assert_verdict(&packaged, &old_kernel, "bridge 1.34.3", &[&format!("warning: {driver}")]);
+        assert_verdict(&packaged, &old_kernel, "bridge 1.34.3", &[&refused[0]]);
         let operators = Machine { own_kubelet: false, ..DEBIAN };
         assert_verdict(&packaged, &operators, "none 1.34.3", &[&format!("warning: {folder}")]);
     }
@@ -243,8 +256,9 @@ mod tests {
     }
 
     #[test]
-    fn a_containerd_that_is_too_old_for_the_release_is_named() {
+    fn a_containerd_that_is_too_old_for_the_release_draws_only_a_warning() {
         let old = containerd("1.7.24", true, "/usr/lib/cni");
         assert_verdict(&old, &DEBIAN, "bridge 1.37.4", &["warning: containerd 1.7.24 is older"]);
+        assert_verdict(&old, &DEBIAN, "bridge 1.36.3", &["warning: containerd 1.7.24 is older"]);
     }
 }

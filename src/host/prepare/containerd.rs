@@ -1,31 +1,29 @@
 //! Installs containerd if there is none, and corrects the settings that a kubelet cannot work with.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
 
-use super::containerd_config::{Changes, edit};
 use super::proxy;
-use crate::host::cri::Unimplemented;
+use crate::host::containerd_config::{self, Changes, Config};
 use crate::host::preflight::Needs;
-use crate::host::process::Process;
-use crate::host::runtime::{PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime};
+use crate::host::runtime::{NoCri, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime};
 use crate::host::systemd::{self, CONTAINERD};
-use crate::host::{Host, install, program};
-use crate::k8s::pod::find_flag;
+use crate::host::{Host, install, preserve, program};
 use crate::util::error::{Hint, refuse};
-use crate::util::files::{self, PUBLIC};
+use crate::util::files::PUBLIC;
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
 
-const CONFIG: &str = "/etc/containerd/config.toml";
 /// The portmap plugin runs iptables, and `reset` runs nft.
 const PACKAGES: [&str; 3] = ["containerd", "iptables", "nftables"];
+const DNF_HINT: &str = "check this host's package sources. RHEL, Rocky and Alma have no containerd of their own; add Docker's with \
+    `dnf config-manager --add-repo https://download.docker.com/linux/rhel/docker-ce.repo`";
 const START: Span = Span(Duration::from_secs(120));
 
 pub async fn set_up(host: &mut Host, needs: &Needs<'_>, pause_image: &str) -> Result<()> {
@@ -40,45 +38,74 @@ pub async fn set_up(host: &mut Host, needs: &Needs<'_>, pause_image: &str) -> Re
         say::step("started containerd, which now starts at every boot");
     }
 
-    let runtime = answer(socket).await?;
-    let driver = host.own_kubelet.then(|| needs.kubelet.uses_systemd_cgroups());
-    let mut changes = needed(runtime.as_ref(), driver);
-    let mut is_changed = proxy::pass_on(host, needs)?;
-    if is_new || changes != Changes::default() {
-        changes.handler = runtime.map(|runtime| runtime.default_handler);
+    // A package that we installed has no file of the operator's to put back.
+    let mut editor = Editor { host, socket, keeps_originals: !is_new };
+    let mut runtime = answer(socket).await?;
+    let is_first_use = is_new || runtime.is_none();
+    if runtime.is_none() && editor.edit(Config::let_cri_load)? {
+        runtime = editor.restart().await?;
+    }
+    // The checks that follow say why CRI does not load.
+    let Some(runtime) = runtime else { return Ok(()) };
+
+    let driver = editor.host.own_kubelet.then(|| needs.kubelet.uses_systemd_cgroups());
+    let mut changes = needed(&runtime, driver);
+    let mut is_changed = proxy::pass_on(editor.host, needs)?;
+    if is_first_use || changes != Changes::default() {
         changes.pause_image = Some(pause_image.to_owned());
         changes.keep_oom_scores = !may_lower_oom_scores();
         changes.withhold_devices = !has_all_devices();
-        let path = config_path();
-        // A package that we installed has no file of the operator's to put back.
-        if !is_new {
-            install::claim(host, [path.as_path()])?;
-        }
-        change(&path, &changes)?;
-        is_changed = true;
+        is_changed |= editor.edit(|config| config.change(&changes, &runtime))?;
     }
     if is_changed {
-        systemd::reload()?;
-        systemd::enable(&[CONTAINERD])?;
-        answer(socket).await?;
+        editor.restart().await?;
     }
     Ok(())
 }
 
-/// `None` if it runs with CRI turned off.
+struct Editor<'a> {
+    host: &'a mut Host,
+    socket: &'a str,
+    keeps_originals: bool,
+}
+
+impl Editor<'_> {
+    /// Says whether that changed a file.
+    fn edit(&mut self, change: impl FnOnce(&mut Config) -> Result<()>) -> Result<bool> {
+        let read = Config::read(&containerd_config::main_path());
+        let mut config = read.hint("correct that file, or move it away")?;
+        change(&mut config).hint("correct that file, or move it away")?;
+        for file in config.changed_files() {
+            if self.keeps_originals {
+                install::claim_for_rewrite(self.host, &file.path)?;
+            }
+            preserve::rewrite(&file.path, file.text(), PUBLIC)
+                .hint("set containerd up by hand: see docs/hosts.md")?;
+            say::step(format_args!("changed {}: {}", file.path.display(), file.changes.join(", ")));
+        }
+        Ok(config.changed_files().next().is_some())
+    }
+
+    async fn restart(&self) -> Result<Option<Runtime>> {
+        systemd::reload()?;
+        // Restarts in quick succession would run into systemd's limit on starts.
+        program::run("systemctl", &["reset-failed", CONTAINERD])?;
+        systemd::enable(&[CONTAINERD])?;
+        answer(self.socket).await
+    }
+}
+
+/// `None` if it runs without CRI.
 async fn answer(socket: &str) -> Result<Option<Runtime>> {
     let ask = async || match Runtime::ask(socket).await {
-        Err(error) if error.is::<Unimplemented>() => Ok(None),
+        Err(error) if error.is::<NoCri>() => Ok(None),
         answer => answer.map(Some).hint("see `journalctl -u containerd`"),
     };
     Deadline::after(START).until("containerd", ask).await
 }
 
 /// A plugin folder other than a distribution's is the operator's choice, and stays.
-fn needed(runtime: Option<&Runtime>, systemd_cgroups: Option<bool>) -> Changes {
-    let Some(runtime) = runtime else {
-        return Changes { cri: true, systemd_cgroups, plugin_dir: true, ..Changes::default() };
-    };
+fn needed(runtime: &Runtime, systemd_cgroups: Option<bool>) -> Changes {
     let is_packaged = PACKAGED_PLUGIN_DIRS.iter().any(|dir| runtime.looks_in(dir.as_ref()));
     Changes {
         systemd_cgroups: systemd_cgroups.filter(|&ours| runtime.systemd_cgroups == Some(!ours)),
@@ -87,30 +114,17 @@ fn needed(runtime: Option<&Runtime>, systemd_cgroups: Option<bool>) -> Changes {
     }
 }
 
-fn change(path: &Path, changes: &Changes) -> Result<()> {
-    let present = String::from_utf8(files::read_if_present(path)?.unwrap_or_default());
-    let (config, made) = edit(&present?, changes)
-        .with_context(|| path.display().to_string())
-        .hint("correct that file, or move it away")?;
-    files::write(path, config, PUBLIC).hint("set containerd up by hand: see docs/hosts.md")?;
-    say::step(format_args!("changed {}: {}", path.display(), made.join(", ")));
-    Ok(())
-}
-
-fn config_path() -> PathBuf {
-    let arguments = Process::daemon("containerd").map(Process::arguments).unwrap_or_default();
-    let given = find_flag(&arguments, "--config").or(find_flag(&arguments, "-c"));
-    given.unwrap_or(CONFIG).into()
-}
-
 fn install_packages() -> Result<()> {
-    let commands: &[&[&str]] = if program::find("apt-get").is_some() {
+    let (commands, hint): (&[&[&str]], _) = if program::find("apt-get").is_some() {
         let install = ["apt-get", "install", "-qy", "--no-install-recommends"];
         // A first boot's own upgrades may hold the lock.
         let options = ["-oDpkg::Options::=--force-confold", "-oDPkg::Lock::Timeout=300"];
-        &[&["apt-get", "-q", "update"], &[&install[..], &options, &PACKAGES].concat()]
+        (
+            &[&["apt-get", "-q", "update"], &[&install[..], &options, &PACKAGES].concat()],
+            "check this host's package sources",
+        )
     } else if program::find("dnf").is_some() {
-        &[&[&["dnf", "-y", "install"][..], &PACKAGES].concat()]
+        (&[&[&["dnf", "-y", "install"][..], &PACKAGES].concat()], DNF_HINT)
     } else {
         refuse!("this host has no containerd, and neither apt-get nor dnf"; "install containerd");
     };
@@ -119,7 +133,7 @@ fn install_packages() -> Result<()> {
     for words in commands {
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).env("DEBIAN_FRONTEND", "noninteractive");
-        program::output(&mut command).hint("check this host's package sources")?;
+        program::output(&mut command).hint(hint)?;
     }
     Ok(())
 }
@@ -143,7 +157,7 @@ mod tests {
         let needed = |systemd, dir: &str, ours| {
             let plugin_dirs = vec![dir.into()];
             let runtime = Runtime { systemd_cgroups: systemd, plugin_dirs, ..Runtime::default() };
-            let changes = needed(Some(&runtime), ours);
+            let changes = needed(&runtime, ours);
             (changes.systemd_cgroups, changes.plugin_dir)
         };
         assert_eq!(needed(Some(false), "/usr/lib/cni", Some(true)), (Some(true), true));

@@ -1,7 +1,6 @@
 //! Gives a host that has passed its checks what a node needs, before any of the cluster is put on it.
 
 mod containerd;
-mod containerd_config;
 mod download;
 pub mod next_kubelet;
 mod programs;

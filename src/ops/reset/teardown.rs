@@ -97,7 +97,11 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
             .try_for_each(fs::remove_dir);
     }
     systemd::reload()?;
-    if host.installed.iter().any(|path| path.to_string_lossy().contains("containerd")) {
+    // Its configuration may be in any folder, and so may the files which that imports.
+    let is_of_containerd = |path: &PathBuf| {
+        path.to_string_lossy().contains("containerd") || path.extension() == Some("toml".as_ref())
+    };
+    if host.installed.iter().any(is_of_containerd) {
         systemd::restart(systemd::CONTAINERD)?;
         say::step("containerd has its earlier settings again");
     }
