@@ -37,6 +37,8 @@ pub struct HostSettings {
     pub fingerprint: Option<String>,
     /// False if the operator runs the kubelet.
     pub own_kubelet: bool,
+    /// Whether the `--mirror` that it was installed with is one over plain HTTP.
+    pub has_http_mirror: bool,
     pub edits: Option<Edits>,
     pub turn: Option<Progress>,
     pub fetch: Option<Progress>,

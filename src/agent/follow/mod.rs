@@ -227,6 +227,7 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
             let state = outcomes.get(&turn.id)?.clone().map_or(State::Done, State::Failed);
             Some(Progress { id: turn.id, state })
         });
+        let mirror = host::prepare::remembered_mirror().unwrap_or_default();
         let address = own.as_ref().and_then(|it| it.virtual_address);
         control::update(&agent.virtual_address, |it| *it = address);
         control::update(&agent.status, |status| {
@@ -235,6 +236,7 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
             *settings = HostSettings {
                 fingerprint: given.fingerprint,
                 own_kubelet: agent.host.own_kubelet,
+                has_http_mirror: mirror.is_some_and(|url| url.starts_with("http:")),
                 turn: ended.or(settings.turn.take()),
                 fetch: settings.fetch.take(),
                 edits,

@@ -14,7 +14,7 @@ use anyhow::Result;
 pub use self::download::WrongChecksum;
 pub use self::next_kubelet::KubeletRelease;
 use self::programs::Programs;
-pub use self::sources::{Sources, checksum, web_url};
+pub use self::sources::{Sources, checksum, remembered_mirror, web_url};
 use super::preflight::{self, Needs, NodeOptions};
 use super::{Host, install, kernel};
 use crate::config::releases;
@@ -39,6 +39,7 @@ pub async fn run(options: &NodeOptions, needs: &Needs<'_>, host: &mut Host) -> R
     install::this_program(host)?;
     fs::create_dir_all(&host.static_pod_dir)?;
     kernel::set_up(host)?;
+    options.sources.remember_mirror()?;
     if options.prepare_host {
         say::step("forwarding and the kernel's modules are on, now and at every boot");
     }

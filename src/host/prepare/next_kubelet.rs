@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use super::Sources;
 use super::programs::{install_kubelet, write_program};
+use super::{Sources, remembered_mirror};
 use crate::config::Version;
 use crate::host::{Host, kubelet, selinux};
 use crate::util::files;
@@ -20,6 +20,7 @@ pub const PATH: &str = "/opt/bin/.next/kubelet";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KubeletRelease {
     pub version: Version,
+    /// `None` stands for the one that each host was installed with, or else the official site.
     pub mirror: Option<String>,
     pub sha256: Option<String>,
 }
@@ -27,6 +28,7 @@ pub struct KubeletRelease {
 /// Downloads it, and checks that it runs here.
 pub async fn fetch(release: &KubeletRelease) -> Result<()> {
     let KubeletRelease { version, mirror, sha256 } = release.clone();
+    let mirror = if mirror.is_some() { mirror } else { remembered_mirror()? };
     let sources = Sources { mirror, kubelet_sha256: sha256, ..Sources::default() };
     let mut file = sources.kubelet(&version)?.fetch().await?;
     let place = move || {

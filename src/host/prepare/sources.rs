@@ -5,8 +5,10 @@ use url::Url;
 
 use super::download::Download;
 use crate::config::Version;
+use crate::host::store::Store;
 use crate::util::error::{Hint, refuse};
 
+const MIRROR_RECORD: &str = "mirror";
 const KUBELET_HOST: &str = "https://dl.k8s.io";
 const CNI_HOST: &str = "https://github.com";
 const CNI_VERSION: &str = "v1.8.0";
@@ -44,6 +46,12 @@ impl Sources {
         Ok(mirror)
     }
 
+    /// Only this host keeps it: the cluster's revision is open to any join token.
+    pub(super) fn remember_mirror(&self) -> Result<()> {
+        let Some(mirror) = self.mirror()? else { return Ok(()) };
+        Store::host().save(MIRROR_RECORD, &mirror.as_str()).map(drop)
+    }
+
     pub fn warning(&self) -> Option<&'static str> {
         let is_pinned = self.kubelet_sha256.is_some() && self.cni_sha256.is_some();
         let is_plain = self.mirror().ok().flatten().is_some_and(|url| url.scheme() == "http");
@@ -70,6 +78,11 @@ impl Sources {
     }
 }
 
+/// The `--mirror` that this host was installed with.
+pub fn remembered_mirror() -> Result<Option<String>> {
+    Store::host().load(MIRROR_RECORD)
+}
+
 /// As Go names it.
 fn architecture() -> &'static str {
     match std::env::consts::ARCH {
@@ -88,7 +101,7 @@ pub fn web_url(flag: &str, text: &str) -> Result<Url> {
         refuse!("{flag} is not an http or https URL"; "{cure}");
     }
     if !url.username().is_empty() || url.password().is_some() {
-        refuse!("{flag} has a user name or password, which the host would log"; "use a signed URL, or a server that only the hosts can reach");
+        refuse!("{flag} has a user name or password, which the host would log"; "use a server that only the hosts can reach or, for a single file, a signed URL");
     }
     Ok(url)
 }
@@ -101,6 +114,20 @@ pub fn checksum(text: &str) -> Result<String, &'static str> {
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mirror_with_a_secret_is_refused_without_being_repeated() {
+        for url in [
+            "https://ada:hunter2@a.test",
+            "https://hunter2@a.test",
+            "https://a.test/?key=hunter2",
+            "ada:hunter2@a.test",
+        ] {
+            let error =
+                Sources { mirror: Some(url.into()), ..Sources::default() }.mirror().unwrap_err();
+            assert!(!format!("{error:?}").contains("hunter2"), "{error:?}");
+        }
+    }
 
     #[test]
     fn a_mirror_replaces_the_official_hosts_and_keeps_their_paths() {

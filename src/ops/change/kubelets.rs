@@ -18,7 +18,7 @@ const DOWNLOADS: usize = 50;
 #[derive(clap::Args, Default)]
 #[command(about = None, long_about = None)]
 pub struct KubeletSource {
-    /// Have hosts download a new kubelet from here, under the path of its release [default: as last time]
+    /// Have hosts download a new kubelet from here, under the path of its release [default: as at the last upgrade, or else as each host was installed]
     #[arg(long, value_name = "URL")]
     mirror: Option<String>,
 
@@ -76,8 +76,11 @@ pub async fn prepare(turns: &Turns<'_>, release: &KubeletRelease, fleet: &[Host]
     let drained = behind.iter().filter(|it| drain::is_needed(it, version)).map(|it| &*it.name);
     drain::check_budgets(client, &drained.collect::<Vec<_>>()).await?;
 
-    if release.sha256.is_none() && release.mirror.as_ref().is_some_and(|it| it.starts_with("http:"))
-    {
+    let is_over_http = match &release.mirror {
+        Some(mirror) => mirror.starts_with("http:"),
+        None => behind.iter().flat_map(|host| &host.settings).any(|host| host.has_http_mirror),
+    };
+    if is_over_http && release.sha256.is_none() {
         say::warning(
             "over http, whoever can change a download can change its published checksum: give --kubelet-sha256",
         );
