@@ -1,12 +1,15 @@
 //! What the manifests say of the cluster.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::ops::Not;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{daemon_set, etcd, find};
 use crate::config::{self, Component, Endpoint, Ranges, ServiceRanges, Version};
@@ -16,6 +19,9 @@ use crate::util::error::{Hint, problem};
 
 /// On the API server's DaemonSet.
 const VIRTUAL_ADDRESS: &str = "bootkube.io/virtual-address";
+const POLICY_ADD_ON: &str = "kube-network-policies";
+/// The DaemonSets of ours that run on every node.
+const NODE_ADD_ONS: [&str; 4] = ["bridge", "flannel", "kube-proxy", POLICY_ADD_ON];
 
 pub struct Facts {
     pub version: Version,
@@ -28,9 +34,8 @@ pub struct Facts {
     pub pods: Option<Ranges>,
     /// `None` if etcd is external.
     pub etcd_address: Option<IpAddr>,
-    /// Whether the pod network is one of ours, which use the standard CNI plugins.
-    needs_cni_plugins: bool,
-    flannel_dir: Option<PathBuf>,
+    /// All but the ranges.
+    add_on_needs: NetworkNeeds,
 }
 
 /// What the cluster's network asks of a host.
@@ -38,10 +43,42 @@ pub struct Facts {
 pub struct NetworkNeeds {
     /// The service ranges, the primary first, and then the pod ranges.
     pub ranges: Vec<IpNetwork>,
+    /// Whether the pod network is one of ours, which use the standard CNI plugins.
     pub cni_plugins: bool,
     /// Where flannel puts its plugin, if it is the network.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flannel_dir: Option<PathBuf>,
+    /// The host's TCP ports on which add-ons listen.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub ports: BTreeSet<u16>,
+    /// Whether NetworkPolicies are enforced through the kernel's `queue`.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub nftables_queue: bool,
+    /// Whether the cluster's DNS works without the name servers of the host.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub ignores_resolv_conf: bool,
+}
+
+impl NetworkNeeds {
+    fn of_add_ons(manifests: &[Manifest]) -> Self {
+        let daemon_sets = |names: &'static [&str]| {
+            let is_named = |found: &&Manifest| names.contains(&found.name());
+            manifests.iter().filter(|found| found.kind() == "DaemonSet").filter(is_named)
+        };
+        let corefile =
+            find(manifests, "ConfigMap", "coredns").and_then(|map| map.text("/data/Corefile"));
+        Self {
+            ranges: Vec::new(),
+            cni_plugins: daemon_sets(&["bridge", "flannel"]).next().is_some(),
+            flannel_dir: manifests.iter().find_map(flannel_dir),
+            ports: daemon_sets(&NODE_ADD_ONS)
+                .filter_map(Manifest::pod_spec)
+                .flat_map(host_ports)
+                .collect(),
+            nftables_queue: find(manifests, "DaemonSet", POLICY_ADD_ON).is_some(),
+            ignores_resolv_conf: !corefile.is_some_and(|text| text.contains("/etc/resolv.conf")),
+        }
+    }
 }
 
 impl Facts {
@@ -72,10 +109,7 @@ impl Facts {
                 .ranges("--cluster-cidr")?,
             etcd_address: etcd_service
                 .and_then(|service| service.cluster_ips().next()?.parse().ok()),
-            needs_cni_plugins: manifests
-                .iter()
-                .any(|it| it.kind() == "DaemonSet" && ["bridge", "flannel"].contains(&it.name())),
-            flannel_dir: manifests.iter().find_map(flannel_dir),
+            add_on_needs: NetworkNeeds::of_add_ons(manifests),
             version,
             endpoint,
         })
@@ -85,8 +119,7 @@ impl Facts {
         let pods = self.pods.iter().flat_map(Ranges::iter);
         NetworkNeeds {
             ranges: self.services.ranges.iter().chain(pods).collect(),
-            cni_plugins: self.needs_cni_plugins,
-            flannel_dir: self.flannel_dir.clone(),
+            ..self.add_on_needs.clone()
         }
     }
 }
@@ -95,6 +128,23 @@ fn flannel_dir(manifest: &Manifest) -> Option<PathBuf> {
     let pod = manifest.pod_spec().filter(|_| manifest.name() == "flannel")?;
     let volume = pod["volumes"].as_array()?.iter().find(|it| it["name"] == "cni-plugins")?;
     volume["hostPath"]["path"].as_str().map(PathBuf::from)
+}
+
+/// The TCP ports that a pod on the host's network declares, or is probed at.
+fn host_ports(pod: &Value) -> Vec<u16> {
+    let containers = pod["containers"].as_array().filter(|_| pod["hostNetwork"] == true);
+    let mut ports = Vec::new();
+    for container in containers.into_iter().flatten() {
+        let declared = container["ports"].as_array().into_iter().flatten();
+        let tcp = declared.filter(|port| port["protocol"].as_str().unwrap_or("TCP") == "TCP");
+        ports.extend(tcp.map(|port| &port["containerPort"]));
+        for probe in ["startupProbe", "readinessProbe", "livenessProbe"] {
+            ports
+                .extend(["httpGet", "tcpSocket", "grpc"].map(|way| &container[probe][way]["port"]));
+        }
+    }
+    // A probe that names its port means one of those that are declared.
+    ports.into_iter().filter_map(|port| port.as_u64()?.try_into().ok()).collect()
 }
 
 /// The main container of a DaemonSet.
@@ -130,5 +180,47 @@ impl<'a> Program<'a> {
                 )
             }),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn needs_of(kind: &str, name: &str, content: &str) -> NetworkNeeds {
+        let metadata = format!("{{name: {name}, namespace: kube-system}}");
+        let version = if kind == "DaemonSet" { "apps/v1" } else { "v1" };
+        let text =
+            format!("{{apiVersion: {version}, kind: {kind}, metadata: {metadata}, {content}}}");
+        NetworkNeeds::of_add_ons(&Manifest::parse("add-on.yaml", text.as_bytes()).unwrap())
+    }
+
+    #[test]
+    fn an_add_on_on_the_hosts_network_needs_the_ports_that_it_listens_on() {
+        let ports = |name, host_network: bool| {
+            let container = "{ports: [{containerPort: 1, name: a}, {containerPort: 2, protocol: UDP}], \
+                startupProbe: {httpGet: {port: a}}, readinessProbe: {httpGet: {port: 3}}, livenessProbe: {tcpSocket: {port: 4}}}";
+            let pod = format!("{{hostNetwork: {host_network}, containers: [{container}]}}");
+            Vec::from_iter(
+                needs_of("DaemonSet", name, &format!("spec: {{template: {{spec: {pod}}}}}")).ports,
+            )
+        };
+        assert_eq!(ports("flannel", true), [1, 3, 4]);
+        assert!(ports("flannel", false).is_empty() && ports("node-exporter", true).is_empty());
+    }
+
+    #[test]
+    fn only_the_policy_add_on_needs_the_queue() {
+        assert!(needs_of("DaemonSet", POLICY_ADD_ON, "spec: {}").nftables_queue);
+        assert!(!needs_of("DaemonSet", "flannel", "spec: {}").nftables_queue);
+    }
+
+    #[test]
+    fn a_coredns_with_servers_of_its_own_needs_none_of_the_host() {
+        let ignores = |to| {
+            let data = format!("data: {{Corefile: 'forward . {to}'}}");
+            needs_of("ConfigMap", "coredns", &data).ignores_resolv_conf
+        };
+        assert!(ignores("192.0.2.1") && !ignores("/etc/resolv.conf"));
     }
 }

@@ -42,6 +42,7 @@ pub struct KubeletConfig {
     container_runtime_endpoint: Option<String>,
     cgroup_driver: Option<String>,
     pub static_pod_path: Option<PathBuf>,
+    pub resolv_conf: Option<String>,
     pub fail_swap_on: Option<bool>,
     pub fail_cgroup_v1: Option<bool>,
     #[serde(rename = "serverTLSBootstrap")]
@@ -58,6 +59,7 @@ impl KubeletConfig {
                 .or(self.container_runtime_endpoint),
             cgroup_driver: text("--cgroup-driver").or(self.cgroup_driver),
             static_pod_path: text("--pod-manifest-path").map(Into::into).or(self.static_pod_path),
+            resolv_conf: text("--resolv-conf").or(self.resolv_conf),
             fail_swap_on: switch("--fail-swap-on").or(self.fail_swap_on),
             fail_cgroup_v1: switch("--fail-cgroupv1").or(self.fail_cgroup_v1),
             ..self

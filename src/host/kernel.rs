@@ -1,11 +1,11 @@
-//! What a node needs of its kernel: two modules, and forwarding.
+//! What a node needs of its kernel: a few modules, and forwarding.
 
 use std::fs;
 
 use anyhow::Result;
 
 use super::install::Install;
-use super::{Host, addresses, program};
+use super::{Host, addresses, nft_queue, program};
 use crate::util::files::PUBLIC;
 use crate::util::say;
 
@@ -19,13 +19,15 @@ pub fn set_up(host: &mut Host) -> Result<()> {
     let has_family = |ipv4| host.network.ranges.iter().any(|range| range.is_ipv4() == ipv4);
     let settings = settings(has_family(true), has_family(false), &autoconfigured_links(host)?);
     let lines = settings.iter().map(|(key, value)| format!("{key} = {value}\n"));
+    let queue: &[&str] = if host.network.nftables_queue { &nft_queue::MODULES } else { &[] };
+    let modules = [&MODULES, queue].concat();
     let mut install = Install::default();
     install.add(SETTINGS_FILE, lines.collect::<String>(), PUBLIC);
-    install.add(MODULES_FILE, MODULES.join("\n") + "\n", PUBLIC);
+    install.add(MODULES_FILE, modules.join("\n") + "\n", PUBLIC);
     install.commit(host)?;
 
     // A host that is a container can load none, and may have them from the machine.
-    let _ = program::run("modprobe", &[&["--all"], &MODULES[..]].concat());
+    let _ = program::run("modprobe", &[&["--all"], &modules[..]].concat());
     for (key, value) in settings {
         let path = format!("/proc/sys/{key}");
         let is_set = fs::read_to_string(&path).is_ok_and(|present| present.trim() == value);

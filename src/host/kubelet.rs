@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::install::Install;
 use super::process::Process;
-use super::{Host, program, systemd};
+use super::{Host, program, resolver, systemd};
 use crate::assets::{KubeletConfig, KubeletFiles};
 use crate::config::Version;
 use crate::k8s::pod::find_flag;
@@ -32,7 +32,6 @@ pub const HOST_KEYS: [&str; 4] =
 
 const SERVER: &str = "/clusters/0/cluster/server";
 const PROGRAM_VARIABLE: &str = "KUBELET=";
-const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 /// Distribution packages ship this drop-in, which would replace our command line.
 const KUBEADM_DROP_IN: &str = "kubelet.service.d/10-kubeadm.conf";
 
@@ -150,7 +149,7 @@ pub fn config_for(
     shared: &KubeletFiles,
     version: &Version,
 ) -> Result<Map<String, Value>> {
-    let [pod_path, rotation, verification, resolver] = HOST_KEYS;
+    let [pod_path, rotation, verification, resolv_conf] = HOST_KEYS;
     let mut config: Map<String, Value> = yaml::parse(shared.config.as_bytes())?;
     config.insert(pod_path.into(), json!(host.static_pod_dir));
     if host.control_plane.is_some() {
@@ -161,9 +160,8 @@ pub fn config_for(
             config.entry(verification).or_insert("NeverVerify".into());
         }
     }
-    if Path::new(RESOLVED_UPSTREAMS).exists() {
-        // /etc/resolv.conf names a stub on loopback there, which would send CoreDNS in a loop.
-        config.entry(resolver).or_insert(RESOLVED_UPSTREAMS.into());
+    if let Some(file) = resolver::choose(&shared.parsed) {
+        config.entry(resolv_conf).or_insert(file.into());
     }
     Ok(config)
 }

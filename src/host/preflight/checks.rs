@@ -1,20 +1,21 @@
 //! What a host must have before it can run a kubelet for the cluster.
 
+use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use procfs::Current;
 
-use crate::assets::{KubeletConfig, NetworkNeeds};
+use crate::assets::KubeletConfig;
 use crate::config::{
     Component, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, ETCD_PEER_PORT, KUBELET_PORT, Version,
 };
+use crate::host::ControlPlane;
 use crate::host::kubelet::{self, Running};
-use crate::host::{ControlPlane, addresses};
 use crate::pki::Certificate;
 use crate::util::error::refuse;
+use crate::util::text::join;
 
 pub fn systemd() -> Result<()> {
     if !Path::new("/run/systemd/system").is_dir() {
@@ -65,10 +66,30 @@ pub fn no_old_identity() -> Result<()> {
 }
 
 pub fn swap(config: &KubeletConfig) -> Result<()> {
-    if config.fail_swap_on != Some(false) && procfs::Meminfo::current()?.swap_total > 0 {
-        refuse!("swap is on, and the kubelet would refuse to start"; "run `swapoff -a` and remove it from /etc/fstab, or set failSwapOn: false in kubelet/config.yaml");
+    if config.fail_swap_on == Some(false) {
+        return Ok(());
     }
-    Ok(())
+    // A kernel without swap has no such file.
+    swap_in(&fs::read_to_string("/proc/swaps").unwrap_or_default())
+}
+
+fn swap_in(table: &str) -> Result<()> {
+    let areas: Vec<_> =
+        table.lines().skip(1).filter_map(|row| row.split_whitespace().next()).collect();
+    if areas.is_empty() {
+        return Ok(());
+    }
+    let (zram, others): (Vec<&str>, Vec<&str>) =
+        areas.iter().partition(|area| area.starts_with("/dev/zram"));
+    let lasting_cures = [
+        others.first().map(|_| "remove it from /etc/fstab"),
+        zram.first().map(|_| "turn zram-generator off with an empty /etc/systemd/zram-generator.conf (or remove zram-tools)"),
+    ];
+    refuse!(
+        "swap is on, at {}, and the kubelet would refuse to start", areas.join(", ");
+        "run `swapoff -a` and, so that it stays off after a reboot, {}; or set failSwapOn: false in kubelet/config.yaml",
+        join(lasting_cures.into_iter().flatten(), " and ")
+    )
 }
 
 pub fn ports(control_plane: Option<ControlPlane>, own_kubelet: bool) -> impl Iterator<Item = u16> {
@@ -92,21 +113,23 @@ pub fn is_free(port: u16) -> Result<()> {
     Ok(())
 }
 
-pub fn ranges(network: &NetworkNeeds) -> Result<()> {
-    for interface in addresses::all()? {
-        if let Some(range) = network.ranges.iter().find(|range| range.contains(interface.ip())) {
-            refuse!(
-                "the cluster's range {range} contains {}, this host's address on {}", interface.ip(), interface.name;
-                "render again with a --pod-cidr and a --service-cidr apart from the hosts' networks"
-            );
-        }
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_kind_of_swap_gets_the_cure_that_outlasts_a_reboot() {
+        let cure = |lines: &str| {
+            let refusal =
+                swap_in(&format!("Filename\tType\tSize\tUsed\tPriority\n{lines}")).err()?;
+            crate::util::error::hint_of(&refusal).map(String::from)
+        };
+        assert_eq!(cure(""), None);
+        let zram = cure("/dev/zram0  partition\t8388604\t0\t100\n").unwrap();
+        assert!(zram.contains("zram-generator") && !zram.contains("fstab"));
+        let file = cure("/swap.img  file\t2097148\t0\t-2\n").unwrap();
+        assert!(file.contains("fstab") && !file.contains("zram"));
+    }
 
     #[test]
     fn from_1_35_a_kubelet_takes_cgroup_v1_only_if_it_is_told_to() {

@@ -1,6 +1,7 @@
 //! Looks a host over before anything on it is changed, and reports all that is wrong at once.
 
 mod checks;
+mod network;
 mod options;
 mod runtime;
 
@@ -11,14 +12,16 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 
+use self::options::Check;
 pub use self::options::NodeOptions;
 use self::runtime::Machine;
 use super::kubelet::Running;
 use super::virtual_address::Link;
-use super::{ControlPlane, Host, containerd_config};
+use super::{ControlPlane, Host, containerd_config, resolver};
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::config::Version;
 use crate::util::error::{Hint, Problems, refuse};
+use crate::util::say;
 
 /// What the cluster asks of a host.
 pub struct Needs<'a> {
@@ -80,18 +83,28 @@ pub async fn survey(
         problems.check(checks::cgroups(has_cgroup_v2(), &kubelet, needs.kubelet));
         problems.check(checks::swap(needs.kubelet));
     }
+    let is_wanted = |check| !options.skip_checks.contains(&check);
+    if needs.network.nftables_queue && is_wanted(Check::NftablesQueue) {
+        problems.check(network::nftables_queue());
+    }
+    if !needs.network.ignores_resolv_conf && is_wanted(Check::ResolvConf) {
+        let config = operators.as_ref().map_or(needs.kubelet, |kubelet| &kubelet.config);
+        problems.check(resolver::check(config, own_kubelet));
+    }
     // After an earlier run, the ports and the pod addresses on this host are our own.
     if earlier.is_none() {
         problems.0.extend(
             checks::ports(needs.control_plane, own_kubelet)
+                .chain(needs.network.ports.iter().copied())
                 .filter_map(|port| checks::is_free(port).err()),
         );
-        problems.check(checks::ranges(needs.network));
+        problems.check(network::ranges(needs.network));
         problems.check(if own_kubelet { checks::no_old_identity() } else { Ok(()) });
     }
     problems.finish()?;
 
     let (node, static_pod_dir) = node.zip(static_pod_dir).context("the checks passed")?;
+    network::warnings(&node, needs).for_each(say::warning);
     let (first_boot, installed) = earlier.map_or_else(
         || (SystemTime::now(), BTreeSet::new()),
         |host| (host.first_boot, host.installed),

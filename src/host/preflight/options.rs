@@ -29,12 +29,23 @@ pub struct NodeOptions {
     #[arg(long, value_name = "DIR")]
     pub pod_manifest_path: Option<PathBuf>,
 
+    /// Go on although these checks of the host fail
+    #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
+    pub skip_checks: Vec<Check>,
+
     /// Install and set up what this host lacks: containerd, the CNI plugins, the kubelet
     #[arg(long, help_heading = "For a host that lacks a program")]
     pub prepare_host: bool,
 
     #[command(flatten, next_help_heading = "For a host that lacks a program")]
     pub sources: Sources,
+}
+
+/// The checks that guard an add-on, which a node can run without.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Check {
+    NftablesQueue,
+    ResolvConf,
 }
 
 pub fn node(
