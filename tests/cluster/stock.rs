@@ -12,6 +12,7 @@ use crate::support::{Host, Lab, Load, MIRROR, Server, assert_has, eventually, la
 const ENDPOINT: &str = "--api-servers https://api.lab.test:6443";
 const NAME: &str = "api.lab.test=198.18.0.2";
 const CONFIG: &str = "/etc/containerd/config.toml";
+const DROP_IN: &str = "/etc/containerd/conf.d/registry.toml";
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
 fn prepared(command: &str) -> String {
@@ -22,6 +23,22 @@ fn prepared(command: &str) -> String {
 fn give_release(host: &Host) {
     let release = std::env::var("BOOTKUBE_RELEASE").expect("hack/soak sets this");
     host.put(Path::new(&release), "/usr/local/bin/bootkube");
+}
+
+/// Gives containerd a private drop-in behind a link. It replaces all of CRI's settings, and has a key
+/// with which CRI does not load. Returns a script that prints all that must be kept of it.
+fn add_private_drop_in(host: &Host) -> String {
+    host.write(
+        "/srv/registry.toml",
+        "[plugins.'io.containerd.grpc.v1.cri']\nsystemd_cgroup = true\ncni.bin_dir = '/usr/lib/cni'\n\
+        registry.configs.'registry.lab.test'.auth = {username = 'ada', password = 'hunter2'}\n",
+    );
+    host.sh(&format!(
+        "chown 12:34 /srv/registry.toml; chmod 640 /srv/registry.toml
+        mkdir /etc/containerd/conf.d; ln -s /srv/registry.toml {DROP_IN}
+        sed -i '1i imports = [\"conf.d/*.toml\"]' {CONFIG}; systemctl restart containerd"
+    ));
+    format!("readlink {DROP_IN}; stat -Lc '%a %u %g' {DROP_IN}; grep hunter2 {DROP_IN}")
 }
 
 #[test]
@@ -58,6 +75,9 @@ fn a_bare_host_with_one_cpu_boots_and_a_debian_worker_joins_it_by_name() {
     worker.sh("bootkube render --asset-dir flannel");
     let start = "bootkube start --asset-dir flannel";
     worker.run(start).fails_with(&["in /usr/lib/cni, but flannel", "SystemdCgroup = true"]);
+    let drop_in = add_private_drop_in(&worker);
+    let their_drop_in = (worker.sh(&drop_in), worker.read(DROP_IN));
+    worker.run(start).fails_with(&["could not load", "obsolete key systemd_cgroup", DROP_IN]);
     worker.sh(&format!("sed -i '1i disabled_plugins = [\"io.containerd.grpc.v1.cri\"]' {CONFIG}; cp {CONFIG} /theirs; systemctl restart containerd"));
     worker.run(start).fails_with(&["has CRI turned off", "disabled_plugins"]);
 
@@ -66,14 +86,37 @@ fn a_bare_host_with_one_cpu_boots_and_a_debian_worker_joins_it_by_name() {
     worker
         .run(&format!("hostname localhost; {join}"))
         .fails_with(&["is named localhost", "--node-name"]);
-    assert_has(&worker.sh(&format!("hostname node3; {join}")), &["CRI is on", "/opt/cni/bin"]);
+    worker.sh("hostname node3; echo 198.18.0.2 api.lab.test >>/etc/hosts; echo nameserver 127.0.0.1 >/etc/resolv.conf");
+    worker.run(&join).fails_with(&["/etc/resolv.conf has the name server 127.0.0.1"]);
+    // As NetworkManager does where it runs dnsmasq.
+    let upstreams = "/run/NetworkManager/no-stub-resolv.conf";
+    let list_upstreams =
+        format!("mkdir /run/NetworkManager; echo nameserver 198.18.0.1 >{upstreams}");
+    worker.sh(&list_upstreams);
+    let said = worker.sh(&join);
+    assert_has(&said, &["CRI is on", "systemd_cgroup is gone", "/opt/cni/bin"]);
+    assert!(!said.contains("hunter2"));
+    assert_has(&worker.read("/etc/kubernetes/kubelet/config.yaml"), &[upstreams]);
+    assert_eq!(worker.sh(&drop_in), their_drop_in.0);
+    assert_eq!(
+        worker.sh("stat -c '%a %u %g' /var/lib/bootkube/displaced/srv/registry.toml"),
+        "640 12 34"
+    );
     first.serve("web", &first);
     worker.cut_power();
     assert_eq!(worker.read(FORWARDING), "1\n");
+    worker.sh(&list_upstreams);
     first.serve("client", &worker);
     first.call("client", "web");
 
+    // The mirror lacks this release, so the upgrade ends before it has changed anything.
+    let absent = format!("v{}.99", version().rsplit_once('.').unwrap().0);
+    first
+        .run(&format!("bootkube upgrade --kubelets --kubernetes-version {absent}"))
+        .fails_with(&["over http", &format!("cannot download {MIRROR}/release/{absent}/")]);
+
     worker.sh(&format!("bootkube reset --yes; cmp {CONFIG} /theirs; ! ls /etc/sysctl.d /etc/modules-load.d | grep bootkube"));
+    assert_eq!((worker.sh(&drop_in), worker.read(DROP_IN)), their_drop_in);
     worker.run(start).fails_with(&["has CRI turned off"]);
 }
 
@@ -87,7 +130,7 @@ fn the_static_binary_boots_on_containerd_2_with_a_name_as_the_endpoint() {
     host.sh("grep -q 'myhostname resolve' /etc/nsswitch.conf; hostname localhost");
     host.render(ENDPOINT);
     let said = host.sh(&prepared("start --no-taint"));
-    assert_has(&said, &["this node is named localhost"]);
+    assert_has(&said, &["this node is named localhost", "bin_dirs = [\"/opt/cni/bin\""]);
     assert_has(&host.kubectl("get nodes -o wide"), &["containerd://2."]);
     host.apply("{apiVersion: v1, kind: Pod, metadata: {name: a}, spec: {containers: [{name: a, image: docker.io/lab/busybox:1}]}}");
     host.until("kubectl exec a -- nslookup kubernetes.default.svc.cluster.local");

@@ -4,14 +4,35 @@ use crate::support::{Host, Lab, assert_has};
 
 /// All that `reset` must leave as it found it.
 const FOOTPRINT: &str = "find /etc /opt /var/lib/kubelet /var/lib/bootkube /var/log/pods /run/bootkube ! -type d ! -name '*.lock' 2>/dev/null | sort
-    cat /etc/systemd/system/kubelet.service; ip route; ip -6 route | grep -v fe80; ip -br link | cut -d' ' -f1
+    stat -c %N /etc/systemd/system/kubelet.service; cat /etc/systemd/system/kubelet.service; ip route; ip -6 route | grep -v fe80; ip -br link | cut -d' ' -f1
     iptables-save | grep -E '^-A|^:[A-Z]*-' || true; ip6tables-save | grep ^-A || true; nft list tables | grep -E 'bootkube|kube-proxy' || true
     grep -c kubelet /proc/mounts || true; ctr -n k8s.io containers list -q; pgrep -l 'kube|etcd|coredns' || true";
+
+const SKIP: &str = "--skip-checks nftables-queue";
+/// It asks of hosts what the add-on of that name does, and a port, but runs on none.
+const POLICY_ADD_ON: &str = "{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: kube-network-policies, namespace: kube-system},
+    spec: {selector: {matchLabels: {app: stub}}, template: {metadata: {labels: {app: stub}}, spec: {hostNetwork: true, nodeSelector: {runs: nowhere},
+    containers: [{name: stub, image: docker.io/lab/busybox:1, readinessProbe: {tcpSocket: {port: 10999}}}]}}}}";
+
+/// Asserts that `command` refuses the add-on's port when that is taken, and the kernel if `nft` does.
+#[track_caller]
+fn assert_add_on_is_checked(host: &Host, command: &str) {
+    let has_queue = host
+        .run("nft --check 'add table inet a; add chain inet a b; add rule inet a b queue'")
+        .succeeded();
+    host.sh("systemd-run --unit squatter busybox httpd -f -p 10999");
+    host.until("ss -ltn | grep :10999");
+    let refused = host.run(command);
+    host.sh("systemctl stop squatter");
+    assert_eq!(refused.stderr.contains("--no-network-policies"), !has_queue, "{}", refused.stderr);
+    refused.fails_with(&["port 10999 is in use"]);
+}
 
 /// Gives a host things of the operator's own, and returns its footprint.
 fn furnish(host: &Host) -> String {
     host.sh("mkdir -p /var/lib/kubelet /etc/kubernetes; echo theirs | tee /var/lib/kubelet/config.json /etc/kubernetes/notes
-        echo '# theirs' >/etc/systemd/system/kubelet.service; iptables -t nat -A OUTPUT -d 192.0.2.1 -j RETURN");
+        echo '# theirs' >/etc/theirs.service; ln -sf /etc/theirs.service /etc/systemd/system/kubelet.service
+        iptables -t nat -A OUTPUT -d 192.0.2.1 -j RETURN");
     host.sh(FOOTPRINT)
 }
 
@@ -21,11 +42,14 @@ fn a_worker_joins_a_dual_stack_cluster_with_no_more_rights_than_it_needs() {
     let first = lab.host(2);
     let worker = lab.host(3);
     let blank = furnish(&worker);
-    first.start_cluster(
-        "--pod-cidr 10.2.0.0/16,fd00:2::/56 --service-cidr 10.3.0.0/24,fd00:3::/108",
-    );
+    first.render("--pod-cidr 10.2.0.0/16,fd00:2::/56 --service-cidr 10.3.0.0/24,fd00:3::/108");
+    first.write("/assets/manifests/stub.yaml", POLICY_ADD_ON);
+    assert_add_on_is_checked(&first, "bootkube start");
+    first.sh(&format!("bootkube start --no-taint --timeout 2m {SKIP}"));
     first.copy_to(&worker, "/assets/auth/kubeconfig-kubelet");
     let join = "bootkube join --kubeconfig /assets/auth/kubeconfig-kubelet";
+    assert_add_on_is_checked(&worker, join);
+    let join = format!("{join} {SKIP}");
 
     worker.write("/expired", &first.sh("bootkube token create --ttl 1s; sleep 2"));
     worker
@@ -59,7 +83,7 @@ fn a_worker_joins_a_dual_stack_cluster_with_no_more_rights_than_it_needs() {
     first.until("test -z \"$(ip route show proto 98; ip -6 route show proto 98)\"");
 
     worker.write("/fresh", &first.sh("bootkube token create --description spare"));
-    worker.sh("bootkube join --kubeconfig /fresh");
+    worker.sh(&format!("bootkube join --kubeconfig /fresh {SKIP}"));
     first.kubectl("wait --for=condition=Ready node/node3 --timeout=60s");
     first.serve("near", &first);
     first.serve("far", &worker);
