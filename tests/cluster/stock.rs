@@ -149,7 +149,7 @@ fn stock_debian_on_its_own_kernel_boots_rests_loses_no_write_and_resets() {
     let _mirror = lab.mirror(&host);
     give_release(&host);
     host.sh("test -e /sys/fs/cgroup/cgroup.controllers; aa-enabled; systemctl is-active systemd-resolved");
-    host.sh(&format!("bootkube render --service-cidr 10.3.0.0/24 --pod-cidr 10.2.0.0/16 --network-provider bridge --kubernetes-version {}", version()));
+    host.sh(&format!("bootkube render --service-cidr 10.3.0.0/24 --pod-cidr 10.2.0.0/16 --network-provider bridge --no-network-policies --kubernetes-version {}", version()));
     let said = host.sh(&prepared("start --asset-dir assets --timeout 20m"));
     println!("{said}");
     assert!(!said.contains("does not work"));
