@@ -28,7 +28,7 @@ pub fn ranges(network: &NetworkNeeds) -> Result<()> {
 pub fn nftables_queue() -> Result<()> {
     if let Err(error) = nft_queue::probe() {
         refuse!(
-            "this host's kernel lacks nftables' `queue`, with which kube-network-policies enforces NetworkPolicies: {error}";
+            "this host's kernel lacks nftables' `queue`, with which kube-network-policies enforces NetworkPolicies (its answer to a trial: {error})";
             "install the package that has the running kernel's modules {}, such as linux-modules-$(uname -r) or kernel-modules; \
             or render the cluster with --no-network-policies", nft_queue::MODULES.join(" and ")
         );
