@@ -54,10 +54,24 @@ pub fn generated_documents(bytes: &[u8]) -> Result<Vec<Value>> {
 
 fn split(bytes: &[u8], options: Options) -> Result<Vec<Value>> {
     let text = text::decode(bytes)?;
-    let mut documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(&text, options)
-        .map_err(|error| explain(&error, &text))?;
+    let mut documents =
+        serde_saphyr::from_str_multiple_with_options(&text, options).or_else(|error| {
+            json_stream(&text, &error).unwrap_or_else(|| Err(explain(&error, &text)))
+        })?;
     documents.retain(|document| !document.is_null());
     Ok(documents)
+}
+
+/// JSON objects one after another, as `jq` prints them, are no YAML. `None` if the text is not that.
+fn json_stream(text: &str, as_yaml: &serde_saphyr::Error) -> Option<Result<Vec<Value>>> {
+    use serde_saphyr::Error::{Budget, DuplicateMappingKey};
+    if matches!(as_yaml, Budget { .. } | DuplicateMappingKey { .. }) || text.contains("\n---") {
+        return None;
+    }
+    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+    let first = stream.next()?.ok().filter(Value::is_object)?;
+    let all: Result<_, _> = [Ok(first)].into_iter().chain(stream).collect();
+    Some(all.map_err(|error| problem!("{error}"; "{}", cure(text, error.line() as u64))))
 }
 
 pub fn to_string(value: &impl Serialize) -> Result<String> {
@@ -81,6 +95,10 @@ fn explain(error: &serde_saphyr::Error, text: &str) -> anyhow::Error {
             Some(key) => problem!("line {line}: unknown key `{field}`"; "did you mean `{key}`?"),
             None => problem!("line {line}: unknown key `{field}`"; "remove it"),
         },
+        // Its own words quote the value, and a password in hex can look like this.
+        serde_saphyr::Error::NonFiniteFloat { .. } => {
+            problem!("line {line}: a value reads as a number that is not finite"; "put it in quotes")
+        }
         Budget { .. } | AliasReplayLimitExceeded { .. } => problem!(
             "the YAML is past a limit: {error}";
             "a file may nest 100 deep and use 10,000 aliases that expand to 250,000 nodes in all"
@@ -137,6 +155,15 @@ mod tests {
     fn an_error_quotes_no_content() {
         let error = documents(b"key: hunter2\n  broken: [\n").unwrap_err();
         assert!(!format!("{error:?}").contains("hunter2"));
+        let error = documents(b"key: 7305e918264\n").unwrap_err();
+        assert!(!format!("{error:?}").contains("7305"));
+    }
+
+    #[test]
+    fn a_broken_stream_of_json_is_refused_at_the_line_of_its_fault() {
+        let error =
+            documents(b"{\"a\": 1}\n{\"a\": 2}\n{\"a\": hunter2}\n").unwrap_err().to_string();
+        assert!(error.contains("line 3") && !error.contains("hunter2"), "{error}");
     }
 
     proptest! {
