@@ -3,17 +3,18 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResource;
 use kube::Client;
-use kube::api::{DeleteParams, Patch, PatchParams};
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::core::Status;
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 use tokio::sync::Mutex;
 
 use super::gone;
-use crate::k8s::manifest::{Manifest, Phase};
+use super::redact::Redactor;
+use crate::k8s::manifest::{Manifest, Phase, secret};
 use crate::util::error::{Hint, Problems};
 use crate::util::wait::{Deadline, within};
 
@@ -76,6 +77,16 @@ impl Applier {
         manifests: impl IntoIterator<Item = &'a Manifest>,
         manager: &str,
     ) -> Result<Problems> {
+        self.apply_and_tell(manifests, manager, |_, _| {}).await
+    }
+
+    /// The same, and calls `applied` with each manifest and the object that it has become.
+    pub async fn apply_and_tell<'a>(
+        &self,
+        manifests: impl IntoIterator<Item = &'a Manifest>,
+        manager: &str,
+        mut applied: impl FnMut(&Manifest, &Value),
+    ) -> Result<Problems> {
         let mut phases = BTreeMap::<_, Vec<_>>::new();
         let mut rejected = Problems::default();
         let manifests: Vec<_> = manifests.into_iter().collect();
@@ -91,26 +102,28 @@ impl Applier {
         for manifests in phases.into_values() {
             let began = Instant::now();
             let mut results = stream::iter(manifests)
-                .map(|it| self.persist(it, manager, began))
+                .map(async |manifest| (manifest, self.persist(manifest, manager, began).await))
                 .buffer_unordered(AT_ONCE);
-            while let Some(result) = results.next().await {
+            while let Some((manifest, result)) = results.next().await {
                 match result {
+                    Ok(live) => applied(manifest, &live),
                     Err(error) if self.strict => return Err(error),
-                    result => drop(rejected.check(result)),
+                    Err(error) => rejected.0.push(error),
                 }
             }
         }
         Ok(rejected)
     }
 
-    async fn persist(&self, manifest: &Manifest, manager: &str, began: Instant) -> Result<()> {
+    async fn persist(&self, manifest: &Manifest, manager: &str, began: Instant) -> Result<Value> {
         let mut pause = Duration::from_millis(50);
         loop {
-            let Err(error) = within(CALL, self.apply_once(manifest, manager)).await else {
-                return Ok(());
+            let error = match within(CALL, self.apply_once(manifest, manager)).await {
+                Ok(live) => return Ok(live),
+                Err(error) => error,
             };
             if !is_transient(&error, began.elapsed()) || self.deadline.has_passed() {
-                return Err(error)
+                return Err(redacted(error, manifest))
                     .context(Rejected::of(manifest))
                     .hint(format_args!("correct {}, and run the command again", manifest.file));
             }
@@ -119,24 +132,58 @@ impl Applier {
         }
     }
 
-    async fn apply_once(&self, manifest: &Manifest, manager: &str) -> Result<()> {
-        self.patch(manifest, PatchParams::apply(manager)).await.map(drop)
+    async fn apply_once(&self, manifest: &Manifest, manager: &str) -> Result<Value> {
+        let options = || PatchParams::apply(manager);
+        let (object, stranded) = self.prepare(manifest, manager).await?;
+        if !stranded.is_empty() {
+            // The API removes only keys that we own, so we take them first.
+            let mut with_stranded = object.clone();
+            json_patch::merge(&mut with_stranded, &json!({"data": stranded}));
+            self.patch(manifest, &with_stranded, options()).await?;
+        }
+        self.patch(manifest, &object, options()).await
     }
 
     /// The object as applying would leave it.
     pub async fn rehearse(&self, manifest: &Manifest, manager: &str) -> Result<Value> {
-        let text =
-            within(CALL, self.patch(manifest, PatchParams::apply(manager).dry_run())).await?;
-        Ok(serde_json::from_str(&text)?)
+        let rehearse = async {
+            let (object, stranded) = self.prepare(manifest, manager).await?;
+            let mut next =
+                self.patch(manifest, &object, PatchParams::apply(manager).dry_run()).await?;
+            if !stranded.is_empty() {
+                secret::remove_keys(&mut next, stranded.keys());
+            }
+            anyhow::Ok(next)
+        };
+        within(CALL, rehearse).await.map_err(|error| redacted(error, manifest))
     }
 
-    async fn patch(&self, manifest: &Manifest, options: PatchParams) -> Result<String> {
+    /// What to send, and a Secret's [`secret::stranded_keys`].
+    async fn prepare(
+        &self,
+        manifest: &Manifest,
+        manager: &str,
+    ) -> Result<(Value, Map<String, Value>)> {
+        if !manifest.is_secret() {
+            return Ok((manifest.object.clone(), Map::new()));
+        }
+        let object = secret::as_data(manifest)?;
+        let live = self.get(manifest).await?.unwrap_or_default();
+        Ok((object, secret::stranded_keys(&live, manifest, manager)))
+    }
+
+    async fn patch(
+        &self,
+        manifest: &Manifest,
+        object: &Value,
+        options: PatchParams,
+    ) -> Result<Value> {
         let options = options.force().validation_strict();
-        let object = Patch::Apply(&manifest.object);
-        let patch = self.request(manifest).await?.patch(manifest.name(), &options, &object);
+        let patch =
+            self.request(manifest).await?.patch(manifest.name(), &options, &Patch::Apply(object));
         let patch =
             patch.map_err(BadName).hint(format_args!("correct the name in {}", manifest.file))?;
-        Ok(self.client.request_text(patch).await?)
+        Ok(serde_json::from_str(&self.client.request_text(patch).await?)?)
     }
 
     /// As [`Self::get`], but of a kind that the API lacks there is no object.
@@ -149,7 +196,8 @@ impl Applier {
 
     /// The object as it is in the cluster.
     pub async fn get(&self, manifest: &Manifest) -> Result<Option<Value>> {
-        let request = self.request(manifest).await?.get(manifest.name(), &Default::default())?;
+        let request = self.request(manifest).await?.get(manifest.name(), &Default::default());
+        let request = request.map_err(BadName)?;
         match self.client.request(request).await {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
             found => Ok(Some(found?)),
@@ -167,6 +215,64 @@ impl Applier {
             Ok(())
         };
         self.deadline.until(&format!("the deletion of {manifest}"), delete).await
+    }
+
+    /// Deletes the object only if it has this uid, and waits until it is gone.
+    pub async fn delete_exactly(&self, manifest: &Manifest, uid: &str) -> Result<()> {
+        let only_it = Preconditions { uid: Some(uid.into()), resource_version: None };
+        let options = DeleteParams::background().preconditions(only_it);
+        let delete = async || {
+            let answer = async {
+                let request = self.request(manifest).await?.delete(manifest.name(), &options)?;
+                anyhow::Ok(self.client.request_text(request).await?)
+            };
+            let answer = answer.await.map_err(|error| redacted(error, manifest));
+            if self.exists(manifest, uid).await? {
+                answer?;
+                bail!("it is still there");
+            }
+            Ok(())
+        };
+        self.deadline.until(&format!("the deletion of {manifest}"), delete).await
+    }
+
+    /// Gives up the fields that `manager` has in the object with this uid. The API removes those
+    /// that no other manager has set too.
+    pub async fn disown(&self, manifest: &Manifest, uid: &str, manager: &str) -> Result<()> {
+        // With the uid, the API neither makes the object anew nor touches another of its name.
+        let mut empty = manifest.name_only();
+        empty.object["metadata"]["uid"] = uid.into();
+        let disown = async || match self.apply_once(&empty, manager).await {
+            Err(error) if self.exists(manifest, uid).await? => Err(redacted(error, manifest)),
+            _ => Ok(()),
+        };
+        self.deadline.until(&format!("giving up the fields of {manifest}"), disown).await
+    }
+
+    async fn exists(&self, manifest: &Manifest, uid: &str) -> Result<bool> {
+        Ok(self.find(manifest).await?.is_some_and(|live| live["metadata"]["uid"] == uid))
+    }
+
+    /// The manifest in a version of its kind that the API serves, if its own is not one.
+    /// Only its name is sure to mean the same there.
+    pub async fn as_served(&self, manifest: Manifest) -> Result<Manifest> {
+        let is_served =
+            async |manifest: &Manifest| match within(CALL, self.discover(manifest)).await {
+                Err(error) if error.is::<UnknownKind>() => Ok(false),
+                found => found.map(|_| true),
+            };
+        if !is_served(&manifest).await? {
+            let groups = within(CALL, self.client.list_api_groups()).await?.groups;
+            let its_group = groups.into_iter().filter(|group| group.name == manifest.group());
+            for version in its_group.flat_map(|group| group.versions) {
+                let mut other = manifest.clone();
+                other.object["apiVersion"] = version.group_version.into();
+                if is_served(&other).await? {
+                    return Ok(other);
+                }
+            }
+        }
+        Ok(manifest)
     }
 
     /// Waits until the API serves their kinds, which an operator may define only once it runs.
@@ -227,6 +333,15 @@ impl Applier {
     }
 }
 
+/// The API's refusal of a manifest, without the secrets that it may quote.
+fn redacted(mut error: anyhow::Error, manifest: &Manifest) -> anyhow::Error {
+    if let Some(kube::Error::Api(status)) = error.downcast_mut() {
+        status.message = Redactor::of([manifest]).hide(&status.message);
+        status.details = None;
+    }
+    error
+}
+
 /// Whether another try may succeed, when the first was `waited` ago.
 fn is_transient(error: &anyhow::Error, waited: Duration) -> bool {
     if error.is::<UnknownKind>() {
@@ -234,7 +349,7 @@ fn is_transient(error: &anyhow::Error, waited: Duration) -> bool {
     }
     let Some(kube::Error::Api(status)) = error.downcast_ref() else {
         // Apart from that, the API was not reached or did not answer.
-        return !error.is::<BadName>();
+        return !error.is::<BadName>() && !error.is::<secret::Malformed>();
     };
     match status.code {
         403 | 404 => waited < SETTLING,
@@ -257,8 +372,6 @@ fn lacks_address(status: &Status) -> bool {
 #[cfg(test)]
 mod tests {
     use std::convert::Infallible;
-
-    use serde_json::json;
 
     use super::*;
     use crate::util::error::{describe, hint_of};

@@ -7,10 +7,12 @@ pub mod csr;
 pub mod feed;
 pub mod kubeconfig;
 pub mod log;
+pub mod managers;
 pub mod manifest;
 pub mod node;
 pub mod pod;
 pub mod pods;
+pub mod redact;
 mod resend;
 
 use std::time::{Duration, SystemTime};

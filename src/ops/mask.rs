@@ -1,5 +1,7 @@
 //! Hides secrets in what is compared. Each gets a number, so that a change of one still shows.
 
+use crate::k8s::redact::OPEN_FIELDS;
+pub use crate::k8s::redact::{SECRET_NAMES, is_secret_name};
 use crate::util::layout::asset;
 use crate::util::text;
 
@@ -13,18 +15,6 @@ const OPEN_KINDS: [&str; 8] = [
     "EgressSelectorConfiguration",
     "KubeSchedulerConfiguration",
     "TracingConfiguration",
-];
-/// How the name of a key, a variable or a flag ends whose value is secret.
-pub const SECRET_NAMES: [&str; 9] = [
-    "password",
-    "passwd",
-    "pass",
-    "passphrase",
-    "secret",
-    "token",
-    "key",
-    "keydata",
-    "credentials",
 ];
 
 #[derive(Default)]
@@ -53,9 +43,13 @@ impl Mask {
         let mut last_name = "";
         while let Some(line) = lines.next() {
             let depth = |line: &str| line.len() - line.trim_start_matches([' ', '-']).len();
-            let (name, value) = split(line);
+            let (name, mut value) = split(line);
             if depth(line) == 0 {
-                is_in_data = is_secret && ["data", "stringData"].contains(&name);
+                is_in_data = is_secret && !OPEN_FIELDS.contains(&name);
+            }
+            // A list is a mistake there, and each of its items may be a value.
+            if is_in_data && line.trim_start().starts_with("- ") {
+                value = &line[depth(line)..];
             }
             let is_variable = name == "value" && is_secret_name(last_name);
             last_name = if name == "name" { value } else { "" };
@@ -69,9 +63,7 @@ impl Mask {
                     hidden += more;
                 }
             } else if !value.is_empty()
-                && ((is_in_data && depth(line) > 0)
-                    || is_variable
-                    || (is_secret_name(name) && name != "key"))
+                && (is_in_data || is_variable || (is_secret_name(name) && name != "key"))
             {
                 hidden = value.into();
                 // The lines of a block, or of a long value.
@@ -109,12 +101,6 @@ pub fn split(line: &str) -> (&str, &str) {
     (name.trim_matches([' ', '-', '"', '\'']), value.trim_start())
 }
 
-pub fn is_secret_name(name: &str) -> bool {
-    let name = name.to_lowercase().replace(['-', '_', '"', '\''], "");
-    SECRET_NAMES.iter().any(|end| name.ends_with(end))
-        && !["topologykey", "automountserviceaccounttoken"].contains(&&*name)
-}
-
 fn has_password(after_scheme: &str) -> bool {
     let authority = after_scheme.split(['/', ' ']).next().unwrap_or_default();
     authority.split_once('@').is_some_and(|(login, _)| login.contains(':'))
@@ -139,6 +125,9 @@ mod tests {
         for text in [
             "data:\n  a: hunter2\nkind: Secret\n",
             "kind: Secret\nstringData:\n  config: |\n    one\n\n    - hunter2\n  b: c\n",
+            "kind: Secret\nstringData: hunter2\n",
+            "kind: Secret\nstringData:\n- hunter2\n",
+            "kind: Secret\nstringdata:\n  a: hunter2\n",
             "env:\n- name: DB_PASSWORD\n  value: hunter2\n",
             "args:\n- --oidc-client-secret=hunter2\n",
             "data:\n  app.ini: |\n    api_key = hunter2\n",

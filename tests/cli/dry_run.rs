@@ -104,6 +104,7 @@ fn a_manifest_reads_the_same_however_it_was_saved() {
     let tabbed = serde_json::to_string_pretty(value).unwrap().replace("  ", "\t");
     let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let list = json!({"apiVersion": "v1", "kind": "List", "items": [value]});
+    let empty = json!({"apiVersion": "v1", "kind": "List", "items": null});
     fs::remove_file(sandbox.path(&asset(API_SERVER))).unwrap();
     for (name, bytes) in [
         ("crlf.yaml", text.replace('\n', "\r\n").into_bytes()),
@@ -116,6 +117,7 @@ fn a_manifest_reads_the_same_however_it_was_saved() {
         ("compact.json", value.to_string().into()),
         ("tabbed.json", tabbed.into()),
         ("list.json", list.to_string().into()),
+        ("stream.json", format!("{empty}\n{value:#}{empty}").into()),
     ] {
         let path = format!("assets/manifests/{name}");
         sandbox.write(&path, bytes);

@@ -15,6 +15,7 @@ use super::alter::Alterations;
 use super::record::BY_US;
 use crate::config::Chart;
 use crate::k8s::Access;
+use crate::k8s::redact::Redactor;
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, PRIVATE};
 use crate::util::span::Span;
@@ -64,7 +65,8 @@ impl<'a> Helm<'a> {
         files::write(&file, values.to_string(), PRIVATE)?;
         let mut command = self.command("template");
         command.args(["--namespace", &self.chart.namespace]).args(flags).arg("--values").arg(file);
-        run(command.args(["--", &self.chart.name]).arg(archive))
+        command.args(["--", &self.chart.name]).arg(archive);
+        run_redacted(&mut command, &Redactor::default().with_values(values))
             .hint("correct the release's values, or the chart")
     }
 
@@ -130,13 +132,13 @@ impl Live<'_> {
             }
         }
         command.args(["--", &release.name]).arg(put("chart.tgz", release.archive()?)?);
-        spawn_blocking(move || run(&mut command).map(drop)).await?
+        run_on(release, command).await
     }
 
     pub async fn roll_back(&self, release: &Release, revision: u64, timeout: Span) -> Result<()> {
         let mut command = self.command("rollback", release, timeout);
         command.args(["--", &release.name, &revision.to_string()]);
-        spawn_blocking(move || run(&mut command).map(drop)).await?
+        run_on(release, command).await
     }
 
     fn command(&self, verb: &str, release: &Release, timeout: Span) -> Command {
@@ -166,7 +168,16 @@ fn helm(verb: &str) -> Command {
     command
 }
 
+async fn run_on(release: &Release, mut command: Command) -> Result<()> {
+    let redactor = Redactor::of(release.manifests()).with_values(&release.origin.values);
+    spawn_blocking(move || run_redacted(&mut command, &redactor).map(drop)).await?
+}
+
 fn run(command: &mut Command) -> Result<String> {
+    run_redacted(command, &Redactor::default())
+}
+
+fn run_redacted(command: &mut Command, redactor: &Redactor) -> Result<String> {
     let output = match command.output() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             refuse!("charts are rendered and upgraded by `helm`, which is not in PATH"; "install Helm 3 or 4 on this machine; hosts need none")
@@ -175,6 +186,9 @@ fn run(command: &mut Command) -> Result<String> {
     };
     if !output.status.success() {
         let said = String::from_utf8_lossy(&output.stderr);
+        // The warnings before its error pass on what the API and its webhooks say, in other quoting.
+        let error = said.find("\nError: ").filter(|_| !said.starts_with("Error: ")).unwrap_or(0);
+        let said = redactor.hide(&said[error..]);
         // Its advice names flags that bootkube does not have.
         let lines = said.lines().filter(|it| !it.is_empty() && !it.starts_with("Use --debug"));
         anyhow::bail!("helm failed: {}", text::join(lines, "\n  ").trim_start_matches("Error: "));

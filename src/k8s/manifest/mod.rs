@@ -1,6 +1,7 @@
 //! One Kubernetes object, and the file that it came from.
 
 mod phase;
+pub mod secret;
 mod sources;
 
 use std::fmt;
@@ -66,9 +67,8 @@ impl Manifest {
     pub fn of(file: &str, documents: Vec<Value>) -> Result<Vec<Self>> {
         let mut manifests = Vec::new();
         for (number, mut object) in (1..).zip(documents) {
-            let is_list = object["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
-            if let Some(Value::Array(items)) = object.get_mut("items").filter(|_| is_list) {
-                manifests.extend(Self::of(file, std::mem::take(items))?);
+            if let Some(items) = take_items(&mut object) {
+                manifests.extend(Self::of(file, items)?);
                 continue;
             }
             for field in ["/apiVersion", "/kind", "/metadata/name"] {
@@ -122,6 +122,23 @@ impl Manifest {
     pub fn identity(&self) -> [&str; 4] {
         let namespace = if self.is_cluster_wide() { "" } else { self.namespace() };
         [self.group(), self.kind(), namespace, self.name()]
+    }
+
+    /// The same object, with no field but those that name it.
+    pub fn name_only(&self) -> Self {
+        let mut metadata = json!({"name": self.name()});
+        if let Some(namespace) = self.text("/metadata/namespace") {
+            metadata["namespace"] = namespace.into();
+        }
+        let object =
+            json!({"apiVersion": self.api_version(), "kind": self.kind(), "metadata": metadata});
+        Self { file: self.file.clone(), object }
+    }
+
+    /// Whether other objects, or stored data, would be deleted with it.
+    pub fn holds_data(&self) -> bool {
+        ["Namespace", "CustomResourceDefinition", "PersistentVolumeClaim", "PersistentVolume"]
+            .contains(&self.kind())
     }
 
     /// Puts it in `namespace` if it names none. The API drops that from a cluster-wide custom kind.
@@ -185,11 +202,82 @@ impl Manifest {
     }
 }
 
+/// `None` if the document is no list. One with a name may be a custom object, such as an AllowList.
+fn take_items(document: &mut Value) -> Option<Vec<Value>> {
+    let item_kind = document["kind"].as_str()?.strip_suffix("List").map(String::from);
+    let version = document["apiVersion"].clone();
+    let is_unnamed = document["metadata"]["name"].as_str().is_none_or(str::is_empty);
+    let is_bare_list = document["kind"] == "List" && has_no_content(document);
+    let mut items = match document.get_mut("items") {
+        Some(Value::Array(items)) if is_unnamed || item_kind.is_some() => std::mem::take(items),
+        Some(Value::Null) if is_unnamed => Vec::new(),
+        None if is_bare_list => Vec::new(),
+        _ => return None,
+    };
+    // The API names the kind only once in a list of one kind, such as a ConfigMapList.
+    for item in items.iter_mut().filter(|item| item.is_object()) {
+        if item["kind"].is_null() && item["apiVersion"].is_null() {
+            json_patch::merge(item, &json!({"apiVersion": version, "kind": item_kind}));
+        }
+    }
+    Some(items)
+}
+
+/// A list whose `items` is misspelt must not pass for an empty one, or `--prune` would delete them.
+fn has_no_content(list: &Value) -> bool {
+    let mut fields = list.as_object().into_iter().flatten();
+    fields.all(|(field, _)| ["apiVersion", "kind", "metadata"].contains(&field.as_str()))
+}
+
 impl fmt::Display for Manifest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.name() {
             "" => write!(f, "{} in {}", self.kind(), self.file),
             name => write!(f, "{} {name} in {}", self.kind(), self.file),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Vec<String>> {
+        let manifests = Manifest::parse("f", text.as_bytes())?;
+        Ok(manifests
+            .iter()
+            .map(|found| format!("{} {} {}", found.api_version(), found.kind(), found.name()))
+            .collect())
+    }
+
+    #[test]
+    fn lists_and_streams_read_as_kubectl_reads_them() {
+        let a = r#"{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}}"#;
+        let list = |kind, items: &str| format!("{{apiVersion: v1, kind: {kind}, {items}}}");
+        for (text, count) in [
+            (format!("{a}\n{a}\n"), 2),
+            (format!("\u{feff}{a}{a} null\r\n{a}"), 3),
+            (format!("{a}\n---\n{a}"), 2),
+            (list("List", "items: null"), 0),
+            (list("PodList", "items: []"), 0),
+            (list("List", "metadata: {}"), 0),
+            (list("PodList", "items: [{metadata: {name: a}}]"), 1),
+            (list("Template", &format!("items: [{a}]")), 1),
+            (list("List", &format!("items: [{a}, {}]", list("List", &format!("items: [{a}]")))), 2),
+        ] {
+            assert_eq!(read(&text).unwrap(), vec!["v1 Pod a"; count], "{text}");
+        }
+    }
+
+    #[test]
+    fn what_only_looks_like_an_empty_list_is_not_dropped() {
+        let custom = "{apiVersion: a.test/v1, kind: AllowList, metadata: {name: a}, items: null}";
+        assert_eq!(read(custom).unwrap(), ["a.test/v1 AllowList a"]);
+        for fields in ["item: [{}]", "items: {a: b}", "items: [{metadata: {name: a}}]"] {
+            assert!(
+                read(&format!("{{apiVersion: v1, kind: List, {fields}}}")).is_err(),
+                "{fields}"
+            );
         }
     }
 }
