@@ -46,7 +46,7 @@ pub struct Args {
     #[arg(long, short)]
     yes: bool,
 
-    /// Delete what is no longer in the assets, but no Namespace, CRD or volume
+    /// Delete what bootkube made and the assets no longer have, but no Node, Namespace, CRD or volume; of others' objects, remove only the fields that the assets set
     #[arg(long)]
     prune: bool,
 

@@ -4,18 +4,20 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use kube::Client;
 
-use super::apply::Ledger;
+use super::apply::{Ledger, is_token};
+use super::boot;
+use super::boot::add_ons::AddOns;
 use super::boot::charts::Installer;
 use super::boot::waits::{self, RequiredPod};
-use super::boot::{self, add_ons};
 use crate::assets::charts::Release;
 use crate::assets::{self, Assets};
 use crate::config::token::{self, TTL_ANNOTATION};
 use crate::config::{Component, Endpoint};
 use crate::fallback::{Specs, copy};
 use crate::host::preflight::{self, NodeOptions};
-use crate::host::{self, Host, addresses, prepare};
+use crate::host::{self, addresses, prepare};
 use crate::k8s::apply::{Applier, Rejected};
 use crate::k8s::manifest::{Manifest, Phase};
 use crate::k8s::{self, MANAGER};
@@ -76,6 +78,7 @@ pub async fn run(args: Args) -> Result<()> {
         );
         return Ok(());
     }
+    let is_rerun = earlier.is_some();
     say::step("checking this host");
     let mut found = Problems::default();
     found.check(boot::check_data(private));
@@ -107,24 +110,41 @@ pub async fn run(args: Args) -> Result<()> {
     let order = assets.install_order();
     let (early, late) = part(&assets);
 
+    let mut ledger = deadline
+        .until("the record of what is applied", async || Ledger::load(&client).await)
+        .await?;
+    ledger.undo.clear();
+    ledger.expect(assets.manifests.iter().filter(|manifest| !is_token(manifest)));
+    ledger.save(&client).await?;
+
     charts.define().await?;
     let (mut rejected, (), ()) = tokio::try_join!(
-        apply(&applier, &early),
+        apply(&client, &applier, &early, &mut ledger),
         waits::control_plane_node(&client, &host, !args.no_taint, deadline),
         boot::publish(&client, &revision, deadline),
     )?;
+    let add_ons = AddOns::of(&client, &assets.manifests);
+    if is_rerun {
+        add_ons.retry_failed(deadline).await?;
+    }
     charts.take(&order.early).await?;
     waits::handover(&client, &host, &revision, deadline).await?;
     waits::record(&client, &host, deadline).await?;
     charts.take(&order.late).await?;
     applier.await_kinds(late.iter().copied().filter(|it| !it.is_built_in())).await?;
-    rejected += apply(&applier, &late).await?;
-    Ledger::of_boot(&client, &assets).await?;
+    rejected += apply(&client, &applier, &late, &mut ledger).await?;
     for pod in &args.required_pods {
         waits::required_pod(&client, pod, deadline).await?;
     }
-    add_ons::trouble(&client, &assets, deadline).await.into_iter().for_each(say::warning);
-    conclude(host, rejected)
+    // First, as an add-on may be waiting for one of them.
+    check_none_rejected(rejected)?;
+    add_ons.await_working(deadline).await?;
+    host.finish()?;
+    say::note(format_args!(
+        "The cluster is up. On this host: export KUBECONFIG={}",
+        kubeconfig(ADMIN)
+    ));
+    Ok(())
 }
 
 /// On a blank host, `start` would found a second cluster with the identity of the first.
@@ -201,8 +221,24 @@ fn part(assets: &Assets) -> (Vec<&Manifest>, Vec<&Manifest>) {
 }
 
 /// Returns how many objects the API rejected, each of which has been reported.
-async fn apply(applier: &Applier, manifests: &[&Manifest]) -> Result<usize> {
-    let rejected = applier.apply(manifests.iter().copied(), MANAGER).await?;
+async fn apply(
+    client: &Client,
+    applier: &Applier,
+    manifests: &[&Manifest],
+    ledger: &mut Ledger,
+) -> Result<usize> {
+    if manifests.is_empty() {
+        return Ok(0);
+    }
+    let record = |manifest: &Manifest, live: &_| {
+        if !is_token(manifest) {
+            ledger.record_applied(manifest, live);
+            ledger.note([manifest].into_iter());
+        }
+    };
+    let rejected = applier.apply_and_tell(manifests.iter().copied(), MANAGER, record).await;
+    ledger.save(client).await?;
+    let rejected = rejected?;
     let mut objects = rejected.0.iter().filter_map(|error| error.downcast_ref::<Rejected>());
     let is_component = |name: &str| Component::ALL.iter().any(|component| component.name() == name);
     if objects.any(|it| it.kind == "DaemonSet" && is_component(&it.name)) {
@@ -210,23 +246,16 @@ async fn apply(applier: &Applier, manifests: &[&Manifest]) -> Result<usize> {
         return Err(rejected.into());
     }
     rejected.0.iter().for_each(say::error);
-    if !manifests.is_empty() {
-        say::step(format_args!("applied {} objects", manifests.len() - rejected.0.len()));
-    }
+    say::step(format_args!("applied {} objects", manifests.len() - rejected.0.len()));
     Ok(rejected.0.len())
 }
 
-fn conclude(host: Host, rejected: usize) -> Result<()> {
+fn check_none_rejected(rejected: usize) -> Result<()> {
     if rejected > 0 {
         refuse!(
             "the cluster is up, but the API rejected {rejected} of its objects";
             "correct the files named above, and run `bootkube start` again"
         );
     }
-    host.finish()?;
-    say::note(format_args!(
-        "The cluster is up. On this host: export KUBECONFIG={}",
-        kubeconfig(ADMIN)
-    ));
     Ok(())
 }

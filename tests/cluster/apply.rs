@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::endpoint::{VIRTUAL, on_virtual_address};
-use crate::support::{Clients, FIXTURES, Host, Lab, Load, Project, assert_has, bootkube};
+use crate::support::{Clients, FIXTURES, Host, Lab, Load, Outcome, Project, assert_has, bootkube};
 use crate::three_hosts::join_at_once;
 
 const PROCESSES: &str = "pgrep -l '^(kube|etcd$|coredns)' | sort";
@@ -163,6 +163,109 @@ fn one_apply_changes_seven_things_and_what_is_broken_is_undone_with_no_failed_re
     load.stop().assert_none_failed();
 }
 
+/// Makes these the objects of one more file in the assets, and runs bootkube.
+fn run_with(project: &Project, objects: &[Value], command: &str) -> Outcome {
+    let stream: String = objects.iter().map(Value::to_string).collect();
+    std::fs::write(project.desk.path("assets/manifests/more.json"), stream).unwrap();
+    project.run(&format!("bootkube {command}"))
+}
+
+fn object(version: &str, kind: &str, name: &str, mut fields: Value) -> Value {
+    fields["apiVersion"] = version.into();
+    fields["kind"] = kind.into();
+    fields["metadata"]["name"] = name.into();
+    fields
+}
+
+/// A cluster-wide custom kind that is served in `version` alone.
+fn definition(version: &str) -> Value {
+    let schema = json!({"openAPIV3Schema": {"type": "object"}});
+    let versions = ["v1", "v2"].map(|name| json!({"name": name, "served": name == version, "storage": name == version, "schema": schema}));
+    let names = json!({"kind": "Issuer", "plural": "issuers"});
+    let spec =
+        json!({"group": "example.test", "scope": "Cluster", "names": names, "versions": versions});
+    object(
+        "apiextensions.k8s.io/v1",
+        "CustomResourceDefinition",
+        "issuers.example.test",
+        json!({"spec": spec}),
+    )
+}
+
+fn prune_takes_only_what_is_ours(host: &Host, project: &Project) {
+    let marked = |version, kind, name| {
+        object(version, kind, name, json!({"metadata": {"labels": {"team": "blue"}}}))
+    };
+    host.sh("kubectl create configmap theirs --from-literal b=precious
+        kubectl create deployment adopted --image none --replicas 0");
+    let stray = json!({"metadata": {"namespace": "tools"}});
+    let before = [
+        marked("v1", "Node", "node2"),
+        marked("v1", "ConfigMap", "theirs"),
+        marked("v1", "ConfigMap", "remade"),
+        marked("v1", "ConfigMap", "edited"),
+        marked("apps/v1", "Deployment", "adopted"),
+        object("v1", "ServiceAccount", "fieldless", json!({})),
+        definition("v1"),
+        object("example.test/v1", "Issuer", "moved", stray),
+        marked("example.test/v1", "Issuer", "dropped"),
+    ];
+    run_with(project, &before, "apply --yes").ok();
+    host.sh("kubectl delete configmap remade; kubectl create configmap remade
+        kubectl annotate configmap edited by=hand");
+    let kept = "node/node2 configmap/theirs configmap/remade deployment/adopted issuer/moved";
+    let uids = || host.kubectl(&format!("get {kept} -o jsonpath='{{.items[*].metadata.uid}}'"));
+    let first_uids = uids();
+
+    let after = [definition("v2"), object("example.test/v2", "Issuer", "moved", json!({}))];
+    let plan = run_with(project, &after, "apply --yes --prune").ok();
+    assert_has(
+        &plan,
+        &[
+            "Node node2: no longer in the assets; it is not bootkube's",
+            "-    team: blue",
+            "edited: no longer in the assets; only --prune deletes",
+        ],
+    );
+    assert!(!plan.contains("remade") && !plan.contains("moved: no longer"), "{plan}");
+    host.sh("rm -rf ~/.kube/cache /.kube/cache");
+    assert_eq!(uids(), first_uids);
+    assert_eq!(host.kubectl("get nodes,configmaps,deployments,issuers -l team -o name"), "");
+    assert_eq!(host.kubectl("get serviceaccount fieldless --ignore-not-found"), "");
+    assert_eq!(host.kubectl("get configmap theirs -o jsonpath='{.data.b}'"), "precious");
+    assert_eq!(run_with(project, &after, "diff").ok(), "");
+
+    run_with(project, &[], "apply --yes --prune").ok();
+    host.kubectl("get crd issuers.example.test");
+}
+
+fn a_secret_loses_its_dropped_keys_and_no_refusal_shows_one(host: &Host, project: &Project) {
+    let secret = |name, keys: &Value| object("v1", "Secret", name, json!({"stringData": keys}));
+    let both = |keys: Value| ["new", "older"].map(|name| secret(name, &keys));
+    // As an earlier bootkube sent it.
+    let [_, older] = both(json!({"ada": "one", "leaver": "two"}));
+    host.sh(&format!("echo '{older}' | kubectl apply --server-side --field-manager bootkube -f -"));
+    run_with(project, &both(json!({"ada": "one", "leaver": "two"})), "apply --yes").ok();
+    host.sh(r#"kubectl patch secret new older -p '{"stringData": {"theirs": "x"}}'"#);
+    let fewer = both(json!({"ada": "one"}));
+    let plan = run_with(project, &fewer, "apply --yes").ok();
+    assert_eq!(plan.matches("-  leaver: (hidden").count(), 2, "{plan}");
+    let left = host.kubectl("get secret new older -o jsonpath='{.items[*].data}'");
+    assert_eq!(left, [r#"{"ada":"b25l","theirs":"eA=="}"#; 2].join(" "));
+
+    host.apply(include_str!("fixtures/talkative-policy.yaml"));
+    host.until("! kubectl create secret generic probe --dry-run=server --from-literal pin=1");
+    for (pin, cause) in
+        [(json!(7305918264u64), "stringData.pin is not text"), (json!("7305918264"), "'talkative'")]
+    {
+        let refused = run_with(project, &[secret("db", &json!({"pin": pin}))], "diff");
+        assert_has(&refused.stderr, &[cause]);
+        assert!(!["7305", "NzMw"].iter().any(|part| refused.stderr.contains(part)));
+    }
+    run_with(project, &[], "apply --yes --prune").ok();
+    project.desk.sh("rm assets/manifests/more.json");
+}
+
 #[test]
 fn an_edit_needs_force_a_removal_needs_prune_and_no_token_comes_back() {
     let lab = Lab::new();
@@ -215,6 +318,8 @@ fn an_edit_needs_force_a_removal_needs_prune_and_no_token_comes_back() {
     let tokens = "test -z \"$(bootkube token list | tail -n +2)\"";
     first.sh(&format!("{tokens}; kubectl apply -f /assets/manifests 2>&1; ! kubectl --kubeconfig /assets/auth/kubeconfig-kubelet get revision current"));
     first.until(tokens);
+    prune_takes_only_what_is_ours(&first, &project);
+    a_secret_loses_its_dropped_keys_and_no_refusal_shows_one(&first, &project);
 
     for (key, value, words) in [
         ("service-cidr", json!("10.4.0.0/24"), "ranges cannot change"),
@@ -430,5 +535,43 @@ fn etcd_rolls_over_three_hosts_five_times_with_no_failed_request() {
         clients.assert_none_failed();
         // A gateway that answers as another member would give two, or none.
         first.until("kubectl get hosts -o yaml | grep -c 'leads_etcd: true' | grep -x 1");
+    }
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn a_charts_secret_loses_its_dropped_keys_and_helms_refusal_shows_none() {
+    let lab = Lab::new();
+    let first = lab.host(2);
+    let mut project = Project::new(&lab, 4, &first.url());
+    project.desk.sh("mkdir -p keys/templates; echo '{apiVersion: v2, name: keys, version: 1.0.0}' >keys/Chart.yaml
+        printf 'apiVersion: v1\nkind: Secret\nmetadata: {name: logins}\nstringData: {{ toJson .Values.logins }}\n' >keys/templates/secret.yaml
+        printf '{{ if .Values.map }}\napiVersion: v1\nkind: ConfigMap\nmetadata: {name: moved}\n{{ end }}\n' >keys/templates/map.yaml");
+    let set = |project: &mut Project, values: Value| {
+        project.config["charts"] = json!([{"name": "keys", "chart": "./keys", "values": values}]);
+    };
+    set(&mut project, json!({"map": true, "logins": {"ada": "one", "leaver": "two"}}));
+    project.boot(&first, "", &[]);
+    let uid = || first.kubectl("get configmap moved -o jsonpath='{.metadata.uid}'");
+    let first_uid = uid();
+
+    set(&mut project, json!({"logins": {"ada": "one", "late": "three"}}));
+    project.render();
+    let moved = [object("v1", "ConfigMap", "moved", json!({}))];
+    assert_has(&run_with(&project, &moved, "apply --yes").ok(), &["-  leaver: (hidden"]);
+    assert_eq!(uid(), first_uid, "it went from the chart to the manifests");
+    // Helm itself wrote this key.
+    set(&mut project, json!({"logins": {"ada": "one"}}));
+    assert_has(&project.apply("").ok(), &["-  late: (hidden"]);
+    assert_eq!(first.kubectl("get secret logins -o jsonpath='{.data}'"), r#"{"ada":"b25l"}"#);
+
+    first.apply(include_str!("fixtures/talkative-policy.yaml"));
+    first.until("! kubectl create secret generic probe --dry-run=server --from-literal pin=1");
+    for pin in [json!(730591), json!("730591")] {
+        set(&mut project, json!({"logins": {"ada": "one", "pin": pin}}));
+        let refused = project.apply("");
+        let said = format!("{}{}", refused.stdout, refused.stderr);
+        assert!(!["7305", "NzMw", "b25l"].iter().any(|part| said.contains(part)), "{said}");
+        refused.fails_with(&["helm failed"]);
     }
 }

@@ -1,9 +1,9 @@
 //! The first boot.
 
 use std::process::Stdio;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use crate::support::{Host, Lab, Load, assert_has, eventually, lab_flags};
+use crate::support::{Host, Lab, Load, assert_has, eventually};
 
 const ETCDCTL: &str = "etcdctl --cacert /assets/tls/etcd-client-ca.crt --cert /assets/tls/etcd-client.crt --key /assets/tls/etcd-client.key";
 /// A fingerprint of all that `start` could change.
@@ -36,20 +36,21 @@ fn seen_from_outside(lab: &Lab, host: &Host) -> String {
 fn the_two_commands_give_a_self_hosted_cluster_and_a_third_changes_nothing() {
     let lab = Lab::new();
     let host = lab.host(2);
-    let chosen = std::env::var("LAB_KUBERNETES")
-        .map(|version| format!("--kubernetes-version {version} {}", lab_flags()))
-        .unwrap_or_default();
-    host.sh(&format!("bootkube render --service-cidr 10.3.0.0/24 --pod-cidr 10.2.0.0/16 {chosen}"));
+    host.render(
+        "--service-cidr 10.3.0.0/24 --pod-cidr 10.2.0.0/16 --api-servers https://127.0.0.1:6443",
+    );
     let said = host.sh("bootkube start --asset-dir assets 2>&1");
     println!("{said}");
-    // The lab has no image of flannel, and here kube-proxy may not size the conntrack table.
-    assert_has(&said, &["The cluster is up", "does not work: ", "kubectl -n kube-"]);
+    assert!(said.contains("The cluster is up") && !said.contains("does not work"));
     assert_handed_over(&host);
     let node = host.kubectl("get node node2 -o jsonpath='{.metadata.labels} {.spec.taints}'");
     assert_eq!(node.matches("node-role.kubernetes.io/control-plane").count(), 2, "{node}");
 
     host.kubectl("apply --server-side --force-conflicts --dry-run=server --validate=strict -f assets/manifests -f assets/static-manifests");
-    host.sh("kubectl -n kube-flannel get ds flannel; kubectl --kubeconfig assets/auth/kubeconfig get nodes");
+    // The lab has no image of flannel, so only the API checks its manifests.
+    host.sh("bootkube render --asset-dir other; kubectl create namespace kube-flannel
+        kubectl apply --server-side --dry-run=server --validate=strict -f other/manifests/flannel.yaml");
+    host.sh("kubectl --kubeconfig assets/auth/kubeconfig get nodes");
     let anonymous = |path| {
         host.sh(&format!(
             "curl -s --cacert assets/tls/ca.crt -o /dev/null -w '%{{http_code}}' {}{path}",
@@ -62,8 +63,7 @@ fn the_two_commands_give_a_self_hosted_cluster_and_a_third_changes_nothing() {
     let before = host.sh(STATE);
     assert_has(&host.sh("bootkube start 2>&1"), &["nothing was changed"]);
     assert_eq!(host.sh(STATE), before);
-    host.run("bootkube render --asset-dir other; bootkube start --asset-dir other")
-        .fails_with(&["another CA", "bootkube reset"]);
+    host.run("bootkube start --asset-dir other").fails_with(&["another CA", "bootkube reset"]);
 }
 
 #[test]
@@ -309,6 +309,34 @@ fn start_reports_every_problem_of_a_host_and_finishes_after_any_failure() {
     }
     host.sh("bootkube start");
     assert_handed_over(&host);
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn start_fails_while_its_own_network_or_dns_cannot_work_and_waits_for_a_slow_one() {
+    let lab = Lab::new();
+    let host = lab.host(2);
+    host.render("");
+    host.sh("cp -r assets/manifests /good; cd assets/manifests
+        sed -i 's|image: .*|image: example.test/late:1|' bridge.yaml
+        sed -i 's|^\\( *\\)errors|\\1nonsense|' coredns-config.yaml");
+    let began = Instant::now();
+    host.run("bootkube start").fails_with(&[
+        "the pod network does not work",
+        "cannot get its image example.test/late:1",
+        "manifests/bridge.yaml",
+    ]);
+    // The host is cured, and the manifest stays as it is.
+    host.sh("ctr -n k8s.io images tag $(grep -Pom1 'image: \"?\\K[^\"]+' /good/bridge.yaml) example.test/late:1");
+    host.run("bootkube start").fails_with(&["DNS does not work", "exited with status 1"]);
+    assert!(began.elapsed() < Duration::from_secs(300), "neither waits out its timeout");
+
+    let delay = r#"      initContainers: [{name: a, image: docker.io/lab/busybox:1, command: [sleep, "50"]}]"#;
+    host.sh(&format!("cp /good/coredns-config.yaml assets/manifests; echo '{delay}' >>assets/manifests/coredns.yaml
+        kubectl -n kube-system delete deployment coredns --cascade=foreground"));
+    assert_has(&host.sh("bootkube start 2>&1"), &["still waiting for DNS", "The cluster is up"]);
+    host.kubectl("-n kube-system get pods -l k8s-app=kube-dns | grep 1/1");
+    assert_has(&host.sh("bootkube start 2>&1"), &["nothing was changed"]);
 }
 
 #[test]

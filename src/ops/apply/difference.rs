@@ -22,10 +22,14 @@ pub enum Origin {
     /// With where it was made.
     Edit(String),
     Missing,
+    /// No longer in the assets, and made by bootkube.
     Leftover,
+    /// No longer in the assets, and somebody else's.
+    Disowned,
+    /// No longer in the assets, but neither to be deleted nor changed.
+    Spared,
     /// By a chart.
     Dropped,
-    Spared,
 }
 
 impl Difference {
@@ -40,6 +44,9 @@ impl Difference {
             Origin::Edit(place) => format!("edited {place}; only --force overwrites that"),
             Origin::Missing => "deleted in the cluster".into(),
             Origin::Leftover => "no longer in the assets; only --prune deletes it".into(),
+            Origin::Disowned => {
+                "no longer in the assets; it is not bootkube's, so --prune keeps it, and gives up only the fields that the assets set".into()
+            }
             Origin::Dropped => "no longer in its chart, so Helm deletes it".into(),
             Origin::Spared => {
                 "no longer in the assets; --prune leaves it to you, and forgets it".into()

@@ -2,6 +2,7 @@
 
 mod difference;
 mod ledger;
+mod leftover;
 mod object;
 mod own;
 mod plan;
@@ -12,7 +13,9 @@ mod settings;
 use anyhow::{Context, Result};
 
 pub use self::ledger::Ledger;
+use self::leftover::Leftover;
 use self::object::Object;
+pub use self::object::is_token;
 pub use self::plan::Plan;
 use self::settings::Stage;
 use super::boot::charts::Installer;
@@ -45,6 +48,8 @@ impl Run<'_> {
             self.precaution.take(client, self.turns.deadline()).await?;
         }
 
+        ledger.save(client).await?;
+
         // A flag may name a new file, so files go first. An etcd that must wait holds up nothing else.
         let etcd_goes_early = fleet::etcd_may_roll(&plan.fleet);
         self.change_hosts(plan, Stage::Files).await?;
@@ -60,14 +65,14 @@ impl Run<'_> {
             plan.objects.iter().filter(|it| it.differs() && !units.iter().any(|unit| unit.has(it)));
         let (early, late): (Vec<_>, Vec<_>) = rest.partition(|it| it.is_foundation());
         installer().define().await?;
-        self.apply(&early).await?;
+        self.apply(&early, &mut ledger).await?;
         own::roll(&self.turns, units, &mut ledger).await?;
         for release in plan.releases.iter().filter(|it| !it.is_new()) {
             release.upgrade(&self.turns, &self.helm).await?;
         }
         let order = plan.assets.install_order();
         installer().take(&[order.early, order.late].concat()).await?;
-        self.apply(&late).await?;
+        self.apply(&late, &mut ledger).await?;
         ledger.note(plan.objects.iter().map(|it| &it.given));
         ledger.save(client).await?;
 
@@ -76,7 +81,7 @@ impl Run<'_> {
             self.change_hosts(plan, Stage::Etcd).await?;
         }
         if self.prune {
-            self.delete(&plan.leftovers, &mut ledger).await?;
+            self.prune(&plan.leftovers, &mut ledger).await?;
             self.change_hosts(plan, Stage::Prune).await?;
         }
         self.conclude().await?;
@@ -124,29 +129,28 @@ impl Run<'_> {
         self.turns.roll(stage.subject(), &to).await
     }
 
-    async fn apply(&self, objects: &[&Object]) -> Result<()> {
+    async fn apply(&self, objects: &[&Object], ledger: &mut Ledger) -> Result<()> {
         if !objects.is_empty() {
             let applier = Applier::new(self.turns.client.clone(), self.turns.deadline(), false);
             let manifests = || objects.iter().map(|it| &it.wanted);
             applier.await_kinds(manifests().filter(|it| Phase::of(it) == Phase::Custom)).await?;
-            applier.apply(manifests(), MANAGER).await?.finish()?;
+            let record = |manifest: &_, live: &_| ledger.record_applied(manifest, live);
+            let rejected = applier.apply_and_tell(manifests(), MANAGER, record).await?;
+            let saved = ledger.save(self.turns.client).await;
+            rejected.finish().and(saved)?;
             say::step(format_args!("applied {} objects", objects.len()));
         }
         Ok(())
     }
 
     /// Webhooks first, and accounts last.
-    async fn delete(&self, leftovers: &[Object], ledger: &mut Ledger) -> Result<()> {
+    async fn prune(&self, leftovers: &[Leftover], ledger: &mut Ledger) -> Result<()> {
         let mut leftovers: Vec<_> = leftovers.iter().collect();
-        leftovers.sort_by_key(|it| std::cmp::Reverse(Phase::of(&it.given)));
-        for object in leftovers {
-            if object.live.is_some() && object.may_be_deleted() {
-                Applier::new(self.turns.client.clone(), self.turns.deadline(), true)
-                    .delete(&object.given)
-                    .await?;
-                say::step(format_args!("deleted {}", object.subject()));
-            }
-            ledger.forget(&object.given);
+        leftovers.sort_by_key(|leftover| std::cmp::Reverse(Phase::of(&leftover.object.given)));
+        for leftover in leftovers {
+            let applier = Applier::new(self.turns.client.clone(), self.turns.deadline(), true);
+            leftover.prune(&applier).await?;
+            ledger.forget(&leftover.object.given);
         }
         ledger.save(self.turns.client).await
     }

@@ -15,16 +15,12 @@ use crate::util::error::{Hint, describe};
 use crate::util::text::join;
 use crate::util::yaml;
 
-/// Others' data would go with them.
-const NEVER_DELETED: [&str; 4] =
-    ["Namespace", "CustomResourceDefinition", "PersistentVolumeClaim", "PersistentVolume"];
-
 pub struct Object {
     pub given: Manifest,
     /// The same, but for a mark that restarts its pods.
     pub wanted: Manifest,
     pub live: Option<Value>,
-    next: Value,
+    pub next: Value,
     /// Why the API would not take it.
     pub rejection: Option<String>,
     /// The assets are as they were last applied, so a difference is not theirs.
@@ -122,7 +118,7 @@ impl Object {
 
     pub fn difference(&self, origin: Origin) -> Result<Difference> {
         let text = |object: &Value| yaml::to_string(&plain(object));
-        let is_gone = matches!(origin, Origin::Leftover | Origin::Dropped | Origin::Spared);
+        let is_gone = matches!(origin, Origin::Leftover | Origin::Dropped);
         Ok(Difference {
             subject: self.subject(),
             source: self.given.file.clone(),
@@ -145,10 +141,6 @@ impl Object {
 
     pub fn is_foundation(&self) -> bool {
         Phase::of(&self.given) <= Phase::Foundations && self.given.is_built_in()
-    }
-
-    pub fn may_be_deleted(&self) -> bool {
-        !NEVER_DELETED.contains(&self.given.kind())
     }
 
     /// What it is now, as a manifest.

@@ -7,11 +7,12 @@ use serde_json::json;
 
 use super::ledger::{self, Ledger};
 use super::object::Object;
-use crate::config::KUBE_SYSTEM;
+use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::Spec;
 use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
 use crate::k8s::manifest::Manifest;
+use crate::ops::boot::add_ons::ADD_ONS;
 use crate::ops::change::turns::Turns;
 use crate::ops::change::workload::Workload;
 use crate::ops::change::{Failed, images};
@@ -19,16 +20,6 @@ use crate::util::error::{Hint, describe, problem};
 use crate::util::say;
 use crate::util::text::sha256;
 
-/// In the order of an upgrade.
-const OWN: [[&str; 3]; 7] = [
-    ["DaemonSet", KUBE_SYSTEM, "kube-apiserver"],
-    ["DaemonSet", KUBE_SYSTEM, "kube-controller-manager"],
-    ["DaemonSet", KUBE_SYSTEM, "kube-scheduler"],
-    ["DaemonSet", KUBE_SYSTEM, "kube-proxy"],
-    ["DaemonSet", KUBE_SYSTEM, "bridge"],
-    ["DaemonSet", "kube-flannel", "flannel"],
-    ["Deployment", KUBE_SYSTEM, "coredns"],
-];
 /// On a pod template: the checksum of its ConfigMaps and Secrets, once one of those has changed.
 const INPUTS: &str = "bootkube.io/inputs";
 
@@ -46,8 +37,12 @@ pub fn units(objects: &[Object]) -> Vec<Unit<'_>> {
     all
 }
 
+/// In the order of an upgrade.
 fn all(objects: &[Object]) -> impl Iterator<Item = (usize, Unit<'_>)> {
-    OWN.into_iter().filter_map(|[kind, namespace, name]| {
+    let control_plane =
+        Component::ALL.map(|component| ["DaemonSet", KUBE_SYSTEM, component.name()]);
+    let add_ons = ADD_ONS.map(|add_on| [add_on.kind, add_on.namespace, add_on.name]);
+    control_plane.into_iter().chain(add_ons).filter_map(|[kind, namespace, name]| {
         let at = objects.iter().position(|it| it.given.is(kind, namespace, name))?;
         let object = &objects[at];
         let used = Spec::new(pod(&object.given)).inputs();
@@ -193,10 +188,12 @@ impl Unit<'_> {
         &self,
         turns: &Turns<'_>,
         manifests: Vec<Manifest>,
-        ledger: &Ledger,
+        ledger: &mut Ledger,
     ) -> Result<()> {
         let applier = Applier::new(turns.client.clone(), turns.deadline(), true);
-        applier.apply(&manifests, MANAGER).await.map_err(|error| Failed(describe(&error)))?;
+        let record = |manifest: &_, live: &_| ledger.record_applied(manifest, live);
+        let applied = applier.apply_and_tell(&manifests, MANAGER, record).await;
+        applied.map_err(|error| Failed(describe(&error)))?;
         // An add-on that was not well before may be waiting for a later step, such as a network's chart.
         let was_well =
             ledger.undo.get(&ledger::key(&self.object.given)).is_some_and(Option::is_some);

@@ -1,6 +1,6 @@
 //! The assets against the cluster and its hosts. Making one writes nothing.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,6 +9,7 @@ use kube::Client;
 
 use super::difference::{Difference, Origin};
 use super::ledger::{self, Ledger};
+use super::leftover::Leftover;
 use super::object::{Object, is_token};
 use super::release::Survey;
 use super::settings::SettingsChange;
@@ -19,6 +20,7 @@ use crate::cluster::published::Published;
 use crate::fallback::Specs;
 use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
+use crate::k8s::manifest::secret;
 use crate::ops::change::fleet::{self, Host};
 use crate::ops::change::kubelets::{self, KubeletSource};
 use crate::ops::upgrade;
@@ -34,12 +36,13 @@ const CALL: Duration = Duration::from_secs(15);
 pub struct Plan<'a> {
     pub(super) assets: &'a Assets,
     pub(super) key: HostKey,
+    /// As it must be saved before the first change.
     pub(super) ledger: Ledger,
     pub(super) fleet: Vec<Host>,
     pub(super) settings: SettingsChange,
     pub(super) objects: Vec<Object>,
     /// What was applied once, and is no longer in the assets.
-    pub(super) leftovers: Vec<Object>,
+    pub(super) leftovers: Vec<Leftover>,
     pub(super) releases: Vec<Survey<'a>>,
     differences: Vec<Difference>,
 }
@@ -49,7 +52,7 @@ impl<'a> Plan<'a> {
         let given = Revision::from_assets(assets, &Specs::from_assets(assets)?)?;
         let key = HostKey::of_cluster(&assets.tls)?;
         let current = open_revision(client, assets, &key).await?;
-        let (ledger, fleet, upgrade) = tokio::try_join!(
+        let (mut ledger, fleet, upgrade) = tokio::try_join!(
             Ledger::load(client),
             fleet::list(client),
             upgrade::Plan::load(client)
@@ -63,16 +66,16 @@ impl<'a> Plan<'a> {
         let applier = &Applier::new(client.clone(), Deadline::after(Span(CALL)), true);
         let manifests = assets.manifests.iter().filter(|it| !is_token(it)).cloned();
         let mut objects = Object::survey_all(applier, manifests, MANAGER).await?;
+        let leftovers = Leftover::all(applier, assets, &mut ledger).await?;
         for object in &mut objects {
-            object.is_as_applied = ledger.has(&object.given);
+            object.is_as_applied = ledger.has(&object.given) && !has_stranded_keys(object);
             object.is_under_way = ledger.undo.contains_key(&ledger::key(&object.given));
+            object.live.iter().for_each(|live| ledger.record_found(&object.given, live));
         }
+        ledger.expect(objects.iter().map(|object| &object.given));
         own::mark(applier, &mut objects).await?;
-        let releases =
-            try_join_all(assets.releases.iter().map(|it| Survey::of(client, applier, it))).await?;
-        let all: Vec<_> =
-            objects.iter().chain(releases.iter().flat_map(|it| &it.objects)).collect();
-        let leftovers = leftovers(applier, &ledger, &all).await?;
+        let survey = |release| Survey::of(client, applier, release, &assets.manifests);
+        let releases = try_join_all(assets.releases.iter().map(survey)).await?;
 
         let mut problems = Problems::default();
         problems.check(refusals::of_settings(&settings));
@@ -96,10 +99,9 @@ impl<'a> Plan<'a> {
 
     /// Leftovers count only if they are to be pruned.
     pub fn has_changes(&self, prune: bool) -> bool {
-        self.differences
-            .iter()
-            .any(|it| prune || !matches!(it.origin, Origin::Leftover | Origin::Spared))
-            || !self.unfinished().is_empty()
+        self.differences.iter().any(|it| {
+            prune || !matches!(it.origin, Origin::Leftover | Origin::Disowned | Origin::Spared)
+        }) || !self.unfinished().is_empty()
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -123,8 +125,9 @@ impl<'a> Plan<'a> {
         let mut text: String = self.differences.iter().map(|it| it.text() + "\n").collect();
         text += &self.unfinished().iter().map(|it| format!("# {it}\n")).collect::<String>();
         if !text.is_empty() {
-            let workloads =
-                self.objects.iter().chain(self.releases.iter().flat_map(Survey::changing));
+            let workloads = (self.objects.iter())
+                .chain(self.releases.iter().flat_map(Survey::changing))
+                .chain(self.leftovers.iter().map(|leftover| &leftover.object));
             let mut restarts: BTreeSet<_> =
                 workloads.filter(|it| it.restarts()).map(|it| it.given.name().to_owned()).collect();
             restarts.extend(self.settings.restarts(self.assets, &self.fleet)?);
@@ -143,12 +146,8 @@ impl<'a> Plan<'a> {
         for release in &self.releases {
             all.extend(release.differences()?);
         }
-        for object in self.leftovers.iter().filter(|it| it.live.is_some()) {
-            all.push(object.difference(if object.may_be_deleted() {
-                Origin::Leftover
-            } else {
-                Origin::Spared
-            })?);
+        for leftover in &self.leftovers {
+            all.push(leftover.difference()?);
         }
         Ok(all)
     }
@@ -184,19 +183,10 @@ async fn open_revision(client: &Client, assets: &Assets, key: &HostKey) -> Resul
         .hint("run the command again")
 }
 
-/// One object can have two names, as a cluster-wide one with a namespace does. Such a one counts as gone.
-async fn leftovers(applier: &Applier, ledger: &Ledger, present: &[&Object]) -> Result<Vec<Object>> {
-    let keys: HashSet<_> = present.iter().map(|it| ledger::key(&it.given)).collect();
-    let uids: HashSet<_> = present.iter().filter_map(|it| it.uid()).collect();
-    let mut leftovers = Vec::new();
-    for manifest in ledger.all().filter(|it| !keys.contains(&ledger::key(it))) {
-        let mut object = Object::find(applier, manifest).await?;
-        if object.uid().is_some_and(|uid| uids.contains(uid)) {
-            object.live = None;
-        }
-        leftovers.push(object);
-    }
-    Ok(leftovers)
+/// A Secret may still have keys that left the assets before their last apply. That is no edit.
+fn has_stranded_keys(object: &Object) -> bool {
+    let live = object.live.as_ref().filter(|_| object.given.is_secret());
+    live.is_some_and(|live| !secret::stranded_keys(live, &object.given, MANAGER).is_empty())
 }
 
 /// A custom object may be of a definition that changes with it, so only the API can tell.
@@ -206,7 +196,8 @@ fn check_accepted(objects: &[Object], releases: &[Survey]) -> Result<()> {
     let rejected = objects.iter().filter(|it| it.given.is_built_in() || !defines).filter_map(|it| {
         let given = &it.given;
         let why = it.rejection.as_ref()?;
-        Some(problem!("the API would reject {given}: {why}"; "correct {}; to change what is immutable, delete the object first", given.file))
+        let other_cure = if it.live.is_some() { "; to change what is immutable, delete the object first" } else { "" };
+        Some(problem!("the API would reject {given}: {why}"; "correct {}{other_cure}", given.file))
     });
     Problems(rejected.collect()).finish()
 }

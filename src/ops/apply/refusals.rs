@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
+use super::leftover::Leftover;
 use super::object::Object;
 use super::settings::SettingsChange;
 use crate::assets::{Assets, Launch};
@@ -62,7 +63,7 @@ pub fn of_settings(settings: &SettingsChange) -> Result<()> {
 pub fn of_objects(
     assets: &Assets,
     objects: &[Object],
-    leftovers: &[Object],
+    leftovers: &[Leftover],
     fleet: &[Host],
 ) -> Result<()> {
     let mut problems = Problems::default();
@@ -81,10 +82,10 @@ pub fn of_objects(
             problems.check(running.map_or(Ok(()), |it| version(&it, &assets.facts.version, fleet)));
         }
     }
-    let is_network = |it: &&Object| {
-        it.live.is_some() && it.given.kind() == "DaemonSet" && NETWORKS.contains(&it.given.name())
+    let is_network = |object: &&Object| {
+        object.given.kind() == "DaemonSet" && NETWORKS.contains(&object.given.name())
     };
-    if let Some(network) = leftovers.iter().find(is_network) {
+    if let Some(network) = leftovers.iter().map(|leftover| &leftover.object).find(is_network) {
         problems.0.push(problem!(
             "the pod network cannot change from {}: the pods that run would be cut off", network.given.name();
             "put it back in the assets, or delete its DaemonSet yourself"

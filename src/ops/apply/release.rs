@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::difference::{Difference, Origin};
 use super::object::Object;
@@ -13,7 +13,8 @@ use crate::assets::charts::helm::Live;
 use crate::assets::charts::record::{self, APPLIED, BY_US};
 use crate::assets::charts::{POST_UPGRADE, PRE_UPGRADE, Release};
 use crate::k8s::apply::Applier;
-use crate::k8s::manifest::Manifest;
+use crate::k8s::manifest::{Manifest, secret};
+use crate::k8s::redact::Redactor;
 use crate::k8s::{MANAGER, gone};
 use crate::ops::boot::charts::{HELM, Installer};
 use crate::ops::change::turns::Turns;
@@ -33,6 +34,8 @@ pub struct Survey<'a> {
     pub objects: Vec<Object>,
     /// Those of its record that the assets lack.
     dropped: Vec<Object>,
+    /// The user's own, to which a dropped object may have moved.
+    manifests: &'a [Manifest],
 }
 
 /// One revision of a release.
@@ -42,7 +45,12 @@ struct Record {
 }
 
 impl<'a> Survey<'a> {
-    pub async fn of(client: &Client, applier: &Applier, release: &'a Release) -> Result<Self> {
+    pub async fn of(
+        client: &Client,
+        applier: &Applier,
+        release: &'a Release,
+        manifests: &'a [Manifest],
+    ) -> Result<Self> {
         let mut records = Record::all(client, release).await?;
         let is_pending = records.last().is_some_and(|it| it.status().starts_with("pending"));
         let has_any = !records.is_empty();
@@ -54,13 +62,19 @@ impl<'a> Survey<'a> {
             refuse!("Helm has not finished with release {name}"; "see `helm -n {namespace} history {name}`; wait for it, or roll it back");
         }
         let marked = release.objects.iter().map(|it| record::marked(release, it));
-        let objects =
+        let mut objects =
             Object::survey_all(applier, release.crds.iter().cloned().chain(marked), HELM).await?;
         let mut origin = Some(Origin::Assets);
         let mut dropped = Vec::new();
         if let Some(deployed) = &deployed {
             origin = deployed.reason_to_upgrade(release)?;
             let recorded = release.read(deployed.manifest())?;
+            for (secret, keys) in dropped_keys(&recorded, &release.objects) {
+                let is_it = |object: &&mut Object| object.given.identity() == secret.identity();
+                if let Some(object) = objects.iter_mut().find(is_it) {
+                    secret::remove_keys(&mut object.next, keys);
+                }
+            }
             let is_dropped =
                 |it: &Manifest| release.manifests().all(|kept| kept.identity() != it.identity());
             for manifest in recorded.into_iter().filter(|it| origin.is_some() && is_dropped(it)) {
@@ -68,7 +82,7 @@ impl<'a> Survey<'a> {
             }
             dropped.retain(|it| it.live.is_some());
         }
-        Ok(Self { release, deployed, origin, objects, dropped })
+        Ok(Self { release, deployed, origin, objects, dropped, manifests })
     }
 
     pub fn is_new(&self) -> bool {
@@ -106,7 +120,7 @@ impl<'a> Survey<'a> {
         let dropped = self
             .dropped
             .iter()
-            .filter(|it| it.may_be_deleted())
+            .filter(|it| !self.must_stay(it))
             .map(|it| it.difference(Origin::Dropped));
         whole.into_iter().chain(changed).chain(dropped).collect()
     }
@@ -122,7 +136,7 @@ impl<'a> Survey<'a> {
         let watched = self.well_workloads(client).await?;
         applier.apply(&release.crds, HELM).await?;
         let spared: Vec<_> =
-            self.dropped.iter().filter(|it| !it.may_be_deleted()).map(spared).collect();
+            self.dropped.iter().filter(|it| self.must_stay(it)).map(spared).collect();
         applier.apply(&spared, &format!("{MANAGER}-charts")).await?;
         for pending in Record::all(client, release)
             .await?
@@ -143,6 +157,7 @@ impl<'a> Survey<'a> {
         let alterations = Alterations::of(release, live)?;
         let upgraded = self.try_upgrade(turns, helm, &alterations, &watched, deployed.number());
         let Err(error) = upgraded.await else {
+            self.remove_dropped_keys(client, deployed).await?;
             return mark_newest(client, release, &release.digest()).await;
         };
         let cause = describe(&error);
@@ -223,6 +238,33 @@ impl<'a> Survey<'a> {
             }
         }
         rolled
+    }
+
+    /// Helm takes a key out of `stringData`, where the API keeps none, so it stays in `data`.
+    async fn remove_dropped_keys(&self, client: &Client, before: &Record) -> Result<()> {
+        let release = self.release;
+        let old = release.read(before.manifest())?;
+        // What Helm really rendered may have more keys than the assets, by `lookup`.
+        let mut new = release.read(Record::newest(client, release).await?.manifest())?;
+        new.extend(release.objects.iter().cloned());
+        for (secret, keys) in dropped_keys(&old, &new) {
+            let nulls: Map<_, _> = keys.into_iter().map(|key| (key.clone(), Value::Null)).collect();
+            let patch = Patch::Merge(json!({"data": nulls}));
+            let as_helm =
+                PatchParams { field_manager: Some(HELM.into()), ..PatchParams::default() };
+            let api = Api::<Secret>::namespaced(client.clone(), secret.namespace());
+            gone(api.patch(secret.name(), &as_helm, &patch).await).map_err(|error| {
+                let why = Redactor::of([secret]).hide(&describe(&error));
+                problem!("{} keeps keys that its chart has dropped: {why}", secret.name(); "remove them from that Secret with kubectl")
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Whether Helm must be kept from deleting an object that the chart has dropped.
+    fn must_stay(&self, dropped: &Object) -> bool {
+        let given = &dropped.given;
+        given.holds_data() || self.manifests.iter().any(|own| own.identity() == given.identity())
     }
 
     fn surveyed(&self, manifest: &Manifest) -> Option<&Object> {
@@ -315,6 +357,17 @@ async fn mark_newest(client: &Client, release: &Release, digest: &str) -> Result
     Record::newest(client, release).await?.patch(client, release, marks).await
 }
 
+/// Each Secret that both have, with the keys of its old `stringData` that it no longer has.
+fn dropped_keys<'a>(old: &'a [Manifest], new: &[Manifest]) -> Vec<(&'a Manifest, Vec<&'a String>)> {
+    let of_secret = |secret: &'a Manifest| {
+        let same: Vec<_> = new.iter().filter(|new| new.identity() == secret.identity()).collect();
+        let keys = secret.object["stringData"].as_object()?.keys();
+        let keys: Vec<_> = keys.filter(|key| !same.iter().any(|new| new.has_key(key))).collect();
+        (!same.is_empty() && !keys.is_empty()).then_some((secret, keys))
+    };
+    old.iter().filter(|manifest| manifest.is_secret()).filter_map(of_secret).collect()
+}
+
 /// A chart's operator writes to its objects too, and that is no edit.
 fn by_kubectl(object: &Object) -> Option<Origin> {
     let editor = object.editors().into_iter().find(|it| it.starts_with("kubectl"))?;
@@ -323,12 +376,9 @@ fn by_kubectl(object: &Object) -> Option<Origin> {
 
 /// The mark for which Helm leaves an object that its chart has dropped.
 fn spared(object: &Object) -> Manifest {
-    let given = &object.given;
-    let metadata = json!({"name": given.name(), "namespace": given.object["metadata"]["namespace"], "annotations": {"helm.sh/resource-policy": "keep"}});
-    Manifest {
-        file: given.file.clone(),
-        object: json!({"apiVersion": given.api_version(), "kind": given.kind(), "metadata": metadata}),
-    }
+    let mut marked = object.given.name_only();
+    marked.object["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep"});
+    marked
 }
 
 fn secrets(client: &Client, release: &Release) -> Api<Secret> {

@@ -1,121 +1,336 @@
-//! Whether the proxy, the pod network and DNS work, as far as they are bootkube's own.
+//! bootkube's own add-ons, and whether they work on the first host.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{Event, Pod};
-use kube::api::ListParams;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::api::{DeleteParams, ListParams};
+use kube::core::Selector;
 use kube::{Api, Client, ResourceExt};
+use tokio::time::Instant;
 
-use crate::assets::Assets;
 use crate::config::KUBE_SYSTEM;
-use crate::k8s::{pod, pods};
-use crate::util::error::describe;
+use crate::k8s::manifest::Manifest;
+use crate::k8s::{self, node, pod, pods};
+use crate::util::error::{describe, problem};
 use crate::util::say;
 use crate::util::wait::{Deadline, within};
 
-/// The least time that they get. A host that took longer to come this far gets that again.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a pod may go on failing. In that time the kubelet tries a pull or a start twice more.
+const GRACE: Duration = Duration::from_secs(30);
+/// A program with no probe is ready between its crashes.
+const STEADY: Duration = Duration::from_secs(5);
+const CALL: Duration = Duration::from_secs(10);
+/// A node has this taint, and no address, until its cloud's controller manager runs.
+const AWAITS_CLOUD: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
-struct AddOn {
+pub struct AddOn {
     what: &'static str,
-    namespace: &'static str,
-    name: &'static str,
-    label: &'static str,
+    pub kind: &'static str,
+    pub namespace: &'static str,
+    pub name: &'static str,
 }
 
-/// Each needs those before it, so the first that fails is the cause.
+const PROXY: &str = "the Service proxy";
+const NETWORK: &str = "the pod network";
+
+/// `start` waits for these, and `apply` proves a change of each and undoes a bad one.
+/// They come up in this order, so the first that fails is the cause.
 #[rustfmt::skip]
-const ADD_ONS: [AddOn; 4] = [
-    AddOn { what: "the Service proxy", namespace: KUBE_SYSTEM,    name: "kube-proxy", label: "kube-proxy" },
-    AddOn { what: "the pod network",   namespace: KUBE_SYSTEM,    name: "bridge",     label: "bridge" },
-    AddOn { what: "the pod network",   namespace: "kube-flannel", name: "flannel",    label: "flannel" },
-    AddOn { what: "DNS",               namespace: KUBE_SYSTEM,    name: "coredns",    label: "kube-dns" },
+pub const ADD_ONS: [AddOn; 5] = [
+    AddOn { what: PROXY,   kind: "DaemonSet",  namespace: KUBE_SYSTEM,    name: "kube-proxy" },
+    AddOn { what: NETWORK, kind: "DaemonSet",  namespace: KUBE_SYSTEM,    name: "bridge" },
+    AddOn { what: NETWORK, kind: "DaemonSet",  namespace: "kube-flannel", name: "flannel" },
+    AddOn { what: "the enforcement of NetworkPolicies",
+                           kind: "DaemonSet",  namespace: KUBE_SYSTEM,    name: "kube-network-policies" },
+    AddOn { what: "DNS",   kind: "Deployment", namespace: KUBE_SYSTEM,    name: "coredns" },
 ];
 
-struct Trouble {
-    text: String,
-    /// Waiting will not end it.
-    is_lasting: bool,
+/// The add-ons that the assets have.
+pub struct AddOns<'a> {
+    client: &'a Client,
+    present: Vec<Present<'a>>,
 }
 
-/// Waits a while for them, and returns a warning if one does not work by then.
-pub async fn trouble(client: &Client, assets: &Assets, deadline: Deadline) -> Option<String> {
-    // Another's network may take any time, or be installed only later.
-    let patience = match assets.facts.network().cni_plugins {
-        true => deadline.elapsed().max(PATIENCE),
-        false => Duration::ZERO,
-    };
-    let began = Instant::now();
-    let mut is_announced = false;
-    loop {
-        let Trouble { text, is_lasting } = first_trouble(client, assets).await?;
-        if is_lasting || began.elapsed() >= patience || deadline.has_passed() {
-            return Some(text);
-        }
-        if !std::mem::replace(&mut is_announced, true) {
-            say::step("waiting for the pod network and DNS");
-        }
-        tokio::time::sleep(patience / 150).await;
-    }
+struct Present<'a> {
+    add_on: &'static AddOn,
+    manifest: &'a Manifest,
+    selector: Selector,
 }
 
-async fn first_trouble(client: &Client, assets: &Assets) -> Option<Trouble> {
-    let mut first = None;
-    for add_on in ADD_ONS.iter().filter(|it| it.is_in(assets)) {
-        let found = within(PATIENCE, add_on.trouble(client)).await;
-        let found = found.unwrap_or_else(|error| Some(add_on.because(&describe(&error), false)));
-        match found {
-            Some(lasting) if lasting.is_lasting => return Some(lasting),
-            found => first = first.or(found),
-        }
-    }
-    first
+struct Trouble<'a> {
+    of: &'a Present<'a>,
+    cause: String,
+    /// Its pods crash or lack their image, and are not merely slow.
+    is_failing: bool,
 }
 
-impl AddOn {
-    fn is_in(&self, assets: &Assets) -> bool {
-        let is_ours = |kind| {
-            let mut found =
-                assets.manifests.iter().filter(|it| it.is(kind, self.namespace, self.name));
-            found.any(|it| {
-                it.text("/spec/template/metadata/labels/k8s-app") == Some(self.label)
-                    && it.object["spec"]["replicas"] != 0
+impl<'a> AddOns<'a> {
+    pub fn of(client: &'a Client, manifests: &'a [Manifest]) -> Self {
+        let present = ADD_ONS.iter().filter_map(|add_on| {
+            let is_it = |found: &&Manifest| found.is(add_on.kind, add_on.namespace, add_on.name);
+            let manifest = manifests.iter().find(is_it)?;
+            let selector =
+                manifest.typed::<LabelSelector>("/spec/selector").ok()?.try_into().ok()?;
+            (manifest.object["spec"]["replicas"] != 0).then_some(Present {
+                add_on,
+                manifest,
+                selector,
             })
-        };
-        is_ours("DaemonSet") || is_ours("Deployment")
+        });
+        Self { client, present: present.collect() }
     }
 
-    async fn trouble(&self, client: &Client) -> Result<Option<Trouble>> {
-        let its_pods = ListParams::default().labels(&format!("k8s-app={}", self.label));
-        let all = Api::<Pod>::namespaced(client.clone(), self.namespace).list(&its_pods).await?;
-        if all.iter().any(pod::is_ready) {
+    /// Replaces the pods that failed in an earlier run. The kubelet would take up to five minutes
+    /// to try one again, and until then it would show a fault that may have been cured.
+    pub async fn retry_failed(&self, deadline: Deadline) -> Result<()> {
+        let retry = async || {
+            for present in self.present.iter().filter(|_| self.has(NETWORK)) {
+                let api = present.api::<Pod>(self.client);
+                for pod in
+                    present.pods(self.client).await?.iter().filter(|pod| pods::keeps_failing(pod))
+                {
+                    k8s::gone(api.delete(&pod.name_any(), &DeleteParams::default()).await)?;
+                }
+            }
+            Ok(())
+        };
+        deadline.until("replacing the add-ons' failed pods", retry).await
+    }
+
+    /// Waits until all work. One that rests on something that the user installs gets only a warning.
+    pub async fn await_working(&self, deadline: Deadline) -> Result<()> {
+        if !self.has(NETWORK) {
+            // Another's network may take any time, or be installed only later.
+            self.likeliest_trouble().await.iter().map(Trouble::warning).for_each(say::warning);
+            return Ok(());
+        }
+        let began = Instant::now();
+        let mut said: Option<Instant> = None;
+        let mut failing: Option<(&str, Instant)> = None;
+        while let Some(trouble) = self.first_trouble().await {
+            let name = trouble.of.add_on.name;
+            failing = failing.filter(|(failed, _)| *failed == name);
+            let has_failed = trouble.is_failing
+                && failing.get_or_insert((name, Instant::now())).1.elapsed() >= GRACE;
+            let is_over = has_failed || deadline.has_passed();
+            if (is_over || began.elapsed() >= GRACE) && self.rests_on_user(trouble.of).await {
+                say::warning(trouble.warning());
+                break;
+            }
+            if is_over {
+                return Err(trouble.error());
+            }
+            if said.is_none_or(|at| at.elapsed() >= GRACE) {
+                match said.replace(Instant::now()) {
+                    None => say::step("waiting for the pod network and DNS"),
+                    Some(_) => say::step(format_args!(
+                        "still waiting for {}: {}",
+                        trouble.of.add_on.what, trouble.cause
+                    )),
+                }
+            }
+            // A host that took long to come this far has little time to spare for our looks.
+            let pause = (deadline.elapsed() / 150).clamp(Duration::from_millis(200), STEADY);
+            tokio::time::sleep(pause).await;
+        }
+        Ok(())
+    }
+
+    fn has(&self, what: &str) -> bool {
+        self.present.iter().any(|present| present.add_on.what == what)
+    }
+
+    /// Whether it may be waiting for a Service proxy or a cloud's controller manager of the user's.
+    async fn rests_on_user(&self, present: &Present<'_>) -> bool {
+        let nodes = within(CALL, node::all(self.client)).await.unwrap_or_default();
+        let mut taints =
+            nodes.iter().filter_map(|node| node.spec.as_ref()?.taints.as_ref()).flatten();
+        let what = present.add_on.what;
+        (what != NETWORK && !self.has(PROXY))
+            || (what != PROXY && taints.any(|taint| taint.key == AWAITS_CLOUD))
+    }
+
+    async fn first_trouble(&self) -> Option<Trouble<'_>> {
+        for present in &self.present {
+            if let Some(trouble) = present.trouble(self.client).await {
+                return Some(trouble);
+            }
+        }
+        None
+    }
+
+    /// For a single look, at which those that are merely late say little.
+    async fn likeliest_trouble(&self) -> Option<Trouble<'_>> {
+        let troubles = self.present.iter().map(|present| present.trouble(self.client));
+        let troubles = futures::future::join_all(troubles).await;
+        troubles.into_iter().flatten().min_by_key(|trouble| !trouble.is_failing)
+    }
+}
+
+impl Present<'_> {
+    async fn trouble(&self, client: &Client) -> Option<Trouble<'_>> {
+        let seen = within(CALL, self.examine(client)).await;
+        seen.unwrap_or_else(|error| {
+            Some(Trouble { of: self, cause: describe(&error), is_failing: false })
+        })
+    }
+
+    async fn examine(&self, client: &Client) -> Result<Option<Trouble<'_>>> {
+        let all = self.pods(client).await?;
+        if all.iter().any(works) {
             return Ok(None);
         }
-        let pod = all.iter().next().ok_or_else(|| anyhow!("it has no pod"))?;
+        // After a correction, the failed pods of a Deployment stay until the new ones are ready.
+        let pod = all.iter().max_by_key(|pod| pod.creation_timestamp()).context("it has no pod")?;
         let cause = match pods::failure(pod) {
             Some(failure) => failure,
-            None => {
-                last_warning(client, pod).await?.unwrap_or_else(|| "it is not ready yet".into())
-            }
+            None => self
+                .last_warning(client, pod)
+                .await?
+                .unwrap_or_else(|| "it is not ready yet".into()),
         };
         let cause = format!("{}: {cause}", pod.name_any());
-        Ok(Some(self.because(&cause, pods::keeps_failing(pod))))
+        Ok(Some(Trouble { of: self, cause, is_failing: all.iter().all(pods::keeps_failing) }))
     }
 
-    fn because(&self, cause: &str, is_lasting: bool) -> Trouble {
-        let Self { what, namespace, label, .. } = self;
-        let text = format!(
-            "{what} does not work: {cause}\n  see `kubectl -n {namespace} describe pods -l k8s-app={label}`"
-        );
-        Trouble { text, is_lasting }
+    async fn pods(&self, client: &Client) -> Result<Vec<Pod>> {
+        let its_own = ListParams::default().labels_from(&self.selector);
+        let mut all = self.api::<Pod>(client).list(&its_own).await?.items;
+        all.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+        Ok(all)
+    }
+
+    /// A pod whose network cannot be set up says so only in an Event.
+    async fn last_warning(&self, client: &Client, pod: &Pod) -> Result<Option<String>> {
+        let about = format!("type=Warning,involvedObject.name={}", pod.name_any());
+        let events = self.api::<Event>(client).list(&ListParams::default().fields(&about)).await?;
+        let last = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
+        Ok(last.and_then(|event| event.message))
+    }
+
+    fn api<K: k8s::Namespaced>(&self, client: &Client) -> Api<K> {
+        Api::namespaced(client.clone(), self.add_on.namespace)
+    }
+
+    fn describe_command(&self) -> String {
+        format!("`kubectl -n {} describe pods -l '{}'`", self.add_on.namespace, self.selector)
     }
 }
 
-/// A pod whose network cannot be set up says so only in an Event.
-async fn last_warning(client: &Client, pod: &Pod) -> Result<Option<String>> {
-    let about = format!("type=Warning,involvedObject.name={}", pod.name_any());
-    let events = Api::<Event>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
-    let events = events.list(&ListParams::default().fields(&about)).await?.items;
-    Ok(events.into_iter().max_by_key(|it| it.last_timestamp.clone()).and_then(|it| it.message))
+impl Trouble<'_> {
+    fn warning(&self) -> String {
+        let Self { of, cause, .. } = self;
+        format!("{} does not work: {cause}\n  see {}", of.add_on.what, of.describe_command())
+    }
+
+    fn error(&self) -> anyhow::Error {
+        let Self { of, cause, is_failing } = self;
+        let timeout = if *is_failing { "" } else { ", if need be with a longer --timeout" };
+        problem!(
+            "the control plane is up, but {} does not work: {cause}", of.add_on.what;
+            "see {}; correct this host or {}, and run `bootkube start` again{timeout}", of.describe_command(), of.manifest.file
+        )
+    }
+}
+
+fn works(pod: &Pod) -> bool {
+    let restarted = pods::containers(pod).filter(|container| container.restart_count > 0);
+    let mut starts = restarted
+        .filter_map(|container| container.state.as_ref()?.running.as_ref()?.started_at.as_ref());
+    pod::is_ready(pod) && starts.all(|start| k8s::age(start) >= STEADY)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+    use std::time::SystemTime;
+
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+    use crate::util::span::Span;
+    use crate::util::text::date;
+
+    const OWN: [&str; 3] = ["kube-proxy", "bridge", "coredns"];
+    const NEVER: u64 = u64::MAX;
+
+    /// How the wait ends and after how many whole ten seconds, if CoreDNS's pod is waiting for
+    /// `reason` until the second `ready_at`, and the node has this taint.
+    async fn outcome(
+        names: &[&str],
+        reason: &'static str,
+        ready_at: u64,
+        taint: &'static str,
+    ) -> (Result<(), String>, u64) {
+        let began = Instant::now();
+        let api = tower::service_fn(move |request: http::Request<kube::client::Body>| async move {
+            let uri = request.uri().to_string();
+            let state = json!({"waiting": {"reason": reason}});
+            let container = json!({"name": "a", "image": "i", "imageID": "", "ready": false, "restartCount": 0, "state": state});
+            let mut item = if uri.contains("/nodes") {
+                json!({"spec": {"taints": [{"key": taint, "effect": "NoSchedule"}]}})
+            } else if uri.contains("/events") {
+                json!({"involvedObject": {}, "message": "no address is free"})
+            } else if uri.contains("coredns") && began.elapsed().as_secs() < ready_at {
+                json!({"status": {"containerStatuses": [container]}})
+            } else {
+                json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}})
+            };
+            item["metadata"] = json!({"name": "p"});
+            let list = json!({"metadata": {}, "items": [item]}).to_string();
+            Ok::<_, Infallible>(http::Response::new(kube::client::Body::from(list.into_bytes())))
+        });
+        let manifest = |AddOn { kind, namespace, name, .. }: &AddOn| {
+            let metadata = json!({"name": name, "namespace": namespace});
+            let spec = json!({"selector": {"matchLabels": {"k8s-app": name}}});
+            let object: Value = json!({"kind": kind, "metadata": metadata, "spec": spec});
+            Manifest { file: String::new(), object }
+        };
+        let manifests: Vec<_> =
+            ADD_ONS.iter().filter(|add_on| names.contains(&add_on.name)).map(manifest).collect();
+        let client = Client::new(api, KUBE_SYSTEM);
+        let deadline = Deadline::after(Span(Duration::from_secs(300)));
+        let ended = AddOns::of(&client, &manifests).await_working(deadline).await;
+        (ended.map_err(|error| error.to_string()), began.elapsed().as_secs() / 10 * 10)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_add_on_is_waited_for_and_one_that_cannot_work_is_an_error() {
+        let failed =
+            |cause| Err(format!("the control plane is up, but DNS does not work: p: {cause}"));
+        for (reason, ready_at, expected) in [
+            ("ContainerCreating", 200, (Ok(()), 200)),
+            ("ErrImagePull", 20, (Ok(()), 20)),
+            ("ErrImagePull", NEVER, (failed("container a cannot get its image i"), 30)),
+            ("ContainerCreating", NEVER, (failed("no address is free"), 300)),
+        ] {
+            assert_eq!(outcome(&OWN, reason, ready_at, "other").await, expected, "{reason}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn dns_that_rests_on_the_users_network_proxy_or_cloud_is_no_error() {
+        for (names, taint, waited) in [
+            (&["kube-proxy", "coredns"][..], "other", 0),
+            (&["bridge", "coredns"], "other", 30),
+            (&OWN, AWAITS_CLOUD, 30),
+        ] {
+            assert_eq!(outcome(names, "ContainerCreating", NEVER, taint).await, (Ok(()), waited));
+        }
+    }
+
+    #[test]
+    fn a_pod_that_is_ready_between_two_crashes_does_not_count_as_working() {
+        let ready_pod = |restarts: u8, age: Duration| {
+            let running = json!({"running": {"startedAt": date(SystemTime::now() - age)}});
+            let container = json!({"name": "a", "image": "", "imageID": "", "ready": true, "restartCount": restarts, "state": running});
+            let status = json!({"conditions": [{"type": "Ready", "status": "True"}], "containerStatuses": [container]});
+            from_value::<Pod>(json!({"metadata": {}, "status": status})).unwrap()
+        };
+        assert!(works(&ready_pod(0, Duration::ZERO)));
+        assert!(!works(&ready_pod(2, Duration::ZERO)));
+        assert!(works(&ready_pod(2, STEADY)));
+    }
 }

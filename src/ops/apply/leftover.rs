@@ -1,0 +1,196 @@
+//! An object that was applied once and is no longer in the assets, and what `--prune` does with it.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::Value;
+
+use super::difference::{Difference, Origin};
+use super::ledger::{self, Ledger};
+use super::object::Object;
+use crate::assets::Assets;
+use crate::assets::charts::Release;
+use crate::k8s::apply::{AT_ONCE, Applier};
+use crate::k8s::manifest::Manifest;
+use crate::k8s::{self, MANAGER, managers};
+use crate::util::error::Hint;
+use crate::util::say;
+
+pub struct Leftover {
+    pub object: Object,
+    fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fate {
+    Delete,
+    /// It stays, without the fields that we set.
+    Disown,
+    /// It stays as it is.
+    Spare,
+}
+
+impl Leftover {
+    /// Drops from the ledger what is gone, and renames in it what the assets have under another name.
+    pub async fn all(applier: &Applier, assets: &Assets, ledger: &mut Ledger) -> Result<Vec<Self>> {
+        let own = by_key(&assets.manifests);
+        let of_charts = by_key(assets.releases.iter().flat_map(Release::manifests));
+        let find = async |manifest| {
+            let served = applier.as_served(manifest).await.hint("see `bootkube status`")?;
+            Object::find(applier, served).await
+        };
+        let absent = ledger.all().filter(|entry| !own.contains_key(&ledger::key(entry)));
+        let found: Vec<_> = stream::iter(absent).map(find).buffered(AT_ONCE).try_collect().await?;
+
+        let mut leftovers = Vec::new();
+        for object in found {
+            let given = &object.given;
+            let Some(live) = &object.live else {
+                ledger.forget(given);
+                continue;
+            };
+            if let Some(wanted) = namesake(given, live, &own) {
+                ledger.rename(given, wanted);
+            } else if namesake(given, live, &of_charts).is_some() {
+                ledger.forget(given);
+            } else if let Some(fate) = fate(given, live, ledger.is_ours(given, live)) {
+                leftovers.push(Self { object, fate }.rehearsed(applier).await);
+            } else {
+                ledger.forget(given);
+            }
+        }
+        Ok(leftovers)
+    }
+
+    async fn rehearsed(mut self, applier: &Applier) -> Self {
+        if self.fate == Fate::Disown {
+            match applier.rehearse(&self.object.given.name_only(), MANAGER).await {
+                Ok(next) if self.would_cut_traffic(&next) => self.fate = Fate::Spare,
+                Ok(next) => self.object.next = next,
+                // It cannot do without our fields, as a Deployment cannot without its selector.
+                Err(error) if matches!(k8s::status_of(&error), Some(400 | 403 | 422)) => {
+                    self.fate = Fate::Spare;
+                }
+                // Only `--prune` needs an answer, and it asks again.
+                Err(_) => {}
+            }
+        }
+        self
+    }
+
+    /// A NetworkPolicy without its rules denies all, and without its selector it does so for every pod.
+    fn would_cut_traffic(&self, next: &Value) -> bool {
+        self.object.given.kind() == "NetworkPolicy"
+            && self.object.live.as_ref().is_some_and(|live| live["spec"] != next["spec"])
+    }
+
+    pub fn difference(&self) -> Result<Difference> {
+        self.object.difference(match self.fate {
+            Fate::Delete => Origin::Leftover,
+            Fate::Disown => Origin::Disowned,
+            Fate::Spare => Origin::Spared,
+        })
+    }
+
+    /// Touches only the very object that the plan showed, and none that has taken its name since.
+    pub async fn prune(&self, applier: &Applier) -> Result<()> {
+        let subject = self.object.subject();
+        let uid = self.object.uid().with_context(|| format!("{subject} has no uid"))?;
+        // An earlier step may have changed its CRD.
+        let manifest = || applier.as_served(self.object.given.clone());
+        match self.fate {
+            Fate::Delete => {
+                applier.delete_exactly(&manifest().await?, uid).await?;
+                say::step(format_args!("deleted {subject}"));
+            }
+            Fate::Disown => {
+                applier.disown(&manifest().await?, uid, MANAGER).await?;
+                say::step(format_args!("kept {subject}, and gave up its fields"));
+            }
+            Fate::Spare => {}
+        }
+        Ok(())
+    }
+}
+
+fn by_key<'a>(manifests: impl IntoIterator<Item = &'a Manifest>) -> HashMap<String, &'a Manifest> {
+    manifests.into_iter().map(|manifest| (ledger::key(manifest), manifest)).collect()
+}
+
+/// The manifest that means the same object. The API ignores the namespace of a cluster-wide one.
+fn namesake<'a>(
+    entry: &Manifest,
+    live: &Value,
+    manifests: &HashMap<String, &'a Manifest>,
+) -> Option<&'a Manifest> {
+    if live["metadata"]["namespace"].is_string() {
+        return manifests.get(&ledger::key(entry)).copied();
+    }
+    let name = (entry.group(), entry.kind(), entry.name());
+    manifests.values().copied().find(|other| (other.group(), other.kind(), other.name()) == name)
+}
+
+/// `None` if nothing of it is ours.
+fn fate(entry: &Manifest, live: &Value, is_ours: bool) -> Option<Fate> {
+    if !is_ours || belongs_to_kubernetes(entry) {
+        managers::has_applied(live, MANAGER).then_some(Fate::Disown)
+    } else if entry.holds_data() {
+        Some(Fate::Spare)
+    } else {
+        Some(Fate::Delete)
+    }
+}
+
+/// Kubernetes makes these itself and pods rest on them, even if our manifest happened to come first.
+fn belongs_to_kubernetes(entry: &Manifest) -> bool {
+    matches!(
+        (entry.group(), entry.kind(), entry.name()),
+        ("", "Node", _) | ("", "ServiceAccount", "default") | ("", "ConfigMap", "kube-root-ca.crt")
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn manifest(version: &str, kind: &str, metadata: Value) -> Manifest {
+        let object = json!({"apiVersion": version, "kind": kind, "metadata": metadata});
+        Manifest { file: String::new(), object }
+    }
+
+    #[test]
+    fn only_what_we_made_is_deleted_and_never_a_node_or_what_holds_others_data() {
+        for (kind, name, is_ours, manager, expected) in [
+            ("ConfigMap", "a", true, MANAGER, Some(Fate::Delete)),
+            ("ConfigMap", "a", false, MANAGER, Some(Fate::Disown)),
+            ("ConfigMap", "a", false, "an-operator", None),
+            ("Node", "a", true, MANAGER, Some(Fate::Disown)),
+            ("ServiceAccount", "default", true, MANAGER, Some(Fate::Disown)),
+            ("Namespace", "a", true, MANAGER, Some(Fate::Spare)),
+            ("CustomResourceDefinition", "a", true, MANAGER, Some(Fate::Spare)),
+            ("Namespace", "a", false, MANAGER, Some(Fate::Disown)),
+        ] {
+            let writes = json!([{"manager": manager, "operation": "Apply"}]);
+            let live = json!({"metadata": {"managedFields": writes}});
+            let entry = manifest("v1", kind, json!({"name": name}));
+            assert_eq!(fate(&entry, &live, is_ours), expected, "{kind} {is_ours} {manager}");
+        }
+    }
+
+    #[test]
+    fn an_object_is_still_wanted_in_any_version_and_if_cluster_wide_in_any_namespace() {
+        let wanted = [manifest("example.test/v1", "Issuer", json!({"name": "a"}))];
+        let is_wanted = |namespace: &str, live_namespace: Value| {
+            let metadata = json!({"name": "a", "namespace": namespace});
+            let entry = manifest("example.test/v1beta1", "Issuer", metadata);
+            let live = json!({"metadata": {"namespace": live_namespace}});
+            namesake(&entry, &live, &by_key(&wanted)).is_some()
+        };
+        assert!(is_wanted("tools", Value::Null));
+        assert!(is_wanted("default", "default".into()));
+        assert!(!is_wanted("tools", "tools".into()));
+    }
+}
