@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
-use k8s_openapi::api::core::v1::{Container, LocalObjectReference, Pod, PodSpec, Toleration};
+use k8s_openapi::api::core::v1::{
+    Container, ContainerStatus, LocalObjectReference, Pod, PodSpec, Toleration,
+};
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
 
@@ -76,7 +78,7 @@ fn puller(node: &str, images: &BTreeSet<String>, secrets: &[LocalObjectReference
     let container = |(number, image): (usize, &String)| Container {
         name: format!("image-{number}"),
         image: Some(image.to_string()),
-        // Every image has this program. Whether it runs does not matter: by then the image is there.
+        // Some images lack this program. Whether it runs does not matter: by then the image is there.
         command: Some(vec!["/go-runner".into(), "-h".into()]),
         ..Container::default()
     };
@@ -115,12 +117,39 @@ fn progress(pullers: &[Pod]) -> Result<Result<()>> {
             ));
         }
     }
-    let is_done = |pod| {
-        pods::containers(pod).next().is_some()
-            && pods::containers(pod).all(|it| !it.image_id.is_empty())
-    };
+    let is_done =
+        |pod| pods::containers(pod).next().is_some() && pods::containers(pod).all(has_image);
     match pullers.iter().find(|pod| !is_done(pod)) {
         Some(pod) => bail!("{} is still pulling", node(pod)),
         None => Ok(Ok(())),
+    }
+}
+
+/// For a missing program containerd makes a container that cannot start, but CRI-O makes none, and so
+/// gives no image id. A kubelet tries to make one only after the pull.
+fn has_image(container: &ContainerStatus) -> bool {
+    let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref());
+    let reason = waiting.and_then(|waiting| waiting.reason.as_deref());
+    !container.image_id.is_empty() || reason == Some("CreateContainerError")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn an_image_is_pulled_once_the_runtime_has_made_a_container_or_refused_to() {
+        let outcome = |id: &str, reason: &str| {
+            let container = json!({"name": "image-0", "image": "etcd:3", "imageID": id,
+                "ready": false, "restartCount": 0, "state": {"waiting": {"reason": reason}}});
+            let pod = from_value(json!({"status": {"containerStatuses": [container]}})).unwrap();
+            progress(&[pod]).ok().map(|ended| ended.is_ok())
+        };
+        assert_eq!(outcome("", "ContainerCreating"), None);
+        assert_eq!(outcome("sha256:1", "RunContainerError"), Some(true));
+        assert_eq!(outcome("", "CreateContainerError"), Some(true));
+        assert_eq!(outcome("", "ErrImagePull"), Some(false));
     }
 }
