@@ -13,6 +13,8 @@ pub struct LastWords {
     /// How often the container was started again.
     pub restarts: u32,
     pub lines: Vec<String>,
+    /// The log of the run that said them.
+    pub file: Option<PathBuf>,
 }
 
 /// Of the newest pod on this host whose name starts with `pod`, the last run that said anything.
@@ -23,9 +25,12 @@ pub fn last_words(pod: &str, container: &str) -> Option<LastWords> {
     let folder =
         folders.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path))).max()?.1;
     let runs = runs(&folder);
-    let said = |(_, path): &(u32, PathBuf)| messages(&tail(path, usize::MAX).unwrap_or_default());
-    let lines = runs.iter().rev().map(said).find(|lines| !lines.is_empty());
-    Some(LastWords { restarts: runs.last()?.0, lines: lines.unwrap_or_default() })
+    let said = |(_, path): &(u32, PathBuf)| {
+        let lines = messages(&tail(path, usize::MAX).unwrap_or_default());
+        (!lines.is_empty()).then(|| (lines, path.clone()))
+    };
+    let (lines, file) = runs.iter().rev().find_map(said).unzip();
+    Some(LastWords { restarts: runs.last()?.0, lines: lines.unwrap_or_default(), file })
 }
 
 /// The logs of the last two runs of each container in a namespace, by `POD/CONTAINER/RUN.log`.

@@ -7,7 +7,7 @@ pub fn of_static_pod(pod: &str, container: &str, file: &str) -> anyhow::Error {
     let indented =
         |lines: Vec<String>| lines.iter().map(|line| format!("\n    {line}")).collect::<String>();
     match logs::last_words(pod, container) {
-        Some(logs::LastWords { restarts, lines }) => {
+        Some(logs::LastWords { restarts, lines, .. }) => {
             let state = if restarts == 0 {
                 "is not ready".into()
             } else {

@@ -8,6 +8,7 @@ use kube::ResourceExt;
 use super::{Candidate, Examiner, Stage};
 use crate::fallback::crash;
 use crate::host::cri::Run;
+use crate::host::logs::LastWords;
 use crate::host::{containers, logs};
 use crate::k8s::pod::main_container;
 use crate::k8s::pods::OUT_OF_MEMORY;
@@ -39,9 +40,8 @@ impl Examiner<'_> {
         tokio::time::sleep(REAPING).await;
         let Some(run) = containers::last_run(&pod, &main.name).await? else { return Ok(()) };
         let words = logs::last_words(&ended.pod.name_any(), &main.name);
-        let last_line = words.and_then(|mut words| words.lines.pop()).unwrap_or_default();
         // A pod that is deleted ends only once.
-        if let Some(cause) = self.blame(&run, &last_line)
+        if let Some(cause) = self.blame(&run, words.as_ref())
             && self.crashes.is_second(pod, run.finished())
         {
             match self.history.go_back(&cause) {
@@ -52,7 +52,9 @@ impl Examiner<'_> {
         Ok(())
     }
 
-    fn blame(&self, run: &Run, last_line: &str) -> Option<String> {
+    fn blame(&self, run: &Run, words: Option<&LastWords>) -> Option<String> {
+        let last_line = words.and_then(|words| words.lines.last()).map_or("", String::as_str);
+        let log = words.and_then(|words| words.file.as_deref());
         let view = self.plane.view.borrow();
         let steady = view.steady_since(self.component);
         let asked_leave = self.lease.is_none() && view.last_leave > Some(run.started());
@@ -60,7 +62,7 @@ impl Examiner<'_> {
             Some("it keeps running out of memory; see its memory limit".into())
         } else if asked_leave && steady.is_some_and(|since| since <= run.started()) {
             Some("its kubelet keeps ending it; see its liveness probe".into())
-        } else if crash::is_its_fault(run, steady) && !crash::is_loss_of_lease(last_line) {
+        } else if crash::is_its_fault(run, steady) && !log.is_some_and(crash::is_loss_of_lease) {
             Some(format!("it keeps exiting with status {}; last line: {last_line}", run.exit_code))
         } else {
             None
