@@ -133,7 +133,8 @@ fn status_names_a_dead_webhook_and_a_full_etcd_and_recover_gives_one_with_room()
         "-n kube-system delete pod -l k8s-app=kube-scheduler --field-selector spec.nodeName=node2",
     );
     host.until("bootkube status | grep 'kube-scheduler .*its pod cannot be made.*dead.lab.test'");
-    host.sh("! bootkube status | grep -e 'to undo' -e 'node selector'; kubectl delete validatingwebhookconfiguration dead");
+    host.sh("! bootkube status | grep -e 'to undo' -e 'node selector'");
+    host.kubectl("delete validatingwebhookconfiguration dead");
     host.settle();
 
     let remote = "bootkube status --kubeconfig assets/auth/kubeconfig";

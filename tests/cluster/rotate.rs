@@ -194,7 +194,9 @@ fn five_thousand_secrets_read_back_the_same_and_a_token_in_one_holds_its_key_up(
     project.run(&format!("bootkube {ROTATE} encryption")).ok();
     clients.assert_none_failed();
     first.until("touch /stop; ! systemctl is-active writer");
-    first.sh("! grep -v created /writes; ! grep key1 /etc/kubernetes/tls/encryption.yaml");
+    let writes = first.read("/writes");
+    assert!(writes.lines().all(|line| line.ends_with("created")), "{writes}");
+    assert!(!first.read("/etc/kubernetes/tls/encryption.yaml").contains("key1"));
     first.cut_power();
     first.settle();
     assert_eq!(read(), before);

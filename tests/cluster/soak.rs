@@ -13,6 +13,7 @@ use crate::support::{Clients, Host, Lab, Load, eventually};
 use crate::three_hosts::{BALANCER, three_hosts};
 
 const COMPONENTS: [&str; 3] = [API_SERVER, CONTROLLER_MANAGER, SCHEDULER];
+const ETCD_POD: &str = "/etc/kubernetes/manifests/etcd.yaml";
 /// What is left in a DaemonSet by the edits that must be undone.
 const BAD_WORDS: &str = "no-such-flag|lab.invalid|etcd-prefix=/other|controllers=-daemonset|/wrong";
 
@@ -121,9 +122,8 @@ fn cause(host: &Host, event: Event, component: &str, number: u32) {
             {ks} patch ds {component} --type json -p '{patch}'"
         ));
     };
-    // It may be down already, from the event before.
-    let signal =
-        |signal, program: &str| drop(host.run(&format!("pkill -{signal} -of '^{program}'")));
+    // The event before may have ended the program, so this waits until there is one to hit.
+    let signal = |signal, program: &str| host.until(&format!("pkill -{signal} -of '^{program}'"));
     match (event, component) {
         (Event::GoodEdit, _) => edit("command/-", &format!("--log-flush-frequency={number}s")),
         (Event::BadFlag, _) => edit("command/-", "--no-such-flag"),
@@ -135,14 +135,17 @@ fn cause(host: &Host, event: Event, component: &str, number: u32) {
         (Event::HarmfulEdit, API_SERVER) => edit("command/-", "--etcd-prefix=/other"),
         (Event::HarmfulEdit, CONTROLLER_MANAGER) => edit("command/-", "--controllers=-daemonset"),
         (Event::HarmfulEdit, _) => edit("livenessProbe/httpGet/path", "/wrong"),
-        (Event::Deletion, _) => host.until(&format!("{ks} delete ds {component} --ignore-not-found")),
+        (Event::Deletion, _) => {
+            host.until(&format!("{ks} delete ds {component} --ignore-not-found"))
+        }
         (Event::Kill, _) => signal("KILL", component),
         (Event::Freeze, _) => signal("STOP", component),
         (Event::KillKubelet, _) => signal("KILL", "/usr/local/bin/kubelet"),
         (Event::KillAgent, _) => signal("KILL", "/opt/bin/bootkube agent"),
         (Event::FreezeEtcd, _) => signal("STOP", "etcd"),
         (Event::EditEtcd, _) => drop(host.sh(&format!(
-            "sed -i 's/--snapshot-count=[0-9]*/--snapshot-count={}/' /etc/kubernetes/manifests/etcd.yaml",
+            "sed -i 's/--snapshot-count=[0-9]*/--snapshot-count={0}/' {ETCD_POD}
+            grep -qe --snapshot-count={0} {ETCD_POD}",
             10_000 + number
         ))),
         (Event::PowerCut, _) => host.cut_power(),

@@ -3,7 +3,7 @@
 usage: load.py RATE TLS_DIR URL...
 
 It signs in as the scheduler, whom RBAC authorises from an API server's first ready answer. Every
-fifth request creates a Lease. It stops when its input ends, or after an hour. It never retries.
+fifth request creates a Lease. It stops when its input ends, and fails after an hour. It never retries.
 """
 import concurrent.futures, functools, http.client, json, os, select, ssl, sys, time, urllib.parse
 
@@ -46,3 +46,5 @@ with concurrent.futures.ThreadPoolExecutor(120 * len(urls)) as pool:
             pool.submit(request, url, f"load-{run}-{number}-{tick}" if tick % 5 == 0 else None)
         if select.select([sys.stdin], [], [], max(0, start + (tick + 1) / rate - time.monotonic()))[0]:
             break
+    else:
+        sys.exit("the client has stopped before the test did")

@@ -11,6 +11,8 @@ use super::session::Session;
 use super::{Host, lab};
 
 const SCRIPT: &str = include_str!("load.py");
+/// Fewer requests than this show nothing about the API.
+const FEWEST: usize = 20;
 
 pub struct Load {
     client: Child,
@@ -141,7 +143,7 @@ impl Tally {
             failed.len(),
             self.0.len()
         );
-        assert!(self.0.len() >= 20, "the client hardly ran");
+        assert!(self.0.len() >= FEWEST, "the client hardly ran");
         let shown: Vec<_> = failed
             .iter()
             .take(8)
@@ -150,13 +152,15 @@ impl Tally {
         assert!(failed.is_empty(), "{} requests failed:\n{}", failed.len(), shown.join("\n"));
     }
 
-    /// There was one moment at which all that failed were under way.
+    /// There was one moment at which all that failed were under way, and the API served on after it.
     #[track_caller]
     pub fn assert_only_those_in_flight_failed(&self) {
         let failed: Vec<_> = self.0.iter().filter(|request| !request.is_ok()).collect();
         println!("{} of {} requests failed", failed.len(), self.0.len());
         let overlap = |a: &&Request| failed.iter().all(|b| a.began <= b.ended);
         assert!(failed.iter().all(overlap), "{failed:?}");
+        assert!(self.0.len() - failed.len() >= FEWEST, "the client hardly ran");
+        assert!(self.0.last().is_some_and(Request::is_ok), "the last request failed: {failed:?}");
     }
 
     #[track_caller]
@@ -186,8 +190,48 @@ impl Tally {
     fn longest_gap_in(&self, counts: impl Fn(&Request) -> bool) -> f64 {
         let served = self.0.iter().filter(|it| it.is_ok() && counts(it));
         let mut times: Vec<f64> = served.map(|it| it.ended).collect();
-        times.extend(self.0.last().map(|last| last.began));
+        assert!(!times.is_empty(), "no such request was served");
+        // An outage counts also if the client began or ended in it.
+        times.extend(self.0.first().into_iter().chain(self.0.last()).map(|end| end.began));
         times.sort_by(f64::total_cmp);
         times.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max)
+    }
+}
+
+mod tests {
+    use std::panic::catch_unwind;
+
+    use super::*;
+
+    /// One request a second: `+` is served, and `-` fails.
+    fn tally(outcomes: &str) -> Tally {
+        let request = |(second, outcome)| Request {
+            began: second as f64,
+            ended: second as f64,
+            url: String::new(),
+            wrote: None,
+            outcome: if outcome == '+' { "ok" } else { "refused" }.into(),
+        };
+        Tally(outcomes.chars().enumerate().map(request).collect())
+    }
+
+    #[test]
+    fn a_client_that_was_never_served_passes_no_check() {
+        let checks: [fn(&Tally); 4] = [
+            Tally::assert_none_failed,
+            Tally::assert_only_those_in_flight_failed,
+            |tally| _ = tally.longest_gap(),
+            |tally| _ = tally.longest_write_gap(),
+        ];
+        for (number, check) in checks.into_iter().enumerate() {
+            for outcomes in ["", "-"] {
+                assert!(catch_unwind(|| check(&tally(outcomes))).is_err(), "{number} {outcomes}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_outage_counts_at_the_start_in_the_middle_and_at_the_end() {
+        assert_eq!(["---++", "+--++", "++---"].map(|it| tally(it).longest_gap()), [3.0; 3]);
     }
 }
