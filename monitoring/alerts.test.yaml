@@ -39,10 +39,10 @@ tests:
       - {series: bootkube_cluster_revision, values: 2x70}
       - {series: 'bootkube_warning{subject="s"}', values: 1x70}
       - {series: 'bootkube_backup_failures{instance="a"}', values: 2x70}
-      - {series: 'bootkube_backup_failures{instance="b"}', values: 2x70}
+      - {series: 'bootkube_backup_failures{instance="b"}', values: 0x70}
       - {series: 'bootkube_backup_interval_seconds{instance="a"}', values: 600x70}
       - {series: 'bootkube_backup_last_success_timestamp_seconds{instance="a"}', values: 0x70}
-      - {series: 'bootkube_backup_last_success_timestamp_seconds{instance="b"}', values: 0x70}
+      - {series: 'bootkube_backup_last_success_timestamp_seconds{instance="b"}', values: 0+60x70}
       - {series: 'bootkube_certificate_expiry_timestamp_seconds{name="day"}', values: 8000x70}
       - {series: 'bootkube_certificate_lifetime_seconds{name="day"}', values: 86400x70}
       - {series: 'bootkube_certificate_expiry_timestamp_seconds{name="ca"}', values: 2505600x70}

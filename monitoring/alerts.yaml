@@ -32,13 +32,14 @@ groups:
         annotations:
           summary: "{{ $value }} backups in a row have failed"
       - alert: BootkubeBackupOverdue
+        # With folders, each host reports its own, and the oldest counts.
         expr: >-
-          time() - max without (instance) (bootkube_backup_last_success_timestamp_seconds)
+          time() - min without (instance) (bootkube_backup_last_success_timestamp_seconds)
           > 2 * max without (instance) (bootkube_backup_interval_seconds)
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "The last backup is {{ $value | humanizeDuration }} old"
+          summary: "A host's last backup is {{ $value | humanizeDuration }} old"
       - alert: BootkubeCertificateExpiring
         # A tenth of its life or 30 days, as in `bootkube certs check`.
         expr: >-

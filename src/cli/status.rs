@@ -8,8 +8,9 @@ use anyhow::{Result, bail};
 use super::Output;
 use crate::cluster::record::Role;
 use crate::k8s::Access;
-use crate::ops::status::{HostStatus, Overview};
+use crate::ops::status::{Backups, HostStatus, Overview};
 use crate::util::say;
+use crate::util::text::join;
 
 /// Of more workers than this, only those with a warning are listed.
 const FEW_WORKERS: usize = 10;
@@ -60,16 +61,7 @@ fn text(overview: &Overview) -> Result<String> {
             .try_for_each(|it| writeln!(text, "\n{node} holds the virtual address {it}."))?;
     }
     overview.rotation.iter().try_for_each(|it| writeln!(text, "\nKeys: {it}."))?;
-    match overview.backups.as_ref().map(|it| &it.last) {
-        Some(Some(last)) => {
-            let age = last.age(SystemTime::now());
-            let node = &last.node;
-            let location = &last.location;
-            writeln!(text, "\nThe last backup is {age} old. {node} wrote it to {location}.")?;
-        }
-        Some(None) => writeln!(text, "\nNo backup has been taken yet.")?,
-        None => {}
-    }
+    overview.backups.iter().try_for_each(|it| writeln!(text, "\n{}", backups(it)))?;
     let expiries = overview
         .hosts
         .iter()
@@ -81,6 +73,21 @@ fn text(overview: &Overview) -> Result<String> {
     }
     overview.problems.iter().try_for_each(|problem| writeln!(text, "\n{problem}"))?;
     Ok(text)
+}
+
+fn backups(backups: &Backups) -> String {
+    let Some(last) = &backups.last else {
+        let is_lost = backups.warning.is_some();
+        return if is_lost { "No backup is left." } else { "No backup has been taken yet." }.into();
+    };
+    let now = SystemTime::now();
+    let (age, node, location) = (last.age(now), &last.node, &last.location);
+    let mut text = format!("The last backup is {age} old. {node} wrote it to {location}.");
+    if backups.on_hosts.len() > 1 {
+        let ages = backups.on_hosts.iter().map(|it| format!("{} ({} old)", it.node, it.age(now)));
+        text += &format!("\nHosts with a backup: {}.", join(ages, ", "));
+    }
+    text
 }
 
 fn components(overview: &Overview) -> String {

@@ -1,4 +1,6 @@
-//! How the cluster's backups have gone, from which follows when the next is due, and on which host.
+//! How backups have gone, from which follows when the next is due, and on which host.
+//!
+//! The [`Log`] is the cluster's, and times the backups to a bucket. A [`Folder`] is one host's.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::if_served;
 use crate::config::KUBE_SYSTEM;
+use crate::config::backups::Location;
 use crate::util::span::Span;
 use crate::util::text;
 use crate::util::wait::Deadline;
@@ -20,7 +23,7 @@ const KEY: &str = "log.json";
 const FIRST: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 const LONGEST_RETRY: Duration = Duration::from_secs(600);
-/// The host that took the last one has this head start, so that a folder's backups stay together.
+/// The host that took the last one has this head start, so that not all reach for the lock at once.
 const HEAD_START: Duration = Duration::from_secs(3);
 /// One may meet a restart of etcd.
 const FAILING: u32 = 2;
@@ -36,6 +39,15 @@ pub struct Log {
     pub asked: u64,
     /// What that was when the newest attempt began.
     pub answered: u64,
+}
+
+/// What one host finds in its folder of backups.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Folder {
+    pub newest: Option<Taken>,
+    /// This host's newest since then.
+    pub failure: Option<Failure>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -96,49 +108,109 @@ impl Log {
 
     /// Notes how an attempt has ended that began with `seen` as the log: with a location, or a cause.
     pub fn note(&mut self, seen: &Self, node: &str, at: SystemTime, ended: Result<&str, &str>) {
-        let count = seen.failure.as_ref().map_or(0, |it| it.count).saturating_add(1);
         self.failure =
-            ended.err().map(|cause| Failure { at, node: node.into(), cause: cause.into(), count });
+            ended.err().map(|cause| Failure::after(seen.failure.as_ref(), node, at, cause));
         if let Ok(location) = ended {
             self.last = Some(Taken { at, node: node.into(), location: location.into() });
         }
         self.answered = seen.asked;
     }
 
+    /// Whether a command waits for a backup.
+    pub fn is_asked(&self) -> bool {
+        self.asked > self.answered
+    }
+
     /// How long `node`, which was set up at `born`, has until it takes one.
     pub fn wait(&self, every: Duration, node: &str, born: SystemTime, now: SystemTime) -> Duration {
         let (since, pause, goes_first) = match (&self.failure, &self.last) {
-            _ if self.asked > self.answered => return Duration::ZERO,
-            (Some(it), _) => {
-                let pause = FIRST_RETRY.saturating_mul(2u32.saturating_pow(it.count));
-                (it.at, pause.min(LONGEST_RETRY), it.node != node)
-            }
+            _ if self.is_asked() => return Duration::ZERO,
+            (Some(it), _) => (it.at, it.pause(), it.node != node),
             (None, Some(it)) => (it.at, every, it.node == node),
             (None, None) => (born, FIRST, true),
         };
-        let due = since + pause.min(every) + if goes_first { Duration::ZERO } else { HEAD_START };
-        // A date from a clock that was far ahead must not hold backups up until then.
-        let is_wrong = since > now + LATE;
-        due.duration_since(now).ok().filter(|_| !is_wrong).unwrap_or_default()
+        let delay = if goes_first { Duration::ZERO } else { HEAD_START };
+        left_of(pause.min(every) + delay, since, now)
     }
 
     /// What is wrong with a cluster that should take one `every` so often.
     pub fn problem(&self, every: Duration, now: SystemTime) -> Option<String> {
-        if let Some(Failure { node, cause, count: count @ FAILING.., .. }) = &self.failure {
-            return Some(format!("Backups are failing, {count} times so far. On {node}: {cause}"));
-        }
-        let late = self.last.as_ref().filter(|it| it.at + 2 * every + LATE < now)?;
-        Some(format!(
-            "No backup was taken for {}, and one is due every {}.",
-            late.age(now),
-            Span(every)
-        ))
+        let lateness = || self.last.as_ref()?.lateness("", every, now);
+        self.failure.as_ref().and_then(Failure::problem).or_else(lateness)
+    }
+}
+
+impl Folder {
+    /// A backup that is newer than `failure`, as one taken by hand, ends that.
+    pub fn of(
+        present: impl Iterator<Item = Taken>,
+        failure: Option<Failure>,
+        now: SystemTime,
+    ) -> Self {
+        // One from a clock that was far ahead would be the newest for a long time.
+        let newest = present.filter(|taken| taken.at <= now + LATE).max_by_key(|taken| taken.at);
+        let is_current = |failure: &Failure| newest.iter().all(|taken| taken.at < failure.at);
+        Self { failure: failure.filter(is_current), newest }
+    }
+
+    /// How long its host has until it takes one. `rested` is when that was set up, or last took one:
+    /// a folder that is emptied as soon as it is filled must not keep it busy.
+    pub fn wait(&self, every: Duration, rested: SystemTime, now: SystemTime) -> Duration {
+        let scheduled = match (&self.failure, &self.newest) {
+            (Some(failure), _) => return left_of(failure.pause().min(every), failure.at, now),
+            (None, Some(newest)) => left_of(every, newest.at, now),
+            (None, None) => Duration::ZERO,
+        };
+        scheduled.max(left_of(FIRST.min(every), rested, now))
+    }
+
+    pub fn problem(&self, every: Duration, now: SystemTime) -> Option<String> {
+        let lateness = || {
+            let newest = self.newest.as_ref()?;
+            newest.lateness(&format!(" on {}", newest.node), every, now)
+        };
+        self.failure.as_ref().and_then(Failure::problem).or_else(lateness)
+    }
+}
+
+/// A date from a clock that was far ahead must not hold backups up until then.
+fn left_of(pause: Duration, since: SystemTime, now: SystemTime) -> Duration {
+    let is_wrong = since > now + LATE;
+    (since + pause).duration_since(now).ok().filter(|_| !is_wrong).unwrap_or_default()
+}
+
+impl Failure {
+    pub fn after(before: Option<&Self>, node: &str, at: SystemTime, cause: &str) -> Self {
+        let count = before.map_or(0, |before| before.count).saturating_add(1);
+        Self { at, node: node.into(), cause: cause.into(), count }
+    }
+
+    fn pause(&self) -> Duration {
+        FIRST_RETRY.saturating_mul(2u32.saturating_pow(self.count)).min(LONGEST_RETRY)
+    }
+
+    fn problem(&self) -> Option<String> {
+        let Self { node, cause, count, .. } = self;
+        (*count >= FAILING)
+            .then(|| format!("Backups are failing, {count} times so far. On {node}: {cause}"))
     }
 }
 
 impl Taken {
     pub fn age(&self, now: SystemTime) -> Span {
         Span::rounded(now.duration_since(self.at).unwrap_or_default())
+    }
+
+    pub fn is_in_bucket(&self) -> bool {
+        matches!(self.location.clone().try_into(), Ok(Location::Bucket { .. }))
+    }
+
+    /// Says so if two turns have been missed since this one.
+    fn lateness(&self, place: &str, every: Duration, now: SystemTime) -> Option<String> {
+        let (age, period) = (self.age(now), Span(every));
+        (self.at + 2 * every + LATE < now).then(|| {
+            format!("No backup was taken{place} for {age}, and one is due every {period}.")
+        })
     }
 }
 
@@ -183,6 +255,23 @@ mod tests {
         assert!(log.problem(HOUR, now + 3 * HOUR).unwrap().contains("for 3h"));
         log.note(&log.clone(), "b", now + 99 * HOUR, Ok("/z"));
         assert_eq!(waits(&log), [0, 0]);
+    }
+
+    #[test]
+    fn a_folder_is_due_by_the_newest_backup_that_it_holds_whoever_took_that() {
+        let now = SystemTime::now();
+        let long_ago = now - 9 * HOUR;
+        let wait = |dates: &[SystemTime], failure, rested| {
+            let taken = |&at| Taken { at, node: "a".into(), location: "/x".into() };
+            Folder::of(dates.iter().map(taken), failure, now).wait(HOUR, rested, now).as_secs()
+        };
+        assert_eq!([wait(&[], None, now), wait(&[], None, long_ago)], [60, 0]);
+        assert_eq!(wait(&[now - HOUR / 2, long_ago], None, long_ago), 1800);
+        assert_eq!(wait(&[now + 99 * HOUR, now], None, long_ago), 3600);
+
+        let failed = |at| Some(Failure::after(None, "a", at, "full"));
+        assert_eq!(wait(&[long_ago], failed(now), long_ago), 10);
+        assert_eq!(wait(&[now], failed(long_ago), long_ago), 3600);
     }
 
     #[test]

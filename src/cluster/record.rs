@@ -9,6 +9,7 @@ use kube::api::{ListParams, ObjectList};
 use kube::{Api, Client, CustomResource, Resource};
 use serde::{Deserialize, Serialize};
 
+use super::backups::Folder;
 use super::blob::Blob;
 use super::turn::{Fetch, HostSettings, Turn};
 use super::{Claim, if_served};
@@ -68,6 +69,8 @@ pub struct Status {
     pub leads_etcd: bool,
     /// `None` if it takes none.
     pub backs_up_every: Option<Span>,
+    /// `None` unless they go to a folder.
+    pub backup_folder: Option<Folder>,
     /// While this host holds it.
     pub virtual_address: Option<IpAddr>,
     /// By subject.

@@ -6,10 +6,10 @@ use serde_json::json;
 
 use crate::endpoint::{VIRTUAL, on_virtual_address};
 use crate::support::{Bucket, Host, Lab, Load, Project, assert_has, eventually};
-use crate::three_hosts::join_at_once;
+use crate::three_hosts::{join_at_once, three_hosts};
 
 const FOLDER: &str = "/var/backups/bootkube";
-const SECRETS: &str = "kubectl get secrets -o jsonpath='{..data}' | sha256sum";
+const SECRETS: &str = "set -o pipefail; kubectl get secrets -o jsonpath='{..data}' | sha256sum";
 const OTHERS: &str = "bootkube-000000000000-20200101T000000Z.tar.gz.age";
 
 fn encrypt_backups(project: &mut Project) {
@@ -58,6 +58,40 @@ fn one_host_keeps_its_newest_backups_and_takes_one_before_a_rotation() {
     let verify = "bootkube status; bootkube backup --verify '/mnt/my backups'";
     host.run(verify).fails_with(&["is encrypted", "--identity"]);
     assert_has(&host.sh(&format!("{verify} --identity /age.key")), &["is whole"]);
+}
+
+/// The hosts on which `status` counts a backup.
+fn holders(host: &Host) -> Vec<String> {
+    let status = host.status();
+    let backups = status["backups"]["on_hosts"].as_array().into_iter().flatten();
+    backups.map(|backup| backup["node"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn each_of_three_hosts_has_a_backup_and_status_counts_only_those_that_exist() {
+    let lab = Lab::new();
+    let hosts @ [first, _, _] = [2, 3, 4].map(|number| lab.host(number));
+    let _balancer = three_hosts(&lab, hosts, "");
+    eventually("each host has one", || holders(&first) == ["node2", "node3", "node4"]);
+    for host in hosts {
+        host.sh(&format!("test $(ls {FOLDER} | wc -l) = 1; bootkube backup --verify {FOLDER}"));
+    }
+    println!("{}", first.sh("bootkube status"));
+
+    let newest = first.status()["backups"]["last"]["node"].clone();
+    let (lost, left): (Vec<Host>, _) = hosts.iter().partition(|host| newest == host.name());
+    let [emptied, broken] = left[..] else { panic!("{newest} is none of the hosts") };
+    lost[0].lab("halt", &[]).ok();
+    emptied.sh(&format!("rm {FOLDER}/*"));
+    broken.sh(&format!("rm -r {FOLDER}; touch {FOLDER}"));
+    eventually("only a new backup counts", || {
+        let last = &emptied.status()["backups"]["last"];
+        let exists = format!("test -f {}", last["location"]);
+        holders(&emptied) == [emptied.name()] && emptied.run(&exists).succeeded()
+    });
+    let failing = format!("Backups are failing.* On {}", broken.name());
+    emptied.until(&format!("! bootkube status >/said && grep '{failing}' /said"));
 }
 
 #[test]

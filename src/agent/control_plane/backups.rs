@@ -1,4 +1,7 @@
-//! Takes the cluster's next backup when that is due, unless another host does.
+//! Takes a backup when one is due: in the cluster's bucket, or else in this host's folder.
+//!
+//! A folder is judged by what is in it. So each host has backups of its own, and hosts that share a
+//! folder take one between them.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,51 +10,79 @@ use tokio::time::sleep;
 
 use super::Plane;
 use crate::agent::control::{self, Again, Controller};
-use crate::cluster::backups::Log;
+use crate::cluster::backups::{Failure, Folder, Log, Taken};
 use crate::cluster::lock::{Held, Lock};
+use crate::config::backups::{Location, Schedule};
 use crate::host::backups;
 use crate::k8s::feed;
 use crate::util::error::describe;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, within};
 
-/// The clock may jump, and the schedule may be edited.
+/// The clock may jump, the schedule may be edited, and a file may be deleted.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
 const LONGEST_BACKUP: Duration = Duration::from_secs(3600);
 const NOTING: Span = Span(Duration::from_secs(60));
 const TURN: Duration = Duration::from_secs(1);
 
+/// This host's own attempts under one schedule. Another host's success must not hide their failure.
+#[derive(Default)]
+struct Attempts {
+    schedule: Option<Schedule>,
+    succeeded: Option<SystemTime>,
+    failure: Option<Failure>,
+}
+
 pub async fn run(plane: &Plane<'_>) {
     let controller = Controller::new("take backups").taking_at_most(Duration::MAX);
     // The status changes with each revision, which may bring another schedule.
     let controller = controller.on(&plane.backups).on(&plane.agent.status.subscribe());
-    controller.run(async || round(plane).await).await;
+    let mut attempts = Attempts::default();
+    controller.run(async || round(plane, &mut attempts).await).await;
 }
 
-async fn round(plane: &Plane<'_>) -> Result<Again> {
+async fn round(plane: &Plane<'_>, attempts: &mut Attempts) -> Result<Again> {
     let agent = plane.agent;
     let schedule = backups::schedule();
     agent.warn("backups", schedule.as_ref().err().map(describe));
-    let every = schedule?.and_then(|it| it.interval());
-    control::update(&agent.status, |status| status.backs_up_every = every.map(Span));
+    let schedule = schedule?;
+    let every = schedule.as_ref().and_then(Schedule::interval);
+    if attempts.schedule != schedule {
+        *attempts = Attempts { schedule, ..Attempts::default() };
+    }
+    let folder = attempts.folder(plane).await;
+    attempts.failure = folder.as_ref().and_then(|folder| folder.failure.clone());
+    control::update(&agent.status, |status| {
+        status.backs_up_every = every.map(Span);
+        status.backup_folder.clone_from(&folder);
+    });
     let Some((every, map)) = every.zip(feed::only(&plane.backups)) else {
         return Ok(Some(LONGEST_SLEEP));
     };
-    let wait = |log: &Log| log.wait(every, agent.name(), agent.host.first_boot, SystemTime::now());
+    let succeeded = attempts.succeeded;
+    let wait = |log: &Log, folder: Option<&Folder>| {
+        let (born, now) = (agent.host.first_boot, SystemTime::now());
+        match folder {
+            Some(folder) if !log.is_asked() => folder.wait(every, succeeded.unwrap_or(born), now),
+            _ => log.wait(every, agent.name(), born, now),
+        }
+    };
     let log = Log::of(map.as_ref());
-    if !wait(&log).is_zero() {
-        return Ok(Some(wait(&log).min(LONGEST_SLEEP)));
+    let left = wait(&log, folder.as_ref());
+    if !left.is_zero() {
+        return Ok(Some(left.min(LONGEST_SLEEP)));
     }
     if !(plane.is_member() && agent.is_set_up()?) {
         return Ok(Some(TURN));
     }
-    // When all are overdue or asked at once, the last taker still goes first.
-    if log.failure.is_none() && log.last.is_some_and(|it| it.node != agent.name()) {
-        sleep(TURN).await;
+    // When a command asks all hosts at once, those whose folder works go first.
+    if folder.is_some_and(|folder| folder.failure.is_some()) {
+        sleep(2 * TURN).await;
     }
     let take_if_due = async {
         let seen = Log::fetch(&plane.admin).await?;
-        if wait(&seen).is_zero() { take(plane, &seen).await } else { Ok(()) }
+        let is_due = wait(&seen, attempts.folder(plane).await.as_ref()).is_zero();
+        if is_due { attempts.take(plane, &seen).await } else { Ok(()) }
     };
     match Lock::on_backups(&plane.admin).hold("backup", take_if_due).await {
         Err(error) if !error.is::<Held>() => Err(error),
@@ -59,14 +90,40 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
     }
 }
 
-async fn take(plane: &Plane<'_>, seen: &Log) -> Result<()> {
-    let ended = within(LONGEST_BACKUP, backups::take(&[])).await.map_err(|error| describe(&error));
-    match &ended {
-        Ok(location) => tracing::info!("backed up to {location}"),
-        Err(cause) => tracing::warn!("a backup has failed: {cause}"),
+impl Attempts {
+    /// `None` unless backups go to a folder.
+    async fn folder(&self, plane: &Plane<'_>) -> Option<Folder> {
+        let Location::Disk(path) = &self.schedule.as_ref()?.to else { return None };
+        let node = plane.agent.name();
+        let found = backups::scheduled_in(path, &plane.agent.host.cluster).await;
+        let taken = found.into_iter().map(|(at, file)| Taken {
+            at,
+            node: node.into(),
+            location: file.display().to_string(),
+        });
+        Some(Folder::of(taken, self.failure.clone(), SystemTime::now()))
     }
-    let ended = ended.as_deref().map_err(String::as_str);
-    let now = SystemTime::now();
-    let note = |log: &mut Log| log.note(seen, plane.agent.name(), now, ended);
-    Log::change(&plane.admin, Deadline::after(NOTING), note).await.map(drop)
+
+    async fn take(&mut self, plane: &Plane<'_>, seen: &Log) -> Result<()> {
+        let node = plane.agent.name();
+        let ended = within(LONGEST_BACKUP, backups::take(&[])).await;
+        let ended = ended.map_err(|error| describe(&error));
+        let now = SystemTime::now();
+        match &ended {
+            Ok(location) => {
+                tracing::info!("backed up to {location}");
+                (self.succeeded, self.failure) = (Some(now), None);
+            }
+            Err(cause) => {
+                tracing::warn!("a backup has failed: {cause}");
+                self.failure = Some(Failure::after(self.failure.as_ref(), node, now, cause));
+            }
+        }
+        // A command that waits for this backup must find it in `status` too.
+        let folder = self.folder(plane).await;
+        control::update(&plane.agent.status, |status| status.backup_folder = folder);
+        let ended = ended.as_deref().map_err(String::as_str);
+        let note = |log: &mut Log| log.note(seen, node, now, ended);
+        Log::change(&plane.admin, Deadline::after(NOTING), note).await.map(drop)
+    }
 }

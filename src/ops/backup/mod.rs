@@ -4,7 +4,6 @@
 
 mod bucket;
 mod file;
-mod names;
 mod place;
 mod source;
 
@@ -21,8 +20,9 @@ use self::place::Place;
 pub use self::source::{Access, StoredBackup};
 use crate::config::backups::{Location, Recipient};
 use crate::etcd::{self, Etcd};
+use crate::host::backups::{self, names};
 use crate::host::store::Store;
-use crate::host::{self, Host, backups};
+use crate::host::{self, Host};
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, PRIVATE};
 use crate::util::hashing::Hashing;

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use age::{DecryptError, Decryptor, Identity, IdentityFile};
 use anyhow::{Context, Result};
 
+use super::Backup;
 use super::place::Place;
-use super::{Backup, names};
 use crate::config::backups::Location;
 use crate::config::credentials::{Credentials, Environment};
+use crate::host::backups::names;
 use crate::util::error::{Hint, problem, refuse};
 use crate::util::{files, say, text};
 

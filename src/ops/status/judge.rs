@@ -5,12 +5,11 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use crate::cluster::backups::{Failure, Taken};
+use super::backups::Backups;
 use crate::cluster::record::{EtcdMember, Role, Status};
 use crate::config::CONTROL_PLANE;
 use crate::fallback::report::{Mode, Report};
 use crate::revision::Rotation;
-use crate::util::span::Span;
 
 /// All that the cluster, or the host itself, tells of one host.
 #[derive(Default)]
@@ -42,13 +41,6 @@ pub struct Overview {
     /// `None` if the cluster takes none, or the API is down.
     pub backups: Option<Backups>,
     pub warnings: Vec<String>,
-}
-
-#[derive(Serialize)]
-pub struct Backups {
-    pub every: Span,
-    pub last: Option<Taken>,
-    pub failure: Option<Failure>,
 }
 
 #[derive(Serialize)]

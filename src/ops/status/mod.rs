@@ -1,5 +1,6 @@
 //! The state of the whole cluster, put together from each agent's record.
 
+mod backups;
 mod judge;
 mod write;
 
@@ -11,7 +12,9 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::ListParams;
 use kube::{Api, Client};
 
-use self::judge::{Backups, Seen};
+pub use self::backups::Backups;
+use self::backups::Holder;
+use self::judge::Seen;
 pub use self::judge::{HostStatus, Overview};
 use crate::cluster::backups::Log;
 use crate::cluster::published::Published;
@@ -41,14 +44,17 @@ impl Overview {
         let planes = published.iter().flatten().filter(|it| it.1.role == Some(Role::ControlPlane));
         let every =
             planes.filter_map(|it| it.1.status.as_ref()?.backs_up_every).max_by_key(|it| it.0);
+        let holders = published.iter().flatten().filter_map(holder).collect();
         let mut overview = Self::with_this_host(here.map(|(host, _)| host), published)?;
         overview.rotation = revision.and_then(|it| it.spec.revision.keys.underway);
         overview.problems.splice(..0, failure);
         if let Some(every) = every
             && let Ok(log) = within(PATIENCE, Log::fetch(&client)).await
         {
-            overview.problems.extend(log.problem(every.0, SystemTime::now()));
-            overview.backups = Some(Backups { every, last: log.last, failure: log.failure });
+            let backups = Backups::judge(every, log, holders, SystemTime::now());
+            overview.problems.extend(backups.problems.clone());
+            overview.warnings.extend(backups.warning.clone());
+            overview.backups = Some(backups);
         }
         overview.healthy = overview.problems.is_empty();
         Ok(overview)
@@ -80,6 +86,12 @@ impl Overview {
     pub async fn of(client: &Client) -> Result<Self> {
         Ok(Self::judge(within(PATIENCE, from_api(client)).await?, None))
     }
+}
+
+fn holder((node, seen): (&String, &Seen)) -> Option<Holder> {
+    let counts = seen.is_alive && seen.role == Some(Role::ControlPlane);
+    let status = seen.status.as_ref().filter(|_| counts)?;
+    Some((node.clone(), status.backup_folder.clone()))
 }
 
 fn is_of_this_host(config: &kube::Config) -> bool {

@@ -44,11 +44,18 @@ pub fn text(plane: &Plane) -> Result<String> {
         page.one("etcd_quota_bytes", "The size at which writes stop", Some(space.quota as f64))?;
     }
     if let Some((every, map)) = status.backs_up_every.zip(feed::only(&plane.backups)) {
-        let Log { last, failure, .. } = Log::of(map.as_ref());
+        let (last, failure) = match (status.backup_folder, Log::of(map.as_ref())) {
+            (Some(folder), _) => (folder.newest, folder.failure),
+            (None, log) => (log.last, log.failure),
+        };
         let last = last.map(|it| seconds(it.at));
         let failures = failure.map_or(0, |it| it.count);
         page.one("backup_interval_seconds", "How often one is due", Some(every.0.as_secs_f64()))?;
-        page.one("backup_last_success_timestamp_seconds", "Of any host", last)?;
+        page.one(
+            "backup_last_success_timestamp_seconds",
+            "In the bucket, or this host's folder",
+            last,
+        )?;
         page.one("backup_failures", "How many have failed since then", Some(failures))?;
     }
     page.text()

@@ -38,11 +38,24 @@ pub fn newest(present: &[String]) -> Result<Option<&String>> {
     Ok(newest)
 }
 
-/// `None` for any name that [`new`] does not give, such as that of a copy.
+/// When the backup of that name was begun, if it is one of `cluster`.
+pub fn date_of(name: &str, cluster: &str) -> Option<SystemTime> {
+    let (_, date) = parts(name).filter(|(whose, _)| *whose == format!("{cluster:.12}"))?;
+    let [year, month, day_and_hour, minute, second] =
+        [0..4, 4..6, 6..11, 11..13, 13..16].map(|part| &date[part]);
+    humantime::parse_rfc3339(&format!("{year}-{month}-{day_and_hour}:{minute}:{second}")).ok()
+}
+
 fn cluster_of(name: &str) -> Option<&str> {
+    parts(name).map(|(cluster, _)| cluster)
+}
+
+/// Its cluster and its date. `None` for any name that [`new`] does not give, such as that of a copy.
+fn parts(name: &str) -> Option<(&str, &str)> {
     let stem = name.strip_suffix(ENCRYPTED).or(name.strip_suffix(PLAIN))?;
     let (cluster, date) = stem.strip_prefix("bootkube-")?.split_once('-')?;
-    (date.replace(|c: char| c.is_ascii_digit(), "0") == "00000000T000000Z").then_some(cluster)
+    (date.replace(|c: char| c.is_ascii_digit(), "0") == "00000000T000000Z")
+        .then_some((cluster, date))
 }
 
 #[cfg(test)]
@@ -70,6 +83,15 @@ mod tests {
             assert!(surplus(&present, &new, 5).is_empty());
         }
         assert_eq!(surplus(&present, &name("aa", 8), 1).len(), 3);
+    }
+
+    #[test]
+    fn a_name_gives_its_date_to_its_own_cluster_alone() {
+        let cluster = "0123456789abcdef";
+        let at = SystemTime::UNIX_EPOCH + Duration::from_secs(1_801_234_567);
+        assert_eq!(date_of(&new(cluster, at, true), cluster), Some(at));
+        assert_eq!(date_of(&new("other", at, true), cluster), None);
+        assert_eq!(date_of(&(new(cluster, at, true) + ".keep"), cluster), None);
     }
 
     #[test]

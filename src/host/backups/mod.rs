@@ -1,7 +1,14 @@
-//! This host's orders for backups, and the process that takes one.
+//! This host's orders for backups, those that it holds, and the process that takes one.
+
+pub mod names;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
+use tokio::sync::oneshot;
 
 use crate::config::backups::{CREDENTIALS, SCHEDULE, Schedule};
 use crate::config::credentials::Credentials;
@@ -23,6 +30,24 @@ pub fn credentials() -> Result<Option<Credentials>> {
 fn read<T>(file: &str, parse: fn(&[u8]) -> Result<T>) -> Result<Option<T>> {
     let path = format!("{FILES}/{file}");
     files::read_if_present(&path)?.map(|bytes| parse(&bytes).context(path)).transpose()
+}
+
+/// The cluster's scheduled backups in a folder, each with its date. One that cannot be read has none.
+///
+/// A network's folder may hang. That must stop neither the guards nor, as Tokio's own threads would,
+/// the agent's exit.
+pub async fn scheduled_in(folder: &Path, cluster: &str) -> Vec<(SystemTime, PathBuf)> {
+    let (folder, cluster) = (folder.to_owned(), cluster.to_owned());
+    let (answer, answered) = oneshot::channel();
+    let list = move || {
+        let dated = |entry: fs::DirEntry| {
+            Some((names::date_of(entry.file_name().to_str()?, &cluster)?, entry.path()))
+        };
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        let _ = answer.send(entries.filter_map(dated).collect());
+    };
+    let _detached = std::thread::Builder::new().spawn(list);
+    answered.await.unwrap_or_default()
 }
 
 /// Runs `bootkube backup`, and returns what it prints. In the agent it would hold up the guards, and in
