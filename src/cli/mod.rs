@@ -9,6 +9,7 @@ mod config;
 mod images;
 mod join;
 mod kubeconfig;
+mod metadata_guard;
 mod render;
 mod rotate;
 mod status;
@@ -48,6 +49,8 @@ enum Command {
     Images(images::Args),
     /// Print a cloud-init or Ignition config for a host
     Userdata(userdata::Args),
+    /// Keep pods, and users other than root, from this host's user data; a boot config runs this
+    MetadataGuard(metadata_guard::Args),
     /// Show how each host is; exits 1 if the control plane is degraded or backups fail
     Status(status::Args),
     /// Add this host to a cluster, as a worker or a control-plane host
@@ -111,6 +114,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Start(args) => block_on(start::run(args)),
         Command::Images(args) => images::run(&args),
         Command::Userdata(args) => userdata::run(&args),
+        Command::MetadataGuard(args) => metadata_guard::run(&args),
         Command::Status(args) => block_on(status::run(args)),
         Command::Join(args) => block_on(join::run(args)),
         Command::Token(command) => block_on(token::run(command)),

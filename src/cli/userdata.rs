@@ -1,6 +1,7 @@
 //! `bootkube userdata`
 
 use std::io::{self, IsTerminal};
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -8,6 +9,7 @@ use clap::{Args as _, Command};
 
 use crate::assets::{self, Assets};
 use crate::config::dns_name;
+use crate::host::metadata_guard;
 use crate::host::prepare::web_url;
 use crate::ops::userdata::{self, Boot, Bundle, Downloads, Format, Role, limits};
 use crate::ops::{join, start};
@@ -45,6 +47,14 @@ pub struct Args {
     #[arg(long, value_name = "FILE", default_value = "assets.tgz", requires = "assets_url")]
     bundle: PathBuf,
 
+    /// Where else the cloud serves user data, beside the well-known clouds' addresses
+    #[arg(long, value_name = "IPS", value_delimiter = ',')]
+    metadata_address: Vec<IpAddr>,
+
+    /// Let pods, and users other than root, reach the metadata service and read this config there
+    #[arg(long, conflicts_with = "metadata_address")]
+    no_metadata_guard: bool,
+
     /// Flags for the host's `bootkube start` or `bootkube join`
     #[arg(last = true, value_name = "FLAGS")]
     flags: Vec<String>,
@@ -66,6 +76,10 @@ pub fn run(args: &Args) -> Result<()> {
     }
 
     args.downloads.add_to(&mut boot, &tree, &assets)?;
+    if !args.no_metadata_guard {
+        let ranges = assets.facts.network().ranges;
+        boot.guard_metadata(&metadata_guard::addresses(&args.metadata_address, &ranges));
+    }
     let bundle = match args.role {
         Role::ControlPlane | Role::ControlPlaneJoin => Bundle::for_control_plane(tree, &assets)?,
         Role::Worker => Bundle::for_worker(&tree, &assets, args.kubeconfig.as_deref(), &urls)?,
@@ -153,12 +167,15 @@ fn report_size(args: &Args, size: usize) {
 }
 
 fn warn_of_keys(args: &Args) {
+    if args.no_metadata_guard {
+        say::warning("with --no-metadata-guard, any pod on the host can read this config");
+    }
     let holds = match (args.role, &args.assets_url) {
         (Role::Worker, _) => return,
         (_, None) => "this config holds",
         (_, Some(_)) => "the bundle, to which this config leads, holds",
     };
     say::warning(format_args!(
-        "{holds} the CA key, and whoever reads it owns the cluster: keep it private, and keep pods from the metadata service (see docs/boot-configs.md)"
+        "{holds} the CA key, and whoever reads it owns the cluster: keep it private (see docs/boot-configs.md)"
     ));
 }

@@ -14,6 +14,7 @@ pub mod kubelet;
 pub mod kubelet_certificates;
 pub mod logs;
 pub mod membership;
+pub mod metadata_guard;
 mod nft_queue;
 pub mod preflight;
 pub mod prepare;

@@ -54,6 +54,7 @@ unpack_assets() {
 
 if [ ! -e finished ]; then
   command -v bootkube >/dev/null || fetch_bootkube
+  [ -z "${METADATA-}" ] || bootkube metadata-guard --address "$METADATA"
   # They are unpacked once, so that a correction made on the host counts at the next try.
   [ -d assets ] || unpack_assets
   bootkube "$@" --kubelet-version "$KUBELET_VERSION" --pause-image "$PAUSE_IMAGE" ${MIRROR:+--mirror "$MIRROR"} \

@@ -273,6 +273,23 @@ fn a_proxy_reaches_the_script_alone_and_spares_the_endpoint() {
 }
 
 #[test]
+fn every_config_guards_the_metadata_service_unless_that_is_turned_off() {
+    let sandbox = Sandbox::rendered(SHARED);
+    let guarded = |call: &str| Disk::of(sandbox.run(call)).setting("METADATA");
+    let hosted = format!("{FIRST} --assets-url https://files.test/a");
+    for call in [FIRST, &format!("{FIRST}-join"), &hosted, WORKER] {
+        assert_has(&guarded(call), &["169.254.169.254", "fd00:ec2::254"]);
+    }
+    let more = guarded(&format!("{WORKER} --metadata-address 192.0.2.1,2001:DB8::1"));
+    assert_has(&more, &["169.254.169.254", "192.0.2.1", "2001:db8::1"]);
+
+    let open = sandbox.run(&format!("{WORKER} --no-metadata-guard"));
+    assert_has(&open.stderr, &["any pod on the host can read"]);
+    assert_eq!(Disk::of(open).setting("METADATA"), "");
+    assert_eq!(sandbox.run(&format!("{WORKER} --metadata-address a.test")).code, Some(2));
+}
+
+#[test]
 fn the_users_text_stays_text() {
     let sandbox = Sandbox::rendered("");
     let url = "https://files.test/it's$(id);x?a=1&b=$HOME";

@@ -11,6 +11,8 @@ use crate::support::{
 
 const PLUGINS: &str =
     "containernetworking/plugins/releases/download/v1.8.0/cni-plugins-linux-amd64-v1.8.0.tgz";
+/// The lab's own addresses stand in for a cloud's, to which no test sends anything.
+const METADATA: [&str; 2] = ["198.18.0.1", "fd00:18::1"];
 const LOG: &str = "journalctl -u bootkube-boot -o cat";
 
 fn kubelet() -> String {
@@ -25,6 +27,10 @@ struct Laptop {
 
 impl Laptop {
     fn new(lab: &Lab, first: &Host) -> Self {
+        Self::rendering(lab, first, "")
+    }
+
+    fn rendering(lab: &Lab, first: &Host, flags: &str) -> Self {
         let home = tempfile::tempdir().unwrap();
         let www = home.path().join("www").display().to_string();
         let server = lab.serve(&[
@@ -41,7 +47,7 @@ impl Laptop {
         let laptop = Self { home, _server: server };
         laptop.sh(&format!(
             "mkdir www; ln -s {}/cache/mirror/apt www
-            bootkube render {} --network-provider bridge --api-servers {} --kubernetes-version {}",
+            bootkube render {} --network-provider bridge --api-servers {} --kubernetes-version {} {flags}",
             lab_dir(),
             lab_flags(),
             first.url(),
@@ -158,11 +164,8 @@ fn cloud_init_boots_a_bare_worker_behind_a_proxy_first_and_each_host_only_once()
     worker.until(&format!("{LOG} | grep 'error: .*{}'", first.address()));
     laptop.provision(&first, "cloud-init", "control-plane", "--gzip -- --no-taint");
     until_ready(&first, &[first, worker]);
-    assert_eq!(
-        first.kubectl(
-            "get node node2 -o jsonpath='{.spec.taints[*].key}' | grep -c control-plane || true"
-        ),
-        "0"
+    assert!(
+        !first.kubectl("get node node2 -o jsonpath='{.spec.taints}'").contains("control-plane")
     );
     assert!(!first.sh(LOG).contains("downloading"), "what the image has is used");
     assert_eq!(worker.sh("ls /usr/local/bin/kubelet"), "/usr/local/bin/kubelet");
@@ -182,6 +185,96 @@ fn cloud_init_boots_a_bare_worker_behind_a_proxy_first_and_each_host_only_once()
     worker.sh("bootkube reset --yes; systemctl enable bootkube-boot");
     assert_boots_no_more(&worker);
     assert!(!worker.run("pgrep kubelet").succeeded());
+    for host in [first, worker] {
+        assert_has(
+            &host.sh("nft flush ruleset; nft list ruleset"),
+            &["ip daddr 169.254.169.254 tcp dport 80", "ip6 daddr fd00:ec2::254 tcp dport 80"],
+        );
+    }
+}
+
+/// Asserts who reaches the lab's metadata service. `pod` runs on `host`.
+#[track_caller]
+fn assert_only_root_reads_user_data(host: &Host, pod: Option<&str>) {
+    for address in ["198.18.0.1", "[fd00:18::1]"] {
+        let curl = format!("curl -sSvg --noproxy '*' -m 5 -o /dev/null http://{address}");
+        host.sh(&curl);
+        // A socket that is bound to a link passes over routes, so no route could do this job.
+        for flags in ["", "--interface eth0"] {
+            let refused = host.run(&format!("runuser -u nobody -- {curl} {flags}"));
+            assert_eq!(refused.code, Some(7), "{}", refused.stderr);
+            host.sh(&format!("runuser -u nobody -- {curl}:81 {flags}"));
+        }
+        if let Some(pod) = pod {
+            let wget = format!("kubectl exec {pod} -- timeout 5 wget -qO- http://{address}");
+            host.until(&format!("{wget}:81"));
+            host.run(&wget).fails_with(&["Connection refused"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn only_root_reads_the_user_data_also_after_a_flush_a_reboot_and_a_reset() {
+    let lab = Lab::new();
+    let host = lab.host(2);
+    let ranges = "--pod-cidr 10.2.0.0/16,fd00:2::/56 --service-cidr 10.3.0.0/24,fd00:3::/108";
+    let laptop = Laptop::rendering(&lab, &host, ranges);
+    let empty = tempfile::tempdir().unwrap();
+    let folder = empty.path().to_str().unwrap();
+    let _servers = METADATA.map(|address| {
+        ["80", "81"].map(|port| {
+            lab.serve(&[
+                "outside",
+                "python3",
+                "-m",
+                "http.server",
+                "-b",
+                address,
+                "-d",
+                folder,
+                port,
+            ])
+        })
+    });
+    let flags = format!("--metadata-address {} -- --no-taint", METADATA.join(","));
+    laptop.provision(&host, "cloud-init", "control-plane", &flags);
+    until_finished(&host);
+    host.serve("web", &host);
+    let assert_is_before_pods = || {
+        let at = |unit, event| -> u64 {
+            let show = format!("systemctl show {unit} --value -p {event}TimestampMonotonic");
+            host.sh(&show).parse().unwrap()
+        };
+        let guarded = at("bootkube-metadata-guard", "ActiveEnter");
+        assert!((1..at("kubelet", "InactiveExit")).contains(&guarded));
+    };
+    assert_is_before_pods();
+    assert_only_root_reads_user_data(&host, Some("web"));
+
+    // The flush takes the masquerading of pods with it, so their answers need a way back.
+    lab.outside("ip route add 10.2.0.0/16 via 198.18.0.2; ip route add fd00:2::/56 via fd00:18::2");
+    println!("{}", host.sh("nft flush ruleset; systemctl daemon-reexec; nft list ruleset"));
+    assert_only_root_reads_user_data(&host, Some("web"));
+
+    host.cut_power();
+    host.until("kubectl exec web -- true");
+    assert_is_before_pods();
+    assert_only_root_reads_user_data(&host, Some("web"));
+
+    assert_has(&host.sh("bootkube reset --yes 2>&1"), &["metadata-guard --remove"]);
+    assert_only_root_reads_user_data(&host, None);
+    host.cut_power();
+    host.until("systemctl is-active bootkube-metadata-guard");
+    assert_only_root_reads_user_data(&host, None);
+
+    let as_nobody = "runuser -u nobody -- curl -fsSg --noproxy '*' -m 5";
+    host.sh("bootkube metadata-guard --address 198.18.0.1");
+    host.sh(&format!("{as_nobody} 'http://[fd00:18::1]'"));
+    assert_eq!(host.run(&format!("{as_nobody} http://198.18.0.1")).code, Some(7));
+    host.sh("bootkube metadata-guard --remove");
+    host.until(&format!("{as_nobody} http://198.18.0.1"));
+    host.sh("test -z \"$(find /etc/systemd /opt -name '*metadata-guard*')\"");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use anyhow::Result;
 use crate::etcd;
 use crate::host::kubelet::Running;
 use crate::host::store::Store;
-use crate::host::{self, Host, systemd};
+use crate::host::{self, Host, metadata_guard, systemd};
 use crate::revision::Revision;
 use crate::util::error::refuse;
 use crate::util::layout::host::{ETCD_DATA, USER_DATA_SECRETS};
@@ -95,5 +95,11 @@ pub async fn run(args: Args) -> Result<()> {
         String::new()
     };
     say::note(format_args!("This host is reset.{node}"));
+    // The cloud still serves the user data, and its keys may still open the cluster.
+    if metadata_guard::is_installed() {
+        say::note(
+            "The guard of its user data stays. Once that is cleared: bootkube metadata-guard --remove",
+        );
+    }
     Ok(())
 }

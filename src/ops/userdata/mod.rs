@@ -8,6 +8,7 @@ mod role;
 mod worker;
 
 use std::io::Write;
+use std::net::IpAddr;
 
 use anyhow::Result;
 use flate2::Compression;
@@ -51,6 +52,11 @@ impl Boot {
     pub fn fetch(&mut self, bundle: &Bundle, url: &Url) {
         self.set("ASSETS_URL", url.as_str());
         self.set("ASSETS_SHA256", &sha256(bundle.bytes()));
+    }
+
+    /// Has the host close those addresses to all but root, before it runs any pod.
+    pub fn guard_metadata(&mut self, addresses: &[IpAddr]) {
+        self.set("METADATA", &join(addresses, ","));
     }
 
     /// Gives the script a variable. The unit would show it to every user of the host.
