@@ -5,6 +5,7 @@ mod apply;
 mod backups;
 mod boot;
 mod charts;
+mod dns;
 mod endpoint;
 mod faults;
 mod handshake;

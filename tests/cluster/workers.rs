@@ -99,6 +99,7 @@ fn a_worker_joins_a_dual_stack_cluster_with_no_more_rights_than_it_needs() {
     );
     assert!(far.contains(&first.call("far", "near")));
     assert_eq!(first.kubectl("logs far"), "serving");
+    first.until_dns_is_on(2);
 
     first.kubectl("create secret generic unrelated --from-literal=a=b");
     let as_node = "command kubectl --kubeconfig /etc/kubernetes/auth/kubelet.kubeconfig";

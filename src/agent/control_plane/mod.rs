@@ -24,6 +24,7 @@ mod repair;
 mod reporter;
 mod review;
 mod sponsor;
+mod spread_dns;
 mod static_pods;
 mod view;
 
@@ -64,7 +65,7 @@ struct Plane<'a> {
     key: HostKey,
     prober: Prober,
     containers: Containers,
-    /// For what no lesser identity may do: the revision, and putting back what was deleted.
+    /// For what no lesser identity may do: the revision, putting back what was deleted, and evicting.
     admin: Client,
     /// Each field names its own.
     view: watch::Sender<View>,
@@ -124,6 +125,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         repair::run(plane, cluster::own_objects()?),
         reporter::run(plane),
         sponsor::run(plane),
+        spread_dns::run(plane),
     );
     Ok(())
 }

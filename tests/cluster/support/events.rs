@@ -118,6 +118,16 @@ impl Host {
         self.until(&format!("pgrep -f '^{program}' | grep -vxF \"$(printf '%s\\n' {hit})\""));
     }
 
+    /// Waits until CoreDNS has two pods and no more, both ready, on that many nodes.
+    #[track_caller]
+    pub fn until_dns_is_on(&self, nodes: usize) {
+        self.until(&format!(
+            "# CoreDNS is on {nodes} nodes
+            kubectl -n kube-system get pods -l k8s-app=kube-dns --no-headers -o custom-columns=:.spec.nodeName,:.status.containerStatuses[0].ready >/run/dns
+            test $(wc -l </run/dns) = 2 -a $(grep -c true /run/dns) = 2 -a $(sort -u /run/dns | wc -l) = {nodes}"
+        ));
+    }
+
     /// Waits until the pod `web` finds itself by name.
     pub fn resolves_names(&self) {
         self.call("web", "web");

@@ -42,6 +42,10 @@ impl<'a> Project<'a> {
             worker.sh("bootkube join --kubeconfig /assets/auth/kubeconfig-kubelet");
         }
         first.sh("kubectl wait --for=condition=Ready nodes --all --timeout=2m; kubectl -n kube-system rollout status deployment/coredns");
+        // A test must not take the move of a CoreDNS pod for its own doing.
+        if !workers.is_empty() {
+            first.until_dns_is_on(2);
+        }
     }
 
     /// `NAME.crt` and `NAME.key` are on the desk.
