@@ -191,6 +191,10 @@ fn cloud_init_boots_a_bare_worker_behind_a_proxy_first_and_each_host_only_once()
             &["ip daddr 169.254.169.254 tcp dport 80", "ip6 daddr fd00:ec2::254 tcp dport 80"],
         );
     }
+    // The kubelet requires the guard, yet must outlive both the same order again and the removal.
+    let kubelet = first.sh("pgrep -x kubelet");
+    first.sh("bootkube metadata-guard; bootkube metadata-guard --remove");
+    assert_eq!(first.sh("pgrep -x kubelet"), kubelet);
 }
 
 /// Asserts who reaches the lab's metadata service. `pod` runs on `host`.
