@@ -54,6 +54,9 @@ pub struct NetworkNeeds {
     /// Whether NetworkPolicies are enforced through the kernel's `queue`.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub nftables_queue: bool,
+    /// Whether the bridge network loads its rules with the host's own `nft`.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub runs_hosts_nft: bool,
     /// Whether the cluster's DNS works without the name servers of the host.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub ignores_resolv_conf: bool,
@@ -76,6 +79,9 @@ impl NetworkNeeds {
                 .flat_map(host_ports)
                 .collect(),
             nftables_queue: find(manifests, "DaemonSet", POLICY_ADD_ON).is_some(),
+            runs_hosts_nft: daemon_sets(&["bridge"])
+                .filter_map(Manifest::pod_spec)
+                .any(runs_hosts_nft),
             ignores_resolv_conf: !corefile.is_some_and(|text| text.contains("/etc/resolv.conf")),
         }
     }
@@ -128,6 +134,13 @@ fn flannel_dir(manifest: &Manifest) -> Option<PathBuf> {
     let pod = manifest.pod_spec().filter(|_| manifest.name() == "flannel")?;
     let volume = pod["volumes"].as_array()?.iter().find(|it| it["name"] == "cni-plugins")?;
     volume["hostPath"]["path"].as_str().map(PathBuf::from)
+}
+
+fn runs_hosts_nft(pod: &Value) -> bool {
+    pod["initContainers"].as_array().into_iter().flatten().any(|container| {
+        let mut mounts = container["volumeMounts"].as_array().into_iter().flatten();
+        container["command"][0] == "nft" && mounts.any(|mount| mount["mountPath"] == "/usr")
+    })
 }
 
 /// The TCP ports that a pod on the host's network declares, or is probed at.

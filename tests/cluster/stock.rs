@@ -82,6 +82,7 @@ fn a_bare_host_with_one_cpu_boots_and_a_debian_worker_joins_it_by_name() {
     worker.run(start).fails_with(&["has CRI turned off", "disabled_plugins"]);
 
     worker.write("/token", &first.sh("bootkube token create"));
+    worker.run("bootkube join --kubeconfig /token").fails_with(&["has no nft", "nftables"]);
     let join = prepared("join --kubeconfig /token");
     worker
         .run(&format!("hostname localhost; {join}"))
@@ -94,7 +95,10 @@ fn a_bare_host_with_one_cpu_boots_and_a_debian_worker_joins_it_by_name() {
         format!("mkdir /run/NetworkManager; echo nameserver 198.18.0.1 >{upstreams}");
     worker.sh(&list_upstreams);
     let said = worker.sh(&join);
-    assert_has(&said, &["CRI is on", "systemd_cgroup is gone", "/opt/cni/bin"]);
+    assert_has(
+        &said,
+        &["CRI is on", "systemd_cgroup is gone", "/opt/cni/bin", "installing nftables"],
+    );
     assert!(!said.contains("hunter2"));
     assert_has(&worker.read("/etc/kubernetes/kubelet/config.yaml"), &[upstreams]);
     assert_eq!(worker.sh(&drop_in), their_drop_in.0);

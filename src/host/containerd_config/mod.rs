@@ -43,13 +43,19 @@ pub fn main_path() -> PathBuf {
 }
 
 /// Names the files, for a hint.
-pub fn describe(main: &Path) -> String {
-    let files = Config::read(main).map(|config| config.0).unwrap_or_default();
+pub fn describe() -> String {
+    let main = main_path();
+    let files = Config::read(&main).map(|config| config.0).unwrap_or_default();
     let imported = join(files.iter().skip(1).map(|file| file.path.display()), ", ");
     match imported.is_empty() {
         true => main.display().to_string(),
         false => format!("{}, or in an import that overrides it ({imported})", main.display()),
     }
+}
+
+/// The hint for a fault of the configuration that only the operator can mend.
+pub fn correction() -> String {
+    format!("correct that in {}, and restart containerd", describe())
 }
 
 impl Config {

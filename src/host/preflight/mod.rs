@@ -20,7 +20,7 @@ use super::virtual_address::Link;
 use super::{ControlPlane, Host, containerd_config, resolver};
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::config::Version;
-use crate::util::error::{Hint, Problems, refuse};
+use crate::util::error::{Hint, Problems, problem, refuse};
 use crate::util::say;
 
 /// What the cluster asks of a host.
@@ -34,6 +34,15 @@ pub struct Needs<'a> {
     pub virtual_address: Option<IpAddr>,
     /// Of the control plane's images.
     pub registry: Option<&'a str>,
+}
+
+impl Needs<'_> {
+    /// The pod that runs it sees the host's /usr, and has an image's usual PATH.
+    pub fn lacks_nft(&self) -> bool {
+        let folders = ["/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin"];
+        self.network.runs_hosts_nft
+            && !folders.iter().any(|folder| Path::new(folder).join("nft").exists())
+    }
 }
 
 /// The record of an earlier run for this cluster and role. One of any other is refused.
@@ -129,11 +138,17 @@ pub async fn check_programs(needs: &Needs<'_>, own_kubelet: bool, is_prepared: b
         own_kubelet,
         is_prepared,
         has_file: Path::exists,
-        containerd_files: || containerd_config::describe(&containerd_config::main_path()),
+        containerd_files: containerd_config::describe,
     };
     let operators = if own_kubelet { None } else { Running::find() };
     let socket = operators.as_ref().map_or(needs.kubelet, |it| &it.config).runtime_socket();
     let mut problems = runtime::check(socket, needs, &machine).await;
+    if needs.lacks_nft() {
+        problems.0.push(problem!(
+            "this host has no nft, which the bridge network runs";
+            "{}", machine.cure("install the package nftables")
+        ));
+    }
     let install = format!("install the kubelet {}", needs.version);
     let cure = if own_kubelet { machine.cure(&install) } else { install };
     problems.check(checks::kubelet(operators.as_ref(), needs.version).hint(cure));

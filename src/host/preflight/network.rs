@@ -30,7 +30,8 @@ pub fn nftables_queue() -> Result<()> {
         refuse!(
             "this host's kernel lacks nftables' `queue`, with which kube-network-policies enforces NetworkPolicies (its answer to a trial: {error})";
             "install the package that has the running kernel's modules {}, such as linux-modules-$(uname -r) or kernel-modules; \
-            or render the cluster with --no-network-policies", nft_queue::MODULES.join(" and ")
+            or render the cluster with --no-network-policies; \
+            or give --skip-checks nftables-queue, and have no policy enforced on this host", nft_queue::MODULES.join(" and ")
         );
     }
     Ok(())

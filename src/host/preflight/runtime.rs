@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Error;
 
 use super::Needs;
+use crate::host::containerd_config;
 use crate::host::runtime::{
     LOOPBACK_PLUGIN, NETWORK_PLUGINS, NoCri, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime,
 };
@@ -82,9 +83,7 @@ impl Machine {
             NoCri::Failed(cause) if cause.contains("`systemd_cgroup`") => {
                 self.cure_in_containerd("remove the obsolete key systemd_cgroup")
             }
-            NoCri::Failed(_) => {
-                format!("correct that in {}, and restart containerd", (self.containerd_files)())
-            }
+            NoCri::Failed(_) => containerd_config::correction(),
         }
     }
 

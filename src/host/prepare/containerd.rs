@@ -2,19 +2,18 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
 use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
 
-use super::proxy;
+use super::{packages, proxy};
 use crate::host::containerd_config::{self, Changes, Config};
 use crate::host::preflight::Needs;
 use crate::host::runtime::{NoCri, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime};
 use crate::host::systemd::{self, CONTAINERD};
 use crate::host::{Host, install, preserve, program};
-use crate::util::error::{Hint, refuse};
+use crate::util::error::Hint;
 use crate::util::files::PUBLIC;
 use crate::util::say;
 use crate::util::span::Span;
@@ -22,16 +21,13 @@ use crate::util::wait::Deadline;
 
 /// The portmap plugin runs iptables, and `reset` runs nft.
 const PACKAGES: [&str; 3] = ["containerd", "iptables", "nftables"];
-const DNF_HINT: &str = "check this host's package sources. RHEL, Rocky and Alma have no containerd of their own; add Docker's with \
-    `dnf config-manager --add-repo https://download.docker.com/linux/rhel/docker-ce.repo`";
 const START: Span = Span(Duration::from_secs(120));
 
 pub async fn set_up(host: &mut Host, needs: &Needs<'_>, pause_image: &str) -> Result<()> {
     let socket = needs.kubelet.runtime_socket();
     let is_new = program::find("containerd").is_none() && !Path::new(socket).exists();
     if is_new {
-        say::step(format_args!("installing the packages {}", PACKAGES.join(", ")));
-        install_packages()?;
+        packages::install(&PACKAGES)?;
     }
     if !Path::new(socket).exists() || is_new {
         systemd::enable(&[CONTAINERD])?;
@@ -45,8 +41,11 @@ pub async fn set_up(host: &mut Host, needs: &Needs<'_>, pause_image: &str) -> Re
     if runtime.is_none() && editor.edit(Config::let_cri_load)? {
         runtime = editor.restart().await?;
     }
-    // The checks that follow say why CRI does not load.
-    let Some(runtime) = runtime else { return Ok(()) };
+    let runtime = match runtime {
+        Some(runtime) => runtime,
+        // The error has containerd's own reason.
+        None => Runtime::ask(socket).await.hint(containerd_config::correction())?,
+    };
 
     let driver = editor.host.own_kubelet.then(|| needs.kubelet.uses_systemd_cgroups());
     let mut changes = needed(&runtime, driver);
@@ -112,30 +111,6 @@ fn needed(runtime: &Runtime, systemd_cgroups: Option<bool>) -> Changes {
         plugin_dir: is_packaged && !runtime.looks_in(PLUGIN_DIR.as_ref()),
         ..Changes::default()
     }
-}
-
-fn install_packages() -> Result<()> {
-    let (commands, hint): (&[&[&str]], _) = if program::find("apt-get").is_some() {
-        let install = ["apt-get", "install", "-qy", "--no-install-recommends"];
-        // A first boot's own upgrades may hold the lock.
-        let options = ["-oDpkg::Options::=--force-confold", "-oDPkg::Lock::Timeout=300"];
-        (
-            &[&["apt-get", "-q", "update"], &[&install[..], &options, &PACKAGES].concat()],
-            "check this host's package sources",
-        )
-    } else if program::find("dnf").is_some() {
-        (&[&[&["dnf", "-y", "install"][..], &PACKAGES].concat()], DNF_HINT)
-    } else {
-        refuse!("this host has no containerd, and neither apt-get nor dnf"; "install containerd");
-    };
-    // apt refuses to work after an install that a power cut ended.
-    let _ = program::run("dpkg", &["--force-confold", "--configure", "--pending"]);
-    for words in commands {
-        let mut command = Command::new(words[0]);
-        command.args(&words[1..]).env("DEBIAN_FRONTEND", "noninteractive");
-        program::output(&mut command).hint(hint)?;
-    }
-    Ok(())
 }
 
 /// A host that is itself a container may lack this right, and the one below.

@@ -3,6 +3,7 @@
 mod containerd;
 mod download;
 pub mod next_kubelet;
+mod packages;
 mod programs;
 mod proxy;
 mod sources;
@@ -32,6 +33,9 @@ pub async fn run(options: &NodeOptions, needs: &Needs<'_>, host: &mut Host) -> R
                 .clone()
                 .unwrap_or_else(|| releases::pause_image(needs.registry));
             containerd::set_up(host, needs, &pause_image).await?;
+        }
+        if needs.lacks_nft() {
+            packages::install(&["nftables"])?;
         }
         programs.install(host)?;
         preflight::check_programs(needs, host.own_kubelet, true).await.finish()?;
