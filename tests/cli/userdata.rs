@@ -124,6 +124,7 @@ fn the_control_plane_gets_hand_edits_and_the_same_temporary_pods() {
         let assets = Disk::of(sandbox.run(&call)).assets();
         own.iter().for_each(|(path, text)| assert_eq!(assets[path], *text));
         assert_eq!(assets["tls/cluster.id"], sandbox.read("assets/tls/cluster.id"));
+        assert_has(&assets["auth/kubeconfig-kubelet"], &["certificate-authority: ../tls/ca.crt"]);
         let host = Sandbox::new();
         assets.iter().for_each(|(path, text)| host.write(&format!("assets/{path}"), text));
         assert_eq!(host.run("start --dry-run").ok().stdout, expected);

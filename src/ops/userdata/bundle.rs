@@ -1,17 +1,15 @@
 //! The assets that one host needs, as a small archive that is the same for the same assets.
 
-use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use flate2::Compression;
-use flate2::write::GzEncoder;
+use serde_json::Value;
 
-use super::{without_comments, worker};
+use super::{gzip, without_comments, worker};
 use crate::assets::{self, Assets, charts};
 use crate::fallback::Specs;
 use crate::pki::Policy;
-use crate::pki::table::{API_SERVER, ETCD_SERVER};
+use crate::pki::table::{API_SERVER, CA, ETCD_SERVER};
 use crate::revision::Private;
 use crate::util::files::Tree;
 use crate::util::layout::asset;
@@ -32,6 +30,8 @@ impl Bundle {
             let is_manifest = [asset::MANIFESTS, asset::STATIC_MANIFESTS].contains(&folder(path));
             if let Some(shorter) = is_manifest.then(|| shorten(bytes)).flatten() {
                 *bytes = shorter;
+            } else if path == asset::JOIN_KUBECONFIG {
+                *bytes = naming_its_ca(bytes)?;
             }
         }
         Self::pack(&tree)
@@ -53,22 +53,19 @@ impl Bundle {
     }
 
     fn pack(tree: &Tree) -> Result<Self> {
-        let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::best()));
+        let mut archive = tar::Builder::new(Vec::new());
         let (encoded, plain): (Vec<_>, Vec<_>) =
             tree.iter().partition(|(path, _)| [asset::TLS, "auth"].contains(&folder(path)));
-        for group in [plain, encoded] {
-            for (path, bytes) in group {
-                let mut header = tar::Header::new_gnu();
-                header.set_size(bytes.len() as u64);
-                header.set_mode(assets::mode(path, bytes));
-                header.set_uid(0);
-                header.set_gid(0);
-                archive.append_data(&mut header, path, bytes.as_slice())?;
-            }
-            // YAML and base64 compress better when each has a block, and so a code, of its own.
-            archive.get_mut().flush()?;
+        // YAML and base64 compress better apart, as each then gets a code of its own.
+        for (path, bytes) in plain.into_iter().chain(encoded) {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(bytes.len() as u64);
+            header.set_mode(assets::mode(path, bytes));
+            header.set_uid(0);
+            header.set_gid(0);
+            archive.append_data(&mut header, path, bytes.as_slice())?;
         }
-        Ok(Self(archive.into_inner()?.finish()?))
+        Ok(Self(gzip(&archive.into_inner()?)?))
     }
 }
 
@@ -89,6 +86,17 @@ fn is_needed(path: &str, policy: &Policy) -> bool {
 fn shorten(manifest: &[u8]) -> Option<Vec<u8>> {
     let shorter = without_comments(str::from_utf8(manifest).ok()?).into_bytes();
     (yaml::documents(&shorter).ok()? == yaml::documents(manifest).ok()?).then_some(shorter)
+}
+
+/// A copy of the CA in base64 does not compress, and would cost 700 bytes.
+fn naming_its_ca(kubeconfig: &[u8]) -> Result<Vec<u8>> {
+    let mut config: Value = yaml::parse(kubeconfig)?;
+    if let Some(Value::Object(cluster)) = config.pointer_mut("/clusters/0/cluster") {
+        cluster.remove("certificate-authority-data");
+        let file = format!("../{}/{CA}.crt", asset::TLS);
+        cluster.insert("certificate-authority".into(), file.into());
+    }
+    Ok(yaml::to_string(&config)?.into())
 }
 
 fn folder(path: &str) -> &str {

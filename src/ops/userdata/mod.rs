@@ -7,12 +7,10 @@ pub mod limits;
 mod role;
 mod worker;
 
-use std::io::Write;
 use std::net::IpAddr;
+use std::num::NonZero;
 
 use anyhow::Result;
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use url::Url;
 
 pub use self::bundle::Bundle;
@@ -66,10 +64,14 @@ impl Boot {
     }
 }
 
+const ROUNDS: NonZero<u64> = NonZero::new(3).unwrap();
+
+/// Zopfli's is a few hundred bytes smaller than zlib's, and AWS's limit leaves none to spare.
 pub fn gzip(bytes: &[u8]) -> Result<Vec<u8>> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
-    encoder.write_all(bytes)?;
-    Ok(encoder.finish()?)
+    let options = zopfli::Options { iteration_count: ROUNDS, ..Default::default() };
+    let mut gzipped = Vec::new();
+    zopfli::compress(options, zopfli::Format::Gzip, bytes, &mut gzipped)?;
+    Ok(gzipped)
 }
 
 /// Comments would cost a tenth of what AWS allows. Their lines stay, so line numbers still hold.
