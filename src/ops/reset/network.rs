@@ -19,8 +19,14 @@ const FLANNEL_FILES: [&str; 4] = [
     "/var/lib/cni/networks/flannel",
     "/opt/cni/bin/flannel",
 ];
-const NFT_TABLES: [&str; 5] =
-    ["inet bootkube", "ip kube-proxy", "ip6 kube-proxy", "ip flannel-ipv4", "ip6 flannel-ipv6"];
+const NFT_TABLES: [&str; 6] = [
+    "inet bootkube",
+    "inet kube-network-policies",
+    "ip kube-proxy",
+    "ip6 kube-proxy",
+    "ip flannel-ipv4",
+    "ip6 flannel-ipv6",
+];
 const CHAIN_PREFIXES: [&str; 4] = ["KUBE-", "FLANNEL-", "CNI-HOSTPORT-", "CNI-DN-"];
 /// kube-proxy picks its back end by itself, so it may not be the host's default.
 const IPTABLES: [&str; 6] = [
