@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::endpoint::{VIRTUAL, on_virtual_address};
 use crate::support::{Clients, FIXTURES, Host, Lab, Load, Outcome, Project, assert_has, bootkube};
 use crate::three_hosts::join_at_once;
+use crate::workers::{POLICY_ADD_ON, has_queue};
 
 const PROCESSES: &str = "pgrep -l '^(kube|etcd$|coredns)' | sort";
 const CONTROLLERS: &str = "pgrep '^kube-(contr|sched|proxy)'";
@@ -335,6 +336,12 @@ fn an_edit_needs_force_a_removal_needs_prune_and_no_token_comes_back() {
         assert_eq!(project.run("bootkube diff").code, Some(2));
         project.config[key] = before;
     }
+
+    std::fs::write(project.desk.path("policies.yaml"), POLICY_ADD_ON).unwrap();
+    project.push("manifests", json!("policies.yaml"));
+    let added = project.apply("--force");
+    let is_refused = added.stderr.contains("lacks nftables' `queue`");
+    assert_eq!([added.succeeded(), !is_refused], [has_queue(&first); 2], "{}", added.stderr);
 }
 
 #[test]

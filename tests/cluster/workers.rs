@@ -10,21 +10,28 @@ const FOOTPRINT: &str = "find /etc /opt /var/lib/kubelet /var/lib/bootkube /var/
 
 const SKIP: &str = "--skip-checks nftables-queue";
 /// It asks of hosts what the add-on of that name does, and a port, but runs on none.
-const POLICY_ADD_ON: &str = "{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: kube-network-policies, namespace: kube-system},
+pub const POLICY_ADD_ON: &str = "{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: kube-network-policies, namespace: kube-system},
     spec: {selector: {matchLabels: {app: stub}}, template: {metadata: {labels: {app: stub}}, spec: {hostNetwork: true, nodeSelector: {runs: nowhere},
     containers: [{name: stub, image: docker.io/lab/busybox:1, readinessProbe: {tcpSocket: {port: 10999}}}]}}}}";
+
+pub fn has_queue(host: &Host) -> bool {
+    host.run("nft --check 'add table inet a; add chain inet a b; add rule inet a b queue'")
+        .succeeded()
+}
 
 /// Asserts that `command` refuses the add-on's port when that is taken, and the kernel if `nft` does.
 #[track_caller]
 fn assert_add_on_is_checked(host: &Host, command: &str) {
-    let has_queue = host
-        .run("nft --check 'add table inet a; add chain inet a b; add rule inet a b queue'")
-        .succeeded();
     host.sh("systemd-run --unit squatter busybox httpd -f -p 10999");
     host.until("ss -ltn | grep :10999");
     let refused = host.run(command);
     host.sh("systemctl stop squatter");
-    assert_eq!(refused.stderr.contains("--no-network-policies"), !has_queue, "{}", refused.stderr);
+    assert_eq!(
+        refused.stderr.contains("--no-network-policies"),
+        !has_queue(host),
+        "{}",
+        refused.stderr
+    );
     refused.fails_with(&["port 10999 is in use"]);
 }
 

@@ -144,14 +144,19 @@ impl<F: AsyncFn(Option<&Goal>) -> Result<()>> Follower<'_, F> {
                 && own.as_ref().is_some_and(|own| own.virtual_address != Some(it))
         });
         let own_keys = own.as_ref().map(|it| it.keys.clone()).unwrap_or_default();
-        if let Some(own) = own
+        if let Some(own) = &own
             && server.is_none()
             && given.as_ref().is_some_and(|it| it.fingerprint == fingerprint && !order.force)
         {
-            return Revision { private: own.private, ..public.clone() }.save(store);
+            return Revision { private: own.private.clone(), ..public.clone() }.save(store);
         }
         if let Some((address, plane)) = new_address.zip(host.control_plane)
             && let Err(error) = check_address(address, plane.port).await
+        {
+            return attempt::refuse(self.agent, &order.id, describe(&error));
+        }
+        if let Some(own) = &own
+            && let Err(error) = host::preflight::check_new_needs(&own.network, &public.network)
         {
             return attempt::refuse(self.agent, &order.id, describe(&error));
         }

@@ -12,6 +12,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 
+pub use self::network::check_new_needs;
 use self::options::Check;
 pub use self::options::NodeOptions;
 use self::runtime::Machine;
@@ -37,11 +38,8 @@ pub struct Needs<'a> {
 }
 
 impl Needs<'_> {
-    /// The pod that runs it sees the host's /usr, and has an image's usual PATH.
     pub fn lacks_nft(&self) -> bool {
-        let folders = ["/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin"];
-        self.network.runs_hosts_nft
-            && !folders.iter().any(|folder| Path::new(folder).join("nft").exists())
+        self.network.runs_hosts_nft && !network::has_nft()
     }
 }
 

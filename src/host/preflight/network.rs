@@ -1,8 +1,9 @@
 //! What the cluster's network asks of a host's kernel, firewall and links.
 
 use std::fs;
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::Needs;
 use crate::assets::NetworkNeeds;
@@ -33,6 +34,26 @@ pub fn nftables_queue() -> Result<()> {
             or render the cluster with --no-network-policies; \
             or give --skip-checks nftables-queue, and have no policy enforced on this host", nft_queue::MODULES.join(" and ")
         );
+    }
+    Ok(())
+}
+
+/// The pod that runs it sees the host's /usr, and has an image's usual PATH.
+pub fn has_nft() -> bool {
+    let folders = ["/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin"];
+    folders.iter().any(|folder| Path::new(folder).join("nft").exists())
+}
+
+/// For a host that is in a cluster already. Without `queue` the add-on's pod is ready, and stops nothing.
+pub fn check_new_needs(before: &NetworkNeeds, after: &NetworkNeeds) -> Result<()> {
+    if after.nftables_queue && !before.nftables_queue && nft_queue::probe().is_err() {
+        bail!(
+            "its kernel lacks nftables' `queue`, so NetworkPolicies would not be enforced; install its modules {}, or keep no-network-policies",
+            nft_queue::MODULES.join(" and ")
+        );
+    }
+    if after.runs_hosts_nft && !before.runs_hosts_nft && !has_nft() {
+        bail!("it has no nft, which the bridge network runs; install the package nftables");
     }
     Ok(())
 }
