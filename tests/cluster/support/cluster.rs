@@ -52,10 +52,14 @@ impl Host {
     /// Waits for one more write of a [`super::Load`].
     #[track_caller]
     pub fn until_written_to(&self) {
-        let count =
-            || self.run("kubectl get leases -o name --request-timeout=5s").stdout.lines().count();
-        let before = count();
-        eventually("a client writes", || count() > before);
+        let count = || {
+            let listed = self.run("kubectl get leases -o name --request-timeout=5s");
+            listed.succeeded().then(|| listed.stdout.lines().count())
+        };
+        let mut first = None;
+        eventually("a client writes", || {
+            count().is_some_and(|now| now > *first.get_or_insert(now))
+        });
     }
 
     /// Waits until a script succeeds.
