@@ -7,12 +7,12 @@ SECTIONS {
     /* Every command runs these, whatever types they are named for. */
     *(.text*drop_in_place* .text*clap_builder*)
     /* A control-plane host's agent. */
-    *(.text*13control_plane* .text*netlink* .text*prometheus* .text*procfs*)
+    *(.text*13control_plane* .text*netlink* .text*prometheus* .text*procfs* .text*rust_decimal* .text*kube_quantity*)
     *(.text*k8s_openapi*3api* .text*ContentDeserializer*)
     /* The other commands. */
     *(.text*_3ops* .text*bootkube3ops* .text*6assets6render* .text*6charts* .text*6config8settings* .text*9additions*)
     *(.text*handlebars* .text*pest* .text*regex* .text*aho_corasick* .text*jsonpath* .text*annotate_snippets* .text*toml_* .text*clap_complete*)
-    *(.text*object_store* .text*quick_xml* .text*reqwest* .text*crc_fast* .text*hickory* .text*moka*)
+    *(.text*object_store* .text*quick_xml* .text*reqwest* .text*crc_fast* .text*hickory* .text*moka* .text*zopfli*)
     *(.text*backtrace_rs* .text*addr2line* .text*gimli* .text*4sort6stable*)
   }
 } INSERT BEFORE .text;
