@@ -32,9 +32,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
-use futures::StreamExt;
-use futures::future::join_all;
+use futures::future::{LocalBoxFuture, join_all};
 use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::{ConfigMap, Node, NodeStatus, Pod};
 use kube::{Api, Client};
 use tokio::sync::watch;
@@ -88,8 +88,8 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     Failures::new("renew certificates", Duration::ZERO).note(renew::round(plane).await.map(drop));
     Failures::new("lead pods to the door", Duration::ZERO)
         .note(way::lead_pods(settings.port).map(drop));
-    let controllers = [Component::ControllerManager, Component::Scheduler];
-    let leases = controllers.map(|component| lease::Lease::watch(plane, component));
+    let leaders = [Component::ControllerManager, Component::Scheduler];
+    let leases = leaders.map(|component| lease::Lease::watch(plane, component));
     let lease = |component| leases.iter().find(|lease| lease.component == component);
     let guard = |it| guard::run(Post::new(plane, it, lease(it)), it, &plane.view);
     let hangs = |it: Component| hangs::run(it.name(), move || plane.containers.named(it.name()));
@@ -103,30 +103,36 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         let _ = plane.view.subscribe().wait_for(View::is_whole).await;
         agent.come_up().await;
     };
-    tokio::join!(
-        join_all(Component::ALL.map(guard)),
-        join_all(Component::ALL.map(|it| examine::run(plane, it, lease(it)))),
-        join_all(Component::ALL.map(|it| readiness::run(plane, it))),
-        join_all(Component::ALL.map(hangs)),
-        join_all(leases.iter().map(|lease| lease.run(plane))),
-        come_up,
-        follow::run(agent, k8s::renewing(KUBELET, host::certificate_path(KUBELET)), own_parts),
-        address::run(plane),
-        approve::run(plane),
-        backups::run(plane),
-        endpoints::run(plane),
-        etcd::run(plane),
-        heartbeat::run(agent, plane.claim.subscribe()),
-        leave::run(plane),
-        membership::run(plane),
-        metrics::run(plane),
-        node::run(plane),
-        renew::run(plane),
-        repair::run(plane, cluster::own_objects()?),
-        reporter::run(plane),
-        sponsor::run(plane),
-        spread_dns::run(plane),
-    );
+    // Each is on the heap: as one value, they would fill the stack of a debug build.
+    let controllers = [
+        boxed(join_all(Component::ALL.map(guard))),
+        boxed(join_all(Component::ALL.map(|it| examine::run(plane, it, lease(it))))),
+        boxed(join_all(Component::ALL.map(|it| readiness::run(plane, it)))),
+        boxed(join_all(Component::ALL.map(hangs))),
+        boxed(join_all(leases.iter().map(|lease| lease.run(plane)))),
+        boxed(come_up),
+        boxed(follow::run(
+            agent,
+            k8s::renewing(KUBELET, host::certificate_path(KUBELET)),
+            own_parts,
+        )),
+        boxed(address::run(plane)),
+        boxed(approve::run(plane)),
+        boxed(backups::run(plane)),
+        boxed(endpoints::run(plane)),
+        boxed(etcd::run(plane)),
+        boxed(heartbeat::run(agent, plane.claim.subscribe())),
+        boxed(leave::run(plane)),
+        boxed(membership::run(plane)),
+        boxed(metrics::run(plane)),
+        boxed(node::run(plane)),
+        boxed(renew::run(plane)),
+        boxed(repair::run(plane, cluster::own_objects()?)),
+        boxed(reporter::run(plane)),
+        boxed(sponsor::run(plane)),
+        boxed(spread_dns::run(plane)),
+    ];
+    join_all(controllers).await;
     Ok(())
 }
 
@@ -185,6 +191,10 @@ impl<'a> Plane<'a> {
         let peers = self.membership.borrow().peers.clone();
         first_ready(peers.into_iter().map(|peer| SocketAddr::new(peer, port)), probe).await
     }
+}
+
+fn boxed<'a>(controller: impl Future + 'a) -> LocalBoxFuture<'a, ()> {
+    controller.map(drop).boxed_local()
 }
 
 async fn first_ready(
