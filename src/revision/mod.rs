@@ -187,7 +187,10 @@ impl Revision {
             true => Some(json!(self.keys)).filter(|_| !self.keys.are_the_first()),
             false => self.keys.kubelets.as_ref().map(|it| json!(it)),
         };
-        let asked = [json!(self.kubelet), json!(kubelet), of_role].into_iter().chain(keys);
+        // So that each host gets a turn, and checks its kernel, before the add-on is added.
+        let queue = self.network.nftables_queue.then(|| json!("queue"));
+        let asked =
+            [json!(self.kubelet), json!(kubelet), of_role].into_iter().chain(keys).chain(queue);
         text::sha256(asked.collect::<Value>().to_string())
     }
 

@@ -52,9 +52,6 @@ pub fn check_new_needs(before: &NetworkNeeds, after: &NetworkNeeds) -> Result<()
             nft_queue::MODULES.join(" and ")
         );
     }
-    if after.runs_hosts_nft && !before.runs_hosts_nft && !has_nft() {
-        bail!("it has no nft, which the bridge network runs; install the package nftables");
-    }
     Ok(())
 }
 
