@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::{
-    Clients, Host, Lab, MIRROR, Project, assert_has, eventually, lab_flags, version,
+    Clients, Host, Lab, MIRROR, Project, assert_has, eventually, lab_extra_args, lab_flags, version,
 };
 use crate::upgrades::{VERSIONS, assert_all_calls_were_answered, serve_and_call};
 
@@ -51,35 +51,46 @@ fn with_the_defaults_a_pod_reaches_a_pod_on_another_host_over_flannel() {
     first.sh("bootkube status");
 }
 
+/// The control plane is on a container host, as under emulation it leaves no time for pods.
 #[test]
-#[ignore = "it takes a quarter of an hour: run hack/soak"]
+#[ignore = "it takes ten minutes: run hack/soak"]
 fn on_debians_own_kernel_a_network_policy_stops_traffic() {
     let lab = Lab::on_real_programs(&version());
-    let host = lab.stock(2, "vm");
-    let _mirror = lab.mirror(&host);
-    host.sh(&format!("bootkube render --kubernetes-version {}", version()));
-    assert_has(&prepared(&host, "start --timeout 20m"), &["The cluster is up"]);
-    for pod in ["web", "friend", "stranger"] {
-        host.serve(pod, &host);
+    let [first, vm] = [(2, "bare"), (3, "vm")].map(|(number, kind)| lab.stock(number, kind));
+    let _mirror = lab.mirror(&first);
+    let for_containers = lab_extra_args().join(" --extra-arg ");
+    first.sh(&format!(
+        "bootkube render --kubernetes-version {} --api-servers {} --extra-arg {for_containers}",
+        version(),
+        first.url()
+    ));
+    prepared(&first, "start --no-taint --skip-checks nftables-queue");
+    vm.write("/token", &first.sh("bootkube token create"));
+    prepared(&vm, "join --kubeconfig /token");
+    for (pod, host) in [("web", &vm), ("friend", &vm), ("stranger", &vm), ("far", &first)] {
+        first.serve(pod, host);
     }
-    host.call("stranger", "web");
+    let strangers = ["stranger", "far"];
+    strangers.iter().for_each(|pod| drop(first.call(pod, "web")));
 
-    host.write("/policy", &policy());
-    assert_eq!(host.sh("kubectl apply -f /policy 2>&1 >/dev/null"), "");
-    let web = host.pod_addresses("web").remove(0);
-    let is_stopped = |server: &str| {
-        let call = host
-            .run(&format!("kubectl exec stranger -- wget -T 10 -O- http://{server}/cgi-bin/me"));
+    first.write("/policy", &policy());
+    assert_eq!(first.sh("kubectl apply -f /policy 2>&1 >/dev/null"), "");
+    let web = first.pod_addresses("web").remove(0);
+    let is_stopped = |pod: &str, server: &str| {
+        let call =
+            first.run(&format!("kubectl exec {pod} -- wget -T 5 -O- http://{server}/cgi-bin/me"));
         !call.succeeded() && call.stderr.contains("download timed out")
     };
-    eventually("the policy stops a call", || is_stopped(&web));
-    host.call("friend", "web");
-    host.call("stranger", "friend");
-    assert!(is_stopped(&web) && is_stopped("web"));
+    eventually("the policy stops a call", || is_stopped("stranger", &web));
+    first.call("friend", "web");
+    first.call("stranger", "friend");
+    assert!(strangers.iter().all(|pod| is_stopped(pod, &web) && is_stopped(pod, "web")));
 
-    host.kubectl("delete -f /policy");
-    host.call("stranger", "web");
-    host.sh("bootkube reset --yes; ! nft list tables | grep policies");
+    first.kubectl("delete -f /policy");
+    strangers.iter().for_each(|pod| drop(first.call(pod, "web")));
+    let has_rules = "nft list tables | grep kube-network-policies";
+    vm.sh(has_rules);
+    vm.sh(&format!("bootkube reset --yes; ! {has_rules}"));
 }
 
 #[test]
