@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::api::{DeleteParams, ListParams};
@@ -177,9 +178,16 @@ impl Present<'_> {
         })
     }
 
+    /// As a DaemonSet is whose selector leaves out the first host.
+    async fn is_for_other_nodes(&self, client: &Client) -> bool {
+        let found = self.api::<DaemonSet>(client).get(self.add_on.name).await;
+        let status = found.ok().and_then(|set| set.status).unwrap_or_default();
+        status.observed_generation.is_some() && status.desired_number_scheduled == 0
+    }
+
     async fn examine(&self, client: &Client) -> Result<Option<Trouble<'_>>> {
         let all = self.pods(client).await?;
-        if all.iter().any(works) {
+        if all.iter().any(works) || (all.is_empty() && self.is_for_other_nodes(client).await) {
             return Ok(None);
         }
         // After a correction, the failed pods of a Deployment stay until the new ones are ready.
