@@ -12,7 +12,11 @@ mod host;
 mod k8s;
 mod ops;
 mod pki;
+mod plan;
 mod revision;
+mod rollout;
+#[cfg(test)]
+mod sim;
 mod util;
 
 use std::process::ExitCode;

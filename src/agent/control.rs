@@ -6,10 +6,10 @@ use anyhow::Result;
 use futures::stream::{self, LocalBoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tracing::Instrument;
 
-use crate::util::error::describe;
+pub use crate::util::failures::Failures;
 use crate::util::wait::within;
 
 /// The longest that one round may take. An API that changes hands fails for less long.
@@ -62,31 +62,6 @@ impl Controller {
     }
 }
 
-/// Logs a failure once, rather than at every round.
-pub struct Failures {
-    duty: String,
-    /// A failure that passes within this time is not worth a line.
-    patience: Duration,
-    since: Option<Instant>,
-    logged: Option<String>,
-}
-
-impl Failures {
-    pub fn new(duty: &str, patience: Duration) -> Self {
-        Self { duty: duty.to_owned(), patience, since: None, logged: None }
-    }
-
-    pub fn note(&mut self, outcome: Result<()>) {
-        let Err(error) = outcome else { return (self.since, self.logged) = (None, None) };
-        let failure = describe(&error);
-        let since = self.since.get_or_insert_with(Instant::now);
-        if since.elapsed() >= self.patience && self.logged.as_ref() != Some(&failure) {
-            tracing::warn!("cannot {}: {failure}", self.duty);
-            self.logged = Some(failure);
-        }
-    }
-}
-
 /// Changes a shared value, and wakes its readers only if that made a difference.
 pub fn update<T: Clone + PartialEq>(shared: &watch::Sender<T>, change: impl FnOnce(&mut T)) {
     shared.send_if_modified(|value| {
@@ -98,6 +73,8 @@ pub fn update<T: Clone + PartialEq>(shared: &watch::Sender<T>, change: impl FnOn
 
 #[cfg(test)]
 mod tests {
+    use tokio::time::Instant;
+
     use super::*;
 
     #[tokio::test(start_paused = true)]

@@ -8,7 +8,7 @@ mod control;
 mod control_plane;
 #[cfg(feature = "fake-hosts")]
 pub mod fake_hosts;
-mod follow;
+pub mod follow;
 mod heartbeat;
 mod update;
 pub mod way;
@@ -37,7 +37,7 @@ use crate::{host, k8s};
 const WORKERS_PAUSE: Duration = Duration::from_secs(10);
 
 /// What every controller may use.
-struct Agent {
+pub struct Agent {
     host: Host,
     store: Store,
     client: Client,
@@ -78,7 +78,7 @@ pub async fn run(mut host: Host) -> Result<()> {
 }
 
 async fn work(agent: &Agent) -> Result<()> {
-    let follow = follow::run(agent, agent.client.clone(), async |_| Ok(()));
+    let follow = follow::run(agent, agent.client.clone(), ());
     let heartbeat = heartbeat::run(agent, watch::channel(None).1);
     // The kubelet's first connection must find the door.
     let steered = Notify::new();
@@ -133,14 +133,7 @@ impl Agent {
 
     /// For `status` to show until it is taken back with `None`.
     fn warn(&self, subject: &str, warning: Option<String>) {
-        control::update(&self.status, |status| match warning {
-            Some(warning) if status.warnings.get(subject) != Some(&warning) => {
-                tracing::warn!("{warning}");
-                status.warnings.insert(subject.to_owned(), warning);
-            }
-            Some(_) => {}
-            None => drop(status.warnings.remove(subject)),
-        });
+        control::update(&self.status, |status| status.warn(subject, warning));
     }
 
     /// Lets systemd start the kubelet, and then ends any trial.

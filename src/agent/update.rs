@@ -12,6 +12,7 @@ use super::control::{self, Controller, Failures};
 use crate::cluster::record::Update;
 use crate::host::agent as program;
 use crate::k8s::feed;
+use crate::util::wait::off_thread;
 
 /// How long a new agent must last once it is ready.
 const TRIAL: Duration = Duration::from_secs(5);
@@ -54,7 +55,7 @@ async fn switch(agent: &Agent, update: &Update) -> Result<()> {
     update.program.get(&agent.client, &mut unpacked).await?;
     let mut file = unpacked.finish()?;
     file.flush()?;
-    program::stage(file.get_mut())?;
+    off_thread(move || program::stage(file.get_mut())).await?;
     agent.store.save(TRIED, &update.id)?;
     tracing::info!("making way for the agent {}", update.build.version);
     program::switch()

@@ -6,7 +6,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
 use crate::host::{self, Host};
-use crate::ops::upgrade::agents;
+use crate::ops::agent::install_here;
 use crate::util::error::Hint;
 use crate::{agent, door};
 
@@ -22,7 +22,7 @@ pub async fn run(args: Args) -> Result<()> {
     let host = Host::load()?.context("this host is not part of a cluster");
     let host = host.hint("run `bootkube start` or `bootkube join` first")?;
     if args.install {
-        return agents::install_here(host).await;
+        return install_here(host).await;
     }
     log_to_journal()?;
     agent::run(host).await

@@ -3,27 +3,23 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kube::Client;
 
+use super::precaution::Precaution;
 use crate::assets::Assets;
 use crate::assets::charts::alter::Alterations;
-use crate::assets::charts::helm::Live;
-use crate::cluster::lock;
 use crate::k8s::{self, Access};
-use crate::ops::apply::{Plan, Run};
-use crate::ops::change::backup::Precaution;
-use crate::ops::change::kubelets::KubeletSource;
-use crate::ops::change::turns::Turns;
-use crate::util::error::Hint;
+use crate::plan::apply::{COMMAND, Comparison, Options};
+use crate::plan::kubelets::KubeletSource;
+use crate::rollout::live::{Credentials, Live, fleet};
+use crate::rollout::{Plan, Runner};
+use crate::util::error::{describe, refuse};
 use crate::util::layout::asset;
 use crate::util::span::Span;
-use crate::util::wait::within;
+use crate::util::text::some_of;
 use crate::util::{files, say};
-
-const GREETING: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -70,12 +66,7 @@ impl Target {
         let assets = Assets::read(&self.asset_dir)?;
         assets.warnings.iter().for_each(say::warning);
         let access = self.access.or(self.asset_dir.join(asset::ADMIN_KUBECONFIG));
-        let config = access.config().await?;
-        let silence = format!("the API does not answer at {}", config.cluster_url);
-        let client = k8s::client(config)?;
-        within(GREETING, client.apiserver_version()).await.context(silence).hint(
-            "see `bootkube status`; if the endpoint is new, give --server the URL of one that works",
-        )?;
+        let client = k8s::greeted(access.config().await?).await?;
         Ok((assets, access, client))
     }
 }
@@ -83,8 +74,9 @@ impl Target {
 /// Says whether there are changes.
 pub async fn diff(target: Target) -> Result<bool> {
     let (assets, _, client) = target.open().await?;
-    let plan = Plan::of(&client, &assets, &KubeletSource::default()).await?;
-    show(&plan).map(|()| plan.has_changes(true))
+    let comparison = Comparison::of(&client, &assets, &KubeletSource::default()).await?;
+    show(&comparison, &comparison.changes.plan(Options::default())?)?;
+    Ok(comparison.has_changes(true))
 }
 
 /// As that of `kubectl diff`.
@@ -96,17 +88,23 @@ pub async fn run(args: Args) -> Result<()> {
     let Args { target, yes, prune, force, source, precaution, timeout } = args;
     source.check()?;
     let (assets, access, client) = &target.open().await?;
-    let work = async {
-        let plan = Plan::of(client, assets, &source).await?;
-        show(&plan)?;
-        if !force {
-            plan.check_no_edit()?;
+    let work = async |runner: &Runner<Live>| {
+        if let Some(earlier) = runner.finish_undo().await? {
+            say::warning(describe(&earlier));
         }
-        let has_changes = plan.has_changes(prune);
+        runner.journal().check_may_begin(COMMAND)?;
+        let comparison = Comparison::of(client, assets, &source).await?;
+        let plan =
+            comparison.changes.plan(Options { prune, force, backs_up: precaution.backs_up() })?;
+        show(&comparison, &plan)?;
+        if !force {
+            comparison.check_no_edit()?;
+        }
+        comparison.check_helm().context("nothing was changed")?;
+        let has_changes = comparison.has_changes(prune);
         say::confirm(yes || !has_changes, "This changes the cluster as shown.").await?;
-        Run { turns: Turns { client, timeout, force }, helm: Live(access), prune, precaution }
-            .carry_out(&plan)
-            .await?;
+        runner.run(&plan).await?;
+        check_no_host_is_edited(client).await?;
         say::note(if has_changes {
             "The assets are applied."
         } else {
@@ -114,7 +112,19 @@ pub async fn run(args: Args) -> Result<()> {
         });
         Ok(())
     };
-    lock::hold(client, "apply", work).await
+    Live::new(client.clone(), Credentials::Kubeconfig(access), timeout).hold(COMMAND, work).await
+}
+
+/// An edit that was made after the plan, or that the plan had no change for.
+async fn check_no_host_is_edited(client: &Client) -> Result<()> {
+    let hosts = fleet::list(client).await?;
+    let edited = hosts.iter().filter(|host| host.can_change() && host.is_edited());
+    match some_of(edited.map(|host| &host.name)) {
+        Some(names) => {
+            refuse!("{names} has a hand edit, which was left as it is"; "see `bootkube diff`")
+        }
+        None => Ok(()),
+    }
 }
 
 pub fn post_render(alterations: &Path) -> Result<()> {
@@ -122,7 +132,7 @@ pub fn post_render(alterations: &Path) -> Result<()> {
     say::data(alterations.carry(&io::read_to_string(io::stdin())?)?)
 }
 
-fn show(plan: &Plan) -> Result<()> {
-    plan.warnings().iter().for_each(say::warning);
-    say::data(plan.text()?)
+fn show(comparison: &Comparison, plan: &Plan) -> Result<()> {
+    comparison.warnings().iter().for_each(say::warning);
+    say::data(comparison.text(plan)?)
 }

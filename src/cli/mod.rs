@@ -10,6 +10,7 @@ mod images;
 mod join;
 mod kubeconfig;
 mod metadata_guard;
+mod precaution;
 mod render;
 mod rotate;
 mod status;

@@ -6,15 +6,24 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use kube::Client;
 
+use super::precaution::Precaution;
 use crate::assets::render::sources::OwnFile;
-use crate::ops::change::backup::Precaution;
-use crate::ops::rotate::{Desk, Rotate, Wish};
+use crate::cluster::HostKey;
+use crate::k8s;
 use crate::pki::Pair;
-use crate::pki::rotation::Subject;
-use crate::util::error::refuse;
+use crate::pki::rotation::{self, Phase, Subject};
+use crate::plan::Found;
+use crate::plan::rotate::Request;
+use crate::revision::Revision;
+use crate::rollout::Runner;
+use crate::rollout::live::{Credentials, KeyFolders, Live, OldPods};
+use crate::util::error::{Hint, describe, hint_of, refuse};
 use crate::util::files::Tree;
+use crate::util::say;
 use crate::util::span::Span;
+use crate::util::text::join;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,10 +82,70 @@ fn what() -> impl TypedValueParser<Value = What> {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let wish = Wish { subject: args.what.0, own_ca: args.own_ca()? };
-    let Args { asset_dir, secrets_dir, server, now, without, precaution, timeout, yes, .. } = args;
-    let desk = Desk::new(asset_dir, secrets_dir, server)?;
-    Rotate { desk, wish, now, without, precaution, timeout }.run(yes).await
+    let request = Request {
+        subject: args.what.0,
+        own_ca: args.own_ca()?,
+        now: args.now,
+        without: args.without.into_iter().collect(),
+        backs_up: args.precaution.backs_up(),
+    };
+    let folders = &KeyFolders::new(args.asset_dir, args.secrets_dir, args.server)?;
+    let client = &k8s::greeted(folders.sign_in().await?).await?;
+    let work = async |runner: &Runner<Live>| {
+        if let Some(earlier) = runner.finish_undo().await? {
+            say::warning(describe(&earlier));
+        }
+        runner.journal().check_may_begin(&request.command())?;
+        let found = Found::in_cluster(client).await?;
+        let (current, begun) = open_revisions(client, &found, &folders.tls()?).await?;
+        let phases = request.phases(&current, begun)?;
+        let plan = request.plan(&found, &current, &phases)?;
+        let listed = join(phases.revisions.iter().map(|(phase, _)| format!("  {phase}\n")), "");
+        say::data(format!("Rotate {}:\n{listed}", join(&phases.subjects, ", ")))?;
+        say::confirm(args.yes, "Whatever the old keys have signed will be refused.").await?;
+        let outcome = runner.run(&plan).await;
+        let old_pods = outcome
+            .as_ref()
+            .err()
+            .and_then(|error| Some((error.downcast_ref::<OldPods>()?, hint_of(error)?)));
+        match old_pods.filter(|(pods, _)| pods.phase == Phase::End) {
+            Some((pods, hint)) => {
+                say::note("The keys are rotated, and the old ones are refused.");
+                say::warning(format_args!("the last phase waits: {pods}"));
+                say::note(hint);
+                Ok(())
+            }
+            None => outcome.map(|()| {
+                say::note("The keys are rotated, and the old ones are refused. Take a new backup.")
+            }),
+        }
+    };
+    Live::new(client.clone(), Credentials::Ca(folders), args.timeout).hold("rotate", work).await
+}
+
+/// The cluster's revision, and any that an earlier run has left a control-plane host with as its turn.
+/// The assets, whose keys are `tls`, may be a phase behind.
+async fn open_revisions(
+    client: &Client,
+    found: &Found,
+    tls: &Tree,
+) -> Result<(Revision, Option<Revision>)> {
+    let key = &HostKey::of_cluster(tls)?;
+    let cure = "use the cluster's own: a control-plane host has them in /etc/kubernetes/tls";
+    if !found.published.recipients.contains(&key.recipient()) {
+        refuse!("the assets have another CA than the cluster"; "{cure}");
+    }
+    let current = found.published.open(client, key).await.hint("run the command again")?;
+    let others = rotation::differences(tls, &current.private()?.tls);
+    if !others.is_empty() && current.keys.phase() <= Some(Phase::Begin) {
+        refuse!("the assets have other keys than the cluster: {}", join(others, ", "); "{cure}");
+    }
+    let mut control_plane = found.fleet.iter().filter(|host| host.on_control_plane);
+    let begun = match control_plane.find_map(|host| host.orders.turn.as_ref()) {
+        Some(turn) => turn.spec.open(client, key).await.ok(),
+        None => None,
+    };
+    Ok((current, begun))
 }
 
 impl Args {

@@ -61,6 +61,14 @@ fn text(overview: &Overview) -> Result<String> {
             .try_for_each(|it| writeln!(text, "\n{node} holds the virtual address {it}."))?;
     }
     overview.rotation.iter().try_for_each(|it| writeln!(text, "\nKeys: {it}."))?;
+    if let Some(rollout) = overview.rollout.as_ref().filter(|rollout| rollout.running) {
+        let doing = if rollout.undoing { "undoing" } else { "at" };
+        writeln!(
+            text,
+            "\n`bootkube {}` is running, and is {doing} {}.",
+            rollout.command, rollout.step
+        )?;
+    }
     overview.backups.iter().try_for_each(|it| writeln!(text, "\n{}", backups(it)))?;
     let expiries = overview
         .hosts

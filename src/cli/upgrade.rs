@@ -1,14 +1,24 @@
 //! `bootkube upgrade`
 
-use anyhow::Result;
+use std::fs::File;
+use std::io;
+
+use anyhow::{Context, Result};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use kube::{Client, ResourceExt};
 
-use crate::cluster::lock;
+use super::precaution::Precaution;
 use crate::config::Version;
+use crate::host::agent::{Build, THIS_PROGRAM};
 use crate::k8s::{Access, node};
-use crate::ops::change::backup::Precaution;
-use crate::ops::change::kubelets::KubeletSource;
-use crate::ops::upgrade::{self, Upgrade, agents};
+use crate::ops::status::Overview;
+use crate::plan::kubelets::KubeletSource;
+use crate::plan::upgrade::{Request, Upgrade};
+use crate::plan::{Found, agents};
+use crate::rollout::Runner;
+use crate::rollout::live::{Credentials, Live, fleet};
+use crate::util::error::{Hint, refuse};
 use crate::util::say;
 use crate::util::span::Span;
 
@@ -56,22 +66,70 @@ pub async fn run(args: Args) -> Result<()> {
     }
     args.source.check()?;
     let client = &args.access.client().await?;
-    let work = async {
-        if args.agents {
-            return agents::upgrade_all(client, args.dry_run, args.timeout).await;
-        }
-        let target = match given {
-            Some(target) => target,
-            None => upgrade::current_version(client).await?,
-        };
-        let upgrade = Upgrade::plan(client, &target, args.kubelets.then_some(&args.source)).await?;
-        if args.dry_run {
-            return Ok(());
-        }
-        upgrade.carry_out(client, args.precaution, args.timeout).await?;
-        say::data(what_is_left(client, &target).await?)
+    let upgrade = async |runner: Option<&Runner<Live>>| match args.agents {
+        true => replace_agents(client, runner).await,
+        false => upgrade_kubernetes(client, runner, given, &args).await,
     };
-    if args.dry_run { work.await } else { lock::hold(client, "upgrade", work).await }
+    if args.dry_run {
+        return upgrade(None).await;
+    }
+    let work = async |runner: &Runner<Live>| match runner.finish_undo().await? {
+        Some(earlier) => Err(earlier),
+        None => upgrade(Some(runner)).await,
+    };
+    Live::new(client.clone(), Credentials::Kubeconfig(&args.access), args.timeout)
+        .hold("upgrade", work)
+        .await
+}
+
+/// With no `runner`, it only prints the plan.
+async fn upgrade_kubernetes(
+    client: &Client,
+    runner: Option<&Runner<'_, Live<'_>>>,
+    given: Option<Version>,
+    args: &Args,
+) -> Result<()> {
+    let found = Found::in_cluster(client).await?;
+    let request = Request {
+        target: given.map_or_else(|| found.version(), Ok)?,
+        kubelets: args.kubelets.then_some(&args.source),
+        backs_up: args.precaution.backs_up(),
+    };
+    found.journal.check_may_begin(&request.command())?;
+    if request.is_resumed(&found) {
+        say::note("Resuming an upgrade that was interrupted.");
+    } else {
+        check_healthy(client).await?;
+    }
+    let Upgrade { plan, tables, warnings } = request.plan(&found)?;
+    warnings.iter().for_each(say::warning);
+    say::data(tables)?;
+    let Some(runner) = runner else { return say::data(plan.to_string()) };
+    runner.run(&plan).await?;
+    say::data(what_is_left(client, &request.target).await?)
+}
+
+async fn replace_agents(client: &Client, runner: Option<&Runner<'_, Live<'_>>>) -> Result<()> {
+    check_healthy(client).await?;
+    let (hosts, build) = (fleet::list(client).await?, Build::this()?);
+    say::data(agents::table(&hosts, &build))?;
+    let Some(runner) = runner else { return Ok(()) };
+    let mut program = GzEncoder::new(Vec::new(), Compression::fast());
+    if agents::is_due(&hosts, &build) {
+        io::copy(&mut File::open(THIS_PROGRAM)?, &mut program)?;
+    }
+    runner.run(&agents::plan(&hosts, &build, &program.finish()?)).await
+}
+
+async fn check_healthy(client: &Client) -> Result<()> {
+    let overview = Overview::of(client)
+        .await
+        .context("the API does not answer")
+        .hint("see `bootkube status`")?;
+    if !overview.healthy {
+        refuse!("the control plane is degraded:\n  {}", overview.problems.join("\n  "); "mend that first");
+    }
+    Ok(())
 }
 
 async fn what_is_left(client: &Client, target: &Version) -> Result<String> {
@@ -85,9 +143,10 @@ async fn what_is_left(client: &Client, target: &Version) -> Result<String> {
         text += "\nThese kubelets are behind. `bootkube upgrade --kubelets` replaces those that bootkube runs.\n";
         text += &say::table(["NODE", "KUBELET"], rows);
     }
-    Ok(text
-        + &format!(
-            "\nTake a new backup, and bring the asset directory up to date, as applying it would undo this:\n  \
+    text += &format!(
+        "\nTake a new backup, and bring the assets up to date, as applying them would undo this.\n\
+         With a config file of your own, set `kubernetes-version: {target}` in it, and render again. With none:\n  \
          bootkube render --config assets/cluster.yaml --asset-dir assets --kubernetes-version {target}\n"
-        ))
+    );
+    Ok(text)
 }

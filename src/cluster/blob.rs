@@ -28,9 +28,13 @@ pub struct Blob {
 }
 
 impl Blob {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { sha256: sha256(bytes), chunks: bytes.len().div_ceil(CHUNK) }
+    }
+
     /// Safe to do again after any failure.
     pub async fn put(admin: &Client, bytes: &[u8]) -> Result<Self> {
-        let blob = Self { sha256: sha256(bytes), chunks: bytes.len().div_ceil(CHUNK) };
+        let blob = Self::of(bytes);
         for (name, data) in blob.names().zip(bytes.chunks(CHUNK)) {
             let chunk = Chunk::new(&name, ChunkSpec { data: ByteString(data.into()) });
             match Api::all(admin.clone()).create(&PostParams::default(), &chunk).await {

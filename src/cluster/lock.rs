@@ -1,29 +1,57 @@
 //! A lock on the whole cluster: a Lease that its holder renews. No two clocks are compared.
 
-use std::time::Duration;
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, ObjectMeta, PostParams};
-use kube::{Api, Client, ResourceExt};
-use tokio::time::sleep;
+use kube::api::{DeleteParams, ObjectMeta, PostParams, Preconditions};
+use kube::{Api, Client};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
 
-use crate::config::KUBE_SYSTEM;
+use crate::config::{Endpoint, KUBE_SYSTEM};
 use crate::host;
-use crate::util::error::Hint;
+use crate::k8s::{self, gone};
+use crate::util::error::{Hint, problem};
+use crate::util::files::Tree;
 use crate::util::random;
-use crate::util::wait::{unless_interrupted, within};
+use crate::util::span::Span;
+use crate::util::wait::{Deadline, Failed, failed, within};
 
 const RENEWAL: Duration = Duration::from_secs(1);
 /// After so many looks with no renewal, its holder counts as killed.
-const LOOKS: usize = 10;
-const CALL: Duration = Duration::from_secs(15);
+const LOOKS: u32 = 10;
+/// So a holder that has not renewed for this long may have lost the lock.
+pub const LAPSE: Duration = RENEWAL.saturating_mul(LOOKS);
+const LEASE_CALL: Duration = Duration::from_secs(15);
+/// A lock that cannot be released this soon is left to lapse.
+const RELEASE: Duration = Duration::from_secs(3);
 
-pub struct Lock {
-    leases: Api<Lease>,
-    name: &'static str,
+/// A Lease as it was last read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tenure {
+    pub holder: String,
+    pub version: String,
+}
+
+/// Where a lock is kept.
+pub trait LeaseStore {
+    async fn lease(&self) -> Result<Option<Tenure>>;
+    /// Fails if the Lease is no longer as it was `before`.
+    async fn set_lease(&self, holder: &str, before: Option<&Tenure>) -> Result<()>;
+    async fn delete_lease(&self, before: &Tenure) -> Result<()>;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfHeld {
+    Refuse,
+    Wait,
 }
 
 /// Another has the lock.
@@ -31,13 +59,165 @@ pub struct Lock {
 #[error("{0} is running")]
 pub struct Held(String);
 
-/// Does a command's work as the only one that changes the cluster.
+/// Does `work` as the lock's only holder, whose name it is given.
+///
+/// Whenever the lock may have lapsed, as after a laptop's sleep or while the API is away, the work
+/// stands still until the Lease shows whose it is. `patience` bounds that, and any wait for the lock.
 pub async fn hold<T>(
-    client: &Client,
+    store: &impl LeaseStore,
     command: &str,
+    if_held: IfHeld,
+    patience: Span,
+    work: impl AsyncFnOnce(&str) -> Result<T>,
+) -> Result<T> {
+    let holder = &format!("bootkube {command} on {} ({})", host::hostname(), random::hex::<3>()?);
+    let renewed = &Cell::new(match if_held {
+        IfHeld::Refuse => take(store, holder).await?,
+        IfHeld::Wait => {
+            let unless_held =
+                |error: anyhow::Error| if error.is::<Held>() { error } else { failed(error) };
+            let try_to_take = async || take(store, holder).await.map_err(unless_held);
+            Deadline::after(patience).patiently("the lock", try_to_take).await?
+        }
+    });
+    let mut work = pin!(work(holder));
+    let while_certain = poll_fn(|context| match renewed.get().has_lapsed() {
+        true => Poll::Pending,
+        false => work.as_mut().poll(context),
+    });
+    let outcome = tokio::select! {
+        biased;
+        lost = keep(store, holder, renewed, patience) => return Err(lost),
+        outcome = while_certain => outcome,
+    };
+    // If this fails, the next holder waits a moment longer.
+    let _ = within(LEASE_CALL, release(store, holder)).await;
+    outcome
+}
+
+/// Waits for the lock on changes, and holds it while `work` runs.
+///
+/// A thread of its own renews it, as work on a host may block for minutes, on a package manager for one.
+pub async fn queue<T>(
+    server: &Endpoint,
+    tls: &Tree,
+    command: &'static str,
+    patience: Span,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    Lock::on_changes(client).hold(command, unless_interrupted(Box::pin(work))).await
+    let (server, tls) = (server.clone(), tls.clone());
+    let (taken, is_taken) = oneshot::channel();
+    let (ended, has_ended) = oneshot::channel();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    std::thread::spawn(move || {
+        let until_done = async |_: &str| {
+            let (busy, is_done) = oneshot::channel::<()>();
+            let _ = taken.send(busy);
+            Ok(_ = is_done.await)
+        };
+        ended.send(runtime.block_on(async {
+            let lock = Lock::on_changes(&k8s::as_admin(&server, &tls).await?);
+            hold(&lock, command, IfHeld::Wait, patience, until_done).await
+        }))
+    });
+    let Ok(busy) = is_taken.await else {
+        return has_ended.await?.and(Err(anyhow!("the lock was not taken")));
+    };
+    let outcome = Box::pin(work).await;
+    drop(busy);
+    let _ = within(RELEASE, has_ended).await;
+    outcome
+}
+
+/// Fails with [`Held`] while it is renewed. Otherwise it returns what a killed holder has left.
+pub async fn check_is_free(store: &impl LeaseStore) -> Result<Option<Tenure>> {
+    let look = async || {
+        let found = within(LEASE_CALL, store.lease()).await;
+        found.context("the API does not answer").hint("see `bootkube status`")
+    };
+    let Some(first) = look().await? else { return Ok(None) };
+    for _ in 0..LOOKS {
+        sleep(RENEWAL).await;
+        match look().await? {
+            Some(now) if now == first => {}
+            Some(now) => return Err(Held(now.holder)).hint("wait for it to end"),
+            None => return Ok(None),
+        }
+    }
+    Ok(Some(first))
+}
+
+async fn take(store: &impl LeaseStore, holder: &str) -> Result<Moment> {
+    let left = check_is_free(store).await?;
+    let asked = Moment::now();
+    let Err(error) = within(LEASE_CALL, store.set_lease(holder, left.as_ref())).await else {
+        return Ok(asked);
+    };
+    match within(LEASE_CALL, store.lease()).await {
+        // Only the answer was lost.
+        Ok(Some(now)) if now.holder == holder => Ok(asked),
+        Ok(Some(now)) if Some(&now) != left.as_ref() => {
+            Err(Held(now.holder)).hint("wait for it to end")
+        }
+        _ => Err(error).hint("give an administrator's kubeconfig"),
+    }
+}
+
+/// Renews the Lease, and returns only when this holder must stop.
+async fn keep(
+    store: &impl LeaseStore,
+    holder: &str,
+    renewed: &Cell<Moment>,
+    patience: Span,
+) -> anyhow::Error {
+    let renew = async || {
+        let asked = Moment::now();
+        match store.lease().await? {
+            Some(now) if now.holder == holder => store.set_lease(holder, Some(&now)).await?,
+            Some(now) => bail!(Failed(format!("{} has taken the lock over", now.holder))),
+            // Whoever took it over has ended since.
+            None => bail!(Failed("another bootkube has taken the lock over".into())),
+        }
+        renewed.set(asked);
+        Ok(())
+    };
+    loop {
+        if !renewed.get().has_lapsed() {
+            sleep(RENEWAL).await;
+        }
+        if let Err(error) =
+            Deadline::after(patience).gently("the API, to renew the lock", renew).await
+        {
+            return problem!("{error}"; "see `bootkube status`, and run the command again");
+        }
+    }
+}
+
+async fn release(store: &impl LeaseStore, holder: &str) -> Result<()> {
+    match store.lease().await? {
+        Some(now) if now.holder == holder => store.delete_lease(&now).await,
+        _ => Ok(()),
+    }
+}
+
+/// By two clocks, as the steady one stands still while the machine sleeps.
+#[derive(Clone, Copy)]
+struct Moment(Instant, SystemTime);
+
+impl Moment {
+    fn now() -> Self {
+        Self(Instant::now(), SystemTime::now())
+    }
+
+    fn has_lapsed(self) -> bool {
+        self.0.elapsed().max(self.1.elapsed().unwrap_or_default()) >= LAPSE
+    }
+}
+
+/// A lock in the cluster.
+pub struct Lock {
+    leases: Api<Lease>,
+    name: &'static str,
 }
 
 impl Lock {
@@ -49,61 +229,33 @@ impl Lock {
         Self { name: "bootkube-backup", ..Self::on_changes(client) }
     }
 
-    pub async fn hold<T>(&self, command: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let id = random::hex::<3>()?;
-        let holder = format!("bootkube {command} on {} ({id})", host::hostname());
-        self.take(&holder).await?;
-        let outcome = tokio::select! {
-            outcome = work => outcome,
-            taker = self.keep(&holder) => return Err(anyhow!("{taker} has taken the lock over")),
-        };
-        // If this fails, the next holder waits a moment longer.
-        let _ = within(CALL, self.leases.delete(self.name, &DeleteParams::default())).await;
-        outcome
+    /// Whoever has renewed it lately. `now` is by an API server's clock.
+    pub async fn holder(&self, now: SystemTime) -> Result<Option<String>> {
+        let Some(lease) = self.leases.get_opt(self.name).await? else { return Ok(None) };
+        let writes = lease.metadata.managed_fields.into_iter().flatten();
+        let is_renewed = writes
+            .filter_map(|write| write.time)
+            .any(|time| now <= SystemTime::from(time.0) + LAPSE);
+        Ok(lease.spec.and_then(|spec| spec.holder_identity).filter(|_| is_renewed))
+    }
+}
+
+impl LeaseStore for Lock {
+    async fn lease(&self) -> Result<Option<Tenure>> {
+        Ok(self.leases.get_opt(self.name).await?.map(|lease| Tenure {
+            holder: lease.spec.and_then(|spec| spec.holder_identity).unwrap_or_default(),
+            version: lease.metadata.resource_version.unwrap_or_default(),
+        }))
     }
 
-    /// Fails with [`Held`] while it is renewed. Otherwise it returns what a killed holder has left.
-    pub async fn check_is_free(&self) -> Result<Option<Lease>> {
-        let look = async || {
-            let found = within(CALL, self.leases.get_opt(self.name)).await;
-            found.context("the API does not answer").hint("see `bootkube status`")
-        };
-        let Some(first) = look().await? else { return Ok(None) };
-        for _ in 0..LOOKS {
-            sleep(RENEWAL).await;
-            match look().await? {
-                Some(now) if now == first => {}
-                Some(now) => return held_by(holder_of(&now)),
-                None => return Ok(None),
-            }
-        }
-        Ok(Some(first))
-    }
-
-    async fn take(&self, holder: &str) -> Result<()> {
-        match self.write(holder, self.check_is_free().await?).await {
-            Err(kube::Error::Api(status)) if status.code == 409 => held_by("another bootkube"),
-            written => written.hint("give an administrator's kubeconfig"),
-        }
-    }
-
-    /// Returns only if another has it.
-    async fn keep(&self, holder: &str) -> String {
-        loop {
-            sleep(RENEWAL).await;
-            match within(CALL, self.leases.get_opt(self.name)).await {
-                Ok(Some(lease)) if holder_of(&lease) != holder => return holder_of(&lease).into(),
-                Ok(found) => drop(within(CALL, self.write(holder, found)).await),
-                Err(_) => {}
-            }
-        }
-    }
-
-    async fn write(&self, holder: &str, before: Option<Lease>) -> kube::Result<()> {
-        let resource_version = before.as_ref().and_then(ResourceExt::resource_version);
-        let name = Some(self.name.into());
+    async fn set_lease(&self, holder: &str, before: Option<&Tenure>) -> Result<()> {
+        let resource_version = before.map(|tenure| tenure.version.clone());
         let lease = Lease {
-            metadata: ObjectMeta { name, resource_version, ..ObjectMeta::default() },
+            metadata: ObjectMeta {
+                name: Some(self.name.into()),
+                resource_version,
+                ..ObjectMeta::default()
+            },
             spec: Some(LeaseSpec {
                 holder_identity: Some(holder.into()),
                 renew_time: Some(MicroTime(Timestamp::now())),
@@ -111,17 +263,14 @@ impl Lock {
             }),
         };
         match before {
-            Some(_) => self.leases.replace(self.name, &PostParams::default(), &lease).await,
-            None => self.leases.create(&PostParams::default(), &lease).await,
-        }
-        .map(drop)
+            Some(_) => self.leases.replace(self.name, &PostParams::default(), &lease).await?,
+            None => self.leases.create(&PostParams::default(), &lease).await?,
+        };
+        Ok(())
     }
-}
 
-fn held_by<T>(holder: &str) -> Result<T> {
-    Err(Held(holder.into())).hint("wait for it to end")
-}
-
-fn holder_of(lease: &Lease) -> &str {
-    lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default()
+    async fn delete_lease(&self, before: &Tenure) -> Result<()> {
+        let unchanged = Preconditions { resource_version: Some(before.version.clone()), uid: None };
+        gone(self.leases.delete(self.name, &DeleteParams::default().preconditions(unchanged)).await)
+    }
 }

@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::blob::Blob;
 use super::{HostKey, if_served, key, record};
 use crate::config::BOOTKUBE;
-use crate::etcd;
 use crate::k8s::{self, MANAGER};
 use crate::revision::format_1::{self, ENDPOINT, INVITATION};
 use crate::revision::{Private, Revision};
@@ -43,7 +42,8 @@ impl Published {
 
 impl PublishedSpec {
     /// Seals `revision` to the cluster's key, and to each host that has proved its claim.
-    pub async fn seal(admin: &Client, revision: &Revision) -> Result<Self> {
+    /// Also returns the content of its blob, which is for the caller to upload.
+    pub async fn seal(admin: &Client, revision: &Revision) -> Result<(Self, Vec<u8>)> {
         let private = revision.private()?.shared()?;
         let reader = HostKey::of_cluster(&private.tls)?.recipient();
         let members = record::members(admin).await?;
@@ -52,9 +52,9 @@ impl PublishedSpec {
         let recipients = claims.into_iter().map(|claim| claim.recipient);
         let recipients: BTreeSet<_> =
             recipients.chain(HostKey::recipients_of_cluster(&private.tls)?).collect();
-        let sealed =
-            Blob::put(admin, &key::seal(&serde_json::to_vec(&private)?, &recipients)?).await?;
-        Ok(Self { revision: revision.public(), sealed, recipients, reader: Some(reader), servers })
+        let content = key::seal(&serde_json::to_vec(&private)?, &recipients)?;
+        let (revision, sealed) = (revision.public(), Blob::of(&content));
+        Ok((Self { revision, sealed, recipients, reader: Some(reader), servers }, content))
     }
 
     /// The whole revision.
@@ -62,21 +62,15 @@ impl PublishedSpec {
         let mut sealed = Vec::new();
         self.sealed.get(client, &mut sealed).await?;
         let private = serde_json::from_slice(&key.open(&sealed)?).ok();
-        let mut private: Private = private.context("the revision's sealed part cannot be read")?;
-        if let Some((pod, image)) = private.etcd.as_mut().zip(self.revision.etcd_image.as_ref()) {
-            etcd::pod::set_image(pod, image);
-        }
-        Ok(Revision { private: Some(private), ..self.revision.clone() })
+        let private: Private = private.context("the revision's sealed part cannot be read")?;
+        Ok(Revision { private: Some(private), ..self.revision.clone() }.with_its_etcd_image())
     }
 
     /// Makes it the cluster's in place of `before`, unless another has meanwhile. Returns its number.
     pub async fn commit(&self, admin: &Client, before: Option<&Published>) -> Result<u64> {
         let revision = &self.revision;
-        let number = match before.map(|before| &before.spec.revision) {
-            Some(before) if before.is_alike(revision) => before.number,
-            Some(before) => before.number.max(revision.number) + 1,
-            None => revision.number.max(1),
-        };
+        let number =
+            before.map_or(revision.number.max(1), |it| revision.number_after(&it.spec.revision));
         let mut published = Published::new(NAME, self.clone());
         published.spec.revision.number = number;
         published.metadata.resource_version =
@@ -86,10 +80,6 @@ impl PublishedSpec {
             Some(_) => revisions.replace(NAME, &PostParams::default(), &published).await?,
             None => revisions.create(&PostParams::default(), &published).await?,
         };
-        if let Some(unused) = before.map(|it| &it.spec.sealed).filter(|&it| *it != self.sealed) {
-            // All that a failure leaves is a chunk that nobody reads.
-            let _ = unused.delete(admin).await;
-        }
         Ok(number)
     }
 }
@@ -100,11 +90,17 @@ pub async fn publish(
     revision: &Revision,
     before: Option<&Published>,
 ) -> Result<u64> {
-    let spec = PublishedSpec::seal(admin, revision).await?;
+    let (spec, content) = PublishedSpec::seal(admin, revision).await?;
+    Blob::put(admin, &content).await?;
     let committed = spec.commit(admin, before).await;
     // After a failure that is no refusal, there is no telling which of the two is in use.
-    if committed.as_ref().err().and_then(k8s::status_of).is_some_and(|status| status < 500) {
-        spec.sealed.delete(admin).await?;
+    let unused = match committed.as_ref().map_err(k8s::status_of) {
+        Ok(_) => before.map(|before| &before.spec.sealed),
+        Err(status) => status.is_some_and(|status| status < 500).then_some(&spec.sealed),
+    };
+    if let Some(unused) = unused {
+        // All that a failure leaves is a chunk that nobody reads.
+        let _ = unused.delete(admin).await;
     }
     committed
 }

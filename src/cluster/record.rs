@@ -38,6 +38,28 @@ pub struct RecordSpec {
     pub fetch: Option<Fetch>,
 }
 
+/// What a rollout asks of one host. Each kind has a field of the record.
+#[derive(Clone)]
+pub enum Order {
+    Turn(Box<Turn>),
+    Fetch(Fetch),
+    Update(Update),
+}
+
+impl RecordSpec {
+    pub fn has(&self, order: &Order) -> bool {
+        match order {
+            Order::Turn(turn) => self.turn.as_ref().is_some_and(|given| given.id == turn.id),
+            Order::Fetch(fetch) => self.fetch.as_ref() == Some(fetch),
+            Order::Update(update) => self.update.as_ref() == Some(update),
+        }
+    }
+
+    pub fn has_any(&self) -> bool {
+        self.turn.is_some() || self.fetch.is_some() || self.update.is_some()
+    }
+}
+
 /// Asks an agent to replace itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Update {
@@ -138,6 +160,18 @@ impl Record {
 }
 
 impl Status {
+    /// For `status` to show until it is taken back with `None`.
+    pub fn warn(&mut self, subject: &str, warning: Option<String>) {
+        match warning {
+            Some(warning) if self.warnings.get(subject) != Some(&warning) => {
+                tracing::warn!("{warning}");
+                self.warnings.insert(subject.to_owned(), warning);
+            }
+            Some(_) => {}
+            None => drop(self.warnings.remove(subject)),
+        }
+    }
+
     /// What this host's agent says, with no API.
     pub fn read_local() -> Result<Self> {
         Ok(serde_json::from_slice(&files::read(format!("{RUN}/{LOCAL}"))?)?)
@@ -154,7 +188,7 @@ impl Status {
     }
 }
 
-/// Every record, and the API server's time. A cluster of format 1 has none.
+/// Every record, and the API server's time.
 pub async fn all(client: &Client) -> Result<(Vec<Record>, SystemTime)> {
     let request =
         kube::core::Request::new(Record::url_path(&(), None)).list(&ListParams::default())?;
@@ -166,10 +200,15 @@ pub async fn all(client: &Client) -> Result<(Vec<Record>, SystemTime)> {
             let listed: ObjectList<Loose> = serde_json::from_slice(&body.collect_bytes().await?)?;
             Ok((listed.items.into_iter().filter_map(Loose::read).collect(), now))
         }
-        403 | 404 => Ok((Vec::new(), now)),
+        404 => Err(NotServed.into()),
         _ => anyhow::bail!("cannot list the hosts: {}", head.status),
     }
 }
+
+/// No agent has installed the kind yet, or it was deleted a moment ago.
+#[derive(Debug, thiserror::Error)]
+#[error("the cluster has no kind Host")]
+pub struct NotServed;
 
 /// A worker can put anything in its status, which must not hide the other records.
 #[derive(Clone, Deserialize)]

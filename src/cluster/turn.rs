@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::published::PublishedSpec;
 use super::{HostKey, key};
 use crate::host::prepare::KubeletRelease;
+use crate::util::text::printable;
 
 /// They travel with every heartbeat.
 const LARGEST_EDITS: usize = 32 << 10;
@@ -40,6 +41,9 @@ pub struct HostSettings {
     /// Whether the `--mirror` that it was installed with is one over plain HTTP.
     pub has_http_mirror: bool,
     pub edits: Option<Edits>,
+    /// What keeps it from following a revision, such as a full disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
     pub turn: Option<Progress>,
     pub fetch: Option<Progress>,
 }
@@ -67,6 +71,16 @@ pub enum State {
     Working(String),
     Done,
     Failed(String),
+}
+
+impl State {
+    pub fn printable(&self) -> Self {
+        match self {
+            Self::Working(on) => Self::Working(printable(on)),
+            Self::Done => Self::Done,
+            Self::Failed(cause) => Self::Failed(printable(cause)),
+        }
+    }
 }
 
 impl Edits {

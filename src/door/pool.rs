@@ -18,8 +18,9 @@ use crate::config::timing::HOLD;
 
 /// How long one server has to itself, before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(200);
-/// A host's kernel acknowledges sooner, however busy its server is.
-const SILENCE: Duration = Duration::from_millis(1200);
+/// A host's kernel acknowledges sooner, however busy its server is. An idle connection is probed
+/// once a second, so it outlasts two lost probes in a row.
+const SILENCE: Duration = Duration::from_millis(3500);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pool(pub BTreeMap<SocketAddr, Rank>);
@@ -96,6 +97,7 @@ fn end_on_silence(upstream: &TcpStream) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use nix::libc::{BPF_K, BPF_RET};
     use tokio::io::AsyncReadExt;
     use tokio::net::TcpListener;
 
@@ -112,6 +114,20 @@ mod tests {
         assert_eq!(order(&[Bad, Good, Doubtful, Good], 0), [2, 4, 3, 1]);
         assert_eq!(order(&[Bad, Good, Doubtful, Good], 7), [4, 2, 3, 1]);
         assert_eq!(order(&[Bad, Doubtful], 7), [2, 1]);
+    }
+
+    #[tokio::test]
+    async fn an_idle_connection_ends_on_silence_but_not_before_three_probes_are_lost() {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let began = std::time::Instant::now();
+        let mut upstream = TcpStream::connect(server.local_addr().unwrap()).await.unwrap();
+        let (deaf, _) = server.accept().await.unwrap();
+        let drop_all = [socket2::SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 0)];
+        SockRef::from(&deaf).attach_filter(&drop_all).unwrap();
+
+        end_on_silence(&upstream).unwrap();
+        assert_eq!(upstream.read_u8().await.unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert!(began.elapsed() > Duration::from_secs(3));
     }
 
     #[tokio::test]

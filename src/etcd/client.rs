@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Request;
 use http_body_util::BodyExt;
@@ -97,8 +97,13 @@ impl Etcd {
 
     /// Whether the member there is part of a quorum, and has caught up with it.
     pub async fn is_healthy(&self, host: IpAddr) -> bool {
+        self.read_at(host).await.is_ok()
+    }
+
+    /// The same, with the reason why not.
+    pub async fn read_at(&self, host: IpAddr) -> Result<()> {
         let read = json!({"key": BASE64_STANDARD.encode("/"), "count_only": true});
-        within(PROBE, self.send(host, "kv/range", &read)).await.is_ok()
+        within(PROBE, self.send(host, "kv/range", &read)).await.map(drop)
     }
 
     pub async fn members(&self) -> Result<Vec<Member>> {
@@ -165,6 +170,20 @@ impl Etcd {
     /// Gives the member's unused pages back. It answers nothing meanwhile.
     pub async fn defragment(&self, member: IpAddr) -> Result<()> {
         self.send(member, "maintenance/defragment", &json!({})).await.map(drop)
+    }
+
+    /// Adds that many entries to the Raft log, and changes no data.
+    pub async fn pad_log(&self, entries: usize) -> Result<()> {
+        let to = (self.healthy_host().await?, ETCD_CLIENT_PORT).into();
+        let nothing = json!({"key": BASE64_STANDARD.encode("/bootkube/no-such-key")}).to_string();
+        let mut connection = within(CALL, self.https.connect(to, "localhost")).await?;
+        for _ in 0..entries {
+            let request = Request::post("/v3/kv/deleterange").body(nothing.clone())?;
+            let answer = within(CALL, connection.send(request)).await?;
+            ensure!(answer.status().is_success(), "etcd refuses a write: {}", answer.status());
+            within(CALL, answer.collect()).await?;
+        }
+        Ok(())
     }
 
     /// The size and the bytes of a snapshot that holds every write acknowledged so far.

@@ -7,6 +7,7 @@ pub mod quota;
 pub mod restore;
 pub mod scan;
 pub mod snapshot;
+pub mod upgrade;
 pub mod version;
 
 pub use self::client::{Etcd, Member, MemberStatus, peer_url};

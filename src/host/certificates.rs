@@ -12,6 +12,7 @@ use crate::config::Component;
 use crate::pki::{self, Policy, Renew};
 use crate::util::files;
 use crate::util::layout::host::TLS;
+use crate::util::wait::off_thread;
 
 /// Kubernetes' clients look for a new certificate every five minutes.
 const RELOAD: Duration = Duration::from_secs(6 * 60);
@@ -22,7 +23,7 @@ pub async fn renew(
     renew: Renew,
     adjust: impl FnOnce(&mut Policy),
 ) -> Result<Vec<&'static str>> {
-    let _only_renewal = super::await_lock("renewal")?;
+    let _only_renewal = super::await_lock("renewal").await?;
     let before = super::read_tls()?;
     let mut policy = Policy::of(&before)?;
     adjust(&mut policy);
@@ -50,7 +51,7 @@ pub async fn renew(
         }
     }
     if ends_soon(pki::table::KUBELET) && host.own_kubelet {
-        systemd::restart_soon(systemd::KUBELET)?;
+        off_thread(|| systemd::restart_soon(systemd::KUBELET)).await?;
     }
     Ok(issued)
 }

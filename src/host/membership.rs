@@ -12,15 +12,39 @@ use super::store::Store;
 pub struct Membership {
     pub peers: Vec<IpAddr>,
     pub retired: bool,
+    /// The record cannot be read, so there may be peers.
+    #[serde(skip)]
+    pub is_lost: bool,
 }
 
 impl Membership {
     /// Without a record the agent covers, which is the safe side.
     pub fn load(store: &Store) -> Self {
-        store.load("membership").ok().flatten().unwrap_or_default()
+        match store.load("membership") {
+            Ok(saved) => saved.unwrap_or_default(),
+            Err(_) => Self { is_lost: true, ..Self::default() },
+        }
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.peers.is_empty() && !self.is_lost
     }
 
     pub fn save(&self, store: &Store) -> Result<()> {
         store.save("membership", self).map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_whose_record_is_damaged_does_not_take_itself_for_the_only_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = &Store(folder.path().into());
+        assert!(Membership::load(store).is_alone());
+        std::fs::write(folder.path().join("membership.json"), "").unwrap();
+        assert!(!Membership::load(store).is_alone());
     }
 }

@@ -46,6 +46,7 @@ use crate::assets::NetworkNeeds;
 use crate::util::error::{problem, refuse};
 use crate::util::files::{self, Tree};
 use crate::util::layout::host::{RUN, TLS};
+use crate::util::wait::off_thread;
 
 /// The lock with which `reset` has the agent hand the virtual address on.
 pub const DEPARTURE: &str = "departure";
@@ -164,11 +165,10 @@ pub fn lock(holder: &str) -> Result<File> {
     Ok(file)
 }
 
-/// As [`lock`], for work that is soon over.
-pub fn await_lock(holder: &str) -> Result<File> {
+/// As [`lock`], for work that is soon over. The holder may be another future of this very thread.
+pub async fn await_lock(holder: &str) -> Result<File> {
     let file = lock_file(holder)?;
-    file.lock()?;
-    Ok(file)
+    off_thread(move || Ok(file.lock().map(|()| file)?)).await
 }
 
 pub fn is_locked(holder: &str) -> bool {

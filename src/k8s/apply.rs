@@ -122,7 +122,10 @@ impl Applier {
                 Ok(live) => return Ok(live),
                 Err(error) => error,
             };
-            if !is_transient(&error, began.elapsed()) || self.deadline.has_passed() {
+            // An object that names its version is meant for that version alone.
+            let is_stale = manifest.text("/metadata/resourceVersion").is_some()
+                && super::status_of(&error) == Some(409);
+            if is_stale || !is_transient(&error, began.elapsed()) || self.deadline.has_passed() {
                 return Err(redacted(error, manifest))
                     .context(Rejected::of(manifest))
                     .hint(format_args!("correct {}, and run the command again", manifest.file));

@@ -10,8 +10,12 @@ use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
+use crate::util::failures::Failures;
+
 /// Shorter than the client waits for a silent connection.
 const WATCH_SECONDS: u32 = 75;
+/// An API that changes hands, or is only starting, fails for less long.
+const PATIENCE: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 /// `None` until they have been listed. While the API is down, it holds what was last seen.
@@ -68,14 +72,20 @@ where
     }
 
     async fn run(self, sender: watch::Sender<Option<Vec<K>>>) {
+        let duty = format!("watch {}", self.api.resource_url());
+        let mut failures = Failures::new(&duty, PATIENCE);
         let mut events = pin!(watcher(self.api, self.config));
         let mut objects = Vec::new();
         let mut pause = FIRST_PAUSE;
         while let Some(event) = events.next().await {
-            let Ok(event) = event else {
-                tokio::time::sleep(pause).await;
-                pause = (2 * pause).min(self.longest_pause);
-                continue;
+            let event = match event {
+                Ok(event) => event,
+                Err(error) => {
+                    failures.note(Err(error.into()));
+                    tokio::time::sleep(pause).await;
+                    pause = (2 * pause).min(self.longest_pause);
+                    continue;
+                }
             };
             let event = event.modify(|object| {
                 object.meta_mut().managed_fields = None;
@@ -85,6 +95,7 @@ where
             objects.retain(self.keep);
             if is_whole {
                 pause = FIRST_PAUSE;
+                failures.note(Ok(()));
                 if sender.borrow().as_ref() != Some(&objects) {
                     sender.send_replace(Some(objects.clone()));
                 }

@@ -9,6 +9,7 @@ pub mod kubeconfig;
 pub mod log;
 pub mod managers;
 pub mod manifest;
+pub mod mask;
 pub mod node;
 pub mod pod;
 pub mod pods;
@@ -24,7 +25,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Resource;
 
 pub use self::access::{
-    Access, as_admin, certificate_error, check_same_cluster, configure, direct, local,
+    Access, as_admin, certificate_error, check_same_cluster, configure, direct, greeted, local,
     local_config, read, renewing, trusted_ca,
 };
 pub use self::connect::client;

@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Client, ResourceExt};
 use rustls::CertificateError;
 
+use crate::agent::follow::attempt;
 use crate::config::{Component, KUBELET_PORT};
 use crate::etcd::{self, Etcd, restore};
 use crate::fallback::{Cover, History};
@@ -24,9 +25,11 @@ use crate::k8s::node;
 use crate::ops::backup::{Access, Backup, StoredBackup};
 use crate::ops::boot::{self, waits};
 use crate::ops::reset::leave;
-use crate::pki::https::Https;
+use crate::pki::https::{self, Https};
 use crate::pki::{self, table::CA};
 use crate::revision::parts;
+use crate::rollout;
+use crate::rollout::live::{Credentials, Live};
 use crate::util::error::{Problems, refuse};
 use crate::util::files::{self, PRIVATE, Tree};
 use crate::util::say;
@@ -50,6 +53,10 @@ pub struct Args {
     /// Move this host's etcd data aside, where it is kept, instead of refusing
     #[arg(long)]
     move_data_aside: bool,
+
+    /// Go on though an etcd with other keys answers at the address of one of the backup's hosts
+    #[arg(long)]
+    force: bool,
 
     /// How long to wait in all
     #[arg(long, value_name = "DURATION", default_value = "10m")]
@@ -75,7 +82,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut found = Problems::default();
     if let Some(pod) = to_restore {
         found.check(check_data(pod, args.move_data_aside));
-        found.check(check_others_are_gone(&backup).await);
+        found.check(check_others_are_gone(&backup, args.force).await);
     }
     if earlier.is_none() {
         found.check(boot::check_address_is_free(revision).await);
@@ -102,6 +109,9 @@ pub async fn run(args: Args) -> Result<()> {
     let client = waits::api(&host, deadline).await?;
     take_the_lost_hosts_place(&client, &host, deadline).await?;
     boot::publish(&client, revision, deadline).await?;
+    // The agent obeys no order before this command has ended, and so none that the backup holds.
+    rollout::abandon(&Live::new(client.clone(), Credentials::ThisHost, args.timeout), args.timeout)
+        .await?;
     waits::handover(&client, &host, revision, deadline).await?;
     waits::record(&client, &host, deadline).await?;
     let ipv4 = host.node.address.is_ipv4();
@@ -138,9 +148,8 @@ async fn strangers(client: &Client, tls: &Tree, ipv4: bool) -> Vec<String> {
         let to = (address, KUBELET_PORT).into();
         let name = address.to_string();
         let error = within(GREETING, https.send(to, &name, Request::default())).await.err()?;
-        let refusal: &rustls::Error =
-            error.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref()?;
-        (*refusal == CertificateError::UnknownIssuer.into()).then(|| node.name_any())
+        (*https::refusal(&error)? == CertificateError::UnknownIssuer.into())
+            .then(|| node.name_any())
     };
     let nodes = within(GREETING, node::all(client)).await.unwrap_or_default();
     let answers: Vec<_> = stream::iter(nodes).map(is_stranger).buffered(200).collect().await;
@@ -155,27 +164,33 @@ fn check_data(pod: &Pod, may_move: bool) -> Result<()> {
 }
 
 /// Two clusters with one identity would both give orders to the same nodes.
-async fn check_others_are_gone(backup: &Backup) -> Result<()> {
+async fn check_others_are_gone(backup: &Backup, force: bool) -> Result<()> {
     let etcd = Etcd::new(&backup.revision.private()?.current_tls()?, Vec::new())?;
     let peers = Membership::load(&Store::host()).peers;
     let known = backup.addresses.iter().chain(&peers).copied();
     for other in known.filter(|&address| !addresses::is_own(address)) {
-        if etcd.is_healthy(other).await {
-            refuse!(
+        match etcd.read_at(other).await {
+            Ok(()) => refuse!(
                 "the cluster's etcd still has a quorum, at {other}";
                 "to replace a host, use `bootkube join --control-plane`; to go back to the backup, reset the other hosts first"
-            );
+            ),
+            Err(error) if !force && https::refusal(&error).is_some() => refuse!(
+                "an etcd with other keys runs at {other}, as this cluster's does if they were rotated after the backup";
+                "reset that host first; if it now belongs to another cluster, give --force"
+            ),
+            Err(_) => {}
         }
     }
     Ok(())
 }
 
-/// On a host that survived, the agent knows peers and specs that the restored cluster does not have.
+/// On a host that survived, the agent knows peers, specs and changes under way that the restored cluster does not have.
 fn forget_the_old_cluster() -> Result<()> {
     systemd::disable(systemd::AGENT)?;
     systemd::stop(systemd::DOOR)?;
     Membership::default().save(&Store::host())?;
     let store = &Store::host();
+    attempt::forget_all(store)?;
     Component::ALL.into_iter().try_for_each(|component| History { store, component }.forget())
 }
 

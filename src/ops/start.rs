@@ -6,10 +6,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use kube::Client;
 
-use super::apply::{Ledger, is_token};
 use super::boot;
 use super::boot::add_ons::AddOns;
-use super::boot::charts::Installer;
 use super::boot::waits::{self, RequiredPod};
 use crate::assets::charts::Release;
 use crate::assets::{self, Assets};
@@ -24,6 +22,7 @@ use crate::k8s::{self, MANAGER};
 use crate::pki::table::ADMIN;
 use crate::pki::{self, Renew};
 use crate::revision::{Private, Revision};
+use crate::rollout::live::{Installer, Ledger, is_token};
 use crate::util::error::{Problems, describe, refuse};
 use crate::util::layout::host::kubeconfig;
 use crate::util::span::Span;
@@ -113,7 +112,6 @@ pub async fn run(args: Args) -> Result<()> {
     let mut ledger = deadline
         .until("the record of what is applied", async || Ledger::load(&client).await)
         .await?;
-    ledger.undo.clear();
     ledger.expect(assets.manifests.iter().filter(|manifest| !is_token(manifest)));
     ledger.save(&client).await?;
 

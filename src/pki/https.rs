@@ -1,11 +1,13 @@
 //! HTTPS to an address of our choosing, for health probes and for etcd; and the server's side of it.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
 use http::{Request, Response};
 use hyper::body::Incoming;
+use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::{CertificateDer, ServerName};
@@ -39,17 +41,37 @@ impl Https {
         &self,
         address: SocketAddr,
         name: &str,
-        mut request: Request<String>,
+        request: Request<String>,
     ) -> Result<Response<Incoming>> {
+        self.connect(address, name).await?.send(request).await
+    }
+
+    pub async fn connect(&self, address: SocketAddr, name: &str) -> Result<Connection> {
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
         let stream = self.0.connect(ServerName::try_from(name.to_owned())?, stream).await?;
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        request.headers_mut().insert(http::header::HOST, address.to_string().parse()?);
-        Ok(sender.send_request(request).await?)
+        Ok(Connection { sender, address })
     }
+}
+
+pub struct Connection {
+    sender: http1::SendRequest<String>,
+    address: SocketAddr,
+}
+
+impl Connection {
+    pub async fn send(&mut self, mut request: Request<String>) -> Result<Response<Incoming>> {
+        request.headers_mut().insert(http::header::HOST, self.address.to_string().parse()?);
+        self.sender.ready().await?;
+        Ok(self.sender.send_request(request).await?)
+    }
+}
+
+/// `Some` if a server is there, but it and this client do not accept each other's certificates.
+pub fn refusal(error: &anyhow::Error) -> Option<&rustls::Error> {
+    error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref())
 }
 
 /// Shows the certificate of `identity`, and asks for none.

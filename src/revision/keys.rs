@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::time::SystemTime;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::pki::rotation::{Phase, Subject};
+use crate::util::error::refuse;
 use crate::util::text::join;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -14,6 +16,9 @@ pub struct Keys {
     /// How many have begun.
     pub rotations: u32,
     pub underway: Option<Rotation>,
+    /// A rotation of the CA whose last phase waits for old pods, while another is under way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<Rotation>,
     /// Whenever it changes, each kubelet starts again, with the revision's CAs and new tokens.
     pub kubelets: Option<String>,
     /// The certificate of the CA that must have signed a kubelet's.
@@ -27,6 +32,9 @@ pub struct Rotation {
     pub phase: Phase,
     /// A pod that was made later knows the new CA.
     pub spread: Option<SystemTime>,
+    /// The workers that it goes on without. They hold still until it has ended.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub left_out: BTreeSet<String>,
 }
 
 impl Keys {
@@ -36,6 +44,63 @@ impl Keys {
 
     pub fn phase(&self) -> Option<Phase> {
         self.underway.as_ref().map(|it| it.phase)
+    }
+
+    pub fn left_out(&self) -> BTreeSet<String> {
+        self.underway.iter().flat_map(|rotation| rotation.left_out.clone()).collect()
+    }
+
+    /// The phase with which a rotation of `subjects` begins, or goes on.
+    pub fn next_phase(&self, subjects: &BTreeSet<Subject>) -> Result<Phase> {
+        let Some(rotation) = &self.underway else { return Ok(Phase::Begin) };
+        if rotation.subjects == *subjects {
+            return Ok(rotation.phase.next().unwrap_or(Phase::End));
+        }
+        // The first phase changes no key, and so binds nobody.
+        if rotation.phase == Phase::Begin
+            || (rotation.only_waits() && !subjects.contains(&Subject::Ca))
+        {
+            return Ok(Phase::Begin);
+        }
+        let named = rotation.subjects.first().filter(|_| rotation.subjects.len() == 1);
+        refuse!("{rotation}"; "finish that first: bootkube rotate {}", named.map_or("all".into(), Subject::to_string))
+    }
+
+    /// Once a rotation of `subjects` has done `phase`, without these further workers.
+    pub fn after(
+        &self,
+        subjects: &BTreeSet<Subject>,
+        phase: Phase,
+        without: &BTreeSet<String>,
+    ) -> Self {
+        let mut keys = self.clone();
+        let earlier = keys.underway.take();
+        let left_out = self.left_out().union(without).cloned().collect();
+        let mut rotation = Rotation { subjects: subjects.clone(), phase, spread: None, left_out };
+        if phase == Phase::Begin {
+            keys.rotations += 1;
+            keys.waiting = earlier.filter(Rotation::only_waits).or(keys.waiting);
+        } else {
+            rotation.spread = earlier.and_then(|earlier| earlier.spread);
+        }
+        keys.underway = if phase == Phase::End { keys.waiting.take() } else { Some(rotation) };
+        keys
+    }
+
+    /// Takes the time of the spread from `current`, as a plan is made before that time is known.
+    /// Returns the rotation if it still lacks one, and so is spreading its keys just now.
+    pub fn lacks_time_of_spread(&mut self, current: &Self) -> Option<&mut Rotation> {
+        let rotation =
+            self.underway.as_mut().filter(|it| it.phase >= Phase::Spread && it.spread.is_none())?;
+        rotation.spread = current.underway.as_ref().and_then(|current| current.spread);
+        rotation.spread.is_none().then_some(rotation)
+    }
+}
+
+impl Rotation {
+    /// Its old keys are refused already. What is left may wait days for pods to be replaced.
+    fn only_waits(&self) -> bool {
+        self.phase == Phase::Revoke && self.subjects.contains(&Subject::Ca)
     }
 }
 

@@ -170,6 +170,20 @@ impl Revision {
         }
     }
 
+    /// With its own image in etcd's pod, which an upgrade changes without opening the private part.
+    pub fn with_its_etcd_image(mut self) -> Self {
+        let pod = self.private.as_mut().and_then(|private| private.etcd.as_mut());
+        if let Some((pod, image)) = pod.zip(self.etcd_image.as_ref()) {
+            etcd::pod::set_image(pod, image);
+        }
+        self
+    }
+
+    /// The number that it gets as the successor of `before`.
+    pub fn number_after(&self, before: &Self) -> u64 {
+        if before.is_alike(self) { before.number } else { before.number.max(self.number) + 1 }
+    }
+
     /// Whether both may have one number.
     pub fn is_alike(&self, other: &Self) -> bool {
         let asked = |it: &Self| Self { number: 0, adopted: BTreeSet::new(), ..it.public() };

@@ -17,7 +17,7 @@ use crate::util::layout::{asset, host as paths};
 use crate::util::{text, yaml};
 
 pub const ETCD: &str = "static-manifests/etcd.yaml";
-const RECORD: &str = "given";
+pub const GIVEN: &str = "given";
 /// A kubelet reads these only when it registers, and a worker has its own.
 const TAINTS: &str = "registerWithTaints";
 
@@ -152,11 +152,11 @@ impl Given {
 
     /// `None` on a host of format 1 that has taken no revision yet.
     pub fn load(store: &Store) -> Result<Option<Self>> {
-        store.load(RECORD)
+        store.load(GIVEN)
     }
 
     pub fn save(&self, store: &Store) -> Result<()> {
-        store.save(RECORD, self).map(drop)
+        store.save(GIVEN, self).map(drop)
     }
 
     /// The parts that were edited by hand, each as it is now unless it was deleted.

@@ -2,6 +2,7 @@
 
 pub mod dns;
 pub mod error;
+pub mod failures;
 pub mod files;
 pub mod format;
 pub mod hashing;

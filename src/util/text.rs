@@ -79,6 +79,11 @@ pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> Option<String>
     }
 }
 
+/// For what a worker has said, which can be anything.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', " ")
+}
+
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes.as_ref()))
 }

@@ -1,5 +1,6 @@
 //! Waiting, within a deadline, for something to come true.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -11,9 +12,23 @@ use crate::util::say;
 use crate::util::span::Span;
 
 const POLL: Duration = Duration::from_millis(100);
-const ATTEMPT: Duration = Duration::from_secs(15);
-/// A wait this long starts to say what it is seeing, and looks less often.
-const LONG: Duration = Duration::from_secs(20);
+/// A call to a host that has lost power hangs, so each check is given up after this.
+const ONE_CHECK: Duration = Duration::from_secs(15);
+/// A wait this long looks less often.
+const LONG_WAIT: Duration = Duration::from_secs(20);
+/// With some room below the 10 s that the manual promises.
+const LONGEST_SILENCE: Duration = Duration::from_secs(9);
+
+/// On an error: waiting will not help. Any other error of a check only means "not yet".
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Failed(pub String);
+
+/// The same error, marked as [`Failed`].
+pub fn failed(error: anyhow::Error) -> anyhow::Error {
+    let cause = describe(&error);
+    error.context(Failed(cause))
+}
 
 #[derive(Clone, Copy)]
 pub struct Deadline {
@@ -34,46 +49,73 @@ impl Deadline {
         Instant::now() >= self.at
     }
 
-    /// Calls `check` until it succeeds. Its error says what it saw, and the last one is reported.
+    /// Calls `check` until it succeeds or has [`Failed`]. Its error says what it saw, and the last
+    /// one is reported.
     pub async fn until<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-        self.poll(what, check, |_| POLL).await
+        self.poll(what, check, ONE_CHECK, |_| POLL).await
     }
 
     /// The same for a check that lists much. A busy control plane would spend its time on that.
     pub async fn gently<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-        self.poll(what, check, |took| (2 * took).clamp(5 * POLL, 50 * POLL)).await
+        self.poll(what, check, ONE_CHECK, |took| (2 * took).clamp(5 * POLL, 50 * POLL)).await
+    }
+
+    /// The same for work that may need all the time that there is, such as an upload on a slow link.
+    pub async fn patiently<T>(
+        &self,
+        what: &str,
+        work: impl AsyncFnMut() -> Result<T>,
+    ) -> Result<T> {
+        self.poll(what, work, self.length.0.max(ONE_CHECK), |_| 5 * POLL).await
     }
 
     async fn poll<T>(
         &self,
         what: &str,
         mut check: impl AsyncFnMut() -> Result<T>,
+        limit: Duration,
         pause: fn(Duration) -> Duration,
     ) -> Result<T> {
         let began = Instant::now();
-        let mut said = None;
-        loop {
-            let asked = Instant::now();
-            let error = match within(ATTEMPT, check()).await {
-                Ok(value) => return Ok(value),
-                Err(error) => error,
-            };
-            let seen = describe(&error);
-            if self.has_passed() {
-                let hint = hint_of(&error)
-                    .unwrap_or("run the command again, if need be with a longer --timeout");
-                return Err(
-                    problem!("gave up on {what} after {}\n  {seen}", self.length; "{hint}"),
-                );
+        let seen = RefCell::new("no answer yet".to_owned());
+        let checks = async {
+            loop {
+                let asked = Instant::now();
+                let error = match within(limit, check()).await {
+                    Err(error) if !error.is::<Failed>() => error,
+                    outcome => return outcome,
+                };
+                seen.replace(describe(&error));
+                if self.has_passed() {
+                    let hint = hint_of(&error)
+                        .unwrap_or("run the command again, if need be with a longer --timeout");
+                    return Err(
+                        problem!("gave up on {what} after {}\n  {}", self.length, seen.borrow(); "{hint}"),
+                    );
+                }
+                let least = if began.elapsed() > LONG_WAIT { 5 * POLL } else { POLL };
+                sleep(pause(asked.elapsed()).max(least)).await;
             }
-            let is_long = began.elapsed() > LONG;
-            if is_long && said.is_none_or(|at: Instant| at.elapsed() > LONG) {
-                say::step(format_args!("still waiting for {what}: {seen}"));
-                said = Some(Instant::now());
-            }
-            sleep(pause(asked.elapsed()).max(if is_long { 5 * POLL } else { POLL })).await;
-        }
+        };
+        telling(|| format!("still waiting for {what}: {}", seen.borrow()), checks).await
     }
+}
+
+/// Says `line` whenever nothing has been said for some seconds. Of nested ones, the innermost speaks.
+pub async fn telling<T>(line: impl Fn() -> String, work: impl Future<Output = T>) -> T {
+    let began = Instant::now();
+    let tell = async {
+        loop {
+            let silence = say::last_said().map_or(began.elapsed(), |at| at.elapsed());
+            match LONGEST_SILENCE.checked_sub(silence).filter(|left| !left.is_zero()) {
+                Some(left) => sleep(left).await,
+                // A wait that has only just begun has seen nothing to tell yet.
+                None if began.elapsed() < 5 * POLL => sleep(5 * POLL).await,
+                None => say::step(line()),
+            }
+        }
+    };
+    tokio::select! { biased; outcome = work => outcome, never = tell => never }
 }
 
 /// Gives up on a call that hangs, as one to a host that lost power does.
@@ -87,18 +129,34 @@ pub async fn within<T, E: Into<anyhow::Error>>(
         .map_err(Into::into)
 }
 
+/// For work that may block for long, such as another program. On this thread it would stop every
+/// other future, and in the agent those include failover and the heartbeat.
+pub async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// Ends at SIGINT or SIGTERM. From its first poll on, those no longer end the process by themselves.
+pub async fn interruption() -> anyhow::Error {
+    let handlers =
+        signal(SignalKind::interrupt()).and_then(|it| Ok((it, signal(SignalKind::terminate())?)));
+    match handlers {
+        Ok((mut interrupt, mut terminate)) => {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+            anyhow!("interrupted")
+        }
+        Err(error) => error.into(),
+    }
+}
+
 /// Turns SIGINT and SIGTERM into an error for as long as `work` runs, so that it can be undone.
 pub async fn unless_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let result = tokio::select! {
-        result = work => result,
-        _ = interrupt.recv() => Err(anyhow!("interrupted")),
-        _ = terminate.recv() => Err(anyhow!("interrupted")),
-    };
+    let result =
+        tokio::select! { biased; error = interruption() => Err(error), result = work => result };
     // A signal handler cannot be taken back, so from here on it does what no handler would.
-    tokio::spawn(async move {
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+    tokio::spawn(async {
+        interruption().await;
         std::process::exit(1);
     });
     result

@@ -96,9 +96,11 @@ fn agents_are_replaced_with_no_failed_request_and_one_that_cannot_start_is_put_b
     // A build that needs a loader which only the first host has.
     first.sh("sed 's|/lib64/ld-linux-x86-64.so.2|/lib64/ld-linux-x86-64.so.9|' /second >/picky; chmod +x /picky
         ln -s ld-linux-x86-64.so.2 /lib64/ld-linux-x86-64.so.9");
-    first
-        .run("/picky upgrade --agents")
-        .fails_with(&["node2 runs the agent", "did not come up on node3"]);
+    first.run("/picky upgrade --agents").fails_with(&[
+        "node2 runs the agent",
+        "on node3, the agent",
+        "did not come up",
+    ]);
     assert_eq!(agents(&first)[1], original);
     worker.sh("cmp /usr/local/bin/bootkube /opt/bin/bootkube; systemctl is-active bootkube-agent");
 

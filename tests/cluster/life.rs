@@ -40,7 +40,10 @@ fn an_interrupted_upgrade_resumes_and_fails_no_request() {
     host.sh(&format!(
         ": >/run/steps; {upgrade} v1.34.3 2>/run/steps & timeout 120 sh -c 'until grep -q kube-controller /run/steps; do sleep 0.1; done'; kill -KILL $!"
     ));
-    host.run(&format!("{upgrade} v1.34.2")).fails_with(&["an upgrade to v1.34.3 is unfinished"]);
+    let unfinished =
+        ["`bootkube upgrade --kubernetes-version v1.34.3` is unfinished", "to go on, run"];
+    host.run(&format!("{upgrade} v1.34.2")).fails_with(&unfinished);
+    host.run("bootkube status").fails_with(&unfinished);
     assert_has(
         &host.sh(&format!("{upgrade} v1.34.3 2>&1")),
         &["Resuming", "node2  v1.33.4", "bootkube render"],
@@ -73,7 +76,7 @@ fn an_upgrade_that_crashes_is_rolled_back_and_fails_no_request() {
     let before = host.kubectl(IMAGES);
     let load = Load::on(&host, &[&host.url(), "https://10.3.0.1:443"]);
     host.run("bootkube upgrade --kubernetes-version v1.33.9").fails_with(&[
-        "was rolled back",
+        "was undone",
         "kube-controller-manager did not become healthy on node2",
         "not found",
     ]);

@@ -7,8 +7,7 @@ use crate::support::{Clients, Host, Lab, Project, assert_has, bootkube};
 use crate::three_hosts::{controller_leader, join_at_once};
 
 const ROTATE: &str = "rotate --yes --secrets-dir secrets";
-const WORKLOADS: &str =
-    "kubectl get pods -A -l '!tier' -o jsonpath='{..containerID}' | xargs -n 1 | sort";
+const WORKLOADS: &str = "kubectl get pods -o jsonpath='{..containerID}' | grep containerd";
 const ETCD: &str =
     "curl -sS --cacert /etc/kubernetes/tls/etcd/ca.crt https://127.0.0.1:2379/health";
 
@@ -71,6 +70,7 @@ fn rotate_all(project: &Project, hosts: &[Host], worker: &Host, url: &str) {
     let clients = Clients::with(first, url, &project.desk.path("assets/tls"));
     let rotated = project.run(&format!("bootkube {ROTATE} all"));
     assert_has(&rotated.stderr, &["the old ones are refused", "default/caller", "give --now"]);
+    assert!(!rotated.stderr.contains("kube-system/"), "it replaces our own add-ons' pods");
     rotated.ok();
     assert_old_credentials_are_refused(first);
     clients.assert_none_failed();

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use super::Plane;
 use crate::agent::control::{self, Again, Controller};
 use crate::cluster::backups::{Failure, Folder, Log, Taken};
-use crate::cluster::lock::{Held, Lock};
+use crate::cluster::lock::{self, Held, IfHeld, Lock};
 use crate::config::backups::{Location, Schedule};
 use crate::host::backups;
 use crate::k8s::feed;
@@ -19,6 +19,8 @@ use crate::util::error::describe;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, within};
 
+/// A backup that loses the API for longer is given up.
+const API_OUTAGE: Span = Span(Duration::from_secs(120));
 /// The clock may jump, the schedule may be edited, and a file may be deleted.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
 const LONGEST_BACKUP: Duration = Duration::from_secs(3600);
@@ -84,7 +86,15 @@ async fn round(plane: &Plane<'_>, attempts: &mut Attempts) -> Result<Again> {
         let is_due = wait(&seen, attempts.folder(plane).await.as_ref()).is_zero();
         if is_due { attempts.take(plane, &seen).await } else { Ok(()) }
     };
-    match Lock::on_backups(&plane.admin).hold("backup", take_if_due).await {
+    match lock::hold(
+        &Lock::on_backups(&plane.admin),
+        "backup",
+        IfHeld::Refuse,
+        API_OUTAGE,
+        async |_| take_if_due.await,
+    )
+    .await
+    {
         Err(error) if !error.is::<Held>() => Err(error),
         _ => Ok(Some(TURN)),
     }

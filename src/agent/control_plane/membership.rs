@@ -65,7 +65,8 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
         }
         None => before.retired,
     };
-    let membership = Membership { peers: peers.iter().map(|peer| peer.address).collect(), retired };
+    let peers = peers.iter().map(|peer| peer.address).collect();
+    let membership = Membership { peers, retired, is_lost: false };
     if membership != before {
         membership.save(&agent.store)?;
     }

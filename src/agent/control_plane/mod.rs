@@ -43,7 +43,7 @@ use self::membership::Roster;
 use self::post::Post;
 use self::view::View;
 use super::control::Failures;
-use super::follow::{self, Goal, attempt};
+use super::follow::{self, Goal, Machine, Readers, attempt};
 use super::{Agent, heartbeat, way, without_status};
 use crate::cluster::backups::Log;
 use crate::cluster::record::{MEMBER, Record};
@@ -93,11 +93,6 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     let lease = |component| leases.iter().find(|lease| lease.component == component);
     let guard = |it| guard::run(Post::new(plane, it, lease(it)), it, &plane.view);
     let hangs = |it: Component| hangs::run(it.name(), move || plane.containers.named(it.name()));
-    let own_parts = async |goal: Option<&Goal>| {
-        attempt::run(agent, &files::Components(plane), goal).await?;
-        attempt::run(agent, &static_pods::StaticPods(&agent.host), goal).await?;
-        attempt::run(agent, &etcd::Member(plane), goal).await
-    };
     // The kubelet's first connection must find the door.
     let come_up = async {
         let _ = plane.view.subscribe().wait_for(View::is_whole).await;
@@ -111,11 +106,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         boxed(join_all(Component::ALL.map(hangs))),
         boxed(join_all(leases.iter().map(|lease| lease.run(plane)))),
         boxed(come_up),
-        boxed(follow::run(
-            agent,
-            k8s::renewing(KUBELET, host::certificate_path(KUBELET)),
-            own_parts,
-        )),
+        boxed(follow::run(agent, k8s::renewing(KUBELET, host::certificate_path(KUBELET)), plane)),
         boxed(address::run(plane)),
         boxed(approve::run(plane)),
         boxed(backups::run(plane)),
@@ -134,6 +125,14 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     ];
     join_all(controllers).await;
     Ok(())
+}
+
+impl Readers for &Plane<'_> {
+    async fn attempt(&self, machine: &impl Machine, goal: Option<&Goal>) -> Result<()> {
+        attempt::run(machine, &files::Components(self), goal).await?;
+        attempt::run(machine, &static_pods::StaticPods(&self.agent.host), goal).await?;
+        attempt::run(machine, &etcd::Member(self), goal).await
+    }
 }
 
 impl<'a> Plane<'a> {
@@ -174,7 +173,7 @@ impl<'a> Plane<'a> {
     }
 
     fn is_alone(&self) -> bool {
-        self.membership.borrow().peers.is_empty()
+        self.membership.borrow().is_alone()
     }
 
     /// Asks etcd anew. A host is taken out of it just before its Node and its record are deleted.

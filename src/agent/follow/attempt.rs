@@ -12,16 +12,18 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::{Goal, conclude, say_working};
-use crate::agent::Agent;
+use super::rule::{self, refuse, say_working};
+use super::{Goal, Machine};
 use crate::fallback::proof::Doubt;
-use crate::host::{Host, install, preserve};
-use crate::revision::parts::{Given, Part};
+use crate::host::store::Store;
+use crate::revision::parts::{GIVEN, Given, Part};
 use crate::util::error::describe;
-use crate::util::files::{self, PRIVATE, Tree};
+use crate::util::files::{self, Tree};
 use crate::util::span::Span;
 use crate::util::text::sha256;
 
+/// The folder of their records.
+const ATTEMPTS: &str = "attempts";
 /// A slow host takes minutes to start an API server.
 const PATIENCE: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(300);
@@ -70,11 +72,6 @@ pub trait Reader {
 /// The content of each file, or `None` if it must not be there.
 pub type Writes = BTreeMap<PathBuf, Option<ByteString>>;
 
-/// This host is as it was, and will not try that order again.
-#[derive(Debug, thiserror::Error)]
-#[error("it has refused a change")]
-pub struct Refused;
-
 #[derive(Serialize, Deserialize)]
 struct Attempt<B> {
     order: String,
@@ -86,52 +83,49 @@ struct Attempt<B> {
     before: B,
     /// Set when it turns back.
     failure: Option<String>,
+    /// Set once going back would do harm. The reader may be unable to tell that later.
+    #[serde(default)]
+    is_final: bool,
 }
 
 /// Ends any attempt that was interrupted, and then makes the one that `goal` calls for.
-pub async fn run<R: Reader>(agent: &Agent, reader: &R, goal: Option<&Goal>) -> Result<()> {
-    if let Some(attempt) = agent.store.load(&record::<R>())? {
-        carry_out(agent, reader, attempt).await?;
+pub async fn run<R: Reader>(machine: &impl Machine, reader: &R, goal: Option<&Goal>) -> Result<()> {
+    if let Some(attempt) = machine.load(&record::<R>())? {
+        carry_out(machine, reader, attempt).await?;
     }
     let Some(goal) = goal else { return Ok(()) };
-    let host = &agent.host;
-    let mut given = Given::load(&agent.store)?.unwrap_or_default();
+    let mut given = rule::given(machine)?;
     let mut forth = Writes::new();
-    let mut back = Writes::new();
-    let names = given.parts.keys().chain(goal.parts.keys()).filter(|it| R::reads(Part::of(it)));
+    let names = given.parts.keys().chain(goal.parts.keys()).filter(|name| R::reads(Part::of(name)));
     for name in names.cloned().collect::<BTreeSet<_>>() {
         let part = Part::of(&name);
-        if must_write(&name, &mut given, part.read(host)?, &goal.parts, goal.force) {
-            let file = goal.parts.get(&name).map(|it| part.file(host, it)).transpose()?;
-            forth.insert(part.path(host), file.map(ByteString));
+        if must_write(&name, &mut given, machine.part(part)?, &goal.parts, goal.force) {
+            let file = goal.parts.get(&name).map(|content| machine.file_for(part, content));
+            forth.insert(machine.path_of(part), file.transpose()?.map(ByteString));
         }
     }
     reader.complete(goal, &mut forth).await?;
     if forth.is_empty() {
-        return given.save(&agent.store);
+        return machine.save(GIVEN, &given);
     }
 
-    say_working(agent, &goal.order, format!("it gets ready to change {}", R::NAME));
+    say_working(machine, &goal.order, format!("it gets ready to change {}", R::NAME));
     let before = match reader.stage(goal, &forth).await {
         Ok(before) => before,
-        Err(Doubt::Failed(cause)) => return refuse(agent, &goal.order, cause),
-        Err(Doubt::Open(cause) | Doubt::Alone(cause)) => {
-            say_working(agent, &goal.order, format!("it waits: {cause}"));
-            return Err(anyhow!(cause));
-        }
+        Err(Doubt::Failed(cause)) => return refuse(machine, &goal.order, cause),
+        Err(Doubt::Open(cause) | Doubt::Alone(cause)) => return Err(anyhow!("it waits: {cause}")),
     };
+    let mut back = Writes::new();
     for path in forth.keys() {
-        back.insert(path.clone(), files::read_if_present(path)?.map(ByteString));
+        back.insert(path.clone(), machine.read(path)?.map(ByteString));
+        machine.claim(path)?;
     }
-    if let Some(mut host) = Host::load()? {
-        forth.keys().try_for_each(|path| install::claim_for_rewrite(&mut host, path))?;
-    }
-    let order = goal.order.clone();
-    let began = SystemTime::now();
-    let attempt = Attempt { order, began, forth, back, given, before, failure: None };
-    agent.store.save(&record::<R>(), &attempt)?;
+    let (order, began) = (goal.order.clone(), machine.now());
+    let attempt =
+        Attempt { order, began, forth, back, given, before, failure: None, is_final: false };
+    machine.save(&record::<R>(), &attempt)?;
     tracing::info!("changing {}", R::NAME);
-    carry_out(agent, reader, attempt).await
+    carry_out(machine, reader, attempt).await
 }
 
 /// Only what differs between two revisions is written, and over a hand edit only by force.
@@ -154,65 +148,77 @@ fn must_write(
     found != wanted && (force || found == written)
 }
 
-async fn carry_out<R: Reader>(agent: &Agent, reader: &R, mut it: Attempt<R::Before>) -> Result<()> {
-    let store = &agent.store;
+async fn carry_out<R: Reader>(
+    machine: &impl Machine,
+    reader: &R,
+    mut attempt: Attempt<R::Before>,
+) -> Result<()> {
     let mut late_failure = None;
-    if it.failure.is_none()
-        && let Err(error) = switch(agent, reader, &it).await
+    if attempt.failure.is_none()
+        && let Err(error) = switch(machine, reader, &mut attempt).await
     {
         let cause = describe(&error);
-        if reader.is_final(&it.before).await {
+        if attempt.is_final || reader.is_final(&attempt.before).await {
             late_failure = Some(format!("{cause}; it is too late to go back"));
         } else {
             tracing::warn!("going back, because {cause}");
-            (it.failure, it.began) = (Some(cause), SystemTime::now());
+            (attempt.failure, attempt.began) = (Some(cause), machine.now());
             // On a full disk the files must go back all the same.
-            let _ = store.save(&record::<R>(), &it);
+            let _ = machine.save(&record::<R>(), &attempt);
         }
     }
-    if it.failure.is_none() {
-        it.given.save(store)?;
-    } else if let Err(error) = switch(agent, reader, &it).await {
-        write(&it.back)?;
+    if attempt.failure.is_none() {
+        machine.save(GIVEN, &attempt.given)?;
+    } else if let Err(error) = switch(machine, reader, &mut attempt).await {
+        write(machine, &attempt.back)?;
         tracing::warn!("{} is as it was, but {}", R::NAME, describe(&error));
     }
-    reader.finish(&it.before, it.failure.is_none()).await?;
-    let failure = it.failure.or(late_failure);
-    let outcome = failure.map_or(Ok(()), |cause| refuse(agent, &it.order, cause));
-    store.remove(&record::<R>())?;
+    reader.finish(&attempt.before, attempt.failure.is_none()).await?;
+    let failure = attempt.failure.or(late_failure);
+    let outcome = failure.map_or(Ok(()), |cause| refuse(machine, &attempt.order, cause));
+    machine.remove(&record::<R>())?;
     outcome
 }
 
 /// Writes one side, and returns once that has proved itself.
-async fn switch<R: Reader>(agent: &Agent, reader: &R, it: &Attempt<R::Before>) -> Result<()> {
+async fn switch<R: Reader>(
+    machine: &impl Machine,
+    reader: &R,
+    attempt: &mut Attempt<R::Before>,
+) -> Result<()> {
     // Where a file is written only to have it read again, the files do not tell how far this got.
-    let is_fresh = it.forth == it.back;
-    let is_going_back = it.failure.is_some();
-    let writes = if is_going_back { &it.back } else { &it.forth };
+    let is_fresh = attempt.forth == attempt.back;
+    let is_going_back = attempt.failure.is_some();
+    let writes = if is_going_back { &attempt.back } else { &attempt.forth };
     let is_there = |(path, content): (&PathBuf, &Option<ByteString>)| {
-        files::read_if_present(path).is_ok_and(|found| found.map(ByteString) == *content)
+        machine.read(path).is_ok_and(|found| found.map(ByteString) == *content)
     };
     if !is_going_back && (is_fresh || !writes.iter().all(is_there)) {
-        reader.make_way(&it.before).await?;
+        reader.make_way(&attempt.before).await?;
     }
-    write(writes)?;
-    let written = writes.keys().filter_map(|path| path.metadata().ok()?.modified().ok());
-    let since = written.fold(it.began, SystemTime::max) - SLACK;
+    write(machine, writes)?;
+    let written = writes.keys().filter_map(|path| machine.modified(path));
+    let since = written.fold(attempt.began, SystemTime::max) - SLACK;
 
+    let order = attempt.order.clone();
     let mut is_restarted = false;
     let check = async || {
         if !is_restarted {
-            reader.restart(&it.before, since).await?;
+            reader.restart(&attempt.before, since).await?;
             is_restarted = true;
         }
-        match reader.prove(&it.before, since).await {
+        if !is_going_back && !attempt.is_final && reader.is_final(&attempt.before).await {
+            attempt.is_final = true;
+            machine.save(&record::<R>(), attempt)?;
+        }
+        match reader.prove(&attempt.before, since).await {
             // What failed may be seen to fail for a moment longer.
             Err(Doubt::Failed(cause)) if is_going_back => Err(Doubt::Open(cause)),
             outcome => outcome,
         }
     };
     let lead = if is_going_back { "it goes back: " } else { "" };
-    hold(R::STEADY, check, |doubt| say_working(agent, &it.order, format!("{lead}{doubt}"))).await
+    hold(R::STEADY, check, |doubt| say_working(machine, &order, format!("{lead}{doubt}"))).await
 }
 
 /// Until `check` has passed for all of `steady`.
@@ -245,20 +251,20 @@ async fn hold(
     }
 }
 
-fn write(writes: &Writes) -> Result<()> {
-    writes.iter().try_for_each(|(path, content)| match content {
-        Some(content) => preserve::rewrite(path, &content.0, PRIVATE),
-        None => files::remove(path),
-    })
+fn write(machine: &impl Machine, writes: &Writes) -> Result<()> {
+    writes
+        .iter()
+        .try_for_each(|(path, content)| machine.write(path, content.as_ref().map(|it| &it.0[..])))
 }
 
-pub(super) fn refuse(agent: &Agent, order: &str, cause: String) -> Result<()> {
-    conclude(agent, order, Some(cause))?;
-    Err(Refused.into())
+/// For a host whose files are about to be replaced whole. Its agent must not be running.
+pub fn forget_all(store: &Store) -> Result<()> {
+    files::remove(store.0.join(ATTEMPTS))?;
+    store.remove(rule::OUTCOMES)
 }
 
 fn record<R: Reader>() -> String {
-    format!("attempts/{}", R::NAME.replace(' ', "-"))
+    format!("{ATTEMPTS}/{}", R::NAME.replace(' ', "-"))
 }
 
 #[cfg(test)]

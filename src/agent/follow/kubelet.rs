@@ -28,7 +28,7 @@ use crate::revision::parts::Part;
 use crate::util::error::describe;
 use crate::util::files::{self, PRIVATE};
 use crate::util::layout::{asset, host::kubeconfig};
-use crate::util::wait::within;
+use crate::util::wait::{off_thread, within};
 use crate::util::yaml;
 
 const CALL: Duration = Duration::from_secs(10);
@@ -72,7 +72,9 @@ impl Reader for Kubelet<'_> {
     }
 
     async fn stage(&self, goal: &Goal, _: &Writes) -> Result<Before, Doubt> {
-        if let Some(release) = goal.kubelet.as_ref().filter(|it| !next_kubelet::is(&it.version)) {
+        if let Some(release) = &goal.kubelet
+            && !next_kubelet::is(&release.version).await
+        {
             next_kubelet::fetch(release).await?;
         }
         let (node, pods) = within(CALL, self.listed()).await?;
@@ -92,7 +94,7 @@ impl Reader for Kubelet<'_> {
         Ok(Before {
             was_ready: node::is_ready(&node),
             ready_pods: ready.filter_map(ResourceExt::uid).collect(),
-            exits: systemd::number(KUBELET, "NRestarts")?,
+            exits: exits().await?,
             renews_tokens: goal.rekey.restarts_kubelet(),
             state_files: goal.kubelet.as_ref().map(|_| state_files()).transpose()?,
         })
@@ -102,7 +104,7 @@ impl Reader for Kubelet<'_> {
         let is_on_trial = files::read(kubelet::ENVIRONMENT)?
             == kubelet::environment_with(next_kubelet::PATH.as_ref())?.into_bytes();
         if let Some(saved) = before.state_files.as_ref().filter(|_| !is_on_trial) {
-            systemd::stop(KUBELET)?;
+            off_thread(|| systemd::stop(KUBELET)).await?;
             state_files()?
                 .keys()
                 .filter(|it| !saved.contains_key(*it))
@@ -111,19 +113,19 @@ impl Reader for Kubelet<'_> {
                 files::write(path, &content.0, PRIVATE)?;
             }
         }
-        if started()? < Some(since) {
-            systemd::reload()?;
-            systemd::start_anew(KUBELET)?;
+        if started().await? < Some(since) {
+            off_thread(|| systemd::reload().and_then(|()| systemd::start_anew(KUBELET))).await?;
         }
         Ok(())
     }
 
     async fn prove(&self, before: &Before, since: SystemTime) -> Result<(), Doubt> {
         let open = |doubt: String| Err(Doubt::Open(doubt));
-        let exits = systemd::number(KUBELET, "NRestarts")?;
-        let started = started()?;
+        let exits = exits().await?;
+        let started = started().await?;
         if keeps_exiting(before.exits, exits, started.and_then(|it| it.elapsed().ok())) {
-            let last_line = systemd::last_lines(KUBELET).pop().unwrap_or_default();
+            let last_line = off_thread(|| Ok(systemd::last_lines(KUBELET).pop())).await?;
+            let last_line = last_line.unwrap_or_default();
             return Err(Doubt::Failed(format!(
                 "the kubelet keeps exiting; last line: {last_line}"
             )));
@@ -187,8 +189,13 @@ fn keeps_exiting(exits_before: i32, exits: i32, age: Option<Duration>) -> bool {
     exits > 1 && exits != exits_before && age < Some(Kubelet::STEADY)
 }
 
-fn started() -> Result<Option<SystemTime>> {
-    Ok(Process::of(systemd::number(KUBELET, "MainPID")?).and_then(Process::started))
+async fn exits() -> Result<i32> {
+    off_thread(|| systemd::number(KUBELET, "NRestarts")).await
+}
+
+async fn started() -> Result<Option<SystemTime>> {
+    let pid = off_thread(|| systemd::number(KUBELET, "MainPID")).await?;
+    Ok(Process::of(pid).and_then(Process::started))
 }
 
 fn state_files() -> Result<BTreeMap<PathBuf, ByteString>> {

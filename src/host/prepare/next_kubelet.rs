@@ -5,13 +5,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
 
 use super::programs::{install_kubelet, write_program};
 use super::{Sources, remembered_mirror};
 use crate::config::Version;
 use crate::host::{Host, kubelet, selinux};
 use crate::util::files;
+use crate::util::wait::off_thread;
 
 /// The file has the usual name, by which its process is known.
 pub const PATH: &str = "/opt/bin/.next/kubelet";
@@ -38,11 +38,13 @@ pub async fn fetch(release: &KubeletRelease) -> Result<()> {
         ensure!(found.release_is(&version), "the kubelet published as {version} is {found}");
         Ok(())
     };
-    spawn_blocking(place).await?.or_else(|error| discard().and(Err(error)))
+    off_thread(place).await.or_else(|error| discard().and(Err(error)))
 }
 
-pub fn is(version: &Version) -> bool {
-    kubelet::version(PATH.as_ref()).is_ok_and(|found| found.release_is(version))
+pub async fn is(version: &Version) -> bool {
+    off_thread(|| kubelet::version(PATH.as_ref()))
+        .await
+        .is_ok_and(|found| found.release_is(version))
 }
 
 /// Makes it the host's own. Safe to do again after any failure.
@@ -54,7 +56,7 @@ pub async fn keep(mut host: Host) -> Result<()> {
         }
         discard()
     };
-    spawn_blocking(install).await?
+    off_thread(install).await
 }
 
 pub fn discard() -> Result<()> {

@@ -10,6 +10,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use http::Uri;
@@ -29,6 +30,9 @@ use crate::util::error::Hint;
 use crate::util::files::{PRIVATE, Tree};
 use crate::util::layout::host;
 use crate::util::text;
+use crate::util::wait::within;
+
+const GREETING: Duration = Duration::from_secs(15);
 
 /// How a command finds the user's cluster.
 #[derive(clap::Args)]
@@ -135,6 +139,16 @@ pub async fn local_config(identity: &str) -> Result<Config> {
 pub async fn as_admin(server: &Endpoint, tls: &Tree) -> Result<Client> {
     let kubeconfig = Kubeconfig::from_yaml(&kubeconfig::admin("cluster", server, tls)?)?;
     client(direct(configure(kubeconfig, None).await?))
+}
+
+/// A client whose API has answered.
+pub async fn greeted(config: Config) -> Result<Client> {
+    let silence = format!("the API does not answer at {}", config.cluster_url);
+    let client = client(config)?;
+    within(GREETING, client.apiserver_version()).await.context(silence).hint(
+        "see `bootkube status`; if the endpoint is new, give --server the URL of one that works",
+    )?;
+    Ok(client)
 }
 
 /// The certificates, as PEM, by which a client knows its cluster.

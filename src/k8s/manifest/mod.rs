@@ -34,7 +34,7 @@ const CLUSTER_GROUPS: [&str; 4] = [
     "flowcontrol.apiserver.k8s.io",
 ];
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Manifest {
     pub file: String,
     /// A mapping with an `apiVersion`, a `kind` and a `metadata.name`.

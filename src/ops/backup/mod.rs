@@ -38,7 +38,7 @@ struct Taking {
 /// It is not encrypted, whatever the schedule says.
 pub async fn to_file(path: &Path) -> Result<()> {
     let (host, _) = Host::load_control_plane()?;
-    let _only_one = host::await_lock(backups::LOCK)?;
+    let _only_one = host::await_lock(backups::LOCK).await?;
     Taking::begin(&host, Vec::new()).await?.write_file(&host, path).await.map(drop)
 }
 
@@ -52,7 +52,7 @@ pub async fn as_scheduled() -> Result<Location> {
         Location::Disk(_) => None,
     };
     schedule.check(credentials.is_some())?;
-    let _only_one = host::await_lock(backups::LOCK)?;
+    let _only_one = host::await_lock(backups::LOCK).await?;
 
     let place = Place::new(&schedule.to, credentials)?;
     let present = place.list().await?;

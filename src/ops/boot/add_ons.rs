@@ -11,9 +11,9 @@ use kube::core::Selector;
 use kube::{Api, Client, ResourceExt};
 use tokio::time::Instant;
 
-use crate::config::KUBE_SYSTEM;
 use crate::k8s::manifest::Manifest;
 use crate::k8s::{self, node, pod, pods};
+use crate::rollout::workload::{ADD_ONS, AddOn, NETWORK, PROXY};
 use crate::util::error::{describe, problem};
 use crate::util::say;
 use crate::util::wait::{Deadline, within};
@@ -25,28 +25,6 @@ const STEADY: Duration = Duration::from_secs(5);
 const CALL: Duration = Duration::from_secs(10);
 /// A node has this taint, and no address, until its cloud's controller manager runs.
 const AWAITS_CLOUD: &str = "node.cloudprovider.kubernetes.io/uninitialized";
-
-pub struct AddOn {
-    what: &'static str,
-    pub kind: &'static str,
-    pub namespace: &'static str,
-    pub name: &'static str,
-}
-
-const PROXY: &str = "the Service proxy";
-const NETWORK: &str = "the pod network";
-
-/// `start` waits for these, and `apply` proves a change of each and undoes a bad one.
-/// They come up in this order, so the first that fails is the cause.
-#[rustfmt::skip]
-pub const ADD_ONS: [AddOn; 5] = [
-    AddOn { what: PROXY,   kind: "DaemonSet",  namespace: KUBE_SYSTEM,    name: "kube-proxy" },
-    AddOn { what: NETWORK, kind: "DaemonSet",  namespace: KUBE_SYSTEM,    name: "bridge" },
-    AddOn { what: NETWORK, kind: "DaemonSet",  namespace: "kube-flannel", name: "flannel" },
-    AddOn { what: "the enforcement of NetworkPolicies",
-                           kind: "DaemonSet",  namespace: KUBE_SYSTEM,    name: "kube-network-policies" },
-    AddOn { what: "DNS",   kind: "Deployment", namespace: KUBE_SYSTEM,    name: "coredns" },
-];
 
 /// The add-ons that the assets have.
 pub struct AddOns<'a> {
@@ -258,6 +236,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
+    use crate::config::KUBE_SYSTEM;
     use crate::util::span::Span;
     use crate::util::text::date;
 

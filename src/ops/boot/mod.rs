@@ -4,7 +4,6 @@
 //! there is one handover, and killing the command does not interrupt it.
 
 pub mod add_ons;
-pub mod charts;
 pub mod waits;
 
 use anyhow::Result;

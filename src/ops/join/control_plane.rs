@@ -11,9 +11,9 @@ use kube::{Api, Client, ResourceExt};
 
 use super::{check_name, earlier, greet_any, has_joined, servers};
 use crate::assets::Assets;
-use crate::cluster::HostKey;
 use crate::cluster::published::Published;
 use crate::cluster::record::{self, Record};
+use crate::cluster::{HostKey, lock};
 use crate::config::{Endpoint, KUBE_SYSTEM};
 use crate::etcd::{self, Etcd, members};
 use crate::fallback::Specs;
@@ -51,12 +51,7 @@ pub async fn join(
     }
     let connect = async |server: &Endpoint| k8s::as_admin(server, &right).await;
     let (endpoint, cluster, version) = greet_any(&servers, connect).await?;
-    let specs =
-        Specs::from_cluster(&cluster).await.hint("try again once `bootkube status` is healthy")?;
-    let mut revision = match Published::fetch(&cluster).await? {
-        Some(published) => published.spec.revision,
-        None => of_assets(&assets, &specs)?,
-    };
+    let (revision, _) = described(&cluster, &assets).await?;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
     let is_resumed = earlier.is_some();
     let mut host =
@@ -64,36 +59,70 @@ pub async fn join(
             .await?;
     check_name(&cluster, options, &host, is_resumed).await?;
 
-    let key = HostKey::generate();
-    if revision.private.is_none() {
-        revision = ask_for_keys(&cluster, &host, &key, &right).await?;
-    }
-    let private = revision.private()?;
-    boot::check_data(private)?;
-    let peers = peers(&cluster, &host, &right).await?;
-    let etcd = Etcd::new(&private.current_tls()?, peers.clone())?;
-    if let Some(pod) = &private.etcd {
-        members::check_may_enter(&etcd, &host, pod).await?;
-    }
+    let admission = Admission { cluster: &cluster, assets: &assets, right: &right, options, taint };
+    lock::queue(&endpoint, &right, "join", timeout, admission.run(&mut host, timeout)).await?;
+    say::note(format_args!("Node {} has joined the control plane.", host.node.name));
+    host.finish()
+}
 
-    prepare::run(options, &revision.needs(&version, true), &mut host).await?;
-    revision.install_control_plane(&mut host)?;
-    key.save(&Store::host())?;
-    Membership { peers, retired: false }.save(&Store::host())?;
-    let deadline = Deadline::after(timeout);
-    let entered =
-        unless_interrupted(enter(&revision, &specs, &etcd, &mut host, taint, deadline)).await;
-    if let Err(error) = entered {
-        if let Err(left) = withdraw(&cluster, private, &etcd, &host).await {
+/// The cluster's revision, without its private part if that is sealed, and its components.
+async fn described(cluster: &Client, assets: &Assets) -> Result<(Revision, Specs)> {
+    let specs =
+        Specs::from_cluster(cluster).await.hint("try again once `bootkube status` is healthy")?;
+    let revision = match Published::fetch(cluster).await? {
+        Some(published) => published.spec.revision,
+        None => of_assets(assets, &specs)?,
+    };
+    Ok((revision, specs))
+}
+
+/// The part of a join during which no rollout may change the cluster.
+struct Admission<'a> {
+    cluster: &'a Client,
+    assets: &'a Assets,
+    /// The keys that prove the right to join.
+    right: &'a Tree,
+    options: &'a NodeOptions,
+    taint: bool,
+}
+
+impl Admission<'_> {
+    async fn run(self, host: &mut Host, timeout: Span) -> Result<()> {
+        let Self { cluster, assets, right, options, taint } = self;
+        // A rollout may have changed them while this host was waiting for the lock.
+        let (mut revision, specs) = described(cluster, assets).await?;
+        let key = HostKey::generate();
+        match revision.private {
+            None => revision = ask_for_keys(cluster, host, &key, right).await?,
+            Some(_) => say::warning(
+                "the cluster has no revision, so this host takes the assets' files and keys; `bootkube agent --install` on a control-plane host makes one",
+            ),
+        }
+        let private = revision.private()?;
+        boot::check_data(private)?;
+        let peers = peers(cluster, host, right).await?;
+        let etcd = Etcd::new(&private.current_tls()?, peers.clone())?;
+        if let Some(pod) = &private.etcd {
+            members::check_may_enter(&etcd, host, pod).await?;
+        }
+
+        prepare::run(options, &revision.needs(&specs.version()?, true), host).await?;
+        revision.install_control_plane(host)?;
+        key.save(&Store::host())?;
+        Membership { peers, ..Membership::default() }.save(&Store::host())?;
+        let deadline = Deadline::after(timeout);
+        let entered =
+            unless_interrupted(enter(&revision, &specs, &etcd, host, taint, deadline)).await;
+        if entered.is_err()
+            && let Err(left) = withdraw(cluster, private, &etcd, host).await
+        {
             say::warning(format_args!(
                 "this host may still be in the cluster: {}",
                 describe(&left)
             ));
         }
-        return Err(error);
+        entered
     }
-    say::note(format_args!("Node {} has joined the control plane.", host.node.name));
-    host.finish()
 }
 
 /// The temporary copies run first, on the other hosts' etcd. That tries the keys, files and images.
@@ -165,9 +194,6 @@ async fn ask_for_keys(
 }
 
 fn of_assets(assets: &Assets, specs: &Specs) -> Result<Revision> {
-    say::warning(
-        "the cluster has no revision, so this host takes the assets' files and keys; `bootkube agent --install` on a control-plane host makes one",
-    );
     let revision = Revision::from_assets(assets, specs)?;
     Ok(Revision { private: Some(revision.private()?.shared()?), ..revision })
 }

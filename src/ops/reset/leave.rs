@@ -10,6 +10,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 
+use crate::cluster::lock;
 use crate::cluster::record::Record;
 use crate::config::{BOOTKUBE, Endpoint, KUBE_SYSTEM, Name};
 use crate::etcd::{Etcd, Member, members, pod as local};
@@ -28,16 +29,31 @@ use crate::util::span::Span;
 use crate::util::wait::{Deadline, within};
 
 const CALL: Duration = Duration::from_secs(10);
+/// How long a reset waits for a rollout to end.
+const QUEUE: Span = Span(Duration::from_secs(3600));
 
 /// This host has left etcd, and these others carry on.
 pub struct Departure {
     peers: Vec<IpAddr>,
 }
 
+/// Does `work` under the lock on changes, through a host that stays. If none serves, no rollout runs either.
+pub async fn between_rollouts(host: &Host, work: impl Future<Output = Result<()>>) -> Result<()> {
+    if let (Some(plane), Ok(tls)) = (host.control_plane, host::read_tls()) {
+        for peer in Membership::load(&Store::host()).peers {
+            if Prober::new().api_server((peer, plane.port).into()).await == Health::Ready {
+                let server = Endpoint { host: Name::Ip(peer), port: plane.port };
+                return lock::queue(&server, &tls, "reset", QUEUE, work).await;
+            }
+        }
+    }
+    work.await
+}
+
 /// The agent does not take the virtual address again until the file is dropped.
 pub async fn hand_address_on(host: &Host) -> Result<File> {
-    let departing = host::await_lock(host::DEPARTURE)?;
-    let has_peers = !Membership::load(&Store::host()).peers.is_empty();
+    let departing = host::await_lock(host::DEPARTURE).await?;
+    let has_peers = !Membership::load(&Store::host()).is_alone();
     if let Some(address) = virtual_address(host).filter(|&it| has_peers && addresses::is_own(it)) {
         say::step(format_args!("handing {address} on"));
         let link = Link::of(address)?;
@@ -146,10 +162,13 @@ pub async fn remove_dead(name: &str) -> Result<()> {
     {
         refuse!("{name} is alive"; "run `bootkube reset` on that host");
     }
-    if let Some(member) = member {
-        members::leave(&etcd, member).await?;
-    }
-    within(CALL, forget_node(&client, name)).await.hint("run the command again")?;
+    let remove = async {
+        if let Some(member) = member {
+            members::leave(&etcd, member).await?;
+        }
+        within(CALL, forget_node(&client, name)).await.hint("run the command again")
+    };
+    lock::queue(&Endpoint::local(plane.port), &host::read_tls()?, "reset", QUEUE, remove).await?;
     say::note(format_args!(
         "{name} is removed. Should it come back, run `bootkube reset` on it before it joins again."
     ));

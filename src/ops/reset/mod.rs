@@ -77,12 +77,18 @@ pub async fn run(args: Args) -> Result<()> {
     // A recovery that was cut short has none installed yet.
     let given = || Revision::load(&Store::host(), &host).ok()??.private?.etcd;
     let pod = etcd::pod::installed(&host).ok().or_else(given);
-    let _departing = leave::hand_address_on(&host).await?;
-    let departure = if args.force { None } else { leave::depart(&host).await? };
-    teardown::stop(&host).await?;
-    if let Some(departure) = departure {
-        departure.finish(&host, pod.as_ref().filter(|_| !args.delete_data)).await?;
-    }
+    let depart = async {
+        let _departing = leave::hand_address_on(&host).await?;
+        let departure = if args.force { None } else { leave::depart(&host).await? };
+        teardown::stop(&host).await?;
+        match departure {
+            Some(departure) => {
+                departure.finish(&host, pod.as_ref().filter(|_| !args.delete_data)).await
+            }
+            None => Ok(()),
+        }
+    };
+    if args.force { depart.await } else { leave::between_rollouts(&host, depart).await }?;
     if args.delete_data {
         etcd::pod::delete_data(
             &pod.as_ref().map_or_else(|| ETCD_DATA.into(), etcd::pod::data_dir),

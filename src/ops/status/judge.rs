@@ -6,10 +6,12 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::backups::Backups;
+use super::rollout::Unfinished;
 use crate::cluster::record::{EtcdMember, Role, Status};
 use crate::config::CONTROL_PLANE;
 use crate::fallback::report::{Mode, Report};
 use crate::revision::Rotation;
+use crate::util::text::printable;
 
 /// All that the cluster, or the host itself, tells of one host.
 #[derive(Default)]
@@ -25,6 +27,14 @@ pub struct Seen {
     pub is_alive: bool,
 }
 
+impl Seen {
+    /// One of the host's own, such as a full disk.
+    fn fault(&self) -> Option<String> {
+        let settings = self.status.as_ref().filter(|_| self.is_alive)?.settings.as_ref()?;
+        settings.fault.as_deref().map(printable)
+    }
+}
+
 #[derive(Serialize)]
 pub struct Overview {
     pub healthy: bool,
@@ -38,6 +48,8 @@ pub struct Overview {
     /// One that is under way.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rotation: Option<Rotation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Unfinished>,
     /// `None` if the cluster takes none, or the API is down.
     pub backups: Option<Backups>,
     pub warnings: Vec<String>,
@@ -99,10 +111,18 @@ impl Overview {
             {
                 continue;
             }
-            let host = HostStatus::of(node, &seen);
+            let mut host = HostStatus::of(node, &seen);
+            let fault =
+                seen.fault().map(|fault| format!("cannot follow the cluster's revision: {fault}"));
             match host.role {
-                Role::Worker => workers.push(host),
-                Role::ControlPlane => hosts.push(ControlPlaneHost::new(host, seen.report)),
+                Role::Worker => {
+                    host.warnings.extend(fault.map(|fault| format!("it {fault}")));
+                    workers.push(host);
+                }
+                Role::ControlPlane => {
+                    problems.extend(fault.map(|fault| format!("{} {fault}", host.node)));
+                    hosts.push(ControlPlaneHost::new(host, seen.report));
+                }
             }
         }
         problems.extend(hosts.iter().flat_map(ControlPlaneHost::problems));
@@ -123,6 +143,7 @@ impl Overview {
             workers,
             etcd,
             rotation: None,
+            rollout: None,
             backups: None,
             warnings,
         }
@@ -159,8 +180,6 @@ impl HostStatus {
             ),
         ];
         let ours = ours.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
-        // A worker can say anything.
-        let printable = |text: &String| text.replace(char::is_control, " ");
         let status = seen.status.as_ref();
         Self {
             reachable: seen.is_alive && (is_worker || seen.report.is_some()),
@@ -171,7 +190,9 @@ impl HostStatus {
             kubelet: seen.kubelet.clone(),
             agent: status.map(|it| printable(&it.agent.version)),
             warnings: ours
-                .chain(status.iter().flat_map(|it| it.warnings.values().map(printable)))
+                .chain(
+                    status.iter().flat_map(|it| it.warnings.values().map(|text| printable(text))),
+                )
                 .collect(),
             node,
             role,
@@ -281,6 +302,18 @@ mod tests {
 
     fn judge<const N: usize>(hosts: [(&str, Seen); N]) -> Overview {
         Overview::judge(hosts.into_iter().map(|(name, seen)| (name.into(), seen)).collect(), None)
+    }
+
+    #[test]
+    fn a_full_disk_is_a_problem_on_the_control_plane_and_a_warning_on_a_worker() {
+        let full = |mut seen: Seen| {
+            let settings = seen.status.as_mut().unwrap().settings.get_or_insert_default();
+            settings.fault = Some("no space".into());
+            seen
+        };
+        let overview = judge([("a", full(control_plane(&["a"]))), ("w", full(worker()))]);
+        assert_eq!(overview.problems, ["a cannot follow the cluster's revision: no space"]);
+        assert_eq!(overview.warnings, ["w: it cannot follow the cluster's revision: no space"]);
     }
 
     #[test]

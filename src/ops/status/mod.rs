@@ -2,6 +2,7 @@
 
 mod backups;
 mod judge;
+mod rollout;
 mod write;
 
 use std::collections::BTreeMap;
@@ -16,9 +17,10 @@ pub use self::backups::Backups;
 use self::backups::Holder;
 use self::judge::Seen;
 pub use self::judge::{HostStatus, Overview};
+use self::rollout::Unfinished;
 use crate::cluster::backups::Log;
 use crate::cluster::published::Published;
-use crate::cluster::record::{self, Role, Status};
+use crate::cluster::record::{self, NotServed, Role, Status};
 use crate::config::{BOOTKUBE, CONTROL_PLANE};
 use crate::fallback::report::{REPORT, Report};
 use crate::host::{self, Host, systemd};
@@ -45,8 +47,14 @@ impl Overview {
         let every =
             planes.filter_map(|it| it.1.status.as_ref()?.backs_up_every).max_by_key(|it| it.0);
         let holders = published.iter().flatten().filter_map(holder).collect();
+        let rollout = match published {
+            Ok(_) => within(PATIENCE, Unfinished::in_cluster(&client)).await.ok().flatten(),
+            Err(_) => None,
+        };
         let mut overview = Self::with_this_host(here.map(|(host, _)| host), published)?;
         overview.rotation = revision.and_then(|it| it.spec.revision.keys.underway);
+        overview.problems.extend(rollout.as_ref().and_then(|rollout| rollout.problem.clone()));
+        overview.rollout = rollout;
         overview.problems.splice(..0, failure);
         if let Some(every) = every
             && let Ok(log) = within(PATIENCE, Log::fetch(&client)).await
@@ -100,8 +108,14 @@ fn is_of_this_host(config: &kube::Config) -> bool {
 }
 
 async fn from_api(client: &Client) -> Result<BTreeMap<String, Seen>> {
+    let records = async {
+        match record::all(client).await {
+            Err(error) if error.is::<NotServed>() => Ok((Vec::new(), SystemTime::now())),
+            listed => listed,
+        }
+    };
     let (nodes, (records, now), reports) =
-        tokio::try_join!(node::all(client), record::all(client), reports_of_format_1(client))?;
+        tokio::try_join!(node::all(client), records, reports_of_format_1(client))?;
     let mut hosts = BTreeMap::new();
     for node in nodes {
         let name = node.metadata.name.clone().unwrap_or_default();

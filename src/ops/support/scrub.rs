@@ -9,7 +9,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use crate::fallback::Data;
-use crate::ops::mask::{self, SECRET_NAMES};
+use crate::k8s::mask::{self, SECRET_NAMES};
 
 const HIDDEN: &str = "(hidden)";
 /// A shorter value, such as `true`, would take much else with it.

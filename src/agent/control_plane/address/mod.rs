@@ -52,7 +52,7 @@ pub(super) async fn run(plane: &Plane<'_>) {
 /// For a planned stop. Another host then has it within a second or two.
 pub async fn let_go(agent: &Agent) -> Result<()> {
     let address = *agent.virtual_address.borrow();
-    match address.filter(|_| !Membership::load(&agent.store).peers.is_empty()) {
+    match address.filter(|_| !Membership::load(&agent.store).is_alone()) {
         Some(address) => Link::of(address)?.release().await,
         None => Ok(()),
     }
@@ -67,7 +67,7 @@ fn brief(plane: &Plane) -> Result<Brief> {
         !plane.settings.runs_etcd || view.etcd == Some(Health::Ready) || view.borrows_etcd;
     let ahead = membership.peers.iter().filter(|&&peer| peer < agent.host.node.address);
     let candidacy = Candidacy {
-        is_alone: membership.peers.is_empty(),
+        is_alone: membership.is_alone(),
         may_hold: address.is_some() && !membership.retired && agent.is_set_up()?,
         is_fit: view.api_is_up() && has_etcd,
         rank: ahead.count().try_into()?,

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::agent::control;
 use crate::agent::control_plane::Plane;
-use crate::cluster::lock::Lock;
+use crate::cluster::lock::{self, Lock};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd::quota::{self, Space, Stake};
 use crate::etcd::{self, Etcd, MemberStatus};
@@ -95,7 +95,7 @@ impl<'a> Defragmenter<'a> {
     async fn is_rolling(&self) -> Result<bool> {
         let admin = &self.plane.admin;
         let is_changing = self.plane.view.borrow().is_changing();
-        if is_changing || Lock::on_changes(admin).check_is_free().await.is_err() {
+        if is_changing || lock::check_is_free(&Lock::on_changes(admin)).await.is_err() {
             return Ok(true);
         }
         let daemon_sets = Api::<DaemonSet>::namespaced(admin.clone(), KUBE_SYSTEM);

@@ -88,6 +88,7 @@ impl Reader for Member<'_> {
             return Err(Doubt::Open("etcd has no quorum".into()));
         }
         if is_up && etcd::pod::image(&present) != etcd::pod::image(&next) {
+            etcd::upgrade::prepare(&client, &present, &next).await?;
             let taken = backups::take(&["--output", BEFORE_ETCD_UPGRADE]).await;
             taken
                 .map_err(|it| Doubt::Failed(format!("the backup has failed: {}", describe(&it))))?;

@@ -19,7 +19,7 @@ use serde_json::json;
 use self::crowd::{ANNOTATION, Attempt, Crowd};
 use super::Plane;
 use crate::agent::control::{Again, Controller};
-use crate::cluster::lock::{Held, Lock};
+use crate::cluster::lock::{self, Held, Lock};
 use crate::config::KUBE_SYSTEM;
 use crate::k8s::feed::{self, Feed, Watch};
 use crate::k8s::gone;
@@ -72,7 +72,7 @@ async fn round(plane: &Plane<'_>, watched: &Feed<Pod>) -> Result<Again> {
         return Ok(Some(PAUSE_PER_NODE * search.seen));
     }
     // An upgrade drains one node after another, and would take the pod that stays.
-    match Lock::on_changes(&plane.admin).check_is_free().await {
+    match lock::check_is_free(&Lock::on_changes(&plane.admin)).await {
         Err(error) if error.is::<Held>() => return Ok(Some(WHILE_LOCKED)),
         free => drop(free?),
     }

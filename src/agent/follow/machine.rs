@@ -1,0 +1,55 @@
+//! All that following a revision can see of a host, and all that it can do to one.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Goal;
+use crate::cluster::published::PublishedSpec;
+use crate::cluster::record::Status;
+use crate::cluster::turn::Turn;
+use crate::revision::Revision;
+use crate::revision::parts::Part;
+
+/// The power may fail between any two of these calls. Each write is whole or has not happened.
+pub trait Machine {
+    fn name(&self) -> &str;
+    fn on_control_plane(&self) -> bool;
+    fn now(&self) -> SystemTime;
+
+    /// This host's turn, and the cluster's revision. `None` until both have been read.
+    fn orders(&self) -> Option<(Option<Turn>, PublishedSpec)>;
+    /// Changes what this host's record says.
+    fn tell(&self, change: impl FnOnce(&mut Status));
+
+    fn load<T: DeserializeOwned>(&self, record: &str) -> Result<Option<T>>;
+    fn save(&self, record: &str, content: &impl Serialize) -> Result<()>;
+    fn remove(&self, record: &str) -> Result<()>;
+    /// The last revision that this host has kept.
+    fn revision(&self) -> Result<Option<Revision>>;
+    fn save_revision(&self, revision: &Revision) -> Result<()>;
+
+    fn read(&self, path: &Path) -> Result<Option<Vec<u8>>>;
+    /// `None` removes the file.
+    fn write(&self, path: &Path, content: Option<&[u8]>) -> Result<()>;
+    fn modified(&self, path: &Path) -> Option<SystemTime>;
+    /// Notes a file that is about to be written, so that `reset` can put it back.
+    fn claim(&self, path: &Path) -> Result<()>;
+    /// A part as it is now, in the form that a revision has it.
+    fn part(&self, part: Part) -> Result<Option<Vec<u8>>>;
+    fn path_of(&self, part: Part) -> PathBuf;
+    /// The file that holds `content` as this part, with what is this host's own.
+    fn file_for(&self, part: Part, content: &[u8]) -> Result<Vec<u8>>;
+
+    /// Whether the kubelet calls another server than `revision` would have it call.
+    fn has_wrong_server(&self, revision: &Revision) -> Result<bool>;
+    /// A revision in this host's terms. An error that has `Failed` refuses it.
+    async fn goal(&self, spec: &PublishedSpec, own: Option<&Revision>) -> Result<Goal>;
+    /// Has each reader end what was interrupted, and then make the attempt that `goal` calls for.
+    async fn attempt(&self, goal: Option<&Goal>) -> Result<()>;
+    /// What is left to do once every reader has kept its change.
+    async fn finish(&self, goal: &Goal) -> Result<()>;
+}

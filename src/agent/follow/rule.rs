@@ -1,0 +1,212 @@
+//! Which revision this host takes, and what it says of that.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+
+use super::Goal;
+use super::machine::Machine;
+use crate::cluster::published::PublishedSpec;
+use crate::cluster::turn::{Progress, State};
+use crate::config::image_numbers;
+use crate::etcd;
+use crate::revision::Revision;
+use crate::revision::parts::{self, Given, Part};
+use crate::util::error::describe;
+use crate::util::wait::Failed;
+use crate::util::yaml;
+
+/// How each order has ended, by its id: with the cause if it failed.
+pub(super) const OUTCOMES: &str = "outcomes";
+type Outcomes = BTreeMap<String, Option<String>>;
+
+/// This host is as it was, and will not try that order again.
+#[derive(Debug, thiserror::Error)]
+#[error("it has refused a change")]
+pub struct Refused;
+
+/// A turn goes by its own id, and the cluster's revision by its fingerprint.
+struct Order {
+    id: String,
+    spec: PublishedSpec,
+    force: bool,
+}
+
+struct Orders {
+    turn: Option<Order>,
+    current: Order,
+}
+
+/// Ends what a power cut has interrupted, which needs no API, and then takes the next order.
+pub async fn round(machine: &impl Machine) -> Result<()> {
+    report(machine)?;
+    let outcome = async {
+        machine.attempt(None).await?;
+        obey(machine).await
+    }
+    .await;
+    let error = outcome.as_ref().err().filter(|error| !error.is::<Refused>());
+    if let Some((error, turn)) = error.zip(orders(machine).and_then(|orders| orders.turn)) {
+        say_working(machine, &turn.id, describe(error));
+    }
+    let fault = error.filter(|error| is_own_fault(error)).map(describe);
+    machine.tell(|status| status.settings.get_or_insert_default().fault = fault);
+    report(machine).and(outcome)
+}
+
+fn orders(machine: &impl Machine) -> Option<Orders> {
+    let (turn, spec) = machine.orders()?;
+    Some(Orders {
+        turn: turn.map(|turn| Order { id: turn.id, spec: turn.spec, force: turn.force }),
+        current: Order {
+            id: spec.revision.fingerprint(machine.on_control_plane()),
+            spec,
+            force: false,
+        },
+    })
+}
+
+async fn obey(machine: &impl Machine) -> Result<()> {
+    let Some(Orders { turn, current }) = orders(machine) else { return Ok(()) };
+    let mut outcomes: Outcomes = machine.load(OUTCOMES)?.unwrap_or_default();
+    outcomes.retain(|id, _| turn.iter().chain([&current]).any(|order| order.id == *id));
+    machine.save(OUTCOMES, &outcomes)?;
+
+    let own = machine.revision()?;
+    let current = Some(current)
+        .filter(|it| why_it_holds_still(machine, own.as_ref(), &it.spec.revision).is_none());
+    let has_failed = |order: &Order| matches!(outcomes.get(&order.id), Some(Some(_)));
+    let Some(mut order) = turn.into_iter().chain(current).find(|order| !has_failed(order)) else {
+        return Ok(());
+    };
+    // An edit that is made afterwards stays.
+    order.force &= !outcomes.contains_key(&order.id);
+    let fingerprint = order.spec.revision.fingerprint(machine.on_control_plane());
+    take(machine, &order, &fingerprint, own).await?;
+    // A turn that has brought this host to a revision also cures an earlier failure to follow it.
+    outcomes.remove(&fingerprint);
+    outcomes.insert(order.id, None);
+    machine.save(OUTCOMES, &outcomes)
+}
+
+fn why_it_holds_still(
+    machine: &impl Machine,
+    own: Option<&Revision>,
+    current: &Revision,
+) -> Option<String> {
+    if own.is_some_and(|own| own.number > current.number) {
+        // As a worker is, after the cluster was recovered from an older backup.
+        let number = current.number;
+        return Some(format!(
+            "it is ahead of the cluster's revision {number}, and holds still until `bootkube apply`"
+        ));
+    }
+    let is_left_out = current.keys.left_out().contains(machine.name());
+    is_left_out.then(|| "a rotation goes on without it; reset it, and join it again".into())
+}
+
+async fn take(
+    machine: &impl Machine,
+    order: &Order,
+    fingerprint: &str,
+    own: Option<Revision>,
+) -> Result<()> {
+    let public = &order.spec.revision;
+    let runs_it = given(machine)?.fingerprint.as_deref() == Some(fingerprint);
+    if let Some(own) = own.as_ref().filter(|_| runs_it && !order.force)
+        && !machine.has_wrong_server(public)?
+    {
+        return machine.save_revision(&Revision { private: own.private.clone(), ..public.clone() });
+    }
+    let mut goal = match machine.goal(&order.spec, own.as_ref()).await {
+        Err(error) if error.is::<Failed>() => return refuse(machine, &order.id, describe(&error)),
+        goal => Goal { order: order.id.clone(), force: order.force, ..goal? },
+    };
+    keep_newer_etcd(machine, &mut goal)?;
+    if goal.rekey.is_due() {
+        set_fingerprint(machine, None)?;
+    }
+    machine.attempt(Some(&goal)).await?;
+    machine.finish(&goal).await?;
+    machine.save_revision(&goal.revision)?;
+    set_fingerprint(machine, Some(fingerprint))
+}
+
+/// A member never goes back a minor version, as the newer one may have moved the data on. That holds
+/// whatever the order says, so an upgrade that has stopped halfway harms no member.
+fn keep_newer_etcd(machine: &impl Machine, goal: &mut Goal) -> Result<()> {
+    let Some(wanted) = goal.parts.get_mut(parts::ETCD) else { return Ok(()) };
+    let minor = |part: &[u8]| {
+        let [major, minor, _] = image_numbers(etcd::pod::image(&yaml::parse::<Pod>(part).ok()?)?)?;
+        Some((major, minor))
+    };
+    if let Some(present) = machine.part(Part::Etcd)?.filter(|present| present != wanted)
+        && minor(&present).zip(minor(wanted)).is_some_and(|(present, wanted)| present > wanted)
+    {
+        *wanted = present;
+    }
+    Ok(())
+}
+
+pub fn report(machine: &impl Machine) -> Result<()> {
+    let own = machine.revision()?;
+    let fingerprint = given(machine)?.fingerprint;
+    let outcomes: Outcomes = machine.load(OUTCOMES)?.unwrap_or_default();
+    let orders = orders(machine);
+    let turn = orders.as_ref().and_then(|orders| orders.turn.as_ref());
+    let current = orders.as_ref().map(|orders| &orders.current);
+
+    let failure =
+        turn.into_iter().chain(current).find_map(|order| outcomes.get(&order.id)?.as_ref());
+    let warning = match (failure, turn, current) {
+        (Some(cause), ..) => Some(format!("it has gone back from a change: {cause}")),
+        (_, Some(_), _) => Some("it tries a change that is not the cluster's yet".into()),
+        (_, _, current) => {
+            current.and_then(|it| why_it_holds_still(machine, own.as_ref(), &it.spec.revision))
+        }
+    };
+    let ended = turn.and_then(|turn| {
+        let state = outcomes.get(&turn.id)?.clone().map_or(State::Done, State::Failed);
+        Some(Progress { id: turn.id.clone(), state })
+    });
+    machine.tell(|status| {
+        status.revision = own.map_or(0, |own| own.number);
+        status.warn("revision", warning);
+        let settings = status.settings.get_or_insert_default();
+        settings.fingerprint = fingerprint;
+        settings.turn = ended.or(settings.turn.take());
+    });
+    Ok(())
+}
+
+/// A full or read-only disk, for one. An API that is away is not this host's fault.
+fn is_own_fault(error: &anyhow::Error) -> bool {
+    let is_from = |is_it: fn(&(dyn std::error::Error + 'static)) -> bool| error.chain().any(is_it);
+    is_from(|cause| cause.is::<io::Error>()) && !is_from(|cause| cause.is::<kube::Error>())
+}
+
+pub(super) fn given(machine: &impl Machine) -> Result<Given> {
+    Ok(machine.load(parts::GIVEN)?.unwrap_or_default())
+}
+
+fn set_fingerprint(machine: &impl Machine, fingerprint: Option<&str>) -> Result<()> {
+    machine.save(
+        parts::GIVEN,
+        &Given { fingerprint: fingerprint.map(String::from), ..given(machine)? },
+    )
+}
+
+pub(super) fn refuse(machine: &impl Machine, order: &str, cause: String) -> Result<()> {
+    let mut outcomes: Outcomes = machine.load(OUTCOMES)?.unwrap_or_default();
+    outcomes.insert(order.into(), Some(cause));
+    machine.save(OUTCOMES, &outcomes)?;
+    Err(Refused.into())
+}
+
+/// For the command that waits for this host.
+pub(super) fn say_working(machine: &impl Machine, order: &str, on: String) {
+    let progress = Progress { id: order.into(), state: State::Working(on) };
+    machine.tell(|status| status.settings.get_or_insert_default().turn = Some(progress));
+}

@@ -1,0 +1,217 @@
+//! The real host, as a [`Machine`].
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::edits::Watched;
+use super::keys::{self, Rekey};
+use super::kubelet::Kubelet;
+use super::{Goal, Machine, attempt, rule};
+use crate::agent::{Agent, control};
+use crate::cluster::HostKey;
+use crate::cluster::published::PublishedSpec;
+use crate::cluster::record::Status;
+use crate::cluster::turn::Turn;
+use crate::fallback::{Health, Prober};
+use crate::host::virtual_address::Link;
+use crate::host::{self, Host, certificates, install, preserve};
+use crate::k8s::feed;
+use crate::pki::{Policy, Renew};
+use crate::revision::Revision;
+use crate::revision::parts::{Given, Part};
+use crate::util::files::{self, PRIVATE};
+use crate::util::wait::{failed, off_thread};
+
+/// The readers that a host has beside its kubelet. A worker has none, which is `()`.
+pub trait Readers {
+    async fn attempt(&self, machine: &impl Machine, goal: Option<&Goal>) -> Result<()>;
+}
+
+impl Readers for () {
+    async fn attempt(&self, _: &impl Machine, _: Option<&Goal>) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub struct ThisHost<'a, R> {
+    pub(super) agent: &'a Agent,
+    pub(super) kubelet: Kubelet<'a>,
+    pub(super) readers: R,
+}
+
+impl<R: Readers> ThisHost<'_, R> {
+    /// What the host's record says of its settings, beside the revision.
+    pub(super) fn report(&self, watched: &Watched) -> Result<()> {
+        let agent = self.agent;
+        let reader = self.orders().and_then(|(_, current)| current.reader);
+        let edits = watched.edits(agent, &rule::given(self)?, reader.as_ref())?;
+        let mirror = host::prepare::remembered_mirror().unwrap_or_default();
+        let address = self.revision()?.and_then(|own| own.virtual_address);
+        control::update(&agent.virtual_address, |held| *held = address);
+        self.tell(|status| {
+            let settings = status.settings.get_or_insert_default();
+            settings.own_kubelet = agent.host.own_kubelet;
+            settings.has_http_mirror = mirror.is_some_and(|url| url.starts_with("http:"));
+            settings.edits = edits;
+        });
+        Ok(())
+    }
+
+    /// A worker's kubelet goes through the door or, in a cluster with none, to the endpoint.
+    fn new_server(&self, revision: &Revision) -> Result<Option<String>> {
+        let wanted = match revision.door() {
+            _ if self.on_control_plane() => None,
+            Some(_) => self.agent.door.borrow().as_ref().map(ToString::to_string),
+            None => revision.endpoint.clone(),
+        };
+        let Some(wanted) = wanted else { return Ok(None) };
+        Ok((wanted != host::kubelet::server()?).then_some(wanted))
+    }
+}
+
+impl<R: Readers> Machine for ThisHost<'_, R> {
+    fn name(&self) -> &str {
+        self.agent.name()
+    }
+
+    fn on_control_plane(&self) -> bool {
+        self.agent.host.control_plane.is_some()
+    }
+
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn orders(&self) -> Option<(Option<Turn>, PublishedSpec)> {
+        let turn = feed::only(&self.agent.record)?.and_then(|record| record.spec.turn);
+        Some((turn, feed::only(&self.agent.published)??.spec))
+    }
+
+    fn tell(&self, change: impl FnOnce(&mut Status)) {
+        control::update(&self.agent.status, change);
+    }
+
+    fn load<T: DeserializeOwned>(&self, record: &str) -> Result<Option<T>> {
+        self.agent.store.load(record)
+    }
+
+    fn save(&self, record: &str, content: &impl Serialize) -> Result<()> {
+        self.agent.store.save(record, content).map(drop)
+    }
+
+    fn remove(&self, record: &str) -> Result<()> {
+        self.agent.store.remove(record)
+    }
+
+    fn revision(&self) -> Result<Option<Revision>> {
+        Revision::load(&self.agent.store, &self.agent.host)
+    }
+
+    fn save_revision(&self, revision: &Revision) -> Result<()> {
+        revision.save(&self.agent.store)
+    }
+
+    fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
+        files::read_if_present(path)
+    }
+
+    fn write(&self, path: &Path, content: Option<&[u8]>) -> Result<()> {
+        content.map_or_else(
+            || files::remove(path),
+            |content| preserve::rewrite(path, content, PRIVATE),
+        )
+    }
+
+    fn modified(&self, path: &Path) -> Option<SystemTime> {
+        path.metadata().ok()?.modified().ok()
+    }
+
+    fn claim(&self, path: &Path) -> Result<()> {
+        Host::load()?.map_or(Ok(()), |mut host| install::claim_for_rewrite(&mut host, path))
+    }
+
+    fn part(&self, part: Part) -> Result<Option<Vec<u8>>> {
+        part.read(&self.agent.host)
+    }
+
+    fn path_of(&self, part: Part) -> PathBuf {
+        part.path(&self.agent.host)
+    }
+
+    fn file_for(&self, part: Part, content: &[u8]) -> Result<Vec<u8>> {
+        part.file(&self.agent.host, content)
+    }
+
+    fn has_wrong_server(&self, revision: &Revision) -> Result<bool> {
+        Ok(self.new_server(revision)?.is_some())
+    }
+
+    async fn goal(&self, spec: &PublishedSpec, own: Option<&Revision>) -> Result<Goal> {
+        let Agent { store, host, client, .. } = self.agent;
+        let public = &spec.revision;
+        let is_new =
+            |&address: &IpAddr| own.is_some_and(|own| own.virtual_address != Some(address));
+        if let Some((address, plane)) =
+            public.virtual_address.filter(is_new).zip(host.control_plane)
+        {
+            check_address(address, plane.port).await.map_err(failed)?;
+        }
+        if let Some(own) = own {
+            host::preflight::check_new_needs(&own.network, &public.network).map_err(failed)?;
+        }
+        let revision = match host.control_plane {
+            Some(_) => spec.open(client, &HostKey::of_cluster(&host::read_tls()?)?).await?,
+            None => public.clone(),
+        };
+        let own_keys = own.map(|own| own.keys.clone()).unwrap_or_default();
+        match Given::load(store)? {
+            // A host of format 1 keeps what differs, as hand edits.
+            None => Given::all_of(&revision, host)?.save(store)?,
+            Some(given) if given.fingerprint.is_some() => {
+                keys::check_no_edit(&own_keys, &revision).map_err(failed)?
+            }
+            Some(_) => {}
+        }
+        let this = host.clone();
+        let running = off_thread(move || host::kubelet::own_version(&this)).await?;
+        let kubelet = running.as_ref().and_then(|version| revision.kubelet_after(version)).cloned();
+        let version = kubelet.as_ref().map(|release| &release.version).or(running.as_ref());
+        Ok(Goal {
+            order: String::new(),
+            force: false,
+            parts: revision.parts_on(host, version)?,
+            server: self.new_server(public)?,
+            rekey: Rekey::of(&own_keys, &revision)?,
+            kubelet,
+            revision,
+        })
+    }
+
+    async fn attempt(&self, goal: Option<&Goal>) -> Result<()> {
+        self.readers.attempt(self, goal).await?;
+        attempt::run(self, &self.kubelet, goal).await
+    }
+
+    /// The host's certificates get the revision's names and lifetime.
+    async fn finish(&self, goal: &Goal) -> Result<()> {
+        let Some(private) = &goal.revision.private else { return Ok(()) };
+        let Policy { subjects, lifetime, .. } = private.policy()?;
+        let adjust = |policy: &mut Policy| {
+            policy.subjects.api.extend(subjects.api);
+            policy.lifetime = lifetime;
+        };
+        certificates::renew(&self.agent.host, Renew::Due, adjust).await.map(drop)
+    }
+}
+
+/// It must be on this host's link, and free unless another of the cluster's hosts has taken it.
+async fn check_address(address: IpAddr, port: u16) -> Result<()> {
+    let in_use = Link::of(address)?.check_is_free().await;
+    let is_ours = async { Prober::new().api_server((address, port).into()).await == Health::Ready };
+    if in_use.is_err() && !is_ours.await { in_use } else { Ok(()) }
+}

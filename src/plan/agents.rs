@@ -1,0 +1,55 @@
+//! `upgrade --agents`: every host that can take this program gets it.
+
+use crate::host::agent::Build;
+use crate::rollout::fleet::Host;
+use crate::rollout::{Plan, Step};
+use crate::util::say;
+
+/// The control plane goes first.
+pub fn plan<'a>(fleet: &[Host], build: &Build, program: &'a [u8]) -> Plan<'a> {
+    let due = in_order(fleet).filter(|host| obstacle(host, build).is_none());
+    let hosts: Vec<_> = due.map(|host| host.name.clone()).collect();
+    let mut plan = Plan::new("upgrade --agents");
+    plan.steps.extend((!hosts.is_empty()).then(|| Step::Agents {
+        hosts,
+        build: build.clone(),
+        program,
+    }));
+    plan
+}
+
+pub fn is_due(fleet: &[Host], build: &Build) -> bool {
+    fleet.iter().any(|host| obstacle(host, build).is_none())
+}
+
+pub fn table(fleet: &[Host], build: &Build) -> String {
+    let row = |host: &Host| {
+        let theirs = host
+            .agent
+            .as_ref()
+            .map_or("-".into(), |build| build.version.escape_debug().to_string());
+        let fate = obstacle(host, build).unwrap_or_else(|| format!("gets {}", build.version));
+        [host.name.clone(), theirs, fate]
+    };
+    say::table(["HOST", "AGENT", "PLAN"], in_order(fleet).map(row).collect())
+}
+
+fn in_order(fleet: &[Host]) -> impl Iterator<Item = &Host> {
+    [true, false]
+        .into_iter()
+        .flat_map(|role| fleet.iter().filter(move |host| host.on_control_plane == role))
+}
+
+/// Why this host does not get `ours`.
+fn obstacle(host: &Host, ours: &Build) -> Option<String> {
+    Some(match &host.agent {
+        Some(theirs) if theirs.sha256 == ours.sha256 && !host.is_on_trial => "has it".into(),
+        None => "left alone: run `bootkube agent --install` on it".into(),
+        _ if !host.agent_reports => "left alone: it does not report".into(),
+        Some(theirs) if theirs.architecture != ours.architecture => {
+            let theirs = theirs.architecture.escape_debug();
+            format!("left alone: it is {theirs}, and this bootkube is for {}", ours.architecture)
+        }
+        Some(_) => return None,
+    })
+}

@@ -1,0 +1,236 @@
+//! `diff` and `apply`: the assets against the cluster and its hosts. Comparing them writes nothing.
+
+mod refusals;
+mod settings;
+mod steps;
+mod units;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use kube::Client;
+
+#[cfg(test)]
+pub use self::refusals::check_version;
+pub use self::settings::SettingsChange;
+pub use self::steps::{COMMAND, Changes, Options};
+use super::Found;
+use super::kubelets::{self, KubeletSource};
+use crate::assets::Assets;
+use crate::assets::charts::helm;
+use crate::cluster::HostKey;
+use crate::config::Version;
+use crate::fallback::Specs;
+use crate::host::prepare::KubeletRelease;
+use crate::k8s::MANAGER;
+use crate::k8s::apply::Applier;
+use crate::k8s::manifest::secret;
+use crate::pki;
+use crate::revision::Revision;
+use crate::rollout::Plan;
+use crate::rollout::fleet::Host;
+use crate::rollout::journal::Journal;
+use crate::rollout::live::{Chart, Difference, Ledger, Leftover, Object, Origin, is_token};
+use crate::rollout::workload::Workload;
+use crate::util::error::{Hint, Problems, problem, refuse};
+use crate::util::span::Span;
+use crate::util::text::join;
+use crate::util::wait::Deadline;
+
+const DRY_RUNS: Span = Span(Duration::from_secs(15));
+
+pub struct Comparison<'a> {
+    assets: &'a Assets,
+    pub changes: Changes<'a>,
+    differences: Vec<Difference>,
+}
+
+impl<'a> Comparison<'a> {
+    pub async fn of(client: &Client, assets: &'a Assets, source: &KubeletSource) -> Result<Self> {
+        let given = Revision::from_assets(assets, &Specs::from_assets(assets)?)?;
+        let key = HostKey::of_cluster(&assets.tls)?;
+        let (found, mut ledger) =
+            tokio::try_join!(Found::in_cluster(client), Ledger::load(client))?;
+        let current = open_revision(client, assets, &found, &key).await?;
+        let version = assets.facts.version.clone();
+        let settings =
+            SettingsChange { current, given, kubelet: kubelet_release(source, &version, &found) };
+
+        let applier = &Applier::new(client.clone(), Deadline::after(DRY_RUNS), true);
+        let manifests = assets.manifests.iter().filter(|manifest| !is_token(manifest)).cloned();
+        let mut objects = Object::survey_all(applier, manifests, MANAGER).await?;
+        let leftovers = Leftover::all(applier, assets, &mut ledger).await?;
+        compare_with_ledger(&mut objects, &mut ledger, &found.journal);
+        units::mark(applier, &mut objects).await?;
+        let chart = |release| Chart::of(client, applier, release, &assets.manifests);
+        let charts = try_join_all(assets.releases.iter().map(chart)).await?;
+
+        let mut problems = Problems::default();
+        problems.check(refusals::of_settings(&settings));
+        problems.check(refusals::of_objects(assets, &objects, &leftovers, &found.fleet));
+        problems.finish()?;
+        check_accepted(&objects, &charts)?;
+        let order = assets.install_order();
+        let install_order = [order.early, order.late].concat();
+        let changes =
+            Changes { found, version, settings, ledger, objects, leftovers, charts, install_order };
+        Ok(Self { assets, differences: differences(&changes, &key)?, changes })
+    }
+
+    /// Leftovers count only if they are to be pruned.
+    pub fn has_changes(&self, prune: bool) -> bool {
+        let is_left_over = |it: &Difference| {
+            matches!(it.origin, Origin::Leftover | Origin::Disowned | Origin::Spared)
+        };
+        self.differences.iter().any(|it| prune || !is_left_over(it))
+            || !self.unfinished().is_empty()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let Changes { found: Found { fleet, .. }, version, settings, .. } = &self.changes;
+        let mut warnings: Vec<_> = fleet.iter().filter_map(Host::warning).collect();
+        warnings.extend(kubelets::left_alone(fleet, version));
+        match &settings.kubelet {
+            Some(release) => warnings.extend(kubelets::warning(release, fleet)),
+            None if fleet.iter().any(|host| {
+                host.can_change() && host.owns_kubelet() && host.is_behind(version)
+            }) =>
+            {
+                warnings.push(format!("`upgrade` has left kubelets behind {version}; `bootkube upgrade --kubelets` replaces them"));
+            }
+            None => {}
+        }
+        warnings
+    }
+
+    pub fn check_no_edit(&self) -> Result<()> {
+        let edited: Vec<_> =
+            self.differences.iter().filter(|it| it.is_edit()).map(|it| &it.subject).collect();
+        if !edited.is_empty() {
+            refuse!(
+                "this would overwrite edits, so nothing was changed: {}", join(edited, ", ");
+                "put each edit into the config and render again, or give --force to discard it"
+            );
+        }
+        Ok(())
+    }
+
+    /// What the upgrades of charts need of this machine.
+    pub fn check_helm(&self) -> Result<()> {
+        for chart in self.changes.charts.iter().filter(|chart| chart.needs_helm()) {
+            chart.release.archive()?;
+            helm::Live::is_version_3()?;
+        }
+        Ok(())
+    }
+
+    /// The differences, and the steps of `plan` that would end them.
+    pub fn text(&self, plan: &Plan) -> Result<String> {
+        let Changes { found, settings, objects, leftovers, charts, .. } = &self.changes;
+        let mut text: String =
+            self.differences.iter().map(|difference| difference.text() + "\n").collect();
+        text += &self.unfinished().iter().map(|line| format!("# {line}\n")).collect::<String>();
+        if !text.is_empty() {
+            let workloads = (objects.iter())
+                .chain(charts.iter().flat_map(Chart::changing))
+                .chain(leftovers.iter().map(|leftover| &leftover.object));
+            let mut restarts: BTreeSet<_> =
+                workloads.filter(|it| it.restarts()).map(|it| it.given.name().to_owned()).collect();
+            restarts.extend(settings.restarts(self.assets, &found.fleet)?);
+            let restarts =
+                if restarts.is_empty() { "nothing".into() } else { join(restarts, ", ") };
+            text += &format!("{plan}# Will restart: {restarts}\n");
+        }
+        Ok(text)
+    }
+
+    fn unfinished(&self) -> Vec<String> {
+        let Changes { found, settings, .. } = &self.changes;
+        let left_out = found.left_out();
+        let counted =
+            found.fleet.iter().filter(|host| host.can_change() && !left_out.contains(&host.name));
+        let apart = counted.filter(|host| !host.runs(&settings.current));
+        let apart = apart.map(|host| format!("{} does not run the cluster's revision.", host.name));
+        apart.chain(found.journal.unfinished.iter().map(|rollout| format!("{rollout}."))).collect()
+    }
+}
+
+/// `None` if no kubelet is to be replaced, as after an `upgrade` that was meant to leave them behind.
+pub fn kubelet_release(
+    source: &KubeletSource,
+    version: &Version,
+    found: &Found,
+) -> Option<KubeletRelease> {
+    let is_held = found.journal.kubelets_held_behind.as_ref() == Some(version)
+        && found.version().is_ok_and(|running| running == *version);
+    source.release(version, &found.published.revision, &found.fleet).filter(|_| !is_held)
+}
+
+/// Tells each object whether a difference can be the assets', and readies the ledger for their change.
+pub fn compare_with_ledger(objects: &mut [Object], ledger: &mut Ledger, journal: &Journal) {
+    for object in &mut *objects {
+        object.is_under_way =
+            Workload::of(&object.given).is_some_and(|it| journal.is_changing(&it));
+        object.is_as_applied =
+            ledger.has(&object.given) && !object.is_under_way && !has_stranded_keys(object);
+        object.live.iter().for_each(|live| ledger.record_found(&object.given, live));
+    }
+    ledger.expect(objects.iter().map(|object| &object.given));
+    ledger.doubt(objects.iter().filter(|object| object.differs()).map(|object| &object.given));
+}
+
+fn differences(changes: &Changes, key: &HostKey) -> Result<Vec<Difference>> {
+    let mut all = changes.settings.differences(&changes.found.fleet, key)?;
+    for object in changes.objects.iter().filter(|object| object.differs()) {
+        all.push(object.difference(object.origin())?);
+    }
+    for chart in &changes.charts {
+        all.extend(chart.differences()?);
+    }
+    for leftover in &changes.leftovers {
+        all.push(leftover.difference()?);
+    }
+    Ok(all)
+}
+
+async fn open_revision(
+    client: &Client,
+    assets: &Assets,
+    found: &Found,
+    key: &HostKey,
+) -> Result<Revision> {
+    let spec = &found.published;
+    if !pki::is_cluster(&assets.tls, &spec.revision.cluster)?
+        || spec.reader != Some(key.recipient())
+    {
+        refuse!(
+            "these assets belong to another cluster";
+            "give that cluster's --kubeconfig, or render with this one's keys: a control-plane host has them in /etc/kubernetes/tls"
+        );
+    }
+    spec.open(client, key)
+        .await
+        .context("cannot read the cluster's revision")
+        .hint("run the command again")
+}
+
+/// A Secret may still have keys that left the assets before their last apply. That is no edit.
+fn has_stranded_keys(object: &Object) -> bool {
+    let live = object.live.as_ref().filter(|_| object.given.is_secret());
+    live.is_some_and(|live| !secret::stranded_keys(live, &object.given, MANAGER).is_empty())
+}
+
+/// A custom object may be of a definition that changes with it, so only the API can tell.
+fn check_accepted(objects: &[Object], releases: &[Chart]) -> Result<()> {
+    let defines = objects.iter().any(|it| it.given.defined_group().is_some() && it.differs())
+        || releases.iter().any(|it| it.changing().next().is_some());
+    let rejected = objects.iter().filter(|it| it.given.is_built_in() || !defines).filter_map(|it| {
+        let given = &it.given;
+        let why = it.rejection.as_ref()?;
+        let other_cure = if it.live.is_some() { "; to change what is immutable, delete the object first" } else { "" };
+        Some(problem!("the API would reject {given}: {why}"; "correct {}{other_cure}", given.file))
+    });
+    Problems(rejected.collect()).finish()
+}

@@ -1,0 +1,313 @@
+//! What the assets change on hosts, as a list of revisions.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use serde_json::{Map, Value};
+
+use crate::assets::{Assets, Launch};
+use crate::cluster::HostKey;
+use crate::config::backups::{CREDENTIALS, SCHEDULE};
+use crate::fallback::files::named_in;
+use crate::host::kubelet::HOST_KEYS;
+use crate::host::prepare::KubeletRelease;
+use crate::revision::parts::{self, Part};
+use crate::revision::{Private, Revision};
+use crate::rollout::fleet::Host;
+use crate::rollout::live::{Difference, Origin};
+use crate::util::files::Tree;
+use crate::util::layout::asset;
+use crate::util::text::join;
+use crate::util::yaml;
+
+pub struct SettingsChange {
+    pub current: Revision,
+    /// Of the assets alone.
+    pub given: Revision,
+    /// If kubelets are to be upgraded. Their settings then go with them, as they may suit no other.
+    pub kubelet: Option<KubeletRelease>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Files,
+    /// Apart from the rest, as it may have to wait, and no undo may cross an upgrade of it.
+    Etcd,
+    Kubelets,
+    Prune,
+}
+
+impl Stage {
+    pub fn subject(self) -> &'static str {
+        match self {
+            Self::Files | Self::Prune => "the settings",
+            Self::Etcd => "etcd",
+            Self::Kubelets => "the kubelet",
+        }
+    }
+}
+
+impl SettingsChange {
+    /// `from`, with what that stage changes.
+    pub fn after(&self, stage: Stage, from: &Revision) -> Result<Revision> {
+        let given = self.given.private()?;
+        let wanted = self.given.parts()?;
+        let mut to = from.clone();
+        let mut private = from.private()?.clone();
+        match stage {
+            Stage::Files => {
+                private.files.extend(given.files.clone());
+                private.static_pods.extend(given.static_pods.clone());
+                private.leaves = private.leaves.followed_by(&given.leaves);
+                to.adopted.retain(|name| name == parts::ETCD || !wanted.contains_key(name));
+                to.endpoint.clone_from(&self.given.endpoint);
+                to.virtual_address = self.given.virtual_address;
+                to.network.clone_from(&self.given.network);
+                to.registry.clone_from(&self.given.registry);
+            }
+            Stage::Etcd => {
+                private.etcd.clone_from(&given.etcd);
+                to.adopted.remove(parts::ETCD);
+            }
+            Stage::Kubelets => to.kubelet_release = self.kubelet.clone().or(to.kubelet_release),
+            Stage::Prune => {
+                let leftovers = self.leftovers(from)?;
+                let stays =
+                    |folder: &str, file: &String| !leftovers.contains(&format!("{folder}/{file}"));
+                private.files.retain(|file, _| stays(asset::FILES, file));
+                private.static_pods.retain(|file, _| stays(asset::STATIC_MANIFESTS, file));
+            }
+        }
+        let of_kubelet = if self.kubelet.is_some() { Stage::Kubelets } else { Stage::Files };
+        if stage == of_kubelet && from.public().parts()? != self.given.public().parts()? {
+            to.kubelet = self.given.kubelet.clone();
+        }
+        if &private == from.private()? { Ok(to) } else { to.with(private) }
+    }
+
+    /// A first schedule does not count: that of an older cluster is one that nobody has asked for.
+    pub fn changes_backups(&self) -> Result<bool> {
+        let old = &self.current.private()?.files;
+        let new = &self.given.private()?.files;
+        let differs = |file: &str| new.get(file).is_some_and(|it| old.get(file) != Some(it));
+        Ok(old.contains_key(SCHEDULE) && differs(SCHEDULE) || differs(CREDENTIALS))
+    }
+
+    pub fn new_etcd_image(&self) -> Option<&String> {
+        self.given.etcd_image.as_ref().filter(|_| self.given.etcd_image != self.current.etcd_image)
+    }
+
+    pub fn differences(&self, fleet: &[Host], key: &HostKey) -> Result<Vec<Difference>> {
+        let old = self.current.parts()?;
+        let new = self.given.parts()?;
+        let difference = |subject: String, source: &str, old: Vec<u8>, new: Vec<u8>, origin| {
+            (old != new).then(|| Difference { subject, source: source.into(), old, new, origin })
+        };
+        let of_part = |name: &String, origin| {
+            let [old, new] = [&old, &new].map(|it| it.get(name).cloned().unwrap_or_default());
+            Difference {
+                subject: format!("the hosts' {name}"),
+                source: name.clone(),
+                old,
+                new,
+                origin,
+            }
+        };
+        let mut all: Vec<_> = self
+            .changed()?
+            .iter()
+            .map(|name| match self.current.adopted.contains(name) {
+                true => of_part(name, Origin::Edit("on a host, as far as is known".into())),
+                false => of_part(name, Origin::Assets),
+            })
+            .collect();
+        all.extend(
+            self.leftovers(&self.current)?.iter().map(|name| of_part(name, Origin::Leftover)),
+        );
+
+        let next = self.after(Stage::Files, &self.current)?;
+        let [before, after] = [&self.current, &next].map(summary);
+        all.extend(difference(
+            "the hosts' certificates and endpoint".into(),
+            asset::SETTINGS,
+            before?,
+            after?,
+            Origin::Assets,
+        ));
+        if let Some(to) = self.kubelet.as_ref().map(|it| &it.version) {
+            let behind = fleet.iter().filter(|it| it.owns_kubelet() && it.is_behind(to));
+            let lines = |(host, from)| [from, to].map(|it| format!("{host}: {it}\n"));
+            let (old, new): (String, String) = behind
+                .filter_map(|it| Some(lines((&it.name, it.kubelet.as_ref()?)).into()))
+                .unzip();
+            all.extend(difference(
+                "the kubelets".into(),
+                asset::SETTINGS,
+                old.into(),
+                new.into(),
+                Origin::Assets,
+            ));
+        }
+
+        for host in fleet.iter().filter(|it| it.can_change()) {
+            let Some(edits) = host.settings.as_ref().and_then(|it| it.edits.as_ref()) else {
+                continue;
+            };
+            let mut contents = edits.contents(key);
+            for name in &edits.names {
+                let found =
+                    contents.remove(name).map_or_else(|| "(too large to show)\n".into(), |it| it.0);
+                let wanted = new.get(name).or(old.get(name)).cloned().unwrap_or_default();
+                let [found, wanted] = [found, wanted].map(|it| without_host_keys(name, it));
+                // An edit that the assets have taken over is none.
+                if found != wanted || old.get(name) == new.get(name) {
+                    let subject = format!("{name} on {}", host.name);
+                    let origin = Origin::Edit("on that host".into());
+                    all.push(Difference {
+                        subject,
+                        source: name.clone(),
+                        old: found,
+                        new: wanted,
+                        origin,
+                    });
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn restarts(&self, assets: &Assets, fleet: &[Host]) -> Result<Vec<String>> {
+        let mut names = self.changed()?;
+        let edits = fleet.iter().filter_map(|it| it.settings.as_ref()?.edits.as_ref());
+        names.extend(edits.flat_map(|it| it.names.clone()));
+        let components: Vec<_> = assets.manifests.iter().filter_map(Launch::of).collect();
+        let mut restarts = Vec::from_iter(self.kubelet.as_ref().map(|_| "the kubelet".to_owned()));
+        for name in &names {
+            match Part::of(name) {
+                Part::Etcd => restarts.push("etcd".into()),
+                Part::KubeletConfig | Part::KubeletUnit => restarts.push("the kubelet".into()),
+                Part::StaticPod(file) => restarts.push(format!("the static pod of {file}")),
+                Part::File(file) => {
+                    for it in &components {
+                        if named_in(&assets.files, serde_json::to_string(&it.pod.containers)?)
+                            .contains(file)
+                        {
+                            restarts.push(it.program.into());
+                        }
+                    }
+                }
+            }
+        }
+        Ok(restarts)
+    }
+
+    /// A host keeps both sides of a change in one record.
+    pub fn bytes_of_changed_files(&self) -> Result<usize> {
+        let size = |private: &Private, name: &str| {
+            let file = name.strip_prefix(asset::FILES).and_then(|it| it.strip_prefix('/'));
+            file.and_then(|it| private.files.get(it)).map_or(0, |it| it.len())
+        };
+        let old = self.current.private()?;
+        let new = self.given.private()?;
+        let names = self.changed()?.into_iter().chain(self.leftovers(&self.current)?);
+        Ok(names.map(|name| size(old, &name).max(size(new, &name))).sum())
+    }
+
+    fn changed(&self) -> Result<BTreeSet<String>> {
+        let old = self.current.parts()?;
+        Ok(self
+            .given
+            .parts()?
+            .into_iter()
+            .filter(|(name, it)| old.get(name) != Some(it))
+            .map(|it| it.0)
+            .collect())
+    }
+
+    /// What was found on a host, and never was in any assets, is the operator's.
+    fn leftovers(&self, of: &Revision) -> Result<BTreeSet<String>> {
+        let given: Tree = self.given.parts()?;
+        Ok(of
+            .parts()?
+            .into_keys()
+            .filter(|it| !given.contains_key(it) && !of.adopted.contains(it))
+            .collect())
+    }
+}
+
+fn summary(revision: &Revision) -> Result<Vec<u8>> {
+    let endpoint = join(&revision.endpoint, "");
+    let leaves = &revision.private()?.leaves;
+    let held = join(revision.virtual_address.map(|it| format!("virtual-address: {it}\n")), "");
+    Ok(format!("api-servers: {endpoint}\n{held}{leaves}").into())
+}
+
+fn without_host_keys(name: &str, content: Vec<u8>) -> Vec<u8> {
+    let strip = || {
+        let mut config: Map<String, Value> = yaml::parse(&content).ok()?;
+        config.retain(|key, _| !HOST_KEYS.contains(&key.as_str()));
+        yaml::to_string(&config).ok().map(Vec::from)
+    };
+    (name == asset::KUBELET_CONFIG).then(strip).flatten().unwrap_or(content)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::etcd;
+    use crate::revision::tests::sample;
+
+    fn changed(kubelet: Option<KubeletRelease>) -> SettingsChange {
+        let mut given = sample();
+        let mut private = sample().private.unwrap();
+        private.files.remove("authentication.yaml");
+        private.files.insert("new".into(), "new".into());
+        etcd::pod::set_image(private.etcd.as_mut().unwrap(), "etcd:3.6.99");
+        given.kubelet.config += "maxPods: 7\n";
+        SettingsChange { current: sample(), given: given.with(private).unwrap(), kubelet }
+    }
+
+    /// The parts that each stage changes.
+    fn stages(settings: &SettingsChange) -> [String; 4] {
+        let mut from = settings.current.clone();
+        [Stage::Files, Stage::Etcd, Stage::Kubelets, Stage::Prune].map(|stage| {
+            let to = settings.after(stage, &from).unwrap();
+            assert_eq!(settings.after(stage, &to).unwrap(), to, "a second time it does nothing");
+            let old = std::mem::replace(&mut from, to).parts().unwrap();
+            let new = from.parts().unwrap();
+            join(
+                old.keys()
+                    .chain(new.keys())
+                    .filter(|it| old.get(*it) != new.get(*it))
+                    .collect::<BTreeSet<_>>(),
+                " ",
+            )
+        })
+    }
+
+    #[test]
+    fn files_come_first_and_go_last_and_a_kubelets_settings_go_with_its_upgrade() {
+        let etcd = parts::ETCD;
+        let gone = "files/authentication.yaml";
+        assert_eq!(stages(&changed(None)), ["files/new kubelet/config.yaml", etcd, "", gone]);
+        let release =
+            KubeletRelease { version: "1.34.3".parse().unwrap(), mirror: None, sha256: None };
+        assert_eq!(
+            stages(&changed(Some(release))),
+            ["files/new", etcd, "kubelet/config.yaml", gone]
+        );
+    }
+
+    #[test]
+    fn what_a_revision_took_from_a_host_is_an_edit_and_never_a_leftover() {
+        let mut settings = changed(None);
+        settings.current.adopted =
+            [parts::ETCD, "files/authentication.yaml"].map(String::from).into();
+        let all = settings.differences(&[], &HostKey::generate()).unwrap();
+        let seen: Vec<_> = all.iter().map(|it| (&*it.source, it.is_edit())).collect();
+        assert_eq!(
+            seen,
+            [("files/new", false), ("kubelet/config.yaml", false), (parts::ETCD, true)]
+        );
+    }
+}

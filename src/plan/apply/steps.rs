@@ -1,0 +1,146 @@
+//! The differences between the assets and the cluster, as steps in a safe order.
+
+use anyhow::Result;
+
+use super::settings::{SettingsChange, Stage};
+use super::units::{self, Unit};
+use crate::assets::charts;
+use crate::config::Version;
+use crate::plan::found::{check_admission, hosts_step};
+use crate::plan::{Found, kubelets};
+use crate::revision::Revision;
+use crate::rollout::fleet::{self, Host};
+use crate::rollout::live::images::Images;
+use crate::rollout::live::{Chart, Ledger, Leftover, Object};
+use crate::rollout::{Backup, Plan, Step, Task};
+
+pub const COMMAND: &str = "apply";
+
+/// The assets against the cluster and its hosts.
+pub struct Changes<'a> {
+    pub found: Found,
+    /// Of the assets.
+    pub version: Version,
+    pub settings: SettingsChange,
+    /// As it must be saved before the first change.
+    pub ledger: Ledger,
+    pub objects: Vec<Object>,
+    /// What was applied once, and is no longer in the assets.
+    pub leftovers: Vec<Leftover>,
+    pub charts: Vec<Chart<'a>>,
+    pub install_order: Vec<charts::Step<'a>>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    pub prune: bool,
+    /// Edits give way.
+    pub force: bool,
+    pub backs_up: bool,
+}
+
+impl Changes<'_> {
+    pub fn plan(&self, options: Options) -> Result<Plan<'_>> {
+        let fleet = &self.found.fleet;
+        let units = units::changing(&self.objects);
+        let changes = self.changes(&units, options)?;
+        let is_upgrade = self.found.version().ok().as_ref() != Some(&self.version);
+
+        let mut steps = vec![Step::Task(Task::CheckAgents), check_admission(&changes)];
+        steps.extend(
+            self.settings.kubelet.iter().flat_map(|release| kubelets::preparation(release, fleet)),
+        );
+        steps.push(Step::Task(Task::PullImages(self.new_images(&units))));
+        if options.backs_up && (is_upgrade || self.settings.new_etcd_image().is_some()) {
+            steps.push(Step::Task(Task::BackUp(Backup::BeforeChange)));
+        }
+        steps.extend(is_upgrade.then_some(Step::HoldKubelets(None)));
+        steps.push(Step::Task(Task::OpenLedger(self.ledger.clone())));
+        steps.extend(changes);
+        if self.settings.changes_backups()? {
+            steps.push(Step::Task(Task::BackUp(Backup::Trial)));
+        }
+        Ok(self.found.plan(COMMAND, steps))
+    }
+
+    fn changes<'a>(&'a self, units: &[Unit<'a>], options: Options) -> Result<Vec<Step<'a>>> {
+        let mut hosts = HostSteps {
+            settings: &self.settings,
+            last: self.settings.current.clone(),
+            force: options.force,
+        };
+        let others =
+            self.objects.iter().filter(|it| it.differs() && !units.iter().any(|unit| unit.has(it)));
+        let (foundations, others): (Vec<_>, Vec<_>) =
+            others.partition(|object| object.is_foundation());
+        let apply = |objects: Vec<&'a Object>| {
+            (!objects.is_empty())
+                .then(|| Step::Task(Task::Apply(objects.iter().map(|it| &it.wanted).collect())))
+        };
+        let new: Vec<_> =
+            self.charts.iter().filter(|it| it.is_new()).map(|chart| chart.release).collect();
+        let upgraded = self.charts.iter().filter(|chart| chart.needs_upgrade());
+
+        // A flag may name a new file, so files go first. An etcd that must wait holds up nothing else.
+        let mut steps = Vec::from_iter(hosts.take(Stage::Files)?);
+        if fleet::etcd_may_roll(&self.found.fleet) {
+            steps.extend(hosts.take(Stage::Etcd)?);
+        }
+        steps.extend((!new.is_empty()).then(|| Step::Task(Task::DefineCharts(new.clone()))));
+        steps.extend(apply(foundations));
+        steps.extend(units.iter().map(|unit| unit.step(&self.found)));
+        steps.extend(upgraded.map(|chart| Step::Task(Task::UpgradeChart(chart))));
+        if !new.is_empty() {
+            steps.push(Step::Task(Task::InstallCharts { new, order: self.install_order.clone() }));
+        }
+        steps.extend(apply(others));
+        steps.push(Step::Task(Task::CloseLedger(&self.objects)));
+        steps.extend(hosts.take(Stage::Kubelets)?);
+        steps.extend(hosts.take(Stage::Etcd)?);
+        if options.prune {
+            steps.extend(
+                (!self.leftovers.is_empty()).then_some(Step::Task(Task::Prune(&self.leftovers))),
+            );
+            steps.extend(hosts.take(Stage::Prune)?);
+        }
+        let left_out = self.found.left_out();
+        let is_astray = |host: &Host| {
+            !left_out.contains(&host.name)
+                && (!host.runs(&hosts.last) || (options.force && host.is_edited()))
+        };
+        let has_hosts_step = steps.iter().any(|step| matches!(step, Step::Hosts(_)));
+        if !has_hosts_step
+            && self.found.fleet.iter().any(|host| host.can_change() && is_astray(host))
+        {
+            steps.push(hosts_step(Stage::Files.subject(), &hosts.last, &hosts.last, options.force));
+        }
+        Ok(steps)
+    }
+
+    fn new_images(&self, units: &[Unit]) -> Images {
+        let mut images = Images::default();
+        units.iter().for_each(|unit| unit.add_images(&self.found, &mut images));
+        if let Some(image) = self.settings.new_etcd_image() {
+            images.add_for_control_plane(&self.found.fleet, image);
+        }
+        images
+    }
+}
+
+/// Makes each stage's revision from the one before.
+struct HostSteps<'a> {
+    settings: &'a SettingsChange,
+    last: Revision,
+    force: bool,
+}
+
+impl HostSteps<'_> {
+    /// `None` if that stage changes nothing.
+    fn take(&mut self, stage: Stage) -> Result<Option<Step<'static>>> {
+        let next = self.settings.after(stage, &self.last)?;
+        let step =
+            (next != self.last).then(|| hosts_step(stage.subject(), &self.last, &next, self.force));
+        self.last = next;
+        Ok(step)
+    }
+}

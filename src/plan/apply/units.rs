@@ -1,0 +1,107 @@
+//! The workloads that the cluster itself rests on, each with the ConfigMaps and Secrets that it uses.
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::PodSpec;
+use serde_json::json;
+
+use crate::fallback::Spec;
+use crate::k8s::MANAGER;
+use crate::k8s::apply::Applier;
+use crate::plan::Found;
+use crate::rollout::live::Object;
+use crate::rollout::live::images::Images;
+use crate::rollout::workload::{Workload, Write};
+use crate::rollout::{Step, WorkloadChange};
+use crate::util::text::sha256;
+
+/// On a pod template: the checksum of its ConfigMaps and Secrets, once one of those has changed.
+const INPUTS: &str = "bootkube.io/inputs";
+
+pub struct Unit<'a> {
+    /// Of `object`, among all objects.
+    index: usize,
+    object: &'a Object,
+    inputs: Vec<&'a Object>,
+    workload: Workload,
+    pod: PodSpec,
+}
+
+pub fn changing(objects: &[Object]) -> Vec<Unit<'_>> {
+    all(objects)
+        .filter(|unit| unit.object.is_under_way || unit.objects().any(Object::differs))
+        .collect()
+}
+
+/// In the order of an upgrade.
+fn all(objects: &[Object]) -> impl Iterator<Item = Unit<'_>> {
+    Workload::own().filter_map(|workload| {
+        let index =
+            objects.iter().position(|it| Workload::of(&it.given).as_ref() == Some(&workload))?;
+        let object = &objects[index];
+        let pod: PodSpec = object.given.typed("/spec/template/spec").unwrap_or_default();
+        let used = Spec::new(pod.clone()).inputs();
+        let is_used = |it: &&Object| {
+            used.iter().any(|(kind, name)| it.given.is(kind, &workload.namespace, name))
+        };
+        let inputs = objects.iter().filter(is_used).collect();
+        Some(Unit { index, object, inputs, workload, pod })
+    })
+}
+
+/// Has a workload restart with a changed input. A kubelet would slip that under its pods, unproved.
+pub async fn mark(applier: &Applier, objects: &mut [Object]) -> Result<()> {
+    let mark_of = |unit: Unit| {
+        let live = unit.object.live.as_ref()?;
+        let present = live["spec"]["template"]["metadata"]["annotations"][INPUTS].as_str();
+        // A run that was cut short may have written the inputs, and not yet the workload.
+        let changes = unit.inputs.iter().any(|input| input.differs() || unit.object.is_under_way);
+        // With the workload's generation, going back from an edit of an input restarts it too.
+        let inputs: Vec<_> = unit.inputs.iter().map(|input| &input.given.object).collect();
+        let fresh =
+            || sha256(json!([inputs, live["metadata"]["generation"]]).to_string())[..16].to_owned();
+        Some((unit.index, changes.then(fresh).or(present.map(String::from))?))
+    };
+    for (index, mark) in all(objects).filter_map(mark_of).collect::<Vec<_>>() {
+        let template = json!({"metadata": {"annotations": {INPUTS: mark}}});
+        let object = &mut objects[index];
+        json_patch::merge(&mut object.wanted.object, &json!({"spec": {"template": template}}));
+        // A difference that the mark alone makes is no edit.
+        object.is_as_applied &= object.differs();
+        object.rehearse(applier, MANAGER).await?;
+    }
+    Ok(())
+}
+
+impl Unit<'_> {
+    pub fn has(&self, object: &Object) -> bool {
+        self.objects().any(|own| std::ptr::eq(own, object))
+    }
+
+    pub fn step(&self, found: &Found) -> Step<'static> {
+        let before = || Write::Objects(self.objects().filter_map(Object::as_live).collect());
+        Step::Workload(WorkloadChange {
+            workload: self.workload.clone(),
+            write: Write::Objects(self.objects().map(|object| object.wanted.clone()).collect()),
+            before: self.object.live.is_some().then(before),
+            was_well: found.running(&self.workload).is_some_and(|running| running.is_well),
+        })
+    }
+
+    pub fn add_images(&self, found: &Found, images: &mut Images) {
+        if let Some(running) = found.running(&self.workload) {
+            let containers =
+                self.pod.containers.iter().chain(self.pod.init_containers.iter().flatten());
+            let wanted = containers.filter_map(|container| container.image.as_ref());
+            images.add(
+                running,
+                wanted.filter(|&image| !running.images().any(|old| old == image)),
+                &self.pod,
+            );
+        }
+    }
+
+    /// The inputs first.
+    fn objects(&self) -> impl Iterator<Item = &Object> {
+        self.inputs.iter().copied().chain([self.object])
+    }
+}

@@ -1,0 +1,100 @@
+//! The cluster as every planner sees it, and the steps that they share.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use kube::Client;
+
+use crate::cluster::published::{Published, PublishedSpec};
+use crate::config::{Component, Version, image_numbers};
+use crate::revision::Revision;
+use crate::rollout::fleet::Host;
+use crate::rollout::journal::Journal;
+use crate::rollout::live::workload::Running;
+use crate::rollout::live::{fleet, journal, workload};
+use crate::rollout::workload::Workload;
+use crate::rollout::{HostsChange, Plan, Step, Task};
+use crate::util::error::{Hint, refuse};
+
+pub struct Found {
+    pub published: PublishedSpec,
+    pub fleet: Vec<Host>,
+    /// Those of [`Workload::own`] that the cluster has, in that order.
+    pub workloads: Vec<Running>,
+    pub journal: Journal,
+}
+
+impl Found {
+    pub async fn in_cluster(client: &Client) -> Result<Self> {
+        let published = Published::fetch(client).await;
+        let published =
+            published.context("cannot read the revision").hint("see `bootkube status`")?;
+        let Some(published) = published.map(|it| it.spec).filter(|it| it.reader.is_some()) else {
+            refuse!(
+                "the cluster has no revision that this kubeconfig may read";
+                "give an administrator's; if the cluster is of format 1, run `bootkube agent --install` on each host"
+            );
+        };
+        let (fleet, workloads, journal) =
+            tokio::try_join!(fleet::list(client), workload::own(client), journal::load(client))?;
+        Ok(Self { published, fleet, workloads, journal })
+    }
+
+    pub fn running(&self, workload: &Workload) -> Option<&Running> {
+        self.workloads.iter().find(|running| running.workload == *workload)
+    }
+
+    /// That of the API server's DaemonSet.
+    pub fn version(&self) -> Result<Version> {
+        let is_api =
+            |running: &&Running| running.workload.component() == Some(Component::ApiServer);
+        let api = self.workloads.iter().find(is_api).context("the API server has no DaemonSet");
+        let version =
+            api.hint("see `bootkube status`")?.images().find_map(|image| Version::of_image(image));
+        version
+            .context("the API server's image names no version")
+            .hint("give it a tag such as v1.34.3")
+    }
+
+    /// The workers that a rotation under way goes on without.
+    pub fn left_out(&self) -> BTreeSet<String> {
+        self.published.revision.keys.left_out()
+    }
+
+    pub fn plan<'a>(&self, command: impl Into<String>, steps: Vec<Step<'a>>) -> Plan<'a> {
+        Plan { command: command.into(), steps, left_out: self.left_out() }
+    }
+}
+
+/// The step that takes hosts `from` one revision `to` the next.
+pub fn hosts_step<'a>(
+    subject: &'static str,
+    from: &Revision,
+    to: &Revision,
+    force: bool,
+) -> Step<'a> {
+    let etcd_minor = |revision: &Revision| {
+        image_numbers(revision.etcd_image.as_ref()?).map(|[major, minor, _]| (major, minor))
+    };
+    let no_way_back = if to.kubelet_release != from.kubelet_release {
+        Some("a kubelet that fails is put back, and those that have proved themselves stay")
+    } else if etcd_minor(from).zip(etcd_minor(to)).is_some_and(|(old, new)| old != new) {
+        Some("a member that has served on the new minor version stays on it")
+    } else {
+        None
+    };
+    Step::Hosts(Box::new(HostsChange { subject, revision: to.clone(), force, no_way_back }))
+}
+
+/// The check that goes before `changes`, as a pod that is replaced must be able to come back.
+pub fn check_admission<'a>(changes: &[Step]) -> Step<'a> {
+    let replaced = changes.iter().flat_map(|step| match step {
+        Step::Workload(change) => vec![change.workload.clone()],
+        // New files and keys restart the components.
+        Step::Hosts(_) => {
+            Workload::own().filter(|workload| workload.component().is_some()).collect()
+        }
+        _ => Vec::new(),
+    });
+    Step::Task(Task::CheckAdmission(replaced.collect()))
+}

@@ -1,0 +1,79 @@
+//! New kubelets: which hosts need one, and all that can be checked before anything changes.
+
+use anyhow::Result;
+
+use crate::config::Version;
+use crate::host::prepare::{KubeletRelease, Sources, checksum};
+use crate::revision::Revision;
+use crate::rollout::fleet::Host;
+use crate::rollout::{Step, Task};
+
+#[derive(clap::Args, Default)]
+#[command(about = None, long_about = None)]
+pub struct KubeletSource {
+    /// Have hosts download a new kubelet from here, under the path of its release [default: as at the last upgrade, or else as each host was installed]
+    #[arg(long, value_name = "URL")]
+    mirror: Option<String>,
+
+    /// The new kubelet's checksum [default: the one published beside it]
+    #[arg(long, value_name = "HEX", value_parser = checksum)]
+    kubelet_sha256: Option<String>,
+}
+
+impl KubeletSource {
+    pub fn check(&self) -> Result<()> {
+        Sources { mirror: self.mirror.clone(), ..Sources::default() }.mirror().map(drop)
+    }
+
+    /// `None` if no host that could take `version` needs to be told to.
+    pub fn release(
+        &self,
+        version: &Version,
+        current: &Revision,
+        fleet: &[Host],
+    ) -> Option<KubeletRelease> {
+        let last = current.kubelet_release.as_ref();
+        let same = last.filter(|it| it.version == *version);
+        let is_due = |it: &Host| {
+            it.owns_kubelet() && it.is_behind(version) && (it.can_change() || same.is_none())
+        };
+        // The last host may have taken it just before the command was killed.
+        let is_trying = |it: &Host| {
+            let release =
+                it.orders.turn.as_ref().and_then(|it| it.spec.revision.kubelet_release.as_ref());
+            release.is_some_and(|it| it.version == *version && same.is_none())
+        };
+        fleet.iter().any(|it| is_due(it) || is_trying(it)).then(|| KubeletRelease {
+            version: version.clone(),
+            mirror: self.mirror.clone().or_else(|| last?.mirror.clone()),
+            sha256: self.kubelet_sha256.clone().or_else(|| same?.sha256.clone()),
+        })
+    }
+}
+
+/// Of each kubelet that is behind, but is the operator's.
+pub fn left_alone(fleet: &[Host], version: &Version) -> Vec<String> {
+    let theirs = fleet
+        .iter()
+        .filter(|it| it.settings.is_some() && !it.owns_kubelet() && it.is_behind(version));
+    theirs.map(|it| format!("the kubelet of {} is older than {version}, and is left alone, as bootkube does not run it", it.name)).collect()
+}
+
+/// All that can be checked before a kubelet changes.
+pub fn preparation(release: &KubeletRelease, fleet: &[Host]) -> [Step<'static>; 2] {
+    let drained =
+        fleet.iter().filter(|host| host.can_change() && host.needs_drain(&release.version));
+    let budgets = Task::CheckBudgets(drained.map(|host| host.name.clone()).collect());
+    [Step::Task(budgets), Step::FetchKubelet(release.clone())]
+}
+
+pub fn warning(release: &KubeletRelease, fleet: &[Host]) -> Option<String> {
+    let behind = fleet.iter().filter(|host| host.is_behind(&release.version));
+    let is_over_http = match &release.mirror {
+        Some(mirror) => mirror.starts_with("http:"),
+        None => behind.flat_map(|host| &host.settings).any(|settings| settings.has_http_mirror),
+    };
+    (is_over_http && release.sha256.is_none()).then(|| {
+        "over http, whoever can change a download can change its published checksum: give --kubelet-sha256".into()
+    })
+}

@@ -1,0 +1,191 @@
+//! `rotate`: each phase is a revision, with a gate before it, and the assets follow each.
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde_json::json;
+
+use super::Found;
+use super::found::{check_admission, hosts_step};
+use crate::pki::rotation::{Maker, Phase, Subject};
+use crate::pki::table::CA;
+use crate::pki::{self, Pair};
+use crate::revision::Revision;
+use crate::rollout::live::workload::Running;
+use crate::rollout::rotation::Gate;
+use crate::rollout::workload::Write;
+use crate::rollout::{Backup, Plan, Step, Task, WorkloadChange};
+use crate::util::error::refuse;
+use crate::util::text::sha256;
+
+/// On the pod template of an add-on: the number of the rotation whose CA its pods know.
+const KNOWS_CA: &str = "bootkube.io/ca";
+
+pub struct Request {
+    /// `None` for all.
+    pub subject: Option<Subject>,
+    pub own_ca: Option<Pair>,
+    /// Nothing that still needs an old key is waited for.
+    pub now: bool,
+    /// Workers that may be locked out.
+    pub without: BTreeSet<String>,
+    pub backs_up: bool,
+}
+
+/// What is left of a rotation.
+pub struct Phases {
+    pub subjects: BTreeSet<Subject>,
+    /// The revision that each phase leads to.
+    pub revisions: Vec<(Phase, Revision)>,
+}
+
+impl Request {
+    pub fn command(&self) -> String {
+        format!("rotate {}", self.subject.map_or("all".into(), |subject| subject.to_string()))
+    }
+
+    /// What is rotated, and the phase to go on with.
+    pub fn place(&self, current: &Revision) -> Result<(BTreeSet<Subject>, Phase)> {
+        let has_etcd = current.control_plane.is_some_and(|plane| plane.runs_etcd);
+        let mut subjects: BTreeSet<_> = Subject::value_variants().iter().copied().collect();
+        subjects.retain(|&subject| self.subject.is_none_or(|named| named == subject));
+        subjects.retain(|&subject| has_etcd || subject != Subject::EtcdCa);
+        if subjects.is_empty() {
+            refuse!("etcd is external, and bootkube does not hold its CA's key"; "rotate it there, and then replace the etcd-client files in the assets and on the hosts");
+        }
+        current.keys.next_phase(&subjects).map(|phase| (subjects, phase))
+    }
+
+    /// Makes every revision now, so that no phase fails for what is known already. `begun` is one
+    /// that an earlier run had given to some hosts, who then need not restart for other new keys.
+    pub fn phases(&self, current: &Revision, begun: Option<Revision>) -> Result<Phases> {
+        let (subjects, first) = self.place(current)?;
+        self.check_own_ca(current, first)?;
+        let is_as_wanted = |begun: &Revision| {
+            let rotation = begun.keys.underway.as_ref();
+            first == Phase::Trust
+                && rotation.is_some_and(|it| {
+                    it.phase == first
+                        && it.subjects == subjects
+                        && it.left_out.is_superset(&self.without)
+                })
+                && self.check_own_ca(begun, Phase::Spread).is_ok()
+        };
+        let mut begun = begun.filter(is_as_wanted);
+        let mut revisions: Vec<(Phase, Revision)> = Vec::new();
+        for phase in std::iter::successors(Some(first), |phase| phase.next()) {
+            let from = revisions.last().map_or(current, |(_, revision)| revision);
+            let next = begun.take().map_or_else(|| self.advance(from, &subjects, phase), Ok)?;
+            revisions.push((phase, next));
+        }
+        Ok(Phases { subjects, revisions })
+    }
+
+    fn check_own_ca(&self, current: &Revision, next: Phase) -> Result<()> {
+        let Some(own) = &self.own_ca else { return Ok(()) };
+        let is_trusted =
+            pki::chain(&current.private()?.tls, CA)?.iter().any(|ca| ca.belongs_to(&own.key));
+        match (next <= Phase::Trust, is_trusted) {
+            (true, true) => {
+                refuse!("the cluster has that CA's key already"; "give a CA with a new key")
+            }
+            (false, false) => {
+                refuse!("the rotation that is under way has another new CA"; "finish it first, without --ca-certificate-path")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn advance(
+        &self,
+        from: &Revision,
+        subjects: &BTreeSet<Subject>,
+        phase: Phase,
+    ) -> Result<Revision> {
+        let mut private = from.private()?.clone();
+        let maker = Maker {
+            policy: &private.policy()?,
+            own_ca: self.own_ca.as_ref(),
+            now: SystemTime::now(),
+        };
+        maker.advance(&mut private.tls, subjects, phase)?;
+        private.tls = private.current_tls()?;
+
+        let mut to = from.public();
+        to.keys = from.keys.after(subjects, phase, &self.without);
+        to.trust = pki::trust(&private.tls, CA)?;
+        let has = |subject| subjects.contains(&subject);
+        let renews = phase == Phase::Renew && (has(Subject::Ca) || has(Subject::ServiceAccount));
+        if renews || to.trust != from.trust {
+            to.keys.kubelets =
+                Some(sha256(format!("{} {phase:?} {}", to.keys.rotations, to.trust)));
+        }
+        if renews && has(Subject::Ca) {
+            to.keys.signer = Some(pki::certificate(&private.tls, CA)?.pem());
+        }
+        to.with(private.shared()?)
+    }
+
+    /// `current` is the cluster's revision, whole.
+    pub fn plan(
+        &self,
+        found: &Found,
+        current: &Revision,
+        phases: &Phases,
+    ) -> Result<Plan<'static>> {
+        let left_out: BTreeSet<_> = found.left_out().union(&self.without).cloned().collect();
+        let is_needed = |name: &&String| {
+            found.fleet.iter().any(|host| host.on_control_plane && host.name == **name)
+        };
+        if let Some(needed) = left_out.iter().find(is_needed) {
+            refuse!("--without names {needed}, and a rotation needs every control-plane host"; "bring it back, or remove it: bootkube reset --node {needed}");
+        }
+        let keep = |revision: &Revision| Step::Task(Task::KeepKeys(Box::new(revision.clone())));
+        let mut restarts_add_ons = phases.subjects.contains(&Subject::Ca);
+        // The assets may be a phase behind, after a command that was cut short.
+        let mut steps = Vec::from_iter(current.keys.underway.is_some().then(|| keep(current)));
+        let mut from = current;
+        for &(phase, ref to) in &phases.revisions {
+            if phase > Phase::Spread && std::mem::take(&mut restarts_add_ons) {
+                steps.extend(
+                    found.workloads.iter().filter_map(|it| restart(it, found, to.keys.rotations)),
+                );
+            }
+            let gate = Gate {
+                phase,
+                subjects: phases.subjects.clone(),
+                tls: from.private()?.tls.clone(),
+                now: self.now,
+                left_out: left_out.clone(),
+            };
+            steps.extend([Step::Task(Task::CheckAgents), Step::Gate(Box::new(gate))]);
+            if phase == Phase::Begin && self.backs_up {
+                steps.push(Step::Task(Task::BackUp(Backup::BeforeChange)));
+            }
+            // Hosts use a key only from the phase after the one that brings it, so it is kept by then.
+            steps.extend([hosts_step("the keys", from, to, false), keep(to)]);
+            from = to;
+        }
+        steps.insert(0, check_admission(&steps));
+        Ok(Plan { command: self.command(), steps, left_out })
+    }
+}
+
+/// Replaces the pods of an add-on, as Kubernetes' clients read their CA only when they start.
+fn restart(running: &Running, found: &Found, rotation: u32) -> Option<Step<'static>> {
+    let mark = |value: Option<&String>| {
+        Write::Template(json!({"metadata": {"annotations": {KNOWS_CA: value}}}))
+    };
+    let (present, wanted) = (running.annotations.get(KNOWS_CA), rotation.to_string());
+    let is_due = present != Some(&wanted) || found.journal.is_changing(&running.workload);
+    (is_due && running.workload.component().is_none()).then(|| {
+        Step::Workload(WorkloadChange {
+            workload: running.workload.clone(),
+            write: mark(Some(&wanted)),
+            before: Some(mark(present)),
+            was_well: running.is_well,
+        })
+    })
+}

@@ -1,0 +1,47 @@
+//! All that the runner can see of a cluster, and all that it can do to one.
+
+use anyhow::Result;
+
+use super::fleet::Host;
+use super::journal::Journal;
+use super::step::Task;
+use super::workload::{Expectation, Workload, Write};
+use crate::cluster::blob::Blob;
+use crate::cluster::lock::LeaseStore;
+use crate::cluster::published::{Published, PublishedSpec};
+use crate::cluster::record::Order;
+use crate::revision::Revision;
+
+/// Any call may fail or hang, and a write may have happened though it failed. A write that takes
+/// what was read before fails if that has changed since.
+pub trait Cluster: LeaseStore {
+    async fn journal(&self) -> Result<Journal>;
+    async fn save_journal(&self, journal: &Journal) -> Result<()>;
+
+    async fn hosts(&self) -> Result<Vec<Host>>;
+    async fn order(&self, host: &Host, order: &Order) -> Result<()>;
+    async fn withdraw_orders(&self, host: &Host) -> Result<()>;
+    /// Cordons a worker and evicts its pods. It fails until they are gone.
+    async fn drain(&self, host: &Host) -> Result<()>;
+    /// Ends a cordon of ours, if there is one.
+    async fn uncordon(&self, host: &Host) -> Result<()>;
+
+    async fn published(&self) -> Result<Published>;
+    /// `revision` in the form that hosts read, and the content of its blob if that is new.
+    async fn seal(&self, revision: &Revision, current: &PublishedSpec) -> Result<Sealed>;
+    async fn publish(&self, next: &PublishedSpec, before: &Published) -> Result<()>;
+    async fn upload(&self, content: &[u8]) -> Result<()>;
+    async fn discard(&self, blob: &Blob) -> Result<()>;
+
+    /// `None` if there is no such workload.
+    async fn version_of(&self, workload: &Workload) -> Result<Option<String>>;
+    async fn write(&self, workload: &Workload, write: &Write, version: Option<&str>) -> Result<()>;
+    async fn await_rollout(&self, workload: &Workload, expected: Expectation<'_>) -> Result<()>;
+
+    async fn perform(&self, task: &Task<'_>) -> Result<()>;
+}
+
+pub struct Sealed {
+    pub spec: PublishedSpec,
+    pub content: Option<Vec<u8>>,
+}

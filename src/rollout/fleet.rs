@@ -1,0 +1,174 @@
+//! Every host as a rollout sees it, and the order in which hosts take their turns.
+
+use std::collections::BTreeSet;
+
+use crate::cluster::record::{Order, RecordSpec};
+use crate::cluster::turn::{HostSettings, Progress, State};
+use crate::config::Version;
+use crate::etcd::members;
+use crate::host::agent::Build;
+use crate::revision::Revision;
+
+const LARGEST_BATCH: usize = 50;
+
+#[derive(Clone, Default)]
+pub struct Host {
+    pub name: String,
+    /// Of its record.
+    pub version: Option<String>,
+    pub on_control_plane: bool,
+    pub agent_reports: bool,
+    pub kubelet_reports: bool,
+    pub kubelet: Option<Version>,
+    pub leads_etcd: bool,
+    pub is_cordoned_by_us: bool,
+    /// `None` if it has no agent that could change them.
+    pub settings: Option<HostSettings>,
+    pub agent: Option<Build>,
+    /// Its agent is new, and would still give way to the one before.
+    pub is_on_trial: bool,
+    /// The id of an update whose agent did not come up.
+    pub failed_update: Option<String>,
+    pub orders: RecordSpec,
+}
+
+impl Host {
+    /// A worker that is off is missed sooner by its kubelet, unless a hand edit has stopped that.
+    pub fn can_change(&self) -> bool {
+        let is_missed = |settings: &HostSettings| !self.kubelet_reports && settings.edits.is_none();
+        self.agent_reports
+            && self.settings.as_ref().is_some_and(|it| self.on_control_plane || !is_missed(it))
+    }
+
+    pub fn runs(&self, revision: &Revision) -> bool {
+        self.fingerprint() == Some(&revision.fingerprint(self.on_control_plane))
+    }
+
+    /// `None` while it is between two revisions.
+    fn fingerprint(&self) -> Option<&String> {
+        self.settings.as_ref()?.fingerprint.as_ref()
+    }
+
+    /// Whether it may yet begin a turn that it was given earlier.
+    pub fn has_open_turn(&self) -> bool {
+        let answer = self.settings.as_ref().and_then(|settings| settings.turn.as_ref());
+        self.orders.turn.as_ref().is_some_and(|turn| {
+            answer.is_none_or(|it| it.id != turn.id || matches!(it.state, State::Working(_)))
+        })
+    }
+
+    pub fn is_edited(&self) -> bool {
+        self.settings.as_ref().is_some_and(|settings| settings.edits.is_some())
+    }
+
+    pub fn owns_kubelet(&self) -> bool {
+        self.settings.as_ref().is_some_and(|settings| settings.own_kubelet)
+    }
+
+    pub fn is_behind(&self, version: &Version) -> bool {
+        self.kubelet.as_ref().is_some_and(|kubelet| kubelet.is_behind(version))
+    }
+
+    /// A worker is emptied for a kubelet of the next minor version.
+    pub fn needs_drain(&self, version: &Version) -> bool {
+        let is_older = self.kubelet.as_ref().is_some_and(|kubelet| kubelet.minor < version.minor);
+        is_older && self.owns_kubelet() && !self.on_control_plane
+    }
+
+    /// `None` until it has begun.
+    pub fn progress_of(&self, order: &Order) -> Option<State> {
+        let answer = |progress: &Option<Progress>, id: &String| {
+            Some(progress.as_ref().filter(|progress| progress.id == *id)?.state.printable())
+        };
+        match order {
+            Order::Turn(turn) => answer(&self.settings.as_ref()?.turn, &turn.id),
+            Order::Fetch(fetch) => answer(&self.settings.as_ref()?.fetch, &fetch.id),
+            Order::Update(update) if self.failed_update.as_ref() == Some(&update.id) => {
+                let version = &update.build.version;
+                Some(State::Failed(format!(
+                    "the agent {version} did not come up, and the one before is back"
+                )))
+            }
+            Order::Update(update) => Some(match &self.agent {
+                Some(build) if build.sha256 != update.build.sha256 => {
+                    State::Working("its agent has not been replaced yet".into())
+                }
+                Some(_) if self.agent_reports && !self.is_on_trial => State::Done,
+                _ => State::Working("its new agent is on trial".into()),
+            }),
+        }
+    }
+
+    /// Why a change passes it over.
+    pub fn warning(&self) -> Option<String> {
+        let why = match self.settings {
+            None => "its agent cannot change it; run `bootkube agent --install` on it",
+            Some(_) => "it does not report, and catches up when it returns",
+        };
+        (!self.can_change()).then(|| format!("{} is left alone: {why}", self.name))
+    }
+}
+
+/// Whether etcd can spare each member in turn.
+pub fn etcd_may_roll(fleet: &[Host]) -> bool {
+    let members: Vec<_> = fleet.iter().filter(|host| host.on_control_plane).collect();
+    let up = members.iter().filter(|host| host.agent_reports).count();
+    members::may_rest(up.saturating_sub(1), members.len())
+}
+
+/// The hosts whose turn it is to take `revision`. Control-plane hosts go first and singly: one that is
+/// at work already, and etcd's leader last. Then comes one worker, and then a tenth of them at a time.
+pub fn next_batch<'a>(
+    fleet: &'a [Host],
+    visited: &BTreeSet<String>,
+    revision: &Revision,
+    force: bool,
+) -> Vec<&'a Host> {
+    let [of_workers, of_control_plane] = [false, true].map(|role| revision.fingerprint(role));
+    let is_due = |host: &&Host| {
+        let wanted = if host.on_control_plane { &of_control_plane } else { &of_workers };
+        host.fingerprint() != Some(wanted) || host.has_open_turn() || (force && host.is_edited())
+    };
+    let waiting = fleet.iter().filter(|host| host.can_change() && !visited.contains(&host.name));
+    let mut due: Vec<_> = waiting.filter(is_due).collect();
+    let is_idle = |host: &Host| host.fingerprint().is_some() && !host.has_open_turn();
+    due.sort_by_key(|host| (!host.on_control_plane, is_idle(host), host.leads_etcd, &host.name));
+
+    let workers = || fleet.iter().filter(|host| !host.on_control_plane);
+    let is_tried = workers().any(|host| visited.contains(&host.name));
+    let is_alone = due.first().is_some_and(|host| host.on_control_plane) || !is_tried;
+    due.truncate(if is_alone { 1 } else { (workers().count() / 10).clamp(1, LARGEST_BATCH) });
+    due
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::revision::tests::sample;
+
+    #[test]
+    fn the_control_plane_goes_singly_with_the_leader_last_and_workers_in_tenths_after_a_first() {
+        let host = |number| Host {
+            name: format!("{number:02}"),
+            on_control_plane: number >= 30,
+            leads_etcd: number == 30,
+            agent_reports: true,
+            kubelet_reports: true,
+            settings: Some(HostSettings {
+                fingerprint: Some("old".into()),
+                ..HostSettings::default()
+            }),
+            ..Host::default()
+        };
+        let (fleet, revision): (Vec<_>, _) = ((0..33).map(host).collect(), sample());
+        let mut visited = BTreeSet::new();
+        let mut batches = Vec::new();
+        for _ in 0..6 {
+            let batch = next_batch(&fleet, &visited, &revision, false);
+            let names: Vec<_> = batch.iter().map(|host| host.name.clone()).collect();
+            batches.push(names.join(" "));
+            visited.extend(names);
+        }
+        assert_eq!(batches, ["31", "32", "30", "00", "01 02 03", "04 05 06"]);
+    }
+}

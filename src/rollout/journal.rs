@@ -1,0 +1,105 @@
+//! The journal: how far a rollout has come, and what its undo needs. It is kept in the cluster, and
+//! written before the step that it describes.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::workload::{Workload, Write};
+use crate::cluster::blob::Blob;
+use crate::config::Version;
+use crate::util::error::refuse;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Journal {
+    /// Of the object that it was read from.
+    #[serde(skip)]
+    pub version: Option<String>,
+    /// Who last took the lock. Any other holder has lost it, and stops when it sees that here.
+    pub holder: String,
+    pub unfinished: Option<Rollout>,
+    /// What a rollout has uploaded or is replacing. It deletes those that the cluster's revision does not need.
+    pub blobs: Vec<Blob>,
+    /// The control plane was upgraded to this version without the kubelets.
+    pub kubelets_held_behind: Option<Version>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rollout {
+    pub command: String,
+    /// The last that it began.
+    pub step: String,
+    /// What puts back the steps that are not final yet, in the order in which those began.
+    pub restores: Vec<Restore>,
+    /// Set once it turns back.
+    pub failure: Option<String>,
+    pub left_out: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Restore {
+    /// Every host runs the cluster's revision again.
+    Hosts {
+        subject: String,
+    },
+    Workload {
+        workload: Workload,
+        write: Write,
+        was_well: bool,
+    },
+}
+
+impl Journal {
+    /// Refuses `command` while another's rollout has something that it may have to put back.
+    pub fn check_may_begin(&self, command: &str) -> Result<()> {
+        match &self.unfinished {
+            Some(other) if other.command != command && !other.restores.is_empty() => {
+                refuse!("{other}"; "{}", other.way_on())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a rollout has begun to change this workload, so that it may not be what it seems.
+    pub fn is_changing(&self, workload: &Workload) -> bool {
+        let mut restores = self.unfinished.iter().flat_map(|rollout| &rollout.restores);
+        restores.any(|restore| restore.workload() == Some(workload))
+    }
+}
+
+impl Rollout {
+    pub fn way_on(&self) -> String {
+        format!("to go on, run `bootkube {}` again", self.command)
+    }
+}
+
+impl fmt::Display for Rollout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.failure {
+            Some(_) => {
+                write!(f, "`bootkube {}` is unfinished, in its undo of {}", self.command, self.step)
+            }
+            None => write!(f, "`bootkube {}` is unfinished, at {}", self.command, self.step),
+        }
+    }
+}
+
+impl Restore {
+    /// `None` if it is of the hosts.
+    pub fn workload(&self) -> Option<&Workload> {
+        match self {
+            Self::Hosts { .. } => None,
+            Self::Workload { workload, .. } => Some(workload),
+        }
+    }
+
+    pub fn subject(&self) -> &str {
+        match self {
+            Self::Hosts { subject } => subject,
+            Self::Workload { workload, .. } => &workload.name,
+        }
+    }
+}

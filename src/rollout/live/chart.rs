@@ -1,0 +1,398 @@
+//! A Helm release against its record in the cluster, and its upgrade by the real `helm`.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::{Map, Value, json};
+
+use super::installer::HELM;
+use super::pods::{self, Pods};
+use super::{Difference, Installer, Object, Origin};
+use crate::assets::charts::alter::{self, Alterations};
+use crate::assets::charts::helm::Live;
+use crate::assets::charts::record::{self, APPLIED, BY_US};
+use crate::assets::charts::{POST_UPGRADE, PRE_UPGRADE, Release};
+use crate::k8s::apply::Applier;
+use crate::k8s::manifest::{Manifest, secret};
+use crate::k8s::redact::Redactor;
+use crate::k8s::{MANAGER, gone};
+use crate::rollout::workload::{Expectation, Workload};
+use crate::util::error::{describe, problem, refuse};
+use crate::util::span::Span;
+use crate::util::wait::Deadline;
+use crate::util::{say, yaml};
+
+/// On the record that an upgrade of ours starts from, so that a pending one after it is known for ours.
+const UPGRADING: &str = "bootkube.io/upgrading";
+
+pub struct Chart<'a> {
+    pub release: &'a Release,
+    /// `None` if it is new.
+    deployed: Option<Record>,
+    /// Why it needs an upgrade.
+    origin: Option<Origin>,
+    pub objects: Vec<Object>,
+    /// Those of its record that the assets lack.
+    dropped: Vec<Object>,
+    /// The user's own, to which a dropped object may have moved.
+    manifests: &'a [Manifest],
+}
+
+/// One revision of a release.
+struct Record {
+    secret: Secret,
+    content: Value,
+}
+
+impl<'a> Chart<'a> {
+    pub async fn of(
+        client: &Client,
+        applier: &Applier,
+        release: &'a Release,
+        manifests: &'a [Manifest],
+    ) -> Result<Self> {
+        let mut records = Record::all(client, release).await?;
+        let is_pending = records.last().is_some_and(|it| it.status().starts_with("pending"));
+        let has_any = !records.is_empty();
+        let deployed = records.extract_if(.., |it| it.status() == "deployed").last();
+        if has_any && deployed.as_ref().is_none_or(|it| is_pending && it.mark(UPGRADING).is_none())
+        {
+            let name = &release.name;
+            let namespace = release.namespace();
+            refuse!("Helm has not finished with release {name}"; "see `helm -n {namespace} history {name}`; wait for it, or roll it back");
+        }
+        let marked = release.objects.iter().map(|it| record::marked(release, it));
+        let mut objects =
+            Object::survey_all(applier, release.crds.iter().cloned().chain(marked), HELM).await?;
+        let mut origin = Some(Origin::Assets);
+        let mut dropped = Vec::new();
+        if let Some(deployed) = &deployed {
+            origin = deployed.reason_to_upgrade(release)?;
+            let recorded = release.read(deployed.manifest())?;
+            for (secret, keys) in dropped_keys(&recorded, &release.objects) {
+                let is_it = |object: &&mut Object| object.given.identity() == secret.identity();
+                if let Some(object) = objects.iter_mut().find(is_it) {
+                    secret::remove_keys(&mut object.next, keys);
+                }
+            }
+            let is_dropped =
+                |it: &Manifest| release.manifests().all(|kept| kept.identity() != it.identity());
+            for manifest in recorded.into_iter().filter(|it| origin.is_some() && is_dropped(it)) {
+                dropped.push(Object::find(applier, manifest).await?);
+            }
+            dropped.retain(|it| it.live.is_some());
+        }
+        Ok(Self { release, deployed, origin, objects, dropped, manifests })
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.deployed.is_none()
+    }
+
+    /// Also if only an edit of one of its objects is to be overwritten.
+    pub fn needs_upgrade(&self) -> bool {
+        self.needs_helm() || (!self.is_new() && self.changing().next().is_some())
+    }
+
+    pub fn needs_helm(&self) -> bool {
+        !self.is_new() && self.origin.is_some()
+    }
+
+    /// Without a change of the release, a difference is of what Helm minted or an operator wrote.
+    pub fn changing(&self) -> impl Iterator<Item = &Object> {
+        self.objects
+            .iter()
+            .filter(|it| it.differs() && (self.origin.is_some() || by_kubectl(it).is_some()))
+    }
+
+    pub fn differences(&self) -> Result<Vec<Difference>> {
+        let name = &self.release.name;
+        let whole = self.origin.clone().map(|origin| {
+            let number = self.deployed.as_ref().map(Record::number);
+            let line = |number: u64| format!("revision {number}\n").into();
+            let old = number.map(line).unwrap_or_default();
+            let new = line(number.unwrap_or_default() + 1);
+            Ok(Difference {
+                subject: format!("release {name}"),
+                source: format!("charts/{name}"),
+                old,
+                new,
+                origin,
+            })
+        });
+        let changed =
+            self.changing().map(|it| it.difference(by_kubectl(it).unwrap_or(Origin::Assets)));
+        let dropped = self
+            .dropped
+            .iter()
+            .filter(|it| !self.must_stay(it))
+            .map(|it| it.difference(Origin::Dropped));
+        whole.into_iter().chain(changed).chain(dropped).collect()
+    }
+
+    pub async fn upgrade(&self, client: &Client, helm: &Live<'_>, timeout: Span) -> Result<()> {
+        let release = self.release;
+        let applier = Applier::new(client.clone(), Deadline::after(timeout), true);
+        let Some(deployed) = self.deployed.as_ref().filter(|_| self.origin.is_some()) else {
+            return applier.apply(self.changing().map(|it| &it.wanted), HELM).await.map(drop);
+        };
+        say::step(format_args!("upgrading release {}", release.name));
+        let watched = self.well_workloads(client).await?;
+        applier.apply(&release.crds, HELM).await?;
+        let spared: Vec<_> =
+            self.dropped.iter().filter(|it| self.must_stay(it)).map(spared).collect();
+        applier.apply(&spared, &format!("{MANAGER}-charts")).await?;
+        for pending in Record::all(client, release)
+            .await?
+            .iter()
+            .filter(|it| it.status().starts_with("pending"))
+        {
+            gone(
+                secrets(client, release)
+                    .delete(&pending.secret.name_any(), &DeleteParams::default())
+                    .await,
+            )?;
+        }
+        deployed
+            .patch(client, release, json!({"metadata": {"annotations": {UPGRADING: ""}}}))
+            .await?;
+
+        let live = |wanted: &Manifest| self.surveyed(wanted)?.live.as_ref();
+        let alterations = Alterations::of(release, live)?;
+        let upgraded =
+            self.try_upgrade(client, helm, timeout, &alterations, &watched, deployed.number());
+        let Err(error) = upgraded.await else {
+            self.remove_dropped_keys(client, deployed).await?;
+            return mark_newest(client, release, &release.digest()).await;
+        };
+        let cause = describe(&error);
+        say::step(format_args!("rolling release {} back, because {cause}", release.name));
+        let rolled = self.roll_back(client, helm, timeout, &alterations, deployed).await;
+        rolled.with_context(|| format!("{cause}; the rollback is unfinished"))?;
+        mark_newest(client, release, deployed.mark(APPLIED).unwrap_or_default()).await?;
+        Err(
+            problem!("the upgrade of release {} was undone, because {cause}", release.name; "correct that, and run the command again"),
+        )
+    }
+
+    async fn try_upgrade(
+        &self,
+        client: &Client,
+        helm: &Live<'_>,
+        timeout: Span,
+        alterations: &Alterations,
+        watched: &[Workload],
+        from: u64,
+    ) -> Result<()> {
+        let release = self.release;
+        let runs_own_hooks = alter::has_altered_hooks(release)?;
+        let own_hooks = async |event| match runs_own_hooks {
+            true => {
+                Installer::of(client, Vec::new(), Deadline::after(timeout))
+                    .run_hooks(release, event, &from.to_string())
+                    .await
+            }
+            false => Ok(()),
+        };
+        own_hooks(PRE_UPGRADE).await?;
+        let upgraded = helm.upgrade(release, alterations, !runs_own_hooks, timeout).await;
+        // With the overrides in its record, Helm would take them away at the next upgrade or rollback.
+        let newest = Record::newest(client, release).await?;
+        if newest.number() > from && !alterations.is_empty() {
+            let manifest = alterations.reversed().carry(newest.manifest())?;
+            newest.set_manifest(client, release, manifest).await?;
+        }
+        upgraded?;
+        for workload in watched {
+            let expected = Expectation { may_wait_for_room: false, left_out: &BTreeSet::new() };
+            pods::await_rollout(client, workload, expected, timeout).await?;
+        }
+        own_hooks(POST_UPGRADE).await
+    }
+
+    /// Helm goes from one record to another, and knows no override. So for as long as that takes,
+    /// the two hold what has really been written, and what really ran.
+    async fn roll_back(
+        &self,
+        client: &Client,
+        helm: &Live<'_>,
+        timeout: Span,
+        alterations: &Alterations,
+        deployed: &Record,
+    ) -> Result<()> {
+        let release = self.release;
+        let failed = Record::newest(client, release).await?;
+        if failed.number() == deployed.number() {
+            return Ok(());
+        }
+        // Helm refuses to go back to an object that is there, but not in the record that it leaves.
+        let kept = self.dropped.iter().map(|it| format!("\n---\n{}\n", it.given.object));
+        let written = [alterations.carry(failed.manifest())?].into_iter().chain(kept).collect();
+        failed.set_manifest(client, release, written).await?;
+
+        let as_it_ran = |recorded: Manifest| match self.surveyed(&recorded) {
+            Some(it) if it.differs() => it.as_live().unwrap_or(recorded).object,
+            Some(it) => it.wanted.object.clone(),
+            None => recorded.object,
+        };
+        let ran: Vec<_> = release.read(deployed.manifest())?.into_iter().map(as_it_ran).collect();
+        deployed.set_manifest(client, release, yaml::to_documents(&ran)?).await?;
+        let rolled = helm.roll_back(release, deployed.number(), timeout).await;
+        for record in Record::all(client, release).await? {
+            if record.number() == deployed.number() || record.number() > failed.number() {
+                record.set_manifest(client, release, deployed.manifest().into()).await?;
+            }
+        }
+        rolled
+    }
+
+    /// Helm takes a key out of `stringData`, where the API keeps none, so it stays in `data`.
+    async fn remove_dropped_keys(&self, client: &Client, before: &Record) -> Result<()> {
+        let release = self.release;
+        let old = release.read(before.manifest())?;
+        // What Helm really rendered may have more keys than the assets, by `lookup`.
+        let mut new = release.read(Record::newest(client, release).await?.manifest())?;
+        new.extend(release.objects.iter().cloned());
+        for (secret, keys) in dropped_keys(&old, &new) {
+            let nulls: Map<_, _> = keys.into_iter().map(|key| (key.clone(), Value::Null)).collect();
+            let patch = Patch::Merge(json!({"data": nulls}));
+            let as_helm =
+                PatchParams { field_manager: Some(HELM.into()), ..PatchParams::default() };
+            let api = Api::<Secret>::namespaced(client.clone(), secret.namespace());
+            gone(api.patch(secret.name(), &as_helm, &patch).await).map_err(|error| {
+                let why = Redactor::of([secret]).hide(&describe(&error));
+                problem!("{} keeps keys that its chart has dropped: {why}", secret.name(); "remove them from that Secret with kubectl")
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Whether Helm must be kept from deleting an object that the chart has dropped.
+    fn must_stay(&self, dropped: &Object) -> bool {
+        let given = &dropped.given;
+        given.holds_data() || self.manifests.iter().any(|own| own.identity() == given.identity())
+    }
+
+    fn surveyed(&self, manifest: &Manifest) -> Option<&Object> {
+        self.objects.iter().find(|it| it.given.identity() == manifest.identity())
+    }
+
+    async fn well_workloads(&self, client: &Client) -> Result<Vec<Workload>> {
+        let mut well = Vec::new();
+        for workload in
+            self.objects.iter().filter(|it| it.restarts()).filter_map(|it| Workload::of(&it.given))
+        {
+            if Pods::of(client, &workload, &BTreeSet::new())
+                .await
+                .is_ok_and(|pods| pods.are_all_ready())
+            {
+                well.push(workload);
+            }
+        }
+        Ok(well)
+    }
+}
+
+impl Record {
+    /// The oldest first.
+    async fn all(client: &Client, release: &Release) -> Result<Vec<Self>> {
+        let listed = secrets(client, release)
+            .list(&ListParams::default().labels(&record::selector(release)))
+            .await?;
+        let read = |secret: Secret| {
+            let encoded = secret.data.as_ref().and_then(|data| data.get("release"));
+            let content = encoded.context("it is empty").and_then(|it| record::decode(&it.0));
+            Ok(Self {
+                content: content
+                    .with_context(|| format!("cannot read Helm's record {}", secret.name_any()))?,
+                secret,
+            })
+        };
+        let mut all = listed.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+        all.sort_by_key(Self::number);
+        Ok(all)
+    }
+
+    async fn newest(client: &Client, release: &Release) -> Result<Self> {
+        Self::all(client, release).await?.pop().context("Helm's records of it are gone")
+    }
+
+    fn reason_to_upgrade(&self, release: &Release) -> Result<Option<Origin>> {
+        let description = self.content["info"]["description"].as_str().unwrap_or_default();
+        let has_its_inputs = record::has_inputs_of(&self.content, release);
+        Ok(match self.mark(APPLIED) {
+            Some(digest) => (digest != release.digest()).then_some(Origin::Assets),
+            // An upgrade of ours that has not proved itself has no mark either.
+            None if self.number() > 1 && description.ends_with(BY_US) => Some(Origin::Assets),
+            None if has_its_inputs && record::has_output_of(&self.content, release)? => None,
+            None if has_its_inputs || description.ends_with(BY_US) => Some(Origin::Assets),
+            None => Some(Origin::Edit("in the cluster, by helm".into())),
+        })
+    }
+
+    async fn patch(&self, client: &Client, release: &Release, patch: Value) -> Result<()> {
+        secrets(client, release)
+            .patch(&self.secret.name_any(), &PatchParams::default(), &Patch::Merge(patch))
+            .await?;
+        Ok(())
+    }
+
+    async fn set_manifest(&self, client: &Client, release: &Release, text: String) -> Result<()> {
+        let mut content = self.content.clone();
+        content["manifest"] = text.into();
+        let patch = json!({"stringData": {"release": record::encode(&content)?}});
+        self.patch(client, release, patch).await
+    }
+
+    fn manifest(&self) -> &str {
+        self.content["manifest"].as_str().unwrap_or_default()
+    }
+
+    fn number(&self) -> u64 {
+        self.content["version"].as_u64().unwrap_or_default()
+    }
+
+    fn status(&self) -> &str {
+        self.content["info"]["status"].as_str().unwrap_or_default()
+    }
+
+    fn mark(&self, name: &str) -> Option<&str> {
+        self.secret.annotations().get(name).map(String::as_str)
+    }
+}
+
+async fn mark_newest(client: &Client, release: &Release, digest: &str) -> Result<()> {
+    let marks = json!({"metadata": {"annotations": {APPLIED: digest, UPGRADING: null}}});
+    Record::newest(client, release).await?.patch(client, release, marks).await
+}
+
+/// Each Secret that both have, with the keys of its old `stringData` that it no longer has.
+fn dropped_keys<'a>(old: &'a [Manifest], new: &[Manifest]) -> Vec<(&'a Manifest, Vec<&'a String>)> {
+    let of_secret = |secret: &'a Manifest| {
+        let same: Vec<_> = new.iter().filter(|new| new.identity() == secret.identity()).collect();
+        let keys = secret.object["stringData"].as_object()?.keys();
+        let keys: Vec<_> = keys.filter(|key| !same.iter().any(|new| new.has_key(key))).collect();
+        (!same.is_empty() && !keys.is_empty()).then_some((secret, keys))
+    };
+    old.iter().filter(|manifest| manifest.is_secret()).filter_map(of_secret).collect()
+}
+
+/// A chart's operator writes to its objects too, and that is no edit.
+fn by_kubectl(object: &Object) -> Option<Origin> {
+    let editor = object.editors().into_iter().find(|it| it.starts_with("kubectl"))?;
+    Some(Origin::Edit(format!("in the cluster, by {editor}")))
+}
+
+/// The mark for which Helm leaves an object that its chart has dropped.
+fn spared(object: &Object) -> Manifest {
+    let mut marked = object.given.name_only();
+    marked.object["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep"});
+    marked
+}
+
+fn secrets(client: &Client, release: &Release) -> Api<Secret> {
+    Api::namespaced(client.clone(), release.namespace())
+}

@@ -1,0 +1,147 @@
+//! Empties a worker by eviction, for a kubelet of the next minor version.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{EvictParams, ListParams, Patch, PatchParams};
+use kube::core::{Selector, SelectorExt};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use crate::k8s::{gone, pod, pods};
+use crate::rollout::fleet::Host;
+use crate::util::error::{Problems, describe, problem};
+
+/// The label of a Node that we have cordoned. The operator's cordons are left as they are.
+pub(super) const CORDONED: &str = "bootkube.io/cordoned";
+
+/// Refuses the budgets that would hold up a drain of these nodes for good.
+pub async fn check_budgets(client: &Client, nodes: &[String]) -> Result<()> {
+    let budgets =
+        Api::<PodDisruptionBudget>::all(client.clone()).list(&ListParams::default()).await?;
+    let namespaces: BTreeSet<_> = budgets.iter().filter_map(ResourceExt::namespace).collect();
+    let mut problems = Problems::default();
+    for namespace in namespaces {
+        let mut all = Api::<Pod>::namespaced(client.clone(), &namespace)
+            .list(&ListParams::default())
+            .await?
+            .items;
+        all.retain(|pod| {
+            is_evicted(pod) && pods::node(pod).is_some_and(|it| nodes.iter().any(|node| node == it))
+        });
+        let here: Vec<_> =
+            budgets.iter().filter(|it| it.namespace().as_ref() == Some(&namespace)).collect();
+        let obstacles: BTreeSet<_> = all.iter().filter_map(|pod| obstacle(pod, &here)).collect();
+        problems.0.extend(obstacles.iter().map(|it| {
+            problem!("in {namespace}, {it}, so a worker could not be drained"; "add a replica or loosen the budget, and run the command again")
+        }));
+    }
+    problems.finish()
+}
+
+fn obstacle(pod: &Pod, budgets: &[&PodDisruptionBudget]) -> Option<String> {
+    let covers = |budget: &&&PodDisruptionBudget| {
+        let selector = budget.spec.as_ref().and_then(|spec| spec.selector.clone());
+        selector
+            .and_then(|it| Selector::try_from(it).ok())
+            .is_some_and(|it| it.matches(pod.labels()))
+    };
+    match budgets.iter().filter(covers).collect::<Vec<_>>()[..] {
+        [] => None,
+        [budget] => {
+            let status = budget.status.as_ref()?;
+            let never = status.desired_healthy >= status.expected_pods;
+            never.then(|| {
+                format!("the disruption budget {} can never allow an eviction", budget.name_any())
+            })
+        }
+        [first, second, ..] => Some(format!(
+            "the disruption budgets {} and {} cover one pod, which the API then never evicts",
+            first.name_any(),
+            second.name_any()
+        )),
+    }
+}
+
+/// Fails until the node is empty.
+pub async fn run(client: &Client, node: &str) -> Result<()> {
+    let nodes = Api::<Node>::all(client.clone());
+    if nodes.get(node).await?.spec.and_then(|spec| spec.unschedulable) != Some(true) {
+        set_cordon(&nodes, node, true).await?;
+    }
+    evict(client, node).await
+}
+
+pub async fn uncordon(client: &Client, host: &Host) -> Result<()> {
+    if host.is_cordoned_by_us {
+        set_cordon(&Api::all(client.clone()), &host.name, false).await?;
+    }
+    Ok(())
+}
+
+async fn set_cordon(nodes: &Api<Node>, node: &str, is_on: bool) -> Result<()> {
+    let labels = json!({CORDONED: is_on.then_some("")});
+    let patch =
+        json!({"metadata": {"labels": labels}, "spec": {"unschedulable": is_on.then_some(true)}});
+    gone(nodes.patch(node, &PatchParams::default(), &Patch::Merge(patch)).await)
+}
+
+/// One pod of each owner at a time, so that one with no budget, as DNS, is not stopped whole.
+async fn evict(client: &Client, node: &str) -> Result<()> {
+    let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    let mut left = Api::<Pod>::all(client.clone()).list(&here).await?.items;
+    left.retain(is_evicted);
+    left.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
+    let mut owners = BTreeSet::new();
+    let mut doubt = None;
+    for pod in left.iter().filter(|pod| owners.insert(owner(pod).map(|it| it.uid.clone()))) {
+        let namespace = pod.namespace().unwrap_or_default();
+        let name = pod.name_any();
+        let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
+        let why = match pod.metadata.deletion_timestamp {
+            Some(_) => None,
+            None => gone(pods.evict(&name, &EvictParams::default()).await).err(),
+        };
+        let why = why.map_or_else(|| "it is ending".into(), |error| describe(&error));
+        doubt = Some(format!("{namespace}/{name}: {why}"));
+    }
+    doubt.map_or(Ok(()), |doubt| bail!(doubt))
+}
+
+/// A pod with no owner would be lost, so it stays as a DaemonSet's or a static one does.
+fn is_evicted(pod: &Pod) -> bool {
+    !pod::has_ended(pod) && owner(pod).is_some_and(|it| !["DaemonSet", "Node"].contains(&&*it.kind))
+}
+
+fn owner(pod: &Pod) -> Option<&OwnerReference> {
+    pod.owner_references().iter().find(|it| it.controller == Some(true))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::from_value;
+
+    use super::*;
+
+    #[test]
+    fn a_budget_is_an_obstacle_only_if_even_a_healthy_workload_could_spare_no_pod() {
+        let pod = from_value(json!({"metadata": {"labels": {"app": "web"}}})).unwrap();
+        let budget = |app: &str, desired: u8| -> PodDisruptionBudget {
+            let status = json!({"currentHealthy": 0, "disruptionsAllowed": 0, "desiredHealthy": desired, "expectedPods": 2});
+            from_value(
+                json!({"spec": {"selector": {"matchLabels": {"app": app}}}, "status": status}),
+            )
+            .unwrap()
+        };
+        assert_eq!(obstacle(&pod, &[&budget("web", 1), &budget("other", 2)]), None);
+        assert!(obstacle(&pod, &[&budget("web", 2)]).unwrap().contains("can never allow"));
+        assert!(
+            obstacle(&pod, &[&budget("web", 1), &budget("web", 0)])
+                .unwrap()
+                .contains("cover one pod")
+        );
+    }
+}

@@ -1,0 +1,96 @@
+//! Reads the hosts from their Nodes and records, and writes their orders.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use super::drain::CORDONED;
+use crate::cluster::record::{self, Order, Record, Role};
+use crate::config::CONTROL_PLANE;
+use crate::config::timing::MISSED;
+use crate::k8s::{gone, node};
+use crate::rollout::fleet::Host;
+use crate::util::error::{problem, refuse};
+use crate::util::span::Span;
+use crate::util::wait::{Deadline, failed};
+
+pub async fn list(client: &Client) -> Result<Vec<Host>> {
+    let (nodes, (records, now)) = tokio::try_join!(node::all(client), record::all(client))?;
+    let mut records: BTreeMap<_, _> = records.into_iter().map(|it| (it.name_any(), it)).collect();
+    let host = |node: &Node| {
+        let name = node.name_any();
+        let record = records.remove(&name);
+        let status = record.as_ref().and_then(|record| record.status.clone()).unwrap_or_default();
+        Host {
+            version: record.as_ref().and_then(ResourceExt::resource_version),
+            on_control_plane: match &record {
+                Some(record) => record.role() == Some(Role::ControlPlane),
+                None => node.labels().contains_key(CONTROL_PLANE),
+            },
+            agent_reports: record.as_ref().is_some_and(|record| record.is_alive(now)),
+            kubelet_reports: node::is_alive(node),
+            kubelet: node::kubelet_version(node),
+            leads_etcd: status.leads_etcd,
+            is_cordoned_by_us: node.labels().contains_key(CORDONED),
+            settings: status.settings,
+            agent: record.as_ref().and_then(|record| Some(record.status.as_ref()?.agent.clone())),
+            is_on_trial: status.on_trial,
+            failed_update: status.failed_update,
+            orders: record.map(|record| record.spec).unwrap_or_default(),
+            name,
+        }
+    };
+    Ok(nodes.iter().map(host).collect())
+}
+
+/// A control-plane host must be either off, or there with an agent that covers it and can change it.
+pub async fn check_agents(client: &Client) -> Result<()> {
+    let is_clear = async || {
+        let mut hosts = list(client).await?;
+        hosts.retain(|host| host.on_control_plane);
+        if let Some(old) = hosts.iter().find(|host| host.settings.is_none()) {
+            return Err(failed(
+                problem!("the agent of {} is too old to change its host", old.name; "run `bootkube agent --install` on it"),
+            ));
+        }
+        if let Some(silent) = hosts.iter().find(|host| host.kubelet_reports && !host.agent_reports)
+        {
+            refuse!("{} does not report, but its kubelet does", silent.name; "start its bootkube-agent, and run the command again");
+        }
+        Ok(())
+    };
+    Deadline::after(Span(MISSED)).gently("the control plane's agents", is_clear).await
+}
+
+pub async fn order(client: &Client, host: &Host, order: &Order) -> Result<()> {
+    let (field, value) = match order {
+        Order::Turn(turn) => ("turn", json!(turn)),
+        Order::Fetch(fetch) => ("fetch", json!(fetch)),
+        Order::Update(update) => ("update", json!(update)),
+    };
+    let whole = json!([
+        {"op": "replace", "path": "/metadata/resourceVersion", "value": host.version},
+        {"op": "add", "path": format!("/spec/{field}"), "value": value},
+    ]);
+    patch(client, host, Patch::Json(serde_json::from_value(whole)?)).await
+}
+
+pub async fn withdraw_orders(client: &Client, host: &Host) -> Result<()> {
+    let spec = json!({"turn": null, "fetch": null, "update": null});
+    patch(
+        client,
+        host,
+        Patch::Merge(json!({"metadata": {"resourceVersion": host.version}, "spec": spec})),
+    )
+    .await
+}
+
+async fn patch(client: &Client, host: &Host, patch: Patch<serde_json::Value>) -> Result<()> {
+    gone(
+        Api::<Record>::all(client.clone()).patch(&host.name, &PatchParams::default(), &patch).await,
+    )
+}

@@ -1,0 +1,162 @@
+//! Has every host pull the new images before anything is stopped for them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1::{
+    Container, ContainerStatus, LocalObjectReference, Pod, PodSpec, Toleration,
+};
+use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
+use kube::{Api, Client, ResourceExt};
+
+use super::workload::Running;
+use crate::config::KUBE_SYSTEM;
+use crate::k8s::{node, pods};
+use crate::rollout::fleet::Host;
+use crate::rollout::workload::Kind;
+use crate::util::error::problem;
+use crate::util::say;
+use crate::util::wait::{Deadline, failed};
+
+const LABEL: &str = "bootkube.io/pull";
+
+#[derive(Default)]
+pub struct Images {
+    by_node: BTreeMap<String, BTreeSet<String>>,
+    secrets: Vec<LocalObjectReference>,
+}
+
+impl Images {
+    /// For the nodes of a DaemonSet. They are pulled with the Secrets of `pod`.
+    pub fn add<'a>(
+        &mut self,
+        running: &Running,
+        images: impl Iterator<Item = &'a String>,
+        pod: &PodSpec,
+    ) {
+        // A Deployment keeps its old pods until the new ones run, and so needs no image beforehand.
+        for image in images.filter(|_| running.workload.kind == Kind::DaemonSet) {
+            running.nodes.iter().for_each(|node| self.add_one(node, image));
+        }
+        self.secrets.extend(pod.image_pull_secrets.iter().flatten().cloned());
+    }
+
+    pub fn add_for_control_plane(&mut self, fleet: &[Host], image: &str) {
+        let hosts = fleet.iter().filter(|host| host.on_control_plane && host.kubelet_reports);
+        hosts.for_each(|host| self.add_one(&host.name, image));
+    }
+
+    fn add_one(&mut self, node: &str, image: &str) {
+        self.by_node.entry(node.into()).or_default().insert(image.into());
+    }
+
+    pub async fn pull(&self, client: &Client, deadline: Deadline) -> Result<()> {
+        if self.by_node.is_empty() {
+            return Ok(());
+        }
+        let api = Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM);
+        let ours = ListParams::default().labels(LABEL);
+        let remove =
+            async || api.delete_collection(&DeleteParams::default().grace_period(0), &ours).await;
+        remove().await?;
+        say::step(format_args!("pulling the images on {} nodes", self.by_node.len()));
+        for (node, images) in &self.by_node {
+            api.create(&PostParams::default(), &puller(node, images, &self.secrets)).await?;
+        }
+        let check = async || {
+            let nodes = node::all(client).await?;
+            let alive: BTreeSet<_> =
+                nodes.iter().filter(|it| node::is_alive(it)).map(ResourceExt::name_any).collect();
+            let mut pullers = api.list(&ours).await?.items;
+            pullers.retain(|pod| pods::node(pod).is_some_and(|it| alive.contains(it)));
+            progress(&pullers)
+        };
+        let outcome = deadline.gently("the images", check).await;
+        remove().await?;
+        outcome
+    }
+}
+
+/// A pod whose containers are those images.
+fn puller(node: &str, images: &BTreeSet<String>, secrets: &[LocalObjectReference]) -> Pod {
+    let container = |(number, image): (usize, &String)| Container {
+        name: format!("image-{number}"),
+        image: Some(image.to_string()),
+        // Some images lack this program. Whether it runs does not matter: by then the image is there.
+        command: Some(vec!["/go-runner".into(), "-h".into()]),
+        ..Container::default()
+    };
+    let any_taint = Toleration { operator: Some("Exists".into()), ..Toleration::default() };
+    Pod {
+        metadata: ObjectMeta {
+            generate_name: Some("bootkube-pull-".into()),
+            labels: Some([(LABEL.into(), String::new())].into()),
+            ..ObjectMeta::default()
+        },
+        spec: Some(PodSpec {
+            node_name: Some(node.into()),
+            host_network: Some(true),
+            restart_policy: Some("Never".into()),
+            automount_service_account_token: Some(false),
+            image_pull_secrets: Some(secrets.into()),
+            tolerations: Some(vec![any_taint]),
+            containers: images.iter().enumerate().map(container).collect(),
+            ..PodSpec::default()
+        }),
+        status: None,
+    }
+}
+
+/// Fails while a pod is still at it.
+fn progress(pullers: &[Pod]) -> Result<()> {
+    let node = |pod| pods::node(pod).unwrap_or_default();
+    for pod in pullers {
+        if let Some(container) =
+            pods::containers(pod).find(|container| pods::lacks_image(container))
+        {
+            let node = node(pod);
+            let image = &container.image;
+            return Err(failed(
+                problem!("{node} cannot get the image {image}"; "check the version, or mirror the image to your registry"),
+            ));
+        }
+    }
+    let is_done =
+        |pod| pods::containers(pod).next().is_some() && pods::containers(pod).all(has_image);
+    match pullers.iter().find(|pod| !is_done(pod)) {
+        Some(pod) => bail!("{} is still pulling", node(pod)),
+        None => Ok(()),
+    }
+}
+
+/// For a missing program containerd makes a container that cannot start, but CRI-O makes none, and so
+/// gives no image id. A kubelet tries to make one only after the pull.
+fn has_image(container: &ContainerStatus) -> bool {
+    let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref());
+    let reason = waiting.and_then(|waiting| waiting.reason.as_deref());
+    !container.image_id.is_empty() || reason == Some("CreateContainerError")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn an_image_is_pulled_once_the_runtime_has_made_a_container_or_refused_to() {
+        let outcome = |id: &str, reason: &str| {
+            let container = json!({"name": "image-0", "image": "etcd:3", "imageID": id,
+                "ready": false, "restartCount": 0, "state": {"waiting": {"reason": reason}}});
+            let pod = from_value(json!({"status": {"containerStatuses": [container]}})).unwrap();
+            progress(&[pod]).map_or_else(
+                |error| error.is::<crate::util::wait::Failed>().then_some(false),
+                |()| Some(true),
+            )
+        };
+        assert_eq!(outcome("", "ContainerCreating"), None);
+        assert_eq!(outcome("sha256:1", "RunContainerError"), Some(true));
+        assert_eq!(outcome("", "CreateContainerError"), Some(true));
+        assert_eq!(outcome("", "ErrImagePull"), Some(false));
+    }
+}

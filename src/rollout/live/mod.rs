@@ -1,0 +1,207 @@
+//! The real cluster, behind its API.
+
+mod backup;
+mod chart;
+mod credentials;
+mod drain;
+pub mod fleet;
+mod gates;
+pub mod images;
+mod installer;
+pub mod journal;
+mod objects;
+mod pods;
+mod secrets;
+pub mod workload;
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kube::Client;
+
+pub use self::chart::Chart;
+pub use self::credentials::{Credentials, KeyFolders};
+pub use self::gates::OldPods;
+pub use self::installer::Installer;
+pub use self::objects::{Difference, Ledger, Leftover, Object, Origin, is_token};
+use super::cluster::Sealed;
+use super::fleet::Host;
+use super::journal::Journal;
+use super::workload::{Expectation, Workload, Write};
+use super::{Cluster, Runner, Task};
+use crate::assets::charts::helm;
+use crate::cluster::blob::Blob;
+use crate::cluster::lock::{LeaseStore, Lock, Tenure};
+use crate::cluster::published::{self, Published, PublishedSpec};
+use crate::cluster::record::{self, Order};
+use crate::k8s;
+use crate::revision::Revision;
+use crate::util::span::Span;
+use crate::util::wait::{Deadline, interruption};
+
+pub struct Live<'a> {
+    /// A rotation signs in anew as the CA changes.
+    client: RefCell<Client>,
+    credentials: Credentials<'a>,
+    /// For each host, and for each pod.
+    timeout: Span,
+}
+
+impl<'a> Live<'a> {
+    pub fn new(client: Client, credentials: Credentials<'a>, timeout: Span) -> Self {
+        Self { client: RefCell::new(client), credentials, timeout }
+    }
+
+    /// Does a command's work as the only one that changes the cluster.
+    pub async fn hold<T>(
+        &self,
+        command: &str,
+        work: impl AsyncFnOnce(&Runner<Self>) -> Result<T>,
+    ) -> Result<T> {
+        super::hold(self, command, self.timeout, interruption(), work).await
+    }
+
+    pub fn client(&self) -> Client {
+        self.client.borrow().clone()
+    }
+
+    fn deadline(&self) -> Deadline {
+        Deadline::after(self.timeout)
+    }
+}
+
+impl LeaseStore for Live<'_> {
+    async fn lease(&self) -> Result<Option<Tenure>> {
+        Lock::on_changes(&self.client()).lease().await
+    }
+
+    async fn set_lease(&self, holder: &str, before: Option<&Tenure>) -> Result<()> {
+        Lock::on_changes(&self.client()).set_lease(holder, before).await
+    }
+
+    async fn delete_lease(&self, before: &Tenure) -> Result<()> {
+        Lock::on_changes(&self.client()).delete_lease(before).await
+    }
+}
+
+impl Cluster for Live<'_> {
+    async fn journal(&self) -> Result<Journal> {
+        journal::load(&self.client()).await
+    }
+
+    async fn save_journal(&self, journal: &Journal) -> Result<()> {
+        journal::save(&self.client(), journal).await
+    }
+
+    async fn hosts(&self) -> Result<Vec<Host>> {
+        fleet::list(&self.client()).await
+    }
+
+    async fn order(&self, host: &Host, order: &Order) -> Result<()> {
+        fleet::order(&self.client(), host, order).await
+    }
+
+    async fn withdraw_orders(&self, host: &Host) -> Result<()> {
+        fleet::withdraw_orders(&self.client(), host).await
+    }
+
+    async fn drain(&self, host: &Host) -> Result<()> {
+        drain::run(&self.client(), &host.name).await
+    }
+
+    async fn uncordon(&self, host: &Host) -> Result<()> {
+        drain::uncordon(&self.client(), host).await
+    }
+
+    async fn published(&self) -> Result<Published> {
+        Published::fetch(&self.client()).await?.context("the cluster has no revision")
+    }
+
+    async fn seal(&self, revision: &Revision, current: &PublishedSpec) -> Result<Sealed> {
+        let client = &self.client();
+        let mut sealed = match revision.private_digest == current.revision.private_digest {
+            true => Sealed {
+                spec: PublishedSpec { revision: revision.public(), ..current.clone() },
+                content: None,
+            },
+            false => {
+                let (spec, content) = PublishedSpec::seal(client, revision).await?;
+                Sealed { spec, content: Some(content) }
+            }
+        };
+        let next = &mut sealed.spec.revision;
+        next.number = current.revision.number;
+        if let Some(rotation) = next.keys.lacks_time_of_spread(&current.revision.keys) {
+            rotation.spread = Some(record::all(client).await?.1);
+            // The API keeps whole seconds, and no pod that is made from now on may seem older.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        Ok(sealed)
+    }
+
+    async fn publish(&self, next: &PublishedSpec, before: &Published) -> Result<()> {
+        let client = &self.client();
+        let next = PublishedSpec { servers: before.spec.servers.clone(), ..next.clone() };
+        // The answer to an earlier try may have been lost.
+        if next.sealed == before.spec.sealed
+            && next.revision.is_alike(&before.spec.revision)
+            && next.revision.adopted == before.spec.revision.adopted
+        {
+            return Ok(());
+        }
+        published::invite(client, &next.revision).await?;
+        next.commit(client, Some(before)).await.map(drop)
+    }
+
+    async fn upload(&self, content: &[u8]) -> Result<()> {
+        Blob::put(&self.client(), content).await.map(drop)
+    }
+
+    async fn discard(&self, blob: &Blob) -> Result<()> {
+        blob.delete(&self.client()).await
+    }
+
+    async fn version_of(&self, workload: &Workload) -> Result<Option<String>> {
+        workload::version_of(&self.client(), workload).await
+    }
+
+    async fn write(&self, workload: &Workload, write: &Write, version: Option<&str>) -> Result<()> {
+        workload::write(&self.client(), workload, write, version, self.deadline()).await
+    }
+
+    async fn await_rollout(&self, workload: &Workload, expected: Expectation<'_>) -> Result<()> {
+        pods::await_rollout(&self.client(), workload, expected, self.timeout).await
+    }
+
+    async fn perform(&self, task: &Task<'_>) -> Result<()> {
+        let (client, deadline) = (&self.client(), self.deadline());
+        match task {
+            Task::CheckAgents => fleet::check_agents(client).await,
+            Task::CheckAdmission(workloads) => workload::check_admission(client, workloads).await,
+            Task::CheckBudgets(nodes) => drain::check_budgets(client, nodes).await,
+            Task::PullImages(images) => images.pull(client, deadline).await,
+            Task::BackUp(purpose) => backup::take(client, *purpose, deadline).await,
+            Task::OpenLedger(ledger) => ledger.save(client).await,
+            Task::CloseLedger(objects) => objects::note_applied(client, objects, deadline).await,
+            Task::Apply(manifests) => objects::apply(client, manifests, deadline).await,
+            Task::Prune(leftovers) => objects::prune(client, leftovers, self.timeout).await,
+            Task::DefineCharts(new) => Installer::of(client, new.clone(), deadline).define().await,
+            Task::InstallCharts { new, order } => {
+                Installer::of(client, new.clone(), deadline).take(order).await
+            }
+            Task::UpgradeChart(chart) => {
+                chart
+                    .upgrade(client, &helm::Live(self.credentials.kubeconfig()?), self.timeout)
+                    .await
+            }
+            Task::PassGate(gate) => gates::pass(client, gate, self.timeout).await,
+            Task::KeepKeys(revision) => {
+                let folders = self.credentials.key_folders()?;
+                folders.keep(revision)?;
+                self.client.replace(k8s::client(folders.sign_in().await?)?);
+                Ok(())
+            }
+        }
+    }
+}

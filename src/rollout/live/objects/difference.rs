@@ -1,0 +1,68 @@
+//! One thing that differs, as `diff` prints it.
+
+use std::fmt::Write;
+
+use similar::TextDiff;
+
+use crate::k8s::mask::Mask;
+use crate::util::text::printable;
+
+pub struct Difference {
+    /// What it is in the cluster, and where it is in the assets.
+    pub subject: String,
+    pub source: String,
+    pub old: Vec<u8>,
+    pub new: Vec<u8>,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Origin {
+    Assets,
+    /// With where it was made.
+    Edit(String),
+    Missing,
+    /// No longer in the assets, and made by bootkube.
+    Leftover,
+    /// No longer in the assets, and somebody else's.
+    Disowned,
+    /// No longer in the assets, but neither to be deleted nor changed.
+    Spared,
+    /// By a chart.
+    Dropped,
+}
+
+impl Difference {
+    pub fn is_edit(&self) -> bool {
+        matches!(self.origin, Origin::Edit(_))
+    }
+
+    pub fn text(&self) -> String {
+        let Self { subject, source, .. } = self;
+        let origin = match &self.origin {
+            Origin::Assets => "changed in the assets".into(),
+            Origin::Edit(place) => format!("edited {place}; only --force overwrites that"),
+            Origin::Missing => "deleted in the cluster".into(),
+            Origin::Leftover => "no longer in the assets; only --prune deletes it".into(),
+            Origin::Disowned => {
+                "no longer in the assets; it is not bootkube's, so --prune keeps it, and gives up only the fields that the assets set".into()
+            }
+            Origin::Dropped => "no longer in its chart, so Helm deletes it".into(),
+            Origin::Spared => {
+                "no longer in the assets; --prune leaves it to you, and forgets it".into()
+            }
+        };
+        let mut text = format!("# {subject}: {origin}\n--- {subject}\n+++ {source}\n");
+        match Mask::both(source, &self.old, &self.new) {
+            Some([old, new]) => {
+                // Two large files that have little in common would take minutes.
+                let diff = TextDiff::configure()
+                    .timeout(std::time::Duration::from_secs(1))
+                    .diff_lines(&old, &new);
+                let _ = write!(text, "{}", diff.unified_diff().missing_newline_hint(false));
+            }
+            None => text += "# Its content is not shown, as it may be secret.\n",
+        }
+        printable(&text)
+    }
+}

@@ -1,0 +1,218 @@
+//! One object: as the assets have it, as it is, and as applying would leave it.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
+
+use super::difference::{Difference, Origin};
+use crate::config::token;
+use crate::k8s::apply::{AT_ONCE, Applier, UnknownKind};
+use crate::k8s::manifest::{Manifest, Phase};
+use crate::k8s::{self, MANAGER};
+use crate::util::error::{Hint, describe};
+use crate::util::text::join;
+use crate::util::yaml;
+
+pub struct Object {
+    pub given: Manifest,
+    /// The same, but for a mark that restarts its pods.
+    pub wanted: Manifest,
+    pub live: Option<Value>,
+    pub next: Value,
+    /// Why the API would not take it.
+    pub rejection: Option<String>,
+    /// The assets are as they were last applied, so a difference is not theirs.
+    pub is_as_applied: bool,
+    /// A command that was killed has begun to change it.
+    pub is_under_way: bool,
+}
+
+impl Object {
+    pub async fn survey_all(
+        applier: &Applier,
+        manifests: impl Iterator<Item = Manifest>,
+        manager: &str,
+    ) -> Result<Vec<Self>> {
+        stream::iter(manifests)
+            .map(|it| Self::survey(applier, it, manager))
+            .buffered(AT_ONCE)
+            .try_collect()
+            .await
+    }
+
+    async fn survey(applier: &Applier, given: Manifest, manager: &str) -> Result<Self> {
+        let mut object = Self::find(applier, given).await?;
+        object.rehearse(applier, manager).await.map(|()| object)
+    }
+
+    /// With nothing asked of it.
+    pub async fn find(applier: &Applier, given: Manifest) -> Result<Self> {
+        let live = applier.find(&given).await.hint("see `bootkube status`")?;
+        Ok(Self::new(given, live))
+    }
+
+    pub fn new(given: Manifest, live: Option<Value>) -> Self {
+        let (wanted, next) = (given.clone(), live.clone().unwrap_or_default());
+        Self {
+            given,
+            wanted,
+            live,
+            next,
+            rejection: None,
+            is_as_applied: false,
+            is_under_way: false,
+        }
+    }
+
+    pub async fn rehearse(&mut self, applier: &Applier, manager: &str) -> Result<()> {
+        self.next = match applier.rehearse(&self.wanted, manager).await {
+            Ok(next) if self.live.is_some() => next,
+            Ok(_) => self.wanted.object.clone(),
+            Err(error) => {
+                // Its kind, its namespace or its account may be as new as it is.
+                let is_early =
+                    error.is::<UnknownKind>() || matches!(k8s::status_of(&error), Some(403 | 404));
+                self.rejection = (self.live.is_some() || !is_early).then(|| describe(&error));
+                self.wanted.object.clone()
+            }
+        };
+        Ok(())
+    }
+
+    pub fn differs(&self) -> bool {
+        self.live.as_ref().is_none_or(|live| plain(live) != plain(&self.next))
+    }
+
+    /// Whether its pods would be replaced.
+    pub fn restarts(&self) -> bool {
+        let live = self.live.as_ref().filter(|_| self.given.group() == "apps");
+        live.is_some_and(|live| live["spec"]["template"] != self.next["spec"]["template"])
+    }
+
+    /// The field managers that would lose a field.
+    pub fn editors(&self) -> BTreeSet<&str> {
+        let writes =
+            |object| Value::pointer(object, "/metadata/managedFields").and_then(Value::as_array);
+        let Some((before, after)) = self.live.as_ref().and_then(writes).zip(writes(&self.next))
+        else {
+            return BTreeSet::new();
+        };
+        let stays = |write: &&Value| {
+            after.iter().any(|it| ["manager", "fieldsV1"].iter().all(|key| it[key] == write[key]))
+        };
+        // The status may have moved between the two looks.
+        let edits = before.iter().filter(|it| it["subresource"] != "status" && !stays(it));
+        edits.filter_map(|it| it["manager"].as_str()).collect()
+    }
+
+    pub fn origin(&self) -> Origin {
+        let mut editors = self.editors();
+        editors.remove(MANAGER);
+        match &self.live {
+            Some(_) if !editors.is_empty() => {
+                Origin::Edit(format!("in the cluster, by {}", join(editors, ", ")))
+            }
+            Some(_) if self.is_as_applied => Origin::Edit("in the cluster".into()),
+            None if self.is_as_applied => Origin::Missing,
+            _ => Origin::Assets,
+        }
+    }
+
+    pub fn difference(&self, origin: Origin) -> Result<Difference> {
+        let text = |object: &Value| yaml::to_string(&plain(object));
+        let is_gone = matches!(origin, Origin::Leftover | Origin::Dropped);
+        Ok(Difference {
+            subject: self.subject(),
+            source: self.given.file.clone(),
+            old: self.live.as_ref().map(text).transpose()?.unwrap_or_default().into(),
+            new: if is_gone { Vec::new() } else { text(&self.next)?.into() },
+            origin,
+        })
+    }
+
+    pub fn subject(&self) -> String {
+        match self.given.identity() {
+            [_, kind, "", name] => format!("{kind} {name}"),
+            [_, kind, namespace, name] => format!("{kind} {namespace}/{name}"),
+        }
+    }
+
+    pub fn uid(&self) -> Option<&str> {
+        self.live.as_ref()?["metadata"]["uid"].as_str()
+    }
+
+    pub fn is_foundation(&self) -> bool {
+        Phase::of(&self.given) <= Phase::Foundations && self.given.is_built_in()
+    }
+
+    /// What it is now, as a manifest.
+    pub fn as_live(&self) -> Option<Manifest> {
+        Some(Manifest { file: "the cluster".into(), object: plain(self.live.as_ref()?) })
+    }
+}
+
+/// Only `start` and `token create` make one, so that none comes back to life.
+pub fn is_token(manifest: &Manifest) -> bool {
+    manifest.kind() == "Secret" && manifest.text("/type") == Some(token::SECRET_TYPE)
+}
+
+/// Without what the API server and the controllers keep in it.
+fn plain(object: &Value) -> Value {
+    let theirs = json!({"status": null, "metadata": {
+        "creationTimestamp": null, "generation": null, "managedFields": null, "resourceVersion": null, "uid": null,
+        "annotations": {
+            "deployment.kubernetes.io/revision": null,
+            "deprecated.daemonset.template.generation": null,
+            "kubectl.kubernetes.io/last-applied-configuration": null,
+        },
+    }});
+    let mut plain = object.clone();
+    json_patch::merge(&mut plain, &theirs);
+    if plain["metadata"]["annotations"] == json!({}) {
+        json_patch::merge(&mut plain, &json!({"metadata": {"annotations": null}}));
+    }
+    plain.sort_all_objects();
+    plain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_edit_is_a_field_that_another_would_lose_or_a_difference_that_the_assets_did_not_make() {
+        let with = |writes: &[(&str, &str)]| {
+            let writes = writes
+                .iter()
+                .map(|(manager, field)| json!({"manager": manager, "fieldsV1": {*field: {}}}));
+            json!({"metadata": {"managedFields": writes.collect::<Vec<_>>()}})
+        };
+        let origin = |live: Option<Value>, is_as_applied| {
+            let given = Manifest { file: String::new(), object: Value::Null };
+            let next = with(&[(MANAGER, "f:a"), ("kubectl-label", "f:labels")]);
+            Object {
+                wanted: given.clone(),
+                given,
+                live,
+                next,
+                rejection: None,
+                is_as_applied,
+                is_under_way: false,
+            }
+            .origin()
+        };
+        let ours = with(&[(MANAGER, "f:b"), ("kubectl-label", "f:labels")]);
+        assert_eq!(origin(Some(ours.clone()), false), Origin::Assets);
+        assert_eq!(origin(Some(ours), true), Origin::Edit("in the cluster".into()));
+        assert_eq!(
+            origin(Some(with(&[("kubectl-edit", "f:a")])), false),
+            Origin::Edit("in the cluster, by kubectl-edit".into())
+        );
+        let mut status = with(&[("kube-controller-manager", "f:status")]);
+        status["metadata"]["managedFields"][0]["subresource"] = "status".into();
+        assert_eq!(origin(Some(status), false), Origin::Assets);
+        assert_eq!([origin(None, true), origin(None, false)], [Origin::Missing, Origin::Assets]);
+    }
+}

@@ -1,0 +1,147 @@
+//! Reads and writes the cluster's workloads.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec};
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
+use kube::{Api, Client};
+use serde_json::json;
+
+use super::pods::Pods;
+use crate::k8s::apply::Applier;
+use crate::k8s::{self, MANAGER};
+use crate::rollout::workload::{Kind, Workload, Write};
+use crate::util::error::Hint;
+use crate::util::wait::{Deadline, failed, within};
+
+/// A webhook may take 30 s to time out.
+const ADMISSION: Duration = Duration::from_secs(40);
+
+/// A workload as it is now.
+pub struct Running {
+    pub workload: Workload,
+    pub pod: PodSpec,
+    /// Of its pod template.
+    pub annotations: BTreeMap<String, String>,
+    /// Those that are alive, and have one of its pods.
+    pub nodes: Vec<String>,
+    /// Whether all of its pods are ready.
+    pub is_well: bool,
+}
+
+impl Running {
+    /// Each with the name of its list in the pod.
+    pub fn containers(&self) -> impl Iterator<Item = (&'static str, &Container)> {
+        let init = self
+            .pod
+            .init_containers
+            .iter()
+            .flatten()
+            .map(|container| ("initContainers", container));
+        self.pod.containers.iter().map(|container| ("containers", container)).chain(init)
+    }
+
+    pub fn images(&self) -> impl Iterator<Item = &String> {
+        self.containers().filter_map(|(_, container)| container.image.as_ref())
+    }
+}
+
+/// Those of [`Workload::own`] that the cluster has.
+pub async fn own(client: &Client) -> Result<Vec<Running>> {
+    let running = async |workload: Workload| {
+        let Some(template) = template(client, &workload).await? else { return anyhow::Ok(None) };
+        // Until its controller has acted on an edit, nothing is known of its pods.
+        let pods = Pods::of(client, &workload, &BTreeSet::new()).await.ok();
+        Ok(Some(Running {
+            pod: template.spec.unwrap_or_default(),
+            annotations: template
+                .metadata
+                .and_then(|metadata| metadata.annotations)
+                .unwrap_or_default(),
+            nodes: pods.iter().flat_map(Pods::nodes).collect(),
+            is_well: pods.is_some_and(|pods| pods.are_all_ready()),
+            workload,
+        }))
+    };
+    Ok(try_join_all(Workload::own().map(running)).await?.into_iter().flatten().collect())
+}
+
+/// Has the API try to make a pod of each, so that a webhook which would refuse the real one does so
+/// while the old one still runs.
+pub async fn check_admission(client: &Client, workloads: &BTreeSet<Workload>) -> Result<()> {
+    let check = async |workload: &Workload| {
+        let Some(PodTemplateSpec { metadata, spec }) = template(client, workload).await? else {
+            return Ok(());
+        };
+        let mut pod = Pod { metadata: metadata.unwrap_or_default(), spec, status: None };
+        pod.metadata.generate_name = Some(format!("{}-", workload.name));
+        let pods = Api::namespaced(client.clone(), &workload.namespace);
+        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        match within(ADMISSION, pods.create(&dry_run, &pod)).await {
+            // Any other refusal may be of the very template that is about to be corrected.
+            Err(error) if format!("{error:#}").contains("webhook") => Err(error)
+                .with_context(|| format!("a pod of {} could not be replaced", workload.name))
+                .hint("mend that webhook, or have it leave out the namespaces of the control plane and its add-ons"),
+            _ => Ok(()),
+        }
+    };
+    try_join_all(workloads.iter().map(check)).await.map(drop)
+}
+
+pub async fn version_of(client: &Client, workload: &Workload) -> Result<Option<String>> {
+    let found = api(client, workload).get_metadata_opt(&workload.name).await?;
+    Ok(found.and_then(|found| found.metadata.resource_version))
+}
+
+/// Fails if the workload is no longer of that `version`. Any other refusal has `Failed`.
+pub async fn write(
+    client: &Client,
+    workload: &Workload,
+    write: &Write,
+    version: Option<&str>,
+    deadline: Deadline,
+) -> Result<()> {
+    let written = match write {
+        Write::Objects(manifests) => {
+            let mut manifests = manifests.clone();
+            if let Some((last, version)) = manifests.last_mut().zip(version) {
+                last.object["metadata"]["resourceVersion"] = version.into();
+            }
+            Applier::new(client.clone(), deadline, true).apply(&manifests, MANAGER).await.map(drop)
+        }
+        Write::Template(template) => {
+            let patch =
+                json!({"metadata": {"resourceVersion": version}, "spec": {"template": template}});
+            let as_us =
+                PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
+            let patched =
+                api(client, workload).patch(&workload.name, &as_us, &Patch::Strategic(patch)).await;
+            patched.map(drop).map_err(Into::into)
+        }
+    };
+    written.map_err(|error| match k8s::status_of(&error) {
+        Some(400 | 404 | 422) => failed(error),
+        // The applier has tried again for as long as that could help.
+        Some(403 | 500) if matches!(write, Write::Objects(_)) => failed(error),
+        _ => error,
+    })
+}
+
+async fn template(client: &Client, workload: &Workload) -> Result<Option<PodTemplateSpec>> {
+    let found = api(client, workload).get_opt(&workload.name).await?;
+    Ok(found
+        .map(|mut found| serde_json::from_value(found.data["spec"]["template"].take()))
+        .transpose()?)
+}
+
+fn api(client: &Client, workload: &Workload) -> Api<DynamicObject> {
+    let resource = match workload.kind {
+        Kind::DaemonSet => ApiResource::erase::<DaemonSet>(&()),
+        Kind::Deployment => ApiResource::erase::<Deployment>(&()),
+    };
+    Api::namespaced_with(client.clone(), &workload.namespace, &resource)
+}

@@ -1,0 +1,77 @@
+//! What must be so before a phase of a rotation, or it would lock somebody out.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+
+use super::fleet::Host;
+use crate::pki::CA_CROSS;
+use crate::pki::rotation::{Phase, Subject};
+use crate::revision::Revision;
+use crate::util::error::problem;
+use crate::util::files::Tree;
+use crate::util::text::some_of;
+use crate::util::wait::failed;
+
+pub struct Gate {
+    pub phase: Phase,
+    pub subjects: BTreeSet<Subject>,
+    /// The shared keys, as the phase before leaves them.
+    pub tls: Tree,
+    /// Nothing that still needs an old key is waited for.
+    pub now: bool,
+    pub left_out: BTreeSet<String>,
+}
+
+impl Gate {
+    pub fn rotates(&self, subject: Subject) -> bool {
+        self.subjects.contains(&subject)
+    }
+
+    /// Whether API servers show the new CA as signed by the old, for clients that know only that.
+    pub fn is_crossed(&self) -> bool {
+        self.rotates(Subject::Ca) && self.tls.contains_key(CA_CROSS)
+    }
+
+    /// Whether this phase cuts off every client that trusts only the old CA, and none before it did.
+    pub fn switches_ca_at_once(&self) -> bool {
+        self.phase == Phase::Use && self.rotates(Subject::Ca) && !self.is_crossed()
+    }
+
+    /// `current` is the cluster's revision. A worker can skip phases, but not one that locks it out.
+    pub fn check_hosts(&self, fleet: &[Host], current: &Revision) -> Result<()> {
+        let names = |is_one: &dyn Fn(&Host) -> bool| {
+            let counted = fleet.iter().filter(|host| !self.left_out.contains(&host.name));
+            some_of(counted.filter(|host| is_one(host)).map(|host| &host.name))
+        };
+        if let Some(off) = names(&|host| host.on_control_plane && !host.can_change()) {
+            return Err(failed(problem!(
+                "a rotation needs every control-plane host, and there is no word from {off}";
+                "bring it back, or go on without it: bootkube reset --node NAME"
+            )));
+        }
+        // A host with a turn was given this very phase, by a command that was then cut short.
+        let is_behind = |host: &Host| {
+            self.phase > Phase::Begin && host.orders.turn.is_none() && !host.runs(current)
+        };
+        let uses_workers = self.rotates(Subject::Ca) || self.rotates(Subject::ServiceAccount);
+        let locks_out = self.switches_ca_at_once() || (uses_workers && self.phase == Phase::Revoke);
+        let is_at_stake =
+            |host: &Host| locks_out && (host.kubelet_reports || self.rotates(Subject::Ca));
+        let stays_behind =
+            |host: &Host| (is_behind(host) && !host.can_change()) || !host.owns_kubelet();
+        if let Some(lost) = names(&|host| is_at_stake(host) && stays_behind(host)) {
+            return Err(failed(problem!(
+                "the next phase would lock out {lost}: it is off, or its kubelet is not bootkube's to restart";
+                "bring it back and run the command again, or give --without NAME, and then reset it and join it again"
+            )));
+        }
+        match names(&|host| is_behind(host) && (host.on_control_plane || is_at_stake(host))) {
+            Some(late) => bail!(problem!(
+                "{late} has not caught up with the last phase";
+                "see `bootkube status`; `bootkube apply` has it try again, and --without NAME leaves a worker out"
+            )),
+            None => Ok(()),
+        }
+    }
+}

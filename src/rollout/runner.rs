@@ -1,0 +1,283 @@
+//! Carries out plans: each step is noted in the journal, taken, and checked.
+
+use std::cell::RefCell;
+
+use anyhow::{Context, Result, anyhow};
+use tokio::sync::Notify;
+
+use super::Cluster;
+use super::journal::{Journal, Restore, Rollout};
+use super::rule::{self, Setback};
+use super::step::{Plan, Step, Task, Undo};
+use super::workload::{Expectation, Workload, Write};
+use crate::cluster::lock::{self, IfHeld};
+use crate::util::error::{Problem, describe, hint_of, problem};
+use crate::util::say;
+use crate::util::span::Span;
+use crate::util::wait::{Deadline, Failed, telling};
+
+const CORRECT: &str = "correct that, and run the command again";
+
+/// Exists only while its command holds the lock.
+pub struct Runner<'a, C> {
+    pub(super) cluster: &'a C,
+    /// For each host, and for each pod.
+    timeout: Span,
+    journal: RefCell<Journal>,
+    ousted: Notify,
+}
+
+/// Does a command's work as the only one that changes the cluster, until `interrupted` says why not.
+pub async fn hold<C: Cluster, T>(
+    cluster: &C,
+    command: &str,
+    timeout: Span,
+    interrupted: impl Future<Output = anyhow::Error>,
+    work: impl AsyncFnOnce(&Runner<C>) -> Result<T>,
+) -> Result<T> {
+    let runner = &Runner { cluster, timeout, journal: RefCell::default(), ousted: Notify::new() };
+    let work = async |holder: &str| {
+        tokio::select! {
+            biased;
+            () = runner.ousted.notified() => Err(anyhow!("another bootkube has taken the lock over")),
+            error = interrupted => Err(runner.left_unfinished(error)),
+            outcome = async { runner.sign(holder).await?; Box::pin(work(runner)).await } => outcome,
+        }
+    };
+    lock::hold(cluster, command, IfHeld::Refuse, timeout, work).await
+}
+
+/// Ends whatever rollout a recovered cluster holds from its backup, with no undo and no lock.
+pub async fn abandon(cluster: &impl Cluster, timeout: Span) -> Result<()> {
+    let runner = Runner { cluster, timeout, journal: RefCell::default(), ousted: Notify::new() };
+    let free_the_lock = async || match cluster.lease().await? {
+        Some(lost) => cluster.delete_lease(&lost).await,
+        None => Ok(()),
+    };
+    runner.deadline().until("the lock", free_the_lock).await?;
+    tokio::select! {
+        biased;
+        () = runner.ousted.notified() => Ok(()),
+        outcome = async { runner.sign("bootkube recover").await?; runner.end().await } => outcome,
+    }
+}
+
+impl<C: Cluster> Runner<'_, C> {
+    pub fn journal(&self) -> Journal {
+        self.journal.borrow().clone()
+    }
+
+    /// Finishes an undo that an earlier command began. It goes before a plan is made, so that the plan
+    /// sees what that leaves. Returns the earlier command's error.
+    pub async fn finish_undo(&self) -> Result<Option<anyhow::Error>> {
+        let Some(Rollout { step, failure: Some(cause), .. }) = self.unfinished() else {
+            return Ok(None);
+        };
+        say::step(format_args!("finishing the undo of {step}, which began because {cause}"));
+        let outcome = self.undo(&step, &cause).await;
+        if self.unfinished().is_some() { Err(outcome) } else { Ok(Some(outcome)) }
+    }
+
+    pub async fn run(&self, plan: &Plan<'_>) -> Result<()> {
+        self.journal().check_may_begin(&plan.command)?;
+        while let Some(restore) = rule::abandoned(self.unfinished().as_ref(), plan) {
+            self.put_back(restore).await?.into_iter().for_each(say::warning);
+        }
+        for (index, step) in plan.steps.iter().enumerate() {
+            let entry = rule::begin(self.unfinished(), plan, step);
+            self.note(|journal| journal.unfinished = entry).await?;
+            let taken = telling(|| format!("still at {step}"), self.take(step, plan)).await;
+            if let Err(error) = taken {
+                return Err(self.after_failure(plan, index, error).await);
+            }
+            let done = rule::made_final(plan, index);
+            self.drop_restores(|restore| done.iter().any(|step| rule::takes_up(step, restore)))
+                .await?;
+        }
+        self.end().await
+    }
+
+    async fn take(&self, step: &Step<'_>, plan: &Plan<'_>) -> Result<()> {
+        let left_out = &plan.left_out;
+        match step {
+            Step::Hosts(change) => self.change_hosts(change, left_out).await,
+            Step::Workload(change) => {
+                say::step(format_args!("changing {}", change.workload.name));
+                self.write(&change.workload, &change.write).await?;
+                let expected = Expectation { may_wait_for_room: !change.was_well, left_out };
+                self.cluster.await_rollout(&change.workload, expected).await
+            }
+            Step::FetchKubelet(release) => self.fetch_kubelet(release, left_out).await,
+            Step::Agents { hosts, build, program } => {
+                self.replace_agents(hosts, build, program).await
+            }
+            Step::Gate(gate) => {
+                say::step(gate.phase);
+                let check = async || {
+                    let current = self.cluster.published().await?.spec.revision;
+                    gate.check_hosts(&self.cluster.hosts().await?, &current)
+                };
+                self.deadline().gently("the hosts", check).await?;
+                self.cluster.perform(&Task::PassGate(gate)).await
+            }
+            Step::HoldKubelets(version) => {
+                self.note(|journal| journal.kubelets_held_behind.clone_from(version)).await
+            }
+            Step::Task(task) => self.cluster.perform(task).await,
+        }
+    }
+
+    async fn after_failure(
+        &self,
+        plan: &Plan<'_>,
+        index: usize,
+        error: anyhow::Error,
+    ) -> anyhow::Error {
+        let step = &plan.steps[index];
+        match rule::after_failure(step, &error) {
+            Setback::Undo => {
+                let cause = describe(&error);
+                say::step(format_args!("undoing {step}, because {cause}"));
+                self.undo(&step.to_string(), &cause).await
+            }
+            Setback::Pause => {
+                let hint =
+                    hint_of(&error).unwrap_or("remove that cause, and run the command again");
+                problem!("{step} is paused: {}", describe(&error); "{hint}")
+            }
+            Setback::Stop => {
+                let is_unchanged =
+                    plan.steps[..=index].iter().all(|it| matches!(it.undo(), Undo::Needless));
+                // What an earlier run left is still unfinished.
+                let may_end =
+                    self.unfinished().is_none_or(|it| it.restores.is_empty() && !is_unchanged);
+                if may_end && let Err(unended) = self.end().await {
+                    say::warning(describe(&unended));
+                }
+                if is_unchanged { error.context("nothing was changed") } else { error }
+            }
+        }
+    }
+
+    /// Puts back all that is not final, the last first. The error says how that went.
+    async fn undo(&self, step: &str, cause: &str) -> anyhow::Error {
+        let all = async {
+            let turn_back = |rollout: &mut Rollout| rollout.failure = Some(cause.into());
+            self.note(|journal| journal.unfinished.iter_mut().for_each(turn_back)).await?;
+            let mut unwell = None;
+            while let Some(restore) = self.unfinished().and_then(|mut it| it.restores.pop()) {
+                unwell = unwell.or(self.put_back(&restore).await?);
+            }
+            self.end().await.map(|()| unwell)
+        };
+        let said = |cause: String| Problem { cause, hint: CORRECT.into() };
+        match all.await {
+            Ok(None) => said(format!("{step} was undone, because {cause}")).into(),
+            Ok(Some(unwell)) => {
+                said(format!("{step} has failed, because {cause}; {unwell}")).into()
+            }
+            Err(error) => {
+                self.left_unfinished(error.context(format!("{step} has failed, because {cause}")))
+            }
+        }
+    }
+
+    /// Returns what is still wrong, if that is nothing which another try would mend.
+    async fn put_back(&self, restore: &Restore) -> Result<Option<String>> {
+        let left_out = &self.unfinished().map(|rollout| rollout.left_out).unwrap_or_default();
+        let subject = restore.subject();
+        let (checked, was_well) = match restore {
+            Restore::Hosts { .. } => (self.take_hosts_back(subject, left_out).await, true),
+            Restore::Workload { workload, write, was_well } => {
+                say::step(format_args!("putting {subject} back"));
+                self.write(workload, write).await?;
+                let expected = Expectation { may_wait_for_room: !was_well, left_out };
+                (self.cluster.await_rollout(workload, expected).await, *was_well)
+            }
+        };
+        let unwell = match checked {
+            Ok(()) => None,
+            Err(error) if was_well && !error.is::<Failed>() => return Err(error),
+            Err(error) => Some(format!("{subject} was put back, but {}", describe(&error))),
+        };
+        self.drop_restores(|other| other == restore).await?;
+        Ok(unwell)
+    }
+
+    async fn write(&self, workload: &Workload, write: &Write) -> Result<()> {
+        let once = async || {
+            let version = self.cluster.version_of(workload).await?;
+            self.check_is_holder().await?;
+            self.cluster.write(workload, write, version.as_deref()).await
+        };
+        self.deadline().until(&workload.name, once).await
+    }
+
+    /// Leaves nothing of the rollout in the cluster.
+    async fn end(&self) -> Result<()> {
+        self.release_hosts().await?;
+        for blob in self.journal().blobs {
+            let discard = async || {
+                let is_in_use = self.cluster.published().await?.spec.sealed == blob;
+                self.check_is_holder().await?;
+                if is_in_use { Ok(()) } else { self.cluster.discard(&blob).await }
+            };
+            self.deadline().until("the removal of an upload", discard).await?;
+        }
+        self.note(|journal| (journal.unfinished, journal.blobs) = (None, Vec::new())).await
+    }
+
+    fn left_unfinished(&self, error: anyhow::Error) -> anyhow::Error {
+        let Some(rollout) = self.unfinished() else { return error };
+        Problem { cause: format!("{}\n  {rollout}", describe(&error)), hint: rollout.way_on() }
+            .into()
+    }
+
+    fn unfinished(&self) -> Option<Rollout> {
+        self.journal.borrow().unfinished.clone()
+    }
+
+    async fn drop_restores(&self, is_done: impl Fn(&Restore) -> bool) -> Result<()> {
+        let drop = |rollout: &mut Rollout| rollout.restores.retain(|restore| !is_done(restore));
+        self.note(|journal| journal.unfinished.iter_mut().for_each(drop)).await
+    }
+
+    /// Puts this holder's name in the journal, which stops any earlier holder at its next write.
+    async fn sign(&self, holder: &str) -> Result<()> {
+        let sign = async || {
+            let journal = Journal { holder: holder.into(), ..self.cluster.journal().await? };
+            self.cluster.save_journal(&journal).await.map(|()| journal)
+        };
+        self.journal.replace(self.deadline().until("the journal", sign).await?);
+        Ok(())
+    }
+
+    /// Changes the journal by compare-and-swap. Even with no change, it checks who holds the lock.
+    pub(super) async fn note(&self, change: impl FnOnce(&mut Journal)) -> Result<()> {
+        let mut next = self.journal();
+        change(&mut next);
+        let save = async || {
+            let stored = self.check_is_holder().await?;
+            next.version.clone_from(&stored.version);
+            if next == stored { Ok(()) } else { self.cluster.save_journal(&next).await }
+        };
+        self.deadline().until("the journal", save).await?;
+        self.journal.replace(next);
+        Ok(())
+    }
+
+    /// Never returns to a holder that has lost the lock. Called between reading an object and
+    /// writing to that version of it, it keeps such a holder from overwriting its successor's work.
+    pub(super) async fn check_is_holder(&self) -> Result<Journal> {
+        let stored = self.cluster.journal().await.context("cannot read the journal")?;
+        if stored.holder != self.journal.borrow().holder {
+            self.ousted.notify_one();
+            std::future::pending::<()>().await;
+        }
+        Ok(stored)
+    }
+
+    pub(super) fn deadline(&self) -> Deadline {
+        Deadline::after(self.timeout)
+    }
+}

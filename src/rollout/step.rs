@@ -1,0 +1,193 @@
+//! A plan is a value: a list of steps, each with its undo or the reason that it has none.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use super::journal::Restore;
+use super::live::images::Images;
+use super::live::{Chart, Ledger, Leftover, Object};
+use super::rotation::Gate;
+use super::workload::{Workload, Write};
+use crate::assets::charts::{self, Release};
+use crate::config::Version;
+use crate::host::agent::Build;
+use crate::host::prepare::KubeletRelease;
+use crate::k8s::manifest::Manifest;
+use crate::revision::Revision;
+use crate::util::text::join;
+
+pub struct Plan<'a> {
+    /// What to type to go on with it, after `bootkube`.
+    pub command: String,
+    pub steps: Vec<Step<'a>>,
+    /// The workers that it neither changes nor waits for.
+    pub left_out: BTreeSet<String>,
+}
+
+pub enum Step<'a> {
+    /// Each host takes a revision in its turn, and then that becomes the cluster's.
+    Hosts(Box<HostsChange>),
+    Workload(WorkloadChange),
+    /// Hosts download and check a kubelet, and change nothing.
+    FetchKubelet(KubeletRelease),
+    /// These hosts, one at a time, get this program as their agent.
+    Agents {
+        hosts: Vec<String>,
+        build: Build,
+        program: &'a [u8],
+    },
+    /// Waits for what must be so before a phase of a rotation.
+    Gate(Box<Gate>),
+    /// Tells a later `apply` that the kubelets are meant to stay behind this version, or no longer.
+    HoldKubelets(Option<Version>),
+    Task(Task<'a>),
+}
+
+pub struct HostsChange {
+    /// What is changed, for messages.
+    pub subject: &'static str,
+    /// Without its private part, it keeps the cluster's.
+    pub revision: Revision,
+    /// Hand edits give way to it.
+    pub force: bool,
+    /// Why a host that has taken it cannot go back.
+    pub no_way_back: Option<&'static str>,
+}
+
+pub struct WorkloadChange {
+    pub workload: Workload,
+    pub write: Write,
+    /// What puts it back. `None` if it is new.
+    pub before: Option<Write>,
+    /// Whether all of its pods were ready.
+    pub was_well: bool,
+}
+
+/// A step that the cluster's API carries out whole, and that is safe to repeat.
+pub enum Task<'a> {
+    /// Every control-plane host is either off, or has an agent that covers it.
+    CheckAgents,
+    /// The API would admit a pod of each of these, so that one which is replaced comes back.
+    CheckAdmission(BTreeSet<Workload>),
+    /// No disruption budget would hold up a drain of these workers for good.
+    CheckBudgets(Vec<String>),
+    PullImages(Images),
+    BackUp(Backup),
+    /// Saves the ledger, in which the objects that are about to change are no longer as applied.
+    OpenLedger(Ledger),
+    /// Notes in the ledger that these are applied.
+    CloseLedger(&'a [Object]),
+    Apply(Vec<&'a Manifest>),
+    DefineCharts(Vec<&'a Release>),
+    InstallCharts {
+        new: Vec<&'a Release>,
+        order: Vec<charts::Step<'a>>,
+    },
+    UpgradeChart(&'a Chart<'a>),
+    Prune(&'a [Leftover]),
+    /// What a [`Gate`] needs of other objects than hosts.
+    PassGate(&'a Gate),
+    /// Gives the operator's assets the keys of this revision.
+    KeepKeys(Box<Revision>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Backup {
+    BeforeChange,
+    /// To show that new settings for backups work.
+    Trial,
+}
+
+pub enum Undo {
+    /// The step changes nothing that runs.
+    Needless,
+    By(Restore),
+    /// With what happens instead.
+    None(&'static str),
+}
+
+impl Plan<'_> {
+    pub fn new(command: impl Into<String>) -> Self {
+        Self { command: command.into(), steps: Vec::new(), left_out: BTreeSet::new() }
+    }
+}
+
+impl Step<'_> {
+    pub fn undo(&self) -> Undo {
+        match self {
+            Self::Hosts(change) => match change.no_way_back {
+                Some(reason) => Undo::None(reason),
+                None => Undo::By(Restore::Hosts { subject: change.subject.into() }),
+            },
+            Self::Workload(WorkloadChange { workload, before, was_well, .. }) => match before {
+                Some(write) => Undo::By(Restore::Workload {
+                    workload: workload.clone(),
+                    write: write.clone(),
+                    was_well: *was_well,
+                }),
+                None => Undo::None("it is new, and stays"),
+            },
+            Self::Agents { .. } => Undo::None("a host whose new agent fails keeps the one before"),
+            Self::Task(Task::UpgradeChart(_)) => Undo::None("Helm rolls it back if it fails"),
+            Self::Task(Task::Apply(_) | Task::DefineCharts(_) | Task::InstallCharts { .. }) => {
+                Undo::None("what the API has taken stays")
+            }
+            Self::Task(Task::Prune(_)) => Undo::None("what is deleted is gone"),
+            _ => Undo::Needless,
+        }
+    }
+
+    /// The three components stand or fall together, as none may be newer than the API server.
+    pub fn is_of_control_plane(&self) -> bool {
+        matches!(self, Self::Workload(change) if change.workload.component().is_some())
+    }
+}
+
+impl fmt::Display for Step<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hosts(change) => write!(f, "the change of {}", change.subject),
+            Self::Workload(change) => write!(f, "the change of {}", change.workload.name),
+            Self::FetchKubelet(release) => {
+                write!(f, "the download of the kubelet {}", release.version)
+            }
+            Self::Agents { hosts, .. } => write!(f, "the new agent for {}", join(hosts, ", ")),
+            Self::Gate(gate) => write!(f, "the checks before {}", gate.phase),
+            Self::HoldKubelets(_) => f.write_str("the note on the kubelets"),
+            Self::Task(task) => task.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Task<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::CheckAgents => f.write_str("the check of the agents"),
+            Self::CheckAdmission(_) => f.write_str("the check that new pods are admitted"),
+            Self::CheckBudgets(_) => f.write_str("the check of the disruption budgets"),
+            Self::PullImages(_) => f.write_str("the pull of the images"),
+            Self::BackUp(_) => f.write_str("a backup"),
+            Self::OpenLedger(_) | Self::CloseLedger(_) => {
+                f.write_str("the record of what is applied")
+            }
+            Self::Apply(objects) => write!(f, "the change of {} objects", objects.len()),
+            Self::DefineCharts(_) => f.write_str("the definitions of new releases"),
+            Self::InstallCharts { .. } => f.write_str("the installation of new releases"),
+            Self::UpgradeChart(chart) => write!(f, "the upgrade of release {}", chart.release.name),
+            Self::Prune(leftovers) => write!(f, "the pruning of {} objects", leftovers.len()),
+            Self::PassGate(gate) => write!(f, "the checks before {}", gate.phase),
+            Self::KeepKeys(_) => f.write_str("the new keys of the assets"),
+        }
+    }
+}
+
+/// The steps that change something, each with what happens if it fails.
+impl fmt::Display for Plan<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.steps.iter().try_for_each(|step| match step.undo() {
+            Undo::Needless => Ok(()),
+            Undo::By(_) => writeln!(f, "# Step: {step}, which is undone if it fails"),
+            Undo::None(reason) => writeln!(f, "# Step: {step}; {reason}"),
+        })
+    }
+}

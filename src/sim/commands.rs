@@ -1,0 +1,209 @@
+//! The commands, each as its real planner and the real runner, and a check of what it says.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::desk::{self, Assets, Connection, WORKLOADS};
+use super::rules;
+use super::world::{Shared, World};
+use crate::config::Version;
+use crate::k8s::manifest::Manifest;
+use crate::pki::rotation::{Phase, Subject};
+use crate::plan::apply::{self, Changes, Options, SettingsChange};
+use crate::plan::kubelets::KubeletSource;
+use crate::plan::{Found, rotate, upgrade};
+use crate::revision::Revision;
+use crate::rollout::live::workload::Running;
+use crate::rollout::live::{Object, Origin};
+use crate::rollout::workload::Workload;
+use crate::rollout::{self, Runner};
+use crate::util::error::describe;
+use crate::util::span::Span;
+use crate::util::wait::Deadline;
+
+pub const TIMEOUT: Span = Span(Duration::from_secs(30));
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    Apply(Assets),
+    Upgrade { target: Version, kubelets: bool },
+    Rotate { subject: Subject, without: BTreeSet<String> },
+}
+
+impl Command {
+    /// `prompt` is how long the operator takes to confirm the plan.
+    pub async fn run(&self, world: &Shared, prompt: Duration) -> Result<()> {
+        world.borrow().narrate(format_args!("{self:?}"));
+        let cluster = &Connection::to(world);
+        let work = async |runner: &Runner<Connection>| {
+            let earlier = runner.finish_undo().await?;
+            if let Some(error) = earlier.filter(|_| matches!(self, Self::Upgrade { .. })) {
+                return Err(error);
+            }
+            let look = async || cluster.call(|world| Ok(self.look(world))).await;
+            let (found, current, objects) =
+                Deadline::after(TIMEOUT).until("the cluster", look).await?;
+            tokio::time::sleep(prompt).await;
+            let outcome = self.carry_out(runner, world, found, current, objects).await;
+            self.check_what_it_says(&mut world.borrow_mut(), &outcome);
+            outcome
+        };
+        let held = rollout::hold(cluster, "command", TIMEOUT, std::future::pending(), work);
+        let outcome = Box::pin(held).await;
+        world.borrow().narrate(format_args!("it ends: {:?}", outcome.as_ref().map_err(describe)));
+        outcome
+    }
+
+    fn look(&self, world: &mut World) -> (Found, Revision, Vec<Object>) {
+        let running = |workload: Workload| {
+            let pod = world.etcd.workloads.get(&workload)?["spec"]["template"]["spec"].clone();
+            let is_well =
+                !rules::has_bad_flag(&world.etcd.workloads[&workload]) && !world.fault(0.2);
+            let pod = serde_json::from_value(pod).unwrap();
+            Some(Running {
+                workload,
+                pod,
+                is_well,
+                annotations: Default::default(),
+                nodes: Vec::new(),
+            })
+        };
+        let workloads = Workload::own().filter_map(running).collect();
+        let etcd = &world.etcd;
+        let found = Found {
+            published: etcd.published.spec.clone(),
+            fleet: world.hosts.iter().map(|host| host.as_listed(etcd)).collect(),
+            journal: etcd.journal.clone(),
+            workloads,
+        };
+        let object = |given: Manifest| {
+            let live = Workload::of(&given)
+                .map_or(&etcd.config_map, |workload| &etcd.workloads[&workload]);
+            Object { next: given.object.clone(), ..Object::new(given, Some(live.clone())) }
+        };
+        let objects = match self {
+            Self::Apply(assets) => assets.manifests().into_iter().map(object).collect(),
+            _ => Vec::new(),
+        };
+        (found, world.open(&etcd.published.spec).with_its_etcd_image(), objects)
+    }
+
+    async fn carry_out(
+        &self,
+        runner: &Runner<'_, Connection>,
+        world: &Shared,
+        found: Found,
+        current: Revision,
+        mut objects: Vec<Object>,
+    ) -> Result<()> {
+        let source = &KubeletSource::default();
+        match self {
+            Self::Apply(assets) => {
+                runner.journal().check_may_begin(apply::COMMAND)?;
+                apply::check_version(&found.version()?, &assets.version, &found.fleet)?;
+                let mut ledger = world.borrow().etcd.ledger.clone();
+                apply::compare_with_ledger(&mut objects, &mut ledger, &found.journal);
+                let is_edit = |object: &Object| {
+                    object.differs() && matches!(object.origin(), Origin::Edit(_))
+                };
+                let blames_an_edit = objects.iter().any(is_edit) && !self.follows_upgrade(&objects);
+                world.borrow_mut().require(!blames_an_edit, || "what the command said is what is so, but it takes its own write for a hand edit".into());
+                let kubelet = apply::kubelet_release(source, &assets.version, &found);
+                let settings =
+                    SettingsChange { given: assets.revision(&current.keys), current, kubelet };
+                let (version, leftovers, charts, install_order) =
+                    (assets.version.clone(), vec![], vec![], vec![]);
+                let changes = Changes {
+                    found,
+                    version,
+                    settings,
+                    ledger,
+                    objects,
+                    leftovers,
+                    charts,
+                    install_order,
+                };
+                runner.run(&changes.plan(Options::default())?).await
+            }
+            Self::Upgrade { target, kubelets } => {
+                let request = upgrade::Request {
+                    target: target.clone(),
+                    kubelets: kubelets.then_some(source),
+                    backs_up: false,
+                };
+                runner.run(&request.plan(&found)?.plan).await
+            }
+            Self::Rotate { subject, without } => {
+                let without = without.clone();
+                let request = rotate::Request {
+                    subject: Some(*subject),
+                    own_ca: None,
+                    now: false,
+                    without,
+                    backs_up: false,
+                };
+                runner.run(&request.plan(&found, &current, &phases(&request, &current)?)?).await
+            }
+        }
+    }
+
+    /// `upgrade` changes images behind the ledger's back, which `apply` rightly shows.
+    fn follows_upgrade(&self, objects: &[Object]) -> bool {
+        let image =
+            |object: &Value| object.pointer("/spec/template/spec/containers/0/image").cloned();
+        objects.iter().any(|object| object.live.as_ref().and_then(image) != image(&object.next))
+    }
+
+    fn check_what_it_says(&self, world: &mut World, outcome: &Result<()>) {
+        let revision = world.open(&world.etcd.published.spec).with_its_etcd_image();
+        let is_so = match (self, outcome) {
+            (Self::Apply(assets), Ok(())) => {
+                let is_live = |wanted: Manifest| match Workload::of(&wanted) {
+                    Some(workload) => {
+                        world.etcd.workloads[&workload]["spec"] == wanted.object["spec"]
+                    }
+                    None => world.etcd.config_map == wanted.object,
+                };
+                let private = |revision: &Revision| revision.private().unwrap().clone();
+                assets.is_good()
+                    && assets.manifests().into_iter().all(is_live)
+                    && private(&revision) == private(&assets.revision(&revision.keys))
+            }
+            (Self::Upgrade { target, .. }, Ok(())) => {
+                WORKLOADS.iter().all(|name| world.version_of(name) == *target)
+            }
+            (Self::Rotate { .. }, Ok(())) => {
+                revision.keys.underway.is_none() && world.kept_keys == revision.keys
+            }
+            (_, Err(error)) if describe(error).contains("was undone") => {
+                let versions: BTreeSet<_> =
+                    WORKLOADS[..3].iter().map(|name| world.version_of(name)).collect();
+                versions.len() == 1 && !world.etcd.workloads.values().any(rules::has_bad_flag)
+            }
+            (_, Err(_)) => true,
+        };
+        let said = outcome.as_ref().map_err(describe).err().unwrap_or("success".into());
+        world
+            .require(is_so, || format!("what the command said is what is so, but it said: {said}"));
+    }
+}
+
+/// The revisions of a rotation, whose keys are only numbers.
+fn phases(request: &rotate::Request, current: &Revision) -> Result<rotate::Phases> {
+    let (subjects, first) = request.place(current)?;
+    let mut revisions: Vec<(Phase, Revision)> = Vec::new();
+    for phase in std::iter::successors(Some(first), |phase| phase.next()) {
+        let from = revisions.last().map_or(current, |(_, revision)| revision);
+        let mut keys = from.keys.after(&subjects, phase, &request.without);
+        if subjects.contains(&Subject::Ca)
+            && matches!(phase, Phase::Trust | Phase::Renew | Phase::Revoke)
+        {
+            keys.kubelets = Some(rules::level(&keys).to_string());
+        }
+        revisions.push((phase, desk::with_keys(from, keys)));
+    }
+    Ok(rotate::Phases { subjects, revisions })
+}

@@ -1,0 +1,462 @@
+//! A host as plain values, and its agent: the real rule and attempts, with readers that only pretend.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::sync::Notify;
+use tokio::task::{AbortHandle, spawn_local};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::desk::BAD;
+use super::rules;
+use super::world::{Shared, Stored, World};
+use crate::agent::follow::attempt::{self, Reader, Writes};
+use crate::agent::follow::rule::{self, Refused};
+use crate::agent::follow::{Goal, Machine, Rekey};
+use crate::cluster::published::PublishedSpec;
+use crate::cluster::record::Status;
+use crate::cluster::turn::{HostSettings, Progress, State, Turn};
+use crate::config::Version;
+use crate::fallback::proof::Doubt;
+use crate::revision::Revision;
+use crate::revision::parts::{self, Given, Part};
+use crate::rollout::fleet;
+use crate::util::files::Tree;
+use crate::util::layout::asset;
+use crate::util::text::sha256;
+
+const START: Duration = Duration::from_millis(500);
+/// How long the cluster takes to miss a host that is off.
+const MISSED: Duration = Duration::from_secs(8);
+
+pub struct Host {
+    pub name: String,
+    pub on_control_plane: bool,
+    /// Since when.
+    pub off: Option<Instant>,
+    /// How many more effects it has before its power fails.
+    pub fuse: Option<usize>,
+    /// Every change fails on it, as on a worker whose disk is read-only or whose identity is stolen.
+    pub is_hostile: bool,
+    pub files: Tree,
+    pub records: BTreeMap<String, Value>,
+    pub revision: Revision,
+    pub status: Status,
+    pub kubelet: Version,
+    /// The newest minor version of etcd that has served here, and so may have moved the data on.
+    pub etcd_data: u32,
+    /// `None` while its member cannot start.
+    etcd_serves_from: Option<Instant>,
+    agent: Option<AbortHandle>,
+    news: Rc<Notify>,
+}
+
+impl Host {
+    pub fn new(
+        name: String,
+        on_control_plane: bool,
+        revision: &Revision,
+        kubelet: Version,
+    ) -> Self {
+        let revision = if on_control_plane { revision.clone() } else { revision.public() };
+        let files = parts_of(&revision, &kubelet);
+        let fingerprint = Some(revision.fingerprint(on_control_plane));
+        let parts = files.iter().map(|(name, content)| (name.clone(), sha256(content))).collect();
+        let given =
+            serde_json::to_value(Given { fingerprint: fingerprint.clone(), parts }).unwrap();
+        let settings = HostSettings { fingerprint, own_kubelet: true, ..HostSettings::default() };
+        Self {
+            name,
+            on_control_plane,
+            off: None,
+            fuse: None,
+            is_hostile: false,
+            records: [(parts::GIVEN.into(), given)].into(),
+            etcd_data: files.get(parts::ETCD).map_or(0, |pod| rules::etcd_minor(pod)),
+            etcd_serves_from: Some(Instant::now()),
+            status: Status { settings: Some(settings), ..Status::default() },
+            agent: None,
+            news: Rc::default(),
+            files,
+            revision,
+            kubelet,
+        }
+    }
+
+    pub fn etcd_serves(&self) -> bool {
+        self.off.is_none() && self.etcd_serves_from.is_some_and(|from| from <= Instant::now())
+    }
+
+    /// Starts its member anew, from the pod on its disk.
+    fn start_etcd(&mut self) {
+        let is_bad = self.files.get(parts::ETCD).is_some_and(|pod| holds_bad(pod));
+        self.etcd_serves_from = (!is_bad).then(|| Instant::now() + START);
+    }
+
+    pub fn wake(&self) {
+        self.news.notify_one();
+    }
+
+    pub fn cut_power(&mut self) {
+        self.agent.take().inspect(AbortHandle::abort);
+        self.off.get_or_insert_with(Instant::now);
+        self.fuse = None;
+    }
+
+    pub fn as_listed(&self, etcd: &Stored) -> fleet::Host {
+        let (orders, version) = etcd.records[&self.name].clone();
+        let reports = self.off.is_none_or(|since| since.elapsed() < MISSED);
+        let mut settings = self.status.settings.clone();
+        if let Some((settings, fetch)) =
+            settings.as_mut().zip(orders.fetch.as_ref().filter(|_| self.off.is_none()))
+        {
+            settings.fetch = Some(Progress { id: fetch.id.clone(), state: State::Done });
+        }
+        fleet::Host {
+            name: self.name.clone(),
+            version: Some(version),
+            on_control_plane: self.on_control_plane,
+            agent_reports: reports,
+            kubelet_reports: reports,
+            kubelet: Some(self.kubelet.clone()),
+            is_cordoned_by_us: etcd.cordoned.contains(&self.name),
+            settings,
+            orders,
+            ..fleet::Host::default()
+        }
+    }
+}
+
+/// The kubelet's unit stands for its program and its credentials too.
+fn parts_of(revision: &Revision, kubelet: &Version) -> Tree {
+    let mut parts = revision.parts().unwrap();
+    let unit = format!("{kubelet} {:?}", revision.keys.kubelets);
+    parts.insert(asset::KUBELET_UNIT.into(), unit.into());
+    parts
+}
+
+fn holds_bad(content: &[u8]) -> bool {
+    String::from_utf8_lossy(content).contains(BAD)
+}
+
+/// Powers a host on, or gives one that has joined its agent.
+pub fn boot(shared: &Shared, index: usize) {
+    let host = &mut shared.borrow_mut().hosts[index];
+    if host.agent.is_some() {
+        return;
+    }
+    if host.off.take().is_some() {
+        host.start_etcd();
+        host.status.settings.iter_mut().for_each(|settings| settings.turn = None);
+    }
+    let (name, on_control_plane, news) =
+        (host.name.clone(), host.on_control_plane, host.news.clone());
+    let agent = Agent { world: shared.clone(), index, name, on_control_plane };
+    let task = spawn_local(async move {
+        loop {
+            match rule::round(&agent).await {
+                Ok(()) if agent.orders().is_some() => news.notified().await,
+                Err(error) if error.is::<Refused>() => {}
+                _ => drop(timeout(Duration::from_secs(1), news.notified()).await),
+            }
+        }
+    });
+    host.agent = Some(task.abort_handle());
+}
+
+struct Agent {
+    world: Shared,
+    index: usize,
+    name: String,
+    on_control_plane: bool,
+}
+
+impl Agent {
+    fn look<T>(&self, look: impl FnOnce(&Host) -> T) -> T {
+        look(&self.world.borrow().hosts[self.index])
+    }
+
+    /// Once the power has failed, nothing that the agent still does takes effect.
+    fn effect(&self, effect: impl FnOnce(&mut World, usize)) -> Result<()> {
+        let world = &mut *self.world.borrow_mut();
+        let host = &mut world.hosts[self.index];
+        host.fuse = host.fuse.map(|left| left.saturating_sub(1));
+        if host.fuse == Some(0) {
+            host.cut_power();
+            world.narrate(format_args!("{} loses its power", self.name));
+        }
+        ensure!(world.hosts[self.index].off.is_none(), io::Error::other("the power has failed"));
+        effect(world, self.index);
+        Ok(())
+    }
+}
+
+impl Machine for Agent {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn on_control_plane(&self) -> bool {
+        self.on_control_plane
+    }
+
+    fn now(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(1) + self.world.borrow().began.elapsed()
+    }
+
+    fn orders(&self) -> Option<(Option<Turn>, PublishedSpec)> {
+        let world = self.world.borrow();
+        let turn = || world.etcd.records[&self.name].0.turn.clone();
+        world.has_quorum().then(|| (turn(), world.etcd.published.spec.clone()))
+    }
+
+    fn tell(&self, change: impl FnOnce(&mut Status)) {
+        let host = &mut self.world.borrow_mut().hosts[self.index];
+        if host.off.is_none() {
+            change(&mut host.status);
+        }
+    }
+
+    fn load<T: DeserializeOwned>(&self, record: &str) -> Result<Option<T>> {
+        Ok(self.look(|host| host.records.get(record).map(T::deserialize).transpose())?)
+    }
+
+    fn save(&self, record: &str, content: &impl Serialize) -> Result<()> {
+        let content = serde_json::to_value(content)?;
+        self.effect(|world, at| drop(world.hosts[at].records.insert(record.into(), content)))
+    }
+
+    fn remove(&self, record: &str) -> Result<()> {
+        self.effect(|world, at| drop(world.hosts[at].records.remove(record)))
+    }
+
+    fn revision(&self) -> Result<Option<Revision>> {
+        Ok(Some(self.look(|host| host.revision.public())))
+    }
+
+    fn save_revision(&self, revision: &Revision) -> Result<()> {
+        self.effect(|world, at| {
+            world.hosts[at].revision = revision.public();
+            rules::after_kept(world, at);
+        })
+    }
+
+    fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
+        Ok(self.look(|host| host.files.get(path.to_str().unwrap()).cloned()))
+    }
+
+    fn write(&self, path: &Path, content: Option<&[u8]>) -> Result<()> {
+        let name = path.to_str().unwrap();
+        self.effect(|world, at| {
+            let files = &mut world.hosts[at].files;
+            let before = match content {
+                Some(content) => files.insert(name.into(), content.into()),
+                None => files.remove(name),
+            };
+            // A kubelet restarts a static pod as soon as its file changes.
+            if name == parts::ETCD && before.as_deref() != content {
+                rules::before_etcd_restarts(world, at);
+                world.hosts[at].start_etcd();
+            }
+        })
+    }
+
+    fn modified(&self, _: &Path) -> Option<SystemTime> {
+        None
+    }
+
+    fn claim(&self, _: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    fn part(&self, part: Part) -> Result<Option<Vec<u8>>> {
+        self.read(&self.path_of(part))
+    }
+
+    fn path_of(&self, part: Part) -> PathBuf {
+        match part {
+            Part::File(file) | Part::StaticPod(file) => Path::new(asset::FILES).join(file),
+            Part::Etcd => parts::ETCD.into(),
+            Part::KubeletConfig => asset::KUBELET_CONFIG.into(),
+            Part::KubeletUnit => asset::KUBELET_UNIT.into(),
+        }
+    }
+
+    fn file_for(&self, _: Part, content: &[u8]) -> Result<Vec<u8>> {
+        Ok(content.into())
+    }
+
+    fn has_wrong_server(&self, _: &Revision) -> Result<bool> {
+        Ok(false)
+    }
+
+    async fn goal(&self, spec: &PublishedSpec, _: Option<&Revision>) -> Result<Goal> {
+        let world = self.world.borrow();
+        let mut revision = spec.revision.clone();
+        if self.on_control_plane {
+            ensure!(
+                world.has_quorum() && world.etcd.blobs.contains(&spec.sealed),
+                "its chunks cannot be read"
+            );
+            revision = world.open(spec).with_its_etcd_image();
+        }
+        let running = &world.hosts[self.index].kubelet;
+        let kubelet = revision.kubelet_after(running).cloned();
+        let parts =
+            parts_of(&revision, kubelet.as_ref().map_or(running, |release| &release.version));
+        Ok(Goal {
+            order: String::new(),
+            force: false,
+            revision,
+            parts,
+            kubelet,
+            server: None,
+            rekey: Rekey::default(),
+        })
+    }
+
+    async fn attempt(&self, goal: Option<&Goal>) -> Result<()> {
+        attempt::run(self, &Components(self), goal).await?;
+        attempt::run(self, &Member(self), goal).await?;
+        attempt::run(self, &Kubelet(self), goal).await
+    }
+
+    async fn finish(&self, _: &Goal) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Components<'a>(&'a Agent);
+struct Member<'a>(&'a Agent);
+struct Kubelet<'a>(&'a Agent);
+
+impl Agent {
+    /// Whether its programs fail with what it has now, or by chance.
+    fn verdict(&self, reads: fn(Part) -> bool) -> Result<(), Doubt> {
+        let world = &mut *self.world.borrow_mut();
+        let host = &world.hosts[self.index];
+        let is_bad =
+            host.files.iter().any(|(name, content)| reads(Part::of(name)) && holds_bad(content));
+        if is_bad || world.fault(0.01) { Err(Doubt::Failed("it exits".into())) } else { Ok(()) }
+    }
+}
+
+impl Reader for Components<'_> {
+    type Before = ();
+    const NAME: &'static str = "files";
+    const STEADY: Duration = Duration::ZERO;
+
+    fn reads(part: Part) -> bool {
+        matches!(part, Part::File(_))
+    }
+
+    async fn stage(&self, _: &Goal, _: &Writes) -> Result<(), Doubt> {
+        Ok(())
+    }
+
+    async fn restart(&self, (): &(), _: SystemTime) -> Result<()> {
+        sleep(START).await;
+        Ok(())
+    }
+
+    async fn prove(&self, (): &(), _: SystemTime) -> Result<(), Doubt> {
+        self.0.verdict(Self::reads)
+    }
+}
+
+impl Reader for Member<'_> {
+    /// The minor version of its data.
+    type Before = u32;
+    const NAME: &'static str = "etcd";
+    const STEADY: Duration = START;
+
+    fn reads(part: Part) -> bool {
+        part == Part::Etcd
+    }
+
+    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<u32, Doubt> {
+        let (world, at) = (&mut *self.0.world.borrow_mut(), self.0.index);
+        let host = &world.hosts[at];
+        if host.etcd_serves() && !world.has_one_member() && !world.has_quorum_without(Some(at)) {
+            return Err(Doubt::Open("etcd cannot spare this member".into()));
+        }
+        let data = host.etcd_data;
+        if rules::etcd_minor(&goal.parts[parts::ETCD])
+            != rules::etcd_minor(&host.files[parts::ETCD])
+        {
+            rules::before_backup(world, at);
+            world.backup = Some((world.etcd.clone(), world.open(&world.etcd.published.spec)));
+        }
+        Ok(data)
+    }
+
+    async fn restart(&self, _: &u32, _: SystemTime) -> Result<()> {
+        Ok(())
+    }
+
+    async fn prove(&self, before: &u32, _: SystemTime) -> Result<(), Doubt> {
+        if self.0.look(|host| host.etcd_serves_from.is_some() && !host.etcd_serves()) {
+            return Err(Doubt::Open("etcd is starting again".into()));
+        }
+        // A new minor version fails its proof more often, and sometimes by a crash.
+        if self.is_final(before).await && self.0.world.borrow_mut().fault(0.1) {
+            let world = &mut *self.0.world.borrow_mut();
+            if world.has_one_member() {
+                world.hosts[self.0.index].start_etcd();
+            }
+            return Err(Doubt::Failed("a write fails".into()));
+        }
+        self.0.verdict(Self::reads)
+    }
+
+    /// Like the real one, it can tell only while the member answers.
+    async fn is_final(&self, before: &u32) -> bool {
+        let host = &mut self.0.world.borrow_mut().hosts[self.0.index];
+        if host.etcd_serves() {
+            host.etcd_data = host.etcd_data.max(rules::etcd_minor(&host.files[parts::ETCD]));
+        }
+        host.etcd_serves() && host.etcd_data != *before
+    }
+}
+
+impl Reader for Kubelet<'_> {
+    /// Its next version.
+    type Before = Option<Version>;
+    const NAME: &'static str = "the kubelet";
+    const STEADY: Duration = Duration::ZERO;
+
+    fn reads(part: Part) -> bool {
+        part.is_of_kubelet()
+    }
+
+    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<Self::Before, Doubt> {
+        match self.0.look(|host| host.is_hostile) {
+            true => Err(Doubt::Failed("its disk is read-only".into())),
+            false => Ok(goal.kubelet.as_ref().map(|release| release.version.clone())),
+        }
+    }
+
+    async fn restart(&self, _: &Self::Before, _: SystemTime) -> Result<()> {
+        sleep(START).await;
+        Ok(())
+    }
+
+    async fn prove(&self, _: &Self::Before, _: SystemTime) -> Result<(), Doubt> {
+        self.0.verdict(Self::reads)
+    }
+
+    async fn finish(&self, next: &Self::Before, is_kept: bool) -> Result<()> {
+        let Some(next) = next.as_ref().filter(|_| is_kept) else { return Ok(()) };
+        self.0.effect(|world, at| {
+            world.hosts[at].kubelet = next.clone();
+            rules::after_new_kubelet(world, at);
+        })
+    }
+}

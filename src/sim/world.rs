@@ -1,0 +1,177 @@
+//! The cluster and its hosts, as plain values.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use proptest::prelude::RngExt;
+use proptest::test_runner::{RngAlgorithm, TestRng};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::desk::Assets;
+use super::host::Host;
+use crate::cluster::blob::Blob;
+use crate::cluster::lock::Tenure;
+use crate::cluster::published::{self, Published, PublishedSpec};
+use crate::cluster::record::RecordSpec;
+use crate::config::Version;
+use crate::revision::{Keys, Private, Revision};
+use crate::rollout::journal::Journal;
+use crate::rollout::live::Ledger;
+use crate::rollout::workload::Workload;
+use crate::util::say;
+
+pub type Shared = Rc<RefCell<World>>;
+
+pub struct World {
+    rng: TestRng,
+    pub began: Instant,
+    /// Whether calls and checks fail at random.
+    pub has_faults: bool,
+    /// The first rule that was broken.
+    pub broken: Option<String>,
+    versions: u64,
+
+    pub hosts: Vec<Host>,
+    pub etcd: Stored,
+    /// The keys of the last phase that the operator's assets were given.
+    pub kept_keys: Keys,
+    /// What each blob holds, also once it is deleted.
+    pub sealed: Vec<(Blob, Private)>,
+    /// What the last host to take one had in its backup before an upgrade of etcd.
+    pub backup: Option<(Stored, Revision)>,
+}
+
+/// All that is in etcd, and so in a backup.
+#[derive(Clone)]
+pub struct Stored {
+    pub lease: Option<Tenure>,
+    pub journal: Journal,
+    pub ledger: Ledger,
+    pub published: Published,
+    pub blobs: Vec<Blob>,
+    /// By host: its orders, and the version of its record.
+    pub records: BTreeMap<String, (RecordSpec, String)>,
+    pub cordoned: BTreeSet<String>,
+    pub workloads: BTreeMap<Workload, Value>,
+    pub config_map: Value,
+}
+
+impl World {
+    /// A cluster that runs `assets`, with as many hosts as the seed says.
+    pub fn new(seed: u64, assets: &Assets) -> Self {
+        let revision = Revision { number: 1, ..assets.revision(&Keys::default()) };
+        let sealed = Blob::of(b"first");
+        let spec = PublishedSpec {
+            revision: revision.public(),
+            sealed: sealed.clone(),
+            recipients: BTreeSet::new(),
+            reader: Some(String::new()),
+            servers: BTreeSet::new(),
+        };
+        let mut ledger = Ledger::default();
+        ledger.note(assets.manifests().iter());
+        let workloads =
+            assets.manifests().into_iter().filter_map(|it| Some((Workload::of(&it)?, it.object)));
+        let etcd = Stored {
+            lease: None,
+            journal: Journal::default(),
+            ledger,
+            published: Published::new(published::NAME, spec),
+            blobs: vec![sealed.clone()],
+            records: BTreeMap::new(),
+            cordoned: BTreeSet::new(),
+            workloads: workloads.collect(),
+            config_map: assets.config_map().object,
+        };
+        let mut world = Self {
+            rng: TestRng::from_seed(RngAlgorithm::ChaCha, &[seed.to_le_bytes(); 4].concat()),
+            began: Instant::now(),
+            has_faults: true,
+            broken: None,
+            versions: 0,
+            hosts: Vec::new(),
+            etcd,
+            kept_keys: Keys::default(),
+            sealed: vec![(sealed, revision.private().unwrap().clone())],
+            backup: None,
+        };
+        let (control_plane, workers) = (if world.chance(0.5) { 1 } else { 3 }, world.below(3));
+        (0..control_plane + workers)
+            .for_each(|number| world.add_host(number < control_plane, assets.version.clone()));
+        world
+    }
+
+    /// As `join` leaves it: on the cluster's revision.
+    pub fn add_host(&mut self, on_control_plane: bool, kubelet: Version) {
+        let name = format!("{}{}", if on_control_plane { "cp" } else { "w" }, self.hosts.len());
+        let revision = self.open(&self.etcd.published.spec).with_its_etcd_image();
+        let version = self.next_version();
+        self.etcd.records.insert(name.clone(), (RecordSpec::default(), version));
+        self.hosts.push(Host::new(name, on_control_plane, &revision, kubelet));
+    }
+
+    pub fn open(&self, spec: &PublishedSpec) -> Revision {
+        let private = self.sealed.iter().find(|(blob, _)| *blob == spec.sealed);
+        Revision { private: private.map(|(_, private)| private.clone()), ..spec.revision.clone() }
+    }
+
+    pub fn workload(&self, name: &str) -> &Value {
+        self.etcd.workloads.iter().find(|(workload, _)| workload.name == name).unwrap().1
+    }
+
+    pub fn version_of(&self, name: &str) -> Version {
+        let image = self.workload(name).pointer("/spec/template/spec/containers/0/image");
+        Version::of_image(image.unwrap().as_str().unwrap()).unwrap()
+    }
+
+    /// The API answers for as long as etcd has a quorum.
+    pub fn has_quorum(&self) -> bool {
+        self.has_quorum_without(None)
+    }
+
+    pub fn has_quorum_without(&self, resting: Option<usize>) -> bool {
+        let members = || self.hosts.iter().enumerate().filter(|(_, host)| host.on_control_plane);
+        let serving = members().filter(|&(at, host)| Some(at) != resting && host.etcd_serves());
+        2 * serving.count() > members().count()
+    }
+
+    pub fn has_one_member(&self) -> bool {
+        self.hosts.iter().filter(|host| host.on_control_plane).count() == 1
+    }
+
+    pub fn next_version(&mut self) -> String {
+        self.versions += 1;
+        self.versions.to_string()
+    }
+
+    pub fn chance(&mut self, probability: f64) -> bool {
+        self.rng.random_bool(probability)
+    }
+
+    pub fn fault(&mut self, probability: f64) -> bool {
+        self.has_faults && self.chance(probability)
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.rng.random_range(0..limit)
+    }
+
+    pub fn some_time(&mut self, most_seconds: usize) -> Duration {
+        Duration::from_millis(self.below(most_seconds * 1000) as u64)
+    }
+
+    pub fn narrate(&self, event: impl std::fmt::Display) {
+        say::note(format_args!("--- {:.1} s: {event}", self.began.elapsed().as_secs_f32()));
+    }
+
+    pub fn require(&mut self, holds: bool, rule: impl FnOnce() -> String) {
+        if !holds && self.broken.is_none() {
+            let rule = rule();
+            self.narrate(format_args!("BROKEN: {rule}"));
+            self.broken = Some(rule);
+        }
+    }
+}
