@@ -13,6 +13,7 @@ mod harm;
 mod insight;
 mod life;
 mod real_programs;
+mod rollouts;
 mod rotate;
 mod soak;
 mod space;
