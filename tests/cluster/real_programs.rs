@@ -53,7 +53,7 @@ fn with_the_defaults_a_pod_reaches_a_pod_on_another_host_over_flannel() {
 
 /// The control plane is on a container host, as under emulation it leaves no time for pods.
 #[test]
-#[ignore = "it takes ten minutes: run hack/soak"]
+#[ignore = "it takes five minutes: run hack/soak"]
 fn on_debians_own_kernel_a_network_policy_stops_traffic() {
     let lab = Lab::on_real_programs(&version());
     let [first, vm] = [(2, "bare"), (3, "vm")].map(|(number, kind)| lab.stock(number, kind));
@@ -94,7 +94,7 @@ fn on_debians_own_kernel_a_network_policy_stops_traffic() {
 }
 
 #[test]
-#[ignore = "it takes ten minutes: run hack/soak"]
+#[ignore = "it takes five minutes: run hack/soak"]
 fn a_cluster_goes_through_each_version_of_lab_upgrades_with_no_failed_request() {
     let versions = std::env::var("LAB_UPGRADES").expect("give versions such as '1.34.3 1.35.6'");
     let versions: Vec<_> = versions.split_whitespace().collect();
