@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::support::{Host, Lab, Project, assert_has};
+use crate::upgrades::etcd_image;
 
 const COLOUR: &str = "get configmap mine -o jsonpath='{.data.colour}'";
 const DEAD_WEBHOOK: &str = "{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: dead},
@@ -105,4 +106,22 @@ fn a_failing_worker_cannot_hold_up_a_rotation_and_an_older_backup_founds_no_seco
     project.run("bootkube rotate all --secrets-dir secrets --yes --now --without node3").ok();
     assert!(first.status()["rotation"].is_null());
     blank.run("bootkube recover --from /backup").fails_with(&["an etcd with other keys runs at"]);
+}
+
+/// Both tags are the lab's one etcd, so this shows the snapshot and not the fault that it prevents.
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn a_member_writes_a_raft_snapshot_before_it_goes_to_etcd_3_6() {
+    let lab = Lab::new();
+    let host = lab.host(2);
+    host.sh("ctr -n k8s.io images tag registry.k8s.io/etcd:3.5.16-0 registry.k8s.io/etcd:3.5.33-0");
+    let mut project = Project::new(&lab, 3, &host.url());
+    project.push("patches", etcd_image("registry.k8s.io/etcd:3.5.33-0"));
+    project.boot(&host, "", &[]);
+    let snapshots = || host.sh("find /var/lib/etcd/member/snap -name '*.snap' | wc -l");
+    assert_eq!(snapshots(), "0");
+
+    project.pop("patches");
+    project.apply("").ok();
+    assert_eq!(snapshots(), "1");
 }

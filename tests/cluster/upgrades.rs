@@ -159,7 +159,7 @@ fn to_the_etcd_of_debian_testing(project: &mut Project, hosts: &[Host], url: &st
     said
 }
 
-fn etcd_image(image: &str) -> serde_json::Value {
+pub fn etcd_image(image: &str) -> serde_json::Value {
     json!({"kind": "Pod", "name": "etcd", "patch": [{"op": "replace", "path": "/spec/containers/0/image", "value": image}]})
 }
 
