@@ -11,7 +11,6 @@ use crate::cluster::record::{EtcdMember, Role, Status};
 use crate::config::CONTROL_PLANE;
 use crate::fallback::report::{Mode, Report};
 use crate::revision::Rotation;
-use crate::util::text::printable;
 
 /// All that the cluster, or the host itself, tells of one host.
 #[derive(Default)]
@@ -148,6 +147,11 @@ impl Overview {
             warnings,
         }
     }
+}
+
+/// A worker can say anything, and must not begin a line of its own.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 /// By the newest word of a control-plane host that is alive.
@@ -308,7 +312,7 @@ mod tests {
     fn a_full_disk_is_a_problem_on_the_control_plane_and_a_warning_on_a_worker() {
         let full = |mut seen: Seen| {
             let settings = seen.status.as_mut().unwrap().settings.get_or_insert_default();
-            settings.fault = Some("no space".into());
+            settings.fault = Some("no\nspace".into());
             seen
         };
         let overview = judge([("a", full(control_plane(&["a"]))), ("w", full(worker()))]);
