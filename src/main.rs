@@ -10,6 +10,7 @@ mod etcd;
 mod fallback;
 mod host;
 mod k8s;
+mod migrate;
 mod ops;
 mod pki;
 mod plan;

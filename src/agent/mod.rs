@@ -4,7 +4,7 @@
 //! plane's, so its cost does not grow with the cluster. This file has those that every host runs.
 
 pub mod bridge;
-mod control;
+pub mod control;
 mod control_plane;
 #[cfg(feature = "fake-hosts")]
 pub mod fake_hosts;
@@ -23,7 +23,7 @@ use tokio::sync::{Notify, watch};
 
 use self::control::Failures;
 use crate::cluster::published::{self, Published};
-use crate::cluster::record::{Record, Role, Status};
+use crate::cluster::record::{PROTOCOL, Record, Role, Status};
 use crate::config::Endpoint;
 use crate::host::agent::{self, Build};
 use crate::host::store::Store;
@@ -77,6 +77,14 @@ pub async fn run(mut host: Host) -> Result<()> {
     outcome
 }
 
+/// With the agent's own identity, or on a worker with its kubelet's.
+pub fn client(host: &Host) -> Client {
+    match host.control_plane {
+        Some(_) => k8s::renewing(AGENT, host::certificate_path(AGENT)),
+        None => k8s::renewing(KUBELET, host::kubelet::CLIENT_CERTIFICATE.into()),
+    }
+}
+
 async fn work(agent: &Agent) -> Result<()> {
     let follow = follow::run(agent, agent.client.clone(), ());
     let heartbeat = heartbeat::run(agent, watch::channel(None).1);
@@ -92,10 +100,7 @@ async fn work(agent: &Agent) -> Result<()> {
 
 impl Agent {
     fn new(host: Host) -> Result<Self> {
-        let client = match host.control_plane {
-            Some(_) => k8s::renewing(AGENT, host::certificate_path(AGENT)),
-            None => k8s::renewing(KUBELET, host::kubelet::CLIENT_CERTIFICATE.into()),
-        };
+        let client = client(&host);
         Ok(Self::with(host, client, Build::this()?))
     }
 
@@ -106,10 +111,15 @@ impl Agent {
         };
         let record = Watch::of(Api::<Record>::all(client.clone())).named(&host.node.name);
         let published = Watch::of(Api::all(client.clone())).named(published::NAME);
-        let status =
-            Status { role, agent: build, on_trial: agent::is_on_trial(), ..Status::default() };
+        let status = Status {
+            role,
+            agent: build,
+            protocol: PROTOCOL,
+            on_trial: agent::is_on_trial(),
+            ..Status::default()
+        };
         let store = Store::host();
-        let revision = Revision::load(&store, &host).ok().flatten();
+        let revision = Revision::load(&store).ok().flatten();
         Self {
             door: watch::Sender::default(),
             virtual_address: watch::Sender::new(revision.and_then(|it| it.virtual_address)),

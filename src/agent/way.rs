@@ -36,7 +36,7 @@ pub struct Way {
     port: u16,
     servers: BTreeSet<IpAddr>,
     /// These two are for when all of those have gone, or cannot be reached from here.
-    endpoint: Option<String>,
+    endpoint: String,
     joined_by: String,
 }
 
@@ -90,7 +90,7 @@ impl Way {
             };
             anyhow::Ok(found.into_iter().map(move |address| SocketAddr::new(address, port)))
         };
-        let urls = self.endpoint.iter().chain([&self.joined_by]);
+        let urls = [&self.endpoint, &self.joined_by];
         let found = join_all(urls.map(|url| within(PROBE, resolve(url)))).await;
         found.into_iter().flatten().flatten().filter(|it| !it.ip().is_loopback()).collect()
     }
@@ -124,8 +124,7 @@ pub(super) async fn run(agent: &Agent, is_steered: impl Fn()) {
         }
         let steered = way.steer(&scout.pool).await;
         is_steered();
-        // An agent that is put back might not keep a door for the kubelet.
-        let door = Some(steered?).filter(|_| !agent.status.borrow().on_trial);
+        let door = Some(steered?);
         control::update(&agent.door, |it| *it = door);
         if scout.surveyed.is_none_or(|at| at.elapsed() >= SURVEY) {
             scout.survey(way).await;

@@ -212,7 +212,6 @@ pub fn has_secrets_dir(tree: &Tree) -> bool {
     settings(tree).is_some_and(|it| render::saved::is_partial(&it))
 }
 
-/// A directory without settings is of format 1.
 fn check_format(tree: &Tree) -> Result<()> {
     format::check("the asset directory", settings(tree).and_then(|it| it["format"].as_u64()))
 }

@@ -1,5 +1,7 @@
 //! `bootkube agent`, and its `door`
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -8,7 +10,8 @@ use tracing_subscriber::layer::SubscriberExt;
 use crate::host::{self, Host};
 use crate::ops::agent::install_here;
 use crate::util::error::Hint;
-use crate::{agent, door};
+use crate::util::failures::Failures;
+use crate::{agent, door, migrate};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +28,13 @@ pub async fn run(args: Args) -> Result<()> {
         return install_here(host).await;
     }
     log_to_journal()?;
-    agent::run(host).await
+    // A host that cannot be converted yet must still be covered.
+    Failures::new("convert this host's records", Duration::ZERO)
+        .note(migrate::host::add_revision(&host));
+    tokio::select! {
+        outcome = agent::run(host.clone()) => outcome,
+        () = Box::pin(migrate::beside_the_agent(&host)) => Ok(()),
+    }
 }
 
 pub async fn door() -> Result<()> {

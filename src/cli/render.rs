@@ -8,14 +8,14 @@ use anyhow::Result;
 use crate::assets::charts::Release;
 use crate::assets::{Assets, Rewrite, render, secrets_dir};
 use crate::config::{Cluster, Settings};
-use crate::pki;
 use crate::util::files::{self, Tree};
 use crate::util::layout::{ENCRYPTION, asset};
 use crate::util::say;
 use crate::util::text::{join, shell_quote};
+use crate::{migrate, pki};
 
 pub fn run(settings: Settings) -> Result<()> {
-    let present = secrets_dir::read(&settings)?;
+    let present = migrate::assets::convert(secrets_dir::read(&settings)?)?;
     let cluster = Cluster::new(settings, render::defaults::read(&present)?)?;
     cluster.warnings.iter().for_each(say::warning);
     let dir = &cluster.settings.asset_dir;

@@ -10,7 +10,7 @@ use kube::Client;
 
 use super::precaution::Precaution;
 use crate::assets::render::sources::OwnFile;
-use crate::cluster::HostKey;
+use crate::cluster::ClusterKey;
 use crate::k8s;
 use crate::pki::Pair;
 use crate::pki::rotation::{self, Phase, Subject};
@@ -130,7 +130,7 @@ async fn open_revisions(
     found: &Found,
     tls: &Tree,
 ) -> Result<(Revision, Option<Revision>)> {
-    let key = &HostKey::of_cluster(tls)?;
+    let key = &ClusterKey::of(tls)?;
     let cure = "use the cluster's own: a control-plane host has them in /etc/kubernetes/tls";
     if !found.published.recipients.contains(&key.recipient()) {
         refuse!("the assets have another CA than the cluster"; "{cure}");

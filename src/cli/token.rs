@@ -9,10 +9,9 @@ use kube::{Api, Client};
 use serde::Serialize;
 
 use super::Output;
-use crate::cluster::published::{self, Published};
+use crate::cluster::published::Published;
 use crate::config::token::{self, SECRET_PREFIX, SECRET_TYPE, Token};
 use crate::config::{Endpoint, KUBE_SYSTEM, Name};
-use crate::host::ControlPlane;
 use crate::k8s::{self, Access, kubeconfig};
 use crate::util::error::{Hint, refuse};
 use crate::util::say;
@@ -65,21 +64,16 @@ async fn create(access: &Access, ttl: Span, description: &str) -> Result<()> {
     let config = access.config().await?;
     let ca = k8s::trusted_ca(&config)?;
     let client = k8s::client(config)?;
-    let endpoint = Endpoint::parse(
-        "the endpoint",
-        &published::endpoint_of(&published::invitation(&client).await?)?,
-    )?;
-    let mut servers = Vec::from_iter(Some(endpoint).filter(|it| !it.host.is_loopback()));
-    if let Some(Published { spec, .. }) = Published::fetch(&client).await?
-        && let Some(ControlPlane { port, .. }) = spec.revision.control_plane
-    {
-        let hosts = spec.servers.iter().map(|&it| Endpoint { host: Name::Ip(it), port });
-        servers.extend(hosts.filter(|it| !servers.contains(it)).collect::<Vec<_>>());
-    }
+    let spec = Published::require(&client).await?.spec;
+    let endpoint = Endpoint::parse("the endpoint", &spec.revision.endpoint)?;
+    let port = spec.revision.control_plane.port;
+    let hosts = spec.servers.iter().map(|&address| Endpoint { host: Name::Ip(address), port });
+    let mut servers = Vec::from_iter((!endpoint.host.is_loopback()).then(|| endpoint.clone()));
+    servers.extend(hosts.filter(|host| *host != endpoint));
 
     let token = Token::generate()?;
-    let joining = kubeconfig::join_by_any(&servers, ca.as_bytes(), &token)
-        .hint("run `bootkube agent --install` on a control-plane host")?;
+    let joining =
+        kubeconfig::join_by_any(&servers, ca.as_bytes(), &token).hint("see `bootkube status`")?;
     let secret = token.secret(description, token::expiry(SystemTime::now(), ttl.0));
     secrets(client)
         .create(&PostParams::default(), &secret)

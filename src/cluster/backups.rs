@@ -10,7 +10,6 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 use serde::{Deserialize, Serialize};
 
-use super::if_served;
 use crate::config::KUBE_SYSTEM;
 use crate::config::backups::Location;
 use crate::util::span::Span;
@@ -80,7 +79,7 @@ impl Log {
     }
 
     pub async fn fetch(client: &Client) -> Result<Self> {
-        Ok(Self::of(if_served(Self::api(client).get(NAME).await)?.as_ref()))
+        Ok(Self::of(Self::api(client).get_opt(NAME).await?.as_ref()))
     }
 
     /// Returns it as it then is.

@@ -1,45 +1,38 @@
-//! A control-plane host's own key, to which the shared keys are sealed, and its claim to them.
+//! What follows from the CA's key: the key that opens the revision, and a host's proof that it has it.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::IpAddr;
 
 use age::pq::{Identity, Recipient};
-use age::secrecy::ExposeSecret;
 use anyhow::{Result, anyhow};
 use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 
 use crate::host::Node;
-use crate::host::store::Store;
 use crate::pki::{self, rotation, table::CA};
 use crate::util::files::Tree;
 
-const RECORD: &str = "key";
-
-pub struct HostKey(Identity);
+/// Derived from the CA's key, so that every control-plane host, and the assets, can open the revision.
+pub struct ClusterKey(Identity);
 
 /// "This host holds the CA's key", in a form that only another holder can make or check.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     pub name: String,
     pub addresses: Vec<IpAddr>,
-    /// The public half of its [`HostKey`].
-    pub recipient: String,
+    /// The public half of the [`ClusterKey`] that the host has.
+    recipient: String,
     proof: String,
 }
 
-impl HostKey {
-    pub fn generate() -> Self {
-        Self(Identity::generate())
-    }
-
-    /// The one that every holder of the CA's key has, and with which a claim would get all anyway.
-    pub fn of_cluster(tls: &Tree) -> Result<Self> {
+impl ClusterKey {
+    pub fn of(tls: &Tree) -> Result<Self> {
         Self::derived(&proving_key(tls, CA)?)
     }
 
     /// Its public half, and during a rotation that of the other CA's as well.
-    pub fn recipients_of_cluster(tls: &Tree) -> Result<Vec<String>> {
+    pub fn recipients(tls: &Tree) -> Result<BTreeSet<String>> {
         proving_keys(tls).map(|key| Ok(Self::derived(&key)?.recipient())).collect()
     }
 
@@ -50,32 +43,8 @@ impl HostKey {
         text.parse().map(Self).map_err(|why| anyhow!("{why}"))
     }
 
-    pub fn load_or_make(store: &Store) -> Result<Self> {
-        if let Some(saved) = store.load::<String>(RECORD)? {
-            return saved.parse().map(Self).map_err(|_| anyhow!("this host's key is damaged"));
-        }
-        let key = Self::generate();
-        key.save(store)?;
-        Ok(key)
-    }
-
-    pub fn save(&self, store: &Store) -> Result<()> {
-        store.save(RECORD, &self.0.to_string().expose_secret()).map(drop)
-    }
-
     pub fn recipient(&self) -> String {
         self.0.to_public().to_string()
-    }
-
-    pub fn claim(&self, node: &Node, tls: &Tree) -> Result<Claim> {
-        let mut claim = Claim {
-            name: node.name.clone(),
-            addresses: node.addresses(),
-            recipient: self.recipient(),
-            proof: String::new(),
-        };
-        claim.proof = hex::encode(hmac::sign(&proving_key(tls, CA)?, &claim.statement()?));
-        Ok(claim)
     }
 
     pub fn open(&self, sealed: &[u8]) -> Result<Vec<u8>> {
@@ -87,6 +56,17 @@ impl HostKey {
 }
 
 impl Claim {
+    pub fn new(node: &Node, tls: &Tree) -> Result<Self> {
+        let mut claim = Self {
+            name: node.name.clone(),
+            addresses: node.addresses(),
+            recipient: ClusterKey::of(tls)?.recipient(),
+            proof: String::new(),
+        };
+        claim.proof = hex::encode(hmac::sign(&proving_key(tls, CA)?, &claim.statement()?));
+        Ok(claim)
+    }
+
     pub fn is_proved(&self, tls: &Tree) -> bool {
         let check = || {
             let proof = hex::decode(&self.proof)?;
@@ -119,7 +99,7 @@ pub fn seal<'a>(plain: &[u8], recipients: impl IntoIterator<Item = &'a String>) 
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
     use crate::config::KeyAlgorithm;
 
@@ -127,14 +107,18 @@ mod tests {
         [("ca.key".into(), pki::Key::generate(KeyAlgorithm::EcdsaP256).unwrap().pem.into())].into()
     }
 
+    pub fn any_key() -> ClusterKey {
+        ClusterKey::of(&tls()).unwrap()
+    }
+
     #[test]
     fn a_claim_holds_only_as_it_was_made_and_only_under_its_cas_key() {
         let node = Node { name: "a".into(), address: [192, 0, 2, 1].into(), second_address: None };
         let ours = tls();
-        let claim = HostKey::generate().claim(&node, &ours).unwrap();
+        let claim = Claim::new(&node, &ours).unwrap();
         assert!(claim.is_proved(&ours) && !claim.is_proved(&tls()));
         for changed in [
-            Claim { recipient: HostKey::generate().recipient(), ..claim.clone() },
+            Claim { recipient: any_key().recipient(), ..claim.clone() },
             Claim { addresses: vec![[192, 0, 2, 9].into()], ..claim.clone() },
             Claim { name: "b".into(), ..claim.clone() },
         ] {
@@ -144,7 +128,7 @@ mod tests {
 
     #[test]
     fn only_a_recipient_opens_what_is_sealed() {
-        let [first, second, other] = [(); 3].map(|()| HostKey::generate());
+        let [first, second, other] = [(); 3].map(|()| any_key());
         let sealed = seal(b"keys", &[first.recipient(), second.recipient()]).unwrap();
         assert_eq!([first, second].map(|key| key.open(&sealed).unwrap()), [b"keys"; 2]);
         assert!(other.open(&sealed).is_err());

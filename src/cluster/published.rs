@@ -1,19 +1,16 @@
-//! The cluster's current revision. Its private part is sealed to each control-plane host's own key.
+//! The cluster's current revision. Its private part is sealed to the cluster's key.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::PostParams;
 use kube::{Api, Client, CustomResource};
 use serde::{Deserialize, Serialize};
 
 use super::blob::Blob;
-use super::{HostKey, if_served, key, record};
-use crate::config::BOOTKUBE;
-use crate::k8s::{self, MANAGER};
-use crate::revision::format_1::{self, ENDPOINT, INVITATION};
+use super::{ClusterKey, key, record};
+use crate::k8s;
 use crate::revision::{Private, Revision};
 use crate::util::error::Hint;
 
@@ -25,40 +22,43 @@ pub const NAME: &str = "current";
 pub struct PublishedSpec {
     pub revision: Revision,
     pub sealed: Blob,
+    /// The keys that open it: one for each CA.
     pub recipients: BTreeSet<String>,
-    /// Of those, the cluster's own key.
-    pub reader: Option<String>,
+    /// Of those, the key of the CA that signs.
+    pub reader: String,
     /// The control-plane hosts, for workers' doors.
     #[serde(default)]
     pub servers: BTreeSet<IpAddr>,
 }
 
 impl Published {
-    /// `None` while every agent is of format 1.
     pub async fn fetch(client: &Client) -> Result<Option<Self>> {
-        if_served(Api::all(client.clone()).get(NAME).await)
+        Ok(Api::all(client.clone()).get_opt(NAME).await?)
+    }
+
+    /// For a command that cannot go on without it.
+    pub async fn require(client: &Client) -> Result<Self> {
+        let found = Api::all(client.clone()).get(NAME).await;
+        found.context("cannot read the cluster's revision").hint(
+            "see `bootkube status`; a control-plane host with no agent there needs `bootkube agent --install`",
+        )
     }
 }
 
 impl PublishedSpec {
-    /// Seals `revision` to the cluster's key, and to each host that has proved its claim.
     /// Also returns the content of its blob, which is for the caller to upload.
     pub async fn seal(admin: &Client, revision: &Revision) -> Result<(Self, Vec<u8>)> {
         let private = revision.private()?.shared()?;
-        let reader = HostKey::of_cluster(&private.tls)?.recipient();
-        let members = record::members(admin).await?;
-        let claims = record::claims(&members, &private.tls);
-        let servers = record::servers(&members, &private.tls);
-        let recipients = claims.into_iter().map(|claim| claim.recipient);
-        let recipients: BTreeSet<_> =
-            recipients.chain(HostKey::recipients_of_cluster(&private.tls)?).collect();
+        let reader = ClusterKey::of(&private.tls)?.recipient();
+        let recipients = ClusterKey::recipients(&private.tls)?;
+        let servers = record::servers(&record::members(admin).await?, &private.tls);
         let content = key::seal(&serde_json::to_vec(&private)?, &recipients)?;
         let (revision, sealed) = (revision.public(), Blob::of(&content));
-        Ok((Self { revision, sealed, recipients, reader: Some(reader), servers }, content))
+        Ok((Self { revision, sealed, recipients, reader, servers }, content))
     }
 
     /// The whole revision.
-    pub async fn open(&self, client: &Client, key: &HostKey) -> Result<Revision> {
+    pub async fn open(&self, client: &Client, key: &ClusterKey) -> Result<Revision> {
         let mut sealed = Vec::new();
         self.sealed.get(client, &mut sealed).await?;
         let private = serde_json::from_slice(&key.open(&sealed)?).ok();
@@ -103,26 +103,4 @@ pub async fn publish(
         let _ = unused.delete(admin).await;
     }
     committed
-}
-
-pub async fn invitation(client: &Client) -> Result<ConfigMap> {
-    let found = Api::namespaced(client.clone(), BOOTKUBE).get(INVITATION).await;
-    found
-        .with_context(|| {
-            format!("cannot read the ConfigMap {INVITATION} in the namespace {BOOTKUBE}")
-        })
-        .hint("check that this is a bootkube cluster, and that `bootkube start` has finished")
-}
-
-/// The endpoint that hosts join by. An operator changes it there.
-pub fn endpoint_of(invitation: &ConfigMap) -> Result<String> {
-    let endpoint = invitation.data.as_ref().and_then(|data| data.get(ENDPOINT).cloned());
-    endpoint.with_context(|| format!("the ConfigMap {INVITATION} has no {ENDPOINT}"))
-}
-
-pub async fn invite(admin: &Client, revision: &Revision) -> Result<()> {
-    let invitation = Patch::Apply(format_1::invitation(revision)?);
-    let maps = Api::<ConfigMap>::namespaced(admin.clone(), BOOTKUBE);
-    maps.patch(INVITATION, &PatchParams::apply(MANAGER).force(), &invitation).await?;
-    Ok(())
 }

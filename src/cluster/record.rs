@@ -9,10 +9,10 @@ use kube::api::{ListParams, ObjectList};
 use kube::{Api, Client, CustomResource, Resource};
 use serde::{Deserialize, Serialize};
 
+use super::Claim;
 use super::backups::Folder;
 use super::blob::Blob;
 use super::turn::{Fetch, HostSettings, Turn};
-use super::{Claim, if_served};
 use crate::fallback::report::Report;
 use crate::host::agent::Build;
 use crate::util::files::{self, PUBLIC, Tree};
@@ -21,13 +21,15 @@ use crate::util::span::Span;
 
 /// The label of a record with a claim, so that agents can watch those alone.
 pub const MEMBER: &str = "bootkube.io/member";
+/// It goes up whenever commands come to need something new of the agents.
+pub const PROTOCOL: u32 = 1;
 const LOCAL: &str = "status.json";
 
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize)]
 #[kube(group = "bootkube.io", version = "v1", kind = "Host", root = "Record", status = "Status")]
 #[kube(schema = "disabled", derive = "PartialEq")]
 pub struct RecordSpec {
-    /// Of a control-plane host, or of one that asks for the keys to become one.
+    /// Of a control-plane host, or of one that is about to join as one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<Claim>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -76,9 +78,11 @@ pub struct Update {
 pub struct Status {
     pub role: Role,
     pub revision: u64,
-    /// `None` if its agent is too old to change them.
+    /// `None` until the agent has looked at them.
     pub settings: Option<HostSettings>,
     pub agent: Build,
+    /// The [`PROTOCOL`] of that agent.
+    pub protocol: u32,
     /// It is new, and would still give way to the one before.
     pub on_trial: bool,
     /// The id of an update that did not come up.
@@ -127,7 +131,7 @@ impl Role {
 }
 
 impl Record {
-    /// The record of a control-plane host has its name. One that only asks for the keys has another.
+    /// The record of a control-plane host has its name. One that is about to join has another.
     pub fn claiming(name: &str, claim: Claim) -> Self {
         let mut record =
             Self::new(name, RecordSpec { claim: Some(claim), ..RecordSpec::default() });
@@ -224,8 +228,7 @@ impl Loose {
 }
 
 pub async fn members(client: &Client) -> Result<Vec<Record>> {
-    let listed = Api::all(client.clone()).list(&ListParams::default().labels(MEMBER)).await;
-    Ok(if_served(listed)?.map(|list| list.items).unwrap_or_default())
+    Ok(Api::all(client.clone()).list(&ListParams::default().labels(MEMBER)).await?.items)
 }
 
 /// Those that were made with the CA's key in `tls`.

@@ -7,7 +7,7 @@ use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
 use super::published::PublishedSpec;
-use super::{HostKey, key};
+use super::{ClusterKey, key};
 use crate::host::prepare::KubeletRelease;
 use crate::util::text::printable;
 
@@ -104,7 +104,7 @@ impl Edits {
     }
 
     /// A worker can put anything there, which then counts as nothing.
-    pub fn contents(&self, key: &HostKey) -> BTreeMap<String, ByteString> {
+    pub fn contents(&self, key: &ClusterKey) -> BTreeMap<String, ByteString> {
         let plain = self.contents.as_ref().and_then(|sealed| key.open(&sealed.0).ok());
         plain.and_then(|plain| serde_json::from_slice(&plain).ok()).unwrap_or_default()
     }
@@ -113,10 +113,11 @@ impl Edits {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::key::tests::any_key;
 
     #[test]
     fn a_record_shows_what_was_edited_but_not_how() {
-        let key = HostKey::generate();
+        let key = any_key();
         let found = [("files/large", vec![0; 1 << 20]), ("files/small", b"dawn".into())];
         let found = found.map(|(name, content)| (name.into(), Some(content))).into();
         let edits = Edits::new(found, None, Some(&key.recipient())).unwrap();
@@ -125,6 +126,6 @@ mod tests {
             edits.contents(&key),
             [("files/small".into(), ByteString("dawn".into()))].into()
         );
-        assert!(edits.contents(&HostKey::generate()).is_empty());
+        assert!(edits.contents(&any_key()).is_empty());
     }
 }

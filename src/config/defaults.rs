@@ -7,11 +7,13 @@ use super::releases::DEFAULT_VERSION;
 
 /// What a render takes for the settings that it is not given.
 #[derive(Debug, Serialize, Deserialize)]
-#[serde(default = "Defaults::unrecorded", rename_all = "kebab-case")]
+#[serde(rename_all = "kebab-case")]
 pub struct Defaults {
     pub kubernetes_version: String,
     pub network_provider: String,
     pub no_network_policies: bool,
+    /// The CPU that etcd's pod requests. No setting gives it.
+    pub etcd_cpu: String,
 }
 
 impl Defaults {
@@ -22,15 +24,7 @@ impl Defaults {
             kubernetes_version: DEFAULT_VERSION.into(),
             network_provider: "flannel".into(),
             no_network_policies: false,
-        }
-    }
-
-    /// The defaults of the releases that kept no record of them. These never change.
-    pub fn unrecorded() -> Self {
-        Self {
-            kubernetes_version: "v1.34.3".into(),
-            network_provider: "flannel".into(),
-            no_network_policies: true,
+            etcd_cpu: "150m".into(),
         }
     }
 
@@ -41,6 +35,7 @@ impl Defaults {
             kubernetes_version: kubernetes_version.get_or_insert(self.kubernetes_version).clone(),
             network_provider: network_provider.get_or_insert(self.network_provider).clone(),
             no_network_policies: *no_network_policies.get_or_insert(self.no_network_policies),
+            etcd_cpu: self.etcd_cpu,
         }
     }
 }

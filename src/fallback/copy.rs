@@ -24,8 +24,6 @@ use crate::util::text;
 
 /// The label of a temporary pod.
 pub const LABEL: &str = "bootkube.io/temporary";
-/// By this, an agent of format 1 that is put back tells a temporary process from a self-hosted one.
-const VARIABLE: &str = "BOOTKUBE_TEMPORARY";
 
 /// The volume, and where it is mounted, through which a copy reads the files that are not kept.
 const HOST_FILES: (&str, &str) = ("bootkube-host-files", "/host-files");
@@ -76,7 +74,6 @@ pub fn derive(component: Component, spec: &Spec, address: Option<IpAddr>) -> Res
     }
     if let Some(main) = main_container_mut(&mut pod, component.name()) {
         set_flags(component, main);
-        main.env.get_or_insert_default().push(literal(VARIABLE, "1"));
     }
     let metadata = ObjectMeta {
         name: Some(component.temporary_name()),

@@ -9,8 +9,7 @@ use crate::config::Component;
 use crate::util::files::{self, PUBLIC};
 use crate::util::layout::host::RUN;
 
-/// The key in a host's ConfigMap, and the name of its file.
-pub const REPORT: &str = "report.json";
+const REPORT: &str = "report.json";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -72,11 +71,6 @@ impl Report {
 
     pub fn write_local(&self) -> Result<()> {
         files::write(format!("{RUN}/{REPORT}"), serde_json::to_vec(self)?, PUBLIC).map(drop)
-    }
-
-    /// The name of the ConfigMap that holds a node's report.
-    pub fn object_name(node: &str) -> String {
-        format!("host.{node}")
     }
 }
 

@@ -95,13 +95,13 @@ impl Spec {
         main_container(&self.pod, component.name())?.image.as_deref()
     }
 
-    /// Whether the proof of `kept` holds for this one too. One of format 1 has no files.
+    /// Whether the proof of `kept` holds for this one too.
     pub fn is_known_as(&self, kept: &Self) -> bool {
         let read = |spec: &Self| {
             let files = spec.files.clone().into_iter();
             files.filter(|(_, content)| content.is_some()).collect::<Files>()
         };
-        self.revision == kept.revision && (kept.files.is_empty() || read(self) == read(kept))
+        self.revision == kept.revision && read(self) == read(kept)
     }
 
     /// Whether they differ in no more than a restart.

@@ -6,19 +6,15 @@ use anyhow::Result;
 
 use crate::assets;
 use crate::config::flags::{API_SERVER, ETCD, MANAGER, SCHEDULER};
-use crate::pki::KEYS_APART;
 use crate::pki::readers::{folder, is_for};
 use crate::util::files::{self, Tree};
 
 /// Brings the copies into line with this host's folder.
 pub fn refresh() -> Result<()> {
     let tls = super::read_tls()?;
-    if tls.contains_key(KEYS_APART) {
-        for program in [API_SERVER, MANAGER, SCHEDULER, ETCD] {
-            copy(&tls, program, &folder(program))?;
-        }
-    }
-    Ok(())
+    [API_SERVER, MANAGER, SCHEDULER, ETCD]
+        .into_iter()
+        .try_for_each(|program| copy(&tls, program, &folder(program)))
 }
 
 fn copy(tls: &Tree, program: &str, folder: &str) -> Result<()> {

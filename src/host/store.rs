@@ -14,7 +14,7 @@ use crate::util::files::{self, PRIVATE};
 use crate::util::layout::host::STATE;
 use crate::util::{format, text};
 
-/// Format 2 only adds records, and an agent of format 1 that is put back must still read its own.
+/// The format in which a record last changed its shape. Later ones have only added records.
 const RECORDS: u32 = 1;
 
 #[derive(Serialize, Deserialize)]

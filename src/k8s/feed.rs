@@ -1,11 +1,15 @@
 //! Some objects of the cluster, kept current by a watch.
 
 use std::fmt::Debug;
+use std::hash::Hash;
 use std::pin::pin;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt, future};
+use kube::api::{DynamicObject, ObjectMeta};
+use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::{self, Event, watcher};
+use kube::runtime::{WatchStreamExt, reflector};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -21,8 +25,9 @@ const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// `None` until they have been listed. While the API is down, it holds what was last seen.
 pub type Feed<K> = watch::Receiver<Option<Vec<K>>>;
 
-pub struct Watch<K> {
+pub struct Watch<K: Resource> {
     api: Api<K>,
+    kind: K::DynamicType,
     config: watcher::Config,
     trim: fn(&mut K),
     keep: fn(&K) -> bool,
@@ -32,10 +37,25 @@ pub struct Watch<K> {
 impl<K> Watch<K>
 where
     K: Resource + Clone + Debug + PartialEq + DeserializeOwned + Send + Sync + 'static,
+    K::DynamicType: Clone + Eq + Hash + Send + Sync,
 {
-    pub fn of(api: Api<K>) -> Self {
+    pub fn of(api: Api<K>) -> Self
+    where
+        K::DynamicType: Default,
+    {
+        Self::of_kind(api, K::DynamicType::default())
+    }
+
+    pub fn of_kind(api: Api<K>, kind: K::DynamicType) -> Self {
         let config = watcher::Config::default().timeout(WATCH_SECONDS);
-        Self { api, config, trim: |_| {}, keep: |_| true, longest_pause: Duration::from_secs(1) }
+        Self {
+            api,
+            kind,
+            config,
+            trim: |_| {},
+            keep: |_| true,
+            longest_pause: Duration::from_secs(1),
+        }
     }
 
     pub fn named(self, name: &str) -> Self {
@@ -74,51 +94,50 @@ where
     async fn run(self, sender: watch::Sender<Option<Vec<K>>>) {
         let duty = format!("watch {}", self.api.resource_url());
         let mut failures = Failures::new(&duty, PATIENCE);
-        let mut events = pin!(watcher(self.api, self.config));
-        let mut objects = Vec::new();
+        let Self { trim, keep, .. } = self;
+        let events = watcher(self.api, self.config).modify(move |object| {
+            object.meta_mut().managed_fields = None;
+            trim(object);
+        });
+        // What is not kept must not fill the store either.
+        let events = events.try_filter_map(move |event| {
+            future::ok(match event {
+                Event::InitApply(object) if !keep(&object) => None,
+                Event::Apply(object) if !keep(&object) => Some(Event::Delete(object)),
+                event => Some(event),
+            })
+        });
+        let writer = Writer::new(self.kind);
+        let store = writer.as_reader();
+        let mut events = pin!(reflector(writer, events));
         let mut pause = FIRST_PAUSE;
         while let Some(event) = events.next().await {
-            let event = match event {
-                Ok(event) => event,
+            match event {
                 Err(error) => {
                     failures.note(Err(error.into()));
                     tokio::time::sleep(pause).await;
                     pause = (2 * pause).min(self.longest_pause);
-                    continue;
                 }
-            };
-            let event = event.modify(|object| {
-                object.meta_mut().managed_fields = None;
-                (self.trim)(object);
-            });
-            let is_whole = take(&mut objects, event);
-            objects.retain(self.keep);
-            if is_whole {
-                pause = FIRST_PAUSE;
-                failures.note(Ok(()));
-                if sender.borrow().as_ref() != Some(&objects) {
-                    sender.send_replace(Some(objects.clone()));
+                Ok(Event::Init | Event::InitApply(_)) => {}
+                Ok(_) => {
+                    pause = FIRST_PAUSE;
+                    failures.note(Ok(()));
+                    let mut objects: Vec<K> =
+                        store.state().iter().map(|object| K::clone(object)).collect();
+                    objects.sort_by(|one, other| one.meta().name.cmp(&other.meta().name));
+                    if sender.borrow().as_ref() != Some(&objects) {
+                        sender.send_replace(Some(objects));
+                    }
                 }
             }
         }
     }
 }
 
-/// Says whether `objects` is whole now.
-fn take<K: Resource>(objects: &mut Vec<K>, event: Event<K>) -> bool {
-    let is_whole = !matches!(event, Event::Init | Event::InitApply(_));
-    match event {
-        Event::Init => objects.clear(),
-        Event::InitApply(object) | Event::Apply(object) => {
-            match objects.iter_mut().find(|known| known.meta().name == object.meta().name) {
-                Some(known) => *known = object,
-                None => objects.push(object),
-            }
-        }
-        Event::Delete(object) => objects.retain(|known| known.meta().name != object.meta().name),
-        Event::InitDone => {}
-    }
-    is_whole
+/// For [`Watch::trimmed`], where all that counts is which objects there are.
+pub fn name_only(object: &mut DynamicObject) {
+    object.data.take();
+    object.metadata = ObjectMeta { name: object.metadata.name.take(), ..ObjectMeta::default() };
 }
 
 /// Of a feed of one name: `None` if that is not known yet, and `Some(None)` if there is no such object.

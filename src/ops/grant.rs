@@ -39,12 +39,11 @@ pub async fn by_cluster(access: &Access, user: &User, ttl: Span) -> Result<Grant
         refuse!("a cluster signs for no less than {SHORTEST}"; "give a longer --ttl, or --asset-dir");
     }
     let config = access.config().await?;
-    let reached = config.cluster_url.to_string();
     let trusted = k8s::trusted_ca(&config)?;
     let client = k8s::client(config)?;
     let grant = async {
-        let published = Published::fetch(&client).await?.and_then(|it| it.spec.revision.endpoint);
-        let endpoint = Endpoint::parse("the endpoint", &published.unwrap_or(reached))?;
+        let revision = Published::require(&client).await?.spec.revision;
+        let endpoint = Endpoint::parse("the endpoint", &revision.endpoint)?;
         let certificate =
             csr::obtain(&client, csr::USER, user.request(&BTreeSet::new())?, Some(ttl)).await?;
         anyhow::Ok(Grant { endpoint, trusted, certificate })

@@ -28,7 +28,6 @@ use crate::ops::reset::leave;
 use crate::pki::https::{self, Https};
 use crate::pki::{self, table::CA};
 use crate::revision::parts;
-use crate::rollout;
 use crate::rollout::live::{Credentials, Live};
 use crate::util::error::{Problems, refuse};
 use crate::util::files::{self, PRIVATE, Tree};
@@ -36,6 +35,7 @@ use crate::util::say;
 use crate::util::span::Span;
 use crate::util::text::some_of;
 use crate::util::wait::{Deadline, within};
+use crate::{migrate, rollout};
 
 /// While a recovery is unfinished: the date of the backup that this host's etcd data is from.
 const RECOVERY: &str = "recovery";
@@ -108,7 +108,8 @@ pub async fn run(args: Args) -> Result<()> {
 
     let client = waits::api(&host, deadline).await?;
     take_the_lost_hosts_place(&client, &host, deadline).await?;
-    boot::publish(&client, revision, deadline).await?;
+    let whole = async || migrate::cluster::with_endpoint(&client, revision).await;
+    boot::publish(&client, &deadline.until("the endpoint", whole).await?, deadline).await?;
     // The agent obeys no order before this command has ended, and so none that the backup holds.
     rollout::abandon(&Live::new(client.clone(), Credentials::ThisHost, args.timeout), args.timeout)
         .await?;

@@ -6,7 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 
-use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificate};
+use x509_parser::prelude::{
+    AttributeTypeAndValue, FromDer, GeneralName, ParsedExtension, X509Certificate,
+};
 use x509_parser::public_key::PublicKey;
 
 use super::{BACKDATE, Key, blocks};
@@ -18,6 +20,8 @@ use crate::util::text::date;
 pub struct Certificate {
     pub der: Vec<u8>,
     pub common_name: String,
+    /// The first one. Kubernetes takes it for a group.
+    pub organization: String,
     pub names: BTreeSet<Name>,
     pub not_before: SystemTime,
     pub not_after: SystemTime,
@@ -29,6 +33,10 @@ pub struct Certificate {
     pub(super) issuer: Vec<u8>,
     pub(super) key_id: Option<Vec<u8>>,
     public_key: Vec<u8>,
+}
+
+fn first<'a, 'b: 'a>(mut values: impl Iterator<Item = &'a AttributeTypeAndValue<'b>>) -> String {
+    values.find_map(|value| value.as_str().ok()).unwrap_or_default().into()
 }
 
 impl Certificate {
@@ -54,12 +62,8 @@ impl Certificate {
             x509.key_usage().ok().flatten().is_none_or(|usage| usage.value.key_cert_sign());
         Ok(Self {
             der: der.to_vec(),
-            common_name: x509
-                .subject()
-                .iter_common_name()
-                .find_map(|cn| cn.as_str().ok())
-                .unwrap_or_default()
-                .into(),
+            common_name: first(x509.subject().iter_common_name()),
+            organization: first(x509.subject().iter_organization()),
             names: alternatives
                 .iter()
                 .flat_map(|found| &found.value.general_names)

@@ -28,7 +28,7 @@ pub fn cluster_id(tls: &Tree) -> Result<String> {
     Ok(text::sha256(ca.der))
 }
 
-/// Whether a recorded id is this cluster's. An older bootkube records a CA's hash in any case.
+/// Whether a recorded id is this cluster's: its own, or the hash of a CA that it trusts.
 pub fn is_cluster(tls: &Tree, id: &str) -> Result<bool> {
     Ok(cluster_id(tls)? == id || chain(tls, CA)?.iter().any(|ca| text::sha256(&ca.der) == id))
 }

@@ -36,7 +36,7 @@ const BACKDATE: Duration = Duration::from_secs(5 * 60);
 pub const ETCD_TRUST: &str = "etcd-client-ca";
 /// The signer of `ca.crt` alone, for the controller manager, which takes no bundle.
 pub const CA_SIGNER: &str = "ca-signer.pem";
-/// Where this file is, no holder has more than its part. A cluster of format 1 never has it.
+/// It marks the keys of a cluster whose components each get only their own.
 pub const KEYS_APART: &str = "keys-apart";
 /// The next CA, as the one before it has signed it. API servers show it to clients that know only that one.
 pub const CA_CROSS: &str = "ca-cross.pem";

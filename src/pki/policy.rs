@@ -8,8 +8,8 @@ use anyhow::{Context, Result, anyhow};
 
 use super::table::{self, Purpose, Row, SERVICE_ACCOUNT, Subjects};
 use super::{
-    CA_CROSS, CA_SIGNER, Certificate, ETCD_TRUST, KEYS_APART, Key, Pair, certificate, chain,
-    constraints, key, sign, signer, trust,
+    CA_CROSS, CA_SIGNER, Certificate, ETCD_TRUST, Key, Pair, certificate, constraints, key, sign,
+    signer, trust,
 };
 use crate::config::KeyAlgorithm;
 use crate::util::error::refuse;
@@ -60,14 +60,8 @@ impl Policy {
     ) -> Result<Vec<&'static str>> {
         self.check_names(tls)?;
         let mut rows = table::rows(&self.subjects);
-        if tls.contains_key(KEYS_APART) {
-            rows.iter_mut().for_each(|row| row.keep_apart(&self.subjects));
-            // The key of one administrator must not be that of another.
-            let is_anothers =
-                |row: &Row| certificate(tls, row.name).is_ok_and(|it| it.common_name != row.user);
-            if rows.iter().any(|row| row.name == table::ADMIN && is_anothers(row)) {
-                tls.remove(&format!("{}.key", table::ADMIN));
-            }
+        for row in rows.iter_mut().filter(|row| row.name == table::ADMIN) {
+            fit_administrator(tls, row);
         }
         let mut keys = self.keys(tls, &rows)?;
         let mut authorities = BTreeMap::new();
@@ -98,10 +92,7 @@ impl Policy {
         if authorities.contains_key(table::ETCD_CA) {
             tls.insert(format!("{ETCD_TRUST}.crt"), trust(tls, table::ETCD_CA)?.into());
         }
-        // Once the file is there, a running controller manager may name it, so it is kept current.
-        if tls.contains_key(CA_SIGNER) || chain(tls, table::CA)?.len() > 1 {
-            tls.insert(CA_SIGNER.into(), certificate(tls, table::CA)?.pem().into());
-        }
+        tls.insert(CA_SIGNER.into(), certificate(tls, table::CA)?.pem().into());
         add_cross(tls)?;
         let accounts = keys.get(SERVICE_ACCOUNT).context("service accounts have a key")?;
         // During a key rotation the file lists the old public key too.
@@ -158,6 +149,18 @@ impl Policy {
     }
 }
 
+/// A renewal takes no rights from an administrator, and gives its key to no other.
+fn fit_administrator(tls: &mut Tree, row: &mut Row) {
+    let Ok(present) = certificate(tls, row.name) else { return };
+    if present.common_name != row.user {
+        tls.remove(&format!("{}.key", row.name));
+    } else if present.organization == table::MASTERS
+        && certificate(tls, row.issuer).is_ok_and(|ca| present.is_signed_by(&ca))
+    {
+        row.group = Some(table::MASTERS);
+    }
+}
+
 /// The API server's file ends in the cross certificate, once that is of its CA.
 fn add_cross(tls: &mut Tree) -> Result<()> {
     let Some(cross) = tls.get(CA_CROSS) else { return Ok(()) };
@@ -208,6 +211,7 @@ mod tests {
 
     use super::*;
     use crate::pki::{BACKDATE, encode};
+    use crate::util::testing::format_1;
 
     const HOUR: Duration = Duration::from_secs(3600);
 
@@ -237,12 +241,11 @@ mod tests {
     }
 
     #[test]
-    fn the_signers_own_file_follows_the_key_for_as_long_as_it_is_there() {
+    fn the_signers_own_file_follows_the_key() {
         let now = SystemTime::now();
         let mut tls = issued(now);
         let policy = Policy::of(&tls).unwrap();
         let next = issued(now);
-        assert!(!tls.contains_key(CA_SIGNER));
 
         let first = tls["ca.crt"].clone();
         tls.insert("ca.crt".into(), [&next["ca.crt"][..], &first].concat());
@@ -254,17 +257,29 @@ mod tests {
         assert_eq!(tls[CA_SIGNER], next["ca.crt"]);
     }
 
+    fn of_format_1() -> Tree {
+        crate::util::files::read_tree(format_1("assets/tls"), |_| true).unwrap()
+    }
+
     #[test]
-    fn where_keys_are_apart_a_hosts_root_has_a_name_and_a_key_of_its_own() {
-        let now = SystemTime::now();
-        let mut tls = issued(now);
-        let policy = Policy::of(&tls).unwrap();
-        let key = tls["admin.key"].clone();
-        tls.insert(KEYS_APART.into(), Vec::new());
-        assert_eq!(policy.issue(&mut tls, Renew::Due, now).unwrap(), ["admin"]);
+    fn a_hosts_root_has_a_name_and_a_key_of_its_own() {
+        let (mut tls, now) = (of_format_1(), SystemTime::now());
+        let mut policy = Policy::of(&tls).unwrap();
+        policy.subjects.add_host("node2", &[]);
+        policy.issue(&mut tls, Renew::Due, now).unwrap();
         assert_eq!(certificate(&tls, "admin").unwrap().common_name, "bootkube:root:node2");
-        assert_ne!(tls["admin.key"], key);
+        assert_ne!(tls["admin.key"], of_format_1()["admin.key"]);
         assert!(policy.issue(&mut tls, Renew::Due, now).unwrap().is_empty());
+    }
+
+    #[test]
+    fn an_administrator_needs_no_binding_until_the_ca_changes() {
+        let (mut tls, now) = (of_format_1(), SystemTime::now());
+        let policy = Policy::of(&tls).unwrap();
+        let group = |tls: &Tree| certificate(tls, "admin").unwrap().organization;
+        assert!(policy.issue(&mut tls, Renew::All, now).unwrap().contains(&"admin"));
+        assert_eq!(group(&tls), "system:masters");
+        assert_eq!(group(&policy.adopt(&tls, &issued(now), now).unwrap()), "bootkube:admins");
     }
 
     /// Flips bits in one byte of what a PEM file encodes.

@@ -1,4 +1,4 @@
-//! Which program gets which key, where keys are kept apart.
+//! Which program gets which key.
 
 use crate::config::flags::{API_SERVER, ETCD, MANAGER, SCHEDULER};
 use crate::util::layout::host::KEYS;

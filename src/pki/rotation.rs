@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::encryption::Encryption;
 use super::policy::CA_LIFETIME;
 use super::table::{self, API_SERVER, CA, ETCD_CA, FRONT_PROXY_CA, Purpose, SERVICE_ACCOUNT};
-use super::{CA_CROSS, CA_SIGNER, CLUSTER_ID, Key, Pair, Policy, Renew, sign};
+use super::{CA_CROSS, CLUSTER_ID, Key, Pair, Policy, Renew, sign};
 use crate::util::files::Tree;
 use crate::util::layout::ENCRYPTION;
 use crate::util::{random, text};
@@ -134,9 +134,6 @@ impl Maker<'_> {
         let [key, spare_key] = [name, &spare(name)].map(|it| format!("{it}.key"));
         let [bundle, public] = ["crt", "pub"].map(|kind| format!("{name}.{kind}"));
         match (to, name) {
-            (Phase::Begin, CA) => {
-                tls.insert(CA_SIGNER.into(), super::certificate(tls, CA)?.pem().into());
-            }
             (Phase::Trust, SERVICE_ACCOUNT) => {
                 let new = Key::generate(self.policy.algorithm)?;
                 tls.entry(public).or_default().extend(format!("\n{}", new.public_pem()).bytes());
@@ -217,8 +214,7 @@ impl Policy {
                 None => tls.remove(&file),
             };
         }
-        let lasting = [CA_SIGNER, CLUSTER_ID].map(|file| shared.get_key_value(file));
-        tls.extend(lasting.into_iter().flatten().map(|(file, it)| (file.clone(), it.clone())));
+        tls.extend(shared.get(CLUSTER_ID).map(|id| (CLUSTER_ID.into(), id.clone())));
         for row in table::rows(&self.subjects).iter().filter(|it| it.purpose != Purpose::Authority)
         {
             let ca = super::certificate(&tls, row.issuer)?;
@@ -283,7 +279,7 @@ mod tests {
         assert_eq!(accepted(after, before), [false; 5]);
         assert!(after.iter().all(|(file, it)| before.get(file) != Some(it)));
         let added: Vec<_> = after.keys().filter(|it| !before.contains_key(*it)).collect();
-        assert_eq!(added, [CA_SIGNER, CLUSTER_ID]);
+        assert_eq!(added, [CLUSTER_ID]);
         assert_eq!(pki::cluster_id(after).unwrap(), pki::cluster_id(before).unwrap());
     }
 

@@ -77,17 +77,6 @@ pub struct Row {
     pub names: BTreeSet<Name>,
 }
 
-impl Row {
-    /// The assets' administrator then needs a binding, and each host's has a name of its own.
-    pub fn keep_apart(&mut self, subjects: &Subjects) {
-        match &subjects.node {
-            _ if self.name != ADMIN => {}
-            Some(node) => self.user = format!("bootkube:root:{node}"),
-            None => self.group = Some("bootkube:admins"),
-        }
-    }
-}
-
 /// The rows, each after its issuer.
 #[rustfmt::skip]
 pub fn rows(subjects: &Subjects) -> Vec<Row> {
@@ -97,13 +86,18 @@ pub fn rows(subjects: &Subjects) -> Vec<Row> {
     let row = |name, issuer, purpose, user: &str, group, names: &BTreeSet<Name>| {
         Row { name, issuer, purpose, user: user.to_owned(), group, names: names.clone() }
     };
+    // The assets' administrator needs a binding. Root on a host needs none, and has a name of its own.
+    let (admin, admins) = match &subjects.node {
+        Some(node) => (format!("bootkube:root:{node}"), MASTERS),
+        None => ("admin".into(), "bootkube:admins"),
+    };
     let mut rows = vec![
         row(CA,                   CA,             Authority, "kubernetes",                     None, none),
         row(API_SERVER,           CA,             Server,    "kube-apiserver",                 None, &subjects.api),
         row("apiserver-kubelet",  CA,             Client,    "bootkube:apiserver-kubelet",     None, none),
         row(CONTROLLER_MANAGER,   CA,             Both,      "system:kube-controller-manager", None, local),
         row(SCHEDULER,            CA,             Both,      "system:kube-scheduler",          None, local),
-        row(ADMIN,                CA,             Client,    "admin", Some(MASTERS),                 none),
+        row(ADMIN,                CA,             Client,    &admin,                   Some(admins), none),
         row(FRONT_PROXY_CA,       FRONT_PROXY_CA, Authority, "front-proxy-ca",                 None, none),
         row("front-proxy-client", FRONT_PROXY_CA, Client,    "front-proxy-client",             None, none),
     ];

@@ -14,7 +14,7 @@ use crate::rollout::live::workload::Running;
 use crate::rollout::live::{fleet, journal, workload};
 use crate::rollout::workload::Workload;
 use crate::rollout::{HostsChange, Plan, Step, Task};
-use crate::util::error::{Hint, refuse};
+use crate::util::error::Hint;
 
 pub struct Found {
     pub published: PublishedSpec,
@@ -26,15 +26,7 @@ pub struct Found {
 
 impl Found {
     pub async fn in_cluster(client: &Client) -> Result<Self> {
-        let published = Published::fetch(client).await;
-        let published =
-            published.context("cannot read the revision").hint("see `bootkube status`")?;
-        let Some(published) = published.map(|it| it.spec).filter(|it| it.reader.is_some()) else {
-            refuse!(
-                "the cluster has no revision that this kubeconfig may read";
-                "give an administrator's; if the cluster is of format 1, run `bootkube agent --install` on each host"
-            );
-        };
+        let published = Published::require(client).await?.spec;
         let (fleet, workloads, journal) =
             tokio::try_join!(fleet::list(client), workload::own(client), journal::load(client))?;
         Ok(Self { published, fleet, workloads, journal })

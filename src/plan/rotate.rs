@@ -48,7 +48,7 @@ impl Request {
 
     /// What is rotated, and the phase to go on with.
     pub fn place(&self, current: &Revision) -> Result<(BTreeSet<Subject>, Phase)> {
-        let has_etcd = current.control_plane.is_some_and(|plane| plane.runs_etcd);
+        let has_etcd = current.control_plane.runs_etcd;
         let mut subjects: BTreeSet<_> = Subject::value_variants().iter().copied().collect();
         subjects.retain(|&subject| self.subject.is_none_or(|named| named == subject));
         subjects.retain(|&subject| has_etcd || subject != Subject::EtcdCa);

@@ -32,7 +32,6 @@ impl Revision {
         for (file, pod) in &private.static_pods {
             install.add(host.static_pod_dir.join(file), pod.clone(), PRIVATE);
         }
-        host.installed.insert(paths::KEYS.into());
         self.commit(install, host, kubelet::Extras::default())?;
         keys_apart::refresh()
     }

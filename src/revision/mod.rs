@@ -3,7 +3,6 @@
 //! It is made from assets, kept in the cluster and on each host, and carried by a backup. A host's
 //! name, addresses and certificates follow from it and from that host.
 
-pub mod format_1;
 mod install;
 mod keys;
 pub mod parts;
@@ -31,15 +30,14 @@ use crate::host::{ControlPlane, Host};
 use crate::pki::{self, table::CA};
 use crate::util::text;
 
-const RECORD: &str = "revision";
+pub const RECORD: &str = "revision";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Revision {
     /// 0 until the cluster has it.
     pub number: u64,
     pub cluster: String,
-    /// Format 1 kept it only in the cluster.
-    pub endpoint: Option<String>,
+    pub endpoint: String,
     /// One control-plane host holds it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub virtual_address: Option<IpAddr>,
@@ -60,10 +58,9 @@ pub struct Revision {
     pub network: NetworkNeeds,
     /// Of the control plane's images.
     pub registry: Option<String>,
-    /// `None` only as a cluster of format 1 describes itself to a worker.
-    pub control_plane: Option<ControlPlane>,
+    pub control_plane: ControlPlane,
     /// Differs if anything in [`Private`] does that hosts share.
-    pub private_digest: Option<String>,
+    pub private_digest: String,
     /// Only on a control-plane host and in a backup. The cluster has it sealed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub private: Option<Private>,
@@ -75,7 +72,7 @@ impl Revision {
         let public = Self {
             number: 0,
             cluster: pki::cluster_id(&assets.tls)?,
-            endpoint: Some(assets.facts.endpoint.to_string()),
+            endpoint: assets.facts.endpoint.to_string(),
             virtual_address: assets.facts.virtual_address,
             trust: pki::trust(&assets.tls, CA)?,
             keys: Keys::default(),
@@ -85,11 +82,11 @@ impl Revision {
             adopted: BTreeSet::new(),
             network: assets.facts.network(),
             registry: specs.registry(),
-            control_plane: Some(ControlPlane {
+            control_plane: ControlPlane {
                 port: assets.facts.port,
                 runs_etcd: private.etcd.is_some(),
-            }),
-            private_digest: None,
+            },
+            private_digest: String::new(),
             private: None,
         };
         public.with(private)
@@ -99,18 +96,15 @@ impl Revision {
     pub fn with(self, private: Private) -> Result<Self> {
         Ok(Self {
             etcd_image: private.etcd.as_ref().and_then(etcd::pod::image).cloned(),
-            private_digest: Some(private.digest()?),
+            private_digest: private.digest()?,
             private: Some(private),
             ..self
         })
     }
 
-    /// The one that this host was given. `None` on a worker that joined with format 1.
-    pub fn load(store: &Store, host: &Host) -> Result<Option<Self>> {
-        match store.load(RECORD)? {
-            Some(revision) => Ok(Some(revision)),
-            None => format_1::of_host(store, host),
-        }
+    /// The one that this host was given.
+    pub fn load(store: &Store) -> Result<Option<Self>> {
+        store.load(RECORD)
     }
 
     /// Keys and `files/` are left out, as the host has them where they are used.
@@ -124,16 +118,9 @@ impl Revision {
 
     /// As it is on this control-plane host now, hand edits included.
     pub fn installed(store: &Store, host: &Host) -> Result<Self> {
-        Self::installed_for(store, host, None)
-    }
-
-    /// The same, with an `endpoint` in case the host's record has none.
-    pub fn installed_for(store: &Store, host: &Host, endpoint: Option<String>) -> Result<Self> {
-        let given = Self::load(store, host)?.context("this host was never set up whole")?;
-        let endpoint = given.endpoint.clone().or(endpoint);
-        let private = given.private()?.as_installed(host, endpoint.as_deref())?;
-        let mut installed =
-            Self { endpoint, trust: pki::trust(&private.tls, CA)?, ..given }.with(private)?;
+        let given = Self::load(store)?.context("this host was never set up whole")?;
+        let private = given.private()?.as_installed(host, &given.endpoint)?;
+        let mut installed = Self { trust: pki::trust(&private.tls, CA)?, ..given }.with(private)?;
         let written = Given::load(store)?.unwrap_or_default().parts;
         for (name, content) in installed.parts()? {
             if !Part::of(&name).is_of_kubelet()
@@ -151,23 +138,7 @@ impl Revision {
 
     /// What any node and any join token may read.
     pub fn public(&self) -> Self {
-        Self {
-            number: self.number,
-            cluster: self.cluster.clone(),
-            endpoint: self.endpoint.clone(),
-            virtual_address: self.virtual_address,
-            trust: self.trust.clone(),
-            keys: self.keys.clone(),
-            kubelet: self.kubelet.clone(),
-            kubelet_release: self.kubelet_release.clone(),
-            etcd_image: self.etcd_image.clone(),
-            adopted: self.adopted.clone(),
-            network: self.network.clone(),
-            registry: self.registry.clone(),
-            control_plane: self.control_plane,
-            private_digest: self.private_digest.clone(),
-            private: None,
-        }
+        Self { private: None, ..self.clone() }
     }
 
     /// With its own image in etcd's pod, which an upgrade changes without opening the private part.
@@ -195,7 +166,7 @@ impl Revision {
         let kubelet = self.kubelet_release.as_ref().map(|it| &it.version);
         let of_role = match on_control_plane {
             true => json!([self.private_digest, self.etcd_image, self.virtual_address]),
-            false => json!(self.endpoint.as_ref().filter(|_| self.door().is_none())),
+            false => json!(self.door().is_none().then_some(&self.endpoint)),
         };
         let keys = match on_control_plane {
             true => Some(json!(self.keys)).filter(|_| !self.keys.are_the_first()),
@@ -210,9 +181,8 @@ impl Revision {
 
     /// The port of a worker's door. On 443 that would be in the way of an ingress, so there is none.
     pub fn door(&self) -> Option<u16> {
-        let endpoint = self.endpoint.as_ref().and_then(|it| Endpoint::parse("", it).ok());
-        let is_needed = endpoint.is_some_and(|it| it.host.is_loopback());
-        self.control_plane.map(|it| it.port).filter(|&port| port != 443 || is_needed)
+        let is_needed = Endpoint::parse("", &self.endpoint).is_ok_and(|it| it.host.is_loopback());
+        Some(self.control_plane.port).filter(|&port| port != 443 || is_needed)
     }
 
     /// The kubelet that takes the place of one of that version, if any does.
@@ -228,7 +198,7 @@ impl Revision {
             version,
             kubelet: &self.kubelet.parsed,
             network: &self.network,
-            control_plane: self.control_plane.filter(|_| on_control_plane),
+            control_plane: on_control_plane.then_some(self.control_plane),
             virtual_address: self.virtual_address.filter(|_| on_control_plane),
             registry: self.registry.as_deref(),
         }
@@ -262,7 +232,7 @@ pub mod tests {
     #[test]
     fn a_change_of_files_is_no_change_to_a_worker() {
         let first = sample();
-        let second = Revision { number: 2, private_digest: Some("other".into()), ..sample() };
+        let second = Revision { number: 2, private_digest: "other".into(), ..sample() };
         assert_eq!(first.fingerprint(false), second.fingerprint(false));
         assert_ne!(first.fingerprint(true), second.fingerprint(true));
         assert!(!first.is_alike(&second) && first.is_alike(&Revision { number: 2, ..sample() }));

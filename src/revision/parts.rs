@@ -150,7 +150,6 @@ impl Given {
         })
     }
 
-    /// `None` on a host of format 1 that has taken no revision yet.
     pub fn load(store: &Store) -> Result<Option<Self>> {
         store.load(GIVEN)
     }

@@ -57,19 +57,17 @@ impl Private {
         })
     }
 
-    pub(super) fn as_installed(&self, host: &Host, endpoint: Option<&str>) -> Result<Self> {
+    /// Without the names that the host has added to its certificates for itself.
+    pub(super) fn as_installed(&self, host: &Host, endpoint: &str) -> Result<Self> {
         let tls = host::read_tls()?;
         let mut leaves = Leaves::of(&Policy::of(&tls)?);
-        // With no endpoint known, one of the host's own names may be it.
-        if let Some(endpoint) = endpoint {
-            let endpoint = Endpoint::parse("the endpoint", endpoint)?.host.to_string();
-            let own = host.node.addresses().into_iter().map(|address| address.to_string());
-            for name in own.chain([host.node.name.clone()]) {
-                if name != endpoint && !self.leaves.api_names.contains(&name) {
-                    leaves.api_names.remove(&name);
-                }
-                leaves.etcd_names.iter_mut().for_each(|names| _ = names.remove(&name));
+        let endpoint = Endpoint::parse("the endpoint", endpoint)?.host.to_string();
+        let own = host.node.addresses().into_iter().map(|address| address.to_string());
+        for name in own.chain([host.node.name.clone()]) {
+            if name != endpoint && !self.leaves.api_names.contains(&name) {
+                leaves.api_names.remove(&name);
             }
+            leaves.etcd_names.iter_mut().for_each(|names| _ = names.remove(&name));
         }
         let runs_etcd = host.control_plane.is_some_and(|plane| plane.runs_etcd);
         let mut static_pods = BTreeMap::new();
@@ -145,16 +143,6 @@ impl Leaves {
     pub fn followed_by(&self, next: &Self) -> Self {
         let api_names = self.api_names.union(&next.api_names).cloned().collect();
         Self { api_names, lifetime: next.lifetime, ..self.clone() }
-    }
-
-    /// For a record of format 1, which has them only in its certificates.
-    pub(super) fn unknown() -> Self {
-        Self {
-            api_names: BTreeSet::new(),
-            etcd_names: None,
-            algorithm: KeyAlgorithm::EcdsaP256,
-            lifetime: Duration::ZERO,
-        }
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Host {
     /// `None` if it has no agent that could change them.
     pub settings: Option<HostSettings>,
     pub agent: Option<Build>,
+    /// Its agent lacks something that this program needs, or it has none.
+    pub is_outdated: bool,
     /// Its agent is new, and would still give way to the one before.
     pub is_on_trial: bool,
     /// The id of an update whose agent did not come up.

@@ -85,7 +85,7 @@ impl Assets {
         let public = Revision {
             number: 0,
             cluster: String::new(),
-            endpoint: None,
+            endpoint: String::new(),
             virtual_address: None,
             trust: String::new(),
             keys: Keys::default(),
@@ -95,8 +95,8 @@ impl Assets {
             adopted: Default::default(),
             network: NetworkNeeds::default(),
             registry: None,
-            control_plane: Some(ControlPlane { port: 6443, runs_etcd: true }),
-            private_digest: None,
+            control_plane: ControlPlane { port: 6443, runs_etcd: true },
+            private_digest: String::new(),
             private: Some(private),
         };
         with_keys(&public, keys.clone())

@@ -68,7 +68,7 @@ impl World {
             revision: revision.public(),
             sealed: sealed.clone(),
             recipients: BTreeSet::new(),
-            reader: Some(String::new()),
+            reader: String::new(),
             servers: BTreeSet::new(),
         };
         let mut ledger = Ledger::default();

@@ -134,6 +134,7 @@ rules:
 - {apiGroups: [bootkube.io], resources: [hosts], verbs: [patch]}
 - {apiGroups: [""], resources: [nodes], verbs: [watch]}
 - {apiGroups: [""], resources: [pods], verbs: [watch]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [watch]}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
@@ -165,40 +166,5 @@ kind: ClusterRoleBinding
 metadata:
   name: bootkube:joining-host
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "bootkube:joining-host"}
-subjects:
-- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:bootkube"}
----
-# The rest is for the ConfigMaps that a bootkube of format 1 reads, as saved user data still runs one.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: bootkube:agent
-  namespace: bootkube
-rules:
-- {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: bootkube:agent
-  namespace: bootkube
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "bootkube:agent"}
-subjects:
-- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "bootkube:agents"}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: bootkube:join
-  namespace: bootkube
-rules:
-- {apiGroups: [""], resources: [configmaps], resourceNames: [kubelet], verbs: [get]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: bootkube:join
-  namespace: bootkube
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "bootkube:join"}
 subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:bootkube"}

@@ -26,7 +26,7 @@ spec:
     - {{this}}
     {{/each}}
     resources:
-      requests: {cpu: {{{etcd_cpu}}}, memory: 100Mi}
+      requests: {cpu: {{etcd_cpu}}, memory: 100Mi}
     securityContext:
       allowPrivilegeEscalation: false
       capabilities:

@@ -357,7 +357,6 @@ fn variables_become_literals_and_those_from_secrets_are_hidden() {
         ("S_plain", "(hidden)"),
         ("KEY", "(hidden)"),
         ("LEVEL", "$$(high)"),
-        ("BOOTKUBE_TEMPORARY", "1"),
     ];
     let expected = expected.map(|(name, value)| json!({"name": name, "value": value}));
     assert_eq!(pod["spec"]["containers"][0]["env"], json!(expected));

@@ -1,11 +1,9 @@
 //! The agent on every host: its record, what it puts back, and replacing it.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
 use crate::support::events::{API_SERVER, UNKNOWN_FLAG};
-use crate::support::{Host, Lab, Load, MIRROR, assert_has, eventually, lab_extra_args};
+use crate::support::{Host, Lab, Load, assert_has, eventually};
 
 /// `status`, as a machine sees it that is no control-plane host.
 const REMOTE: &str = "bootkube status --kubeconfig /assets/auth/kubeconfig";
@@ -114,87 +112,4 @@ fn agents_are_replaced_with_no_failed_request_and_one_that_cannot_start_is_put_b
         "only the sealed revision is left"
     );
     load.stop().assert_none_failed();
-}
-
-#[test]
-#[ignore = "it needs a build of commit 83791c5: run hack/soak"]
-fn a_cluster_of_format_1_moves_to_this_build_with_no_failed_request_and_no_changed_setting() {
-    let old = std::env::var("BOOTKUBE_FORMAT_1").expect("hack/soak sets this");
-    let lab = Lab::new();
-    let hosts @ [first, worker, late, second] =
-        [2, 3, 4, 5].map(|number| lab.host_with(number, "1.33.4"));
-    for host in hosts {
-        host.put(Path::new(&old), "/usr/local/bin/old");
-        host.lab("load", &["1.34.3"]).ok();
-    }
-    first.sh(&format!(
-        "old render --extra-arg {} --network-provider bridge --api-servers {} --kubernetes-version v1.33.4
-        old start --no-taint; old backup --output /old-backup",
-        lab_extra_args().join(" --extra-arg "),
-        first.url()
-    ));
-    hosts[1..].iter().for_each(|host| first.copy_to(host, "/assets"));
-    let join = "join --kubeconfig /assets/auth/kubeconfig-kubelet";
-    worker.sh(&format!("old {join}"));
-    first.serve("web", &worker);
-    first.sh("echo '# by hand' | tee -a /etc/kubernetes/files/audit-policy.yaml; old certs renew --api-server-alt-names api.lab.test");
-    worker.sh("echo 'maxPods: 77' >>/etc/kubernetes/kubelet/config.yaml");
-    assert_has(&first.sh("bootkube status 2>&1; bootkube token list"), &["agent --install"]);
-    late.sh(&format!("bootkube {join}; bootkube reset --yes"));
-    first.kubectl("delete node node4");
-
-    let settings = "find /etc/kubernetes /etc/systemd/system/kubelet.service -type f ! -name '.bootstrap-*' | sort | xargs sha256sum; pgrep -x 'kubelet|etcd|kube-apiserver|httpd'";
-    // A worker's kubelet is led to its new door, and starts again for that.
-    let on_worker =
-        settings.replace("kubelet|", "").replace("f !", "f ! -name kubelet.kubeconfig !");
-    let look = || [first.sh(settings), worker.sh(&on_worker)];
-    let before = look();
-    let load = Load::outside(&first, &[&first.url()]);
-    worker.sh("bootkube agent --install");
-    first.sh("bootkube agent --install");
-    first.until(
-        "bootkube status 2>&1 | grep -cE '^node[23] +(control-plane|worker) +1 ' | grep -x 2",
-    );
-    worker.until("grep https://127.0.0.1:6443 /etc/kubernetes/auth/kubelet.kubeconfig");
-    assert_eq!(look(), before);
-    let drift = "node3: edited by hand: /etc/kubernetes/kubelet/config.yaml; see `bootkube diff`";
-    assert_eq!(first.status()["warnings"], json!([drift]));
-
-    // What saved user data and scripts do, with the old program and with this one.
-    first.sh("old status; old token create; old certs check; kubectl apply -f assets/manifests; old backup --output /again");
-    first.settle();
-    late.sh(&format!("old {join}"));
-    second.sh("bootkube join --control-plane");
-    second.sh("grep 'by hand' /etc/kubernetes/files/audit-policy.yaml; bootkube certs check | grep api.lab.test");
-    second.sh("bootkube reset --yes");
-    first.settle();
-    first.sh("{ cat /usr/local/bin/bootkube; echo 2; } >/second; chmod +x /second");
-    assert_has(
-        &first.sh("/second upgrade --agents"),
-        &["left alone: run `bootkube agent --install`"],
-    );
-    first.sh("bootkube upgrade --kubernetes-version v1.34.3; bootkube backup --output /backup");
-    first.sh("bootkube render --config assets/cluster.yaml --kubernetes-version v1.34.3");
-    first.run("bootkube apply --yes").fails_with(&[
-        "audit-policy.yaml",
-        "config.yaml on node3",
-        "--force",
-    ]);
-    let _mirror = lab.mirror(&first);
-    println!(
-        "{}",
-        first.sh(&format!("bootkube apply --yes --force --mirror {MIRROR} 2>&1; bootkube diff"))
-    );
-    first.call("web", "web");
-    load.stop().assert_none_failed();
-
-    let rotate = "bootkube rotate all --yes --now --without node4";
-    first.run(rotate).fails_with(&["render again, apply"]);
-    first.sh(&format!("bootkube render --config assets/cluster.yaml; bootkube apply --yes; {rotate}; bootkube diff"));
-    first.call("web", "web");
-
-    first.copy_to(&second, "/old-backup");
-    [first, worker, late].iter().for_each(|host| drop(host.lab("destroy", &[]).ok()));
-    second.sh("bootkube recover --from /old-backup; bootkube status");
-    second.until("kubectl get revision current -o jsonpath='{..endpoint}' | grep 198.18.0.2");
 }

@@ -12,6 +12,7 @@ mod handshake;
 mod harm;
 mod insight;
 mod life;
+mod migration;
 mod real_programs;
 mod rollouts;
 mod rotate;

@@ -75,7 +75,7 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
         (true, false) => tracing::info!("this host is in the control plane again"),
         _ => {}
     }
-    let claim = is_member.then(|| plane.key.claim(own, &tls)).transpose()?;
+    let claim = is_member.then(|| Claim::new(own, &tls)).transpose()?;
     control::update(&plane.membership, |it| *it = membership);
     control::update(&plane.roster, |it| *it = Some(roster));
     control::update(&plane.claim, |it| *it = claim);

@@ -47,7 +47,7 @@ use super::follow::{self, Goal, Machine, Readers, attempt};
 use super::{Agent, heartbeat, way, without_status};
 use crate::cluster::backups::Log;
 use crate::cluster::record::{MEMBER, Record};
-use crate::cluster::{self, Claim, HostKey};
+use crate::cluster::{self, Claim};
 use crate::config::{CONTROL_PLANE, Component, KUBE_SYSTEM};
 use crate::etcd::quota::Space;
 use crate::fallback::{Health, Prober};
@@ -62,7 +62,6 @@ use crate::pki::table::{ADMIN, KUBELET};
 struct Plane<'a> {
     agent: &'a Agent,
     settings: ControlPlane,
-    key: HostKey,
     prober: Prober,
     containers: Containers,
     /// For what no lesser identity may do: the revision, putting back what was deleted, and evicting.
@@ -83,7 +82,7 @@ struct Plane<'a> {
 }
 
 pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
-    let plane = &Plane::new(agent, settings)?;
+    let plane = &Plane::new(agent, settings);
     // Certificates may have expired while the host was off, and nothing works until they are renewed.
     Failures::new("renew certificates", Duration::ZERO).note(renew::round(plane).await.map(drop));
     Failures::new("lead pods to the door", Duration::ZERO)
@@ -136,12 +135,11 @@ impl Readers for &Plane<'_> {
 }
 
 impl<'a> Plane<'a> {
-    fn new(agent: &'a Agent, settings: ControlPlane) -> Result<Self> {
+    fn new(agent: &'a Agent, settings: ControlPlane) -> Self {
         let client = || agent.client.clone();
         let admin = k8s::renewing(ADMIN, host::certificate_path(ADMIN));
         let on_this_host = format!("spec.nodeName={}", agent.name());
-        Ok(Self {
-            key: HostKey::load_or_make(&agent.store)?,
+        Self {
             prober: Prober::new(),
             containers: Containers::default(),
             backups: Watch::of(Log::api(&admin)).named(cluster::backups::NAME).start(),
@@ -159,7 +157,7 @@ impl<'a> Plane<'a> {
             members: Watch::of(Api::all(client())).labels(MEMBER).trimmed(without_status).start(),
             agent,
             settings,
-        })
+        }
     }
 
     /// A host that is still joining, or has been removed, has a working API but no say.

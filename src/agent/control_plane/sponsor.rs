@@ -1,78 +1,78 @@
-//! Keeps the revision in the cluster, sealed to every host that has proved its claim, and
-//! with their addresses.
+//! Keeps the revision in the cluster, with the addresses of the control-plane hosts.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use kube::ResourceExt;
+use kube::api::DeleteParams;
+use kube::{Api, ResourceExt};
 
 use super::Plane;
 use crate::agent::control::{Again, Controller};
-use crate::cluster::HostKey;
-use crate::cluster::published::{self, PublishedSpec};
-use crate::cluster::record::{self, Status};
+use crate::cluster::published::{self, Published, PublishedSpec};
+use crate::cluster::record::{self, Record, Status};
 use crate::host;
-use crate::k8s::feed;
+use crate::k8s::{feed, gone};
 use crate::revision::Revision;
 
 /// `files/` may be large.
-const LIMIT: Duration = Duration::from_secs(120);
+const LONGEST_ROUND: Duration = Duration::from_secs(120);
 
 pub async fn run(plane: &Plane<'_>) {
-    let controller = Controller::new("publish the revision").taking_at_most(LIMIT);
+    let controller = Controller::new("publish the revision").taking_at_most(LONGEST_ROUND);
     let controller =
         controller.on(&plane.agent.published).on(&plane.members).on(&plane.claim.subscribe());
     controller.run(async || round(plane).await).await;
 }
 
 async fn round(plane: &Plane<'_>) -> Result<Again> {
-    let agent = plane.agent;
-    let seen = feed::only(&agent.published).zip(feed::all(&plane.members));
-    let Some((before, members)) = seen.filter(|_| plane.is_member()) else { return Ok(None) };
+    let seen = feed::only(&plane.agent.published).zip(feed::all(&plane.members));
+    let Some((current, members)) = seen.filter(|_| plane.is_member()) else { return Ok(None) };
+    let Some(current) = current else { return publish_own(plane, None).await.map(|()| None) };
     let tls = host::read_tls()?;
-    let is_sealed_to_all = |spec: &PublishedSpec| {
-        let claims = record::claims(&members, &tls);
-        spec.reader.is_some() && claims.iter().all(|it| spec.recipients.contains(&it.recipient))
-    };
-    if let Some(before) = before.as_ref().filter(|it| is_sealed_to_all(&it.spec)) {
-        let servers = record::servers(&members, &tls);
-        if !servers.is_empty() && servers != before.spec.servers {
-            let spec = PublishedSpec { servers, ..before.spec.clone() };
-            spec.commit(&plane.admin, Some(before)).await?;
-        }
-        return Ok(None);
-    }
 
-    let mut own = Revision::installed(&agent.store, &agent.host)?;
-    if own.number == 0 && !agent.is_set_up()? {
-        return Ok(Some(Duration::from_secs(1)));
-    }
-    if own.endpoint.is_none() {
-        let endpoint = published::endpoint_of(&published::invitation(&plane.admin).await?)?;
-        own = Revision::installed_for(&agent.store, &agent.host, Some(endpoint))?;
-    }
-    let revision = match before.as_ref().map(|it| &it.spec).filter(|it| it.reader.is_some()) {
-        Some(spec) if !is_as_all(plane, &spec.revision).await? => {
-            spec.open(&plane.admin, &HostKey::of_cluster(&tls)?).await?
-        }
-        _ => own,
+    let is_joining = |record: &&Record| {
+        record.role().is_none() && record.spec.claim.iter().any(|claim| claim.is_proved(&tls))
     };
-    let number = published::publish(&plane.admin, &revision, before.as_ref()).await?;
-    tracing::info!("published revision {number}, sealed to each control-plane host");
+    if let Some(joining) = members.iter().find(is_joining) {
+        if all_hosts_are_alike(plane, &current.spec.revision).await? {
+            publish_own(plane, Some(&current)).await?;
+        }
+        // This tells the joining host that the revision is ready for it.
+        let records = Api::<Record>::all(plane.admin.clone());
+        return gone(records.delete(&joining.name_any(), &DeleteParams::default()).await)
+            .map(|()| None);
+    }
+    let servers = record::servers(&members, &tls);
+    if !servers.is_empty() && servers != current.spec.servers {
+        PublishedSpec { servers, ..current.spec.clone() }
+            .commit(&plane.admin, Some(&current))
+            .await?;
+    }
     Ok(None)
 }
 
-/// Whether every control-plane host runs `current` with this one's hand edits. Those then reach a
-/// host that joins, and change no other.
-async fn is_as_all(plane: &Plane<'_>, current: &Revision) -> Result<bool> {
+/// The revision as it is on this host, hand edits included.
+async fn publish_own(plane: &Plane<'_>, current: Option<&Published>) -> Result<()> {
+    let own = Revision::installed(&plane.agent.store, &plane.agent.host)?;
+    // The first revision is for `start` to publish.
+    if own.number > 0 && current.is_none_or(|current| !current.spec.revision.is_alike(&own)) {
+        let number = published::publish(&plane.admin, &own, current).await?;
+        tracing::info!("published revision {number}");
+    }
+    Ok(())
+}
+
+/// Whether every control-plane host runs `current` with this one's hand edits. Those edits then reach
+/// a host that joins, and change no other.
+async fn all_hosts_are_alike(plane: &Plane<'_>, current: &Revision) -> Result<bool> {
     let state = |status: &Status| {
         let settings = status.settings.clone().unwrap_or_default();
-        (settings.fingerprint, settings.edits.map(|it| it.digest))
+        (settings.fingerprint, settings.edits.map(|edits| edits.digest))
     };
     let own = state(&plane.agent.status.borrow());
     let mut others = record::members(&plane.admin).await?;
-    others.retain(|it| it.role().is_some() && it.name_any() != plane.agent.name());
+    others.retain(|other| other.role().is_some() && other.name_any() != plane.agent.name());
     Ok(plane.agent.is_set_up()?
         && own.0 == Some(current.fingerprint(true))
-        && others.iter().all(|it| it.status.as_ref().map(state).as_ref() == Some(&own)))
+        && others.iter().all(|other| other.status.as_ref().map(state).as_ref() == Some(&own)))
 }

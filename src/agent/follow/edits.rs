@@ -57,6 +57,6 @@ impl Watched {
             return Ok(None);
         }
         let installed = host.control_plane.and_then(|_| Revision::installed(store, host).ok());
-        Edits::new(found, installed.and_then(|it| it.private_digest), reader).map(Some)
+        Edits::new(found, installed.map(|revision| revision.private_digest), reader).map(Some)
     }
 }

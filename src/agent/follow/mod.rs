@@ -27,6 +27,7 @@ use super::Agent;
 use super::control::{Controller, Failures};
 use crate::host::prepare::KubeletRelease;
 use crate::revision::Revision;
+use crate::revision::parts::Given;
 use crate::util::files::Tree;
 
 /// While `start`, `join` or `recover` is at work.
@@ -51,12 +52,15 @@ pub async fn run(agent: &Agent, as_kubelet: Client, readers: impl Readers) {
     let machine = &ThisHost { agent, kubelet: Kubelet { agent, as_kubelet }, readers };
     Failures::new("report its settings", Duration::ZERO).note(machine.report(watched));
     let round = async || {
-        let is_set_up = agent.is_set_up()?;
-        let outcome = if is_set_up { rule::round(machine).await } else { rule::report(machine) };
+        // An agent on trial changes nothing, as the one before may come back.
+        let may_follow = agent.is_set_up()?
+            && !agent.status.borrow().on_trial
+            && Given::load(&agent.store)?.is_some();
+        let outcome = if may_follow { rule::round(machine).await } else { rule::report(machine) };
         machine.report(watched)?;
         match outcome {
             Err(error) if error.is::<Refused>() => Ok(Some(Duration::ZERO)),
-            outcome => outcome.map(|()| (!is_set_up).then_some(SET_UP_POLL)),
+            outcome => outcome.map(|()| (!may_follow).then_some(SET_UP_POLL)),
         }
     };
     let controller = Controller::new("follow the cluster's revision").taking_at_most(Duration::MAX);

@@ -13,7 +13,7 @@ use super::keys::{self, Rekey};
 use super::kubelet::Kubelet;
 use super::{Goal, Machine, attempt, rule};
 use crate::agent::{Agent, control};
-use crate::cluster::HostKey;
+use crate::cluster::ClusterKey;
 use crate::cluster::published::PublishedSpec;
 use crate::cluster::record::Status;
 use crate::cluster::turn::Turn;
@@ -23,7 +23,7 @@ use crate::host::{self, Host, certificates, install, preserve};
 use crate::k8s::feed;
 use crate::pki::{Policy, Renew};
 use crate::revision::Revision;
-use crate::revision::parts::{Given, Part};
+use crate::revision::parts::Part;
 use crate::util::files::{self, PRIVATE};
 use crate::util::wait::{failed, off_thread};
 
@@ -48,7 +48,7 @@ impl<R: Readers> ThisHost<'_, R> {
     /// What the host's record says of its settings, beside the revision.
     pub(super) fn report(&self, watched: &Watched) -> Result<()> {
         let agent = self.agent;
-        let reader = self.orders().and_then(|(_, current)| current.reader);
+        let reader = self.orders().map(|(_, current)| current.reader);
         let edits = watched.edits(agent, &rule::given(self)?, reader.as_ref())?;
         let mirror = host::prepare::remembered_mirror().unwrap_or_default();
         let address = self.revision()?.and_then(|own| own.virtual_address);
@@ -67,7 +67,7 @@ impl<R: Readers> ThisHost<'_, R> {
         let wanted = match revision.door() {
             _ if self.on_control_plane() => None,
             Some(_) => self.agent.door.borrow().as_ref().map(ToString::to_string),
-            None => revision.endpoint.clone(),
+            None => Some(revision.endpoint.clone()),
         };
         let Some(wanted) = wanted else { return Ok(None) };
         Ok((wanted != host::kubelet::server()?).then_some(wanted))
@@ -109,7 +109,7 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
     }
 
     fn revision(&self) -> Result<Option<Revision>> {
-        Revision::load(&self.agent.store, &self.agent.host)
+        Revision::load(&self.agent.store)
     }
 
     fn save_revision(&self, revision: &Revision) -> Result<()> {
@@ -152,7 +152,7 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
     }
 
     async fn goal(&self, spec: &PublishedSpec, own: Option<&Revision>) -> Result<Goal> {
-        let Agent { store, host, client, .. } = self.agent;
+        let Agent { host, client, .. } = self.agent;
         let public = &spec.revision;
         let is_new =
             |&address: &IpAddr| own.is_some_and(|own| own.virtual_address != Some(address));
@@ -165,17 +165,12 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
             host::preflight::check_new_needs(&own.network, &public.network).map_err(failed)?;
         }
         let revision = match host.control_plane {
-            Some(_) => spec.open(client, &HostKey::of_cluster(&host::read_tls()?)?).await?,
+            Some(_) => spec.open(client, &ClusterKey::of(&host::read_tls()?)?).await?,
             None => public.clone(),
         };
         let own_keys = own.map(|own| own.keys.clone()).unwrap_or_default();
-        match Given::load(store)? {
-            // A host of format 1 keeps what differs, as hand edits.
-            None => Given::all_of(&revision, host)?.save(store)?,
-            Some(given) if given.fingerprint.is_some() => {
-                keys::check_no_edit(&own_keys, &revision).map_err(failed)?
-            }
-            Some(_) => {}
+        if rule::given(self)?.fingerprint.is_some() {
+            keys::check_no_edit(&own_keys, &revision).map_err(failed)?;
         }
         let this = host.clone();
         let running = off_thread(move || host::kubelet::own_version(&this)).await?;

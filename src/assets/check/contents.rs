@@ -94,10 +94,6 @@ pub fn signer_stands_alone(assets: &Assets) -> Result<()> {
                 "set it to {signer}, as `bootkube render` does"
             );
         }
-        // Beside a bundle, a host writes the file itself.
-        if path == Some(&signer) && trusted.len() == 1 && !assets.tls.contains_key(CA_SIGNER) {
-            refuse!("{file} needs tls/{CA_SIGNER}, which is missing"; "set {flag} to {bundle}, as `bootkube render` does");
-        }
     }
     Ok(())
 }

@@ -3,8 +3,7 @@
 use anyhow::{Context, Result};
 
 use crate::config::Defaults;
-use crate::pki;
-use crate::util::files::{self, Tree};
+use crate::util::files::Tree;
 use crate::util::layout::asset;
 use crate::util::yaml;
 
@@ -13,16 +12,10 @@ const HEADING: &str =
 
 /// The defaults of the cluster whose secrets are `present`. `None` if this render makes a new one.
 pub fn read(present: &Tree) -> Result<Option<Defaults>> {
-    if pki::cluster_id(&files::subtree(present, asset::TLS)).is_err() {
-        return Ok(None);
-    }
-    // Assets from before the record have the same keys among their saved settings.
-    let record =
-        [asset::DEFAULTS, asset::SETTINGS].into_iter().find(|&it| present.contains_key(it));
-    match record {
-        Some(path) => yaml::parse(&present[path]).context(path).map(Some),
-        None => Ok(Some(Defaults::unrecorded())),
-    }
+    present
+        .get(asset::DEFAULTS)
+        .map(|bytes| yaml::parse(bytes).context(asset::DEFAULTS))
+        .transpose()
 }
 
 pub fn text(defaults: &Defaults) -> Result<String> {

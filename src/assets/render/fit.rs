@@ -28,7 +28,7 @@ const SHARED: [&str; 7] = [
 ];
 
 /// A file that needs nothing keeps its bytes. What is still wrong is left for the cross-checks.
-pub fn apply(tree: &mut Tree, cluster: &Cluster, signer: &str) -> Result<()> {
+pub fn apply(tree: &mut Tree, cluster: &Cluster) -> Result<()> {
     if cluster.settings.extra_arg.is_empty() && cluster.settings.patches.is_empty() {
         return Ok(());
     }
@@ -40,7 +40,7 @@ pub fn apply(tree: &mut Tree, cluster: &Cluster, signer: &str) -> Result<()> {
     for mut manifest in manifests {
         let Some(mut launch) = Launch::of(&manifest) else { continue };
         let before = serde_json::to_value(&launch.pod)?;
-        let ours = super::flags::ours(cluster, signer, launch.program);
+        let ours = super::flags::ours(cluster, launch.program);
         for (flag, rule) in flags::rules(launch.program) {
             make_room(&mut launch, flag, rule, &ours, &all);
         }

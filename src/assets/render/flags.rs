@@ -6,31 +6,23 @@ use crate::config::{
 };
 use crate::pki::CA_SIGNER;
 use crate::pki::table::{CONTROLLER_MANAGER, SCHEDULER};
-use crate::util::files::Tree;
+use crate::util::layout::ENCRYPTION;
 use crate::util::layout::host::{self, AUDIT_LOGS, ETCD_DATA, FILES, TLS};
-use crate::util::layout::{ENCRYPTION, asset};
 use crate::util::text::join;
 
 macro_rules! flags {
     ($($flag:literal),* $(,)?) => { vec![$(format!($flag)),*] };
 }
 
-/// The file in `tls/` that holds the signing CA and no other. Every host has `ca.crt`.
-pub fn signer(secrets: &Tree) -> &'static str {
-    if secrets.contains_key(&format!("{}/{CA_SIGNER}", asset::TLS)) { CA_SIGNER } else { "ca.crt" }
-}
-
 /// Our flags for `program`, less those that `extra-arg` replaces, and then the user's.
-pub fn all(cluster: &Cluster, signer: &str, program: &str) -> Vec<String> {
-    cluster.extra_args.merge(program, ours(cluster, signer, program))
+pub fn all(cluster: &Cluster, program: &str) -> Vec<String> {
+    cluster.extra_args.merge(program, ours(cluster, program))
 }
 
-pub fn ours(cluster: &Cluster, signer: &str, program: &str) -> Vec<String> {
+pub fn ours(cluster: &Cluster, program: &str) -> Vec<String> {
     match program {
         flags::API_SERVER => api_server(cluster),
-        flags::MANAGER => {
-            [controller(CONTROLLER_MANAGER), controller_manager(cluster, signer)].concat()
-        }
+        flags::MANAGER => [controller(CONTROLLER_MANAGER), controller_manager(cluster)].concat(),
         flags::SCHEDULER => controller(SCHEDULER),
         flags::PROXY => proxy(cluster),
         flags::ETCD => etcd(),
@@ -110,7 +102,7 @@ fn controller(identity: &str) -> Vec<String> {
     ]
 }
 
-fn controller_manager(cluster: &Cluster, signer: &str) -> Vec<String> {
+fn controller_manager(cluster: &Cluster) -> Vec<String> {
     let name = &cluster.settings.cluster_name;
     let pods = &cluster.pods;
     let services = &cluster.services.ranges;
@@ -126,7 +118,7 @@ fn controller_manager(cluster: &Cluster, signer: &str) -> Vec<String> {
         "--kube-api-qps=100",
         "--kube-api-burst=200",
         "--root-ca-file={TLS}/ca.crt",
-        "--cluster-signing-cert-file={TLS}/{signer}",
+        "--cluster-signing-cert-file={TLS}/{CA_SIGNER}",
         "--cluster-signing-key-file={TLS}/ca.key",
         "--cluster-signing-duration={lifetime}s",
         "--service-account-private-key-file={TLS}/service-account.key",

@@ -19,16 +19,13 @@ use anyhow::Result;
 
 use crate::assets::charts;
 use crate::config::Cluster;
-use crate::pki::KEYS_APART;
 use crate::util::files::Tree;
 use crate::util::layout::asset;
 
 /// `present` holds the secrets of an earlier render, which are kept.
 pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
     let mut tree = secrets::make(cluster, present, now)?;
-    let signer = flags::signer(&tree);
-    let are_keys_apart = tree.contains_key(&format!("{}/{KEYS_APART}", asset::TLS));
-    tree.append(&mut templates::fill(cluster, signer, are_keys_apart)?);
+    tree.append(&mut templates::fill(cluster)?);
     tree.append(&mut backups::files(cluster)?);
     tree.append(&mut charts::render(cluster, present)?);
     let mut own = own::read(&cluster.settings, &tree)?;
@@ -36,7 +33,7 @@ pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree
     tree.retain(|path, _| !own.contains_key(path));
     patches::apply(&mut tree, &cluster.settings.patches)?;
     tree.append(&mut own);
-    fit::apply(&mut tree, cluster, signer)?;
+    fit::apply(&mut tree, cluster)?;
     tree.insert(asset::SETTINGS.into(), saved::text(&cluster.settings)?.into());
     tree.insert(asset::DEFAULTS.into(), defaults::text(&cluster.defaults)?.into());
     Ok(tree)

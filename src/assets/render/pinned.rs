@@ -28,7 +28,7 @@ pub fn check(settings: &Settings, before: &Tree, after: &Tree) -> Result<()> {
         }
         Ok(_) => {}
     }
-    // Assets of format 1 have an id, but get its file only now.
+    // A cluster that goes by its CA's hash gets the file of its id only now.
     let is_made = |file: &&String| *file != CLUSTER_ID && !before.contains_key(*file);
     let made = after.keys().filter(|file| is_cluster_key(file)).filter(is_made);
     if let Some(files) = text::some_of(made.map(|file| format!("{}/{file}", asset::TLS))) {

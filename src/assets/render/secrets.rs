@@ -12,8 +12,8 @@ use crate::config::{Cluster, Settings};
 use crate::k8s::kubeconfig;
 use crate::pki::table::{API_SERVER, CA, ETCD_CA, ETCD_CLIENT};
 use crate::pki::{
-    self, CA_SIGNER, CLUSTER_ID, Certificate, ETCD_TRUST, Encryption, KEYS_APART, Pair, Policy,
-    Renew, Subjects,
+    self, CLUSTER_ID, Certificate, ETCD_TRUST, Encryption, KEYS_APART, Pair, Policy, Renew,
+    Subjects,
 };
 use crate::util::error::refuse;
 use crate::util::files::{self, Tree};
@@ -28,11 +28,7 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
     let settings = &cluster.settings;
     let services = &cluster.services;
     let mut tls = files::subtree(present, asset::TLS);
-    // The manifests of a cluster that runs already must not name what its hosts lack.
-    if pki::cluster_id(&tls).is_err() {
-        tls.insert(KEYS_APART.into(), APART.into());
-        tls.insert(CA_SIGNER.into(), Vec::new());
-    }
+    tls.insert(KEYS_APART.into(), APART.into());
     identify(&mut tls)?;
     import_ca(settings, present, &mut tls, now)?;
     import_etcd(settings, present, &mut tls, now)?;
@@ -74,7 +70,7 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
         .collect())
 }
 
-/// Gives a new cluster its id, and writes down the one that an older cluster's hosts go by.
+/// Gives a new cluster its id. One that has a CA and no id keeps going by that CA's hash.
 fn identify(tls: &mut Tree) -> Result<()> {
     if tls.contains_key(CLUSTER_ID) {
         return Ok(());

@@ -23,8 +23,7 @@ macro_rules! template {
     };
 }
 
-pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tree> {
-    let tls = |program| if are_keys_apart { readers::folder(program) } else { host::TLS.into() };
+pub fn fill(cluster: &Cluster) -> Result<Tree> {
     let proxy = cluster.settings.proxy_mode != ProxyMode::None;
     let etcd = cluster.external_etcd.is_empty();
     let templates = [
@@ -32,7 +31,7 @@ pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tre
         (true, template!("files/authentication.yaml")),
         (true, template!("kubelet/config.yaml")),
         (true, template!("kubelet/kubelet.service")),
-        (are_keys_apart, template!("manifests/admin-rbac.yaml")),
+        (true, template!("manifests/admin-rbac.yaml")),
         (true, template!("manifests/agent-rbac.yaml")),
         (true, template!("manifests/bootstrap-rbac.yaml")),
         (true, template!("manifests/control-plane-rbac.yaml")),
@@ -53,10 +52,8 @@ pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tre
     engine.set_strict_mode(true);
     engine.register_escape_fn(yaml_quote);
 
-    let mut values = values(cluster, signer, &tls(ETCD));
+    let values = values(cluster);
     let mut tree = Tree::new();
-    // A cluster of format 1 keeps its own: other resources would stop a single host's etcd for a minute.
-    values["etcd_cpu"] = if are_keys_apart { "150m" } else { "200m" }.into();
     for (_, (path, text)) in templates.into_iter().filter(|(wanted, _)| *wanted) {
         let filled = if text.contains("{{") {
             engine.render_template(text, &values).context(path)?
@@ -68,23 +65,24 @@ pub fn fill(cluster: &Cluster, signer: &str, are_keys_apart: bool) -> Result<Tre
     let (daemon_set, text) = template!("manifests/control-plane.yaml");
     engine.register_template_string(daemon_set, text)?;
     for component in Component::ALL {
-        let values = component_values(cluster, signer, component, &tls(component.name()));
+        let values = component_values(cluster, component);
         let filled = engine.render(daemon_set, &values)?;
         tree.insert(format!("manifests/{component}.yaml"), filled.into());
     }
     Ok(tree)
 }
 
-fn values(cluster: &Cluster, signer: &str, etcds_tls: &str) -> Value {
+fn values(cluster: &Cluster) -> Value {
     let pods = &cluster.pods.ranges;
     let endpoint = &cluster.endpoint;
     let pod_range = |range: ipnetwork::IpNetwork| json!({"range": range.to_string(), "ipv4": range.is_ipv4(), "nft": if range.is_ipv4() { "ip" } else { "ip6" }});
-    let flags = |program| flags::all(cluster, signer, program);
+    let flags = |program| flags::all(cluster, program);
     let kubelet: Vec<_> = flags(KUBELET).iter().map(|it| unit_quote(it)).collect();
     json!({
         "domain": cluster.domain,
         "stub_domains": cluster.stub_domains,
-        "etcds_tls": etcds_tls,
+        "etcds_tls": readers::folder(ETCD),
+        "etcd_cpu": cluster.defaults.etcd_cpu,
         "dns_address": cluster.services.dns(),
         "etcd_address": cluster.services.etcd(),
         "endpoint": {"url": endpoint.to_string(), "host": endpoint.host.to_string(), "port": endpoint.port},
@@ -107,8 +105,9 @@ fn values(cluster: &Cluster, signer: &str, etcds_tls: &str) -> Value {
     })
 }
 
-fn component_values(cluster: &Cluster, signer: &str, component: Component, tls: &str) -> Value {
-    let mount = |name, path, read_only| json!({"name": name, "path": path, "source": if path == host::TLS { tls } else { path }, "read_only": read_only});
+fn component_values(cluster: &Cluster, component: Component) -> Value {
+    let tls = readers::folder(component.name());
+    let mount = |name, path, read_only| json!({"name": name, "path": path, "source": if path == host::TLS { tls.as_str() } else { path }, "read_only": read_only});
     let mut mounts = vec![mount("tls", host::TLS, true), mount("files", host::FILES, true)];
     let probe = if component == Component::ApiServer {
         mounts.push(mount("audit", host::AUDIT_LOGS, false));
@@ -120,7 +119,7 @@ fn component_values(cluster: &Cluster, signer: &str, component: Component, tls: 
     json!({
         "name": component,
         "image": cluster.image(REGISTRY, &format!("{component}:{}", cluster.version.tag())),
-        "flags": flags::all(cluster, signer, component.name()),
+        "flags": flags::all(cluster, component.name()),
         // With the temporary copies and the add-ons, these fit on one CPU.
         "cpu": match component {
             Component::ApiServer => "300m",

@@ -15,8 +15,9 @@ use crate::host::Host;
 use crate::host::membership::Membership;
 use crate::host::store::Store;
 use crate::k8s::pod::flags;
+use crate::migrate;
 use crate::pki::Policy;
-use crate::revision::{Leaves, Private, Revision, format_1};
+use crate::revision::{Leaves, Private, Revision};
 use crate::util::error::Hint;
 use crate::util::files::{self, MAX_MEGABYTES, PRIVATE, Tree};
 use crate::util::format::{self, FORMAT};
@@ -47,6 +48,7 @@ fn without_files<S: serde::Serializer>(revision: &Revision, to: S) -> Result<S::
 
 impl Backup {
     pub fn of(store: &Store, host: &Host) -> Result<Self> {
+        migrate::host::add_revision(host)?;
         let mut revision = Revision::installed(store, host)?;
         if let Some(private) = &mut revision.private {
             // Clients may know this host by its own names, which can move to the one that replaces it.
@@ -104,7 +106,7 @@ impl Backup {
             it.revision.private().is_ok_and(|it| it.etcd.is_some() == (snapshot_bytes > 0))
         };
         // serde's own words could quote a Secret.
-        let backup = Self::parse(&record, &tree).ok().filter(is_whole).with_context(damaged);
+        let backup = Self::parse(record, &tree).ok().filter(is_whole).with_context(damaged);
         let checked = backup.and_then(|it| it.check_keys().map(|()| it).with_context(damaged));
         let backup = checked.hint("give a file that `bootkube backup` wrote")?;
         Ok(Self { snapshot_bytes, ..backup })
@@ -125,24 +127,19 @@ impl Backup {
         Ok(())
     }
 
-    fn parse(record: &serde_json::Value, tree: &Tree) -> Result<Self> {
-        let specs = Specs::deserialize(&record["specs"])?;
+    fn parse(mut record: serde_json::Value, tree: &Tree) -> Result<Self> {
         let tls = files::subtree(tree, asset::TLS);
         let files = files::subtree(tree, asset::FILES);
-        let revision = match record.get("revision") {
-            Some(revision) => {
-                let revision = Revision::deserialize(revision)?;
-                let private = Private { tls, files, ..revision.private()?.clone() };
-                Revision { private: Some(private), ..revision }
-            }
-            None => format_1::of_backup(Deserialize::deserialize(record)?, &specs, tls, files)?,
-        };
+        ensure!(record.is_object(), "it has no record");
+        migrate::backup::convert(&mut record, &tls, &files)?;
+        let mut revision = Revision::deserialize(&record["revision"])?;
+        revision.private = Some(Private { tls, files, ..revision.private()?.clone() });
         Ok(Self {
             format: FORMAT,
             created: Deserialize::deserialize(&record["created"])?,
             addresses: Deserialize::deserialize(&record["addresses"])?,
             revision,
-            specs,
+            specs: Deserialize::deserialize(&record["specs"])?,
             snapshot_bytes: 0,
         })
     }

@@ -62,15 +62,8 @@ pub async fn publish(admin: &Client, revision: &Revision, deadline: Deadline) ->
     cluster::install(admin, deadline).await?;
     let attempt = async || {
         let before = Published::fetch(admin).await?;
-        // Of a backup of format 1, only the restored cluster knows it.
-        let endpoint = match &revision.endpoint {
-            Some(endpoint) => endpoint.clone(),
-            None => published::endpoint_of(&published::invitation(admin).await?)?,
-        };
-        let revision = Revision { endpoint: Some(endpoint), ..revision.clone() };
-        published::invite(admin, &revision).await?;
-        let number = published::publish(admin, &revision, before.as_ref()).await?;
-        Ok(Revision { number, ..revision })
+        let number = published::publish(admin, revision, before.as_ref()).await?;
+        Ok(Revision { number, ..revision.clone() })
     };
     deadline.until("publishing the revision", attempt).await?.save(&Store::host())
 }

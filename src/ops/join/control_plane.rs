@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::{Api, Client, ResourceExt};
@@ -13,7 +13,7 @@ use super::{check_name, earlier, greet_any, has_joined, servers};
 use crate::assets::Assets;
 use crate::cluster::published::Published;
 use crate::cluster::record::{self, Record};
-use crate::cluster::{HostKey, lock};
+use crate::cluster::{Claim, ClusterKey, lock};
 use crate::config::{Endpoint, KUBE_SYSTEM};
 use crate::etcd::{self, Etcd, members};
 use crate::fallback::Specs;
@@ -25,6 +25,7 @@ use crate::k8s::{self, gone, node};
 use crate::ops::boot::{self, waits};
 use crate::ops::reset::{leave, teardown};
 use crate::revision::{Private, Revision};
+use crate::rollout::live::fleet;
 use crate::util::error::{Hint, Problems, describe};
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, unless_interrupted};
@@ -51,7 +52,7 @@ pub async fn join(
     }
     let connect = async |server: &Endpoint| k8s::as_admin(server, &right).await;
     let (endpoint, cluster, version) = greet_any(&servers, connect).await?;
-    let (revision, _) = described(&cluster, &assets).await?;
+    let revision = Published::require(&cluster).await?.spec.revision;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
     let is_resumed = earlier.is_some();
     let mut host =
@@ -59,27 +60,15 @@ pub async fn join(
             .await?;
     check_name(&cluster, options, &host, is_resumed).await?;
 
-    let admission = Admission { cluster: &cluster, assets: &assets, right: &right, options, taint };
+    let admission = Admission { cluster: &cluster, right: &right, options, taint };
     lock::queue(&endpoint, &right, "join", timeout, admission.run(&mut host, timeout)).await?;
     say::note(format_args!("Node {} has joined the control plane.", host.node.name));
     host.finish()
 }
 
-/// The cluster's revision, without its private part if that is sealed, and its components.
-async fn described(cluster: &Client, assets: &Assets) -> Result<(Revision, Specs)> {
-    let specs =
-        Specs::from_cluster(cluster).await.hint("try again once `bootkube status` is healthy")?;
-    let revision = match Published::fetch(cluster).await? {
-        Some(published) => published.spec.revision,
-        None => of_assets(assets, &specs)?,
-    };
-    Ok((revision, specs))
-}
-
 /// The part of a join during which no rollout may change the cluster.
 struct Admission<'a> {
     cluster: &'a Client,
-    assets: &'a Assets,
     /// The keys that prove the right to join.
     right: &'a Tree,
     options: &'a NodeOptions,
@@ -88,16 +77,14 @@ struct Admission<'a> {
 
 impl Admission<'_> {
     async fn run(self, host: &mut Host, timeout: Span) -> Result<()> {
-        let Self { cluster, assets, right, options, taint } = self;
-        // A rollout may have changed them while this host was waiting for the lock.
-        let (mut revision, specs) = described(cluster, assets).await?;
-        let key = HostKey::generate();
-        match revision.private {
-            None => revision = ask_for_keys(cluster, host, &key, right).await?,
-            Some(_) => say::warning(
-                "the cluster has no revision, so this host takes the assets' files and keys; `bootkube agent --install` on a control-plane host makes one",
-            ),
-        }
+        let Self { cluster, right, options, taint } = self;
+        let mut others = fleet::list(cluster).await?;
+        others.retain(|other| other.name != host.node.name);
+        fleet::check_none_outdated(&others)?;
+        let specs = Specs::from_cluster(cluster)
+            .await
+            .hint("try again once `bootkube status` is healthy")?;
+        let revision = take_revision(cluster, host, right).await?;
         let private = revision.private()?;
         boot::check_data(private)?;
         let peers = peers(cluster, host, right).await?;
@@ -108,7 +95,6 @@ impl Admission<'_> {
 
         prepare::run(options, &revision.needs(&specs.version()?, true), host).await?;
         revision.install_control_plane(host)?;
-        key.save(&Store::host())?;
         Membership { peers, ..Membership::default() }.save(&Store::host())?;
         let deadline = Deadline::after(timeout);
         let entered =
@@ -165,37 +151,23 @@ async fn withdraw(cluster: &Client, private: &Private, etcd: &Etcd, host: &Host)
     Deadline::after(KEYS).until("removing this host's Node", forget).await
 }
 
-/// Shows the agents that this host holds the CA's key, for one of them to seal the revision to `key`.
-async fn ask_for_keys(
-    cluster: &Client,
-    host: &Host,
-    key: &HostKey,
-    right: &Tree,
-) -> Result<Revision> {
+/// First asks the agents to put into the revision any hand edit that all of their hosts have.
+async fn take_revision(cluster: &Client, host: &Host, right: &Tree) -> Result<Revision> {
     let records = Api::<Record>::all(cluster.clone());
     let name = format!("joining.{}", host.node.name);
-    let take_back = async || gone(records.delete(&name, &DeleteParams::default()).await);
-    take_back().await?;
-    records
-        .create(&PostParams::default(), &Record::claiming(&name, key.claim(&host.node, right)?))
-        .await?;
+    let withdraw = async || gone(records.delete(&name, &DeleteParams::default()).await);
+    withdraw().await?;
+    let request = Record::claiming(&name, Claim::new(&host.node, right)?);
+    records.create(&PostParams::default(), &request).await?;
     let open = async || {
-        let published = Published::fetch(cluster).await?.context("the cluster has no revision")?;
-        if !published.spec.recipients.contains(&key.recipient()) {
-            bail!("no agent has sealed them to this host");
-        }
-        published.spec.open(cluster, key).await
+        ensure!(records.get_opt(&name).await?.is_none(), "no agent has answered");
+        Published::require(cluster).await?.spec.open(cluster, &ClusterKey::of(right)?).await
     };
     let hint = "see `bootkube status`, and `journalctl -u bootkube-agent` on a control-plane host";
     let revision =
         Deadline::after(KEYS).until("the cluster's keys", async || open().await.hint(hint)).await;
-    take_back().await?;
+    withdraw().await?;
     revision.inspect(|it| say::step(format_args!("took the cluster's revision {}", it.number)))
-}
-
-fn of_assets(assets: &Assets, specs: &Specs) -> Result<Revision> {
-    let revision = Revision::from_assets(assets, specs)?;
-    Ok(Revision { private: Some(revision.private()?.shared()?), ..revision })
 }
 
 /// Where to try etcd, which proves by its certificate that it is. Its members then say who the peers are.

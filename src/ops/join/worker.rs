@@ -8,7 +8,7 @@ use kube::{Api, Client};
 
 use super::{Registration, check_name, earlier, greet_any, has_joined, servers};
 use crate::agent::way::Way;
-use crate::cluster::published::{self, Published};
+use crate::cluster::published::Published;
 use crate::config::Endpoint;
 use crate::config::token::Token;
 use crate::host::preflight::{self, NodeOptions};
@@ -16,7 +16,7 @@ use crate::host::{self, Host, kubelet, prepare, systemd};
 use crate::k8s::{self, csr, kubeconfig};
 use crate::ops::boot::waits;
 use crate::pki::table::KUBELET;
-use crate::revision::{BOOTSTRAP, format_1};
+use crate::revision::BOOTSTRAP;
 use crate::util::error::{Hint, Problems, describe, problem, refuse};
 use crate::util::files::{self, PRIVATE, Tree};
 use crate::util::layout::host as paths;
@@ -51,11 +51,8 @@ pub async fn join(
         k8s::client(config)
     };
     let (endpoint, client, version) = greet_any(&servers, connect).await?;
-    let published = Published::fetch(&client).await?.map(|it| it.spec);
-    let revision = match &published {
-        Some(spec) => spec.revision.clone(),
-        None => format_1::of_invitation(published::invitation(&client).await?, &tls)?,
-    };
+    let published = Published::require(&client).await?.spec;
+    let revision = &published.revision;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
     let needs = revision.needs(&version, false);
     let is_resumed = earlier.is_some();
@@ -67,7 +64,7 @@ pub async fn join(
 
     prepare::run(options, &needs, &mut host).await?;
     revision.install_worker(&mut host, registration.into_extras())?;
-    let server = match published.and_then(|it| Way::of(&it, endpoint.to_string())) {
+    let server = match Way::of(&published, endpoint.to_string()) {
         Some(way) => open(&way).await.unwrap_or(endpoint),
         None => endpoint,
     };
@@ -84,7 +81,7 @@ pub async fn join(
         if revision.kubelet.parsed.server_tls_bootstrap {
             await_serving_certificate(deadline).await?;
         }
-        if revision.number > 0 { waits::record(&node, &host, deadline).await } else { Ok(()) }
+        waits::record(&node, &host, deadline).await
     };
     tokio::select! {
         joined = joined => joined?,

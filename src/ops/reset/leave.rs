@@ -5,16 +5,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 
 use crate::cluster::lock;
 use crate::cluster::record::Record;
-use crate::config::{BOOTKUBE, Endpoint, KUBE_SYSTEM, Name};
+use crate::config::{Endpoint, KUBE_SYSTEM, Name};
 use crate::etcd::{Etcd, Member, members, pod as local};
-use crate::fallback::report::Report;
 use crate::fallback::{Health, Prober};
 use crate::host::membership::Membership;
 use crate::host::store::Store;
@@ -51,10 +50,10 @@ pub async fn between_rollouts(host: &Host, work: impl Future<Output = Result<()>
 }
 
 /// The agent does not take the virtual address again until the file is dropped.
-pub async fn hand_address_on(host: &Host) -> Result<File> {
+pub async fn hand_address_on() -> Result<File> {
     let departing = host::await_lock(host::DEPARTURE).await?;
     let has_peers = !Membership::load(&Store::host()).is_alone();
-    if let Some(address) = virtual_address(host).filter(|&it| has_peers && addresses::is_own(it)) {
+    if let Some(address) = virtual_address().filter(|&it| has_peers && addresses::is_own(it)) {
         say::step(format_args!("handing {address} on"));
         let link = Link::of(address)?;
         let has_moved = async || {
@@ -68,8 +67,8 @@ pub async fn hand_address_on(host: &Host) -> Result<File> {
     Ok(departing)
 }
 
-pub fn virtual_address(host: &Host) -> Option<IpAddr> {
-    Revision::load(&Store::host(), host).ok()??.virtual_address
+pub fn virtual_address() -> Option<IpAddr> {
+    Revision::load(&Store::host()).ok()??.virtual_address
 }
 
 /// `None` if this host is a worker, or the cluster's only control-plane host.
@@ -181,11 +180,6 @@ pub async fn forget_node(client: &Client, name: &str) -> Result<()> {
     gone(
         Api::<EndpointSlice>::namespaced(client.clone(), "default")
             .delete(&node::slice_name(name), now)
-            .await,
-    )?;
-    gone(
-        Api::<ConfigMap>::namespaced(client.clone(), BOOTKUBE)
-            .delete(&Report::object_name(name), now)
             .await,
     )?;
     gone(Api::<Record>::all(client.clone()).delete(name, now).await)?;

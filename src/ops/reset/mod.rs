@@ -75,10 +75,10 @@ pub async fn run(args: Args) -> Result<()> {
     }
 
     // A recovery that was cut short has none installed yet.
-    let given = || Revision::load(&Store::host(), &host).ok()??.private?.etcd;
+    let given = || Revision::load(&Store::host()).ok()??.private?.etcd;
     let pod = etcd::pod::installed(&host).ok().or_else(given);
     let depart = async {
-        let _departing = leave::hand_address_on(&host).await?;
+        let _departing = leave::hand_address_on().await?;
         let departure = if args.force { None } else { leave::depart(&host).await? };
         teardown::stop(&host).await?;
         match departure {

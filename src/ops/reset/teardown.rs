@@ -17,7 +17,7 @@ use crate::host::virtual_address::Link;
 use crate::host::{Host, agent, install, kubelet, systemd};
 use crate::util::error::Hint;
 use crate::util::layout::host::{
-    AUDIT_LOGS, KUBELET_CONFIG, POD_LOGS, PODS_KUBECONFIG, RUN, STATE,
+    AUDIT_LOGS, KEYS, KUBELET_CONFIG, POD_LOGS, PODS_KUBECONFIG, RUN, STATE,
 };
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
@@ -46,7 +46,7 @@ const KUBELET_MADE: [&str; 12] = [
 pub async fn stop(host: &Host) -> Result<()> {
     systemd::disable(systemd::AGENT)?;
     systemd::stop(systemd::DOOR)?;
-    if let Some(link) = leave::virtual_address(host).and_then(|it| Link::of(it).ok()) {
+    if let Some(link) = leave::virtual_address().and_then(|it| Link::of(it).ok()) {
         link.release().await?;
     }
     if host.own_kubelet {
@@ -79,6 +79,7 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
     agent::end_trial()?;
     next_kubelet::discard()?;
     files::remove(host.static_pod_dir.join(RESTORE_MANIFEST))?;
+    files::remove(KEYS)?;
     host.installed.iter().try_for_each(|path| install::undo(path))?;
     for folder in host
         .installed

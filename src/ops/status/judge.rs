@@ -15,7 +15,7 @@ use crate::revision::Rotation;
 /// All that the cluster, or the host itself, tells of one host.
 #[derive(Default)]
 pub struct Seen {
-    /// `None` if it has no record, as with format 1.
+    /// `None` if it has no record.
     pub role: Option<Role>,
     pub status: Option<Status>,
     pub report: Option<Report>,
@@ -344,14 +344,14 @@ mod tests {
     }
 
     #[test]
-    fn hosts_of_format_1_are_healthy_and_a_record_that_outlived_its_host_is_ignored() {
-        let old = |seen| Seen { role: None, status: None, ..seen };
+    fn a_record_that_outlived_its_host_is_ignored_and_a_node_without_one_is_named() {
+        let plain = Seen { role: None, status: None, ..worker() };
         let gone = Seen { has_node: false, is_alive: false, ..control_plane(&[]) };
-        let overview = judge([("a", old(control_plane(&[]))), ("b", gone), ("w", old(worker()))]);
+        let overview = judge([("a", control_plane(&[])), ("b", gone), ("w", plain)]);
         assert!(overview.healthy && overview.etcd.is_none());
         assert_eq!(
             (overview.hosts.len(), overview.workers.len(), overview.warnings.len()),
-            (1, 1, 2)
+            (1, 1, 1)
         );
     }
 }

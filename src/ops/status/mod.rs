@@ -9,9 +9,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::ListParams;
-use kube::{Api, Client};
+use kube::Client;
 
 pub use self::backups::Backups;
 use self::backups::Holder;
@@ -21,8 +19,8 @@ use self::rollout::Unfinished;
 use crate::cluster::backups::Log;
 use crate::cluster::published::Published;
 use crate::cluster::record::{self, NotServed, Role, Status};
-use crate::config::{BOOTKUBE, CONTROL_PLANE};
-use crate::fallback::report::{REPORT, Report};
+use crate::config::CONTROL_PLANE;
+use crate::fallback::report::Report;
 use crate::host::{self, Host, systemd};
 use crate::k8s::{self, Access, node};
 use crate::pki::{self, table::CA};
@@ -114,14 +112,12 @@ async fn from_api(client: &Client) -> Result<BTreeMap<String, Seen>> {
             listed => listed,
         }
     };
-    let (nodes, (records, now), reports) =
-        tokio::try_join!(node::all(client), records, reports_of_format_1(client))?;
+    let (nodes, (records, now)) = tokio::try_join!(node::all(client), records)?;
     let mut hosts = BTreeMap::new();
     for node in nodes {
         let name = node.metadata.name.clone().unwrap_or_default();
         let is_labelled = node.metadata.labels.iter().any(|it| it.contains_key(CONTROL_PLANE));
         let seen = Seen {
-            report: reports.get(&name).filter(|_| is_labelled).cloned(),
             kubelet: node::kubelet_version(&node).map(|version| version.to_string()),
             is_alive: node::is_alive(&node),
             has_node: true,
@@ -139,12 +135,4 @@ async fn from_api(client: &Client) -> Result<BTreeMap<String, Seen>> {
         seen.status = record.status;
     }
     Ok(hosts)
-}
-
-/// By node. They stand in for the records that older agents do not keep.
-async fn reports_of_format_1(client: &Client) -> Result<BTreeMap<String, Report>> {
-    let maps = Api::<ConfigMap>::namespaced(client.clone(), BOOTKUBE);
-    let read = |map: ConfigMap| serde_json::from_str::<Report>(map.data?.get(REPORT)?).ok();
-    let reports = maps.list(&ListParams::default()).await?.into_iter().filter_map(read);
-    Ok(reports.map(|report| (report.node.clone(), report)).collect())
 }

@@ -29,8 +29,7 @@ pub fn collect(bundle: &mut Bundle, here: &Host) {
     bundle.or_missing("this host's secrets to hide", learnt);
     bundle.add_yaml("host/host", Ok(here));
     bundle.add_yaml("host/agent", Status::read_local());
-    bundle
-        .add_yaml("host/revision", Revision::load(store, here).map(|it| it.map(|it| it.public())));
+    bundle.add_yaml("host/revision", Revision::load(store).map(|it| it.map(|it| it.public())));
     bundle.add_yaml("host/kubelet-version", host::kubelet::own_version(here));
     for (name, arguments) in COMMANDS {
         bundle.add(&format!("host/{name}.txt"), program::run(name, arguments));

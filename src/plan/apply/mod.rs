@@ -20,7 +20,7 @@ use super::Found;
 use super::kubelets::{self, KubeletSource};
 use crate::assets::Assets;
 use crate::assets::charts::helm;
-use crate::cluster::HostKey;
+use crate::cluster::ClusterKey;
 use crate::config::Version;
 use crate::fallback::Specs;
 use crate::host::prepare::KubeletRelease;
@@ -50,7 +50,7 @@ pub struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     pub async fn of(client: &Client, assets: &'a Assets, source: &KubeletSource) -> Result<Self> {
         let given = Revision::from_assets(assets, &Specs::from_assets(assets)?)?;
-        let key = HostKey::of_cluster(&assets.tls)?;
+        let key = ClusterKey::of(&assets.tls)?;
         let (found, mut ledger) =
             tokio::try_join!(Found::in_cluster(client), Ledger::load(client))?;
         let current = open_revision(client, assets, &found, &key).await?;
@@ -181,7 +181,7 @@ pub fn compare_with_ledger(objects: &mut [Object], ledger: &mut Ledger, journal:
     ledger.doubt(objects.iter().filter(|object| object.differs()).map(|object| &object.given));
 }
 
-fn differences(changes: &Changes, key: &HostKey) -> Result<Vec<Difference>> {
+fn differences(changes: &Changes, key: &ClusterKey) -> Result<Vec<Difference>> {
     let mut all = changes.settings.differences(&changes.found.fleet, key)?;
     for object in changes.objects.iter().filter(|object| object.differs()) {
         all.push(object.difference(object.origin())?);
@@ -199,12 +199,10 @@ async fn open_revision(
     client: &Client,
     assets: &Assets,
     found: &Found,
-    key: &HostKey,
+    key: &ClusterKey,
 ) -> Result<Revision> {
     let spec = &found.published;
-    if !pki::is_cluster(&assets.tls, &spec.revision.cluster)?
-        || spec.reader != Some(key.recipient())
-    {
+    if !pki::is_cluster(&assets.tls, &spec.revision.cluster)? || spec.reader != key.recipient() {
         refuse!(
             "these assets belong to another cluster";
             "give that cluster's --kubeconfig, or render with this one's keys: a control-plane host has them in /etc/kubernetes/tls"

@@ -27,7 +27,7 @@ pub fn of_settings(settings: &SettingsChange) -> Result<()> {
     type Value = fn(&Revision) -> String;
     let ranges = |it: &Revision| join(&it.network.ranges, ",");
     let domain = |it: &Revision| it.kubelet.parsed.cluster_domain.clone();
-    let port = |it: &Revision| join(it.control_plane.map(|it| it.port), "");
+    let port = |it: &Revision| it.control_plane.port.to_string();
     let data = |it: &Revision| {
         let pod = it.private.as_ref().and_then(|it| it.etcd.as_ref());
         pod.map_or("an external etcd".into(), |pod| etcd::pod::data_dir(pod).display().to_string())
@@ -171,10 +171,7 @@ mod tests {
                 refusal(|it, _| it.kubelet.parsed.cluster_domain = "b".into()),
                 "domain cannot change",
             ),
-            (
-                refusal(|it, _| it.control_plane.as_mut().unwrap().port = 443),
-                "port cannot change from 6443 to 443",
-            ),
+            (refusal(|it, _| it.control_plane.port = 443), "port cannot change from 6443 to 443"),
             (refusal(|it, _| it.kubelet.unit += " --root-dir=/k"), "--root-dir of kubelet"),
             (refusal(|_, it| it.etcd = None), "to an external etcd"),
             (

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use crate::assets::{Assets, Launch};
-use crate::cluster::HostKey;
+use crate::cluster::ClusterKey;
 use crate::config::backups::{CREDENTIALS, SCHEDULE};
 use crate::fallback::files::named_in;
 use crate::host::kubelet::HOST_KEYS;
@@ -85,7 +85,7 @@ impl SettingsChange {
         if &private == from.private()? { Ok(to) } else { to.with(private) }
     }
 
-    /// A first schedule does not count: that of an older cluster is one that nobody has asked for.
+    /// A first schedule does not count, as it may be the default, which nobody has asked for.
     pub fn changes_backups(&self) -> Result<bool> {
         let old = &self.current.private()?.files;
         let new = &self.given.private()?.files;
@@ -97,7 +97,7 @@ impl SettingsChange {
         self.given.etcd_image.as_ref().filter(|_| self.given.etcd_image != self.current.etcd_image)
     }
 
-    pub fn differences(&self, fleet: &[Host], key: &HostKey) -> Result<Vec<Difference>> {
+    pub fn differences(&self, fleet: &[Host], key: &ClusterKey) -> Result<Vec<Difference>> {
         let old = self.current.parts()?;
         let new = self.given.parts()?;
         let difference = |subject: String, source: &str, old: Vec<u8>, new: Vec<u8>, origin| {
@@ -236,7 +236,7 @@ impl SettingsChange {
 }
 
 fn summary(revision: &Revision) -> Result<Vec<u8>> {
-    let endpoint = join(&revision.endpoint, "");
+    let endpoint = &revision.endpoint;
     let leaves = &revision.private()?.leaves;
     let held = join(revision.virtual_address.map(|it| format!("virtual-address: {it}\n")), "");
     Ok(format!("api-servers: {endpoint}\n{held}{leaves}").into())
@@ -254,6 +254,7 @@ fn without_host_keys(name: &str, content: Vec<u8>) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cluster::key::tests::any_key;
     use crate::etcd;
     use crate::revision::tests::sample;
 
@@ -303,7 +304,7 @@ mod tests {
         let mut settings = changed(None);
         settings.current.adopted =
             [parts::ETCD, "files/authentication.yaml"].map(String::from).into();
-        let all = settings.differences(&[], &HostKey::generate()).unwrap();
+        let all = settings.differences(&[], &any_key()).unwrap();
         let seen: Vec<_> = all.iter().map(|it| (&*it.source, it.is_edit())).collect();
         assert_eq!(
             seen,

@@ -9,12 +9,12 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::drain::CORDONED;
-use crate::cluster::record::{self, Order, Record, Role};
+use crate::cluster::record::{self, Order, PROTOCOL, Record, Role};
 use crate::config::CONTROL_PLANE;
 use crate::config::timing::MISSED;
 use crate::k8s::{gone, node};
 use crate::rollout::fleet::Host;
-use crate::util::error::{problem, refuse};
+use crate::util::error::refuse;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, failed};
 
@@ -38,6 +38,7 @@ pub async fn list(client: &Client) -> Result<Vec<Host>> {
             is_cordoned_by_us: node.labels().contains_key(CORDONED),
             settings: status.settings,
             agent: record.as_ref().and_then(|record| Some(record.status.as_ref()?.agent.clone())),
+            is_outdated: status.protocol < PROTOCOL,
             is_on_trial: status.on_trial,
             failed_update: status.failed_update,
             orders: record.map(|record| record.spec).unwrap_or_default(),
@@ -52,11 +53,7 @@ pub async fn check_agents(client: &Client) -> Result<()> {
     let is_clear = async || {
         let mut hosts = list(client).await?;
         hosts.retain(|host| host.on_control_plane);
-        if let Some(old) = hosts.iter().find(|host| host.settings.is_none()) {
-            return Err(failed(
-                problem!("the agent of {} is too old to change its host", old.name; "run `bootkube agent --install` on it"),
-            ));
-        }
+        check_none_outdated(&hosts).map_err(failed)?;
         if let Some(silent) = hosts.iter().find(|host| host.kubelet_reports && !host.agent_reports)
         {
             refuse!("{} does not report, but its kubelet does", silent.name; "start its bootkube-agent, and run the command again");
@@ -64,6 +61,18 @@ pub async fn check_agents(client: &Client) -> Result<()> {
         Ok(())
     };
     Deadline::after(Span(MISSED)).gently("the control plane's agents", is_clear).await
+}
+
+/// A host that is off takes part in nothing, so its agent does not count.
+pub fn check_none_outdated(hosts: &[Host]) -> Result<()> {
+    let counts = |host: &&Host| host.on_control_plane && host.kubelet_reports && host.is_outdated;
+    if let Some(host) = hosts.iter().find(counts) {
+        refuse!(
+            "the agent of {} is older than this bootkube", host.name;
+            "run `bootkube upgrade --agents`, or on that host `bootkube agent --install`"
+        );
+    }
+    Ok(())
 }
 
 pub async fn order(client: &Client, host: &Host, order: &Order) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::cluster::published::Published;
 use crate::cluster::record;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::uses;
-use crate::k8s::{self, pods};
+use crate::k8s::{self, pod, pods};
 use crate::pki;
 use crate::pki::rotation::{Phase, Subject, spare};
 use crate::pki::table::{CA, FRONT_PROXY_CA, SERVICE_ACCOUNT};
@@ -70,10 +70,18 @@ impl Checks<'_> {
     async fn check_signer_stands_alone(&self) -> Result<()> {
         let sets = Api::<DaemonSet>::namespaced(self.client.clone(), KUBE_SYSTEM);
         let manager = sets.get(Component::ControllerManager.name()).await?;
-        if serde_json::to_string(&manager.spec)?.contains(&format!("-cert-file={TLS}/{CA}.crt")) {
+        let containers = manager
+            .spec
+            .into_iter()
+            .flat_map(|spec| spec.template.spec)
+            .flat_map(|pod| pod.containers);
+        let words: Vec<_> =
+            containers.flat_map(|it| it.command.into_iter().chain(it.args)).flatten().collect();
+        let bundle = format!("{TLS}/{CA}.crt");
+        if pod::flags(&words).any(|(flag, file)| flag.ends_with("-cert-file") && file == bundle) {
             refuse!(
                 "the controller manager signs with {CA}.crt, which is about to hold two CAs";
-                "the assets now have a file for it: render again, apply, and run this command again"
+                "it needs tls/ca-signer.pem: render again, apply, and run this command again"
             );
         }
         Ok(())
@@ -142,8 +150,8 @@ impl Checks<'_> {
     }
 
     async fn check_no_old_pod(&self) -> Result<()> {
-        let current = Published::fetch(self.client).await?;
-        let spread = current.and_then(|current| current.spec.revision.keys.underway?.spread);
+        let keys = Published::require(self.client).await?.spec.revision.keys;
+        let spread = keys.underway.and_then(|rotation| rotation.spread);
         let counts = |pod: &&Pod| {
             let is_left_out = pods::node(pod).is_some_and(|node| self.gate.left_out.contains(node));
             !self.gate.now && !is_left_out && pod.metadata.deletion_timestamp.is_none()

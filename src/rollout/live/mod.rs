@@ -17,7 +17,7 @@ pub mod workload;
 use std::cell::RefCell;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kube::Client;
 
 pub use self::chart::Chart;
@@ -33,7 +33,7 @@ use super::{Cluster, Runner, Task};
 use crate::assets::charts::helm;
 use crate::cluster::blob::Blob;
 use crate::cluster::lock::{LeaseStore, Lock, Tenure};
-use crate::cluster::published::{self, Published, PublishedSpec};
+use crate::cluster::published::{Published, PublishedSpec};
 use crate::cluster::record::{self, Order};
 use crate::k8s;
 use crate::revision::Revision;
@@ -115,7 +115,7 @@ impl Cluster for Live<'_> {
     }
 
     async fn published(&self) -> Result<Published> {
-        Published::fetch(&self.client()).await?.context("the cluster has no revision")
+        Published::require(&self.client()).await
     }
 
     async fn seal(&self, revision: &Revision, current: &PublishedSpec) -> Result<Sealed> {
@@ -150,7 +150,6 @@ impl Cluster for Live<'_> {
         {
             return Ok(());
         }
-        published::invite(client, &next.revision).await?;
         next.commit(client, Some(before)).await.map(drop)
     }
 

@@ -61,7 +61,7 @@ async fn guard(plane: &Plane<'_>) {
     Controller::new("lead to another etcd member").run(round).await;
 }
 
-/// A pod of format 1 names none, and has the one that its kubelet made up.
+/// A pod whose file names no uid has one that its kubelet made up.
 async fn running_uid(plane: &Plane<'_>) -> Option<String> {
     plane.containers.pod_of(process(plane).await?).await
 }

@@ -38,7 +38,6 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// A cluster of format 1 has an empty one.
     pub async fn load(client: &Client) -> Result<Self> {
         let secret =
             secrets(client).get_opt(NAME).await.hint("give an administrator's kubeconfig")?;

@@ -1,0 +1,25 @@
+//! Converts what earlier releases have stored. No other module knows their formats.
+//!
+//! Assets and backups are converted when they are opened. A host and its cluster are converted once,
+//! beside the agent.
+
+pub mod assets;
+pub mod backup;
+pub mod cluster;
+mod format_1;
+pub mod host;
+
+use crate::config::timing::LOOK;
+use crate::host::{Host, agent};
+
+/// Never returns. It begins only once the agent has proved itself, as the agent before may come back
+/// until then, and must find all as it left it.
+pub async fn beside_the_agent(here: &Host) {
+    while agent::is_on_trial() {
+        tokio::time::sleep(LOOK).await;
+    }
+    match here.control_plane {
+        Some(_) => drop(tokio::join!(host::run(here), cluster::run(here))),
+        None => host::run(here).await,
+    }
+}
