@@ -56,7 +56,8 @@ async fn switch(agent: &Agent, update: &Update) -> Result<()> {
     let mut file = unpacked.finish()?;
     file.flush()?;
     off_thread(move || program::stage(file.get_mut())).await?;
-    agent.store.save(TRIED, &update.id)?;
+    let id = update.id.clone();
+    agent.store.change(move |store| store.save(TRIED, &id)).await?;
     tracing::info!("making way for the agent {}", update.build.version);
     program::switch()
 }

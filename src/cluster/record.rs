@@ -93,6 +93,8 @@ pub struct Status {
     /// As this host last saw them.
     pub etcd_members: Vec<EtcdMember>,
     pub leads_etcd: bool,
+    /// Its member leads with no quorum behind it.
+    pub leads_etcd_alone: bool,
     /// `None` if it takes none.
     pub backs_up_every: Option<Span>,
     /// `None` unless they go to a folder.

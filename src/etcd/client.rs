@@ -55,6 +55,9 @@ pub struct MemberStatus {
     pub cluster: String,
     pub member: String,
     pub leads: bool,
+    /// The member that it follows. Empty if it knows none.
+    #[serde(skip)]
+    pub leader: String,
     pub version: String,
     pub revision: u64,
     pub bytes: u64,
@@ -65,6 +68,24 @@ pub struct MemberStatus {
 }
 
 impl MemberStatus {
+    fn parse(status: &Value) -> Result<Self> {
+        let field = |path| {
+            let text = status.pointer(path).and_then(Value::as_str);
+            text.with_context(|| format!("etcd's status lacks {path}"))
+        };
+        Ok(Self {
+            cluster: field("/header/cluster_id")?.into(),
+            member: field("/header/member_id")?.into(),
+            leads: status["leader"] == status["header"]["member_id"],
+            leader: status["leader"].as_str().unwrap_or_default().into(),
+            version: field("/version")?.into(),
+            revision: field("/header/revision")?.parse()?,
+            bytes: field("/dbSize")?.parse()?,
+            used: field("/dbSizeInUse")?.parse()?,
+            has_errors: status["errors"].is_array(),
+        })
+    }
+
     pub fn space(&self, quota: u64) -> Space {
         Space { size: self.bytes, used: self.used, quota }
     }
@@ -144,21 +165,15 @@ impl Etcd {
     }
 
     pub async fn status(&self) -> Result<MemberStatus> {
-        let status: Value = self.call("maintenance/status", json!({})).await?;
-        let field = |path| {
-            let text = status.pointer(path).and_then(Value::as_str);
-            text.with_context(|| format!("etcd's status lacks {path}"))
+        MemberStatus::parse(&self.call("maintenance/status", json!({})).await?)
+    }
+
+    /// Also of a member that has no quorum.
+    pub async fn status_at(&self, host: IpAddr) -> Result<MemberStatus> {
+        let ask = async {
+            anyhow::Ok(self.send(host, "maintenance/status", &json!({})).await?.collect().await?)
         };
-        Ok(MemberStatus {
-            cluster: field("/header/cluster_id")?.into(),
-            member: field("/header/member_id")?.into(),
-            leads: status["leader"] == status["header"]["member_id"],
-            version: field("/version")?.into(),
-            revision: field("/header/revision")?.parse()?,
-            bytes: field("/dbSize")?.parse()?,
-            used: field("/dbSizeInUse")?.parse()?,
-            has_errors: status["errors"].is_array(),
-        })
+        MemberStatus::parse(&serde_json::from_slice(&within(PROBE, ask).await?.to_bytes())?)
     }
 
     /// Forgets all but the newest value of each key, up to that revision.

@@ -10,8 +10,7 @@ use anyhow::Result;
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::Pod;
 
-use super::{Etcd, pod};
-use crate::config::image_numbers;
+use super::{Etcd, pod, version};
 
 const WRITERS: usize = 16;
 const ENTRIES_EACH: usize = 50;
@@ -26,8 +25,8 @@ pub async fn prepare(etcd: &Etcd, present: &Pod, next: &Pod) -> Result<()> {
 }
 
 fn leaves_3_5(present: &Pod, next: &Pod) -> bool {
-    let version = |of| image_numbers(pod::image(of)?);
-    matches!((version(present), version(next)), (Some([3, 5, _]), Some([3, 6, _])))
+    [present, next].map(|member| version::minor_of(pod::image(member)?))
+        == [Some((3, 5)), Some((3, 6))]
 }
 
 fn has_snapshot(member: &Pod) -> Result<bool> {

@@ -8,6 +8,11 @@ use crate::util::error::refuse;
 /// A minor version, and the patch that each member must have before it takes the next one.
 const LAST_STOPS: [(u32, u32); 2] = [(5, 32), (6, 11)];
 
+/// The major and the minor number, if the image's tag names them.
+pub fn minor_of(image: &str) -> Option<(u32, u32)> {
+    image_numbers(image).map(|[major, minor, _]| (major, minor))
+}
+
 /// Of images whose tags name no version, nothing is known.
 pub fn check_step(from: &str, to: &str) -> Result<()> {
     let Some((old, new)) = image_numbers(from).zip(image_numbers(to)) else { return Ok(()) };

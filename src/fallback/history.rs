@@ -39,6 +39,15 @@ struct Past {
 }
 
 impl History<'_> {
+    /// As [`Store::change`].
+    pub async fn change<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(History) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let component = self.component;
+        self.store.change(move |store| change(History { store, component })).await
+    }
+
     /// The last spec that proved itself, or else the one that the host was seeded with.
     pub fn current(&self) -> Result<Option<Spec>> {
         match self.store.load(&self.record("specs"))? {
@@ -66,7 +75,7 @@ impl History<'_> {
 
     /// Notes that a revision is about to serve, so that [`Self::go_back`] knows what it leaves.
     pub fn admit(&self, revision: Option<String>) -> Result<()> {
-        self.change(|past| past.unkept = revision)
+        self.amend(|past| past.unkept = revision)
     }
 
     /// Says whether the spec is a new one.
@@ -74,7 +83,7 @@ impl History<'_> {
         let last = self.current()?.filter(|last| !spec.is_known_as(last));
         // An older API server may not read what a newer one has stored.
         let minor = |spec: &Spec| spec.version(self.component).map(|version| version.minor);
-        self.change(|past| {
+        self.amend(|past| {
             past.earlier.splice(..0, last.filter(|last| last.revision.is_some()));
             past.earlier.retain(|it| !it.is_alike(spec) && minor(it) == minor(spec));
             past.earlier.truncate(EARLIER);
@@ -90,7 +99,7 @@ impl History<'_> {
     }
 
     pub fn set_bar(&self, bar: Option<Bar>) -> Result<()> {
-        self.change(|past| (past.bar, past.unkept) = (bar, None))
+        self.amend(|past| (past.bar, past.unkept) = (bar, None))
     }
 
     /// Bars what serves, and makes the spec before it the current one, which it returns.
@@ -121,7 +130,7 @@ impl History<'_> {
         Ok(self.store.load(&self.record("history"))?.unwrap_or_default())
     }
 
-    fn change(&self, change: impl FnOnce(&mut Past)) -> Result<()> {
+    fn amend(&self, change: impl FnOnce(&mut Past)) -> Result<()> {
         let mut past = self.past()?;
         change(&mut past);
         self.store.save(&self.record("history"), &past).map(drop)

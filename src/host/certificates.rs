@@ -30,11 +30,15 @@ pub async fn renew(
     let mut tls = before.clone();
     let now = SystemTime::now();
     let issued = policy.issue(&mut tls, renew, now)?;
-    // In reverse, a key that had to be made comes before its certificate.
-    for (path, bytes) in tls.iter().rev().filter(|(path, bytes)| before.get(*path) != Some(bytes)) {
-        files::write(format!("{TLS}/{path}"), bytes, assets::mode(path, bytes))?;
-    }
-    keys_apart::refresh()?;
+    tls.retain(|path, bytes| before.get(path) != Some(bytes));
+    off_thread(move || {
+        // In reverse, a key that had to be made comes before its certificate.
+        for (path, bytes) in tls.iter().rev() {
+            files::write(format!("{TLS}/{path}"), bytes, assets::mode(path, bytes))?;
+        }
+        keys_apart::refresh()
+    })
+    .await?;
     // Servers reload at once. A client's open connections would outlive its old certificate.
     let ends_soon = |name| {
         issued.contains(&name)

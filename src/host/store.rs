@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
@@ -12,6 +13,7 @@ use serde_json::Value;
 use crate::util::error::refuse;
 use crate::util::files::{self, PRIVATE};
 use crate::util::layout::host::STATE;
+use crate::util::wait::off_thread;
 use crate::util::{format, text};
 
 /// The format in which a record last changed its shape. Later ones have only added records.
@@ -24,11 +26,26 @@ struct Envelope {
     data: Value,
 }
 
+#[derive(Clone)]
 pub struct Store(pub PathBuf);
 
 impl Store {
     pub fn host() -> Self {
         Self(STATE.into())
+    }
+
+    /// For the agent, whose one thread must not wait for a disk. Such changes go one at a time.
+    pub async fn change<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        static WRITER: Mutex<()> = Mutex::new(());
+        let store = self.clone();
+        off_thread(move || {
+            let _only_writer = WRITER.lock();
+            change(&store)
+        })
+        .await
     }
 
     /// The newest record of that name that is whole, or `None` if none was ever saved.

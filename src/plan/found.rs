@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use kube::Client;
 
 use crate::cluster::published::{Published, PublishedSpec};
-use crate::config::{Component, Version, image_numbers};
+use crate::config::{Component, Version};
+use crate::etcd;
 use crate::revision::Revision;
 use crate::rollout::fleet::Host;
 use crate::rollout::journal::Journal;
@@ -65,9 +66,7 @@ pub fn hosts_step<'a>(
     to: &Revision,
     force: bool,
 ) -> Step<'a> {
-    let etcd_minor = |revision: &Revision| {
-        image_numbers(revision.etcd_image.as_ref()?).map(|[major, minor, _]| (major, minor))
-    };
+    let etcd_minor = |revision: &Revision| etcd::version::minor_of(revision.etcd_image.as_ref()?);
     let no_way_back = if to.kubelet_release != from.kubelet_release {
         Some("a kubelet that fails is put back, and those that have proved themselves stay")
     } else if etcd_minor(from).zip(etcd_minor(to)).is_some_and(|(old, new)| old != new) {

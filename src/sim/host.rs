@@ -228,12 +228,12 @@ impl Machine for Agent {
         Ok(self.look(|host| host.records.get(record).map(T::deserialize).transpose())?)
     }
 
-    fn save(&self, record: &str, content: &impl Serialize) -> Result<()> {
+    async fn save(&self, record: &str, content: &impl Serialize) -> Result<()> {
         let content = serde_json::to_value(content)?;
         self.effect(|world, at| drop(world.hosts[at].records.insert(record.into(), content)))
     }
 
-    fn remove(&self, record: &str) -> Result<()> {
+    async fn remove(&self, record: &str) -> Result<()> {
         self.effect(|world, at| drop(world.hosts[at].records.remove(record)))
     }
 
@@ -241,7 +241,7 @@ impl Machine for Agent {
         Ok(Some(self.look(|host| host.revision.public())))
     }
 
-    fn save_revision(&self, revision: &Revision) -> Result<()> {
+    async fn save_revision(&self, revision: &Revision) -> Result<()> {
         self.effect(|world, at| {
             world.hosts[at].revision = revision.public();
             rules::after_kept(world, at);
@@ -252,7 +252,7 @@ impl Machine for Agent {
         Ok(self.look(|host| host.files.get(path.to_str().unwrap()).cloned()))
     }
 
-    fn write(&self, path: &Path, content: Option<&[u8]>) -> Result<()> {
+    async fn write(&self, path: &Path, content: Option<&[u8]>) -> Result<()> {
         let name = path.to_str().unwrap();
         self.effect(|world, at| {
             let files = &mut world.hosts[at].files;
@@ -272,7 +272,7 @@ impl Machine for Agent {
         None
     }
 
-    fn claim(&self, _: &Path) -> Result<()> {
+    async fn claim(&self, _: &Path) -> Result<()> {
         Ok(())
     }
 

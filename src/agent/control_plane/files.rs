@@ -28,7 +28,7 @@ use crate::revision::parts::Part;
 use crate::util::files::{read_tree, subtree};
 use crate::util::layout::host::{FILES, TLS};
 use crate::util::layout::{ENCRYPTION, asset};
-use crate::util::wait::within;
+use crate::util::wait::{off_thread, within};
 
 /// As long as an API server's hook may wait for its copy.
 const COPY: Duration = Duration::from_secs(600);
@@ -82,7 +82,7 @@ impl Reader for Components<'_> {
     }
 
     async fn restart(&self, readers: &Self::Before, since: SystemTime) -> Result<()> {
-        keys_apart::refresh()?;
+        off_thread(keys_apart::refresh).await?;
         for &(component, _) in readers {
             let cover = Cover { host: &self.0.agent.host, component };
             let process = cover.self_hosted(&self.0.containers).await?.pop();
@@ -98,7 +98,7 @@ impl Reader for Components<'_> {
             // That verdict was on other files.
             let history = self.history(component);
             if history.bar()?.is_some_and(|bar| bar.is_open_to_appeal) {
-                history.set_bar(None)?;
+                history.change(|history| history.set_bar(None)).await?;
             }
         }
         Ok(())

@@ -68,7 +68,8 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
     let peers = peers.iter().map(|peer| peer.address).collect();
     let membership = Membership { peers, retired, is_lost: false };
     if membership != before {
-        membership.save(&agent.store)?;
+        let changed = membership.clone();
+        agent.store.change(move |store| changed.save(store)).await?;
     }
     match (before.retired, retired) {
         (false, true) => tracing::info!("this host has left the control plane"),

@@ -37,7 +37,7 @@ async fn round(plane: &Plane<'_>, own: &Feed<Node>) -> Result<Again> {
                 .await?;
             tracing::info!("gave this host's new Node its label");
         }
-        (Some(present), _) => drop(store.save(RECORD, &present)?),
+        (Some(present), _) => drop(store.change(move |store| store.save(RECORD, &present)).await?),
     }
     Ok(None)
 }

@@ -106,24 +106,24 @@ pub async fn run<R: Reader>(machine: &impl Machine, reader: &R, goal: Option<&Go
     }
     reader.complete(goal, &mut forth).await?;
     if forth.is_empty() {
-        return machine.save(GIVEN, &given);
+        return machine.save(GIVEN, &given).await;
     }
 
     say_working(machine, &goal.order, format!("it gets ready to change {}", R::NAME));
     let before = match reader.stage(goal, &forth).await {
         Ok(before) => before,
-        Err(Doubt::Failed(cause)) => return refuse(machine, &goal.order, cause),
+        Err(Doubt::Failed(cause)) => return refuse(machine, &goal.order, cause).await,
         Err(Doubt::Open(cause) | Doubt::Alone(cause)) => return Err(anyhow!("it waits: {cause}")),
     };
     let mut back = Writes::new();
     for path in forth.keys() {
         back.insert(path.clone(), machine.read(path)?.map(ByteString));
-        machine.claim(path)?;
+        machine.claim(path).await?;
     }
     let (order, began) = (goal.order.clone(), machine.now());
     let attempt =
         Attempt { order, began, forth, back, given, before, failure: None, is_final: false };
-    machine.save(&record::<R>(), &attempt)?;
+    machine.save(&record::<R>(), &attempt).await?;
     tracing::info!("changing {}", R::NAME);
     carry_out(machine, reader, attempt).await
 }
@@ -164,19 +164,21 @@ async fn carry_out<R: Reader>(
             tracing::warn!("going back, because {cause}");
             (attempt.failure, attempt.began) = (Some(cause), machine.now());
             // On a full disk the files must go back all the same.
-            let _ = machine.save(&record::<R>(), &attempt);
+            let _ = machine.save(&record::<R>(), &attempt).await;
         }
     }
     if attempt.failure.is_none() {
-        machine.save(GIVEN, &attempt.given)?;
+        machine.save(GIVEN, &attempt.given).await?;
     } else if let Err(error) = switch(machine, reader, &mut attempt).await {
-        write(machine, &attempt.back)?;
+        write(machine, &attempt.back).await?;
         tracing::warn!("{} is as it was, but {}", R::NAME, describe(&error));
     }
     reader.finish(&attempt.before, attempt.failure.is_none()).await?;
-    let failure = attempt.failure.or(late_failure);
-    let outcome = failure.map_or(Ok(()), |cause| refuse(machine, &attempt.order, cause));
-    machine.remove(&record::<R>())?;
+    let outcome = match attempt.failure.or(late_failure) {
+        Some(cause) => refuse(machine, &attempt.order, cause).await,
+        None => Ok(()),
+    };
+    machine.remove(&record::<R>()).await?;
     outcome
 }
 
@@ -196,7 +198,7 @@ async fn switch<R: Reader>(
     if !is_going_back && (is_fresh || !writes.iter().all(is_there)) {
         reader.make_way(&attempt.before).await?;
     }
-    write(machine, writes)?;
+    write(machine, writes).await?;
     let written = writes.keys().filter_map(|path| machine.modified(path));
     let since = written.fold(attempt.began, SystemTime::max) - SLACK;
 
@@ -209,7 +211,7 @@ async fn switch<R: Reader>(
         }
         if !is_going_back && !attempt.is_final && reader.is_final(&attempt.before).await {
             attempt.is_final = true;
-            machine.save(&record::<R>(), attempt)?;
+            machine.save(&record::<R>(), attempt).await?;
         }
         match reader.prove(&attempt.before, since).await {
             // What failed may be seen to fail for a moment longer.
@@ -251,10 +253,11 @@ async fn hold(
     }
 }
 
-fn write(machine: &impl Machine, writes: &Writes) -> Result<()> {
-    writes
-        .iter()
-        .try_for_each(|(path, content)| machine.write(path, content.as_ref().map(|it| &it.0[..])))
+async fn write(machine: &impl Machine, writes: &Writes) -> Result<()> {
+    for (path, content) in writes {
+        machine.write(path, content.as_ref().map(|bytes| &bytes.0[..])).await?;
+    }
+    Ok(())
 }
 
 /// For a host whose files are about to be replaced whole. Its agent must not be running.

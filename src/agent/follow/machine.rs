@@ -26,18 +26,18 @@ pub trait Machine {
     fn tell(&self, change: impl FnOnce(&mut Status));
 
     fn load<T: DeserializeOwned>(&self, record: &str) -> Result<Option<T>>;
-    fn save(&self, record: &str, content: &impl Serialize) -> Result<()>;
-    fn remove(&self, record: &str) -> Result<()>;
+    async fn save(&self, record: &str, content: &impl Serialize) -> Result<()>;
+    async fn remove(&self, record: &str) -> Result<()>;
     /// The last revision that this host has kept.
     fn revision(&self) -> Result<Option<Revision>>;
-    fn save_revision(&self, revision: &Revision) -> Result<()>;
+    async fn save_revision(&self, revision: &Revision) -> Result<()>;
 
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>>;
     /// `None` removes the file.
-    fn write(&self, path: &Path, content: Option<&[u8]>) -> Result<()>;
+    async fn write(&self, path: &Path, content: Option<&[u8]>) -> Result<()>;
     fn modified(&self, path: &Path) -> Option<SystemTime>;
     /// Notes a file that is about to be written, so that `reset` can put it back.
-    fn claim(&self, path: &Path) -> Result<()>;
+    async fn claim(&self, path: &Path) -> Result<()>;
     /// A part as it is now, in the form that a revision has it.
     fn part(&self, part: Part) -> Result<Option<Vec<u8>>>;
     fn path_of(&self, part: Part) -> PathBuf;

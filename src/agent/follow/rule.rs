@@ -10,7 +10,6 @@ use super::Goal;
 use super::machine::Machine;
 use crate::cluster::published::PublishedSpec;
 use crate::cluster::turn::{Progress, State};
-use crate::config::image_numbers;
 use crate::etcd;
 use crate::revision::Revision;
 use crate::revision::parts::{self, Given, Part};
@@ -72,7 +71,7 @@ async fn obey(machine: &impl Machine) -> Result<()> {
     let Some(Orders { turn, current }) = orders(machine) else { return Ok(()) };
     let mut outcomes: Outcomes = machine.load(OUTCOMES)?.unwrap_or_default();
     outcomes.retain(|id, _| turn.iter().chain([&current]).any(|order| order.id == *id));
-    machine.save(OUTCOMES, &outcomes)?;
+    machine.save(OUTCOMES, &outcomes).await?;
 
     let own = machine.revision()?;
     let current = Some(current)
@@ -88,7 +87,7 @@ async fn obey(machine: &impl Machine) -> Result<()> {
     // A turn that has brought this host to a revision also cures an earlier failure to follow it.
     outcomes.remove(&fingerprint);
     outcomes.insert(order.id, None);
-    machine.save(OUTCOMES, &outcomes)
+    machine.save(OUTCOMES, &outcomes).await
 }
 
 fn why_it_holds_still(
@@ -118,30 +117,32 @@ async fn take(
     if let Some(own) = own.as_ref().filter(|_| runs_it && !order.force)
         && !machine.has_wrong_server(public)?
     {
-        return machine.save_revision(&Revision { private: own.private.clone(), ..public.clone() });
+        return machine
+            .save_revision(&Revision { private: own.private.clone(), ..public.clone() })
+            .await;
     }
     let mut goal = match machine.goal(&order.spec, own.as_ref()).await {
-        Err(error) if error.is::<Failed>() => return refuse(machine, &order.id, describe(&error)),
+        Err(error) if error.is::<Failed>() => {
+            return refuse(machine, &order.id, describe(&error)).await;
+        }
         goal => Goal { order: order.id.clone(), force: order.force, ..goal? },
     };
     keep_newer_etcd(machine, &mut goal)?;
     if goal.rekey.is_due() {
-        set_fingerprint(machine, None)?;
+        set_fingerprint(machine, None).await?;
     }
     machine.attempt(Some(&goal)).await?;
     machine.finish(&goal).await?;
-    machine.save_revision(&goal.revision)?;
-    set_fingerprint(machine, Some(fingerprint))
+    machine.save_revision(&goal.revision).await?;
+    set_fingerprint(machine, Some(fingerprint)).await
 }
 
 /// A member never goes back a minor version, as the newer one may have moved the data on. That holds
 /// whatever the order says, so an upgrade that has stopped halfway harms no member.
 fn keep_newer_etcd(machine: &impl Machine, goal: &mut Goal) -> Result<()> {
     let Some(wanted) = goal.parts.get_mut(parts::ETCD) else { return Ok(()) };
-    let minor = |part: &[u8]| {
-        let [major, minor, _] = image_numbers(etcd::pod::image(&yaml::parse::<Pod>(part).ok()?)?)?;
-        Some((major, minor))
-    };
+    let minor =
+        |part: &[u8]| etcd::version::minor_of(etcd::pod::image(&yaml::parse::<Pod>(part).ok()?)?);
     if let Some(present) = machine.part(Part::Etcd)?.filter(|present| present != wanted)
         && minor(&present).zip(minor(wanted)).is_some_and(|(present, wanted)| present > wanted)
     {
@@ -191,17 +192,19 @@ pub(super) fn given(machine: &impl Machine) -> Result<Given> {
     Ok(machine.load(parts::GIVEN)?.unwrap_or_default())
 }
 
-fn set_fingerprint(machine: &impl Machine, fingerprint: Option<&str>) -> Result<()> {
-    machine.save(
-        parts::GIVEN,
-        &Given { fingerprint: fingerprint.map(String::from), ..given(machine)? },
-    )
+async fn set_fingerprint(machine: &impl Machine, fingerprint: Option<&str>) -> Result<()> {
+    machine
+        .save(
+            parts::GIVEN,
+            &Given { fingerprint: fingerprint.map(String::from), ..given(machine)? },
+        )
+        .await
 }
 
-pub(super) fn refuse(machine: &impl Machine, order: &str, cause: String) -> Result<()> {
+pub(super) async fn refuse(machine: &impl Machine, order: &str, cause: String) -> Result<()> {
     let mut outcomes: Outcomes = machine.load(OUTCOMES)?.unwrap_or_default();
     outcomes.insert(order.into(), Some(cause));
-    machine.save(OUTCOMES, &outcomes)?;
+    machine.save(OUTCOMES, &outcomes).await?;
     Err(Refused.into())
 }
 

@@ -100,39 +100,48 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
         self.agent.store.load(record)
     }
 
-    fn save(&self, record: &str, content: &impl Serialize) -> Result<()> {
-        self.agent.store.save(record, content).map(drop)
+    async fn save(&self, record: &str, content: &impl Serialize) -> Result<()> {
+        let (record, content) = (record.to_owned(), serde_json::to_value(content)?);
+        self.agent.store.change(move |store| store.save(&record, &content).map(drop)).await
     }
 
-    fn remove(&self, record: &str) -> Result<()> {
-        self.agent.store.remove(record)
+    async fn remove(&self, record: &str) -> Result<()> {
+        let record = record.to_owned();
+        self.agent.store.change(move |store| store.remove(&record)).await
     }
 
     fn revision(&self) -> Result<Option<Revision>> {
         Revision::load(&self.agent.store)
     }
 
-    fn save_revision(&self, revision: &Revision) -> Result<()> {
-        revision.save(&self.agent.store)
+    async fn save_revision(&self, revision: &Revision) -> Result<()> {
+        let revision = revision.without_files();
+        self.agent.store.change(move |store| revision.save(store)).await
     }
 
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
         files::read_if_present(path)
     }
 
-    fn write(&self, path: &Path, content: Option<&[u8]>) -> Result<()> {
-        content.map_or_else(
-            || files::remove(path),
-            |content| preserve::rewrite(path, content, PRIVATE),
-        )
+    async fn write(&self, path: &Path, content: Option<&[u8]>) -> Result<()> {
+        let (path, content) = (path.to_owned(), content.map(Vec::from));
+        off_thread(move || match content {
+            Some(content) => preserve::rewrite(&path, content, PRIVATE),
+            None => files::remove(path),
+        })
+        .await
     }
 
     fn modified(&self, path: &Path) -> Option<SystemTime> {
         path.metadata().ok()?.modified().ok()
     }
 
-    fn claim(&self, path: &Path) -> Result<()> {
-        Host::load()?.map_or(Ok(()), |mut host| install::claim_for_rewrite(&mut host, path))
+    async fn claim(&self, path: &Path) -> Result<()> {
+        let path = path.to_owned();
+        off_thread(move || {
+            Host::load()?.map_or(Ok(()), |mut host| install::claim_for_rewrite(&mut host, &path))
+        })
+        .await
     }
 
     fn part(&self, part: Part) -> Result<Option<Vec<u8>>> {

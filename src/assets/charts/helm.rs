@@ -8,7 +8,6 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::task::spawn_blocking;
 
 use super::Release;
 use super::alter::Alterations;
@@ -19,6 +18,7 @@ use crate::k8s::redact::Redactor;
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, PRIVATE};
 use crate::util::span::Span;
+use crate::util::wait::off_thread;
 use crate::util::{text, yaml};
 
 /// Helm, at work on one release, out of sight of the user's cluster.
@@ -170,7 +170,7 @@ fn helm(verb: &str) -> Command {
 
 async fn run_on(release: &Release, mut command: Command) -> Result<()> {
     let redactor = Redactor::of(release.manifests()).with_values(&release.origin.values);
-    spawn_blocking(move || run_redacted(&mut command, &redactor).map(drop)).await?
+    off_thread(move || run_redacted(&mut command, &redactor).map(drop)).await
 }
 
 fn run(command: &mut Command) -> Result<String> {

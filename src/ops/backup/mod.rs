@@ -27,6 +27,7 @@ use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, PRIVATE};
 use crate::util::hashing::Hashing;
 use crate::util::say;
+use crate::util::wait::off_thread;
 
 /// One that has begun.
 struct Taking {
@@ -87,7 +88,7 @@ impl Taking {
         }
         let path = path.to_owned();
         let write = move || files::write_with(&path, PRIVATE, |file| self.write(file));
-        let written = tokio::task::spawn_blocking(write).await?;
+        let written = off_thread(write).await;
         written.hint("see `bootkube status`, and check that folder and its disk's free space")
     }
 

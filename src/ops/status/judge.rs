@@ -120,6 +120,12 @@ impl Overview {
                 }
                 Role::ControlPlane => {
                     problems.extend(fault.map(|fault| format!("{} {fault}", host.node)));
+                    if seen.is_alive && seen.status.is_some_and(|status| status.leads_etcd_alone) {
+                        problems.push(format!(
+                            "etcd on {0} takes itself for the only voter, and the others do not get its writes.\n  see docs/troubleshooting.md, and take a backup on each host first",
+                            host.node
+                        ));
+                    }
                     hosts.push(ControlPlaneHost::new(host, seen.report));
                 }
             }

@@ -5,6 +5,7 @@ mod defragment;
 mod edits;
 mod member;
 mod space;
+mod split;
 
 use std::net::SocketAddr;
 
@@ -24,7 +25,7 @@ use crate::host::pulse::Pulse;
 pub async fn run(plane: &Plane<'_>) {
     if plane.settings.runs_etcd {
         let hangs = hangs::run("etcd", || etcd::pod::processes(&plane.containers));
-        tokio::join!(guard(plane), edits::run(plane), hangs, space::run(plane));
+        tokio::join!(guard(plane), edits::run(plane), hangs, space::run(plane), split::run(plane));
     }
 }
 

@@ -28,7 +28,7 @@ impl Examiner<'_> {
             .as_ref()
             .map(|it| format!("its copy of {component} is of an older spec: {it}"));
         self.plane.agent.warn(component.name(), warning);
-        if obstacle.is_none() && self.history.keep(&spec)? {
+        if obstacle.is_none() && self.history.change(move |history| history.keep(&spec)).await? {
             tracing::info!("kept revision {} of {component}", candidate.revision());
             // A rollout waits for the report to say so.
             self.plane.view.send_modify(|_| {});

@@ -98,7 +98,7 @@ impl Examiner<'_> {
             if self.uphold(bar).await? {
                 return Ok(LATER);
             }
-            self.history.set_bar(None)?;
+            self.history.change(|history| history.set_bar(None)).await?;
             self.announce(None);
         }
         let Some(mut candidate) = self.take_candidate().await? else {
@@ -190,7 +190,8 @@ impl Examiner<'_> {
             Err(Doubt::Failed(cause)) if candidate.process.is_running() => {
                 let revision = candidate.revision().to_owned();
                 tracing::warn!("revision {revision} of {} has failed: {cause}", self.component);
-                self.history.set_bar(Some(Bar { revision, cause, is_open_to_appeal: true }))?;
+                let bar = Bar { revision, cause, is_open_to_appeal: true };
+                self.history.change(|history| history.set_bar(Some(bar))).await?;
                 Ok(Some(Duration::ZERO))
             }
             Err(_) if candidate.stage == Stage::OnTrial => Ok(LATER),
@@ -223,7 +224,7 @@ impl Examiner<'_> {
             Ok(()) => {}
         }
         // On a full disk this costs `revert` a little of its aim, and must not cost more.
-        let _ = self.history.admit(Some(revision));
+        let _ = self.history.change(|history| history.admit(Some(revision))).await;
         let must_lead = self.lease.is_some() && !is_vouched_for;
         candidate.stage = if must_lead { Stage::OnTrial } else { Stage::Proved };
         Ok(())

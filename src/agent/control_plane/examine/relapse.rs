@@ -44,7 +44,8 @@ impl Examiner<'_> {
         if let Some(cause) = self.blame(&run, words.as_ref())
             && self.crashes.is_second(pod, run.finished())
         {
-            match self.history.go_back(&cause) {
+            let reason = cause.clone();
+            match self.history.change(move |history| history.go_back(&reason)).await {
                 Ok(_) => tracing::warn!("going back to an earlier {}: {cause}", self.component),
                 Err(error) => tracing::warn!("{cause}, but {}", describe(&error)),
             }
