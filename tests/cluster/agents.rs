@@ -7,6 +7,7 @@ use crate::support::{Host, Lab, Load, assert_has, eventually};
 
 /// `status`, as a machine sees it that is no control-plane host.
 const REMOTE: &str = "bootkube status --kubeconfig /assets/auth/kubeconfig";
+const SECOND_BUILD: &str = "{ cat /usr/local/bin/bootkube; echo 2; } >/second; chmod +x /second";
 
 fn agents(host: &Host) -> Vec<String> {
     let status = host.status();
@@ -80,17 +81,7 @@ fn agents_are_replaced_with_no_failed_request_and_one_that_cannot_start_is_put_b
     let original = agents(&first).remove(0);
     let load = Load::outside(&first, &[&first.url()]);
 
-    // With the door open, and a connection through it that must outlast the agent.
-    first.until_kept(API_SERVER, "revision");
-    first.edit_badly(API_SERVER, &UNKNOWN_FLAG);
-    first.sh("systemd-run --unit watcher sh -c 'curl -sSN --cacert /assets/tls/ca.crt --cert /assets/tls/admin.crt --key /assets/tls/admin.key \
-        https://198.18.0.2:6443/api/v1/namespaces/default/configmaps?watch=1 >/watched'");
-    first.sh("{ cat /usr/local/bin/bootkube; echo 2; } >/second; chmod +x /second; /second agent --install; cmp /second /opt/bin/bootkube");
-    first.sh("kubectl create configmap after; systemctl is-active watcher");
-    first.until("grep after /watched");
-    first.undo(API_SERVER);
-    assert_has(&first.sh("/second agent --install 2>&1"), &["already"]);
-
+    first.sh(SECOND_BUILD);
     // A build that needs a loader which only the first host has.
     first.sh("sed 's|/lib64/ld-linux-x86-64.so.2|/lib64/ld-linux-x86-64.so.9|' /second >/picky; chmod +x /picky
         ln -s ld-linux-x86-64.so.2 /lib64/ld-linux-x86-64.so.9");
@@ -111,5 +102,24 @@ fn agents_are_replaced_with_no_failed_request_and_one_that_cannot_start_is_put_b
         "1",
         "only the sealed revision is left"
     );
+    load.stop().assert_none_failed();
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn a_connection_through_the_open_door_outlasts_the_agent() {
+    let lab = Lab::new();
+    let first = lab.host(2);
+    first.start_cluster("");
+    let load = Load::outside(&first, &[&first.url()]);
+    first.until_kept(API_SERVER, "revision");
+    first.edit_badly(API_SERVER, &UNKNOWN_FLAG);
+    first.sh("systemd-run --unit watcher sh -c 'curl -sSN --cacert /assets/tls/ca.crt --cert /assets/tls/admin.crt --key /assets/tls/admin.key \
+        https://198.18.0.2:6443/api/v1/namespaces/default/configmaps?watch=1 >/watched'");
+    first.sh(&format!("{SECOND_BUILD}; /second agent --install; cmp /second /opt/bin/bootkube"));
+    first.sh("kubectl create configmap after; systemctl is-active watcher");
+    first.until("grep after /watched");
+    first.undo(API_SERVER);
+    assert_has(&first.sh("/second agent --install 2>&1"), &["already"]);
     load.stop().assert_none_failed();
 }

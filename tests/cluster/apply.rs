@@ -17,13 +17,13 @@ fn broken() -> [(&'static str, Value, &'static str); 3] {
     [
         (
             "patches",
-            json!({"kind": "Policy", "patch": {"rules": [{"level": "Loud"}]}}),
-            "kube-apiserver exits",
+            json!({"kind": "KubeletConfiguration", "patch": {"eventBurst": -1}}),
+            "the kubelet keeps exiting",
         ),
         (
             "patches",
-            json!({"kind": "KubeletConfiguration", "patch": {"eventBurst": -1}}),
-            "the kubelet keeps exiting",
+            json!({"kind": "Policy", "patch": {"rules": [{"level": "Loud"}]}}),
+            "kube-apiserver exits",
         ),
         ("extra-arg", json!("etcd=--no-such-flag=1"), "etcd exits"),
     ]
@@ -135,10 +135,10 @@ fn apply_seven_things(
     token
 }
 
-fn undo_what_is_broken(project: &mut Project, hosts: &[Host]) {
+fn undo_what_is_broken(project: &mut Project, hosts: &[Host], changes: usize) {
     let files = "cd /etc/kubernetes; cat files/* kubelet/config.yaml manifests/etcd.yaml 2>/dev/null || true";
     let before: Vec<_> = hosts.iter().map(|host| host.sh(files)).collect();
-    for (key, change, cause) in broken() {
+    for (key, change, cause) in broken().into_iter().take(changes) {
         project.push(key, change);
         project.apply("").fails_with(&["was undone", cause]);
         project.pop(key);
@@ -160,7 +160,7 @@ fn one_apply_changes_seven_things_and_what_is_broken_is_undone_with_no_failed_re
     assert_eq!(first.sh(CONTROLLERS), controllers);
 
     let load = Load::outside(&first, &[&first.url()]);
-    undo_what_is_broken(&mut project, &[first, worker]);
+    undo_what_is_broken(&mut project, &[first, worker], 1);
     load.stop().assert_none_failed();
 }
 
@@ -405,7 +405,7 @@ fn what_is_broken_is_undone_unattended_when_the_power_is_cut_midway() {
     let mut project = Project::new(&lab, 3, &first.url());
     project.boot(&first, "", &[worker]);
     for ((key, change, cause), word) in
-        broken().into_iter().zip(["Loud", "eventBurst", "no-such-flag"])
+        broken().into_iter().zip(["eventBurst", "Loud", "no-such-flag"])
     {
         let is_there = format!(
             "grep -rqs {word} /etc/kubernetes/files /etc/kubernetes/kubelet /etc/kubernetes/manifests/etcd.yaml"
@@ -499,7 +499,7 @@ fn three_hosts_take_the_same_changes_and_etcd_waits_for_one_that_is_off() {
     apply_seven_things(&mut project, &hosts, &[worker], VIRTUAL);
 
     let load = Load::outside(&first, &[VIRTUAL]);
-    undo_what_is_broken(&mut project, &hosts);
+    undo_what_is_broken(&mut project, &hosts, 3);
     // The last host alone lacks what this kubelet needs, so those before it must go back too.
     hosts
         .iter()

@@ -1,5 +1,6 @@
 //! Processes that are killed or hang, and an etcd that is changed or full.
 
+use crate::rollouts::DEAD_WEBHOOK;
 use crate::space::fill;
 use crate::support::events::{API_SERVER, SCHEDULER, UNKNOWN_FLAG};
 use crate::support::{Host, Lab, Load, Tally, assert_has, eventually};
@@ -123,11 +124,7 @@ fn status_names_a_dead_webhook_and_a_full_etcd_and_recover_gives_one_with_room()
     let host = lab.host(2);
     host.start_cluster("--extra-arg etcd=--quota-backend-bytes=16777216");
 
-    host.apply(
-        "{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: dead},
-        webhooks: [{name: dead.lab.test, sideEffects: None, admissionReviewVersions: [v1], clientConfig: {url: 'https://127.0.0.1:1'},
-        rules: [{apiGroups: [''], apiVersions: [v1], operations: [CREATE], resources: [pods]}]}]}",
-    );
+    host.apply(DEAD_WEBHOOK);
     host.until("! bootkube status >/said && grep 'A write fails.*dead.lab.test' /said");
     host.kubectl(
         "-n kube-system delete pod -l k8s-app=kube-scheduler --field-selector spec.nodeName=node2",

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::events::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
-use crate::support::harms::{HARMS, NO_DAEMON_SETS, NO_NODE_AUTHORIZER};
+use crate::support::harms::{HARMS, NO_NODE_AUTHORIZER};
 use crate::support::{Clients, Lab, assert_has, eventually};
 
 const POLICY: &str = "/etc/kubernetes/files/audit-policy.yaml";
@@ -14,8 +14,6 @@ fn a_harmful_edit_fails_its_proof_and_no_request_and_one_that_is_let_through_is_
     let host = lab.host(2).steady_cluster("");
     host.run("bootkube revert kube-apiserver").fails_with(&["no earlier spec"]);
     let clients = Clients::of(&host);
-    host.harm(&NO_DAEMON_SETS);
-    host.sh(&host.undo_command(CONTROLLER_MANAGER));
     host.harm(&NO_NODE_AUTHORIZER);
     host.runs_a_new_deployment();
     clients.assert_none_failed();
@@ -31,7 +29,16 @@ fn a_harmful_edit_fails_its_proof_and_no_request_and_one_that_is_let_through_is_
         "mount -t tmpfs none /etc/kubernetes/auth; bootkube revert kube-apiserver 2>&1";
     println!("{}", host.sh(&format!("unshare --mount sh -ec '{without_keys}'")));
     host.sh(as_kubelet);
+}
 
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn a_revert_outlasts_a_power_cut_and_a_broken_file() {
+    let lab = Lab::new();
+    let host = lab.host(2).steady_cluster("");
+    host.edit_well(API_SERVER, "--event-ttl=2h");
+    host.until_kept(API_SERVER, "--event-ttl=2h");
+    host.sh("bootkube revert kube-apiserver");
     host.sh(&format!("echo broken >{POLICY}"));
     host.cut_power();
     host.resolves_names();

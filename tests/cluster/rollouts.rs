@@ -8,7 +8,7 @@ use crate::support::{Host, Lab, Project, assert_has};
 use crate::upgrades::etcd_image;
 
 const COLOUR: &str = "get configmap mine -o jsonpath='{.data.colour}'";
-const DEAD_WEBHOOK: &str = "{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: dead},
+pub const DEAD_WEBHOOK: &str = "{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: dead},
     webhooks: [{name: dead.lab.test, sideEffects: None, admissionReviewVersions: [v1], clientConfig: {url: 'https://127.0.0.1:1'},
     rules: [{apiGroups: [''], apiVersions: [v1], operations: [CREATE], resources: [pods]}]}]}";
 

@@ -9,7 +9,7 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::support::events::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
-use crate::support::{Clients, Host, Lab, Load, eventually};
+use crate::support::{Clients, Host, Lab, Load, eventually, version};
 use crate::three_hosts::{BALANCER, three_hosts};
 
 const COMPONENTS: [&str; 3] = [API_SERVER, CONTROLLER_MANAGER, SCHEDULER];
@@ -31,6 +31,9 @@ enum Event {
     FreezeEtcd,
     EditEtcd,
     PowerCut,
+    Apply,
+    Upgrade,
+    Rotate,
 }
 
 /// Its component and its host, if it has one, and the pause after it in milliseconds.
@@ -50,6 +53,9 @@ fn plan(events: usize, hosts: usize) -> Vec<Vec<Step>> {
         HarmfulEdit,
         Deletion,
         KillKubelet,
+        Apply,
+        Upgrade,
+        Rotate,
     ];
     let rough = [Kill, Freeze, KillAgent, FreezeEtcd, EditEtcd, PowerCut];
     let burst = |kinds: Vec<Event>| {
@@ -85,15 +91,30 @@ fn soak(hosts: &[Host], url: &str, plan: Vec<Vec<Step>>) {
     let first = &hosts[0];
     let writer = Load::outside(first, &[url]);
     let mut number = 0;
+    hosts.iter().for_each(add_patch_releases);
     for burst in plan {
         let clients = (!burst.iter().any(loses_requests)).then(|| Clients::at(first, url));
+        let mut commands = Vec::new();
         for (event, component, host, pause) in burst {
             number += 1;
             println!("== event {number}: {event:?}, {component}, {}", hosts[host].name());
-            cause(&hosts[host], event, component, number);
+            match command(event, number) {
+                Some(command) => {
+                    let unit = format!("--unit command-{number} --working-directory /");
+                    first.until(&format!("systemd-run {unit} bash -ec '{command} --timeout 30s'"));
+                    commands.push(command);
+                }
+                None => cause(&hosts[host], event, component, number),
+            }
             sleep(Duration::from_millis(pause));
         }
+        first.until("test -z \"$(systemctl list-units --state running --no-legend 'command-*')\"");
+        first
+            .sh("journalctl --unit 'command-*' --cursor-file /cursor -o cat")
+            .lines()
+            .for_each(|line| println!("{line}"));
         heal(first);
+        finish(first, &commands);
         first.runs_a_new_deployment();
         first.resolves_names();
         clients.into_iter().for_each(Clients::assert_none_failed);
@@ -101,6 +122,47 @@ fn soak(hosts: &[Host], url: &str, plan: Vec<Vec<Step>>) {
     let tally = writer.stop();
     tally.assert_no_write_lost(first);
     println!("{} writes were acknowledged, and none was lost", tally.written().count());
+}
+
+/// Each is the lab's one release under another tag, so that there is always one to upgrade to.
+fn add_patch_releases(host: &Host) {
+    let (minor, own) = (minor_version(), version());
+    host.sh(&format!(
+        "for name in {} kube-proxy; do
+        ctr -n k8s.io images tag registry.k8s.io/$name:v{own} $(seq -f registry.k8s.io/$name:v{minor}.%g 101 200); done",
+        COMPONENTS.join(" ")
+    ));
+}
+
+fn minor_version() -> String {
+    version().rsplit_once('.').unwrap().0.into()
+}
+
+/// It runs beside the other events. No CA is rotated, so the clients keep their certificates.
+fn command(event: Event, number: u32) -> Option<String> {
+    let running = "$(kubectl --kubeconfig assets/auth/kubeconfig -n kube-system get ds kube-apiserver -o jsonpath={..image} | cut -d: -f2)";
+    let patch = 101 + number % 100;
+    Some(match event {
+        Event::Apply => format!(
+            "bootkube render --config assets/cluster.yaml --kubernetes-version {running} --stub-domain n{number}.test=198.18.0.1
+            bootkube apply --yes --force"
+        ),
+        Event::Upgrade => format!("bootkube upgrade --kubernetes-version v{}.{patch}", minor_version()),
+        Event::Rotate => "bootkube rotate encryption --yes".into(),
+        _ => return None,
+    })
+}
+
+/// Whatever has cut a command short, running it again finishes or undoes it.
+fn finish(host: &Host, commands: &[String]) {
+    let status = host.status();
+    let unfinished = status["rollout"]["command"].as_str().map(String::from);
+    let rotating = status["rotation"].is_object().then(|| "rotate".to_owned());
+    for name in unfinished.into_iter().chain(rotating) {
+        let command = commands.iter().rfind(|command| command.contains(&name)).unwrap();
+        println!("{}", host.run(&format!("exec 2>&1; {command}")).stdout);
+    }
+    host.settle();
 }
 
 /// Without its agent, a server that is leaving waits for no copy.
@@ -149,6 +211,7 @@ fn cause(host: &Host, event: Event, component: &str, number: u32) {
             10_000 + number
         ))),
         (Event::PowerCut, _) => host.cut_power(),
+        (Event::Apply | Event::Upgrade | Event::Rotate, _) => unreachable!("these are commands"),
     }
 }
 
@@ -170,5 +233,4 @@ fn heal(host: &Host) {
             false
         });
     }
-    host.settle();
 }

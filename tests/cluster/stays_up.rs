@@ -29,19 +29,12 @@ fn no_edit_of_the_api_server_fails_a_request() {
         "rollout undo daemonset/kube-apiserver",
     ]);
     host.sh("pgrep -f '^kube-apiserver .*--event-ttl=2h.*--bind-address=127.0.0.2'");
-    host.edit_badly(API_SERVER, &BadEdit::MissingImage);
-    host.sh("! grep -re no-such-flag -e lab.invalid /var/lib/bootkube");
+    host.sh("! grep -re no-such-flag /var/lib/bootkube");
     assert_eq!(
         host.kubectl("-n kube-system get ds kube-apiserver -o jsonpath='{.metadata.generation}'"),
-        "5",
+        "4",
         "the agent edits nothing"
     );
-    host.undo(API_SERVER);
-
-    host.delete(API_SERVER);
-    eventually("status misses the DaemonSet", || {
-        host.covered(API_SERVER).iter().any(|it| it["cause"] == "it has no DaemonSet")
-    });
     host.undo(API_SERVER);
 
     for tally in loads.map(Load::stop) {
@@ -52,6 +45,25 @@ fn no_edit_of_the_api_server_fails_a_request() {
         &host.kubectl("-n kube-system get events"),
         &["Covering", "unknown flag", "HandedOver"],
     );
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn a_missing_image_or_daemon_set_of_the_api_server_fails_no_request() {
+    let lab = Lab::new();
+    let host = lab.host(2).steady_cluster("");
+    let load = Load::outside(&host, &[&host.url()]);
+    host.edit_badly(API_SERVER, &BadEdit::MissingImage);
+    host.sh("! grep -re lab.invalid /var/lib/bootkube");
+    host.undo(API_SERVER);
+
+    host.delete(API_SERVER);
+    eventually("status misses the DaemonSet", || {
+        host.covered(API_SERVER).iter().any(|it| it["cause"] == "it has no DaemonSet")
+    });
+    host.undo(API_SERVER);
+
+    load.stop().assert_none_failed();
 }
 
 #[test]
@@ -92,7 +104,7 @@ fn no_edit_of_a_controller_stops_new_pods() {
 }
 
 #[test]
-fn a_power_cut_at_any_time_brings_the_cluster_back_with_its_data() {
+fn a_power_cut_brings_the_cluster_back_with_its_data() {
     let lab = Lab::new();
     let host = lab.host(2).steady_cluster("");
     let load = Load::outside(&host, &[&host.url()]);
@@ -116,7 +128,15 @@ fn a_power_cut_at_any_time_brings_the_cluster_back_with_its_data() {
     host.settle();
     host.sh("pgrep -f '^kube-apiserver .*/etc/audit/policy'");
     host.resolves_names();
+    load.stop().assert_no_write_lost(&host);
+}
 
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn a_power_cut_in_a_rollout_or_after_a_bad_edit_loses_nothing() {
+    let lab = Lab::new();
+    let host = lab.host(2).steady_cluster("");
+    let load = Load::outside(&host, &[&host.url()]);
     host.add_flag(API_SERVER, "--event-ttl=3h");
     host.until("test -e /etc/kubernetes/manifests/bootstrap-kube-apiserver.yaml");
     host.cut_power();

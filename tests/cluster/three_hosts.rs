@@ -252,3 +252,15 @@ fn three_hosts_take_edits_and_an_upgrade_and_recover_from_losing_two() {
     third.runs_a_new_deployment();
     join_at_once(&third, &[lab.host(2), lab.host(3)], BALANCER);
 }
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn status_names_a_member_that_takes_itself_for_the_only_voter() {
+    let lab = Lab::new();
+    let [first, second] = [2, 3].map(|number| lab.host(number));
+    first.start_cluster("");
+    first.copy_to(&second, "/assets");
+    second.sh(JOIN);
+    first.sh("bootkube status; sed -i 's/^\\( *\\)- etcd$/&\\n\\1- --force-new-cluster/' /etc/kubernetes/manifests/etcd.yaml");
+    first.until("bootkube status | grep 'etcd on node2 takes itself for the only voter'");
+}

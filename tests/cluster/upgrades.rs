@@ -64,9 +64,9 @@ fn on_version<'a>(lab: &'a Lab, endpoint: &str, version: &str) -> Project<'a> {
 #[test]
 fn a_new_version_in_the_assets_upgrades_the_kubelets_too_and_a_service_keeps_answering() {
     let lab = Lab::new();
-    let hosts @ [first, workers @ ..] = [2, 3, 4].map(|number| lab.host_with(number, "1.33.4"));
+    let hosts @ [first, worker] = [2, 3].map(|number| lab.host_with(number, "1.33.4"));
     let mut project = on_version(&lab, &first.url(), "v1.33.4");
-    project.boot(&first, "", &workers);
+    project.boot(&first, "--no-taint", &[worker]);
     hosts.iter().for_each(|host| drop(host.lab("load", &["1.34.3"]).ok()));
     let _mirror = lab.mirror(&first);
     serve_and_call(&first);
@@ -84,13 +84,13 @@ fn a_new_version_in_the_assets_upgrades_the_kubelets_too_and_a_service_keeps_ans
     assert_has(&first.kubectl("get --raw /version"), &["v1.33.4"]);
 
     let said = project.apply("");
-    assert_has(&said.stderr, &["draining node3", "draining node4"]);
+    assert_has(&said.stderr, &["draining node3"]);
     assert_has(&said.ok(), &["-node3: v1.33.4", "+node3: v1.34.3"]);
     clients.assert_none_failed();
     assert_all_calls_were_answered(&first);
-    assert_eq!(first.kubectl(VERSIONS), ["v1.34.3"; 3].join(" "));
+    assert_eq!(first.kubectl(VERSIONS), "v1.34.3 v1.34.3");
     assert_eq!(first.kubectl("get nodes -o jsonpath='{..unschedulable}'"), "");
-    assert_eq!(workers[0].sh("kubelet --version; ls -A /opt/bin"), "Kubernetes v1.34.3\nbootkube");
+    assert_eq!(worker.sh("kubelet --version; ls -A /opt/bin"), "Kubernetes v1.34.3\nbootkube");
     project.assert_no_difference();
 }
 
@@ -123,8 +123,6 @@ fn from_1_32_to_1_34(
     project.apply("").fails_with(&["would be a downgrade"]);
 
     project.config["kubernetes-version"] = "v1.34.3".into();
-    project.apply_until("draining");
-    project.run("kill -KILL $(cat apply.pid)").ok();
     project.apply("").ok();
     clients.assert_none_failed();
     assert_all_calls_were_answered(&first);

@@ -282,10 +282,9 @@ fn only_root_reads_the_user_data_also_after_a_flush_a_reboot_and_a_reset() {
 }
 
 #[test]
-fn ignition_boots_from_a_hosted_bundle_and_a_worker_and_a_second_control_plane_host_join() {
+fn ignition_boots_from_a_hosted_bundle_and_a_worker_joins() {
     let lab = Lab::new();
     let first = lab.host(2);
-    let second = lab.host(3);
     let worker = lab.host(4);
     let laptop = Laptop::new(&lab, &first);
     let hosted =
@@ -295,7 +294,6 @@ fn ignition_boots_from_a_hosted_bundle_and_a_worker_and_a_second_control_plane_h
     until_finished(&first);
     assert!(!first.sh(LOG).contains("hunter2"));
 
-    laptop.provision(&second, "ignition", "control-plane-join", "");
     fs::write(
         laptop.path("fresh"),
         first.sh("bootkube token create --kubeconfig /etc/kubernetes/auth/admin.kubeconfig"),
@@ -313,11 +311,22 @@ fn ignition_boots_from_a_hosted_bundle_and_a_worker_and_a_second_control_plane_h
         &format!("{from_server} --kubeconfig fresh -- --node-labels rack=r7"),
     );
 
-    until_ready(&first, &[first, second, worker]);
+    until_ready(&first, &[first, worker]);
     assert_eq!(first.kubectl("get nodes -l rack=r7 -o name"), "node/node4");
     assert_eq!(worker.sh("readlink /proc/$(pgrep kubelet)/exe"), "/opt/bin/kubelet");
-    first.until("kubectl -n kube-system get ds kube-apiserver -o jsonpath='{.status.numberReady}' | grep -x 2");
     assert_boots_no_more(&worker);
+}
+
+#[test]
+#[ignore = "it is too slow for CI: run hack/soak"]
+fn a_second_control_plane_host_joins_from_its_boot_config() {
+    let lab = Lab::new();
+    let [first, second] = [2, 3].map(|number| lab.host(number));
+    let laptop = Laptop::new(&lab, &first);
+    laptop.provision(&first, "ignition", "control-plane", "");
+    laptop.provision(&second, "ignition", "control-plane-join", "");
+    until_ready(&first, &[first, second]);
+    first.until("kubectl -n kube-system get ds kube-apiserver -o jsonpath='{.status.numberReady}' | grep -x 2");
 }
 
 #[test]

@@ -24,7 +24,7 @@ use Edit::{AsScheduler, Field, File, Flag};
 
 pub const NO_NODE_AUTHORIZER: Harm =
     Harm(API_SERVER, Flag("--authorization-mode=RBAC"), "the kubelet cannot read its Node");
-pub const NO_DAEMON_SETS: Harm = Harm(
+const NO_DAEMON_SETS: Harm = Harm(
     CONTROLLER_MANAGER,
     Flag("--controllers=*,tokencleaner,-daemonset"),
     "acted on no DaemonSet",
