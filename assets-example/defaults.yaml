@@ -2,3 +2,4 @@
 kubernetes-version: v1.36.6
 network-provider: flannel
 no-network-policies: false
+etcd-cpu: 150m

@@ -38,7 +38,7 @@ spec:
     - "--peer-cert-file=/etc/kubernetes/tls/etcd/peer.crt"
     - "--peer-key-file=/etc/kubernetes/tls/etcd/peer.key"
     resources:
-      requests: {cpu: 150m, memory: 100Mi}
+      requests: {cpu: "150m", memory: 100Mi}
     securityContext:
       allowPrivilegeEscalation: false
       capabilities:
