@@ -23,12 +23,12 @@ use tokio::time::sleep;
 
 use super::control::{self, Controller};
 use super::{Agent, heartbeat, way};
-use crate::cluster::published::Published;
-use crate::cluster::turn::{HostSettings, Progress, State};
+use crate::cluster::published::Revision;
+use crate::cluster::turn::{HostSettings, OrderState, Progress};
 use crate::config::{KeyAlgorithm, Name};
 use crate::fallback::Prober;
 use crate::host::agent::Build;
-use crate::host::{self, Host};
+use crate::host::{self, LocalHost};
 use crate::k8s::{self, csr, feed};
 use crate::pki::{Key, User};
 
@@ -43,7 +43,7 @@ pub async fn run(join_kubeconfig: PathBuf, count: u32) -> Result<()> {
     let build = &Build::this()?;
     let live = async |number: u32| {
         let address = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + number).into();
-        let node = host::Node { name: format!("fake{number}"), address, second_address: None };
+        let node = host::LocalNode { name: format!("fake{number}"), address, second_address: None };
         let place = gate.acquire().await?;
         let client = join(token, &node).await.with_context(|| node.name.clone())?;
         drop(place);
@@ -56,9 +56,9 @@ pub async fn run(join_kubeconfig: PathBuf, count: u32) -> Result<()> {
 }
 
 /// Returns a client with the kubelet's identity.
-async fn join(token: &Config, node: &host::Node) -> Result<Client> {
+async fn join(token: &Config, node: &host::LocalNode) -> Result<Client> {
     let newcomer = k8s::client(token.clone())?;
-    Published::fetch(&newcomer).await?;
+    Revision::fetch(&newcomer).await?;
     csr::refusals(&newcomer, &node.name).await;
     let user = User {
         name: format!("system:node:{}", node.name),
@@ -85,9 +85,9 @@ async fn join(token: &Config, node: &host::Node) -> Result<Client> {
     Ok(client)
 }
 
-fn host(node: host::Node) -> Host {
+fn host(node: host::LocalNode) -> LocalHost {
     let (cluster, network, static_pod_dir, installed) = Default::default();
-    Host {
+    LocalHost {
         control_plane: None,
         own_kubelet: true,
         first_boot: SystemTime::now(),
@@ -118,7 +118,8 @@ async fn take_turns(agent: &Agent) {
         let turn = feed::only(&agent.record).flatten().and_then(|record| record.spec.turn);
         let revision = &turn.as_ref().map_or(&current.spec, |turn| &turn.spec).revision;
         control::update(&agent.status, |status| {
-            let done = turn.as_ref().map(|it| Progress { id: it.id.clone(), state: State::Done });
+            let done =
+                turn.as_ref().map(|it| Progress { id: it.id.clone(), state: OrderState::Done });
             status.revision = revision.number;
             status.settings = Some(HostSettings {
                 fingerprint: Some(revision.fingerprint(false)),
@@ -136,7 +137,7 @@ async fn survey(agent: &Agent) {
     let prober = Prober::anonymous();
     loop {
         sleep(way::SURVEY).await;
-        let Some(Published { spec, .. }) = feed::only(&agent.published).flatten() else { continue };
+        let Some(Revision { spec, .. }) = feed::only(&agent.published).flatten() else { continue };
         let at = |address: &IpAddr| Some(SocketAddr::new(*address, spec.revision.door()?));
         for server in spec.servers.iter().filter_map(at) {
             prober.api_server(server).await;

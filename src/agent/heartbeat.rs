@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::Agent;
 use super::control::Controller;
 use crate::cluster::Claim;
-use crate::cluster::record::{Record, RecordSpec, Role, Status};
+use crate::cluster::record::{Host, HostSpec, HostStatus, Role};
 use crate::k8s::{MANAGER, feed};
 use crate::util::text;
 use crate::util::wait::within;
@@ -30,7 +30,7 @@ pub async fn run(agent: &Agent, claim: watch::Receiver<Option<Claim>>) {
             (_, Some(claim), record)
                 if record.as_ref().and_then(|it| it.spec.claim.as_ref()) != Some(&claim) =>
             {
-                let record = Patch::Apply(Record::claiming(agent.name(), claim));
+                let record = Patch::Apply(Host::claiming(agent.name(), claim));
                 records(agent)
                     .patch(agent.name(), &PatchParams::apply(MANAGER).force(), &record)
                     .await?;
@@ -59,7 +59,7 @@ pub async fn run(agent: &Agent, claim: watch::Receiver<Option<Claim>>) {
 
 /// So that `status` and `upgrade` need not wait for a heartbeat to be missed.
 pub async fn last(agent: &Agent) {
-    let status = Status { stopped: true, ..agent.status.borrow().clone() };
+    let status = HostStatus { stopped: true, ..agent.status.borrow().clone() };
     let _ = within(Duration::from_secs(1), write(agent, status)).await;
 }
 
@@ -67,13 +67,13 @@ pub async fn last(agent: &Agent) {
 async fn create(agent: &Agent) -> Result<bool> {
     let node = Api::<Node>::all(agent.client.clone()).get_opt(agent.name()).await?;
     let Some(owner) = node.and_then(|node| node.owner_ref(&())) else { return Ok(false) };
-    let mut record = Record::new(agent.name(), RecordSpec::default());
+    let mut record = Host::new(agent.name(), HostSpec::default());
     record.metadata.owner_references = Some(vec![owner]);
     records(agent).create(&PostParams::default(), &record).await?;
     Ok(true)
 }
 
-pub async fn write(agent: &Agent, status: Status) -> Result<()> {
+pub async fn write(agent: &Agent, status: HostStatus) -> Result<()> {
     let status = beating(status);
     let whole = serde_json::from_value(json!([{"op": "add", "path": "/status", "value": status}]))?;
     records(agent)
@@ -82,10 +82,10 @@ pub async fn write(agent: &Agent, status: Status) -> Result<()> {
     Ok(())
 }
 
-fn beating(status: Status) -> Status {
-    Status { heartbeat: text::date(SystemTime::now()), ..status }
+fn beating(status: HostStatus) -> HostStatus {
+    HostStatus { heartbeat: text::date(SystemTime::now()), ..status }
 }
 
-fn records(agent: &Agent) -> Api<Record> {
+fn records(agent: &Agent) -> Api<Host> {
     Api::all(agent.client.clone())
 }

@@ -22,15 +22,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
 
 use self::control::Failures;
-use crate::cluster::published::{self, Published};
-use crate::cluster::record::{PROTOCOL, Record, Role, Status};
+use crate::cluster::published::{self, Revision};
+use crate::cluster::record::{Host, HostStatus, PROTOCOL, Role};
 use crate::config::Endpoint;
 use crate::host::agent::{self, Build};
 use crate::host::store::Store;
-use crate::host::{Host, systemd};
+use crate::host::{LocalHost, systemd};
 use crate::k8s::feed::{Feed, Watch};
 use crate::pki::table::{AGENT, KUBELET};
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::{host, k8s};
 
 /// A thousand workers must not rush at an API that has just come back.
@@ -38,12 +38,12 @@ const WORKERS_PAUSE: Duration = Duration::from_secs(10);
 
 /// What every controller may use.
 pub struct Agent {
-    host: Host,
+    host: LocalHost,
     store: Store,
     client: Client,
-    status: watch::Sender<Status>,
-    record: Feed<Record>,
-    published: Feed<Published>,
+    status: watch::Sender<HostStatus>,
+    record: Feed<Host>,
+    published: Feed<Revision>,
     /// A worker's, once the kubelet may rely on it.
     door: watch::Sender<Option<Endpoint>>,
     /// That of this host's revision.
@@ -51,7 +51,7 @@ pub struct Agent {
 }
 
 /// Returns when it is told to stop, or has put a new program in its place.
-pub async fn run(mut host: Host) -> Result<()> {
+pub async fn run(mut host: LocalHost) -> Result<()> {
     let mut stop = signal(SignalKind::terminate())?;
     if agent::is_on_trial() {
         agent::install_units(&mut host)?;
@@ -78,7 +78,7 @@ pub async fn run(mut host: Host) -> Result<()> {
 }
 
 /// With the agent's own identity, or on a worker with its kubelet's.
-pub fn client(host: &Host) -> Client {
+pub fn client(host: &LocalHost) -> Client {
     match host.control_plane {
         Some(_) => k8s::renewing(AGENT, host::certificate_path(AGENT)),
         None => k8s::renewing(KUBELET, host::kubelet::CLIENT_CERTIFICATE.into()),
@@ -99,27 +99,27 @@ async fn work(agent: &Agent) -> Result<()> {
 }
 
 impl Agent {
-    fn new(host: Host) -> Result<Self> {
+    fn new(host: LocalHost) -> Result<Self> {
         let client = client(&host);
         Ok(Self::with(host, client, Build::this()?))
     }
 
-    fn with(host: Host, client: Client, build: Build) -> Self {
+    fn with(host: LocalHost, client: Client, build: Build) -> Self {
         let (role, pause) = match host.control_plane {
             Some(_) => (Role::ControlPlane, Duration::from_secs(1)),
             None => (Role::Worker, WORKERS_PAUSE),
         };
-        let record = Watch::of(Api::<Record>::all(client.clone())).named(&host.node.name);
+        let record = Watch::of(Api::<Host>::all(client.clone())).named(&host.node.name);
         let published = Watch::of(Api::all(client.clone())).named(published::NAME);
-        let status = Status {
+        let status = HostStatus {
             role,
             agent: build,
             protocol: PROTOCOL,
             on_trial: agent::is_on_trial(),
-            ..Status::default()
+            ..HostStatus::default()
         };
         let store = Store::host();
-        let revision = Revision::load(&store).ok().flatten();
+        let revision = RevisionData::load(&store).ok().flatten();
         Self {
             door: watch::Sender::default(),
             virtual_address: watch::Sender::new(revision.and_then(|it| it.virtual_address)),
@@ -138,7 +138,8 @@ impl Agent {
 
     /// `start`, `join` or `recover` may still be at work, and has the say until it ends.
     fn is_set_up(&self) -> Result<bool> {
-        Ok(self.host.finished || self.store.load::<Host>("host")?.is_some_and(|host| host.finished))
+        Ok(self.host.finished
+            || self.store.load::<LocalHost>("host")?.is_some_and(|host| host.finished))
     }
 
     /// For `status` to show until it is taken back with `None`.
@@ -156,7 +157,7 @@ impl Agent {
 }
 
 /// A heartbeat then wakes nobody.
-fn without_status(record: &mut Record) {
+fn without_status(record: &mut Host) {
     record.status = None;
     record.metadata.resource_version = None;
 }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::Agent;
 use super::control::{self, Controller};
-use crate::cluster::published::PublishedSpec;
+use crate::cluster::published::RevisionSpec;
 use crate::config::timing::PROBE;
 use crate::config::{Endpoint, LOCAL, Name};
 use crate::door::{Door, Pool, Rank};
@@ -54,7 +54,7 @@ struct Scout {
 
 impl Way {
     /// `None` if this cluster's workers have no door.
-    pub fn of(spec: &PublishedSpec, joined_by: String) -> Option<Self> {
+    pub fn of(spec: &RevisionSpec, joined_by: String) -> Option<Self> {
         let port = spec.revision.door()?;
         let endpoint = spec.revision.endpoint.clone();
         Some(Self { port, servers: spec.servers.clone(), endpoint, joined_by })

@@ -7,7 +7,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::host::{self, Host};
+use crate::host::{self, LocalHost};
 use crate::ops::agent::install_here;
 use crate::util::error::Hint;
 use crate::util::failures::Failures;
@@ -22,7 +22,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let _only_one = host::lock(if args.install { "command" } else { "agent" })?;
-    let host = Host::load()?.context("this host is not part of a cluster");
+    let host = LocalHost::load()?.context("this host is not part of a cluster");
     let host = host.hint("run `bootkube start` or `bootkube join` first")?;
     if args.install {
         return install_here(host).await;

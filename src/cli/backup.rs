@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::ops::backup::{self, Access, StoredBackup};
+use crate::ops::backup::{self, BackupAccess, StoredBackup};
 use crate::util::error::refuse;
 use crate::util::say;
 
@@ -21,7 +21,7 @@ pub struct Args {
     verify: Option<PathBuf>,
 
     #[command(flatten)]
-    access: Access,
+    access: BackupAccess,
 }
 
 pub async fn run(args: Args) -> Result<()> {

@@ -53,7 +53,8 @@ pub async fn run(args: Args) -> Result<()> {
                 Err(error) => say::warning(describe(&error.into())),
             },
         }
-        let wanted = bridge::Network::of(&args.node_name, &nodes.state()).filter(|_| is_listed);
+        let wanted =
+            bridge::BridgeNetwork::of(&args.node_name, &nodes.state()).filter(|_| is_listed);
         if let Some(network) = wanted.filter(|network| Some(network) != applied.as_ref()) {
             if let Err(error) = network.apply().await {
                 say::error(&error);

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use super::Output;
 use crate::assets;
 use crate::config::Name;
-use crate::host::{self, Host, certificates, kubelet};
+use crate::host::{self, LocalHost, certificates, kubelet};
 use crate::pki::{self, Certificate, Policy, Renew};
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, Tree};
@@ -61,7 +61,7 @@ pub async fn run(command: Command) -> Result<()> {
 }
 
 #[derive(Serialize)]
-struct Listed {
+struct ListedCertificate {
     name: String,
     subject: String,
     names: Vec<String>,
@@ -72,7 +72,7 @@ struct Listed {
 
 fn check(asset_dir: Option<&Path>, within: Option<Span>, output: Output) -> Result<()> {
     let now = SystemTime::now();
-    let describe = |(name, it): (String, Certificate)| Listed {
+    let describe = |(name, it): (String, Certificate)| ListedCertificate {
         near_end: it.not_after
             < now + within.map_or((it.lifetime() / 10).min(30 * DAY), |span| span.0),
         expires: text::date(it.not_after),
@@ -85,8 +85,9 @@ fn check(asset_dir: Option<&Path>, within: Option<Span>, output: Output) -> Resu
         .into_iter()
         .map(describe)
         .collect();
-    let row =
-        |it: &Listed| [it.name.clone(), it.expires.clone(), it.subject.clone(), it.names.join(",")];
+    let row = |it: &ListedCertificate| {
+        [it.name.clone(), it.expires.clone(), it.subject.clone(), it.names.join(",")]
+    };
     match output {
         Output::Json => say::json(&all)?,
         Output::Table => say::data(say::table(
@@ -110,7 +111,7 @@ fn of_assets(dir: &Path) -> Result<Tree> {
 
 fn of_host() -> Result<Tree> {
     let hint = "to check an asset directory, give --asset-dir";
-    Host::load()
+    LocalHost::load()
         .ok()
         .flatten()
         .context("this is not a host of a cluster, or you are not root")
@@ -138,7 +139,7 @@ async fn renew(asset_dir: Option<&Path>, names: &[Name]) -> Result<()> {
         }
         None => {
             let add_names = |policy: &mut Policy| policy.subjects.api.extend(names.iter().cloned());
-            certificates::renew(&Host::load_control_plane()?.0, Renew::All, add_names).await?
+            certificates::renew(&LocalHost::load_control_plane()?.0, Renew::All, add_names).await?
         }
     };
     say::note(format_args!("Renewed {}.", issued.join(", ")));

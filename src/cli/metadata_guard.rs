@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 
-use crate::host::{self, Host, metadata_guard};
+use crate::host::{self, LocalHost, metadata_guard};
 use crate::util::say;
 use crate::util::text::join;
 
@@ -35,7 +35,7 @@ pub fn run(args: &Args) -> Result<()> {
         return metadata_guard::load(&addresses);
     }
     if addresses.is_empty() {
-        let ranges = Host::load()?.map(|host| host.network.ranges).unwrap_or_default();
+        let ranges = LocalHost::load()?.map(|host| host.network.ranges).unwrap_or_default();
         addresses = metadata_guard::addresses(&[], &ranges);
     }
     metadata_guard::install(&addresses)?;

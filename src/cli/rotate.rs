@@ -15,8 +15,8 @@ use crate::k8s;
 use crate::pki::Pair;
 use crate::pki::rotation::{self, Phase, Subject};
 use crate::plan::Found;
-use crate::plan::rotate::Request;
-use crate::revision::Revision;
+use crate::plan::rotate::RotateRequest;
+use crate::revision::RevisionData;
 use crate::rollout::Runner;
 use crate::rollout::live::{Credentials, KeyFolders, Live, OldPods};
 use crate::util::error::{Hint, describe, hint_of, refuse};
@@ -82,7 +82,7 @@ fn what() -> impl TypedValueParser<Value = What> {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let request = Request {
+    let request = RotateRequest {
         subject: args.what.0,
         own_ca: args.own_ca()?,
         now: args.now,
@@ -129,7 +129,7 @@ async fn open_revisions(
     client: &Client,
     found: &Found,
     tls: &Tree,
-) -> Result<(Revision, Option<Revision>)> {
+) -> Result<(RevisionData, Option<RevisionData>)> {
     let key = &ClusterKey::of(tls)?;
     let cure = "use the cluster's own: a control-plane host has them in /etc/kubernetes/tls";
     if !found.published.recipients.contains(&key.recipient()) {

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use super::Output;
 use crate::cluster::record::Role;
 use crate::k8s::Access;
-use crate::ops::status::{Backups, HostStatus, Overview};
+use crate::ops::status::{Backups, HostSummary, Overview};
 use crate::util::say;
 use crate::util::text::join;
 
@@ -55,7 +55,7 @@ fn text(overview: &Overview) -> Result<String> {
         let all = etcd.voters;
         writeln!(text, "{up} of {all} voters are up, and a quorum is {}.", all / 2 + 1)?;
     }
-    for HostStatus { node, virtual_address, .. } in overview.hosts.iter().map(|it| &it.host) {
+    for HostSummary { node, virtual_address, .. } in overview.hosts.iter().map(|it| &it.host) {
         virtual_address
             .iter()
             .try_for_each(|it| writeln!(text, "\n{node} holds the virtual address {it}."))?;
@@ -119,10 +119,10 @@ fn components(overview: &Overview) -> String {
 }
 
 fn hosts<'a>(
-    control_plane: impl Iterator<Item = &'a HostStatus>,
-    workers: &'a [HostStatus],
+    control_plane: impl Iterator<Item = &'a HostSummary>,
+    workers: &'a [HostSummary],
 ) -> String {
-    let row = |host: &HostStatus| {
+    let row = |host: &HostSummary| {
         let role = if host.role == Role::Worker { "worker" } else { "control-plane" };
         let revision = host.revision.map(|number| number.to_string());
         let cells = [
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn many_workers_are_counted_and_only_those_in_trouble_listed() {
-        let worker = |number| HostStatus {
+        let worker = |number| HostSummary {
             virtual_address: None,
             node: format!("w{number}"),
             reachable: number != 7,

@@ -9,7 +9,7 @@ use kube::{Api, Client};
 use serde::Serialize;
 
 use super::Output;
-use crate::cluster::published::Published;
+use crate::cluster::published::Revision;
 use crate::config::token::{self, SECRET_PREFIX, SECRET_TYPE, Token};
 use crate::config::{Endpoint, KUBE_SYSTEM, Name};
 use crate::k8s::{self, Access, kubeconfig};
@@ -64,7 +64,7 @@ async fn create(access: &Access, ttl: Span, description: &str) -> Result<()> {
     let config = access.config().await?;
     let ca = k8s::trusted_ca(&config)?;
     let client = k8s::client(config)?;
-    let spec = Published::require(&client).await?.spec;
+    let spec = Revision::require(&client).await?.spec;
     let endpoint = Endpoint::parse("the endpoint", &spec.revision.endpoint)?;
     let port = spec.revision.control_plane.port;
     let hosts = spec.servers.iter().map(|&address| Endpoint { host: Name::Ip(address), port });
@@ -84,7 +84,7 @@ async fn create(access: &Access, ttl: Span, description: &str) -> Result<()> {
 }
 
 #[derive(Serialize)]
-struct Listed {
+struct ListedToken {
     id: String,
     expires: Option<String>,
     description: String,
@@ -100,7 +100,7 @@ async fn list(client: Client, output: Output) -> Result<()> {
                     .replace(char::is_control, " "),
             )
         };
-        Listed {
+        ListedToken {
             id: text("token-id").unwrap_or_default(),
             expires: text("expiration"),
             description: text("description").unwrap_or_default(),
@@ -108,7 +108,8 @@ async fn list(client: Client, output: Output) -> Result<()> {
     };
     let tokens: Vec<_> =
         found.context("cannot list the tokens")?.into_iter().map(describe).collect();
-    let row = |it: Listed| [it.id, it.expires.unwrap_or_else(|| "never".into()), it.description];
+    let row =
+        |it: ListedToken| [it.id, it.expires.unwrap_or_else(|| "never".into()), it.description];
     match output {
         Output::Json => say::json(&tokens),
         Output::Table => say::data(say::table(

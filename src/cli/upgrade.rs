@@ -14,7 +14,7 @@ use crate::host::agent::{Build, THIS_PROGRAM};
 use crate::k8s::{Access, node};
 use crate::ops::status::Overview;
 use crate::plan::kubelets::KubeletSource;
-use crate::plan::upgrade::{Request, Upgrade};
+use crate::plan::upgrade::{Upgrade, UpgradeRequest};
 use crate::plan::{Found, agents};
 use crate::rollout::Runner;
 use crate::rollout::live::{Credentials, Live, fleet};
@@ -90,7 +90,7 @@ async fn upgrade_kubernetes(
     args: &Args,
 ) -> Result<()> {
     let found = Found::in_cluster(client).await?;
-    let request = Request {
+    let request = UpgradeRequest {
         target: given.map_or_else(|| found.version(), Ok)?,
         kubelets: args.kubelets.then_some(&args.source),
         backs_up: args.precaution.backs_up(),

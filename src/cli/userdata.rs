@@ -11,7 +11,7 @@ use crate::assets::{self, Assets};
 use crate::config::dns_name;
 use crate::host::metadata_guard;
 use crate::host::prepare::web_url;
-use crate::ops::userdata::{self, Boot, Bundle, Downloads, Format, Role, limits};
+use crate::ops::userdata::{self, Boot, BootRole, Bundle, Downloads, Format, limits};
 use crate::ops::{join, start};
 use crate::util::error::{Hint, problem, refuse};
 use crate::util::files::{self, PRIVATE};
@@ -29,7 +29,7 @@ pub struct Args {
 
     /// What the host is to become
     #[arg(long)]
-    role: Role,
+    role: BootRole,
 
     /// For a worker: what `bootkube token create` printed [default: the rendered token]
     #[arg(long, value_name = "FILE")]
@@ -71,7 +71,7 @@ pub fn run(args: &Args) -> Result<()> {
     let tree = assets::read_files(&args.asset_dir)?;
     let assets = Assets::parse(&tree)?;
     assets.warnings.iter().for_each(say::warning);
-    if args.role == Role::ControlPlaneJoin {
+    if args.role == BootRole::ControlPlaneJoin {
         join::servers(&urls, &assets.facts.endpoint)?;
     }
 
@@ -81,8 +81,10 @@ pub fn run(args: &Args) -> Result<()> {
         boot.guard_metadata(&metadata_guard::addresses(&args.metadata_address, &ranges));
     }
     let bundle = match args.role {
-        Role::ControlPlane | Role::ControlPlaneJoin => Bundle::for_control_plane(tree, &assets)?,
-        Role::Worker => Bundle::for_worker(&tree, &assets, args.kubeconfig.as_deref(), &urls)?,
+        BootRole::ControlPlane | BootRole::ControlPlaneJoin => {
+            Bundle::for_control_plane(tree, &assets)?
+        }
+        BootRole::Worker => Bundle::for_worker(&tree, &assets, args.kubeconfig.as_deref(), &urls)?,
     };
     match &args.assets_url {
         Some(url) => boot.fetch(&bundle, &web_url("--assets-url", url)?),
@@ -104,7 +106,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn check_flags(args: &Args) -> Result<()> {
-    let is_worker = args.role == Role::Worker;
+    let is_worker = args.role == BootRole::Worker;
     if args.kubeconfig.is_some() && !is_worker {
         refuse!("--kubeconfig is for a worker: a control-plane host signs its own credentials"; "leave the flag out");
     }
@@ -121,10 +123,10 @@ fn check_flags(args: &Args) -> Result<()> {
 }
 
 /// A host would repeat a wrong call for ever, with nobody watching. Returns the servers that it names.
-fn check_call(role: Role, arguments: &[String]) -> Result<Vec<String>> {
+fn check_call(role: BootRole, arguments: &[String]) -> Result<Vec<String>> {
     let command = match role {
-        Role::ControlPlane => start::Args::augment_args(Command::new("start")),
-        Role::ControlPlaneJoin | Role::Worker => {
+        BootRole::ControlPlane => start::Args::augment_args(Command::new("start")),
+        BootRole::ControlPlaneJoin | BootRole::Worker => {
             super::join::Args::augment_args(Command::new("join"))
         }
     };
@@ -171,7 +173,7 @@ fn warn_of_keys(args: &Args) {
         say::warning("with --no-metadata-guard, any pod on the host can read this config");
     }
     let holds = match (args.role, &args.assets_url) {
-        (Role::Worker, _) => return,
+        (BootRole::Worker, _) => return,
         (_, None) => "this config holds",
         (_, Some(_)) => "the bundle, to which this config leads, holds",
     };

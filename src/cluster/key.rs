@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 
-use crate::host::Node;
+use crate::host::LocalNode;
 use crate::pki::{self, rotation, table::CA};
 use crate::util::files::Tree;
 
@@ -56,7 +56,7 @@ impl ClusterKey {
 }
 
 impl Claim {
-    pub fn new(node: &Node, tls: &Tree) -> Result<Self> {
+    pub fn new(node: &LocalNode, tls: &Tree) -> Result<Self> {
         let mut claim = Self {
             name: node.name.clone(),
             addresses: node.addresses(),
@@ -113,7 +113,8 @@ pub mod tests {
 
     #[test]
     fn a_claim_holds_only_as_it_was_made_and_only_under_its_cas_key() {
-        let node = Node { name: "a".into(), address: [192, 0, 2, 1].into(), second_address: None };
+        let node =
+            LocalNode { name: "a".into(), address: [192, 0, 2, 1].into(), second_address: None };
         let ours = tls();
         let claim = Claim::new(&node, &ours).unwrap();
         assert!(claim.is_proved(&ours) && !claim.is_proved(&tls()));

@@ -14,7 +14,7 @@ use kube::Client;
 pub use self::key::{Claim, ClusterKey};
 use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
-use crate::k8s::manifest::{Manifest, Phase};
+use crate::k8s::manifest::{ApplyPhase, Manifest};
 use crate::util::wait::Deadline;
 
 pub fn own_objects() -> Result<Vec<Manifest>> {
@@ -27,7 +27,7 @@ pub async fn install(admin: &Client, deadline: Deadline) -> Result<()> {
     let objects = own_objects()?;
     // The policies narrow what the roles allow, so they go first.
     let (policies, others): (Vec<_>, Vec<_>) =
-        objects.iter().partition(|object| Phase::of(object) == Phase::Interceptors);
+        objects.iter().partition(|object| ApplyPhase::of(object) == ApplyPhase::Interceptors);
     applier.apply(policies, MANAGER).await?;
     applier.apply(others, MANAGER).await.map(drop)
 }

@@ -11,16 +11,16 @@ use serde::{Deserialize, Serialize};
 use super::blob::Blob;
 use super::{ClusterKey, key, record};
 use crate::k8s;
-use crate::revision::{Private, Revision};
+use crate::revision::{Private, RevisionData};
 use crate::util::error::Hint;
 
 pub const NAME: &str = "current";
 
 #[derive(Clone, Debug, PartialEq, CustomResource, Serialize, Deserialize)]
-#[kube(group = "bootkube.io", version = "v1", kind = "Revision", root = "Published")]
+#[kube(group = "bootkube.io", version = "v1", kind = "Revision")]
 #[kube(schema = "disabled", derive = "PartialEq")]
-pub struct PublishedSpec {
-    pub revision: Revision,
+pub struct RevisionSpec {
+    pub revision: RevisionData,
     pub sealed: Blob,
     /// The keys that open it: one for each CA.
     pub recipients: BTreeSet<String>,
@@ -31,7 +31,7 @@ pub struct PublishedSpec {
     pub servers: BTreeSet<IpAddr>,
 }
 
-impl Published {
+impl Revision {
     pub async fn fetch(client: &Client) -> Result<Option<Self>> {
         Ok(Api::all(client.clone()).get_opt(NAME).await?)
     }
@@ -45,9 +45,9 @@ impl Published {
     }
 }
 
-impl PublishedSpec {
+impl RevisionSpec {
     /// Also returns the content of its blob, which is for the caller to upload.
-    pub async fn seal(admin: &Client, revision: &Revision) -> Result<(Self, Vec<u8>)> {
+    pub async fn seal(admin: &Client, revision: &RevisionData) -> Result<(Self, Vec<u8>)> {
         let private = revision.private()?.shared()?;
         let reader = ClusterKey::of(&private.tls)?.recipient();
         let recipients = ClusterKey::recipients(&private.tls)?;
@@ -58,20 +58,20 @@ impl PublishedSpec {
     }
 
     /// The whole revision.
-    pub async fn open(&self, client: &Client, key: &ClusterKey) -> Result<Revision> {
+    pub async fn open(&self, client: &Client, key: &ClusterKey) -> Result<RevisionData> {
         let mut sealed = Vec::new();
         self.sealed.get(client, &mut sealed).await?;
         let private = serde_json::from_slice(&key.open(&sealed)?).ok();
         let private: Private = private.context("the revision's sealed part cannot be read")?;
-        Ok(Revision { private: Some(private), ..self.revision.clone() }.with_its_etcd_image())
+        Ok(RevisionData { private: Some(private), ..self.revision.clone() }.with_its_etcd_image())
     }
 
     /// Makes it the cluster's in place of `before`, unless another has meanwhile. Returns its number.
-    pub async fn commit(&self, admin: &Client, before: Option<&Published>) -> Result<u64> {
+    pub async fn commit(&self, admin: &Client, before: Option<&Revision>) -> Result<u64> {
         let revision = &self.revision;
         let number =
             before.map_or(revision.number.max(1), |it| revision.number_after(&it.spec.revision));
-        let mut published = Published::new(NAME, self.clone());
+        let mut published = Revision::new(NAME, self.clone());
         published.spec.revision.number = number;
         published.metadata.resource_version =
             before.and_then(|it| it.metadata.resource_version.clone());
@@ -87,10 +87,10 @@ impl PublishedSpec {
 /// Seals and commits at once, for a revision that changes no host.
 pub async fn publish(
     admin: &Client,
-    revision: &Revision,
-    before: Option<&Published>,
+    revision: &RevisionData,
+    before: Option<&Revision>,
 ) -> Result<u64> {
-    let (spec, content) = PublishedSpec::seal(admin, revision).await?;
+    let (spec, content) = RevisionSpec::seal(admin, revision).await?;
     Blob::put(admin, &content).await?;
     let committed = spec.commit(admin, before).await;
     // After a failure that is no refusal, there is no telling which of the two is in use.

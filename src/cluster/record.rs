@@ -26,9 +26,9 @@ pub const PROTOCOL: u32 = 1;
 const LOCAL: &str = "status.json";
 
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize)]
-#[kube(group = "bootkube.io", version = "v1", kind = "Host", root = "Record", status = "Status")]
+#[kube(group = "bootkube.io", version = "v1", kind = "Host", status = "HostStatus")]
 #[kube(schema = "disabled", derive = "PartialEq")]
-pub struct RecordSpec {
+pub struct HostSpec {
     /// Of a control-plane host, or of one that is about to join as one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<Claim>,
@@ -48,7 +48,7 @@ pub enum Order {
     Update(Update),
 }
 
-impl RecordSpec {
+impl HostSpec {
     pub fn has(&self, order: &Order) -> bool {
         match order {
             Order::Turn(turn) => self.turn.as_ref().is_some_and(|given| given.id == turn.id),
@@ -75,7 +75,7 @@ pub struct Update {
 /// All that an agent says. Each of its controllers keeps its own fields current.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Status {
+pub struct HostStatus {
     pub role: Role,
     pub revision: u64,
     /// `None` until the agent has looked at them.
@@ -132,11 +132,10 @@ impl Role {
     }
 }
 
-impl Record {
+impl Host {
     /// The record of a control-plane host has its name. One that is about to join has another.
     pub fn claiming(name: &str, claim: Claim) -> Self {
-        let mut record =
-            Self::new(name, RecordSpec { claim: Some(claim), ..RecordSpec::default() });
+        let mut record = Self::new(name, HostSpec { claim: Some(claim), ..HostSpec::default() });
         record.metadata.labels = Some([(MEMBER.into(), String::new())].into());
         record
     }
@@ -165,7 +164,7 @@ impl Record {
     }
 }
 
-impl Status {
+impl HostStatus {
     /// For `status` to show until it is taken back with `None`.
     pub fn warn(&mut self, subject: &str, warning: Option<String>) {
         match warning {
@@ -195,9 +194,9 @@ impl Status {
 }
 
 /// Every record, and the API server's time.
-pub async fn all(client: &Client) -> Result<(Vec<Record>, SystemTime)> {
+pub async fn all(client: &Client) -> Result<(Vec<Host>, SystemTime)> {
     let request =
-        kube::core::Request::new(Record::url_path(&(), None)).list(&ListParams::default())?;
+        kube::core::Request::new(Host::url_path(&(), None)).list(&ListParams::default())?;
     let (head, body) = client.send(request.map(Into::into)).await?.into_parts();
     let date = head.headers.get(http::header::DATE).and_then(|date| date.to_str().ok());
     let now = httpdate::parse_http_date(date.context("the API server gives no date")?)?;
@@ -221,26 +220,26 @@ pub struct NotServed;
 struct Loose(serde_json::Value);
 
 impl Loose {
-    fn read(mut self) -> Option<Record> {
+    fn read(mut self) -> Option<Host> {
         let status = self.0.as_object_mut()?.remove("status");
         let status = status.and_then(|status| serde_json::from_value(status).ok());
         self.0.as_object_mut()?.entry("spec").or_insert(serde_json::json!({}));
-        Some(Record { status, ..serde_json::from_value(self.0).ok()? })
+        Some(Host { status, ..serde_json::from_value(self.0).ok()? })
     }
 }
 
-pub async fn members(client: &Client) -> Result<Vec<Record>> {
+pub async fn members(client: &Client) -> Result<Vec<Host>> {
     Ok(Api::all(client.clone()).list(&ListParams::default().labels(MEMBER)).await?.items)
 }
 
 /// Those that were made with the CA's key in `tls`.
-pub fn claims<'a>(records: impl IntoIterator<Item = &'a Record>, tls: &Tree) -> Vec<Claim> {
+pub fn claims<'a>(records: impl IntoIterator<Item = &'a Host>, tls: &Tree) -> Vec<Claim> {
     let claims = records.into_iter().filter_map(|record| record.spec.claim.clone());
     claims.filter(|claim| claim.is_proved(tls)).collect()
 }
 
 /// The address of each control-plane host among `records` whose claim holds.
-pub fn servers(records: &[Record], tls: &Tree) -> BTreeSet<IpAddr> {
+pub fn servers(records: &[Host], tls: &Tree) -> BTreeSet<IpAddr> {
     let hosts: Vec<_> = records.iter().filter(|it| it.role().is_some()).cloned().collect();
     claims(&hosts, tls).iter().filter_map(|claim| claim.addresses.first().copied()).collect()
 }

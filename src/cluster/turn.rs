@@ -6,7 +6,7 @@ use anyhow::Result;
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
-use super::published::PublishedSpec;
+use super::published::RevisionSpec;
 use super::{ClusterKey, key};
 use crate::host::prepare::KubeletRelease;
 use crate::util::text::printable;
@@ -19,7 +19,7 @@ const LARGEST_EDITS: usize = 32 << 10;
 pub struct Turn {
     /// An agent tries each once.
     pub id: String,
-    pub spec: PublishedSpec,
+    pub spec: RevisionSpec,
     /// Hand edits give way to it.
     pub force: bool,
 }
@@ -61,19 +61,19 @@ pub struct Edits {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     pub id: String,
-    pub state: State,
+    pub state: OrderState,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum State {
+pub enum OrderState {
     /// With what it waits for.
     Working(String),
     Done,
     Failed(String),
 }
 
-impl State {
+impl OrderState {
     pub fn printable(&self) -> Self {
         match self {
             Self::Working(on) => Self::Working(printable(on)),

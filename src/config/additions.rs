@@ -30,7 +30,7 @@ pub struct Patch {
 /// One Helm release.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Chart {
+pub struct ChartSetting {
     pub name: String,
     pub chart: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,7 +51,7 @@ pub struct Chart {
     pub node_selector: BTreeMap<String, String>,
 }
 
-impl Chart {
+impl ChartSetting {
     /// Whether `chart` is a folder or an archive, rather than something to download.
     pub fn is_local(&self) -> bool {
         self.repo.is_none() && !self.chart.contains("://")

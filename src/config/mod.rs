@@ -21,7 +21,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 
-pub use self::additions::{Chart, Patch};
+pub use self::additions::{ChartSetting, Patch};
 pub use self::component::*;
 pub use self::defaults::Defaults;
 use self::extra_args::ExtraArgs;

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use super::Version;
 use crate::util::text;
 
-pub struct Release {
+pub struct KubernetesRelease {
     pub minor: u16,
     pub end_of_life: &'static str,
     pub etcd: &'static str,
@@ -27,10 +27,10 @@ const PAUSE: &str = "pause:3.10.1";
 pub const REGISTRY: &str = "registry.k8s.io";
 
 #[rustfmt::skip]
-pub const RELEASES: [Release; 6] = {
-    const fn row(minor: u16, end_of_life: &'static str, containerd: [u16; 2], booted: Option<&'static str>) -> Release {
+pub const RELEASES: [KubernetesRelease; 6] = {
+    const fn row(minor: u16, end_of_life: &'static str, containerd: [u16; 2], booted: Option<&'static str>) -> KubernetesRelease {
         let is_strict = minor >= 35;
-        Release { minor, end_of_life, etcd: ETCD, coredns: COREDNS, containerd, refuses_cgroup_v1: is_strict, guards_pulled_images: is_strict, booted }
+        KubernetesRelease { minor, end_of_life, etcd: ETCD, coredns: COREDNS, containerd, refuses_cgroup_v1: is_strict, guards_pulled_images: is_strict, booted }
     }
     [
         row(32, "2026-02-28", [1, 6], Some("v1.32.3")),
@@ -41,8 +41,8 @@ pub const RELEASES: [Release; 6] = {
         row(37, "2027-10-28", [2, 2], None),
     ]
 };
-pub const OLDEST: &Release = &RELEASES[0];
-pub const NEWEST: &Release = &RELEASES[RELEASES.len() - 1];
+pub const OLDEST: &KubernetesRelease = &RELEASES[0];
+pub const NEWEST: &KubernetesRelease = &RELEASES[RELEASES.len() - 1];
 
 /// For a new cluster: the newest patch of the newest minor version that has been booted.
 pub const DEFAULT_VERSION: &str = "v1.36.6";
@@ -62,7 +62,7 @@ pub fn pause_image(registry: Option<&str>) -> String {
     format!("{}/{PAUSE}", registry.unwrap_or(REGISTRY).trim_end_matches('/'))
 }
 
-impl Release {
+impl KubernetesRelease {
     /// The nearest row, for a version that the table lacks.
     pub fn of(minor: u16) -> &'static Self {
         RELEASES.iter().find(|release| release.minor >= minor).unwrap_or(NEWEST)
@@ -91,7 +91,8 @@ mod tests {
     use super::*;
 
     fn warning(minor: u16, day: &str) -> Option<String> {
-        Release::of(minor).warning(humantime::parse_rfc3339(&format!("{day}T12:00:00Z")).unwrap())
+        KubernetesRelease::of(minor)
+            .warning(humantime::parse_rfc3339(&format!("{day}T12:00:00Z")).unwrap())
     }
 
     #[test]

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::additions::or_empty;
 use super::releases::DEFAULT_VERSION;
-use super::{Chart, Patch};
+use super::{ChartSetting, Patch};
 use crate::util::format::FORMAT;
 use crate::util::span::Span;
 
@@ -239,7 +239,7 @@ pub struct Settings {
 
     #[arg(skip)]
     #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
-    pub charts: Vec<Chart>,
+    pub charts: Vec<ChartSetting>,
 }
 
 impl Default for Settings {

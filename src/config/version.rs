@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::releases::{NEWEST, OLDEST, Release};
+use super::releases::{KubernetesRelease, NEWEST, OLDEST};
 use crate::util::error::{problem, refuse};
 
 /// A release `v1.MINOR.PATCH`, with any suffix such as `-rc.1`.
@@ -31,8 +31,8 @@ impl Version {
         self.to_string().replace('+', "_")
     }
 
-    pub fn release(&self) -> &'static Release {
-        Release::of(self.minor)
+    pub fn release(&self) -> &'static KubernetesRelease {
+        KubernetesRelease::of(self.minor)
     }
 
     /// Refuses a version that is too old, and words a warning for one that is risky.

@@ -35,7 +35,7 @@ const QUIET: Duration = Duration::from_secs(30);
 
 /// One line of JSON. A door may be older or newer than its agent, so fields may only be added.
 #[derive(Serialize, Deserialize)]
-struct Order {
+struct DoorOrder {
     /// Where the local server can always be reached. Its port is the door's.
     server: SocketAddr,
     addresses: Vec<IpAddr>,
@@ -62,25 +62,25 @@ impl Door {
 
     /// Takes exactly `addresses`. One that cannot be bound yet is tried again at the next call.
     pub async fn open(&mut self, addresses: &[IpAddr], target: Option<SocketAddr>) -> Result<()> {
-        self.send(Order { target, ..self.order(addresses) }).await
+        self.send(DoorOrder { target, ..self.order(addresses) }).await
     }
 
     /// Takes `addresses`, and holds the connections of all but `spared`.
     pub async fn hold(&mut self, addresses: &[IpAddr], spared: Option<Process>) -> Result<()> {
-        self.send(Order { spared, ..self.order(addresses) }).await
+        self.send(DoorOrder { spared, ..self.order(addresses) }).await
     }
 
     /// Takes loopback, and leads to other hosts.
     pub async fn spread(&mut self, pool: Pool) -> Result<()> {
-        self.send(Order { pool: Some(pool), ..self.order(&[LOCAL]) }).await
+        self.send(DoorOrder { pool: Some(pool), ..self.order(&[LOCAL]) }).await
     }
 
-    fn order(&self, addresses: &[IpAddr]) -> Order {
+    fn order(&self, addresses: &[IpAddr]) -> DoorOrder {
         let addresses = addresses.into();
-        Order { server: self.server, addresses, target: None, spared: None, pool: None }
+        DoorOrder { server: self.server, addresses, target: None, spared: None, pool: None }
     }
 
-    async fn send(&mut self, order: Order) -> Result<()> {
+    async fn send(&mut self, order: DoorOrder) -> Result<()> {
         self.is_closed = false;
         let send = async {
             let mut door = UnixStream::connect(SOCKET).await?;
@@ -127,7 +127,7 @@ pub async fn run() -> Result<()> {
 
 async fn obey(mut agent: UnixStream, proxies: &mut HashMap<u16, Proxy>) -> Result<()> {
     anyhow::ensure!(agent.peer_cred()?.uid() == 0, "it is not root's");
-    let Order { server, addresses, target, spared, pool } = read_line(&mut agent).await?;
+    let DoorOrder { server, addresses, target, spared, pool } = read_line(&mut agent).await?;
     let proxy = proxies.entry(server.port()).or_insert_with(|| Proxy::new(server));
     proxy.spare(spared);
     if let Some(pool) = pool {

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::pod as local;
 use crate::etcd::{Etcd, Member};
-use crate::host::{Host, trouble};
+use crate::host::{LocalHost, trouble};
 use crate::util::error::{Hint, refuse};
 use crate::util::say;
 use crate::util::span::Span;
@@ -19,13 +19,13 @@ use crate::util::wait::Deadline;
 const CHANGE: Span = Span(std::time::Duration::from_secs(30));
 
 /// This host's member, unless there is no `pod` because etcd is external.
-pub async fn find(etcd: &Etcd, host: &Host, pod: Option<&Pod>) -> Result<Option<Member>> {
+pub async fn find(etcd: &Etcd, host: &LocalHost, pod: Option<&Pod>) -> Result<Option<Member>> {
     let members = if pod.is_some() { etcd.members().await? } else { Vec::new() };
     Ok(members.into_iter().find(|member| member.address() == Some(host.node.address)))
 }
 
 /// Changes nothing.
-pub async fn check_may_enter(etcd: &Etcd, host: &Host, pod: &Pod) -> Result<()> {
+pub async fn check_may_enter(etcd: &Etcd, host: &LocalHost, pod: &Pod) -> Result<()> {
     let list = async || {
         etcd.members().await.hint("see `bootkube status`, and open port 2379 to this host")
     };
@@ -44,7 +44,7 @@ pub async fn check_may_enter(etcd: &Etcd, host: &Host, pod: &Pod) -> Result<()> 
 }
 
 /// Makes this host a voting member. It votes only once it has caught up.
-pub async fn enter(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) -> Result<()> {
+pub async fn enter(etcd: &Etcd, host: &mut LocalHost, pod: &Pod, deadline: Deadline) -> Result<()> {
     // Either is of a join that was killed.
     match deadline.until("etcd", async || find(etcd, host, Some(pod)).await).await? {
         Some(member) if !member.is_learner => return local::install(host, pod, &[]).await,
@@ -56,7 +56,7 @@ pub async fn enter(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) 
     catch_up(etcd, host, pod, deadline).await
 }
 
-async fn catch_up(etcd: &Etcd, host: &mut Host, pod: &Pod, deadline: Deadline) -> Result<()> {
+async fn catch_up(etcd: &Etcd, host: &mut LocalHost, pod: &Pod, deadline: Deadline) -> Result<()> {
     let address = host.node.address;
     let is_ours = |member: &Member| member.address() == Some(address);
     // etcd takes one learner at a time, which is how hosts that join together take turns.

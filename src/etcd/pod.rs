@@ -15,7 +15,7 @@ use crate::config::{ETCD_CLIENT_PORT, LOCAL};
 use crate::etcd::peer_url;
 use crate::host::containers::Containers;
 use crate::host::process::Process;
-use crate::host::{Host, install, static_pod};
+use crate::host::{LocalHost, install, static_pod};
 use crate::k8s::pod::{Flags, main_container, main_container_mut};
 use crate::pki;
 use crate::util::error::refuse;
@@ -44,17 +44,17 @@ const MEMBER_FLAGS: [&str; 7] = [
 /// The static pod that restores a snapshot.
 pub const RESTORE_MANIFEST: &str = "restore-etcd.yaml";
 
-pub fn manifest_path(host: &Host) -> PathBuf {
+pub fn manifest_path(host: &LocalHost) -> PathBuf {
     host.static_pod_dir.join("etcd.yaml")
 }
 
 /// The pod as it is on this host, hand edits included.
-pub fn installed(host: &Host) -> Result<Pod> {
+pub fn installed(host: &LocalHost) -> Result<Pod> {
     static_pod::read(&manifest_path(host))
 }
 
 /// Returns once the member's process has exited.
-pub async fn stop(host: &Host) -> Result<()> {
+pub async fn stop(host: &LocalHost) -> Result<()> {
     files::remove(manifest_path(host))?;
     let has_exited = async || {
         let running = processes(&Containers::default()).await?;
@@ -111,7 +111,7 @@ pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
 }
 
 /// Has the kubelet run this host's member. `others` are those that it joins, as `NAME=PEER_URL`.
-pub async fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()> {
+pub async fn install(host: &mut LocalHost, pod: &Pod, others: &[String]) -> Result<()> {
     let pod = for_member(pod, &host.node.name, host.node.address, others)?;
     claim_data_dir(host, &pod)?;
     let path = manifest_path(host);
@@ -120,14 +120,14 @@ pub async fn install(host: &mut Host, pod: &Pod, others: &[String]) -> Result<()
 }
 
 /// Marks it as ours to delete.
-pub fn claim_data_dir(host: &Host, pod: &Pod) -> Result<()> {
+pub fn claim_data_dir(host: &LocalHost, pod: &Pod) -> Result<()> {
     let dir = data_dir(pod);
     files::write(dir.join(OWNER), &host.cluster, PRIVATE)?;
     Ok(std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?)
 }
 
 /// `pod` in the place of the one that is installed, as the same member and to the kubelet the same pod.
-pub fn successor(host: &Host, pod: &Pod) -> Result<Pod> {
+pub fn successor(host: &LocalHost, pod: &Pod) -> Result<Pod> {
     let mut pod = for_member(pod, &host.node.name, host.node.address, &[])?;
     let before = installed(host).unwrap_or_default();
     let was = main(&before).into_iter().flat_map(|it| it.env.iter().flatten());

@@ -14,7 +14,7 @@ use kube::api::ObjectMeta;
 use super::pod as local;
 use crate::config::KUBE_SYSTEM;
 use crate::etcd::peer_url;
-use crate::host::{Host, logs, systemd, trouble};
+use crate::host::{LocalHost, logs, systemd, trouble};
 use crate::k8s::pod::main_container;
 use crate::util::files::{self, PRIVATE};
 use crate::util::wait::Deadline;
@@ -22,7 +22,7 @@ use crate::util::{say, yaml};
 
 /// `unpack` writes the snapshot to the path that it is given. The data folder must hold no member.
 pub async fn run(
-    host: &Host,
+    host: &LocalHost,
     pod: &Pod,
     taken: SystemTime,
     unpack: impl FnOnce(&Path) -> Result<()>,
@@ -64,7 +64,7 @@ fn bump(age: Option<Duration>) -> u128 {
     age.map_or(1_000_000_000, |age| age.as_micros().max(1))
 }
 
-fn restore_pod(name: &str, host: &Host, etcd: &Pod, work: &Path, bump: u128) -> Result<Pod> {
+fn restore_pod(name: &str, host: &LocalHost, etcd: &Pod, work: &Path, bump: u128) -> Result<Pod> {
     let spec = etcd.spec.as_ref().context("etcd's pod has no spec")?;
     let image = &main_container(spec, "etcd").context("etcd's pod has no container")?.image;
     let container = |name: &str, command: &[&str]| Container {

@@ -27,12 +27,12 @@ const CALL: Duration = Duration::from_secs(30);
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Page {
-    kvs: Vec<Entry>,
+    kvs: Vec<KeyValue>,
     more: bool,
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct KeyValue {
     key: ByteString,
     value: ByteString,
 }
@@ -77,7 +77,7 @@ async fn scan(
         };
         let page: Page = serde_json::from_slice(&within(CALL, read).await?.to_bytes())?;
         let is_marked =
-            |it: &&Entry| marks.iter().any(|mark| it.value.0.starts_with(mark.as_bytes()));
+            |it: &&KeyValue| marks.iter().any(|mark| it.value.0.starts_with(mark.as_bytes()));
         if let Some(found) = page.kvs.iter().find(is_marked) {
             return Ok(Some(String::from_utf8_lossy(&found.key.0).into()));
         }

@@ -25,13 +25,13 @@ pub type Stream = BoxStream<'static, io::Result<Bytes>>;
 
 #[derive(Deserialize)]
 struct Message {
-    result: Option<Part>,
+    result: Option<SnapshotPart>,
     #[serde(default)]
     error: serde_json::Value,
 }
 
 #[derive(Deserialize)]
-struct Part {
+struct SnapshotPart {
     blob: ByteString,
     /// Of the database.
     remaining_bytes: Option<String>,
@@ -50,7 +50,7 @@ pub(super) async fn open(answer: Incoming) -> Result<(u64, Stream)> {
     Ok((size, parts.map_err(|error| io::Error::other(describe(&error))).boxed()))
 }
 
-async fn next(lines: &mut Lines<impl AsyncBufRead + Unpin>) -> Result<Option<Part>> {
+async fn next(lines: &mut Lines<impl AsyncBufRead + Unpin>) -> Result<Option<SnapshotPart>> {
     let line = within(STALL, lines.next_line()).await.context("etcd's snapshot has broken off")?;
     let Some(line) = line else { return Ok(None) };
     let Message { result, error } = serde_json::from_str(&line)?;

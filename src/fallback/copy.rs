@@ -251,9 +251,9 @@ fn inline_variables(container: &mut Container, spec: &Spec, address: Option<IpAd
 }
 
 /// The name, content and mode of a file or variable.
-type Entry = (String, Vec<u8>, Option<i32>);
+type Projected = (String, Vec<u8>, Option<i32>);
 
-fn resolve(used: &Use, spec: &Spec) -> Result<Vec<Entry>> {
+fn resolve(used: &Use, spec: &Spec) -> Result<Vec<Projected>> {
     let Use { source, name, .. } = used;
     let Some(data) = spec.data(*source, name) else {
         let missing = || problem!("it needs the {source:?} {name} of {KUBE_SYSTEM}"; "add that {source:?} to manifests/");

@@ -15,14 +15,14 @@ use super::copy::{self, Derived};
 use crate::config::Component;
 use crate::host::containers::Containers;
 use crate::host::process::Process;
-use crate::host::{Host, static_pod};
+use crate::host::{LocalHost, static_pod};
 use crate::util::files;
 
 const FINGERPRINT: &str = "bootkube.io/spec";
 
 #[derive(Clone, Copy)]
 pub struct Cover<'a> {
-    pub host: &'a Host,
+    pub host: &'a LocalHost,
     pub component: Component,
 }
 

@@ -31,7 +31,7 @@ pub struct Stance {
     pub route: Route,
 }
 
-pub struct Seen {
+pub struct Observation {
     pub own: Health,
     /// How long `own` has been like that.
     pub lasted: Duration,
@@ -45,7 +45,7 @@ pub struct Seen {
     pub retired: bool,
 }
 
-pub fn next_stance(last: Stance, seen: &Seen) -> Stance {
+pub fn next_stance(last: Stance, seen: &Observation) -> Stance {
     let probation = if seen.first_boot { FIRST_PROBATION } else { PROBATION };
     let route = match (&seen.own, &seen.copy, last.route) {
         (Ready, ..) => {
@@ -90,7 +90,7 @@ mod tests {
     fn follow(retired: bool, rows: &[(Health, u64, Health, bool, Route)]) {
         rows.iter().enumerate().fold(IDLE, |last, (row, (own, seconds, copy, cover, route))| {
             let lasted = Duration::from_secs(*seconds);
-            let seen = Seen {
+            let seen = Observation {
                 own: own.clone(),
                 lasted,
                 copy: copy.clone(),
@@ -171,7 +171,7 @@ mod tests {
 
     #[test]
     fn the_copy_of_a_controller_waits_for_an_api_server_and_then_outlasts_it() {
-        let seen = |lacks_api| Seen {
+        let seen = |lacks_api| Observation {
             own: Absent,
             lasted: Duration::ZERO,
             copy: Absent,

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::install::Install;
-use super::{Host, selinux, systemd};
+use super::{LocalHost, selinux, systemd};
 use crate::util::files::{self, EXECUTABLE, PUBLIC};
 use crate::util::hashing::Hashing;
 use crate::util::layout::host::{PROGRAM, UNITS};
@@ -58,7 +58,7 @@ pub fn add_units(install: &mut Install) {
 }
 
 /// Brings the units into line with this program.
-pub fn install_units(host: &mut Host) -> Result<()> {
+pub fn install_units(host: &mut LocalHost) -> Result<()> {
     let mut install = Install::default();
     add_units(&mut install);
     if install.commit(host)? { systemd::reload() } else { Ok(()) }

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::containers::Containers;
 use super::process::Process;
-use super::{Host, keys_apart, systemd};
+use super::{LocalHost, keys_apart, systemd};
 use crate::assets;
 use crate::config::Component;
 use crate::pki::{self, Policy, Renew};
@@ -19,7 +19,7 @@ const RELOAD: Duration = Duration::from_secs(6 * 60);
 
 /// Reissues this host's certificates. The keys stay, so a reader never sees half of a pair.
 pub async fn renew(
-    host: &Host,
+    host: &LocalHost,
     renew: Renew,
     adjust: impl FnOnce(&mut Policy),
 ) -> Result<Vec<&'static str>> {

@@ -32,10 +32,10 @@ const NAME: &str = "container.name";
 const POD: &str = "pod.uid";
 
 #[derive(Default)]
-pub struct Containers(Mutex<Known>);
+pub struct Containers(Mutex<ContainerCache>);
 
 #[derive(Default)]
-struct Known {
+struct ContainerCache {
     runtime: Option<Cri>,
     listed: Option<Instant>,
     /// By the container's id.
@@ -155,7 +155,7 @@ async fn list(is_wanted: impl Fn(&Container) -> bool) -> Result<(Cri, Vec<Contai
     Ok((runtime, containers))
 }
 
-impl Known {
+impl ContainerCache {
     async fn refresh(&mut self) -> Result<()> {
         // After a failure there is none, so a runtime that was restarted is dialled again.
         let runtime = match self.runtime.take() {

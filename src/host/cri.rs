@@ -77,7 +77,7 @@ struct StopRequest {
 }
 
 #[derive(Message)]
-struct Containers {
+struct ContainerList {
     #[prost(message, repeated, tag = "1")]
     items: Vec<Container>,
 }
@@ -117,7 +117,7 @@ struct Details {
 }
 
 #[derive(Message)]
-struct Plugins {
+struct PluginList {
     #[prost(message, repeated, tag = "1")]
     items: Vec<Plugin>,
 }
@@ -130,11 +130,11 @@ struct Plugin {
     #[prost(string, tag = "2")]
     id: String,
     #[prost(message, optional, tag = "7")]
-    failure: Option<Failure>,
+    failure: Option<CriError>,
 }
 
 #[derive(Message)]
-struct Failure {
+struct CriError {
     #[prost(string, tag = "2")]
     message: String,
 }
@@ -192,7 +192,7 @@ impl Cri {
 
     /// What containerd says if it has tried to load CRI, and failed.
     pub async fn load_failure(&self) -> Option<String> {
-        let plugins: Plugins = self.call_at(INTROSPECTION, "Plugins", &()).await.ok()?;
+        let plugins: PluginList = self.call_at(INTROSPECTION, "Plugins", &()).await.ok()?;
         let is_of_cri = |plugin: &Plugin| plugin.id == "cri" || plugin.kind.contains(".cri.");
         // They are in the order of loading, so the first failure is the cause of any other.
         let failure = plugins.items.into_iter().filter(is_of_cri).find_map(|plugin| plugin.failure);
@@ -210,7 +210,7 @@ impl Cri {
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>> {
-        Ok(self.call::<Containers>("ListContainers", &()).await?.items)
+        Ok(self.call::<ContainerList>("ListContainers", &()).await?.items)
     }
 
     /// `None` until it has started.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::agent::THIS_PROGRAM;
-use super::{Host, preserve, selinux};
+use super::{LocalHost, preserve, selinux};
 use crate::assets;
 use crate::util::files::{self, EXECUTABLE, Tree};
 use crate::util::layout::host::{PROGRAM, STATE};
@@ -29,7 +29,7 @@ impl Install {
     }
 
     /// Writes the files, and says whether that changed any.
-    pub fn commit(self, host: &mut Host) -> Result<bool> {
+    pub fn commit(self, host: &mut LocalHost) -> Result<bool> {
         claim(host, self.0.keys().map(PathBuf::as_path))?;
         let mut changed = false;
         for (path, (bytes, mode)) in self.0 {
@@ -40,7 +40,7 @@ impl Install {
 }
 
 /// Notes that these files are about to be ours, and keeps a copy of any that is the operator's.
-pub fn claim<'a>(host: &mut Host, paths: impl IntoIterator<Item = &'a Path>) -> Result<()> {
+pub fn claim<'a>(host: &mut LocalHost, paths: impl IntoIterator<Item = &'a Path>) -> Result<()> {
     for path in paths {
         if host.installed.insert(path.to_owned()) && is_file_or_link(path) {
             // The original may be private only by its folder.
@@ -53,12 +53,12 @@ pub fn claim<'a>(host: &mut Host, paths: impl IntoIterator<Item = &'a Path>) -> 
 }
 
 /// As [`claim`], for a file that [`preserve::rewrite`] will change, through a link if it is one.
-pub fn claim_for_rewrite(host: &mut Host, path: &Path) -> Result<()> {
+pub fn claim_for_rewrite(host: &mut LocalHost, path: &Path) -> Result<()> {
     claim(host, [path, &preserve::behind_link(path)])
 }
 
 /// Puts this very program where the units and the bridge network run it.
-pub fn this_program(host: &mut Host) -> Result<()> {
+pub fn this_program(host: &mut LocalHost) -> Result<()> {
     let program = Path::new(PROGRAM);
     if !is_this_program() {
         claim(host, [program])?;

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 
 use super::install::Install;
-use super::{Host, addresses, nft_queue, program};
+use super::{LocalHost, addresses, nft_queue, program};
 use crate::util::files::PUBLIC;
 use crate::util::say;
 
@@ -15,7 +15,7 @@ const MODULES_FILE: &str = "/etc/modules-load.d/bootkube.conf";
 const SETTINGS_FILE: &str = "/etc/sysctl.d/zz-bootkube.conf";
 
 /// Sets them now, and at every boot.
-pub fn set_up(host: &mut Host) -> Result<()> {
+pub fn set_up(host: &mut LocalHost) -> Result<()> {
     let has_family = |ipv4| host.network.ranges.iter().any(|range| range.is_ipv4() == ipv4);
     let settings = settings(has_family(true), has_family(false), &autoconfigured_links(host)?);
     let lines = settings.iter().map(|(key, value)| format!("{key} = {value}\n"));
@@ -54,7 +54,7 @@ fn settings(ipv4: bool, ipv6: bool, autoconfigured: &[String]) -> Vec<(String, &
 }
 
 /// The links of the node's addresses on which the kernel itself takes advertisements.
-fn autoconfigured_links(host: &Host) -> Result<Vec<String>> {
+fn autoconfigured_links(host: &LocalHost) -> Result<Vec<String>> {
     let mut links = addresses::all()?;
     links.retain(|link| link.ip().is_ipv6() && host.node.addresses().contains(&link.ip()));
     let takes_them = |name: &String| {

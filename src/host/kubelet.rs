@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::install::Install;
 use super::process::Process;
-use super::{Host, program, resolver, systemd};
+use super::{LocalHost, program, resolver, systemd};
 use crate::assets::{KubeletConfig, KubeletFiles};
 use crate::config::Version;
 use crate::k8s::pod::find_flag;
@@ -36,14 +36,14 @@ const PROGRAM_VARIABLE: &str = "KUBELET=";
 const KUBEADM_DROP_IN: &str = "kubelet.service.d/10-kubeadm.conf";
 
 /// A kubelet that runs already, and what its flags and configuration say.
-pub struct Running {
+pub struct RunningKubelet {
     pub program: PathBuf,
     pub name: Option<String>,
     pub addresses: Vec<IpAddr>,
     pub config: KubeletConfig,
 }
 
-impl Running {
+impl RunningKubelet {
     pub fn find() -> Option<Self> {
         let process = Process::daemon("kubelet")?;
         let arguments = process.arguments();
@@ -68,7 +68,7 @@ pub fn runtime_socket() -> String {
         let unit = read(format!("{UNITS}/{}", systemd::KUBELET)).unwrap_or_default();
         Some(KubeletFiles::new(read(KUBELET_CONFIG.into())?, unit).ok()?.parsed)
     };
-    let config = Running::find().map(|kubelet| kubelet.config).or_else(installed);
+    let config = RunningKubelet::find().map(|kubelet| kubelet.config).or_else(installed);
     config.unwrap_or_default().runtime_socket().to_owned()
 }
 
@@ -90,7 +90,7 @@ pub fn version(program: &Path) -> Result<Version> {
 }
 
 /// Of the program that its unit runs. `None` if the operator runs the kubelet.
-pub fn own_version(host: &Host) -> Result<Option<Version>> {
+pub fn own_version(host: &LocalHost) -> Result<Option<Version>> {
     let read = || {
         let environment = String::from_utf8(files::read(ENVIRONMENT)?)?;
         let quoted = environment.lines().find_map(|line| line.strip_prefix(PROGRAM_VARIABLE));
@@ -145,7 +145,7 @@ fn environment(program: &Path, others: &str) -> String {
 
 /// The shared configuration, as this host's kubelet of that version needs it.
 pub fn config_for(
-    host: &Host,
+    host: &LocalHost,
     shared: &KubeletFiles,
     version: &Version,
 ) -> Result<Map<String, Value>> {
@@ -176,7 +176,7 @@ pub struct Extras {
 /// Adds the files that make systemd run this host's kubelet.
 pub fn add_files(
     install: &mut Install,
-    host: &Host,
+    host: &LocalHost,
     shared: &KubeletFiles,
     extras: Extras,
 ) -> Result<()> {

@@ -53,10 +53,10 @@ pub const DEPARTURE: &str = "departure";
 
 /// What `start`, `join` or `recover` made of this host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Host {
+pub struct LocalHost {
     /// See [`crate::pki::cluster_id`].
     pub cluster: String,
-    pub node: Node,
+    pub node: LocalNode,
     /// `None` on a worker.
     pub control_plane: Option<ControlPlane>,
     pub network: NetworkNeeds,
@@ -71,7 +71,7 @@ pub struct Host {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Node {
+pub struct LocalNode {
     pub name: String,
     /// One of each family in use.
     pub address: IpAddr,
@@ -84,7 +84,7 @@ pub struct ControlPlane {
     pub runs_etcd: bool,
 }
 
-impl Node {
+impl LocalNode {
     pub fn addresses(&self) -> Vec<IpAddr> {
         [self.address].into_iter().chain(self.second_address).collect()
     }
@@ -95,7 +95,7 @@ impl Node {
     }
 }
 
-impl Host {
+impl LocalHost {
     pub fn load() -> Result<Option<Self>> {
         require_root()?;
         Store::host().load("host")

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 
 use super::gone;
 use super::redact::Redactor;
-use crate::k8s::manifest::{Manifest, Phase, secret};
+use crate::k8s::manifest::{ApplyPhase, Manifest, secret};
 use crate::util::error::{Hint, Problems};
 use crate::util::wait::{Deadline, within};
 
@@ -93,9 +93,9 @@ impl Applier {
         let custom: Vec<_> = manifests.iter().filter_map(|it| it.defined_group()).collect();
         for manifest in manifests {
             let phase = if custom.contains(&manifest.group()) {
-                Phase::Custom
+                ApplyPhase::Custom
             } else {
-                Phase::of(manifest)
+                ApplyPhase::of(manifest)
             };
             phases.entry(phase).or_default().push(manifest);
         }

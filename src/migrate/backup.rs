@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::format_1::Settings;
+use super::format_1::StoredSettings;
 use crate::config::Endpoint;
 use crate::fallback::Specs;
 use crate::host::ControlPlane;
@@ -15,7 +15,7 @@ use crate::util::files::Tree;
 pub fn convert(record: &mut Value, tls: &Tree, files: &Tree) -> Result<()> {
     if record.get("revision").is_none() {
         let specs = Specs::deserialize(&record["specs"])?;
-        let settings = Settings::deserialize(&*record)?;
+        let settings = StoredSettings::deserialize(&*record)?;
         let mut revision = settings.into_revision(&specs, tls.clone(), files.clone())?;
         let parts = revision.parts()?.into_keys();
         revision.adopted = parts.filter(|name| !Part::of(name).is_of_kubelet()).collect();

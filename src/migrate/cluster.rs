@@ -11,19 +11,19 @@ use kube::{Api, Client, ResourceExt};
 
 use crate::agent::control::{Again, Controller};
 use crate::cluster;
-use crate::cluster::published::{self, Published};
+use crate::cluster::published::{self, Revision};
 use crate::config::timing::LOOK;
 use crate::config::token::{SECRET_TYPE, TTL_ANNOTATION};
 use crate::config::{BOOTKUBE, KUBE_SYSTEM};
 use crate::host::store::Store;
-use crate::host::{self, Host};
+use crate::host::{self, LocalHost};
 use crate::k8s::apply::Applier;
 use crate::k8s::feed::{self, Watch};
 use crate::k8s::manifest::Manifest;
 use crate::k8s::{self, MANAGER, gone};
 use crate::pki::KEYS_APART;
 use crate::pki::table::ADMIN;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::rollout::live::fleet;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
@@ -37,7 +37,7 @@ const LONGEST_ROUND: Span = Span(Duration::from_secs(120));
 const AGENTS_POLL: Duration = Duration::from_secs(5);
 
 /// Never returns.
-pub(super) async fn run(here: &Host) {
+pub(super) async fn run(here: &LocalHost) {
     let admin = &k8s::renewing(ADMIN, host::certificate_path(ADMIN));
     let converter = Controller::new("convert the cluster").taking_at_most(LONGEST_ROUND.0);
     tokio::join!(
@@ -47,19 +47,19 @@ pub(super) async fn run(here: &Host) {
     );
 }
 
-async fn convert(admin: &Client, here: &Host) -> Result<Again> {
+async fn convert(admin: &Client, here: &LocalHost) -> Result<Again> {
     // `recover` still needs what the restored cluster has.
-    if !Host::load()?.is_some_and(|host| host.finished) {
+    if !LocalHost::load()?.is_some_and(|host| host.finished) {
         return Ok(Some(LOOK));
     }
     let deadline = Deadline::after(LONGEST_ROUND);
     bind_administrators(admin, deadline).await?;
     let store = &Store::host();
-    if let Some(own) = Revision::load(store)?.filter(|own| own.number == 0) {
+    if let Some(own) = RevisionData::load(store)?.filter(|own| own.number == 0) {
         cluster::install(admin, deadline).await?;
-        if Published::fetch(admin).await?.is_none() {
+        if Revision::fetch(admin).await?.is_none() {
             with_endpoint(admin, &own).await?.save(store)?;
-            published::publish(admin, &Revision::installed(store, here)?, None).await?;
+            published::publish(admin, &RevisionData::installed(store, here)?, None).await?;
         }
     }
     if config_maps(admin).get_opt(JOIN_SETTINGS).await?.is_none() {
@@ -73,7 +73,7 @@ async fn convert(admin: &Client, here: &Host) -> Result<Again> {
 }
 
 /// A revision that was made of format 1 gets the endpoint, which only the cluster has kept.
-pub async fn with_endpoint(admin: &Client, revision: &Revision) -> Result<Revision> {
+pub async fn with_endpoint(admin: &Client, revision: &RevisionData) -> Result<RevisionData> {
     let mut revision = revision.clone();
     if revision.number == 0
         && let Some(settings) = config_maps(admin).get_opt(JOIN_SETTINGS).await?

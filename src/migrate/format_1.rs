@@ -13,11 +13,11 @@ use crate::fallback::Specs;
 use crate::host::ControlPlane;
 use crate::pki::table::CA;
 use crate::pki::{self, Policy};
-use crate::revision::{Leaves, Private, Revision};
+use crate::revision::{Leaves, Private, RevisionData};
 use crate::util::files::Tree;
 
 #[derive(Deserialize)]
-pub struct Settings {
+pub struct StoredSettings {
     pub port: u16,
     pub network: NetworkNeeds,
     pub shared: Shared,
@@ -32,11 +32,11 @@ pub struct Shared {
     static_pods: BTreeMap<String, String>,
 }
 
-impl Settings {
+impl StoredSettings {
     /// Only the cluster knows its endpoint, so loopback stands in while the revision's number is 0.
-    pub fn into_revision(self, specs: &Specs, tls: Tree, files: Tree) -> Result<Revision> {
+    pub fn into_revision(self, specs: &Specs, tls: Tree, files: Tree) -> Result<RevisionData> {
         let Self { port, network, shared, etcd } = self;
-        let public = Revision {
+        let public = RevisionData {
             number: 0,
             cluster: pki::cluster_id(&tls)?,
             endpoint: Endpoint::local(port).to_string(),

@@ -5,17 +5,17 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::format_1::Settings;
+use super::format_1::StoredSettings;
 use crate::agent::{self, control::Controller};
 use crate::cluster::ClusterKey;
-use crate::cluster::published::Published;
+use crate::cluster::published::Revision;
 use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::store::Store;
-use crate::host::{self, Host};
+use crate::host::{self, LocalHost};
 use crate::pki::Policy;
 use crate::revision::parts::Given;
-use crate::revision::{self, Leaves, Revision};
+use crate::revision::{self, Leaves, RevisionData};
 use crate::util::files::Tree;
 
 /// Of format 1: what a revision now holds.
@@ -26,7 +26,7 @@ const KEY: &str = "key";
 const REVISION_POLL: Duration = Duration::from_secs(2);
 
 /// Gives a control-plane host of format 1 its revision. This needs no API, and changes no other record.
-pub fn add_revision(here: &Host) -> Result<()> {
+pub fn add_revision(here: &LocalHost) -> Result<()> {
     let store = &Store::host();
     let Some(plane) = here.control_plane else { return Ok(()) };
     if store.load::<Value>(revision::RECORD)?.is_some() {
@@ -34,26 +34,31 @@ pub fn add_revision(here: &Host) -> Result<()> {
     }
     let Some(shared) = store.load(SHARED)? else { return Ok(()) };
     let etcd = plane.runs_etcd.then(|| etcd::pod::installed(here)).transpose()?;
-    let settings = Settings { port: plane.port, network: here.network.clone(), shared, etcd };
+    let settings = StoredSettings { port: plane.port, network: here.network.clone(), shared, etcd };
     revision_of(here, settings, &Specs::load(store)?, host::read_tls()?)?.save(store)
 }
 
-/// [`Revision::installed`] reads `files/`, and the names that the host's certificates share, by itself.
-fn revision_of(here: &Host, settings: Settings, specs: &Specs, tls: Tree) -> Result<Revision> {
+/// [`RevisionData::installed`] reads `files/`, and the names that the host's certificates share, by itself.
+fn revision_of(
+    here: &LocalHost,
+    settings: StoredSettings,
+    specs: &Specs,
+    tls: Tree,
+) -> Result<RevisionData> {
     let mut policy = Policy::of(&tls)?;
     policy.subjects.api.clear();
     let mut revision = settings.into_revision(specs, tls, Tree::new())?;
     revision.private.iter_mut().for_each(|private| private.leaves = Leaves::of(&policy));
-    Ok(Revision { cluster: here.cluster.clone(), ..revision })
+    Ok(RevisionData { cluster: here.cluster.clone(), ..revision })
 }
 
 /// Never returns.
-pub(super) async fn run(here: &Host) {
+pub(super) async fn run(here: &LocalHost) {
     let store = &Store::host();
     let round = async || {
         if Given::load(store)?.is_none() {
             let client = &agent::client(here);
-            let Some(Published { spec, .. }) = Published::fetch(client).await? else {
+            let Some(Revision { spec, .. }) = Revision::fetch(client).await? else {
                 return Ok(Some(REVISION_POLL));
             };
             let revision = match here.control_plane {
@@ -85,10 +90,10 @@ mod tests {
     use crate::revision::parts;
     use crate::util::testing::fixture;
 
-    fn released(format: u32) -> (Assets, Revision, Store, Host) {
+    fn released(format: u32) -> (Assets, RevisionData, Store, LocalHost) {
         let assets = Assets::read(&fixture(format, "assets")).unwrap();
         let specs = Specs::from_assets(&assets).unwrap();
-        let rendered = Revision::from_assets(&assets, &specs).unwrap();
+        let rendered = RevisionData::from_assets(&assets, &specs).unwrap();
         let store = Store(fixture(format, "state"));
         let host = store.load("host").unwrap().unwrap();
         (assets, rendered, store, host)
@@ -98,7 +103,7 @@ mod tests {
     fn assets_and_host_state_of_format_1_open_whole() {
         let (assets, rendered, store, host) = released(1);
         assert_eq!((host.node.name.as_str(), host.finished), ("node2", true));
-        let settings = Settings {
+        let settings = StoredSettings {
             port: host.control_plane.unwrap().port,
             network: host.network.clone(),
             shared: store.load(SHARED).unwrap().unwrap(),
@@ -106,7 +111,7 @@ mod tests {
         };
         let specs = Specs::load(&store).unwrap();
         let kept = revision_of(&host, settings, &specs, assets.tls.clone()).unwrap();
-        let only_the_cluster_knows = Revision {
+        let only_the_cluster_knows = RevisionData {
             endpoint: rendered.endpoint.clone(),
             private_digest: rendered.private_digest.clone(),
             ..kept.public()
@@ -128,9 +133,10 @@ mod tests {
     #[test]
     fn assets_and_host_state_of_format_2_open_whole() {
         let (_, rendered, store, _) = released(2);
-        let kept = Revision::load(&store).unwrap().unwrap();
-        assert_eq!(kept, Revision { number: 1, etcd_image: None, ..rendered.without_files() });
-        let parts = |revision: &Revision| revision.parts().unwrap().remove(parts::ETCD).unwrap();
+        let kept = RevisionData::load(&store).unwrap().unwrap();
+        assert_eq!(kept, RevisionData { number: 1, etcd_image: None, ..rendered.without_files() });
+        let parts =
+            |revision: &RevisionData| revision.parts().unwrap().remove(parts::ETCD).unwrap();
         assert_eq!(parts(&kept), parts(&rendered));
 
         let ladder = |component| History { store: &store, component }.ladder().unwrap();

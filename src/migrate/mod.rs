@@ -10,11 +10,11 @@ mod format_1;
 pub mod host;
 
 use crate::config::timing::LOOK;
-use crate::host::{Host, agent};
+use crate::host::{LocalHost, agent};
 
 /// Never returns. It begins only once the agent has proved itself, as the agent before may come back
 /// until then, and must find all as it left it.
-pub async fn beside_the_agent(here: &Host) {
+pub async fn beside_the_agent(here: &LocalHost) {
     while agent::is_on_trial() {
         tokio::time::sleep(LOOK).await;
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::host::agent::{self, Build, THIS_PROGRAM};
-use crate::host::{Host, install, systemd};
+use crate::host::{LocalHost, install, systemd};
 use crate::util::error::refuse;
 use crate::util::layout::host::{PROGRAM, UNITS};
 use crate::util::say;
@@ -17,7 +17,7 @@ use crate::util::wait::Deadline;
 /// The unit gives a new agent a minute to come up.
 const TRIAL: Span = Span(Duration::from_secs(120));
 
-pub async fn install_here(mut host: Host) -> Result<()> {
+pub async fn install_here(mut host: LocalHost) -> Result<()> {
     let build = Build::this()?;
     let had_agent = Path::new(UNITS).join(systemd::AGENT).exists();
     let is_new = !build.is_installed();

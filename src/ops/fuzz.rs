@@ -10,9 +10,9 @@ use proptest::sample::{Index, select};
 use crate::assets::Assets;
 use crate::assets::charts::{InstallOrder, Release};
 use crate::assets::render::render;
-use crate::config::{Chart, Cluster, Settings};
+use crate::config::{ChartSetting, Cluster, Settings};
 use crate::fallback::Specs;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::util::error::{Problems, describe, hint_of};
 use crate::util::files::Tree;
 use crate::util::yaml;
@@ -87,13 +87,13 @@ fn spoil(text: &str, slips: &[(Index, String)]) -> String {
 fn take_config(text: &str) -> Result<()> {
     let mut settings: Settings = yaml::parse(text.as_bytes())?;
     // Rendering them would need Helm.
-    Chart::check_all(&std::mem::take(&mut settings.charts))?;
+    ChartSetting::check_all(&std::mem::take(&mut settings.charts))?;
     take_assets(&render(&Cluster::new(settings, None)?, &RENDERED, SystemTime::now())?)
 }
 
 fn take_assets(tree: &Tree) -> Result<()> {
     let assets = Assets::parse(tree)?;
-    Revision::from_assets(&assets, &Specs::from_assets(&assets)?).map(drop)
+    RevisionData::from_assets(&assets, &Specs::from_assets(&assets)?).map(drop)
 }
 
 fn take_release(files: [(&str, String); 4]) -> Result<()> {

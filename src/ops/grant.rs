@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use crate::assets::Assets;
-use crate::cluster::published::Published;
+use crate::cluster::published::Revision;
 use crate::config::Endpoint;
 use crate::k8s::{self, Access, csr};
 use crate::pki::table::CA;
@@ -42,7 +42,7 @@ pub async fn by_cluster(access: &Access, user: &User, ttl: Span) -> Result<Grant
     let trusted = k8s::trusted_ca(&config)?;
     let client = k8s::client(config)?;
     let grant = async {
-        let revision = Published::require(&client).await?.spec.revision;
+        let revision = Revision::require(&client).await?.spec.revision;
         let endpoint = Endpoint::parse("the endpoint", &revision.endpoint)?;
         let certificate =
             csr::obtain(&client, csr::USER, user.request(&BTreeSet::new())?, Some(ttl)).await?;

@@ -20,9 +20,9 @@ use crate::host::membership::Membership;
 use crate::host::preflight::{self, NodeOptions};
 use crate::host::process::Process;
 use crate::host::store::Store;
-use crate::host::{self, Host, addresses, prepare, systemd};
+use crate::host::{self, LocalHost, addresses, prepare, systemd};
 use crate::k8s::node;
-use crate::ops::backup::{Access, Backup, StoredBackup};
+use crate::ops::backup::{Backup, BackupAccess, StoredBackup};
 use crate::ops::boot::{self, waits};
 use crate::ops::reset::leave;
 use crate::pki::https::{self, Https};
@@ -48,7 +48,7 @@ pub struct Args {
     from: PathBuf,
 
     #[command(flatten)]
-    access: Access,
+    access: BackupAccess,
 
     /// Move this host's etcd data aside, where it is kept, instead of refusing
     #[arg(long)]
@@ -196,7 +196,7 @@ fn forget_the_old_cluster() -> Result<()> {
 }
 
 /// Without its etcd it lets every call hang, and a kubelet starts no pod while its calls do.
-async fn stop_the_old_api_server(host: &Host) -> Result<()> {
+async fn stop_the_old_api_server(host: &LocalHost) -> Result<()> {
     if host.own_kubelet {
         systemd::disable(systemd::KUBELET)?;
     }
@@ -206,7 +206,11 @@ async fn stop_the_old_api_server(host: &Host) -> Result<()> {
     Ok(())
 }
 
-async fn take_the_lost_hosts_place(client: &Client, host: &Host, deadline: Deadline) -> Result<()> {
+async fn take_the_lost_hosts_place(
+    client: &Client,
+    host: &LocalHost,
+    deadline: Deadline,
+) -> Result<()> {
     let lost =
         deadline.until("the list of nodes", async || node::control_plane(client).await).await?;
     waits::control_plane_node(client, host, lost.iter().any(node::is_tainted), deadline).await?;

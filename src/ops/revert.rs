@@ -9,7 +9,7 @@ use crate::fallback::History;
 use crate::fallback::report::{Mode, Report};
 use crate::host::containers::Containers;
 use crate::host::store::Store;
-use crate::host::{self, Host, systemd};
+use crate::host::{self, LocalHost, systemd};
 use crate::util::error::Hint;
 use crate::util::say;
 use crate::util::span::Span;
@@ -30,7 +30,7 @@ pub struct Args {
 }
 
 pub async fn run(Args { component, timeout }: Args) -> Result<()> {
-    let (host, _) = Host::load_control_plane()?;
+    let (host, _) = LocalHost::load_control_plane()?;
     let _only_change = host::lock("command")?;
     // It is the only other writer of the history. The door stays as it is meanwhile.
     systemd::stop(systemd::AGENT)?;

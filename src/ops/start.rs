@@ -17,11 +17,11 @@ use crate::fallback::{Specs, copy};
 use crate::host::preflight::{self, NodeOptions};
 use crate::host::{self, addresses, prepare};
 use crate::k8s::apply::{Applier, Rejected};
-use crate::k8s::manifest::{Manifest, Phase};
+use crate::k8s::manifest::{ApplyPhase, Manifest};
 use crate::k8s::{self, MANAGER};
 use crate::pki::table::ADMIN;
 use crate::pki::{self, Renew};
-use crate::revision::{Private, Revision};
+use crate::revision::{Private, RevisionData};
 use crate::rollout::live::{Installer, Ledger, is_token};
 use crate::util::error::{Problems, describe, refuse};
 use crate::util::layout::host::kubeconfig;
@@ -63,7 +63,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut assets = Assets::read(&args.asset_dir)?;
     assets.warnings.iter().for_each(say::warning);
     let specs = Specs::from_assets(&assets)?;
-    let revision = Revision::from_assets(&assets, &specs)?;
+    let revision = RevisionData::from_assets(&assets, &specs)?;
     let private = revision.private()?;
     if args.dry_run {
         return print_temporary_pods(&specs, &args.node);
@@ -211,9 +211,9 @@ fn part(assets: &Assets) -> (Vec<&Manifest>, Vec<&Manifest>) {
     let all =
         assets.manifests.iter().chain(assets.releases.iter().flat_map(Release::without_hooks));
     let defined: Vec<_> = all.filter_map(Manifest::defined_group).collect();
-    assets.manifests.iter().partition(|it| match Phase::of(it) {
-        Phase::Interceptors => false,
-        Phase::Custom => assets.releases.is_empty() || defined.contains(&it.group()),
+    assets.manifests.iter().partition(|it| match ApplyPhase::of(it) {
+        ApplyPhase::Interceptors => false,
+        ApplyPhase::Custom => assets.releases.is_empty() || defined.contains(&it.group()),
         _ => true,
     })
 }

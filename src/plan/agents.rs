@@ -1,12 +1,12 @@
 //! `upgrade --agents`: every host that can take this program gets it.
 
 use crate::host::agent::Build;
-use crate::rollout::fleet::Host;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::{Plan, Step};
 use crate::util::say;
 
 /// The control plane goes first.
-pub fn plan<'a>(fleet: &[Host], build: &Build, program: &'a [u8]) -> Plan<'a> {
+pub fn plan<'a>(fleet: &[FleetHost], build: &Build, program: &'a [u8]) -> Plan<'a> {
     let due = in_order(fleet).filter(|host| obstacle(host, build).is_none());
     let hosts: Vec<_> = due.map(|host| host.name.clone()).collect();
     let mut plan = Plan::new("upgrade --agents");
@@ -18,12 +18,12 @@ pub fn plan<'a>(fleet: &[Host], build: &Build, program: &'a [u8]) -> Plan<'a> {
     plan
 }
 
-pub fn is_due(fleet: &[Host], build: &Build) -> bool {
+pub fn is_due(fleet: &[FleetHost], build: &Build) -> bool {
     fleet.iter().any(|host| obstacle(host, build).is_none())
 }
 
-pub fn table(fleet: &[Host], build: &Build) -> String {
-    let row = |host: &Host| {
+pub fn table(fleet: &[FleetHost], build: &Build) -> String {
+    let row = |host: &FleetHost| {
         let theirs = host
             .agent
             .as_ref()
@@ -34,14 +34,14 @@ pub fn table(fleet: &[Host], build: &Build) -> String {
     say::table(["HOST", "AGENT", "PLAN"], in_order(fleet).map(row).collect())
 }
 
-fn in_order(fleet: &[Host]) -> impl Iterator<Item = &Host> {
+fn in_order(fleet: &[FleetHost]) -> impl Iterator<Item = &FleetHost> {
     [true, false]
         .into_iter()
         .flat_map(|role| fleet.iter().filter(move |host| host.on_control_plane == role))
 }
 
 /// Why this host does not get `ours`.
-fn obstacle(host: &Host, ours: &Build) -> Option<String> {
+fn obstacle(host: &FleetHost, ours: &Build) -> Option<String> {
     Some(match &host.agent {
         Some(theirs) if theirs.sha256 == ours.sha256 && !host.is_on_trial => "has it".into(),
         None => "left alone: run `bootkube agent --install` on it".into(),

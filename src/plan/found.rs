@@ -5,42 +5,42 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use kube::Client;
 
-use crate::cluster::published::{Published, PublishedSpec};
+use crate::cluster::published::{Revision, RevisionSpec};
 use crate::config::{Component, Version};
 use crate::etcd;
-use crate::revision::Revision;
-use crate::rollout::fleet::Host;
+use crate::revision::RevisionData;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::journal::Journal;
-use crate::rollout::live::workload::Running;
+use crate::rollout::live::workload::RunningWorkload;
 use crate::rollout::live::{fleet, journal, workload};
 use crate::rollout::workload::Workload;
 use crate::rollout::{HostsChange, Plan, Step, Task};
 use crate::util::error::Hint;
 
 pub struct Found {
-    pub published: PublishedSpec,
-    pub fleet: Vec<Host>,
+    pub published: RevisionSpec,
+    pub fleet: Vec<FleetHost>,
     /// Those of [`Workload::own`] that the cluster has, in that order.
-    pub workloads: Vec<Running>,
+    pub workloads: Vec<RunningWorkload>,
     pub journal: Journal,
 }
 
 impl Found {
     pub async fn in_cluster(client: &Client) -> Result<Self> {
-        let published = Published::require(client).await?.spec;
+        let published = Revision::require(client).await?.spec;
         let (fleet, workloads, journal) =
             tokio::try_join!(fleet::list(client), workload::own(client), journal::load(client))?;
         Ok(Self { published, fleet, workloads, journal })
     }
 
-    pub fn running(&self, workload: &Workload) -> Option<&Running> {
+    pub fn running(&self, workload: &Workload) -> Option<&RunningWorkload> {
         self.workloads.iter().find(|running| running.workload == *workload)
     }
 
     /// That of the API server's DaemonSet.
     pub fn version(&self) -> Result<Version> {
         let is_api =
-            |running: &&Running| running.workload.component() == Some(Component::ApiServer);
+            |running: &&RunningWorkload| running.workload.component() == Some(Component::ApiServer);
         let api = self.workloads.iter().find(is_api).context("the API server has no DaemonSet");
         let version =
             api.hint("see `bootkube status`")?.images().find_map(|image| Version::of_image(image));
@@ -62,11 +62,12 @@ impl Found {
 /// The step that takes hosts `from` one revision `to` the next.
 pub fn hosts_step<'a>(
     subject: &'static str,
-    from: &Revision,
-    to: &Revision,
+    from: &RevisionData,
+    to: &RevisionData,
     force: bool,
 ) -> Step<'a> {
-    let etcd_minor = |revision: &Revision| etcd::version::minor_of(revision.etcd_image.as_ref()?);
+    let etcd_minor =
+        |revision: &RevisionData| etcd::version::minor_of(revision.etcd_image.as_ref()?);
     let no_way_back = if to.kubelet_release != from.kubelet_release {
         Some("a kubelet that fails is put back, and those that have proved themselves stay")
     } else if etcd_minor(from).zip(etcd_minor(to)).is_some_and(|(old, new)| old != new) {

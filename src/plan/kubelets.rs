@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use crate::config::Version;
 use crate::host::prepare::{KubeletRelease, Sources, checksum};
-use crate::revision::Revision;
-use crate::rollout::fleet::Host;
+use crate::revision::RevisionData;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::{Step, Task};
 
 #[derive(clap::Args, Default)]
@@ -29,16 +29,16 @@ impl KubeletSource {
     pub fn release(
         &self,
         version: &Version,
-        current: &Revision,
-        fleet: &[Host],
+        current: &RevisionData,
+        fleet: &[FleetHost],
     ) -> Option<KubeletRelease> {
         let last = current.kubelet_release.as_ref();
         let same = last.filter(|it| it.version == *version);
-        let is_due = |it: &Host| {
+        let is_due = |it: &FleetHost| {
             it.owns_kubelet() && it.is_behind(version) && (it.can_change() || same.is_none())
         };
         // The last host may have taken it just before the command was killed.
-        let is_trying = |it: &Host| {
+        let is_trying = |it: &FleetHost| {
             let release =
                 it.orders.turn.as_ref().and_then(|it| it.spec.revision.kubelet_release.as_ref());
             release.is_some_and(|it| it.version == *version && same.is_none())
@@ -52,7 +52,7 @@ impl KubeletSource {
 }
 
 /// Of each kubelet that is behind, but is the operator's.
-pub fn left_alone(fleet: &[Host], version: &Version) -> Vec<String> {
+pub fn left_alone(fleet: &[FleetHost], version: &Version) -> Vec<String> {
     let theirs = fleet
         .iter()
         .filter(|it| it.settings.is_some() && !it.owns_kubelet() && it.is_behind(version));
@@ -60,14 +60,14 @@ pub fn left_alone(fleet: &[Host], version: &Version) -> Vec<String> {
 }
 
 /// All that can be checked before a kubelet changes.
-pub fn preparation(release: &KubeletRelease, fleet: &[Host]) -> [Step<'static>; 2] {
+pub fn preparation(release: &KubeletRelease, fleet: &[FleetHost]) -> [Step<'static>; 2] {
     let drained =
         fleet.iter().filter(|host| host.can_change() && host.needs_drain(&release.version));
     let budgets = Task::CheckBudgets(drained.map(|host| host.name.clone()).collect());
     [Step::Task(budgets), Step::FetchKubelet(release.clone())]
 }
 
-pub fn warning(release: &KubeletRelease, fleet: &[Host]) -> Option<String> {
+pub fn warning(release: &KubeletRelease, fleet: &[FleetHost]) -> Option<String> {
     let behind = fleet.iter().filter(|host| host.is_behind(&release.version));
     let is_over_http = match &release.mirror {
         Some(mirror) => mirror.starts_with("http:"),

@@ -12,18 +12,18 @@ use super::found::{check_admission, hosts_step};
 use crate::pki::rotation::{Maker, Phase, Subject};
 use crate::pki::table::CA;
 use crate::pki::{self, Pair};
-use crate::revision::Revision;
-use crate::rollout::live::workload::Running;
+use crate::revision::RevisionData;
+use crate::rollout::live::workload::RunningWorkload;
 use crate::rollout::rotation::Gate;
 use crate::rollout::workload::Write;
-use crate::rollout::{Backup, Plan, Step, Task, WorkloadChange};
+use crate::rollout::{BackupPurpose, Plan, Step, Task, WorkloadChange};
 use crate::util::error::refuse;
 use crate::util::text::sha256;
 
 /// On the pod template of an add-on: the number of the rotation whose CA its pods know.
 const KNOWS_CA: &str = "bootkube.io/ca";
 
-pub struct Request {
+pub struct RotateRequest {
     /// `None` for all.
     pub subject: Option<Subject>,
     pub own_ca: Option<Pair>,
@@ -38,16 +38,16 @@ pub struct Request {
 pub struct Phases {
     pub subjects: BTreeSet<Subject>,
     /// The revision that each phase leads to.
-    pub revisions: Vec<(Phase, Revision)>,
+    pub revisions: Vec<(Phase, RevisionData)>,
 }
 
-impl Request {
+impl RotateRequest {
     pub fn command(&self) -> String {
         format!("rotate {}", self.subject.map_or("all".into(), |subject| subject.to_string()))
     }
 
     /// What is rotated, and the phase to go on with.
-    pub fn place(&self, current: &Revision) -> Result<(BTreeSet<Subject>, Phase)> {
+    pub fn place(&self, current: &RevisionData) -> Result<(BTreeSet<Subject>, Phase)> {
         let has_etcd = current.control_plane.runs_etcd;
         let mut subjects: BTreeSet<_> = Subject::value_variants().iter().copied().collect();
         subjects.retain(|&subject| self.subject.is_none_or(|named| named == subject));
@@ -60,10 +60,10 @@ impl Request {
 
     /// Makes every revision now, so that no phase fails for what is known already. `begun` is one
     /// that an earlier run had given to some hosts, who then need not restart for other new keys.
-    pub fn phases(&self, current: &Revision, begun: Option<Revision>) -> Result<Phases> {
+    pub fn phases(&self, current: &RevisionData, begun: Option<RevisionData>) -> Result<Phases> {
         let (subjects, first) = self.place(current)?;
         self.check_own_ca(current, first)?;
-        let is_as_wanted = |begun: &Revision| {
+        let is_as_wanted = |begun: &RevisionData| {
             let rotation = begun.keys.underway.as_ref();
             first == Phase::Trust
                 && rotation.is_some_and(|it| {
@@ -74,7 +74,7 @@ impl Request {
                 && self.check_own_ca(begun, Phase::Spread).is_ok()
         };
         let mut begun = begun.filter(is_as_wanted);
-        let mut revisions: Vec<(Phase, Revision)> = Vec::new();
+        let mut revisions: Vec<(Phase, RevisionData)> = Vec::new();
         for phase in std::iter::successors(Some(first), |phase| phase.next()) {
             let from = revisions.last().map_or(current, |(_, revision)| revision);
             let next = begun.take().map_or_else(|| self.advance(from, &subjects, phase), Ok)?;
@@ -83,7 +83,7 @@ impl Request {
         Ok(Phases { subjects, revisions })
     }
 
-    fn check_own_ca(&self, current: &Revision, next: Phase) -> Result<()> {
+    fn check_own_ca(&self, current: &RevisionData, next: Phase) -> Result<()> {
         let Some(own) = &self.own_ca else { return Ok(()) };
         let is_trusted =
             pki::chain(&current.private()?.tls, CA)?.iter().any(|ca| ca.belongs_to(&own.key));
@@ -100,10 +100,10 @@ impl Request {
 
     fn advance(
         &self,
-        from: &Revision,
+        from: &RevisionData,
         subjects: &BTreeSet<Subject>,
         phase: Phase,
-    ) -> Result<Revision> {
+    ) -> Result<RevisionData> {
         let mut private = from.private()?.clone();
         let maker = Maker {
             policy: &private.policy()?,
@@ -132,7 +132,7 @@ impl Request {
     pub fn plan(
         &self,
         found: &Found,
-        current: &Revision,
+        current: &RevisionData,
         phases: &Phases,
     ) -> Result<Plan<'static>> {
         let left_out: BTreeSet<_> = found.left_out().union(&self.without).cloned().collect();
@@ -142,7 +142,7 @@ impl Request {
         if let Some(needed) = left_out.iter().find(is_needed) {
             refuse!("--without names {needed}, and a rotation needs every control-plane host"; "bring it back, or remove it: bootkube reset --node {needed}");
         }
-        let keep = |revision: &Revision| Step::Task(Task::KeepKeys(Box::new(revision.clone())));
+        let keep = |revision: &RevisionData| Step::Task(Task::KeepKeys(Box::new(revision.clone())));
         let mut restarts_add_ons = phases.subjects.contains(&Subject::Ca);
         // The assets may be a phase behind, after a command that was cut short.
         let mut steps = Vec::from_iter(current.keys.underway.is_some().then(|| keep(current)));
@@ -162,7 +162,7 @@ impl Request {
             };
             steps.extend([Step::Task(Task::CheckAgents), Step::Gate(Box::new(gate))]);
             if phase == Phase::Begin && self.backs_up {
-                steps.push(Step::Task(Task::BackUp(Backup::BeforeChange)));
+                steps.push(Step::Task(Task::BackUp(BackupPurpose::BeforeChange)));
             }
             // Hosts use a key only from the phase after the one that brings it, so it is kept by then.
             steps.extend([hosts_step("the keys", from, to, false), keep(to)]);
@@ -174,7 +174,7 @@ impl Request {
 }
 
 /// Replaces the pods of an add-on, as Kubernetes' clients read their CA only when they start.
-fn restart(running: &Running, found: &Found, rotation: u32) -> Option<Step<'static>> {
+fn restart(running: &RunningWorkload, found: &Found, rotation: u32) -> Option<Step<'static>> {
     let mark = |value: Option<&String>| {
         Write::Template(json!({"metadata": {"annotations": {KNOWS_CA: value}}}))
     };

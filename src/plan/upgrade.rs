@@ -9,12 +9,12 @@ use super::found::{check_admission, hosts_step};
 use super::kubelets::{self, KubeletSource};
 use crate::config::{Version, image_numbers, split_image};
 use crate::etcd;
-use crate::revision::Revision;
-use crate::rollout::fleet::Host;
+use crate::revision::RevisionData;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::live::images::Images;
-use crate::rollout::live::workload::Running;
+use crate::rollout::live::workload::RunningWorkload;
 use crate::rollout::workload::Write;
-use crate::rollout::{Backup, Plan, Step, Task, WorkloadChange};
+use crate::rollout::{BackupPurpose, Plan, Step, Task, WorkloadChange};
 use crate::util::error::{describe, refuse};
 use crate::util::say;
 
@@ -23,7 +23,7 @@ const VERSIONED: [&str; 4] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"];
 const COREDNS: &str = "coredns";
 
-pub struct Request<'a> {
+pub struct UpgradeRequest<'a> {
     pub target: Version,
     /// With this, etcd, CoreDNS and the kubelets are upgraded too.
     pub kubelets: Option<&'a KubeletSource>,
@@ -45,7 +45,7 @@ struct NewImage<'a> {
     to: String,
 }
 
-impl Request<'_> {
+impl UpgradeRequest<'_> {
     pub fn command(&self) -> String {
         let rest = if self.kubelets.is_some() { " --kubelets" } else { "" };
         format!("upgrade --kubernetes-version {}{rest}", self.target)
@@ -93,12 +93,12 @@ impl Request<'_> {
         if let Some(source) = self.kubelets {
             let behind = || fleet.iter().filter(|host| host.is_behind(target));
             warnings.extend(
-                behind().filter_map(Host::warning).chain(kubelets::left_alone(fleet, target)),
+                behind().filter_map(FleetHost::warning).chain(kubelets::left_alone(fleet, target)),
             );
             if let Some(release) = source.release(target, current, fleet) {
                 warnings.extend(kubelets::warning(&release, fleet));
                 steps.extend(kubelets::preparation(&release, fleet));
-                let next = Revision { kubelet_release: Some(release), ..revision.clone() };
+                let next = RevisionData { kubelet_release: Some(release), ..revision.clone() };
                 changes.push(hosts_step("the kubelet", &revision, &next, false));
                 program_rows.extend(behind().filter(|host| host.owns_kubelet()).filter_map(
                     |host| {
@@ -109,7 +109,7 @@ impl Request<'_> {
             }
         }
         steps.push(Step::Task(Task::PullImages(images)));
-        steps.extend(backs_up.then_some(Step::Task(Task::BackUp(Backup::BeforeChange))));
+        steps.extend(backs_up.then_some(Step::Task(Task::BackUp(BackupPurpose::BeforeChange))));
         steps.extend(sets_hold.then_some(Step::HoldKubelets(hold)));
         steps.extend(changes);
 
@@ -123,7 +123,7 @@ impl Request<'_> {
         Ok(Upgrade { plan: found.plan(self.command(), steps), tables, warnings })
     }
 
-    fn new_etcd(&self, current: &Revision, warnings: &mut Vec<String>) -> Option<[String; 2]> {
+    fn new_etcd(&self, current: &RevisionData, warnings: &mut Vec<String>) -> Option<[String; 2]> {
         let from = current.etcd_image.as_ref().filter(|_| self.kubelets.is_some())?;
         let to = newer(from, self.target.release().etcd)?;
         if let Err(refusal) = etcd::version::check_step(from, &to) {
@@ -134,7 +134,7 @@ impl Request<'_> {
     }
 
     /// The operator's sidecars are left alone.
-    fn new_images<'a>(&self, running: &'a Running) -> Vec<NewImage<'a>> {
+    fn new_images<'a>(&self, running: &'a RunningWorkload) -> Vec<NewImage<'a>> {
         let name = running.workload.name.as_str();
         let new_image = |(list, container): (&'static str, &'a Container)| {
             let from = container.image.as_ref()?;
@@ -155,7 +155,7 @@ impl Request<'_> {
     }
 }
 
-pub fn check_skew(current: &Version, target: &Version, fleet: &[Host]) -> Result<()> {
+pub fn check_skew(current: &Version, target: &Version, fleet: &[FleetHost]) -> Result<()> {
     if target.minor > current.minor.saturating_add(1) {
         refuse!("going from {current} to {target} would skip a minor version"; "upgrade to a v1.{} release first", current.minor + 1);
     }
@@ -175,7 +175,7 @@ pub fn check_skew(current: &Version, target: &Version, fleet: &[Host]) -> Result
     Ok(())
 }
 
-fn workload_step<'a>(running: &Running, images: &[NewImage]) -> Step<'a> {
+fn workload_step<'a>(running: &RunningWorkload, images: &[NewImage]) -> Step<'a> {
     let write = |image_of: fn(&NewImage) -> String| {
         let mut pod = Map::new();
         for image in images {
@@ -206,7 +206,7 @@ mod tests {
     #[test]
     fn one_minor_forward_or_any_patch_is_allowed_if_every_kubelet_may_serve() {
         let allows = |target: &str, kubelet: &str| {
-            let host = Host { kubelet: kubelet.parse().ok(), ..Host::default() };
+            let host = FleetHost { kubelet: kubelet.parse().ok(), ..FleetHost::default() };
             check_skew(&"1.33.4".parse().unwrap(), &target.parse().unwrap(), &[host]).is_ok()
         };
         assert!(["1.33.1", "1.33.9", "1.34.0"].iter().all(|target| allows(target, "1.31.0")));

@@ -5,10 +5,10 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 
 use super::parts::Given;
-use super::{Private, Revision};
+use super::{Private, RevisionData};
 use crate::host::install::Install;
 use crate::host::store::Store;
-use crate::host::{self, Host, agent, keys_apart, kubelet};
+use crate::host::{self, LocalHost, agent, keys_apart, kubelet};
 use crate::k8s::kubeconfig;
 use crate::pki::Renew;
 use crate::pki::table::{ADMIN, AGENT, CA, CONTROLLER_MANAGER, KUBELET, SCHEDULER};
@@ -18,9 +18,9 @@ use crate::util::layout::host::{self as paths, FILES, TLS};
 /// The kubeconfig with which a worker's kubelet asks for a certificate.
 pub const BOOTSTRAP: &str = "bootstrap";
 
-impl Revision {
+impl RevisionData {
     /// All but etcd's pod, which depends on the other members.
-    pub fn install_control_plane(&self, host: &mut Host) -> Result<()> {
+    pub fn install_control_plane(&self, host: &mut LocalHost) -> Result<()> {
         let private = self.private()?;
         let port = host.control_plane.context("this is a control-plane host")?.port;
         let mut install = Install::default();
@@ -37,7 +37,7 @@ impl Revision {
     }
 
     /// All but the content of the [`BOOTSTRAP`] kubeconfig, which depends on the door.
-    pub fn install_worker(&self, host: &mut Host, mut extras: kubelet::Extras) -> Result<()> {
+    pub fn install_worker(&self, host: &mut LocalHost, mut extras: kubelet::Extras) -> Result<()> {
         let path = paths::kubeconfig(BOOTSTRAP);
         extras.flags.push(format!("--bootstrap-kubeconfig={path}"));
         let mut install = Install::default();
@@ -48,7 +48,12 @@ impl Revision {
         self.commit(install, host, extras)
     }
 
-    fn commit(&self, mut install: Install, host: &mut Host, extras: kubelet::Extras) -> Result<()> {
+    fn commit(
+        &self,
+        mut install: Install,
+        host: &mut LocalHost,
+        extras: kubelet::Extras,
+    ) -> Result<()> {
         agent::add_units(&mut install);
         if host.own_kubelet {
             kubelet::add_files(&mut install, host, &self.kubelet, extras)?;
@@ -60,7 +65,7 @@ impl Revision {
 }
 
 /// The host's own, with its name and addresses. Those of an earlier run are kept if they fit.
-fn certificates(private: &Private, host: &Host) -> Result<Tree> {
+fn certificates(private: &Private, host: &LocalHost) -> Result<Tree> {
     let mut policy = private.policy()?;
     policy.subjects.add_host(&host.node.name, &host.node.addresses());
     let mut tls = private.tls.clone();

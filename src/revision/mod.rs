@@ -26,14 +26,14 @@ use crate::fallback::Specs;
 use crate::host::preflight::Needs;
 use crate::host::prepare::KubeletRelease;
 use crate::host::store::Store;
-use crate::host::{ControlPlane, Host};
+use crate::host::{ControlPlane, LocalHost};
 use crate::pki::{self, table::CA};
 use crate::util::text;
 
 pub const RECORD: &str = "revision";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Revision {
+pub struct RevisionData {
     /// 0 until the cluster has it.
     pub number: u64,
     pub cluster: String,
@@ -66,7 +66,7 @@ pub struct Revision {
     pub private: Option<Private>,
 }
 
-impl Revision {
+impl RevisionData {
     pub fn from_assets(assets: &Assets, specs: &Specs) -> Result<Self> {
         let private = Private::from_assets(assets)?;
         let public = Self {
@@ -117,7 +117,7 @@ impl Revision {
     }
 
     /// As it is on this control-plane host now, hand edits included.
-    pub fn installed(store: &Store, host: &Host) -> Result<Self> {
+    pub fn installed(store: &Store, host: &LocalHost) -> Result<Self> {
         let given = Self::load(store)?.context("this host was never set up whole")?;
         let private = given.private()?.as_installed(host, &given.endpoint)?;
         let mut installed = Self { trust: pki::trust(&private.tls, CA)?, ..given }.with(private)?;
@@ -210,9 +210,9 @@ pub mod tests {
     use super::*;
     use crate::util::testing::format_1;
 
-    pub fn sample() -> Revision {
+    pub fn sample() -> RevisionData {
         let assets = Assets::read(&format_1("assets")).unwrap();
-        Revision::from_assets(&assets, &Specs::from_assets(&assets).unwrap()).unwrap()
+        RevisionData::from_assets(&assets, &Specs::from_assets(&assets).unwrap()).unwrap()
     }
 
     #[test]
@@ -226,15 +226,17 @@ pub mod tests {
         for name in ["\"ca.key\"", "\"encryption.yaml\"", "\"audit-policy.yaml\""] {
             assert!(whole.contains(name) && !public.contains(name) && !saved.contains(name));
         }
-        assert_eq!(serde_json::from_str::<Revision>(&whole).unwrap(), revision);
+        assert_eq!(serde_json::from_str::<RevisionData>(&whole).unwrap(), revision);
     }
 
     #[test]
     fn a_change_of_files_is_no_change_to_a_worker() {
         let first = sample();
-        let second = Revision { number: 2, private_digest: "other".into(), ..sample() };
+        let second = RevisionData { number: 2, private_digest: "other".into(), ..sample() };
         assert_eq!(first.fingerprint(false), second.fingerprint(false));
         assert_ne!(first.fingerprint(true), second.fingerprint(true));
-        assert!(!first.is_alike(&second) && first.is_alike(&Revision { number: 2, ..sample() }));
+        assert!(
+            !first.is_alike(&second) && first.is_alike(&RevisionData { number: 2, ..sample() })
+        );
     }
 }

@@ -7,11 +7,11 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Revision;
+use super::RevisionData;
 use crate::config::Version;
 use crate::etcd;
 use crate::host::store::Store;
-use crate::host::{Host, kubelet, systemd};
+use crate::host::{LocalHost, kubelet, systemd};
 use crate::util::files::{self, Tree};
 use crate::util::layout::{asset, host as paths};
 use crate::util::{text, yaml};
@@ -54,7 +54,7 @@ impl<'a> Part<'a> {
         matches!(self, Self::KubeletConfig | Self::KubeletUnit)
     }
 
-    pub fn path(self, host: &Host) -> PathBuf {
+    pub fn path(self, host: &LocalHost) -> PathBuf {
         match self {
             Self::File(file) => Path::new(paths::FILES).join(file),
             Self::StaticPod(file) => host.static_pod_dir.join(file),
@@ -65,13 +65,13 @@ impl<'a> Part<'a> {
     }
 
     /// As it is on this host now.
-    pub fn read(self, host: &Host) -> Result<Option<Vec<u8>>> {
+    pub fn read(self, host: &LocalHost) -> Result<Option<Vec<u8>>> {
         let found = files::read_if_present(self.path(host))?;
         Ok(found.map(|bytes| self.normal(&bytes).unwrap_or(bytes)))
     }
 
     /// The file that makes [`Self::read`] give `content`, and keeps what is this host's own.
-    pub fn file(self, host: &Host, content: &[u8]) -> Result<Vec<u8>> {
+    pub fn file(self, host: &LocalHost, content: &[u8]) -> Result<Vec<u8>> {
         Ok(match self {
             Self::Etcd => yaml::to_string(&etcd::pod::successor(host, &yaml::parse(content)?)?)?,
             Self::KubeletConfig => {
@@ -103,7 +103,7 @@ impl<'a> Part<'a> {
     }
 }
 
-impl Revision {
+impl RevisionData {
     /// Without its private part, only the kubelet's.
     pub fn parts(&self) -> Result<Tree> {
         let config = Part::KubeletConfig.normal(self.kubelet.config.as_bytes())?;
@@ -124,7 +124,7 @@ impl Revision {
     }
 
     /// As [`Part::read`] finds them on a host that runs it. `kubelet` is `None` for the operator's.
-    pub fn parts_on(&self, host: &Host, kubelet: Option<&Version>) -> Result<Tree> {
+    pub fn parts_on(&self, host: &LocalHost, kubelet: Option<&Version>) -> Result<Tree> {
         let mut parts = self.parts()?;
         match kubelet {
             Some(version) => {
@@ -140,7 +140,7 @@ impl Revision {
 
 impl Given {
     /// For a host that is taken to have been given all of `revision`.
-    pub fn all_of(revision: &Revision, host: &Host) -> Result<Self> {
+    pub fn all_of(revision: &RevisionData, host: &LocalHost) -> Result<Self> {
         let kubelet = kubelet::own_version(host)?;
         let is_behind = kubelet.as_ref().is_some_and(|it| revision.kubelet_after(it).is_some());
         let parts = revision.parts_on(host, kubelet.as_ref())?;
@@ -159,7 +159,7 @@ impl Given {
     }
 
     /// The parts that were edited by hand, each as it is now unless it was deleted.
-    pub fn edits(&self, host: &Host) -> Result<BTreeMap<String, Option<Vec<u8>>>> {
+    pub fn edits(&self, host: &LocalHost) -> Result<BTreeMap<String, Option<Vec<u8>>>> {
         let mut edits = BTreeMap::new();
         for (name, digest) in &self.parts {
             let found = Part::of(name).read(host)?;
@@ -189,7 +189,8 @@ mod tests {
 
     #[test]
     fn a_worker_has_only_the_kubelets_parts() {
-        let names = |revision: Revision| revision.parts().unwrap().into_keys().collect::<Vec<_>>();
+        let names =
+            |revision: RevisionData| revision.parts().unwrap().into_keys().collect::<Vec<_>>();
         assert_eq!(names(sample().public()), [asset::KUBELET_CONFIG, asset::KUBELET_UNIT]);
         let all = names(sample());
         assert_eq!(Part::of(&all[0]), Part::File("audit-policy.yaml"));

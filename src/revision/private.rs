@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::assets::{Assets, is_etcd};
 use crate::config::{Endpoint, KeyAlgorithm, Name};
 use crate::etcd;
-use crate::host::{self, Host};
+use crate::host::{self, LocalHost};
 use crate::pki::{Policy, Renew, Subjects};
 use crate::util::files::{self, Tree};
 use crate::util::layout::host::FILES;
@@ -58,7 +58,7 @@ impl Private {
     }
 
     /// Without the names that the host has added to its certificates for itself.
-    pub(super) fn as_installed(&self, host: &Host, endpoint: &str) -> Result<Self> {
+    pub(super) fn as_installed(&self, host: &LocalHost, endpoint: &str) -> Result<Self> {
         let tls = host::read_tls()?;
         let mut leaves = Leaves::of(&Policy::of(&tls)?);
         let endpoint = Endpoint::parse("the endpoint", endpoint)?.host.to_string();

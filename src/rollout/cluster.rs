@@ -2,34 +2,34 @@
 
 use anyhow::Result;
 
-use super::fleet::Host;
+use super::fleet::FleetHost;
 use super::journal::Journal;
 use super::step::Task;
 use super::workload::{Expectation, Workload, Write};
 use crate::cluster::blob::Blob;
 use crate::cluster::lock::LeaseStore;
-use crate::cluster::published::{Published, PublishedSpec};
+use crate::cluster::published::{Revision, RevisionSpec};
 use crate::cluster::record::Order;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 
 /// Any call may fail or hang, and a write may have happened though it failed. A write that takes
 /// what was read before fails if that has changed since.
-pub trait Cluster: LeaseStore {
+pub trait ClusterApi: LeaseStore {
     async fn journal(&self) -> Result<Journal>;
     async fn save_journal(&self, journal: &Journal) -> Result<()>;
 
-    async fn hosts(&self) -> Result<Vec<Host>>;
-    async fn order(&self, host: &Host, order: &Order) -> Result<()>;
-    async fn withdraw_orders(&self, host: &Host) -> Result<()>;
+    async fn hosts(&self) -> Result<Vec<FleetHost>>;
+    async fn order(&self, host: &FleetHost, order: &Order) -> Result<()>;
+    async fn withdraw_orders(&self, host: &FleetHost) -> Result<()>;
     /// Cordons a worker and evicts its pods. It fails until they are gone.
-    async fn drain(&self, host: &Host) -> Result<()>;
+    async fn drain(&self, host: &FleetHost) -> Result<()>;
     /// Ends a cordon of ours, if there is one.
-    async fn uncordon(&self, host: &Host) -> Result<()>;
+    async fn uncordon(&self, host: &FleetHost) -> Result<()>;
 
-    async fn published(&self) -> Result<Published>;
+    async fn published(&self) -> Result<Revision>;
     /// `revision` in the form that hosts read, and the content of its blob if that is new.
-    async fn seal(&self, revision: &Revision, current: &PublishedSpec) -> Result<Sealed>;
-    async fn publish(&self, next: &PublishedSpec, before: &Published) -> Result<()>;
+    async fn seal(&self, revision: &RevisionData, current: &RevisionSpec) -> Result<Sealed>;
+    async fn publish(&self, next: &RevisionSpec, before: &Revision) -> Result<()>;
     async fn upload(&self, content: &[u8]) -> Result<()>;
     async fn discard(&self, blob: &Blob) -> Result<()>;
 
@@ -42,6 +42,6 @@ pub trait Cluster: LeaseStore {
 }
 
 pub struct Sealed {
-    pub spec: PublishedSpec,
+    pub spec: RevisionSpec,
     pub content: Option<Vec<u8>>,
 }

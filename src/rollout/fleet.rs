@@ -2,17 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use crate::cluster::record::{Order, RecordSpec};
-use crate::cluster::turn::{HostSettings, Progress, State};
+use crate::cluster::record::{HostSpec, Order};
+use crate::cluster::turn::{HostSettings, OrderState, Progress};
 use crate::config::Version;
 use crate::etcd::members;
 use crate::host::agent::Build;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 
 const LARGEST_BATCH: usize = 50;
 
 #[derive(Clone, Default)]
-pub struct Host {
+pub struct FleetHost {
     pub name: String,
     /// Of its record.
     pub version: Option<String>,
@@ -31,10 +31,10 @@ pub struct Host {
     pub is_on_trial: bool,
     /// The id of an update whose agent did not come up.
     pub failed_update: Option<String>,
-    pub orders: RecordSpec,
+    pub orders: HostSpec,
 }
 
-impl Host {
+impl FleetHost {
     /// A worker that is off is missed sooner by its kubelet, unless a hand edit has stopped that.
     pub fn can_change(&self) -> bool {
         let is_missed = |settings: &HostSettings| !self.kubelet_reports && settings.edits.is_none();
@@ -42,7 +42,7 @@ impl Host {
             && self.settings.as_ref().is_some_and(|it| self.on_control_plane || !is_missed(it))
     }
 
-    pub fn runs(&self, revision: &Revision) -> bool {
+    pub fn runs(&self, revision: &RevisionData) -> bool {
         self.fingerprint() == Some(&revision.fingerprint(self.on_control_plane))
     }
 
@@ -55,7 +55,7 @@ impl Host {
     pub fn has_open_turn(&self) -> bool {
         let answer = self.settings.as_ref().and_then(|settings| settings.turn.as_ref());
         self.orders.turn.as_ref().is_some_and(|turn| {
-            answer.is_none_or(|it| it.id != turn.id || matches!(it.state, State::Working(_)))
+            answer.is_none_or(|it| it.id != turn.id || matches!(it.state, OrderState::Working(_)))
         })
     }
 
@@ -78,7 +78,7 @@ impl Host {
     }
 
     /// `None` until it has begun.
-    pub fn progress_of(&self, order: &Order) -> Option<State> {
+    pub fn progress_of(&self, order: &Order) -> Option<OrderState> {
         let answer = |progress: &Option<Progress>, id: &String| {
             Some(progress.as_ref().filter(|progress| progress.id == *id)?.state.printable())
         };
@@ -87,16 +87,16 @@ impl Host {
             Order::Fetch(fetch) => answer(&self.settings.as_ref()?.fetch, &fetch.id),
             Order::Update(update) if self.failed_update.as_ref() == Some(&update.id) => {
                 let version = &update.build.version;
-                Some(State::Failed(format!(
+                Some(OrderState::Failed(format!(
                     "the agent {version} did not come up, and the one before is back"
                 )))
             }
             Order::Update(update) => Some(match &self.agent {
                 Some(build) if build.sha256 != update.build.sha256 => {
-                    State::Working("its agent has not been replaced yet".into())
+                    OrderState::Working("its agent has not been replaced yet".into())
                 }
-                Some(_) if self.agent_reports && !self.is_on_trial => State::Done,
-                _ => State::Working("its new agent is on trial".into()),
+                Some(_) if self.agent_reports && !self.is_on_trial => OrderState::Done,
+                _ => OrderState::Working("its new agent is on trial".into()),
             }),
         }
     }
@@ -112,7 +112,7 @@ impl Host {
 }
 
 /// Whether etcd can spare each member in turn.
-pub fn etcd_may_roll(fleet: &[Host]) -> bool {
+pub fn etcd_may_roll(fleet: &[FleetHost]) -> bool {
     let members: Vec<_> = fleet.iter().filter(|host| host.on_control_plane).collect();
     let up = members.iter().filter(|host| host.agent_reports).count();
     members::may_rest(up.saturating_sub(1), members.len())
@@ -121,19 +121,19 @@ pub fn etcd_may_roll(fleet: &[Host]) -> bool {
 /// The hosts whose turn it is to take `revision`. Control-plane hosts go first and singly: one that is
 /// at work already, and etcd's leader last. Then comes one worker, and then a tenth of them at a time.
 pub fn next_batch<'a>(
-    fleet: &'a [Host],
+    fleet: &'a [FleetHost],
     visited: &BTreeSet<String>,
-    revision: &Revision,
+    revision: &RevisionData,
     force: bool,
-) -> Vec<&'a Host> {
+) -> Vec<&'a FleetHost> {
     let [of_workers, of_control_plane] = [false, true].map(|role| revision.fingerprint(role));
-    let is_due = |host: &&Host| {
+    let is_due = |host: &&FleetHost| {
         let wanted = if host.on_control_plane { &of_control_plane } else { &of_workers };
         host.fingerprint() != Some(wanted) || host.has_open_turn() || (force && host.is_edited())
     };
     let waiting = fleet.iter().filter(|host| host.can_change() && !visited.contains(&host.name));
     let mut due: Vec<_> = waiting.filter(is_due).collect();
-    let is_idle = |host: &Host| host.fingerprint().is_some() && !host.has_open_turn();
+    let is_idle = |host: &FleetHost| host.fingerprint().is_some() && !host.has_open_turn();
     due.sort_by_key(|host| (!host.on_control_plane, is_idle(host), host.leads_etcd, &host.name));
 
     let workers = || fleet.iter().filter(|host| !host.on_control_plane);
@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn the_control_plane_goes_singly_with_the_leader_last_and_workers_in_tenths_after_a_first() {
-        let host = |number| Host {
+        let host = |number| FleetHost {
             name: format!("{number:02}"),
             on_control_plane: number >= 30,
             leads_etcd: number == 30,
@@ -160,7 +160,7 @@ mod tests {
                 fingerprint: Some("old".into()),
                 ..HostSettings::default()
             }),
-            ..Host::default()
+            ..FleetHost::default()
         };
         let (fleet, revision): (Vec<_>, _) = ((0..33).map(host).collect(), sample());
         let mut visited = BTreeSet::new();

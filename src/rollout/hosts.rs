@@ -6,12 +6,12 @@ use anyhow::{Result, anyhow, bail, ensure};
 use futures::future::try_join_all;
 
 use super::cluster::Sealed;
-use super::fleet::{self, Host};
-use super::{Cluster, HostsChange, Runner};
+use super::fleet::{self, FleetHost};
+use super::{ClusterApi, HostsChange, Runner};
 use crate::cluster::blob::Blob;
-use crate::cluster::published::PublishedSpec;
+use crate::cluster::published::RevisionSpec;
 use crate::cluster::record::{Order, Update};
-use crate::cluster::turn::{Fetch, State, Turn};
+use crate::cluster::turn::{Fetch, OrderState, Turn};
 use crate::host::agent::Build;
 use crate::host::prepare::KubeletRelease;
 use crate::util::error::{Hint, Problems};
@@ -24,7 +24,7 @@ const DOWNLOADS_AT_ONCE: usize = 50;
 
 type Names = BTreeSet<String>;
 
-impl<C: Cluster> Runner<'_, C> {
+impl<C: ClusterApi> Runner<'_, C> {
     pub(super) async fn change_hosts(&self, change: &HostsChange, left_out: &Names) -> Result<()> {
         let current = self.current().await?;
         let seal = async || self.cluster.seal(&change.revision, &current).await;
@@ -47,7 +47,7 @@ impl<C: Cluster> Runner<'_, C> {
         self.take_turns(&format!("{subject} back"), &self.current().await?, false, left_out).await
     }
 
-    async fn current(&self) -> Result<PublishedSpec> {
+    async fn current(&self) -> Result<RevisionSpec> {
         Ok(self
             .deadline()
             .until("the revision", async || self.cluster.published().await)
@@ -59,7 +59,7 @@ impl<C: Cluster> Runner<'_, C> {
     async fn take_turns(
         &self,
         subject: &str,
-        spec: &PublishedSpec,
+        spec: &RevisionSpec,
         force: bool,
         left_out: &Names,
     ) -> Result<()> {
@@ -96,7 +96,7 @@ impl<C: Cluster> Runner<'_, C> {
         }
     }
 
-    async fn drain(&self, host: &Host) -> Result<()> {
+    async fn drain(&self, host: &FleetHost) -> Result<()> {
         say::step(format_args!("draining {}", host.name));
         let what = format!("the drain of {}", host.name);
         self.deadline().gently(&what, async || self.cluster.drain(host).await).await
@@ -154,8 +154,8 @@ impl<C: Cluster> Runner<'_, C> {
 
     /// Gives these hosts an order, and waits until each has answered or has turned out to be off.
     async fn ask(&self, names: &Names, order: &Order) -> Result<()> {
-        let lacks_it = |host: &Host| names.contains(&host.name) && !host.orders.has(order);
-        let give = async |host: &Host| self.cluster.order(host, order).await;
+        let lacks_it = |host: &FleetHost| names.contains(&host.name) && !host.orders.has(order);
+        let give = async |host: &FleetHost| self.cluster.order(host, order).await;
         self.for_each_host("the hosts' records", lacks_it, give).await?;
 
         let all_have_ended = async || {
@@ -170,7 +170,7 @@ impl<C: Cluster> Runner<'_, C> {
 
     /// Each host then follows the cluster's revision again.
     pub(super) async fn release_hosts(&self) -> Result<()> {
-        let is_held = |host: &Host| host.orders.has_any() || host.is_cordoned_by_us;
+        let is_held = |host: &FleetHost| host.orders.has_any() || host.is_cordoned_by_us;
         self.for_each_host("the hosts' records", is_held, async |host| {
             self.cluster.withdraw_orders(host).await?;
             self.cluster.uncordon(host).await
@@ -182,8 +182,8 @@ impl<C: Cluster> Runner<'_, C> {
     async fn for_each_host(
         &self,
         what: &str,
-        is_due: impl Fn(&Host) -> bool,
-        write: impl AsyncFn(&Host) -> Result<()>,
+        is_due: impl Fn(&FleetHost) -> bool,
+        write: impl AsyncFn(&FleetHost) -> Result<()>,
     ) -> Result<()> {
         let once = async || {
             let mut due = self.cluster.hosts().await?;
@@ -198,7 +198,7 @@ impl<C: Cluster> Runner<'_, C> {
         self.deadline().until(what, once).await
     }
 
-    async fn fleet(&self, left_out: &Names) -> Result<Vec<Host>> {
+    async fn fleet(&self, left_out: &Names) -> Result<Vec<FleetHost>> {
         let mut all = self
             .deadline()
             .gently("the list of hosts", async || self.cluster.hosts().await)
@@ -212,21 +212,21 @@ impl<C: Cluster> Runner<'_, C> {
 struct Answer(Option<anyhow::Error>);
 
 /// Fails while the host is still at work.
-fn answer(host: &Host, order: &Order) -> Result<Answer> {
+fn answer(host: &FleetHost, order: &Order) -> Result<Answer> {
     let name = &host.name;
     // An agent that is being replaced is silent for a moment.
     let is_gone =
         !host.agent_reports && !host.on_control_plane && !matches!(order, Order::Update(_));
     match host.progress_of(order) {
-        Some(State::Done) => Ok(Answer(None)),
-        Some(State::Failed(cause)) => {
+        Some(OrderState::Done) => Ok(Answer(None)),
+        Some(OrderState::Failed(cause)) => {
             Ok(Answer(Some(Failed(format!("on {name}, {cause}")).into())))
         }
         // It may be this very change that has brought it down.
-        Some(State::Working(_)) if is_gone => {
+        Some(OrderState::Working(_)) if is_gone => {
             Ok(Answer(Some(anyhow!("{name} has stopped reporting"))))
         }
-        Some(State::Working(on)) => bail!("{name}: {on}"),
+        Some(OrderState::Working(on)) => bail!("{name}: {on}"),
         None => {
             ensure!(!host.can_change(), "{name} has not begun");
             host.warning().into_iter().for_each(say::warning);
@@ -245,10 +245,15 @@ mod tests {
         let release =
             KubeletRelease { version: "1.34.3".parse().unwrap(), mirror: None, sha256: None };
         let order = Order::Fetch(Fetch { id: "a".into(), release });
-        let judge = |state: Option<State>, agent_reports| {
+        let judge = |state: Option<OrderState>, agent_reports| {
             let fetch = state.map(|state| Progress { id: "a".into(), state });
             let settings = Some(HostSettings { fetch, ..HostSettings::default() });
-            let host = Host { agent_reports, kubelet_reports: true, settings, ..Host::default() };
+            let host = FleetHost {
+                agent_reports,
+                kubelet_reports: true,
+                settings,
+                ..FleetHost::default()
+            };
             match answer(&host, &order) {
                 Err(_) => "waits",
                 Ok(Answer(None)) => "goes on",
@@ -256,10 +261,10 @@ mod tests {
                 Ok(_) => "pauses",
             }
         };
-        let working = || Some(State::Working(String::new()));
+        let working = || Some(OrderState::Working(String::new()));
         assert_eq!([judge(None, true), judge(working(), true)], ["waits"; 2]);
-        assert_eq!([judge(None, false), judge(Some(State::Done), true)], ["goes on"; 2]);
+        assert_eq!([judge(None, false), judge(Some(OrderState::Done), true)], ["goes on"; 2]);
         assert_eq!(judge(working(), false), "pauses");
-        assert_eq!(judge(Some(State::Failed(String::new())), true), "undoes");
+        assert_eq!(judge(Some(OrderState::Failed(String::new())), true), "undoes");
     }
 }

@@ -1,7 +1,7 @@
 //! The one way in which a cluster is changed. A command makes a [`Plan`], and the [`Runner`] carries
 //! it out under one lock, with one journal.
 //!
-//! The runner reaches the cluster only through [`Cluster`], so the simulator can stand in for it.
+//! The runner reaches the cluster only through [`ClusterApi`], so the simulator can stand in for it.
 
 pub mod cluster;
 pub mod fleet;
@@ -14,6 +14,6 @@ mod runner;
 mod step;
 pub mod workload;
 
-pub use self::cluster::Cluster;
+pub use self::cluster::ClusterApi;
 pub use self::runner::{Runner, abandon, hold};
-pub use self::step::{Backup, HostsChange, Plan, Step, Task, WorkloadChange};
+pub use self::step::{BackupPurpose, HostsChange, Plan, Step, Task, WorkloadChange};

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 
-use super::fleet::Host;
+use super::fleet::FleetHost;
 use crate::pki::CA_CROSS;
 use crate::pki::rotation::{Phase, Subject};
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::util::error::problem;
 use crate::util::files::Tree;
 use crate::util::text::some_of;
@@ -39,8 +39,8 @@ impl Gate {
     }
 
     /// `current` is the cluster's revision. A worker can skip phases, but not one that locks it out.
-    pub fn check_hosts(&self, fleet: &[Host], current: &Revision) -> Result<()> {
-        let names = |is_one: &dyn Fn(&Host) -> bool| {
+    pub fn check_hosts(&self, fleet: &[FleetHost], current: &RevisionData) -> Result<()> {
+        let names = |is_one: &dyn Fn(&FleetHost) -> bool| {
             let counted = fleet.iter().filter(|host| !self.left_out.contains(&host.name));
             some_of(counted.filter(|host| is_one(host)).map(|host| &host.name))
         };
@@ -51,15 +51,15 @@ impl Gate {
             )));
         }
         // A host with a turn was given this very phase, by a command that was then cut short.
-        let is_behind = |host: &Host| {
+        let is_behind = |host: &FleetHost| {
             self.phase > Phase::Begin && host.orders.turn.is_none() && !host.runs(current)
         };
         let uses_workers = self.rotates(Subject::Ca) || self.rotates(Subject::ServiceAccount);
         let locks_out = self.switches_ca_at_once() || (uses_workers && self.phase == Phase::Revoke);
         let is_at_stake =
-            |host: &Host| locks_out && (host.kubelet_reports || self.rotates(Subject::Ca));
+            |host: &FleetHost| locks_out && (host.kubelet_reports || self.rotates(Subject::Ca));
         let stays_behind =
-            |host: &Host| (is_behind(host) && !host.can_change()) || !host.owns_kubelet();
+            |host: &FleetHost| (is_behind(host) && !host.can_change()) || !host.owns_kubelet();
         if let Some(lost) = names(&|host| is_at_stake(host) && stays_behind(host)) {
             return Err(failed(problem!(
                 "the next phase would lock out {lost}: it is off, or its kubelet is not bootkube's to restart";

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::Notify;
 
-use super::Cluster;
+use super::ClusterApi;
 use super::journal::{Journal, Restore, Rollout};
 use super::rule::{self, Setback};
 use super::step::{Plan, Step, Task, Undo};
@@ -28,7 +28,7 @@ pub struct Runner<'a, C> {
 }
 
 /// Does a command's work as the only one that changes the cluster, until `interrupted` says why not.
-pub async fn hold<C: Cluster, T>(
+pub async fn hold<C: ClusterApi, T>(
     cluster: &C,
     command: &str,
     timeout: Span,
@@ -48,7 +48,7 @@ pub async fn hold<C: Cluster, T>(
 }
 
 /// Ends whatever rollout a recovered cluster holds from its backup, with no undo and no lock.
-pub async fn abandon(cluster: &impl Cluster, timeout: Span) -> Result<()> {
+pub async fn abandon(cluster: &impl ClusterApi, timeout: Span) -> Result<()> {
     let runner = Runner { cluster, timeout, journal: RefCell::default(), ousted: Notify::new() };
     let free_the_lock = async || match cluster.lease().await? {
         Some(lost) => cluster.delete_lease(&lost).await,
@@ -62,7 +62,7 @@ pub async fn abandon(cluster: &impl Cluster, timeout: Span) -> Result<()> {
     }
 }
 
-impl<C: Cluster> Runner<'_, C> {
+impl<C: ClusterApi> Runner<'_, C> {
     pub fn journal(&self) -> Journal {
         self.journal.borrow().clone()
     }

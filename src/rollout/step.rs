@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::journal::Restore;
 use super::live::images::Images;
-use super::live::{Chart, Ledger, Leftover, Object};
+use super::live::{ChartChange, Ledger, Leftover, Object};
 use super::rotation::Gate;
 use super::workload::{Workload, Write};
 use crate::assets::charts::{self, Release};
@@ -13,7 +13,7 @@ use crate::config::Version;
 use crate::host::agent::Build;
 use crate::host::prepare::KubeletRelease;
 use crate::k8s::manifest::Manifest;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::util::text::join;
 
 pub struct Plan<'a> {
@@ -47,7 +47,7 @@ pub struct HostsChange {
     /// What is changed, for messages.
     pub subject: &'static str,
     /// Without its private part, it keeps the cluster's.
-    pub revision: Revision,
+    pub revision: RevisionData,
     /// Hand edits give way to it.
     pub force: bool,
     /// Why a host that has taken it cannot go back.
@@ -72,7 +72,7 @@ pub enum Task<'a> {
     /// No disruption budget would hold up a drain of these workers for good.
     CheckBudgets(Vec<String>),
     PullImages(Images),
-    BackUp(Backup),
+    BackUp(BackupPurpose),
     /// Saves the ledger, in which the objects that are about to change are no longer as applied.
     OpenLedger(Ledger),
     /// Notes in the ledger that these are applied.
@@ -81,18 +81,18 @@ pub enum Task<'a> {
     DefineCharts(Vec<&'a Release>),
     InstallCharts {
         new: Vec<&'a Release>,
-        order: Vec<charts::Step<'a>>,
+        order: Vec<charts::InstallStep<'a>>,
     },
-    UpgradeChart(&'a Chart<'a>),
+    UpgradeChart(&'a ChartChange<'a>),
     Prune(&'a [Leftover]),
     /// What a [`Gate`] needs of other objects than hosts.
     PassGate(&'a Gate),
     /// Gives the operator's assets the keys of this revision.
-    KeepKeys(Box<Revision>),
+    KeepKeys(Box<RevisionData>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Backup {
+pub enum BackupPurpose {
     BeforeChange,
     /// To show that new settings for backups work.
     Trial,

@@ -15,8 +15,8 @@ use crate::pki::rotation::{Phase, Subject};
 use crate::plan::apply::{self, Changes, Options, SettingsChange};
 use crate::plan::kubelets::KubeletSource;
 use crate::plan::{Found, rotate, upgrade};
-use crate::revision::Revision;
-use crate::rollout::live::workload::Running;
+use crate::revision::RevisionData;
+use crate::rollout::live::workload::RunningWorkload;
 use crate::rollout::live::{Object, Origin};
 use crate::rollout::workload::Workload;
 use crate::rollout::{self, Runner};
@@ -57,13 +57,13 @@ impl Command {
         outcome
     }
 
-    fn look(&self, world: &mut World) -> (Found, Revision, Vec<Object>) {
+    fn look(&self, world: &mut World) -> (Found, RevisionData, Vec<Object>) {
         let running = |workload: Workload| {
             let pod = world.etcd.workloads.get(&workload)?["spec"]["template"]["spec"].clone();
             let is_well =
                 !rules::has_bad_flag(&world.etcd.workloads[&workload]) && !world.fault(0.2);
             let pod = serde_json::from_value(pod).unwrap();
-            Some(Running {
+            Some(RunningWorkload {
                 workload,
                 pod,
                 is_well,
@@ -96,7 +96,7 @@ impl Command {
         runner: &Runner<'_, Connection>,
         world: &Shared,
         found: Found,
-        current: Revision,
+        current: RevisionData,
         mut objects: Vec<Object>,
     ) -> Result<()> {
         let source = &KubeletSource::default();
@@ -129,7 +129,7 @@ impl Command {
                 runner.run(&changes.plan(Options::default())?).await
             }
             Self::Upgrade { target, kubelets } => {
-                let request = upgrade::Request {
+                let request = upgrade::UpgradeRequest {
                     target: target.clone(),
                     kubelets: kubelets.then_some(source),
                     backs_up: false,
@@ -138,7 +138,7 @@ impl Command {
             }
             Self::Rotate { subject, without } => {
                 let without = without.clone();
-                let request = rotate::Request {
+                let request = rotate::RotateRequest {
                     subject: Some(*subject),
                     own_ca: None,
                     now: false,
@@ -167,7 +167,7 @@ impl Command {
                     }
                     None => world.etcd.config_map == wanted.object,
                 };
-                let private = |revision: &Revision| revision.private().unwrap().clone();
+                let private = |revision: &RevisionData| revision.private().unwrap().clone();
                 assets.is_good()
                     && assets.manifests().into_iter().all(is_live)
                     && private(&revision) == private(&assets.revision(&revision.keys))
@@ -192,9 +192,9 @@ impl Command {
 }
 
 /// The revisions of a rotation, whose keys are only numbers.
-fn phases(request: &rotate::Request, current: &Revision) -> Result<rotate::Phases> {
+fn phases(request: &rotate::RotateRequest, current: &RevisionData) -> Result<rotate::Phases> {
     let (subjects, first) = request.place(current)?;
-    let mut revisions: Vec<(Phase, Revision)> = Vec::new();
+    let mut revisions: Vec<(Phase, RevisionData)> = Vec::new();
     for phase in std::iter::successors(Some(first), |phase| phase.next()) {
         let from = revisions.last().map_or(current, |(_, revision)| revision);
         let mut keys = from.keys.after(&subjects, phase, &request.without);

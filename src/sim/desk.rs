@@ -14,18 +14,18 @@ use super::world::{Shared, World};
 use crate::assets::{KubeletFiles, NetworkNeeds};
 use crate::cluster::blob::Blob;
 use crate::cluster::lock::{LeaseStore, Tenure};
-use crate::cluster::published::{Published, PublishedSpec};
-use crate::cluster::record::{Order, RecordSpec};
+use crate::cluster::published::{Revision, RevisionSpec};
+use crate::cluster::record::{HostSpec, Order};
 use crate::config::{KeyAlgorithm, Version};
 use crate::host::ControlPlane;
 use crate::k8s::manifest::Manifest;
 use crate::pki::{Policy, Subjects};
-use crate::revision::{Keys, Leaves, Private, Revision};
+use crate::revision::{Keys, Leaves, Private, RevisionData};
 use crate::rollout::cluster::Sealed;
-use crate::rollout::fleet::Host;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::journal::Journal;
 use crate::rollout::workload::{Expectation, Workload, Write};
-use crate::rollout::{Cluster, Task};
+use crate::rollout::{ClusterApi, Task};
 use crate::util::files::Tree;
 use crate::util::wait::Failed;
 
@@ -67,7 +67,7 @@ impl Assets {
         self.flags.values().chain([&self.file, &self.etcd_flag]).all(|value| value != BAD)
     }
 
-    pub fn revision(&self, keys: &Keys) -> Revision {
+    pub fn revision(&self, keys: &Keys) -> RevisionData {
         let image = format!("etcd:3.{}.20", self.etcd_minor);
         let etcd = json!({"spec": {"containers": [{"name": "etcd", "image": image, "args": [self.etcd_flag]}]}});
         let policy = Policy {
@@ -82,7 +82,7 @@ impl Assets {
             etcd: serde_json::from_value(etcd).unwrap(),
             static_pods: BTreeMap::new(),
         };
-        let public = Revision {
+        let public = RevisionData {
             number: 0,
             cluster: String::new(),
             endpoint: String::new(),
@@ -120,10 +120,10 @@ impl Assets {
     }
 }
 
-pub fn with_keys(revision: &Revision, keys: Keys) -> Revision {
+pub fn with_keys(revision: &RevisionData, keys: Keys) -> RevisionData {
     let mut private = revision.private().unwrap().clone();
     private.files.insert(KEYS.into(), rules::level(&keys).to_string().into());
-    Revision { keys, ..revision.public() }.with(private).unwrap()
+    RevisionData { keys, ..revision.public() }.with(private).unwrap()
 }
 
 fn manifest(version: &str, kind: &str, name: &str, mut object: Value) -> Manifest {
@@ -179,14 +179,14 @@ impl Connection {
         .await
     }
 
-    async fn edit_record(&self, host: &Host, edit: impl FnOnce(&mut RecordSpec)) -> Result<()> {
+    async fn edit_record(&self, host: &FleetHost, edit: impl FnOnce(&mut HostSpec)) -> Result<()> {
         self.change("an order", |world| {
             let next = world.next_version();
             let (orders, version) = world.etcd.records.get_mut(&host.name).unwrap();
             ensure!(Some(&*version) == host.version.as_ref(), "the record has changed");
             edit(orders);
             *version = next;
-            world.hosts.iter().for_each(super::host::Host::wake);
+            world.hosts.iter().for_each(super::host::SimHost::wake);
             Ok(())
         })
         .await
@@ -214,7 +214,7 @@ impl LeaseStore for Connection {
     }
 }
 
-impl Cluster for Connection {
+impl ClusterApi for Connection {
     async fn journal(&self) -> Result<Journal> {
         self.call(|world| Ok(world.etcd.journal.clone())).await
     }
@@ -228,12 +228,12 @@ impl Cluster for Connection {
         .await
     }
 
-    async fn hosts(&self) -> Result<Vec<Host>> {
+    async fn hosts(&self) -> Result<Vec<FleetHost>> {
         self.call(|world| Ok(world.hosts.iter().map(|host| host.as_listed(&world.etcd)).collect()))
             .await
     }
 
-    async fn order(&self, host: &Host, order: &Order) -> Result<()> {
+    async fn order(&self, host: &FleetHost, order: &Order) -> Result<()> {
         self.edit_record(host, |orders| match order.clone() {
             Order::Turn(turn) => orders.turn = Some(*turn),
             Order::Fetch(fetch) => orders.fetch = Some(fetch),
@@ -242,26 +242,26 @@ impl Cluster for Connection {
         .await
     }
 
-    async fn withdraw_orders(&self, host: &Host) -> Result<()> {
-        self.edit_record(host, |orders| *orders = RecordSpec::default()).await
+    async fn withdraw_orders(&self, host: &FleetHost) -> Result<()> {
+        self.edit_record(host, |orders| *orders = HostSpec::default()).await
     }
 
-    async fn drain(&self, host: &Host) -> Result<()> {
+    async fn drain(&self, host: &FleetHost) -> Result<()> {
         self.change("a drain", |world| Ok(_ = world.etcd.cordoned.insert(host.name.clone()))).await
     }
 
-    async fn uncordon(&self, host: &Host) -> Result<()> {
+    async fn uncordon(&self, host: &FleetHost) -> Result<()> {
         self.change("an uncordon", |world| Ok(_ = world.etcd.cordoned.remove(&host.name))).await
     }
 
-    async fn published(&self) -> Result<Published> {
+    async fn published(&self) -> Result<Revision> {
         self.call(|world| Ok(world.etcd.published.clone())).await
     }
 
-    async fn seal(&self, revision: &Revision, current: &PublishedSpec) -> Result<Sealed> {
-        let public = Revision { number: current.revision.number, ..revision.public() };
+    async fn seal(&self, revision: &RevisionData, current: &RevisionSpec) -> Result<Sealed> {
+        let public = RevisionData { number: current.revision.number, ..revision.public() };
         let mut sealed =
-            Sealed { spec: PublishedSpec { revision: public, ..current.clone() }, content: None };
+            Sealed { spec: RevisionSpec { revision: public, ..current.clone() }, content: None };
         if revision.private_digest != current.revision.private_digest {
             let world = &mut *self.world.borrow_mut();
             let content = world.next_version().into_bytes();
@@ -272,7 +272,7 @@ impl Cluster for Connection {
         Ok(sealed)
     }
 
-    async fn publish(&self, next: &PublishedSpec, before: &Published) -> Result<()> {
+    async fn publish(&self, next: &RevisionSpec, before: &Revision) -> Result<()> {
         self.change("a new revision", |world| {
             let present = &world.etcd.published;
             ensure!(present.metadata == before.metadata, "the revision has changed");
@@ -280,7 +280,7 @@ impl Cluster for Connection {
             world.etcd.published.metadata.resource_version = Some(world.next_version());
             world.etcd.published.spec = next.clone();
             world.etcd.published.spec.revision.number = number;
-            world.hosts.iter().for_each(super::host::Host::wake);
+            world.hosts.iter().for_each(super::host::SimHost::wake);
             Ok(())
         })
         .await

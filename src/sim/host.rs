@@ -20,12 +20,12 @@ use super::world::{Shared, Stored, World};
 use crate::agent::follow::attempt::{self, Reader, Writes};
 use crate::agent::follow::rule::{self, Refused};
 use crate::agent::follow::{Goal, Machine, Rekey};
-use crate::cluster::published::PublishedSpec;
-use crate::cluster::record::Status;
-use crate::cluster::turn::{HostSettings, Progress, State, Turn};
+use crate::cluster::published::RevisionSpec;
+use crate::cluster::record::HostStatus;
+use crate::cluster::turn::{HostSettings, OrderState, Progress, Turn};
 use crate::config::Version;
 use crate::fallback::proof::Doubt;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::revision::parts::{self, Given, Part};
 use crate::rollout::fleet;
 use crate::util::files::Tree;
@@ -36,7 +36,7 @@ const START: Duration = Duration::from_millis(500);
 /// How long the cluster takes to miss a host that is off.
 const MISSED: Duration = Duration::from_secs(8);
 
-pub struct Host {
+pub struct SimHost {
     pub name: String,
     pub on_control_plane: bool,
     /// Since when.
@@ -47,8 +47,8 @@ pub struct Host {
     pub is_hostile: bool,
     pub files: Tree,
     pub records: BTreeMap<String, Value>,
-    pub revision: Revision,
-    pub status: Status,
+    pub revision: RevisionData,
+    pub status: HostStatus,
     pub kubelet: Version,
     /// The newest minor version of etcd that has served here, and so may have moved the data on.
     pub etcd_data: u32,
@@ -58,11 +58,11 @@ pub struct Host {
     news: Rc<Notify>,
 }
 
-impl Host {
+impl SimHost {
     pub fn new(
         name: String,
         on_control_plane: bool,
-        revision: &Revision,
+        revision: &RevisionData,
         kubelet: Version,
     ) -> Self {
         let revision = if on_control_plane { revision.clone() } else { revision.public() };
@@ -81,7 +81,7 @@ impl Host {
             records: [(parts::GIVEN.into(), given)].into(),
             etcd_data: files.get(parts::ETCD).map_or(0, |pod| rules::etcd_minor(pod)),
             etcd_serves_from: Some(Instant::now()),
-            status: Status { settings: Some(settings), ..Status::default() },
+            status: HostStatus { settings: Some(settings), ..HostStatus::default() },
             agent: None,
             news: Rc::default(),
             files,
@@ -110,16 +110,16 @@ impl Host {
         self.fuse = None;
     }
 
-    pub fn as_listed(&self, etcd: &Stored) -> fleet::Host {
+    pub fn as_listed(&self, etcd: &Stored) -> fleet::FleetHost {
         let (orders, version) = etcd.records[&self.name].clone();
         let reports = self.off.is_none_or(|since| since.elapsed() < MISSED);
         let mut settings = self.status.settings.clone();
         if let Some((settings, fetch)) =
             settings.as_mut().zip(orders.fetch.as_ref().filter(|_| self.off.is_none()))
         {
-            settings.fetch = Some(Progress { id: fetch.id.clone(), state: State::Done });
+            settings.fetch = Some(Progress { id: fetch.id.clone(), state: OrderState::Done });
         }
-        fleet::Host {
+        fleet::FleetHost {
             name: self.name.clone(),
             version: Some(version),
             on_control_plane: self.on_control_plane,
@@ -129,13 +129,13 @@ impl Host {
             is_cordoned_by_us: etcd.cordoned.contains(&self.name),
             settings,
             orders,
-            ..fleet::Host::default()
+            ..fleet::FleetHost::default()
         }
     }
 }
 
 /// The kubelet's unit stands for its program and its credentials too.
-fn parts_of(revision: &Revision, kubelet: &Version) -> Tree {
+fn parts_of(revision: &RevisionData, kubelet: &Version) -> Tree {
     let mut parts = revision.parts().unwrap();
     let unit = format!("{kubelet} {:?}", revision.keys.kubelets);
     parts.insert(asset::KUBELET_UNIT.into(), unit.into());
@@ -179,7 +179,7 @@ struct Agent {
 }
 
 impl Agent {
-    fn look<T>(&self, look: impl FnOnce(&Host) -> T) -> T {
+    fn look<T>(&self, look: impl FnOnce(&SimHost) -> T) -> T {
         look(&self.world.borrow().hosts[self.index])
     }
 
@@ -211,13 +211,13 @@ impl Machine for Agent {
         SystemTime::UNIX_EPOCH + Duration::from_secs(1) + self.world.borrow().began.elapsed()
     }
 
-    fn orders(&self) -> Option<(Option<Turn>, PublishedSpec)> {
+    fn orders(&self) -> Option<(Option<Turn>, RevisionSpec)> {
         let world = self.world.borrow();
         let turn = || world.etcd.records[&self.name].0.turn.clone();
         world.has_quorum().then(|| (turn(), world.etcd.published.spec.clone()))
     }
 
-    fn tell(&self, change: impl FnOnce(&mut Status)) {
+    fn tell(&self, change: impl FnOnce(&mut HostStatus)) {
         let host = &mut self.world.borrow_mut().hosts[self.index];
         if host.off.is_none() {
             change(&mut host.status);
@@ -237,11 +237,11 @@ impl Machine for Agent {
         self.effect(|world, at| drop(world.hosts[at].records.remove(record)))
     }
 
-    fn revision(&self) -> Result<Option<Revision>> {
+    fn revision(&self) -> Result<Option<RevisionData>> {
         Ok(Some(self.look(|host| host.revision.public())))
     }
 
-    async fn save_revision(&self, revision: &Revision) -> Result<()> {
+    async fn save_revision(&self, revision: &RevisionData) -> Result<()> {
         self.effect(|world, at| {
             world.hosts[at].revision = revision.public();
             rules::after_kept(world, at);
@@ -293,11 +293,11 @@ impl Machine for Agent {
         Ok(content.into())
     }
 
-    fn has_wrong_server(&self, _: &Revision) -> Result<bool> {
+    fn has_wrong_server(&self, _: &RevisionData) -> Result<bool> {
         Ok(false)
     }
 
-    async fn goal(&self, spec: &PublishedSpec, _: Option<&Revision>) -> Result<Goal> {
+    async fn goal(&self, spec: &RevisionSpec, _: Option<&RevisionData>) -> Result<Goal> {
         let world = self.world.borrow();
         let mut revision = spec.revision.clone();
         if self.on_control_plane {

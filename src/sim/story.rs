@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::commands::{Command, TIMEOUT};
 use super::desk::{Assets, BAD, Connection, WORKLOADS};
-use super::host::{self, Host};
+use super::host::{self, SimHost};
 use super::rules;
 use super::world::{Shared, World};
 use crate::config::Version;
@@ -42,7 +42,7 @@ pub async fn tell(seed: u64) -> Result<(), String> {
     story.settle(&last).await;
     story.end().await;
     // Each agent holds the world, which holds the agent.
-    story.roll(|world| world.hosts.iter_mut().for_each(Host::cut_power));
+    story.roll(|world| world.hosts.iter_mut().for_each(SimHost::cut_power));
     story.roll(|world| world.broken.take()).map_or(Ok(()), Err)
 }
 
@@ -177,7 +177,7 @@ impl Story {
                 world.narrate("recover");
                 world.hosts[0].cut_power();
                 world.hosts[0] =
-                    Host::new("cp0".into(), true, &revision, world.hosts[0].kubelet.clone());
+                    SimHost::new("cp0".into(), true, &revision, world.hosts[0].kubelet.clone());
                 (world.etcd, world.has_faults) = (stored, false);
                 world.hosts[0].etcd_data
             })

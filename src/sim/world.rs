@@ -11,13 +11,13 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::desk::Assets;
-use super::host::Host;
+use super::host::SimHost;
 use crate::cluster::blob::Blob;
 use crate::cluster::lock::Tenure;
-use crate::cluster::published::{self, Published, PublishedSpec};
-use crate::cluster::record::RecordSpec;
+use crate::cluster::published::{self, Revision, RevisionSpec};
+use crate::cluster::record::HostSpec;
 use crate::config::Version;
-use crate::revision::{Keys, Private, Revision};
+use crate::revision::{Keys, Private, RevisionData};
 use crate::rollout::journal::Journal;
 use crate::rollout::live::Ledger;
 use crate::rollout::workload::Workload;
@@ -34,14 +34,14 @@ pub struct World {
     pub broken: Option<String>,
     versions: u64,
 
-    pub hosts: Vec<Host>,
+    pub hosts: Vec<SimHost>,
     pub etcd: Stored,
     /// The keys of the last phase that the operator's assets were given.
     pub kept_keys: Keys,
     /// What each blob holds, also once it is deleted.
     pub sealed: Vec<(Blob, Private)>,
     /// What the last host to take one had in its backup before an upgrade of etcd.
-    pub backup: Option<(Stored, Revision)>,
+    pub backup: Option<(Stored, RevisionData)>,
 }
 
 /// All that is in etcd, and so in a backup.
@@ -50,10 +50,10 @@ pub struct Stored {
     pub lease: Option<Tenure>,
     pub journal: Journal,
     pub ledger: Ledger,
-    pub published: Published,
+    pub published: Revision,
     pub blobs: Vec<Blob>,
     /// By host: its orders, and the version of its record.
-    pub records: BTreeMap<String, (RecordSpec, String)>,
+    pub records: BTreeMap<String, (HostSpec, String)>,
     pub cordoned: BTreeSet<String>,
     pub workloads: BTreeMap<Workload, Value>,
     pub config_map: Value,
@@ -62,9 +62,9 @@ pub struct Stored {
 impl World {
     /// A cluster that runs `assets`, with as many hosts as the seed says.
     pub fn new(seed: u64, assets: &Assets) -> Self {
-        let revision = Revision { number: 1, ..assets.revision(&Keys::default()) };
+        let revision = RevisionData { number: 1, ..assets.revision(&Keys::default()) };
         let sealed = Blob::of(b"first");
-        let spec = PublishedSpec {
+        let spec = RevisionSpec {
             revision: revision.public(),
             sealed: sealed.clone(),
             recipients: BTreeSet::new(),
@@ -79,7 +79,7 @@ impl World {
             lease: None,
             journal: Journal::default(),
             ledger,
-            published: Published::new(published::NAME, spec),
+            published: Revision::new(published::NAME, spec),
             blobs: vec![sealed.clone()],
             records: BTreeMap::new(),
             cordoned: BTreeSet::new(),
@@ -109,13 +109,16 @@ impl World {
         let name = format!("{}{}", if on_control_plane { "cp" } else { "w" }, self.hosts.len());
         let revision = self.open(&self.etcd.published.spec).with_its_etcd_image();
         let version = self.next_version();
-        self.etcd.records.insert(name.clone(), (RecordSpec::default(), version));
-        self.hosts.push(Host::new(name, on_control_plane, &revision, kubelet));
+        self.etcd.records.insert(name.clone(), (HostSpec::default(), version));
+        self.hosts.push(SimHost::new(name, on_control_plane, &revision, kubelet));
     }
 
-    pub fn open(&self, spec: &PublishedSpec) -> Revision {
+    pub fn open(&self, spec: &RevisionSpec) -> RevisionData {
         let private = self.sealed.iter().find(|(blob, _)| *blob == spec.sealed);
-        Revision { private: private.map(|(_, private)| private.clone()), ..spec.revision.clone() }
+        RevisionData {
+            private: private.map(|(_, private)| private.clone()),
+            ..spec.revision.clone()
+        }
     }
 
     pub fn workload(&self, name: &str) -> &Value {

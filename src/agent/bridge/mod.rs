@@ -25,7 +25,7 @@ pub const LINK: &str = "bootkube0";
 const LEASES: &str = "/run/bootkube/ipam";
 
 #[derive(Debug, PartialEq)]
-pub struct Network {
+pub struct BridgeNetwork {
     own_ranges: Vec<IpNetwork>,
     own_address: Option<IpAddr>,
     routes: BTreeSet<PodRoute>,
@@ -41,7 +41,7 @@ pub fn trim(node: &mut Node) {
         .map(|status| NodeStatus { addresses: status.addresses, ..NodeStatus::default() });
 }
 
-impl Network {
+impl BridgeNetwork {
     /// `None` until this node has been given its pod range.
     pub fn of(name: &str, nodes: &[Arc<Node>]) -> Option<Self> {
         let ranges = |node: &Node| -> Vec<IpNetwork> {

@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::Plane;
-use super::review::{self, Known, NotYet};
+use super::review::{self, KnownHosts, NotYet};
 use crate::agent::control::{Again, Controller};
 use crate::config::Name;
 use crate::host;
@@ -68,7 +68,12 @@ async fn round(
     Ok(due.values().min().map(|at| at.duration_since(Instant::now())))
 }
 
-async fn decide(plane: &Plane<'_>, request: &Request, known: &Known, age: Duration) -> Result<()> {
+async fn decide(
+    plane: &Plane<'_>,
+    request: &Request,
+    known: &KnownHosts,
+    age: Duration,
+) -> Result<()> {
     let client = &plane.agent.client;
     let verdict = match Parsed::of(&request.spec) {
         Ok(parsed) => {
@@ -104,7 +109,7 @@ async fn decide(plane: &Plane<'_>, request: &Request, known: &Known, age: Durati
     Ok(())
 }
 
-fn known(plane: &Plane) -> Result<Known> {
+fn known(plane: &Plane) -> Result<KnownHosts> {
     let agent = plane.agent;
     let roster =
         plane.roster.borrow().clone().context("the control-plane hosts are not known yet")?;
@@ -118,7 +123,7 @@ fn known(plane: &Plane) -> Result<Known> {
     let claims = feed::all(&plane.members).into_iter().flatten().filter_map(|it| it.spec.claim);
     let hosts: BTreeSet<_> = roster.into_iter().map(|host| host.name).collect();
     let awaits_kubelet = !agent.host.own_kubelet && !agent.is_set_up()?;
-    Ok(Known {
+    Ok(KnownHosts {
         taken: claims.map(|claim| claim.name).chain(hosts.iter().cloned()).collect(),
         awaited: awaits_kubelet.then(|| agent.name().to_owned()),
         hosts,

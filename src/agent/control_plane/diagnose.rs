@@ -10,7 +10,7 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
 use super::Plane;
-use super::view::{Standing, State, View};
+use super::view::{ComponentState, Standing, View};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd::{self, quota};
 use crate::fallback::report::{ComponentReport, EtcdReport, Expiry, Mode, Report};
@@ -31,7 +31,7 @@ const STUCK: Duration = Duration::from_secs(30);
 struct Case<'a> {
     plane: &'a Plane<'a>,
     name: Component,
-    state: &'a State,
+    state: &'a ComponentState,
     standing: Option<&'a Standing>,
     pod: Option<&'a Pod>,
     kept: &'a Spec,

@@ -10,7 +10,7 @@ use kube::api::DeleteParams;
 use kube::{Api, ResourceExt};
 
 use super::Plane;
-use super::view::{Standing, State, View};
+use super::view::{ComponentState, Standing, View};
 use crate::agent::follow::Goal;
 use crate::agent::follow::attempt::{Reader, Writes};
 use crate::config::{Component, KUBE_SYSTEM};
@@ -159,7 +159,7 @@ impl Components<'_> {
         gone(pods.delete(&pod.name_any(), &DeleteParams::default()).await)
     }
 
-    fn state(&self, component: Component) -> Option<State> {
+    fn state(&self, component: Component) -> Option<ComponentState> {
         self.0.view.borrow().components.get(&component).cloned()
     }
 

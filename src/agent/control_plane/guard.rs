@@ -12,7 +12,7 @@ use crate::config::Component;
 use crate::config::timing::LOOK;
 use crate::fallback::Health;
 use crate::fallback::report::Mode;
-use crate::fallback::rule::{Route, Seen, Stance, next_stance};
+use crate::fallback::rule::{Observation, Route, Stance, next_stance};
 
 /// While a handover is under way, each look may be the one that ends it.
 const HANDOVER: Duration = Duration::from_millis(100);
@@ -113,7 +113,7 @@ impl<S: Site> Guard<S> {
     }
 
     /// On a busy host a look takes longer than clients should be refused, so an alarm cuts it short.
-    async fn look_out(&mut self, view: &watch::Sender<View>) -> Seen {
+    async fn look_out(&mut self, view: &watch::Sender<View>) -> Observation {
         let alarm = self.alarm();
         tokio::select! {
             biased;
@@ -127,7 +127,7 @@ impl<S: Site> Guard<S> {
         self.look(view).await
     }
 
-    async fn look(&mut self, view: &watch::Sender<View>) -> Seen {
+    async fn look(&mut self, view: &watch::Sender<View>) -> Observation {
         let is_fresh = is_recent(self.copy_ready) && self.site.copy_runs(false).await;
         let copy = async {
             // One that was lowered a moment ago may still be ready, but is about to end.
@@ -153,7 +153,7 @@ impl<S: Site> Guard<S> {
             && self.copy_runs
             && self.site.is_raised()
             && (needs_no_etcd || self.site.has_etcd().await);
-        Seen {
+        Observation {
             lasted: self.own.1.elapsed(),
             lacks_api: !self.is_api_server && !view.borrow().api_is_expected(),
             first_boot: self.first_boot,

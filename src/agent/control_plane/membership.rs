@@ -14,7 +14,7 @@ use crate::cluster::Claim;
 use crate::cluster::record::{self, EtcdMember, Role};
 use crate::etcd::{Etcd, Member};
 use crate::host::membership::Membership;
-use crate::host::{self, Node};
+use crate::host::{self, LocalNode};
 use crate::k8s::feed;
 
 /// etcd has no watch of its members. Their hosts' records change with them, and that wakes this too.
@@ -88,7 +88,7 @@ fn listed(member: &Member) -> EtcdMember {
 }
 
 /// A member has its node's name and address, unless etcd's flags give it one of another kind.
-fn voters(own: &Node, members: &[Member], claims: &[Claim]) -> Vec<Peer> {
+fn voters(own: &LocalNode, members: &[Member], claims: &[Claim]) -> Vec<Peer> {
     let known = claimants(own, claims);
     let host_of = |member: &Member| {
         let is_it =
@@ -99,7 +99,7 @@ fn voters(own: &Node, members: &[Member], claims: &[Claim]) -> Vec<Peer> {
     members.iter().filter(|member| !member.is_learner).filter_map(host_of).collect()
 }
 
-fn claimants(own: &Node, claims: &[Claim]) -> Vec<Peer> {
+fn claimants(own: &LocalNode, claims: &[Claim]) -> Vec<Peer> {
     let others = claims.iter().filter(|claim| claim.name != own.name);
     let others = others
         .filter_map(|it| Some(Peer { name: it.name.clone(), address: *it.addresses.first()? }));
@@ -128,7 +128,7 @@ mod tests {
 
     #[test]
     fn the_peers_are_etcds_voters_whatever_their_members_are_named() {
-        let own = Node { name: "a".into(), address: address(1), second_address: None };
+        let own = LocalNode { name: "a".into(), address: address(1), second_address: None };
         let members = [member("renamed", 1, false), member("b", 2, false), member("c", 3, true)];
         let peer = |name: &str, number| Peer { name: name.into(), address: address(number) };
         assert_eq!(voters(&own, &members, &[]), [peer("a", 1), peer("b", 2)]);

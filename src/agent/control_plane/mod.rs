@@ -46,7 +46,7 @@ use super::control::Failures;
 use super::follow::{self, Goal, Machine, Readers, attempt};
 use super::{Agent, heartbeat, way, without_status};
 use crate::cluster::backups::Log;
-use crate::cluster::record::{MEMBER, Record};
+use crate::cluster::record::{Host, MEMBER};
 use crate::cluster::{self, Claim};
 use crate::config::{CONTROL_PLANE, Component, KUBE_SYSTEM};
 use crate::etcd::quota::Space;
@@ -77,7 +77,7 @@ struct Plane<'a> {
     /// This host's in `kube-system`.
     pods: Feed<Pod>,
     labelled: Feed<Node>,
-    members: Feed<Record>,
+    members: Feed<Host>,
     backups: Feed<ConfigMap>,
 }
 
@@ -130,7 +130,7 @@ impl Readers for &Plane<'_> {
     async fn attempt(&self, machine: &impl Machine, goal: Option<&Goal>) -> Result<()> {
         attempt::run(machine, &files::Components(self), goal).await?;
         attempt::run(machine, &static_pods::StaticPods(&self.agent.host), goal).await?;
-        attempt::run(machine, &etcd::Member(self), goal).await
+        attempt::run(machine, &etcd::EtcdHandler(self), goal).await
     }
 }
 

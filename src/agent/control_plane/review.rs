@@ -13,7 +13,7 @@ use crate::k8s::node;
 
 /// What the control plane knows of itself. No Node's label or status is behind `hosts`.
 #[derive(Default)]
-pub struct Known {
+pub struct KnownHosts {
     /// The hosts that hold the CA's key.
     pub hosts: BTreeSet<String>,
     /// Their names, and those of hosts that are about to be one.
@@ -34,7 +34,7 @@ pub fn review(
     request: &Request,
     parsed: &Parsed,
     node: Option<&Node>,
-    known: &Known,
+    known: &KnownHosts,
 ) -> Result<()> {
     let is_serving = request.signer_name == SERVING;
     let allowed = [
@@ -49,7 +49,7 @@ pub fn review(
     if is_serving { serving(request, parsed, node, known) } else { first(parsed, node, known) }
 }
 
-fn first(parsed: &Parsed, node: Option<&Node>, known: &Known) -> Result<()> {
+fn first(parsed: &Parsed, node: Option<&Node>, known: &KnownHosts) -> Result<()> {
     let name = &parsed.node;
     ensure!(parsed.names.is_empty(), "a client's certificate needs no further names");
     ensure!(!node.is_some_and(node::is_alive), "the node {name} is alive");
@@ -61,7 +61,12 @@ fn first(parsed: &Parsed, node: Option<&Node>, known: &Known) -> Result<()> {
     Ok(())
 }
 
-fn serving(request: &Request, parsed: &Parsed, node: Option<&Node>, known: &Known) -> Result<()> {
+fn serving(
+    request: &Request,
+    parsed: &Parsed,
+    node: Option<&Node>,
+    known: &KnownHosts,
+) -> Result<()> {
     let is_itself = request.username == Some(format!("system:node:{}", parsed.node))
         && request.groups.iter().flatten().any(|group| group == "system:nodes");
     ensure!(is_itself, "its subject is not the requester");
@@ -99,8 +104,8 @@ mod tests {
     use crate::k8s::csr::CLIENT;
     use crate::util::error::describe;
 
-    fn known() -> Known {
-        Known {
+    fn known() -> KnownHosts {
+        KnownHosts {
             hosts: ["cp".into(), "localhost".into()].into(),
             taken: ["cp".into(), "joining".into()].into(),
             api_names: [Name::Dns("cp".into()), Name::Dns("api.test".into())].into(),
@@ -140,7 +145,7 @@ mod tests {
         }
     }
 
-    fn verdict(request: &Request, node: Option<Node>, known: &Known) -> String {
+    fn verdict(request: &Request, node: Option<Node>, known: &KnownHosts) -> String {
         let reviewed = review(request, &Parsed::of(request).unwrap(), node.as_ref(), known);
         reviewed.map_or_else(|error| describe(&error), |()| "approved".into())
     }
@@ -181,7 +186,7 @@ mod tests {
 
     #[test]
     fn a_token_gets_only_the_name_of_a_new_or_a_dead_worker() {
-        let first = |name, ready: Option<&str>, known: &Known| {
+        let first = |name, ready: Option<&str>, known: &KnownHosts| {
             verdict(&request(CLIENT, "", name, &[]), ready.map(|it| node(name, it)), known)
         };
         assert_eq!(first("w1", None, &known()), "approved");
@@ -193,6 +198,9 @@ mod tests {
                 format!("{name} is a control-plane host")
             );
         }
-        assert_eq!(first("cp", None, &Known { awaited: Some("cp".into()), ..known() }), "approved");
+        assert_eq!(
+            first("cp", None, &KnownHosts { awaited: Some("cp".into()), ..known() }),
+            "approved"
+        );
     }
 }

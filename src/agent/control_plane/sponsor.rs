@@ -8,11 +8,11 @@ use kube::{Api, ResourceExt};
 
 use super::Plane;
 use crate::agent::control::{Again, Controller};
-use crate::cluster::published::{self, Published, PublishedSpec};
-use crate::cluster::record::{self, Record, Status};
+use crate::cluster::published::{self, Revision, RevisionSpec};
+use crate::cluster::record::{self, Host, HostStatus};
 use crate::host;
 use crate::k8s::{feed, gone};
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 
 /// `files/` may be large.
 const LONGEST_ROUND: Duration = Duration::from_secs(120);
@@ -30,7 +30,7 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
     let Some(current) = current else { return publish_own(plane, None).await.map(|()| None) };
     let tls = host::read_tls()?;
 
-    let is_joining = |record: &&Record| {
+    let is_joining = |record: &&Host| {
         record.role().is_none() && record.spec.claim.iter().any(|claim| claim.is_proved(&tls))
     };
     if let Some(joining) = members.iter().find(is_joining) {
@@ -38,13 +38,13 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
             publish_own(plane, Some(&current)).await?;
         }
         // This tells the joining host that the revision is ready for it.
-        let records = Api::<Record>::all(plane.admin.clone());
+        let records = Api::<Host>::all(plane.admin.clone());
         return gone(records.delete(&joining.name_any(), &DeleteParams::default()).await)
             .map(|()| None);
     }
     let servers = record::servers(&members, &tls);
     if !servers.is_empty() && servers != current.spec.servers {
-        PublishedSpec { servers, ..current.spec.clone() }
+        RevisionSpec { servers, ..current.spec.clone() }
             .commit(&plane.admin, Some(&current))
             .await?;
     }
@@ -52,8 +52,8 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
 }
 
 /// The revision as it is on this host, hand edits included.
-async fn publish_own(plane: &Plane<'_>, current: Option<&Published>) -> Result<()> {
-    let own = Revision::installed(&plane.agent.store, &plane.agent.host)?;
+async fn publish_own(plane: &Plane<'_>, current: Option<&Revision>) -> Result<()> {
+    let own = RevisionData::installed(&plane.agent.store, &plane.agent.host)?;
     // The first revision is for `start` to publish.
     if own.number > 0 && current.is_none_or(|current| !current.spec.revision.is_alike(&own)) {
         let number = published::publish(&plane.admin, &own, current).await?;
@@ -64,8 +64,8 @@ async fn publish_own(plane: &Plane<'_>, current: Option<&Published>) -> Result<(
 
 /// Whether every control-plane host runs `current` with this one's hand edits. Those edits then reach
 /// a host that joins, and change no other.
-async fn all_hosts_are_alike(plane: &Plane<'_>, current: &Revision) -> Result<bool> {
-    let state = |status: &Status| {
+async fn all_hosts_are_alike(plane: &Plane<'_>, current: &RevisionData) -> Result<bool> {
+    let state = |status: &HostStatus| {
         let settings = status.settings.clone().unwrap_or_default();
         (settings.fingerprint, settings.edits.map(|edits| edits.digest))
     };

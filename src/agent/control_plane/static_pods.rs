@@ -10,10 +10,10 @@ use kube::ResourceExt;
 use crate::agent::follow::Goal;
 use crate::agent::follow::attempt::{Reader, Writes};
 use crate::fallback::proof::Doubt;
-use crate::host::{Host, containers, static_pod};
+use crate::host::{LocalHost, containers, static_pod};
 use crate::revision::parts::Part;
 
-pub struct StaticPods<'a>(pub &'a Host);
+pub struct StaticPods<'a>(pub &'a LocalHost);
 
 impl Reader for StaticPods<'_> {
     /// Their files.

@@ -17,7 +17,7 @@ const ALERT: Duration = Duration::from_secs(30);
 #[derive(Clone, Default, PartialEq)]
 pub struct View {
     /// From the guards.
-    pub components: BTreeMap<Component, State>,
+    pub components: BTreeMap<Component, ComponentState>,
     api_up_since: Option<SystemTime>,
     /// From the examiners.
     pub standings: BTreeMap<Component, Standing>,
@@ -44,7 +44,7 @@ pub enum Standing {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct State {
+pub struct ComponentState {
     pub mode: Mode,
     /// When it came into that mode.
     pub since: Instant,
@@ -61,7 +61,7 @@ impl View {
     pub fn note(&mut self, component: Component, mode: Mode, route: Route, own: Health) {
         let unchanged = self.components.get(&component).filter(|state| state.mode == mode);
         let since = unchanged.map_or_else(Instant::now, |state| state.since);
-        self.components.insert(component, State { mode, since, route, own });
+        self.components.insert(component, ComponentState { mode, since, route, own });
         self.api_up_since = lasting(self.api_up_since, self.api_is_up());
     }
 

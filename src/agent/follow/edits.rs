@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use crate::agent::{Agent, control};
 use crate::cluster::turn::Edits;
 use crate::config::timing::LOOK;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::revision::parts::{Given, Part};
 use crate::util::text::join;
 
@@ -56,7 +56,7 @@ impl Watched {
         if found.is_empty() {
             return Ok(None);
         }
-        let installed = host.control_plane.and_then(|_| Revision::installed(store, host).ok());
+        let installed = host.control_plane.and_then(|_| RevisionData::installed(store, host).ok());
         Edits::new(found, installed.map(|revision| revision.private_digest), reader).map(Some)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::agent::Agent;
 use crate::agent::control::{self, Controller};
-use crate::cluster::turn::{Progress, State};
+use crate::cluster::turn::{OrderState, Progress};
 use crate::host::prepare::next_kubelet;
 use crate::k8s::feed;
 use crate::util::error::describe;
@@ -21,9 +21,10 @@ pub async fn run(agent: &Agent) {
                     it.settings.get_or_insert_default().fetch = progress
                 });
             };
-            say(State::Working("it downloads the kubelet".into()));
+            say(OrderState::Working("it downloads the kubelet".into()));
             let outcome = next_kubelet::fetch(&fetch.release).await;
-            say(outcome.map_or_else(|error| State::Failed(describe(&error)), |()| State::Done));
+            say(outcome
+                .map_or_else(|error| OrderState::Failed(describe(&error)), |()| OrderState::Done));
         }
         Ok(None)
     };

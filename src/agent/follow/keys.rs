@@ -8,11 +8,11 @@ use k8s_openapi::ByteString;
 use kube::Client;
 
 use super::attempt::Writes;
-use crate::host::{self, Host, kubelet, kubelet_certificates};
+use crate::host::{self, LocalHost, kubelet, kubelet_certificates};
 use crate::pki::rotation::{self, Phase};
 use crate::pki::table::{CA, KUBELET};
 use crate::pki::{Certificate, Policy};
-use crate::revision::{Keys, Revision};
+use crate::revision::{Keys, RevisionData};
 use crate::util::files::{self, Tree};
 use crate::util::layout::host::{TLS, kubeconfig};
 use crate::util::text::join;
@@ -27,7 +27,7 @@ pub struct Rekey {
 }
 
 impl Rekey {
-    pub fn of(own: &Keys, revision: &Revision) -> Result<Self> {
+    pub fn of(own: &Keys, revision: &RevisionData) -> Result<Self> {
         let keys = &revision.keys;
         let shared = revision.private.as_ref().filter(|_| keys != own || keys.underway.is_some());
         let adopt = |shared: &Tree| {
@@ -71,7 +71,7 @@ impl Rekey {
     /// The kubelet reads its new certificates only when it starts again, which these writes bring about.
     pub async fn add_for_kubelet(
         &self,
-        host: &Host,
+        host: &LocalHost,
         client: &Client,
         writes: &mut Writes,
     ) -> Result<()> {
@@ -95,7 +95,7 @@ impl Rekey {
 }
 
 /// A rotation would overwrite a key that only this host has.
-pub fn check_no_edit(own: &Keys, revision: &Revision) -> Result<()> {
+pub fn check_no_edit(own: &Keys, revision: &RevisionData) -> Result<()> {
     let begins = revision.keys.phase() == Some(Phase::Begin) && own.phase() <= Some(Phase::Begin);
     if let Some(private) = revision.private.as_ref().filter(|_| begins) {
         let edited = rotation::differences(&host::read_tls()?, &private.tls);

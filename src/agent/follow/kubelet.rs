@@ -21,7 +21,7 @@ use crate::fallback::proof::Doubt;
 use crate::host::prepare::next_kubelet;
 use crate::host::process::Process;
 use crate::host::systemd::{self, KUBELET};
-use crate::host::{Host, kubelet};
+use crate::host::{LocalHost, kubelet};
 use crate::k8s::{node, pod};
 use crate::pki::table;
 use crate::revision::parts::Part;
@@ -39,7 +39,7 @@ pub struct Kubelet<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Before {
+pub struct KubeletBefore {
     was_ready: bool,
     ready_pods: BTreeSet<String>,
     exits: i32,
@@ -50,7 +50,7 @@ pub struct Before {
 }
 
 impl Reader for Kubelet<'_> {
-    type Before = Before;
+    type Before = KubeletBefore;
     const NAME: &'static str = "the kubelet";
     /// A kubelet that has just started has not judged its pods yet.
     const STEADY: Duration = Duration::from_secs(5);
@@ -71,7 +71,7 @@ impl Reader for Kubelet<'_> {
         goal.rekey.add_for_kubelet(&self.agent.host, &self.as_kubelet, writes).await
     }
 
-    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<Before, Doubt> {
+    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<KubeletBefore, Doubt> {
         if let Some(release) = &goal.kubelet
             && !next_kubelet::is(&release.version).await
         {
@@ -91,7 +91,7 @@ impl Reader for Kubelet<'_> {
         let lasts =
             |it: &&Pod| it.spec.iter().any(|it| it.restart_policy.as_deref() == Some("Always"));
         let ready = pods.iter().filter(lasts).filter(|it| pod::is_ready(it));
-        Ok(Before {
+        Ok(KubeletBefore {
             was_ready: node::is_ready(&node),
             ready_pods: ready.filter_map(ResourceExt::uid).collect(),
             exits: exits().await?,
@@ -100,7 +100,7 @@ impl Reader for Kubelet<'_> {
         })
     }
 
-    async fn restart(&self, before: &Before, since: SystemTime) -> Result<()> {
+    async fn restart(&self, before: &KubeletBefore, since: SystemTime) -> Result<()> {
         let is_on_trial = files::read(kubelet::ENVIRONMENT)?
             == kubelet::environment_with(next_kubelet::PATH.as_ref())?.into_bytes();
         if let Some(saved) = before.state_files.as_ref().filter(|_| !is_on_trial) {
@@ -119,7 +119,7 @@ impl Reader for Kubelet<'_> {
         Ok(())
     }
 
-    async fn prove(&self, before: &Before, since: SystemTime) -> Result<(), Doubt> {
+    async fn prove(&self, before: &KubeletBefore, since: SystemTime) -> Result<(), Doubt> {
         let open = |doubt: String| Err(Doubt::Open(doubt));
         let exits = exits().await?;
         let started = started().await?;
@@ -162,10 +162,10 @@ impl Reader for Kubelet<'_> {
         Ok(())
     }
 
-    async fn finish(&self, before: &Before, is_kept: bool) -> Result<()> {
+    async fn finish(&self, before: &KubeletBefore, is_kept: bool) -> Result<()> {
         match before.state_files {
             Some(_) if is_kept => {
-                next_kubelet::keep(Host::load()?.context("this host was reset")?).await
+                next_kubelet::keep(LocalHost::load()?.context("this host was reset")?).await
             }
             Some(_) => next_kubelet::discard(),
             None => Ok(()),

@@ -8,10 +8,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Goal;
-use crate::cluster::published::PublishedSpec;
-use crate::cluster::record::Status;
+use crate::cluster::published::RevisionSpec;
+use crate::cluster::record::HostStatus;
 use crate::cluster::turn::Turn;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::revision::parts::Part;
 
 /// The power may fail between any two of these calls. Each write is whole or has not happened.
@@ -21,16 +21,16 @@ pub trait Machine {
     fn now(&self) -> SystemTime;
 
     /// This host's turn, and the cluster's revision. `None` until both have been read.
-    fn orders(&self) -> Option<(Option<Turn>, PublishedSpec)>;
+    fn orders(&self) -> Option<(Option<Turn>, RevisionSpec)>;
     /// Changes what this host's record says.
-    fn tell(&self, change: impl FnOnce(&mut Status));
+    fn tell(&self, change: impl FnOnce(&mut HostStatus));
 
     fn load<T: DeserializeOwned>(&self, record: &str) -> Result<Option<T>>;
     async fn save(&self, record: &str, content: &impl Serialize) -> Result<()>;
     async fn remove(&self, record: &str) -> Result<()>;
     /// The last revision that this host has kept.
-    fn revision(&self) -> Result<Option<Revision>>;
-    async fn save_revision(&self, revision: &Revision) -> Result<()>;
+    fn revision(&self) -> Result<Option<RevisionData>>;
+    async fn save_revision(&self, revision: &RevisionData) -> Result<()>;
 
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>>;
     /// `None` removes the file.
@@ -45,9 +45,9 @@ pub trait Machine {
     fn file_for(&self, part: Part, content: &[u8]) -> Result<Vec<u8>>;
 
     /// Whether the kubelet calls another server than `revision` would have it call.
-    fn has_wrong_server(&self, revision: &Revision) -> Result<bool>;
+    fn has_wrong_server(&self, revision: &RevisionData) -> Result<bool>;
     /// A revision in this host's terms. An error that has `Failed` refuses it.
-    async fn goal(&self, spec: &PublishedSpec, own: Option<&Revision>) -> Result<Goal>;
+    async fn goal(&self, spec: &RevisionSpec, own: Option<&RevisionData>) -> Result<Goal>;
     /// Has each reader end what was interrupted, and then make the attempt that `goal` calls for.
     async fn attempt(&self, goal: Option<&Goal>) -> Result<()>;
     /// What is left to do once every reader has kept its change.

@@ -26,7 +26,7 @@ use self::this_host::ThisHost;
 use super::Agent;
 use super::control::{Controller, Failures};
 use crate::host::prepare::KubeletRelease;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::revision::parts::Given;
 use crate::util::files::Tree;
 
@@ -37,7 +37,7 @@ const SET_UP_POLL: Duration = Duration::from_millis(500);
 pub struct Goal {
     pub order: String,
     pub force: bool,
-    pub revision: Revision,
+    pub revision: RevisionData,
     pub parts: Tree,
     /// If this host's is older.
     pub kubelet: Option<KubeletRelease>,

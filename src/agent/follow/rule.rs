@@ -8,10 +8,10 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::Goal;
 use super::machine::Machine;
-use crate::cluster::published::PublishedSpec;
-use crate::cluster::turn::{Progress, State};
+use crate::cluster::published::RevisionSpec;
+use crate::cluster::turn::{OrderState, Progress};
 use crate::etcd;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::revision::parts::{self, Given, Part};
 use crate::util::error::describe;
 use crate::util::wait::Failed;
@@ -27,15 +27,15 @@ type Outcomes = BTreeMap<String, Option<String>>;
 pub struct Refused;
 
 /// A turn goes by its own id, and the cluster's revision by its fingerprint.
-struct Order {
+struct Target {
     id: String,
-    spec: PublishedSpec,
+    spec: RevisionSpec,
     force: bool,
 }
 
-struct Orders {
-    turn: Option<Order>,
-    current: Order,
+struct Targets {
+    turn: Option<Target>,
+    current: Target,
 }
 
 /// Ends what a power cut has interrupted, which needs no API, and then takes the next order.
@@ -55,11 +55,11 @@ pub async fn round(machine: &impl Machine) -> Result<()> {
     report(machine).and(outcome)
 }
 
-fn orders(machine: &impl Machine) -> Option<Orders> {
+fn orders(machine: &impl Machine) -> Option<Targets> {
     let (turn, spec) = machine.orders()?;
-    Some(Orders {
-        turn: turn.map(|turn| Order { id: turn.id, spec: turn.spec, force: turn.force }),
-        current: Order {
+    Some(Targets {
+        turn: turn.map(|turn| Target { id: turn.id, spec: turn.spec, force: turn.force }),
+        current: Target {
             id: spec.revision.fingerprint(machine.on_control_plane()),
             spec,
             force: false,
@@ -68,7 +68,7 @@ fn orders(machine: &impl Machine) -> Option<Orders> {
 }
 
 async fn obey(machine: &impl Machine) -> Result<()> {
-    let Some(Orders { turn, current }) = orders(machine) else { return Ok(()) };
+    let Some(Targets { turn, current }) = orders(machine) else { return Ok(()) };
     let mut outcomes: Outcomes = machine.load(OUTCOMES)?.unwrap_or_default();
     outcomes.retain(|id, _| turn.iter().chain([&current]).any(|order| order.id == *id));
     machine.save(OUTCOMES, &outcomes).await?;
@@ -76,7 +76,7 @@ async fn obey(machine: &impl Machine) -> Result<()> {
     let own = machine.revision()?;
     let current = Some(current)
         .filter(|it| why_it_holds_still(machine, own.as_ref(), &it.spec.revision).is_none());
-    let has_failed = |order: &Order| matches!(outcomes.get(&order.id), Some(Some(_)));
+    let has_failed = |order: &Target| matches!(outcomes.get(&order.id), Some(Some(_)));
     let Some(mut order) = turn.into_iter().chain(current).find(|order| !has_failed(order)) else {
         return Ok(());
     };
@@ -92,8 +92,8 @@ async fn obey(machine: &impl Machine) -> Result<()> {
 
 fn why_it_holds_still(
     machine: &impl Machine,
-    own: Option<&Revision>,
-    current: &Revision,
+    own: Option<&RevisionData>,
+    current: &RevisionData,
 ) -> Option<String> {
     if own.is_some_and(|own| own.number > current.number) {
         // As a worker is, after the cluster was recovered from an older backup.
@@ -108,9 +108,9 @@ fn why_it_holds_still(
 
 async fn take(
     machine: &impl Machine,
-    order: &Order,
+    order: &Target,
     fingerprint: &str,
-    own: Option<Revision>,
+    own: Option<RevisionData>,
 ) -> Result<()> {
     let public = &order.spec.revision;
     let runs_it = given(machine)?.fingerprint.as_deref() == Some(fingerprint);
@@ -118,7 +118,7 @@ async fn take(
         && !machine.has_wrong_server(public)?
     {
         return machine
-            .save_revision(&Revision { private: own.private.clone(), ..public.clone() })
+            .save_revision(&RevisionData { private: own.private.clone(), ..public.clone() })
             .await;
     }
     let mut goal = match machine.goal(&order.spec, own.as_ref()).await {
@@ -169,7 +169,7 @@ pub fn report(machine: &impl Machine) -> Result<()> {
         }
     };
     let ended = turn.and_then(|turn| {
-        let state = outcomes.get(&turn.id)?.clone().map_or(State::Done, State::Failed);
+        let state = outcomes.get(&turn.id)?.clone().map_or(OrderState::Done, OrderState::Failed);
         Some(Progress { id: turn.id.clone(), state })
     });
     machine.tell(|status| {
@@ -210,6 +210,6 @@ pub(super) async fn refuse(machine: &impl Machine, order: &str, cause: String) -
 
 /// For the command that waits for this host.
 pub(super) fn say_working(machine: &impl Machine, order: &str, on: String) {
-    let progress = Progress { id: order.into(), state: State::Working(on) };
+    let progress = Progress { id: order.into(), state: OrderState::Working(on) };
     machine.tell(|status| status.settings.get_or_insert_default().turn = Some(progress));
 }

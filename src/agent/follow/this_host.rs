@@ -14,15 +14,15 @@ use super::kubelet::Kubelet;
 use super::{Goal, Machine, attempt, rule};
 use crate::agent::{Agent, control};
 use crate::cluster::ClusterKey;
-use crate::cluster::published::PublishedSpec;
-use crate::cluster::record::Status;
+use crate::cluster::published::RevisionSpec;
+use crate::cluster::record::HostStatus;
 use crate::cluster::turn::Turn;
 use crate::fallback::{Health, Prober};
 use crate::host::virtual_address::Link;
-use crate::host::{self, Host, certificates, install, preserve};
+use crate::host::{self, LocalHost, certificates, install, preserve};
 use crate::k8s::feed;
 use crate::pki::{Policy, Renew};
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::revision::parts::Part;
 use crate::util::files::{self, PRIVATE};
 use crate::util::wait::{failed, off_thread};
@@ -63,7 +63,7 @@ impl<R: Readers> ThisHost<'_, R> {
     }
 
     /// A worker's kubelet goes through the door or, in a cluster with none, to the endpoint.
-    fn new_server(&self, revision: &Revision) -> Result<Option<String>> {
+    fn new_server(&self, revision: &RevisionData) -> Result<Option<String>> {
         let wanted = match revision.door() {
             _ if self.on_control_plane() => None,
             Some(_) => self.agent.door.borrow().as_ref().map(ToString::to_string),
@@ -87,12 +87,12 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
         SystemTime::now()
     }
 
-    fn orders(&self) -> Option<(Option<Turn>, PublishedSpec)> {
+    fn orders(&self) -> Option<(Option<Turn>, RevisionSpec)> {
         let turn = feed::only(&self.agent.record)?.and_then(|record| record.spec.turn);
         Some((turn, feed::only(&self.agent.published)??.spec))
     }
 
-    fn tell(&self, change: impl FnOnce(&mut Status)) {
+    fn tell(&self, change: impl FnOnce(&mut HostStatus)) {
         control::update(&self.agent.status, change);
     }
 
@@ -110,11 +110,11 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
         self.agent.store.change(move |store| store.remove(&record)).await
     }
 
-    fn revision(&self) -> Result<Option<Revision>> {
-        Revision::load(&self.agent.store)
+    fn revision(&self) -> Result<Option<RevisionData>> {
+        RevisionData::load(&self.agent.store)
     }
 
-    async fn save_revision(&self, revision: &Revision) -> Result<()> {
+    async fn save_revision(&self, revision: &RevisionData) -> Result<()> {
         let revision = revision.without_files();
         self.agent.store.change(move |store| revision.save(store)).await
     }
@@ -139,7 +139,8 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
     async fn claim(&self, path: &Path) -> Result<()> {
         let path = path.to_owned();
         off_thread(move || {
-            Host::load()?.map_or(Ok(()), |mut host| install::claim_for_rewrite(&mut host, &path))
+            LocalHost::load()?
+                .map_or(Ok(()), |mut host| install::claim_for_rewrite(&mut host, &path))
         })
         .await
     }
@@ -156,11 +157,11 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
         part.file(&self.agent.host, content)
     }
 
-    fn has_wrong_server(&self, revision: &Revision) -> Result<bool> {
+    fn has_wrong_server(&self, revision: &RevisionData) -> Result<bool> {
         Ok(self.new_server(revision)?.is_some())
     }
 
-    async fn goal(&self, spec: &PublishedSpec, own: Option<&Revision>) -> Result<Goal> {
+    async fn goal(&self, spec: &RevisionSpec, own: Option<&RevisionData>) -> Result<Goal> {
         let Agent { host, client, .. } = self.agent;
         let public = &spec.revision;
         let is_new =

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::Release;
 use super::alter::Alterations;
 use super::record::BY_US;
-use crate::config::Chart;
+use crate::config::ChartSetting;
 use crate::k8s::Access;
 use crate::k8s::redact::Redactor;
 use crate::util::error::{Hint, refuse};
@@ -23,12 +23,12 @@ use crate::util::{text, yaml};
 
 /// Helm, at work on one release, out of sight of the user's cluster.
 pub struct Helm<'a> {
-    chart: &'a Chart,
+    chart: &'a ChartSetting,
     scratch: TempDir,
 }
 
 impl<'a> Helm<'a> {
-    pub fn new(chart: &'a Chart) -> Result<Self> {
+    pub fn new(chart: &'a ChartSetting) -> Result<Self> {
         Ok(Self { chart, scratch: scratch()? })
     }
 
@@ -85,9 +85,9 @@ impl<'a> Helm<'a> {
 }
 
 /// Helm, at work on a cluster.
-pub struct Live<'a>(pub &'a Access);
+pub struct HelmClient<'a>(pub &'a Access);
 
-impl Live<'_> {
+impl HelmClient<'_> {
     /// Also shows that there is a `helm`.
     pub fn is_version_3() -> Result<bool> {
         Ok(run(helm("version").arg("--short"))?.starts_with("v3."))

@@ -13,7 +13,7 @@ pub const POST_UPGRADE: &str = "post-upgrade";
 pub struct Hook<'a>(pub &'a Manifest);
 
 #[derive(Debug, PartialEq)]
-pub enum Progress {
+pub enum HookState {
     Running,
     Succeeded,
     Failed,
@@ -56,7 +56,7 @@ impl<'a> Hook<'a> {
     }
 }
 
-impl Progress {
+impl HookState {
     /// Of a Job or a Pod in the cluster.
     pub fn of(live: &Value) -> Self {
         let status = &live["status"];

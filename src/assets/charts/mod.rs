@@ -17,8 +17,8 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::hook::{Hook, POST_UPGRADE, PRE_UPGRADE, Progress};
-pub use self::order::{InstallOrder, Stage, Step};
+pub use self::hook::{Hook, HookState, POST_UPGRADE, PRE_UPGRADE};
+pub use self::order::{InstallOrder, InstallStage, InstallStep};
 pub use self::render::render;
 use crate::k8s::manifest::Manifest;
 use crate::util::error::{Hint, refuse};
@@ -37,7 +37,7 @@ const HOOKS: &str = "hooks.yaml";
 #[derive(Default)]
 pub struct Release {
     pub name: String,
-    origin: Origin,
+    origin: ChartOrigin,
     /// From the chart's `crds/`. Helm does not own these, and so never deletes them.
     pub crds: Vec<Manifest>,
     pub objects: Vec<Manifest>,
@@ -47,7 +47,7 @@ pub struct Release {
 
 /// What Helm was given and what it gave back, before any override or patch.
 #[derive(Default, Serialize, Deserialize)]
-struct Origin {
+struct ChartOrigin {
     /// The release's place in the config file.
     order: usize,
     namespace: String,
@@ -68,7 +68,7 @@ impl Release {
     }
 
     fn parse(tree: &Tree, name: &str) -> Result<Self> {
-        let origin = Origin::read(tree, name)?;
+        let origin = ChartOrigin::read(tree, name)?;
         let read = |file| {
             let path = path(name, file);
             let bytes = tree.get(&path).with_context(|| format!("the assets have no {path}"));
@@ -122,7 +122,7 @@ impl Release {
     }
 }
 
-impl Origin {
+impl ChartOrigin {
     fn read(tree: &Tree, release: &str) -> Result<Self> {
         let path = path(release, ORIGIN);
         // serde's own words could quote a secret value.

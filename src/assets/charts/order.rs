@@ -2,12 +2,12 @@
 
 use super::Release;
 use super::hook::{Hook, POST_INSTALL, PRE_INSTALL};
-use crate::k8s::manifest::{Manifest, Phase};
+use crate::k8s::manifest::{ApplyPhase, Manifest};
 
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stage {
+pub enum InstallStage {
     Hooks(&'static str),
     Objects,
     /// Webhooks and aggregated APIs.
@@ -15,21 +15,21 @@ pub enum Stage {
     Record,
 }
 
-const STAGES: [Stage; 5] = [
-    Stage::Hooks(PRE_INSTALL),
-    Stage::Objects,
-    Stage::Interceptors,
-    Stage::Hooks(POST_INSTALL),
-    Stage::Record,
+const STAGES: [InstallStage; 5] = [
+    InstallStage::Hooks(PRE_INSTALL),
+    InstallStage::Objects,
+    InstallStage::Interceptors,
+    InstallStage::Hooks(POST_INSTALL),
+    InstallStage::Record,
 ];
 
-pub type Step<'a> = (&'a Release, Stage);
+pub type InstallStep<'a> = (&'a Release, InstallStage);
 
 #[derive(Default)]
 pub struct InstallOrder<'a> {
     /// Taken before the handover, to bring up a network. None of these waits for one.
-    pub early: Vec<Step<'a>>,
-    pub late: Vec<Step<'a>>,
+    pub early: Vec<InstallStep<'a>>,
+    pub late: Vec<InstallStep<'a>>,
     pub warnings: Vec<String>,
 }
 
@@ -45,7 +45,7 @@ impl<'a> InstallOrder<'a> {
         for (place, release) in releases.iter().enumerate() {
             let place = Some(place);
             let mut stages = STAGES;
-            if place == first && needs_network(release, Stage::Hooks(PRE_INSTALL)) {
+            if place == first && needs_network(release, InstallStage::Hooks(PRE_INSTALL)) {
                 stages.swap(0, 1);
                 plan.warnings.push(format!(
                     "the pre-install hooks of release {} need a pod network, so they run after its objects; give it `host-network` and `tolerations` to keep Helm's order",
@@ -62,16 +62,16 @@ impl<'a> InstallOrder<'a> {
     }
 }
 
-fn needs_network(release: &Release, stage: Stage) -> bool {
+fn needs_network(release: &Release, stage: InstallStage) -> bool {
     match stage {
-        Stage::Hooks(event) => Hook::of_event(&release.hooks, event)
+        InstallStage::Hooks(event) => Hook::of_event(&release.hooks, event)
             .iter()
             .any(|hook| hook.runs() && !(is_on_host(hook.0) && tolerates_not_ready(hook.0))),
         // Until its pods run, a webhook can refuse the very pods that bring the network.
-        Stage::Interceptors => {
-            release.objects.iter().any(|it| Phase::of(it) == Phase::Interceptors)
+        InstallStage::Interceptors => {
+            release.objects.iter().any(|it| ApplyPhase::of(it) == ApplyPhase::Interceptors)
         }
-        Stage::Objects | Stage::Record => false,
+        InstallStage::Objects | InstallStage::Record => false,
     }
 }
 

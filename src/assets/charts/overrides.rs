@@ -5,14 +5,14 @@
 
 use serde_json::{Value, json};
 
-use crate::config::Chart;
+use crate::config::ChartSetting;
 use crate::k8s::manifest::Manifest;
 
 /// What they set in a pod's spec.
 pub const FIELDS: [&str; 3] = ["hostNetwork", "tolerations", "nodeSelector"];
 
 /// Returns the overrides that displace a value of the chart's own, which an upgrade would put back.
-pub fn apply(chart: &Chart, manifest: &mut Manifest) -> Vec<&'static str> {
+pub fn apply(chart: &ChartSetting, manifest: &mut Manifest) -> Vec<&'static str> {
     let mut displacing = Vec::new();
     let Some(pod) = manifest.pod_spec_mut() else { return displacing };
     let differs = |own: &Value, wanted: Value| !own.is_null() && *own != wanted;

@@ -7,8 +7,8 @@ use super::apis::Apis;
 use super::archive::Archive;
 use super::helm::Helm;
 use super::hook::Hook;
-use super::{ARCHIVE, CRDS, HOOKS, OBJECTS, ORIGIN, Origin, Release, overrides, path, values};
-use crate::config::{Chart, Cluster};
+use super::{ARCHIVE, CRDS, ChartOrigin, HOOKS, OBJECTS, ORIGIN, Release, overrides, path, values};
+use crate::config::{ChartSetting, Cluster};
 use crate::k8s::manifest::Manifest;
 use crate::util::error::Hint;
 use crate::util::files::Tree;
@@ -18,11 +18,11 @@ use crate::util::{say, yaml};
 /// `present` holds the origins of an earlier render.
 pub fn render(cluster: &Cluster, present: &Tree) -> Result<Tree> {
     let charts = &cluster.settings.charts;
-    Chart::check_all(charts)?;
+    ChartSetting::check_all(charts)?;
     let mut tree = Tree::new();
     let mut apis = Apis::built_in();
     for (order, chart) in charts.iter().enumerate() {
-        let earlier = Origin::read(present, &chart.name).ok();
+        let earlier = ChartOrigin::read(present, &chart.name).ok();
         let mut release = template(chart, cluster, &mut apis, earlier)
             .with_context(|| format!("release {}", chart.name))?;
         release.origin.order = order;
@@ -34,10 +34,10 @@ pub fn render(cluster: &Cluster, present: &Tree) -> Result<Tree> {
 }
 
 fn template(
-    chart: &Chart,
+    chart: &ChartSetting,
     cluster: &Cluster,
     apis: &mut Apis,
-    earlier: Option<Origin>,
+    earlier: Option<ChartOrigin>,
 ) -> Result<Release> {
     let helm = Helm::new(chart)?;
     let values = values::of(chart, cluster)?;
@@ -74,7 +74,7 @@ fn template(
         objects: manifests(OBJECTS, objects)?,
         hooks: manifests(HOOKS, hooks)?,
         archive: Some(archive.pack()?),
-        origin: Origin {
+        origin: ChartOrigin {
             order: 0,
             namespace: chart.namespace.clone(),
             digest: digest(&output),
@@ -89,7 +89,7 @@ fn documents(output: &str) -> Result<Vec<Value>> {
     yaml::generated_documents(output.as_bytes()).context("in the output of `helm template`")
 }
 
-fn override_pods(chart: &Chart, release: &mut Release) {
+fn override_pods(chart: &ChartSetting, release: &mut Release) {
     for hook in &mut release.hooks {
         overrides::apply(chart, hook);
     }

@@ -3,14 +3,14 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::config::{Chart, Cluster, Ranges};
+use crate::config::{ChartSetting, Cluster, Ranges};
 use crate::util::error::{nearest, problem, refuse};
 use crate::util::{files, text, yaml};
 
 /// Braces would need quotes in YAML's flow style, and `{{` is taken by charts that call `tpl`.
 const OPENING: &str = "$(bootkube.";
 
-pub fn of(chart: &Chart, cluster: &Cluster) -> Result<Value> {
+pub fn of(chart: &ChartSetting, cluster: &Cluster) -> Result<Value> {
     let mut values = json!({});
     for path in &chart.values_files {
         let bytes = files::read(path).map_err(

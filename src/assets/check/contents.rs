@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::assets::facts::Program;
 use crate::assets::{Assets, Launch, etcd};
 use crate::config::backups::{CREDENTIALS, SCHEDULE, Schedule};
-use crate::config::credentials::Credentials;
+use crate::config::credentials::BucketCredentials;
 use crate::config::{Component, ETCD_CLIENT_PORT, LOCAL};
 use crate::k8s::pod::Flags;
 use crate::pki::readers;
@@ -44,7 +44,8 @@ pub fn backups_can_be_taken(assets: &Assets) -> Result<()> {
     let place = |file| format!("{}/{file}", asset::FILES);
     let Some(schedule) = assets.files.get(SCHEDULE) else { return Ok(()) };
     let schedule: Schedule = yaml::parse(schedule).with_context(|| place(SCHEDULE))?;
-    let credentials = assets.files.get(CREDENTIALS).map(|it| Credentials::parse(it)).transpose();
+    let credentials =
+        assets.files.get(CREDENTIALS).map(|it| BucketCredentials::parse(it)).transpose();
     let credentials = credentials.with_context(|| place(CREDENTIALS))?;
     schedule.check(credentials.is_some()).with_context(|| place(SCHEDULE))
 }

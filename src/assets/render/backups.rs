@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::config::Cluster;
 use crate::config::backups::{CREDENTIALS, SCHEDULE};
-use crate::config::credentials::{Credentials, Environment};
+use crate::config::credentials::{BucketCredentials, Environment};
 use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
 use crate::util::yaml;
@@ -14,7 +14,7 @@ pub fn files(cluster: &Cluster) -> Result<Tree> {
     if let Some(path) = &cluster.settings.backup_credentials_path {
         let environment = Environment::current();
         // The `default` profile may be a person's own key, so it goes to hosts only if it is named.
-        let credentials = Credentials::read(path, environment.profile(), &environment)?;
+        let credentials = BucketCredentials::read(path, environment.profile(), &environment)?;
         tree.insert(CREDENTIALS.into(), credentials.text().into());
     }
     Ok(files::nested(asset::FILES, tree).collect())

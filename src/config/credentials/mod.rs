@@ -18,12 +18,12 @@ use crate::util::error::{Hint, refuse};
 use crate::util::{files, text};
 
 /// They always have a key. Without one a client would ask a metadata service.
-pub struct Credentials(Values);
+pub struct BucketCredentials(Values);
 
 /// The variables of the user who runs the command.
 pub struct Environment(BTreeMap<String, String>);
 
-impl Credentials {
+impl BucketCredentials {
     /// The file that `render` wrote. An older one may lack the region, which is then us-east-1.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         Self::new(Profiles::parse(bytes)?.choose(None)?)
@@ -199,8 +199,8 @@ mod tests {
 
     const KEY: &str = "AWS_ACCESS_KEY_ID=id\nAWS_SECRET_ACCESS_KEY=a/b+c=\n";
 
-    fn with_key(more: &str) -> Result<Credentials> {
-        Credentials::parse(format!("{KEY}{more}\n").as_bytes())
+    fn with_key(more: &str) -> Result<BucketCredentials> {
+        BucketCredentials::parse(format!("{KEY}{more}\n").as_bytes())
     }
 
     #[test]
@@ -214,7 +214,7 @@ mod tests {
             aws_access_key_id: id\naws_secret_access_key: a/b+c=\nx_security_token_expires = 2099-01-01T00:00:00Z\n",
             &format!("{KEY}AWS_PAGER=\nAWS_ENDPOINT_URL_STS=http://a\nOTHER=a b\n"),
         ] {
-            assert_eq!(Credentials::parse(saved.as_bytes()).expect(saved).text(), KEY);
+            assert_eq!(BucketCredentials::parse(saved.as_bytes()).expect(saved).text(), KEY);
         }
     }
 
@@ -279,7 +279,7 @@ mod tests {
             let pairs = pairs.chain([("HOME", home.path().to_str().unwrap())]);
             let environment =
                 Environment(pairs.map(|(name, value)| (name.into(), value.into())).collect());
-            let values = Credentials::find(&environment).unwrap().0;
+            let values = BucketCredentials::find(&environment).unwrap().0;
             assert_eq!(text::join(values.values(), " "), found, "{variables}");
         }
     }

@@ -22,7 +22,7 @@ use crate::util::wait::within;
 const CALL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
-enum Check {
+enum ApiCheck {
     Secret,
     Node,
     Token,
@@ -31,17 +31,17 @@ enum Check {
     Kubelet,
 }
 
-const CHECKS: [(Check, &str); 6] = [
-    (Check::Secret, "it does not have this cluster's data"),
-    (Check::Node, "the kubelet cannot read its Node"),
-    (Check::Token, "a service account's token no longer works"),
-    (Check::DaemonSet, "it does not serve DaemonSets"),
-    (Check::Write, "it takes no write"),
-    (Check::Kubelet, "it cannot reach the kubelet"),
+const CHECKS: [(ApiCheck, &str); 6] = [
+    (ApiCheck::Secret, "it does not have this cluster's data"),
+    (ApiCheck::Node, "the kubelet cannot read its Node"),
+    (ApiCheck::Token, "a service account's token no longer works"),
+    (ApiCheck::DaemonSet, "it does not serve DaemonSets"),
+    (ApiCheck::Write, "it takes no write"),
+    (ApiCheck::Kubelet, "it cannot reach the kubelet"),
 ];
 
 /// One API server, and what the one before has left for it to recognise.
-struct Server<'a> {
+struct TestedServer<'a> {
     node: &'a str,
     address: SocketAddr,
     admin: Client,
@@ -51,9 +51,9 @@ struct Server<'a> {
 
 /// With no server `before`, it makes the checks that need none, and nothing counts as failed.
 pub async fn prove(node: &str, new: SocketAddr, before: Option<SocketAddr>) -> Result<(), Doubt> {
-    let mut new = Server::at(new, node).await?;
+    let mut new = TestedServer::at(new, node).await?;
     let Some(before) = before else { return compare(&new, None).await };
-    let mut before = Server::at(before, node).await?;
+    let mut before = TestedServer::at(before, node).await?;
     let left = within(CALL, before.leave_marks()).await;
     let alone = |error| Doubt::Alone(format!("its copy takes no write: {}", describe(&error)));
     before.token = Some(left.map_err(alone)?);
@@ -63,7 +63,7 @@ pub async fn prove(node: &str, new: SocketAddr, before: Option<SocketAddr>) -> R
     outcome
 }
 
-async fn compare(new: &Server<'_>, before: Option<&Server<'_>>) -> Result<(), Doubt> {
+async fn compare(new: &TestedServer<'_>, before: Option<&TestedServer<'_>>) -> Result<(), Doubt> {
     for (check, failure) in CHECKS {
         let Err(error) = within(CALL, new.pass(check)).await else { continue };
         let cause = format!("{failure}: {}", describe(&error));
@@ -76,45 +76,45 @@ async fn compare(new: &Server<'_>, before: Option<&Server<'_>>) -> Result<(), Do
         match (did_better, check) {
             (true, _) if is_definite => return Err(Doubt::Failed(cause)),
             // An operator's kubelet may never have been within reach.
-            (false, Check::Kubelet) => {}
+            (false, ApiCheck::Kubelet) => {}
             _ => return Err(Doubt::Open(cause)),
         }
     }
     Ok(())
 }
 
-impl<'a> Server<'a> {
+impl<'a> TestedServer<'a> {
     async fn at(address: SocketAddr, node: &'a str) -> Result<Self> {
         Ok(Self { node, address, admin: k8s::client(config(ADMIN, address).await?)?, token: None })
     }
 
-    async fn pass(&self, check: Check) -> Result<()> {
+    async fn pass(&self, check: ApiCheck) -> Result<()> {
         match (check, &self.token) {
-            (Check::Secret | Check::Token, None) => {}
+            (ApiCheck::Secret | ApiCheck::Token, None) => {}
             // It was written a moment ago, so only this cluster has it, and only its key opens it.
-            (Check::Secret, Some(_)) => drop(self.api::<Secret>().get(&self.mark()).await?),
-            (Check::Token, Some(token)) => {
+            (ApiCheck::Secret, Some(_)) => drop(self.api::<Secret>().get(&self.mark()).await?),
+            (ApiCheck::Token, Some(token)) => {
                 let mut config = config(ADMIN, self.address).await?;
                 config.auth_info = AuthInfo::default();
                 config.auth_info.token = Some(token.clone().into());
                 k8s::client(config)?.list_core_api_versions().await?;
             }
-            (Check::Node, _) => {
+            (ApiCheck::Node, _) => {
                 let kubelet = k8s::client(config(KUBELET, self.address).await?)?;
                 Api::<Node>::all(kubelet).get(self.node).await?;
             }
-            (Check::DaemonSet, _) => {
+            (ApiCheck::DaemonSet, _) => {
                 self.api::<DaemonSet>().get(Component::ApiServer.name()).await?;
             }
             // Not a Secret, which the server before might not be able to decrypt.
-            (Check::Write, _) => {
+            (ApiCheck::Write, _) => {
                 let lease =
                     Lease { metadata: metadata(Component::ApiServer, self.node), spec: None };
                 let options = PatchParams::apply(MANAGER);
                 self.api::<Lease>().patch(&self.mark(), &options, &Patch::Apply(lease)).await?;
                 self.api::<Lease>().delete(&self.mark(), &DeleteParams::default()).await?;
             }
-            (Check::Kubelet, _) => node::reach_kubelet(&self.admin, self.node).await?,
+            (ApiCheck::Kubelet, _) => node::reach_kubelet(&self.admin, self.node).await?,
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use tokio::process::Command;
 use tokio::sync::oneshot;
 
 use crate::config::backups::{CREDENTIALS, SCHEDULE, Schedule};
-use crate::config::credentials::Credentials;
+use crate::config::credentials::BucketCredentials;
 use crate::util::layout::host::{FILES, PROGRAM};
 use crate::util::{files, yaml};
 
@@ -23,8 +23,8 @@ pub fn schedule() -> Result<Option<Schedule>> {
     read(SCHEDULE, yaml::parse)
 }
 
-pub fn credentials() -> Result<Option<Credentials>> {
-    read(CREDENTIALS, Credentials::parse)
+pub fn credentials() -> Result<Option<BucketCredentials>> {
+    read(CREDENTIALS, BucketCredentials::parse)
 }
 
 fn read<T>(file: &str, parse: fn(&[u8]) -> Result<T>) -> Result<Option<T>> {

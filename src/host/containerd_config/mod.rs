@@ -19,7 +19,7 @@ use crate::util::text::join;
 const DEFAULT_PATH: &str = "/etc/containerd/config.toml";
 
 #[derive(Default, PartialEq)]
-pub struct Changes {
+pub struct ConfigChanges {
     pub systemd_cgroups: Option<bool>,
     /// Look in [`PLUGIN_DIR`].
     pub plugin_dir: bool,
@@ -92,7 +92,7 @@ impl Config {
         Ok(())
     }
 
-    pub fn change(&mut self, changes: &Changes, runtime: &Runtime) -> Result<()> {
+    pub fn change(&mut self, changes: &ConfigChanges, runtime: &Runtime) -> Result<()> {
         self.name_version();
         let mut config = self.in_force(runtime);
         if changes.plugin_dir {

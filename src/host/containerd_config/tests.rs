@@ -24,11 +24,11 @@ fn edited(version: &str, given: &[(&str, &str)]) -> BTreeMap<String, File> {
         plugin_dirs: vec!["/usr/lib/cni".into()],
         ..Runtime::default()
     };
-    let changes = Changes {
+    let changes = ConfigChanges {
         systemd_cgroups: Some(true),
         plugin_dir: true,
         pause_image: Some("ours/\"pause\"".into()),
-        ..Changes::default()
+        ..ConfigChanges::default()
     };
     let main = dir.path().join("config.toml");
     let mut config = Config::read(&main).unwrap();

@@ -12,7 +12,7 @@ use crate::config::{
     Component, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, ETCD_PEER_PORT, KUBELET_PORT, Version,
 };
 use crate::host::ControlPlane;
-use crate::host::kubelet::{self, Running};
+use crate::host::kubelet::{self, RunningKubelet};
 use crate::pki::Certificate;
 use crate::util::error::refuse;
 use crate::util::text::join;
@@ -25,7 +25,7 @@ pub fn systemd() -> Result<()> {
 }
 
 /// Returns the kubelet's version.
-pub fn kubelet(running: Option<&Running>, api: &Version) -> Result<Version> {
+pub fn kubelet(running: Option<&RunningKubelet>, api: &Version) -> Result<Version> {
     let program =
         running.map_or_else(kubelet::find_program, |kubelet| Ok(kubelet.program.clone()))?;
     let version = kubelet::version(&program)?;

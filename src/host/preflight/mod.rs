@@ -15,10 +15,10 @@ use anyhow::{Context, Result};
 pub use self::network::check_new_needs;
 use self::options::Check;
 pub use self::options::NodeOptions;
-use self::runtime::Machine;
-use super::kubelet::Running;
+use self::runtime::MachineFacts;
+use super::kubelet::RunningKubelet;
 use super::virtual_address::Link;
-use super::{ControlPlane, Host, containerd_config, resolver};
+use super::{ControlPlane, LocalHost, containerd_config, resolver};
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::config::Version;
 use crate::util::error::{Hint, Problems, problem, refuse};
@@ -45,10 +45,10 @@ impl Needs<'_> {
 
 /// The record of an earlier run for this cluster and role. One of any other is refused.
 pub fn earlier(
-    is_ours: impl Fn(&Host) -> Result<bool>,
+    is_ours: impl Fn(&LocalHost) -> Result<bool>,
     control_plane: bool,
-) -> Result<Option<Host>> {
-    let Some(host) = Host::load()? else { return Ok(None) };
+) -> Result<Option<LocalHost>> {
+    let Some(host) = LocalHost::load()? else { return Ok(None) };
     if !is_ours(&host)? {
         refuse!("this host belongs to a cluster with another CA or identity"; "use that cluster's assets, or run `bootkube reset` first");
     }
@@ -62,11 +62,11 @@ pub fn earlier(
 pub async fn survey(
     options: &NodeOptions,
     needs: &Needs<'_>,
-    earlier: Option<Host>,
+    earlier: Option<LocalHost>,
     mut problems: Problems,
-) -> Result<Host> {
+) -> Result<LocalHost> {
     let operators =
-        Running::find().filter(|_| earlier.as_ref().is_none_or(|host| !host.own_kubelet));
+        RunningKubelet::find().filter(|_| earlier.as_ref().is_none_or(|host| !host.own_kubelet));
     let own_kubelet = earlier.as_ref().map_or(operators.is_none(), |host| host.own_kubelet);
 
     let node =
@@ -116,7 +116,7 @@ pub async fn survey(
         || (SystemTime::now(), BTreeSet::new()),
         |host| (host.first_boot, host.installed),
     );
-    Ok(Host {
+    Ok(LocalHost {
         cluster: needs.cluster.to_owned(),
         control_plane: needs.control_plane,
         network: needs.network.clone(),
@@ -131,14 +131,14 @@ pub async fn survey(
 
 /// All that `--prepare-host` can cure. With that flag, it is checked once the host `is_prepared`.
 pub async fn check_programs(needs: &Needs<'_>, own_kubelet: bool, is_prepared: bool) -> Problems {
-    let machine = Machine {
+    let machine = MachineFacts {
         has_cgroup_v2: has_cgroup_v2(),
         own_kubelet,
         is_prepared,
         has_file: Path::exists,
         containerd_files: containerd_config::describe,
     };
-    let operators = if own_kubelet { None } else { Running::find() };
+    let operators = if own_kubelet { None } else { RunningKubelet::find() };
     let socket = operators.as_ref().map_or(needs.kubelet, |it| &it.config).runtime_socket();
     let mut problems = runtime::check(socket, needs, &machine).await;
     if needs.lacks_nft() {

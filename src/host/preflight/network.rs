@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use super::Needs;
 use crate::assets::NetworkNeeds;
 use crate::config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT};
-use crate::host::{Node, addresses, nft_queue, systemd};
+use crate::host::{LocalNode, addresses, nft_queue, systemd};
 use crate::util::error::refuse;
 use crate::util::text::join;
 
@@ -56,7 +56,7 @@ pub fn check_new_needs(before: &NetworkNeeds, after: &NetworkNeeds) -> Result<()
 }
 
 /// What may keep this node from the others, though it works by itself.
-pub fn warnings(node: &Node, needs: &Needs) -> impl Iterator<Item = String> {
+pub fn warnings(node: &LocalNode, needs: &Needs) -> impl Iterator<Item = String> {
     let firewall = active_firewall().map(|name| firewall_warning(name, needs));
     let link_of = |address| {
         let mut links = addresses::all().ok()?.into_iter();

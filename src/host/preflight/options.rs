@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::config::dns_name;
-use crate::host::kubelet::Running;
+use crate::host::kubelet::RunningKubelet;
 use crate::host::prepare::Sources;
-use crate::host::{Host, Node, addresses, hostname};
+use crate::host::{LocalHost, LocalNode, addresses, hostname};
 use crate::util::error::refuse;
 use crate::util::layout::host::STATIC_PODS;
 
@@ -50,10 +50,10 @@ pub enum Check {
 
 pub fn node(
     options: &NodeOptions,
-    running: Option<&Running>,
-    earlier: Option<&Host>,
+    running: Option<&RunningKubelet>,
+    earlier: Option<&LocalHost>,
     network: &NetworkNeeds,
-) -> Result<Node> {
+) -> Result<LocalNode> {
     let settled = match (earlier, running) {
         (Some(host), _) => Some(host.node.name.clone()),
         (_, Some(kubelet)) => Some(kubelet.name.clone().unwrap_or_else(hostname).to_lowercase()),
@@ -75,13 +75,13 @@ pub fn node(
         (given, ..) => given.to_vec(),
     };
     let (address, second_address) = addresses::choose(&given, network)?;
-    Ok(Node { name, address, second_address })
+    Ok(LocalNode { name, address, second_address })
 }
 
 pub fn static_pod_dir(
     options: &NodeOptions,
-    running: Option<&Running>,
-    earlier: Option<&Host>,
+    running: Option<&RunningKubelet>,
+    earlier: Option<&LocalHost>,
     config: &KubeletConfig,
 ) -> Result<PathBuf> {
     let given = options.pod_manifest_path.as_ref().map(std::path::absolute).transpose()?;

@@ -14,7 +14,7 @@ use crate::util::say;
 use crate::util::text::join;
 
 /// What a verdict depends on, beside the runtime and the cluster.
-pub struct Machine {
+pub struct MachineFacts {
     pub has_cgroup_v2: bool,
     /// The operator's kubelet has settings of its own, and is known to reach its runtime.
     pub own_kubelet: bool,
@@ -31,7 +31,7 @@ struct Verdict {
     warnings: Vec<String>,
 }
 
-pub async fn check(socket: &str, needs: &Needs<'_>, machine: &Machine) -> Problems {
+pub async fn check(socket: &str, needs: &Needs<'_>, machine: &MachineFacts) -> Problems {
     let mut problems = Problems::default();
     let runtime = match Runtime::ask(socket).await {
         Ok(runtime) => runtime,
@@ -52,7 +52,7 @@ pub async fn check(socket: &str, needs: &Needs<'_>, machine: &Machine) -> Proble
     problems
 }
 
-fn judge(runtime: &Runtime, needs: &Needs, machine: &Machine) -> Verdict {
+fn judge(runtime: &Runtime, needs: &Needs, machine: &MachineFacts) -> Verdict {
     let mut verdict = Verdict::default();
     if machine.own_kubelet {
         verdict.version(runtime, needs);
@@ -63,7 +63,7 @@ fn judge(runtime: &Runtime, needs: &Needs, machine: &Machine) -> Verdict {
     verdict
 }
 
-impl Machine {
+impl MachineFacts {
     pub fn cure(&self, by_hand: &str) -> String {
         if self.is_prepared {
             by_hand.to_owned()
@@ -106,7 +106,7 @@ impl Verdict {
         }
     }
 
-    fn cgroup_driver(&mut self, runtime: &Runtime, needs: &Needs, machine: &Machine) {
+    fn cgroup_driver(&mut self, runtime: &Runtime, needs: &Needs, machine: &MachineFacts) {
         let ours = needs.kubelet.uses_systemd_cgroups();
         if runtime.names_its_driver || runtime.systemd_cgroups != Some(!ours) {
             return;
@@ -122,7 +122,7 @@ impl Verdict {
         ));
     }
 
-    fn plugin_folder(&mut self, runtime: &Runtime, needs: &Needs, machine: &Machine) {
+    fn plugin_folder(&mut self, runtime: &Runtime, needs: &Needs, machine: &MachineFacts) {
         let flannel = needs.network.flannel_dir.as_deref();
         let folder = flannel.unwrap_or(PLUGIN_DIR.as_ref());
         if runtime.plugin_dirs.is_empty() || runtime.looks_in(folder) {
@@ -142,7 +142,7 @@ impl Verdict {
         }
     }
 
-    fn plugins(&mut self, runtime: &Runtime, needs: &Needs, machine: &Machine) {
+    fn plugins(&mut self, runtime: &Runtime, needs: &Needs, machine: &MachineFacts) {
         // Other networks may bring all that they need.
         if !needs.network.cni_plugins {
             return;
@@ -173,7 +173,7 @@ mod tests {
     use crate::util::yaml;
 
     /// Debian 13: plugins in /usr/lib/cni, all but `loopback` in /srv/cni, and none in /opt/cni/bin.
-    const DEBIAN: Machine = Machine {
+    const DEBIAN: MachineFacts = MachineFacts {
         has_cgroup_v2: true,
         containerd_files: || "config.toml".into(),
         own_kubelet: true,
@@ -198,7 +198,7 @@ mod tests {
     }
 
     #[track_caller]
-    fn assert_verdict(runtime: &Runtime, machine: &Machine, cluster: &str, expected: &[&str]) {
+    fn assert_verdict(runtime: &Runtime, machine: &MachineFacts, cluster: &str, expected: &[&str]) {
         let (network, version) = cluster.split_once(' ').unwrap();
         let network = NetworkNeeds {
             cni_plugins: network != "none",
@@ -232,9 +232,9 @@ mod tests {
         let refused = [driver, folder].map(|cause| format!("error: {cause}"));
         assert_verdict(&packaged, &DEBIAN, "flannel 1.34.3", &[&refused[0], &refused[1]]);
 
-        let old_kernel = Machine { has_cgroup_v2: false, ..DEBIAN };
+        let old_kernel = MachineFacts { has_cgroup_v2: false, ..DEBIAN };
         assert_verdict(&packaged, &old_kernel, "bridge 1.34.3", &[&refused[0]]);
-        let operators = Machine { own_kubelet: false, ..DEBIAN };
+        let operators = MachineFacts { own_kubelet: false, ..DEBIAN };
         assert_verdict(&packaged, &operators, "none 1.34.3", &[&format!("warning: {folder}")]);
     }
 

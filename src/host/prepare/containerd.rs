@@ -8,11 +8,11 @@ use anyhow::Result;
 use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
 
 use super::{packages, proxy};
-use crate::host::containerd_config::{self, Changes, Config};
+use crate::host::containerd_config::{self, Config, ConfigChanges};
 use crate::host::preflight::Needs;
 use crate::host::runtime::{NoCri, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime};
 use crate::host::systemd::{self, CONTAINERD};
-use crate::host::{Host, install, preserve, program};
+use crate::host::{LocalHost, install, preserve, program};
 use crate::util::error::Hint;
 use crate::util::files::PUBLIC;
 use crate::util::say;
@@ -23,7 +23,7 @@ use crate::util::wait::Deadline;
 const PACKAGES: [&str; 3] = ["containerd", "iptables", "nftables"];
 const START: Span = Span(Duration::from_secs(120));
 
-pub async fn set_up(host: &mut Host, needs: &Needs<'_>, pause_image: &str) -> Result<()> {
+pub async fn set_up(host: &mut LocalHost, needs: &Needs<'_>, pause_image: &str) -> Result<()> {
     let socket = needs.kubelet.runtime_socket();
     let is_new = program::find("containerd").is_none() && !Path::new(socket).exists();
     if is_new {
@@ -50,7 +50,7 @@ pub async fn set_up(host: &mut Host, needs: &Needs<'_>, pause_image: &str) -> Re
     let driver = editor.host.own_kubelet.then(|| needs.kubelet.uses_systemd_cgroups());
     let mut changes = needed(&runtime, driver);
     let mut is_changed = proxy::pass_on(editor.host, needs)?;
-    if is_first_use || changes != Changes::default() {
+    if is_first_use || changes != ConfigChanges::default() {
         changes.pause_image = Some(pause_image.to_owned());
         changes.keep_oom_scores = !may_lower_oom_scores();
         changes.withhold_devices = !has_all_devices();
@@ -63,7 +63,7 @@ pub async fn set_up(host: &mut Host, needs: &Needs<'_>, pause_image: &str) -> Re
 }
 
 struct Editor<'a> {
-    host: &'a mut Host,
+    host: &'a mut LocalHost,
     socket: &'a str,
     keeps_originals: bool,
 }
@@ -104,12 +104,12 @@ async fn answer(socket: &str) -> Result<Option<Runtime>> {
 }
 
 /// A plugin folder other than a distribution's is the operator's choice, and stays.
-fn needed(runtime: &Runtime, systemd_cgroups: Option<bool>) -> Changes {
+fn needed(runtime: &Runtime, systemd_cgroups: Option<bool>) -> ConfigChanges {
     let is_packaged = PACKAGED_PLUGIN_DIRS.iter().any(|dir| runtime.looks_in(dir.as_ref()));
-    Changes {
+    ConfigChanges {
         systemd_cgroups: systemd_cgroups.filter(|&ours| runtime.systemd_cgroups == Some(!ours)),
         plugin_dir: is_packaged && !runtime.looks_in(PLUGIN_DIR.as_ref()),
-        ..Changes::default()
+        ..ConfigChanges::default()
     }
 }
 

@@ -89,14 +89,16 @@ async fn save(mut response: Response, out: &mut impl Write, limit: u64) -> Resul
 }
 
 fn client() -> reqwest::Result<Client> {
-    let builder = || Client::builder().dns_resolver(Dns).connect_timeout(STALL).read_timeout(STALL);
+    let builder = || {
+        Client::builder().dns_resolver(DownloadResolver).connect_timeout(STALL).read_timeout(STALL)
+    };
     // A host with no CA certificates can still use a mirror over http.
     builder().build().or_else(|_| builder().tls_certs_only([]).build())
 }
 
-struct Dns;
+struct DownloadResolver;
 
-impl Resolve for Dns {
+impl Resolve for DownloadResolver {
     fn resolve(&self, name: Name) -> Resolving {
         let found = dns::resolve(name.as_str().to_owned());
         Box::pin(async { Ok(Box::new(found.await?) as Addrs) })

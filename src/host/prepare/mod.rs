@@ -17,11 +17,11 @@ pub use self::next_kubelet::KubeletRelease;
 use self::programs::Programs;
 pub use self::sources::{Sources, checksum, remembered_mirror, web_url};
 use super::preflight::{self, Needs, NodeOptions};
-use super::{Host, install, kernel};
+use super::{LocalHost, install, kernel};
 use crate::config::releases;
 use crate::util::say;
 
-pub async fn run(options: &NodeOptions, needs: &Needs<'_>, host: &mut Host) -> Result<()> {
+pub async fn run(options: &NodeOptions, needs: &Needs<'_>, host: &mut LocalHost) -> Result<()> {
     if options.prepare_host {
         let sources = &options.sources;
         sources.warning().into_iter().for_each(say::warning);

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::programs::{install_kubelet, write_program};
 use super::{Sources, remembered_mirror};
 use crate::config::Version;
-use crate::host::{Host, kubelet, selinux};
+use crate::host::{LocalHost, kubelet, selinux};
 use crate::util::files;
 use crate::util::wait::off_thread;
 
@@ -48,7 +48,7 @@ pub async fn is(version: &Version) -> bool {
 }
 
 /// Makes it the host's own. Safe to do again after any failure.
-pub async fn keep(mut host: Host) -> Result<()> {
+pub async fn keep(mut host: LocalHost) -> Result<()> {
     let install = move || {
         if Path::new(PATH).exists() {
             let path = install_kubelet(&mut host, &mut File::open(PATH)?)?;

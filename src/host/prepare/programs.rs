@@ -11,7 +11,7 @@ use rustix::fs::{Access, access};
 use super::Sources;
 use crate::config::Version;
 use crate::host::runtime::{LOOPBACK_PLUGIN, NETWORK_PLUGINS, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR};
-use crate::host::{Host, install, kubelet, selinux};
+use crate::host::{LocalHost, install, kubelet, selinux};
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, EXECUTABLE};
 use crate::util::say;
@@ -28,7 +28,7 @@ enum Plugins {
 }
 
 impl Programs {
-    pub async fn fetch(sources: &Sources, host: &Host, api: &Version) -> Result<Self> {
+    pub async fn fetch(sources: &Sources, host: &LocalHost, api: &Version) -> Result<Self> {
         let present = kubelet::find_program().and_then(|program| kubelet::version(&program));
         let mut kubelet = None;
         if host.own_kubelet && !present.is_ok_and(|version| version.may_serve_under(api)) {
@@ -47,7 +47,7 @@ impl Programs {
     }
 
     /// Like packages, they stay after `reset`, unless one takes the place of the operator's.
-    pub fn install(self, host: &mut Host) -> Result<()> {
+    pub fn install(self, host: &mut LocalHost) -> Result<()> {
         if let Some((version, mut file)) = self.kubelet {
             let path = install_kubelet(host, &mut file)?;
             say::step(format_args!("installed the kubelet {version} as {}", path.display()));
@@ -88,7 +88,7 @@ impl Plugins {
 }
 
 /// Returns where it is.
-pub(super) fn install_kubelet(host: &mut Host, content: &mut dyn Read) -> Result<PathBuf> {
+pub(super) fn install_kubelet(host: &mut LocalHost, content: &mut dyn Read) -> Result<PathBuf> {
     let path = program_dir().join("kubelet");
     if kubelet::find_program().is_ok() {
         install::claim(host, [path.as_path()])?;

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::host::install::Install;
 use crate::host::preflight::Needs;
-use crate::host::{Host, program, systemd};
+use crate::host::{LocalHost, program, systemd};
 use crate::util::files::{PRIVATE, PUBLIC};
 use crate::util::layout::host::UNITS;
 use crate::util::say;
@@ -16,7 +16,7 @@ use crate::util::text::{join, shell_quote};
 const VARIABLES: &str = "/etc/containerd/bootkube-proxy.env";
 
 /// Says whether that changed anything.
-pub fn pass_on(host: &mut Host, needs: &Needs) -> Result<bool> {
+pub fn pass_on(host: &mut LocalHost, needs: &Needs) -> Result<bool> {
     let proxies = ["HTTP_PROXY", "HTTPS_PROXY"].map(|name| Some((name, variable(name)?)));
     let mut variables: Vec<_> = proxies.into_iter().flatten().collect();
     if variables.is_empty() || has_one_already()? {

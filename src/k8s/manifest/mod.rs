@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-pub use self::phase::Phase;
+pub use self::phase::ApplyPhase;
 use crate::util::error::{Hint, problem, refuse};
 use crate::util::yaml;
 

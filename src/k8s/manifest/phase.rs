@@ -4,7 +4,7 @@ use super::Manifest;
 
 /// Objects of one phase do not depend on each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
+pub enum ApplyPhase {
     Definitions,
     /// Services with fixed addresses are here, so that no other Service is handed one of those.
     Foundations,
@@ -14,7 +14,7 @@ pub enum Phase {
     Interceptors,
 }
 
-impl Phase {
+impl ApplyPhase {
     pub fn of(manifest: &Manifest) -> Self {
         match (manifest.group(), manifest.kind()) {
             ("", "Namespace") | ("apiextensions.k8s.io", _) => Self::Definitions,

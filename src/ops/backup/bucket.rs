@@ -13,7 +13,7 @@ use object_store::path::Path;
 use object_store::{Certificate, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio_util::io::SyncIoBridge;
 
-use crate::config::credentials::{Credentials, ENDPOINT, KEY_ID, REGION, SECRET, TOKEN};
+use crate::config::credentials::{BucketCredentials, ENDPOINT, KEY_ID, REGION, SECRET, TOKEN};
 use crate::util::dns;
 use crate::util::error::{describe, problem};
 
@@ -26,11 +26,11 @@ pub struct Bucket {
     name: String,
     store: Arc<dyn ObjectStore>,
     folder: Path,
-    credentials: Credentials,
+    credentials: BucketCredentials,
 }
 
 impl Bucket {
-    pub fn new(name: &str, folder: &str, credentials: Credentials) -> Result<Self> {
+    pub fn new(name: &str, folder: &str, credentials: BucketCredentials) -> Result<Self> {
         let store = Arc::new(builder(name, &credentials)?.build()?);
         Ok(Self { name: name.into(), store, folder: Path::parse(folder)?, credentials })
     }
@@ -96,7 +96,7 @@ impl Bucket {
     }
 }
 
-fn builder(bucket: &str, credentials: &Credentials) -> Result<AmazonS3Builder> {
+fn builder(bucket: &str, credentials: &BucketCredentials) -> Result<AmazonS3Builder> {
     let is_plain = credentials.get(ENDPOINT).is_some_and(|url| url.starts_with("http://"));
     let own_cas = Certificate::from_pem_bundle(&credentials.ca_bundle()?.unwrap_or_default())?;
     let options = ClientOptions::new()
@@ -104,7 +104,7 @@ fn builder(bucket: &str, credentials: &Credentials) -> Result<AmazonS3Builder> {
         .with_no_system_certificates(is_plain || !own_cas.is_empty())
         .with_timeout_disabled()
         .with_read_timeout(STALL)
-        .with_dns_resolver(Arc::new(Dns));
+        .with_dns_resolver(Arc::new(BucketResolver));
     let mut builder = AmazonS3Builder::new()
         .with_bucket_name(bucket)
         .with_client_options(
@@ -124,9 +124,9 @@ fn builder(bucket: &str, credentials: &Credentials) -> Result<AmazonS3Builder> {
 }
 
 #[derive(Debug)]
-struct Dns;
+struct BucketResolver;
 
-impl DnsResolver for Dns {
+impl DnsResolver for BucketResolver {
     fn resolve(&self, name: &str) -> DnsFuture {
         let found = dns::resolve(name.to_owned());
         Box::pin(async { Ok(found.await?.map(|it| it.ip()).collect()) })
@@ -144,7 +144,7 @@ mod tests {
     fn uploads_to_aws_have_the_checksum_that_object_lock_needs() {
         let checksum = |more: &str| {
             let stored = format!("AWS_ACCESS_KEY_ID=a\nAWS_SECRET_ACCESS_KEY=b\n{more}");
-            let builder = builder("backups", &Credentials::parse(stored.as_bytes()).unwrap());
+            let builder = builder("backups", &BucketCredentials::parse(stored.as_bytes()).unwrap());
             builder.unwrap().get_config_value(&AmazonS3ConfigKey::Checksum)
         };
         assert_eq!(checksum("").as_deref(), Some("sha256"));

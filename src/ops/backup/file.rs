@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::etcd::snapshot::Verified;
 use crate::fallback::Specs;
-use crate::host::Host;
+use crate::host::LocalHost;
 use crate::host::membership::Membership;
 use crate::host::store::Store;
 use crate::k8s::pod::flags;
 use crate::migrate;
 use crate::pki::Policy;
-use crate::revision::{Leaves, Private, Revision};
+use crate::revision::{Leaves, Private, RevisionData};
 use crate::util::error::Hint;
 use crate::util::files::{self, MAX_MEGABYTES, PRIVATE, Tree};
 use crate::util::format::{self, FORMAT};
@@ -35,21 +35,21 @@ pub struct Backup {
     pub addresses: Vec<IpAddr>,
     /// Its keys and files are entries of the archive, for `tar` to get at.
     #[serde(serialize_with = "without_files")]
-    pub revision: Revision,
+    pub revision: RevisionData,
     pub specs: Specs,
     /// Known once it is read.
     #[serde(skip)]
     pub snapshot_bytes: u64,
 }
 
-fn without_files<S: serde::Serializer>(revision: &Revision, to: S) -> Result<S::Ok, S::Error> {
+fn without_files<S: serde::Serializer>(revision: &RevisionData, to: S) -> Result<S::Ok, S::Error> {
     revision.without_files().serialize(to)
 }
 
 impl Backup {
-    pub fn of(store: &Store, host: &Host) -> Result<Self> {
+    pub fn of(store: &Store, host: &LocalHost) -> Result<Self> {
         migrate::host::add_revision(host)?;
-        let mut revision = Revision::installed(store, host)?;
+        let mut revision = RevisionData::installed(store, host)?;
         if let Some(private) = &mut revision.private {
             // Clients may know this host by its own names, which can move to the one that replaces it.
             private.leaves = Leaves::of(&Policy::of(&private.tls)?);
@@ -132,7 +132,7 @@ impl Backup {
         let files = files::subtree(tree, asset::FILES);
         ensure!(record.is_object(), "it has no record");
         migrate::backup::convert(&mut record, &tls, &files)?;
-        let mut revision = Revision::deserialize(&record["revision"])?;
+        let mut revision = RevisionData::deserialize(&record["revision"])?;
         revision.private = Some(Private { tls, files, ..revision.private()?.clone() });
         Ok(Self {
             format: FORMAT,

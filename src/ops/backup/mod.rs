@@ -17,12 +17,12 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 pub use self::file::Backup;
 use self::place::Place;
-pub use self::source::{Access, StoredBackup};
+pub use self::source::{BackupAccess, StoredBackup};
 use crate::config::backups::{Location, Recipient};
 use crate::etcd::{self, Etcd};
 use crate::host::backups::{self, names};
 use crate::host::store::Store;
-use crate::host::{self, Host};
+use crate::host::{self, LocalHost};
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, PRIVATE};
 use crate::util::hashing::Hashing;
@@ -38,14 +38,14 @@ struct Taking {
 
 /// It is not encrypted, whatever the schedule says.
 pub async fn to_file(path: &Path) -> Result<()> {
-    let (host, _) = Host::load_control_plane()?;
+    let (host, _) = LocalHost::load_control_plane()?;
     let _only_one = host::await_lock(backups::LOCK).await?;
     Taking::begin(&host, Vec::new()).await?.write_file(&host, path).await.map(drop)
 }
 
 /// Returns where it is.
 pub async fn as_scheduled() -> Result<Location> {
-    let (host, _) = Host::load_control_plane()?;
+    let (host, _) = LocalHost::load_control_plane()?;
     let schedule = backups::schedule()?.context("this cluster has no place for backups");
     let schedule = schedule.hint("give --output FILE, or render and apply the assets again")?;
     let credentials = match schedule.to {
@@ -66,7 +66,7 @@ pub async fn as_scheduled() -> Result<Location> {
 }
 
 impl Taking {
-    async fn begin(host: &Host, recipients: Vec<Recipient>) -> Result<Self> {
+    async fn begin(host: &LocalHost, recipients: Vec<Recipient>) -> Result<Self> {
         let backup = Backup::of(&Store::host(), host)?;
         if backup.revision.private()?.etcd.is_none() {
             say::warning(
@@ -82,7 +82,7 @@ impl Taking {
     }
 
     /// Writes the file whole or not at all, and returns its SHA-256.
-    async fn write_file(self, host: &Host, path: &Path) -> Result<String> {
+    async fn write_file(self, host: &LocalHost, path: &Path) -> Result<String> {
         if let Some((size, _)) = &self.snapshot {
             check_room(path, &etcd::pod::data_dir(&etcd::pod::installed(host)?), *size)?;
         }

@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use super::bucket::Bucket;
 use super::{Taking, check_same};
 use crate::config::backups::Location;
-use crate::config::credentials::Credentials;
-use crate::host::Host;
+use crate::config::credentials::BucketCredentials;
+use crate::host::LocalHost;
 use crate::util::error::Hint;
 use crate::util::files;
 use crate::util::hashing::Hashing;
@@ -21,7 +21,7 @@ pub enum Place {
 }
 
 impl Place {
-    pub fn new(location: &Location, credentials: Option<Credentials>) -> Result<Self> {
+    pub fn new(location: &Location, credentials: Option<BucketCredentials>) -> Result<Self> {
         Ok(match location {
             Location::Disk(folder) => Self::Disk(folder.clone()),
             Location::Bucket { name, path } => {
@@ -43,7 +43,7 @@ impl Place {
     }
 
     /// Returns once the backup has been read back whole. One that is not does not stay.
-    pub(super) async fn put(&self, name: &str, host: &Host, taking: Taking) -> Result<()> {
+    pub(super) async fn put(&self, name: &str, host: &LocalHost, taking: Taking) -> Result<()> {
         let mut read = Hashing::new(io::sink());
         match self {
             Self::Bucket(bucket) => {

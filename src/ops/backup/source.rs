@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::Backup;
 use super::place::Place;
 use crate::config::backups::Location;
-use crate::config::credentials::{Credentials, Environment};
+use crate::config::credentials::{BucketCredentials, Environment};
 use crate::host::backups::names;
 use crate::util::error::{Hint, problem, refuse};
 use crate::util::{files, say, text};
@@ -22,7 +22,7 @@ const AGE: &[u8] = b"age-encryption.org/";
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 #[group(id = "access-to-backups")]
-pub struct Access {
+pub struct BackupAccess {
     /// The secret key of an encrypted backup, as `age-keygen` wrote it
     #[arg(long, short, value_name = "FILE")]
     identity: Option<PathBuf>,
@@ -40,7 +40,7 @@ pub struct StoredBackup {
 
 impl StoredBackup {
     /// A folder stands for its newest backup.
-    pub async fn open(given: &Path, access: &Access) -> Result<Self> {
+    pub async fn open(given: &Path, access: &BackupAccess) -> Result<Self> {
         let identities = access.identity.as_deref().map(identities).transpose()?;
         let location = match given.to_str() {
             Some(text) => text.to_owned().try_into()?,
@@ -88,14 +88,14 @@ impl StoredBackup {
     }
 }
 
-impl Access {
-    fn credentials(&self) -> Result<Credentials> {
+impl BackupAccess {
+    fn credentials(&self) -> Result<BucketCredentials> {
         let environment = Environment::current();
         match &self.credentials {
             Some(path) => {
-                Credentials::read(path, Some(environment.profile_or_default()), &environment)
+                BucketCredentials::read(path, Some(environment.profile_or_default()), &environment)
             }
-            None => Credentials::find(&environment).context("with no --credentials"),
+            None => BucketCredentials::find(&environment).context("with no --credentials"),
         }
     }
 }

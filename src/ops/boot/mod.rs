@@ -10,13 +10,13 @@ use anyhow::Result;
 use kube::Client;
 
 use crate::cluster;
-use crate::cluster::published::{self, Published};
+use crate::cluster::published::{self, Revision};
 use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::store::Store;
 use crate::host::virtual_address::Link;
-use crate::host::{Host, systemd};
-use crate::revision::{Private, Revision};
+use crate::host::{LocalHost, systemd};
+use crate::revision::{Private, RevisionData};
 use crate::util::say;
 use crate::util::wait::Deadline;
 
@@ -27,7 +27,7 @@ pub fn check_data(private: &Private) -> Result<()> {
 
 /// For the first host, which takes the virtual address whoever else has it. One that is off the link
 /// is left to the survey.
-pub async fn check_address_is_free(revision: &Revision) -> Result<()> {
+pub async fn check_address_is_free(revision: &RevisionData) -> Result<()> {
     match revision.virtual_address.and_then(|address| Link::of(address).ok()) {
         Some(link) => link.check_is_free().await,
         None => Ok(()),
@@ -35,7 +35,7 @@ pub async fn check_address_is_free(revision: &Revision) -> Result<()> {
 }
 
 /// Has the kubelet run an etcd of this one member, unless etcd is external.
-pub async fn found_etcd(private: &Private, host: &mut Host) -> Result<()> {
+pub async fn found_etcd(private: &Private, host: &mut LocalHost) -> Result<()> {
     match &private.etcd {
         Some(pod) => etcd::pod::install(host, pod, &[]).await,
         None => Ok(()),
@@ -46,7 +46,7 @@ pub async fn found_etcd(private: &Private, host: &mut Host) -> Result<()> {
 ///
 /// Those of an earlier run are restarted. A kubelet that has not reached the API yet never lets
 /// go of a static pod, and so would not start a corrected pod of the same name.
-pub fn launch(specs: &Specs, host: &Host) -> Result<()> {
+pub fn launch(specs: &Specs, host: &LocalHost) -> Result<()> {
     specs.seed(&Store::host())?;
     if host.own_kubelet {
         say::step("starting the agent and the kubelet");
@@ -58,12 +58,12 @@ pub fn launch(specs: &Specs, host: &Host) -> Result<()> {
 }
 
 /// Makes it the cluster's. Over etcd data that holds another, it becomes the next one.
-pub async fn publish(admin: &Client, revision: &Revision, deadline: Deadline) -> Result<()> {
+pub async fn publish(admin: &Client, revision: &RevisionData, deadline: Deadline) -> Result<()> {
     cluster::install(admin, deadline).await?;
     let attempt = async || {
-        let before = Published::fetch(admin).await?;
+        let before = Revision::fetch(admin).await?;
         let number = published::publish(admin, revision, before.as_ref()).await?;
-        Ok(Revision { number, ..revision.clone() })
+        Ok(RevisionData { number, ..revision.clone() })
     };
     deadline.until("publishing the revision", attempt).await?.save(&Store::host())
 }

@@ -9,15 +9,15 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 
-use crate::cluster::record::Record;
+use crate::cluster::record::Host;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd;
 use crate::fallback::copy;
 use crate::fallback::report::{Mode, Report};
-use crate::host::{Host, systemd, trouble};
+use crate::host::{LocalHost, systemd, trouble};
 use crate::k8s::{self, node, pod, pods};
 use crate::pki::table::ADMIN;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::util::error::{Hint, problem};
 use crate::util::say;
 use crate::util::wait::{Deadline, within};
@@ -26,7 +26,7 @@ use crate::util::wait::{Deadline, within};
 const BACKED_OFF: Duration = Duration::from_secs(15);
 
 /// Returns the administrator's client.
-pub async fn api(host: &Host, deadline: Deadline) -> Result<Client> {
+pub async fn api(host: &LocalHost, deadline: Deadline) -> Result<Client> {
     let client = k8s::local(ADMIN).await?;
     let began = Instant::now();
     let ask = async || {
@@ -42,7 +42,7 @@ pub async fn api(host: &Host, deadline: Deadline) -> Result<Client> {
     Ok(client)
 }
 
-fn why_no_api(host: &Host) -> anyhow::Error {
+fn why_no_api(host: &LocalHost) -> anyhow::Error {
     // A host that joins has none yet, and uses another's.
     let has_etcd = etcd::pod::installed(host).is_ok();
     let etcd_is_up =
@@ -72,9 +72,9 @@ pub async fn copies(deadline: Deadline) -> Result<()> {
 }
 
 /// Until `status` shows this host's agent, and all that it says is well, from anywhere.
-pub async fn record(client: &Client, host: &Host, deadline: Deadline) -> Result<()> {
+pub async fn record(client: &Client, host: &LocalHost, deadline: Deadline) -> Result<()> {
     let check = async || {
-        let status = Api::<Record>::all(client.clone()).get(&host.node.name).await?.status;
+        let status = Api::<Host>::all(client.clone()).get(&host.node.name).await?.status;
         let status = status.filter(|it| !it.stopped).context("it has not reported")?;
         let is_current = status.report == Report::read_local().ok()
             && status.etcd_members.iter().all(|it| !it.learner || it.name != host.node.name);
@@ -87,7 +87,7 @@ pub async fn record(client: &Client, host: &Host, deadline: Deadline) -> Result<
 
 pub async fn control_plane_node(
     client: &Client,
-    host: &Host,
+    host: &LocalHost,
     taint: bool,
     deadline: Deadline,
 ) -> Result<()> {
@@ -105,8 +105,8 @@ pub async fn control_plane_node(
 /// Until the self-hosted components serve, nothing is left of their copies, and `logs` and `exec` work.
 pub async fn handover(
     client: &Client,
-    host: &Host,
-    revision: &Revision,
+    host: &LocalHost,
+    revision: &RevisionData,
     deadline: Deadline,
 ) -> Result<()> {
     let mut pending = Component::ALL.to_vec();
@@ -143,7 +143,7 @@ pub async fn handover(
     Ok(())
 }
 
-async fn api_agrees(client: &Client, host: &Host) -> Result<()> {
+async fn api_agrees(client: &Client, host: &LocalHost) -> Result<()> {
     let pods = pods::on_node(client, &host.node.name).await?;
     let in_api = Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM);
     for mirror in pods.iter().filter(|pod| pod.labels().contains_key(copy::LABEL)) {

@@ -11,8 +11,8 @@ use kube::{Api, Client, ResourceExt};
 
 use super::{check_name, earlier, greet_any, has_joined, servers};
 use crate::assets::Assets;
-use crate::cluster::published::Published;
-use crate::cluster::record::{self, Record};
+use crate::cluster::published::Revision;
+use crate::cluster::record::{self, Host};
 use crate::cluster::{Claim, ClusterKey, lock};
 use crate::config::{Endpoint, KUBE_SYSTEM};
 use crate::etcd::{self, Etcd, members};
@@ -20,11 +20,11 @@ use crate::fallback::Specs;
 use crate::host::membership::Membership;
 use crate::host::preflight::{self, NodeOptions};
 use crate::host::store::Store;
-use crate::host::{self, Host, prepare};
+use crate::host::{self, LocalHost, prepare};
 use crate::k8s::{self, gone, node};
 use crate::ops::boot::{self, waits};
 use crate::ops::reset::{leave, teardown};
-use crate::revision::{Private, Revision};
+use crate::revision::{Private, RevisionData};
 use crate::rollout::live::fleet;
 use crate::util::error::{Hint, Problems, describe};
 use crate::util::span::Span;
@@ -52,7 +52,7 @@ pub async fn join(
     }
     let connect = async |server: &Endpoint| k8s::as_admin(server, &right).await;
     let (endpoint, cluster, version) = greet_any(&servers, connect).await?;
-    let revision = Published::require(&cluster).await?.spec.revision;
+    let revision = Revision::require(&cluster).await?.spec.revision;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
     let is_resumed = earlier.is_some();
     let mut host =
@@ -76,7 +76,7 @@ struct Admission<'a> {
 }
 
 impl Admission<'_> {
-    async fn run(self, host: &mut Host, timeout: Span) -> Result<()> {
+    async fn run(self, host: &mut LocalHost, timeout: Span) -> Result<()> {
         let Self { cluster, right, options, taint } = self;
         let mut others = fleet::list(cluster).await?;
         others.retain(|other| other.name != host.node.name);
@@ -113,10 +113,10 @@ impl Admission<'_> {
 
 /// The temporary copies run first, on the other hosts' etcd. That tries the keys, files and images.
 async fn enter(
-    revision: &Revision,
+    revision: &RevisionData,
     specs: &Specs,
     etcd: &Etcd,
-    host: &mut Host,
+    host: &mut LocalHost,
     taint: bool,
     deadline: Deadline,
 ) -> Result<()> {
@@ -135,7 +135,12 @@ async fn enter(
 }
 
 /// A host that has not joined keeps no member, no Node and no pod. Its files stay for the next try.
-async fn withdraw(cluster: &Client, private: &Private, etcd: &Etcd, host: &Host) -> Result<()> {
+async fn withdraw(
+    cluster: &Client,
+    private: &Private,
+    etcd: &Etcd,
+    host: &LocalHost,
+) -> Result<()> {
     say::step("taking this host out of the cluster again");
     if let Some(member) = members::find(etcd, host, private.etcd.as_ref()).await? {
         members::leave(etcd, &member).await?;
@@ -152,16 +157,16 @@ async fn withdraw(cluster: &Client, private: &Private, etcd: &Etcd, host: &Host)
 }
 
 /// First asks the agents to put into the revision any hand edit that all of their hosts have.
-async fn take_revision(cluster: &Client, host: &Host, right: &Tree) -> Result<Revision> {
-    let records = Api::<Record>::all(cluster.clone());
+async fn take_revision(cluster: &Client, host: &LocalHost, right: &Tree) -> Result<RevisionData> {
+    let records = Api::<Host>::all(cluster.clone());
     let name = format!("joining.{}", host.node.name);
     let withdraw = async || gone(records.delete(&name, &DeleteParams::default()).await);
     withdraw().await?;
-    let request = Record::claiming(&name, Claim::new(&host.node, right)?);
+    let request = Host::claiming(&name, Claim::new(&host.node, right)?);
     records.create(&PostParams::default(), &request).await?;
     let open = async || {
         ensure!(records.get_opt(&name).await?.is_none(), "no agent has answered");
-        Published::require(cluster).await?.spec.open(cluster, &ClusterKey::of(right)?).await
+        Revision::require(cluster).await?.spec.open(cluster, &ClusterKey::of(right)?).await
     };
     let hint = "see `bootkube status`, and `journalctl -u bootkube-agent` on a control-plane host";
     let revision =
@@ -171,7 +176,7 @@ async fn take_revision(cluster: &Client, host: &Host, right: &Tree) -> Result<Re
 }
 
 /// Where to try etcd, which proves by its certificate that it is. Its members then say who the peers are.
-async fn peers(cluster: &Client, host: &Host, right: &Tree) -> Result<Vec<IpAddr>> {
+async fn peers(cluster: &Client, host: &LocalHost, right: &Tree) -> Result<Vec<IpAddr>> {
     let claims = record::claims(&record::members(cluster).await?, right);
     let claimed =
         claims.iter().filter_map(|claim| Some((claim.name.clone(), *claim.addresses.first()?)));

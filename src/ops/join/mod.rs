@@ -22,7 +22,7 @@ use crate::config::timing::MISSED;
 use crate::config::{CONTROL_PLANE, Endpoint, Version};
 use crate::host::kubelet::CLIENT_CERTIFICATE;
 use crate::host::preflight::{self, NodeOptions};
-use crate::host::{self, Host};
+use crate::host::{self, LocalHost};
 use crate::k8s::{self, node};
 use crate::pki::{self, table::CA};
 use crate::util::error::{describe, problem, refuse};
@@ -33,9 +33,9 @@ use crate::util::wait::{Deadline, within};
 
 /// The record of an earlier run, which must be for a cluster with a CA of `tls`. Only the cluster
 /// can tell its identity.
-fn earlier(tls: &Tree, control_plane: bool) -> Result<Option<Host>> {
+fn earlier(tls: &Tree, control_plane: bool) -> Result<Option<LocalHost>> {
     let given = pki::chain(tls, CA)?;
-    let is_ours = |_: &Host| match pki::chain(&host::read_tls()?, CA) {
+    let is_ours = |_: &LocalHost| match pki::chain(&host::read_tls()?, CA) {
         Ok(trusted) => Ok(trusted.iter().any(|ca| given.contains(ca))),
         // That run ended before it had installed anything of its cluster.
         Err(_) => Ok(true),
@@ -43,7 +43,7 @@ fn earlier(tls: &Tree, control_plane: bool) -> Result<Option<Host>> {
     preflight::earlier(is_ours, control_plane)
 }
 
-fn has_joined(earlier: Option<&Host>) -> bool {
+fn has_joined(earlier: Option<&LocalHost>) -> bool {
     let has_joined = earlier.is_some_and(|host| host.finished);
     if has_joined {
         say::note("This host has joined the cluster already, so nothing was changed.");
@@ -120,7 +120,7 @@ async fn greet(client: &Client, endpoint: &Endpoint) -> Result<Version> {
 async fn check_name(
     client: &Client,
     options: &NodeOptions,
-    host: &Host,
+    host: &LocalHost,
     is_resumed: bool,
 ) -> Result<()> {
     let name = &host.node.name;

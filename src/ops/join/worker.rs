@@ -8,11 +8,11 @@ use kube::{Api, Client};
 
 use super::{Registration, check_name, earlier, greet_any, has_joined, servers};
 use crate::agent::way::Way;
-use crate::cluster::published::Published;
+use crate::cluster::published::Revision;
 use crate::config::Endpoint;
 use crate::config::token::Token;
 use crate::host::preflight::{self, NodeOptions};
-use crate::host::{self, Host, kubelet, prepare, systemd};
+use crate::host::{self, LocalHost, kubelet, prepare, systemd};
 use crate::k8s::{self, csr, kubeconfig};
 use crate::ops::boot::waits;
 use crate::pki::table::KUBELET;
@@ -51,7 +51,7 @@ pub async fn join(
         k8s::client(config)
     };
     let (endpoint, client, version) = greet_any(&servers, connect).await?;
-    let published = Published::require(&client).await?.spec;
+    let published = Revision::require(&client).await?.spec;
     let revision = &published.revision;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
     let needs = revision.needs(&version, false);
@@ -115,7 +115,7 @@ fn token_of(config: &kube::Config, file: &Path) -> Result<Token> {
 }
 
 /// Returns a client with the kubelet's identity.
-async fn await_node(host: &Host, deadline: Deadline) -> Result<Client> {
+async fn await_node(host: &LocalHost, deadline: Deadline) -> Result<Client> {
     let is_registered = async || {
         ensure!(Path::new(&paths::kubeconfig(KUBELET)).exists(), "it has no certificate");
         let client = k8s::local(KUBELET).await?;
@@ -144,7 +144,7 @@ async fn await_serving_certificate(deadline: Deadline) -> Result<()> {
 }
 
 /// Returns only if an agent refuses a request of this host's that is not among the `earlier` ones.
-async fn refusal(client: &Client, host: &Host, earlier: &[(String, String)]) -> anyhow::Error {
+async fn refusal(client: &Client, host: &LocalHost, earlier: &[(String, String)]) -> anyhow::Error {
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         if let Some((name, reason)) =

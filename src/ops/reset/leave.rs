@@ -11,17 +11,17 @@ use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 
 use crate::cluster::lock;
-use crate::cluster::record::Record;
+use crate::cluster::record::Host;
 use crate::config::{Endpoint, KUBE_SYSTEM, Name};
 use crate::etcd::{Etcd, Member, members, pod as local};
 use crate::fallback::{Health, Prober};
 use crate::host::membership::Membership;
 use crate::host::store::Store;
 use crate::host::virtual_address::Link;
-use crate::host::{self, Host, addresses};
+use crate::host::{self, LocalHost, addresses};
 use crate::k8s::{self, gone, node};
 use crate::pki::table::ADMIN;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::util::error::{Hint, describe, refuse};
 use crate::util::say;
 use crate::util::span::Span;
@@ -37,7 +37,10 @@ pub struct Departure {
 }
 
 /// Does `work` under the lock on changes, through a host that stays. If none serves, no rollout runs either.
-pub async fn between_rollouts(host: &Host, work: impl Future<Output = Result<()>>) -> Result<()> {
+pub async fn between_rollouts(
+    host: &LocalHost,
+    work: impl Future<Output = Result<()>>,
+) -> Result<()> {
     if let (Some(plane), Ok(tls)) = (host.control_plane, host::read_tls()) {
         for peer in Membership::load(&Store::host()).peers {
             if Prober::new().api_server((peer, plane.port).into()).await == Health::Ready {
@@ -68,11 +71,11 @@ pub async fn hand_address_on() -> Result<File> {
 }
 
 pub fn virtual_address() -> Option<IpAddr> {
-    Revision::load(&Store::host()).ok()??.virtual_address
+    RevisionData::load(&Store::host()).ok()??.virtual_address
 }
 
 /// `None` if this host is a worker, or the cluster's only control-plane host.
-pub async fn depart(host: &Host) -> Result<Option<Departure>> {
+pub async fn depart(host: &LocalHost) -> Result<Option<Departure>> {
     let (Some(plane), mut peers) = (host.control_plane, Membership::load(&Store::host()).peers)
     else {
         return Ok(None);
@@ -107,7 +110,7 @@ pub async fn depart(host: &Host) -> Result<Option<Departure>> {
 
 impl Departure {
     /// For once the host's kubelet and agent have stopped, as they would put back what this removes.
-    pub async fn finish(self, host: &Host, etcd: Option<&Pod>) -> Result<()> {
+    pub async fn finish(self, host: &LocalHost, etcd: Option<&Pod>) -> Result<()> {
         // A removed member's data can never start again.
         etcd.into_iter().try_for_each(local::set_data_aside)?;
         let tls = host::read_tls()?;
@@ -130,7 +133,7 @@ impl Departure {
 
 /// Removes another host, given by its name or, if its etcd never started, by its address.
 pub async fn remove_dead(name: &str) -> Result<()> {
-    let (host, plane) = Host::load_control_plane()?;
+    let (host, plane) = LocalHost::load_control_plane()?;
     let client = k8s::local(ADMIN).await?;
     let ipv4 = host.node.address.is_ipv4();
     let no_quorum =
@@ -182,7 +185,7 @@ pub async fn forget_node(client: &Client, name: &str) -> Result<()> {
             .delete(&node::slice_name(name), now)
             .await,
     )?;
-    gone(Api::<Record>::all(client.clone()).delete(name, now).await)?;
+    gone(Api::<Host>::all(client.clone()).delete(name, now).await)?;
     gone(Api::<Node>::all(client.clone()).delete(name, now).await)?;
     // Kubernetes would take a minute to collect them, and hold up any rollout until then.
     let its_pods = ListParams::default().fields(&format!("spec.nodeName={name}"));

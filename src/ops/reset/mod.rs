@@ -7,10 +7,10 @@ pub mod teardown;
 use anyhow::Result;
 
 use crate::etcd;
-use crate::host::kubelet::Running;
+use crate::host::kubelet::RunningKubelet;
 use crate::host::store::Store;
-use crate::host::{self, Host, metadata_guard, systemd};
-use crate::revision::Revision;
+use crate::host::{self, LocalHost, metadata_guard, systemd};
+use crate::revision::RevisionData;
 use crate::util::error::refuse;
 use crate::util::layout::host::{ETCD_DATA, USER_DATA_SECRETS};
 use crate::util::{files, say};
@@ -63,19 +63,19 @@ pub async fn run(args: Args) -> Result<()> {
             host::lock("command")?
         }
     };
-    let Some(host) = Host::load()? else {
+    let Some(host) = LocalHost::load()? else {
         if args.delete_data {
             etcd::pod::delete_data(ETCD_DATA.as_ref())?;
         }
         say::note("This host is not part of a cluster.");
         return Ok(());
     };
-    if !host.own_kubelet && Running::find().is_some() {
+    if !host.own_kubelet && RunningKubelet::find().is_some() {
         refuse!("a kubelet that bootkube did not install is running, and would start the pods again"; "stop it first");
     }
 
     // A recovery that was cut short has none installed yet.
-    let given = || Revision::load(&Store::host()).ok()??.private?.etcd;
+    let given = || RevisionData::load(&Store::host()).ok()??.private?.etcd;
     let pod = etcd::pod::installed(&host).ok().or_else(given);
     let depart = async {
         let _departing = leave::hand_address_on().await?;

@@ -14,7 +14,7 @@ use crate::fallback::Cover;
 use crate::host::cri::Cri;
 use crate::host::prepare::next_kubelet;
 use crate::host::virtual_address::Link;
-use crate::host::{Host, agent, install, kubelet, systemd};
+use crate::host::{LocalHost, agent, install, kubelet, systemd};
 use crate::util::error::Hint;
 use crate::util::layout::host::{
     AUDIT_LOGS, KEYS, KUBELET_CONFIG, POD_LOGS, PODS_KUBECONFIG, RUN, STATE,
@@ -43,7 +43,7 @@ const KUBELET_MADE: [&str; 12] = [
 ];
 
 /// Stops the units, and then every pod.
-pub async fn stop(host: &Host) -> Result<()> {
+pub async fn stop(host: &LocalHost) -> Result<()> {
     systemd::disable(systemd::AGENT)?;
     systemd::stop(systemd::DOOR)?;
     if let Some(link) = leave::virtual_address().and_then(|it| Link::of(it).ok()) {
@@ -65,7 +65,7 @@ pub async fn stop(host: &Host) -> Result<()> {
 }
 
 /// The host's record goes last, so a reset that fails can be run again.
-pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
+pub async fn remove(host: &LocalHost, audit_logs: bool) -> Result<()> {
     network::remove().await?;
     say::step("removed the routes, links and packet rules");
     if host.own_kubelet {
@@ -113,7 +113,7 @@ pub async fn remove(host: &Host, audit_logs: bool) -> Result<()> {
         .try_for_each(files::remove)
 }
 
-pub fn remove_copies(host: &Host) -> Result<()> {
+pub fn remove_copies(host: &LocalHost) -> Result<()> {
     Component::ALL.into_iter().try_for_each(|component| Cover { host, component }.remove())
 }
 

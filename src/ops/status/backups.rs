@@ -8,7 +8,7 @@ use crate::cluster::backups::{Failure, Folder, Log, Taken};
 use crate::util::span::Span;
 
 /// A control-plane host that reports, with its folder unless it has said nothing of one.
-pub type Holder = (String, Option<Folder>);
+pub type HostFolder = (String, Option<Folder>);
 
 #[derive(Serialize)]
 pub struct Backups {
@@ -24,7 +24,7 @@ pub struct Backups {
 }
 
 impl Backups {
-    pub fn judge(every: Span, log: Log, hosts: Vec<Holder>, now: SystemTime) -> Self {
+    pub fn judge(every: Span, log: Log, hosts: Vec<HostFolder>, now: SystemTime) -> Self {
         let reports = |node: &str| hosts.iter().any(|(name, _)| name == node);
         let logged = log.last.clone().filter(|last| last.is_in_bucket() || reports(&last.node));
         let folders: Vec<_> = hosts.into_iter().filter_map(|(_, folder)| folder).collect();
@@ -59,12 +59,12 @@ mod tests {
         Some(Taken { at: SystemTime::now() - age, node: node.into(), location: location.into() })
     }
 
-    fn judge(logged: Option<Taken>, hosts: Vec<Holder>) -> Backups {
+    fn judge(logged: Option<Taken>, hosts: Vec<HostFolder>) -> Backups {
         let log = Log { last: logged, ..Log::default() };
         Backups::judge(Span(HOUR), log, hosts, SystemTime::now())
     }
 
-    fn holding(node: &str, newest: Option<Taken>) -> Holder {
+    fn holding(node: &str, newest: Option<Taken>) -> HostFolder {
         (node.into(), Some(Folder { newest, failure: None }))
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::backups::Backups;
 use super::rollout::Unfinished;
-use crate::cluster::record::{EtcdMember, Role, Status};
+use crate::cluster::record::{EtcdMember, HostStatus, Role};
 use crate::config::CONTROL_PLANE;
 use crate::fallback::report::{Mode, Report};
 use crate::revision::Rotation;
@@ -17,7 +17,7 @@ use crate::revision::Rotation;
 pub struct Seen {
     /// `None` if it has no record.
     pub role: Option<Role>,
-    pub status: Option<Status>,
+    pub status: Option<HostStatus>,
     pub report: Option<Report>,
     pub kubelet: Option<String>,
     pub has_node: bool,
@@ -41,7 +41,7 @@ pub struct Overview {
     pub hosts: Vec<ControlPlaneHost>,
     /// Why it is not healthy, for people.
     pub problems: Vec<String>,
-    pub workers: Vec<HostStatus>,
+    pub workers: Vec<HostSummary>,
     /// `None` if it is external, or no agent lists its members.
     pub etcd: Option<EtcdStatus>,
     /// One that is under way.
@@ -57,13 +57,13 @@ pub struct Overview {
 #[derive(Serialize)]
 pub struct ControlPlaneHost {
     #[serde(flatten)]
-    pub host: HostStatus,
+    pub host: HostSummary,
     #[serde(flatten, serialize_with = "without_node")]
     pub report: Report,
 }
 
 #[derive(Serialize)]
-pub struct HostStatus {
+pub struct HostSummary {
     pub node: String,
     /// If false, all else is from before the host or its agent fell silent.
     pub reachable: bool,
@@ -79,14 +79,14 @@ pub struct HostStatus {
 
 #[derive(Serialize)]
 pub struct EtcdStatus {
-    pub members: Vec<MemberStatus>,
+    pub members: Vec<MemberSummary>,
     pub voters: usize,
     pub healthy_voters: usize,
     pub has_quorum: bool,
 }
 
 #[derive(Serialize)]
-pub struct MemberStatus {
+pub struct MemberSummary {
     #[serde(flatten)]
     pub member: EtcdMember,
     pub has_host: bool,
@@ -110,7 +110,7 @@ impl Overview {
             {
                 continue;
             }
-            let mut host = HostStatus::of(node, &seen);
+            let mut host = HostSummary::of(node, &seen);
             let fault =
                 seen.fault().map(|fault| format!("cannot follow the cluster's revision: {fault}"));
             match host.role {
@@ -170,7 +170,7 @@ fn members(seen: &BTreeMap<String, Seen>) -> Vec<EtcdMember> {
         .unwrap_or_default()
 }
 
-impl HostStatus {
+impl HostSummary {
     fn of(node: String, seen: &Seen) -> Self {
         let role =
             seen.role.unwrap_or(if seen.is_labelled { Role::ControlPlane } else { Role::Worker });
@@ -211,7 +211,7 @@ impl HostStatus {
 }
 
 impl ControlPlaneHost {
-    fn new(host: HostStatus, report: Option<Report>) -> Self {
+    fn new(host: HostSummary, report: Option<Report>) -> Self {
         let none = || Report {
             node: host.node.clone(),
             components: Vec::new(),
@@ -257,7 +257,7 @@ impl EtcdStatus {
             let is_healthy =
                 |it: &ControlPlaneHost| it.report.etcd.as_ref().is_some_and(|it| it.healthy);
             let healthy = host.is_some_and(|it| it.host.reachable && is_healthy(it));
-            MemberStatus { member, has_host: host.is_some(), healthy }
+            MemberSummary { member, has_host: host.is_some(), healthy }
         };
         let members: Vec<_> = listed.into_iter().map(status).collect();
         let voters = members.iter().filter(|it| !it.member.learner).count();
@@ -290,9 +290,9 @@ mod tests {
             |name: &&str| EtcdMember { name: (*name).into(), address: None, learner: false };
         Seen {
             role: Some(Role::ControlPlane),
-            status: Some(Status {
+            status: Some(HostStatus {
                 etcd_members: members.iter().map(member).collect(),
-                ..Status::default()
+                ..HostStatus::default()
             }),
             report: Some(Report {
                 node: String::new(),
@@ -306,7 +306,7 @@ mod tests {
     }
 
     fn worker() -> Seen {
-        let status = Some(Status::default());
+        let status = Some(HostStatus::default());
         Seen { role: Some(Role::Worker), status, has_node: true, is_alive: true, ..Seen::default() }
     }
 

@@ -12,16 +12,16 @@ use anyhow::{Context, Result};
 use kube::Client;
 
 pub use self::backups::Backups;
-use self::backups::Holder;
+use self::backups::HostFolder;
 use self::judge::Seen;
-pub use self::judge::{HostStatus, Overview};
+pub use self::judge::{HostSummary, Overview};
 use self::rollout::Unfinished;
 use crate::cluster::backups::Log;
-use crate::cluster::published::Published;
-use crate::cluster::record::{self, NotServed, Role, Status};
+use crate::cluster::published::Revision;
+use crate::cluster::record::{self, HostStatus, NotServed, Role};
 use crate::config::CONTROL_PLANE;
 use crate::fallback::report::Report;
-use crate::host::{self, Host, systemd};
+use crate::host::{self, LocalHost, systemd};
 use crate::k8s::{self, Access, node};
 use crate::pki::{self, table::CA};
 use crate::util::error::{Hint, describe};
@@ -33,12 +33,12 @@ impl Overview {
     /// On a control-plane host, this works while the API is down.
     pub async fn gather(access: &Access) -> Result<Self> {
         let config = access.config().await?;
-        let here = Host::load_control_plane().ok().filter(|_| is_of_this_host(&config));
+        let here = LocalHost::load_control_plane().ok().filter(|_| is_of_this_host(&config));
         let client = k8s::client(config)?;
         let published = within(PATIENCE, from_api(&client)).await;
         let failure = if published.is_ok() { write::failure(&client).await } else { None };
         let revision = match published {
-            Ok(_) => within(PATIENCE, Published::fetch(&client)).await.ok().flatten(),
+            Ok(_) => within(PATIENCE, Revision::fetch(&client)).await.ok().flatten(),
             Err(_) => None,
         };
         let planes = published.iter().flatten().filter(|it| it.1.role == Some(Role::ControlPlane));
@@ -67,7 +67,7 @@ impl Overview {
     }
 
     fn with_this_host(
-        here: Option<Host>,
+        here: Option<LocalHost>,
         published: Result<BTreeMap<String, Seen>>,
     ) -> Result<Self> {
         let Some(here) = here else {
@@ -77,12 +77,12 @@ impl Overview {
         let silence = published.as_ref().err().map(describe);
         let mut hosts = published.unwrap_or_default();
         let own = hosts.entry(here.node.name).or_default();
-        let status = Status::read_local().ok();
+        let status = HostStatus::read_local().ok();
         *own = Seen {
             role: Some(Role::ControlPlane),
             report: Report::read_local().ok(),
             is_alive: systemd::is_active(systemd::AGENT)
-                && !status.as_ref().is_some_and(Status::is_stale),
+                && !status.as_ref().is_some_and(HostStatus::is_stale),
             status,
             ..std::mem::take(own)
         };
@@ -94,7 +94,7 @@ impl Overview {
     }
 }
 
-fn holder((node, seen): (&String, &Seen)) -> Option<Holder> {
+fn holder((node, seen): (&String, &Seen)) -> Option<HostFolder> {
     let counts = seen.is_alive && seen.role == Some(Role::ControlPlane);
     let status = seen.status.as_ref().filter(|_| counts)?;
     Some((node.clone(), status.backup_folder.clone()))

@@ -10,8 +10,8 @@ use kube::api::{ListParams, LogParams};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
-use super::{Bundle, LINES};
-use crate::cluster::published::Published;
+use super::{LINES, SupportBundle};
+use crate::cluster::published::Revision;
 use crate::cluster::record;
 use crate::config::KUBE_SYSTEM;
 use crate::k8s::{Access, Namespaced, pods};
@@ -20,7 +20,7 @@ use crate::util::wait::within;
 const CALL: Duration = Duration::from_secs(10);
 const CONTROL_PLANE: &str = "tier=control-plane";
 
-pub async fn collect(bundle: &mut Bundle, access: &Access) -> Result<()> {
+pub async fn collect(bundle: &mut SupportBundle, access: &Access) -> Result<()> {
     let client = &access.client().await?;
     let version = within(CALL, client.apiserver_version()).await;
     bundle.add_yaml("cluster/version", Ok(version.context("the API does not answer")?));
@@ -32,7 +32,7 @@ pub async fn collect(bundle: &mut Bundle, access: &Access) -> Result<()> {
     }
     let records = within(CALL, record::all(client)).await;
     bundle.add_yaml("cluster/hosts", records.map(|it| it.0));
-    let published = within(CALL, Published::fetch(client)).await;
+    let published = within(CALL, Revision::fetch(client)).await;
     bundle.add_yaml("cluster/revision", published.map(|it| it.map(|it| it.spec.revision)));
     bundle.add_yaml("cluster/nodes", list::<Node>(Api::all(client.clone()), "").await);
     bundle.add_yaml("cluster/daemonsets", list::<DaemonSet>(system(client), "").await);
@@ -47,7 +47,7 @@ pub async fn collect(bundle: &mut Bundle, access: &Access) -> Result<()> {
     Ok(())
 }
 
-async fn add_logs(bundle: &mut Bundle, client: &Client, pod: &Pod) {
+async fn add_logs(bundle: &mut SupportBundle, client: &Client, pod: &Pod) {
     for status in pods::containers(pod) {
         let pod = pod.name_any();
         let container = &status.name;

@@ -2,16 +2,16 @@
 
 use anyhow::Result;
 
-use super::{Bundle, LINES};
-use crate::cluster::record::Status;
+use super::{LINES, SupportBundle};
+use crate::cluster::record::HostStatus;
 use crate::config::flags::ETCD;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd;
 use crate::fallback::History;
 use crate::host::store::Store;
 use crate::host::systemd::{AGENT, BOOT, CONTAINERD, DOOR, KUBELET};
-use crate::host::{self, Host, logs, program};
-use crate::revision::Revision;
+use crate::host::{self, LocalHost, logs, program};
+use crate::revision::RevisionData;
 use crate::util::files;
 use crate::util::layout::host::FILES;
 
@@ -23,13 +23,13 @@ const COMMANDS: [(&str, &[&str]); 5] = [
     ("systemctl", &["--failed", "--no-pager"]),
 ];
 
-pub fn collect(bundle: &mut Bundle, here: &Host) {
+pub fn collect(bundle: &mut SupportBundle, here: &LocalHost) {
     let store = &Store::host();
     let learnt = learn_secrets(bundle);
     bundle.or_missing("this host's secrets to hide", learnt);
     bundle.add_yaml("host/host", Ok(here));
-    bundle.add_yaml("host/agent", Status::read_local());
-    bundle.add_yaml("host/revision", Revision::load(store).map(|it| it.map(|it| it.public())));
+    bundle.add_yaml("host/agent", HostStatus::read_local());
+    bundle.add_yaml("host/revision", RevisionData::load(store).map(|it| it.map(|it| it.public())));
     bundle.add_yaml("host/kubelet-version", host::kubelet::own_version(here));
     for (name, arguments) in COMMANDS {
         bundle.add(&format!("host/{name}.txt"), program::run(name, arguments));
@@ -56,7 +56,7 @@ pub fn collect(bundle: &mut Bundle, here: &Host) {
     }
 }
 
-fn learn_secrets(bundle: &mut Bundle) -> Result<()> {
+fn learn_secrets(bundle: &mut SupportBundle) -> Result<()> {
     let is_public = |name: &str| name.ends_with(".crt") || name.ends_with(".id");
     let keys = host::read_tls()?.into_iter().filter(|(name, _)| !is_public(name));
     for (_, bytes) in keys.chain(files::read_tree(FILES, |_| true)?) {

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use self::scrub::Scrubber;
 use super::status::Overview;
-use crate::host::Host;
+use crate::host::LocalHost;
 use crate::host::agent::Build;
 use crate::k8s::Access;
 use crate::util::error::{Hint, describe, refuse};
@@ -35,7 +35,7 @@ pub struct Args {
 }
 
 #[derive(Default)]
-struct Bundle {
+struct SupportBundle {
     files: BTreeMap<String, String>,
     missing: Vec<String>,
     scrubber: Scrubber,
@@ -45,8 +45,8 @@ pub async fn run(Args { output, access }: Args) -> Result<()> {
     if output.as_os_str() == "-" || (output.exists() && !output.is_file()) {
         refuse!("--output {} is not a file", output.display(); "give a path such as support.tar.gz");
     }
-    let mut bundle = Bundle::default();
-    let here = Host::load().and_then(|it| it.context("it is no host of a cluster"));
+    let mut bundle = SupportBundle::default();
+    let here = LocalHost::load().and_then(|it| it.context("it is no host of a cluster"));
     let here = bundle.or_missing("this host", here);
     if let Some(here) = &here {
         host::collect(&mut bundle, here);
@@ -69,7 +69,7 @@ pub async fn run(Args { output, access }: Args) -> Result<()> {
     Ok(())
 }
 
-impl Bundle {
+impl SupportBundle {
     fn or_missing<T>(&mut self, what: &str, found: Result<T>) -> Option<T> {
         found.map_err(|error| self.missing.push(format!("{what}: {}\n", describe(&error)))).ok()
     }

@@ -16,7 +16,7 @@ use url::Url;
 pub use self::bundle::Bundle;
 pub use self::downloads::Downloads;
 pub use self::format::Format;
-pub use self::role::Role;
+pub use self::role::BootRole;
 use crate::util::files::Tree;
 use crate::util::text::{join, sha256, shell_quote, unit_quote};
 

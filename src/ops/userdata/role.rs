@@ -4,7 +4,7 @@ use super::FOLDER;
 use crate::util::layout::asset::JOIN_KUBECONFIG;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Role {
+pub enum BootRole {
     /// The first control-plane host, which runs `bootkube start`
     ControlPlane,
     /// A further one, which runs `bootkube join --control-plane`
@@ -13,7 +13,7 @@ pub enum Role {
     Worker,
 }
 
-impl Role {
+impl BootRole {
     /// The arguments of the host's bootkube, with the user's `flags` at the end.
     pub fn arguments(self, flags: &[String]) -> Vec<String> {
         let assets = &format!("{FOLDER}/assets");

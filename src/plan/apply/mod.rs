@@ -28,11 +28,11 @@ use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
 use crate::k8s::manifest::secret;
 use crate::pki;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::rollout::Plan;
-use crate::rollout::fleet::Host;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::journal::Journal;
-use crate::rollout::live::{Chart, Difference, Ledger, Leftover, Object, Origin, is_token};
+use crate::rollout::live::{ChartChange, Difference, Ledger, Leftover, Object, Origin, is_token};
 use crate::rollout::workload::Workload;
 use crate::util::error::{Hint, Problems, problem, refuse};
 use crate::util::span::Span;
@@ -49,7 +49,7 @@ pub struct Comparison<'a> {
 
 impl<'a> Comparison<'a> {
     pub async fn of(client: &Client, assets: &'a Assets, source: &KubeletSource) -> Result<Self> {
-        let given = Revision::from_assets(assets, &Specs::from_assets(assets)?)?;
+        let given = RevisionData::from_assets(assets, &Specs::from_assets(assets)?)?;
         let key = ClusterKey::of(&assets.tls)?;
         let (found, mut ledger) =
             tokio::try_join!(Found::in_cluster(client), Ledger::load(client))?;
@@ -64,7 +64,7 @@ impl<'a> Comparison<'a> {
         let leftovers = Leftover::all(applier, assets, &mut ledger).await?;
         compare_with_ledger(&mut objects, &mut ledger, &found.journal);
         units::mark(applier, &mut objects).await?;
-        let chart = |release| Chart::of(client, applier, release, &assets.manifests);
+        let chart = |release| ChartChange::of(client, applier, release, &assets.manifests);
         let charts = try_join_all(assets.releases.iter().map(chart)).await?;
 
         let mut problems = Problems::default();
@@ -90,7 +90,7 @@ impl<'a> Comparison<'a> {
 
     pub fn warnings(&self) -> Vec<String> {
         let Changes { found: Found { fleet, .. }, version, settings, .. } = &self.changes;
-        let mut warnings: Vec<_> = fleet.iter().filter_map(Host::warning).collect();
+        let mut warnings: Vec<_> = fleet.iter().filter_map(FleetHost::warning).collect();
         warnings.extend(kubelets::left_alone(fleet, version));
         match &settings.kubelet {
             Some(release) => warnings.extend(kubelets::warning(release, fleet)),
@@ -121,7 +121,7 @@ impl<'a> Comparison<'a> {
     pub fn check_helm(&self) -> Result<()> {
         for chart in self.changes.charts.iter().filter(|chart| chart.needs_helm()) {
             chart.release.archive()?;
-            helm::Live::is_version_3()?;
+            helm::HelmClient::is_version_3()?;
         }
         Ok(())
     }
@@ -134,7 +134,7 @@ impl<'a> Comparison<'a> {
         text += &self.unfinished().iter().map(|line| format!("# {line}\n")).collect::<String>();
         if !text.is_empty() {
             let workloads = (objects.iter())
-                .chain(charts.iter().flat_map(Chart::changing))
+                .chain(charts.iter().flat_map(ChartChange::changing))
                 .chain(leftovers.iter().map(|leftover| &leftover.object));
             let mut restarts: BTreeSet<_> =
                 workloads.filter(|it| it.restarts()).map(|it| it.given.name().to_owned()).collect();
@@ -200,7 +200,7 @@ async fn open_revision(
     assets: &Assets,
     found: &Found,
     key: &ClusterKey,
-) -> Result<Revision> {
+) -> Result<RevisionData> {
     let spec = &found.published;
     if !pki::is_cluster(&assets.tls, &spec.revision.cluster)? || spec.reader != key.recipient() {
         refuse!(
@@ -221,7 +221,7 @@ fn has_stranded_keys(object: &Object) -> bool {
 }
 
 /// A custom object may be of a definition that changes with it, so only the API can tell.
-fn check_accepted(objects: &[Object], releases: &[Chart]) -> Result<()> {
+fn check_accepted(objects: &[Object], releases: &[ChartChange]) -> Result<()> {
     let defines = objects.iter().any(|it| it.given.defined_group().is_some() && it.differs())
         || releases.iter().any(|it| it.changing().next().is_some());
     let rejected = objects.iter().filter(|it| it.given.is_built_in() || !defines).filter_map(|it| {

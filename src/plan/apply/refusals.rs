@@ -11,8 +11,8 @@ use crate::config::{Component, KUBE_SYSTEM, Version};
 use crate::etcd;
 use crate::pki::rotation;
 use crate::plan::upgrade;
-use crate::revision::Revision;
-use crate::rollout::fleet::Host;
+use crate::revision::RevisionData;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::live::{Leftover, Object};
 use crate::util::error::{Problems, problem, refuse};
 use crate::util::text::join;
@@ -24,11 +24,11 @@ const NETWORKS: [&str; 2] = ["bridge", "flannel"];
 pub fn of_settings(settings: &SettingsChange) -> Result<()> {
     let SettingsChange { current, given, .. } = settings;
     let mut problems = Problems::default();
-    type Value = fn(&Revision) -> String;
-    let ranges = |it: &Revision| join(&it.network.ranges, ",");
-    let domain = |it: &Revision| it.kubelet.parsed.cluster_domain.clone();
-    let port = |it: &Revision| it.control_plane.port.to_string();
-    let data = |it: &Revision| {
+    type Value = fn(&RevisionData) -> String;
+    let ranges = |it: &RevisionData| join(&it.network.ranges, ",");
+    let domain = |it: &RevisionData| it.kubelet.parsed.cluster_domain.clone();
+    let port = |it: &RevisionData| it.control_plane.port.to_string();
+    let data = |it: &RevisionData| {
         let pod = it.private.as_ref().and_then(|it| it.etcd.as_ref());
         pod.map_or("an external etcd".into(), |pod| etcd::pod::data_dir(pod).display().to_string())
     };
@@ -45,7 +45,7 @@ pub fn of_settings(settings: &SettingsChange) -> Result<()> {
     for (from, to) in current.etcd_image.iter().zip(&given.etcd_image) {
         problems.check(etcd::version::check_step(from, to));
     }
-    let launches = |it: &Revision| {
+    let launches = |it: &RevisionData| {
         let pod = it.private.as_ref().and_then(|it| it.etcd.clone()?.spec);
         [Some(Launch::of_kubelet(&it.kubelet.unit)), pod.and_then(|pod| Launch::new(ETCD, "", pod))]
     };
@@ -64,7 +64,7 @@ pub fn of_objects(
     assets: &Assets,
     objects: &[Object],
     leftovers: &[Leftover],
-    fleet: &[Host],
+    fleet: &[FleetHost],
 ) -> Result<()> {
     let mut problems = Problems::default();
     for object in objects {
@@ -96,7 +96,7 @@ pub fn of_objects(
     problems.finish()
 }
 
-pub fn check_version(running: &Version, wanted: &Version, fleet: &[Host]) -> Result<()> {
+pub fn check_version(running: &Version, wanted: &Version, fleet: &[FleetHost]) -> Result<()> {
     if wanted.is_behind(running) {
         refuse!("the cluster runs {running}, and {wanted} in the assets would be a downgrade"; "render again with --kubernetes-version {running}");
     }
@@ -122,7 +122,7 @@ fn check_same(what: &str, from: &str, to: &str, why: &str) -> Result<()> {
     Ok(())
 }
 
-fn keys(current: &Revision, given: &Revision) -> Result<()> {
+fn keys(current: &RevisionData, given: &RevisionData) -> Result<()> {
     let others = rotation::differences(&current.private()?.tls, &given.private()?.tls);
     let others: Vec<_> = others.iter().map(|file| format!("tls/{file}")).collect();
     if !others.is_empty() {
@@ -142,7 +142,7 @@ mod tests {
     use crate::revision::tests::sample;
     use crate::util::layout::ENCRYPTION;
 
-    fn refusal(change: impl FnOnce(&mut Revision, &mut Private)) -> String {
+    fn refusal(change: impl FnOnce(&mut RevisionData, &mut Private)) -> String {
         let mut given = sample();
         let mut private = sample().private.unwrap();
         change(&mut given, &mut private);

@@ -12,8 +12,8 @@ use crate::fallback::files::named_in;
 use crate::host::kubelet::HOST_KEYS;
 use crate::host::prepare::KubeletRelease;
 use crate::revision::parts::{self, Part};
-use crate::revision::{Private, Revision};
-use crate::rollout::fleet::Host;
+use crate::revision::{Private, RevisionData};
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::live::{Difference, Origin};
 use crate::util::files::Tree;
 use crate::util::layout::asset;
@@ -21,9 +21,9 @@ use crate::util::text::join;
 use crate::util::yaml;
 
 pub struct SettingsChange {
-    pub current: Revision,
+    pub current: RevisionData,
     /// Of the assets alone.
-    pub given: Revision,
+    pub given: RevisionData,
     /// If kubelets are to be upgraded. Their settings then go with them, as they may suit no other.
     pub kubelet: Option<KubeletRelease>,
 }
@@ -49,7 +49,7 @@ impl Stage {
 
 impl SettingsChange {
     /// `from`, with what that stage changes.
-    pub fn after(&self, stage: Stage, from: &Revision) -> Result<Revision> {
+    pub fn after(&self, stage: Stage, from: &RevisionData) -> Result<RevisionData> {
         let given = self.given.private()?;
         let wanted = self.given.parts()?;
         let mut to = from.clone();
@@ -97,7 +97,7 @@ impl SettingsChange {
         self.given.etcd_image.as_ref().filter(|_| self.given.etcd_image != self.current.etcd_image)
     }
 
-    pub fn differences(&self, fleet: &[Host], key: &ClusterKey) -> Result<Vec<Difference>> {
+    pub fn differences(&self, fleet: &[FleetHost], key: &ClusterKey) -> Result<Vec<Difference>> {
         let old = self.current.parts()?;
         let new = self.given.parts()?;
         let difference = |subject: String, source: &str, old: Vec<u8>, new: Vec<u8>, origin| {
@@ -176,7 +176,7 @@ impl SettingsChange {
         Ok(all)
     }
 
-    pub fn restarts(&self, assets: &Assets, fleet: &[Host]) -> Result<Vec<String>> {
+    pub fn restarts(&self, assets: &Assets, fleet: &[FleetHost]) -> Result<Vec<String>> {
         let mut names = self.changed()?;
         let edits = fleet.iter().filter_map(|it| it.settings.as_ref()?.edits.as_ref());
         names.extend(edits.flat_map(|it| it.names.clone()));
@@ -225,7 +225,7 @@ impl SettingsChange {
     }
 
     /// What was found on a host, and never was in any assets, is the operator's.
-    fn leftovers(&self, of: &Revision) -> Result<BTreeSet<String>> {
+    fn leftovers(&self, of: &RevisionData) -> Result<BTreeSet<String>> {
         let given: Tree = self.given.parts()?;
         Ok(of
             .parts()?
@@ -235,7 +235,7 @@ impl SettingsChange {
     }
 }
 
-fn summary(revision: &Revision) -> Result<Vec<u8>> {
+fn summary(revision: &RevisionData) -> Result<Vec<u8>> {
     let endpoint = &revision.endpoint;
     let leaves = &revision.private()?.leaves;
     let held = join(revision.virtual_address.map(|it| format!("virtual-address: {it}\n")), "");

@@ -8,11 +8,11 @@ use crate::assets::charts;
 use crate::config::Version;
 use crate::plan::found::{check_admission, hosts_step};
 use crate::plan::{Found, kubelets};
-use crate::revision::Revision;
-use crate::rollout::fleet::{self, Host};
+use crate::revision::RevisionData;
+use crate::rollout::fleet::{self, FleetHost};
 use crate::rollout::live::images::Images;
-use crate::rollout::live::{Chart, Ledger, Leftover, Object};
-use crate::rollout::{Backup, Plan, Step, Task};
+use crate::rollout::live::{ChartChange, Ledger, Leftover, Object};
+use crate::rollout::{BackupPurpose, Plan, Step, Task};
 
 pub const COMMAND: &str = "apply";
 
@@ -27,8 +27,8 @@ pub struct Changes<'a> {
     pub objects: Vec<Object>,
     /// What was applied once, and is no longer in the assets.
     pub leftovers: Vec<Leftover>,
-    pub charts: Vec<Chart<'a>>,
-    pub install_order: Vec<charts::Step<'a>>,
+    pub charts: Vec<ChartChange<'a>>,
+    pub install_order: Vec<charts::InstallStep<'a>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,13 +52,13 @@ impl Changes<'_> {
         );
         steps.push(Step::Task(Task::PullImages(self.new_images(&units))));
         if options.backs_up && (is_upgrade || self.settings.new_etcd_image().is_some()) {
-            steps.push(Step::Task(Task::BackUp(Backup::BeforeChange)));
+            steps.push(Step::Task(Task::BackUp(BackupPurpose::BeforeChange)));
         }
         steps.extend(is_upgrade.then_some(Step::HoldKubelets(None)));
         steps.push(Step::Task(Task::OpenLedger(self.ledger.clone())));
         steps.extend(changes);
         if self.settings.changes_backups()? {
-            steps.push(Step::Task(Task::BackUp(Backup::Trial)));
+            steps.push(Step::Task(Task::BackUp(BackupPurpose::Trial)));
         }
         Ok(self.found.plan(COMMAND, steps))
     }
@@ -104,7 +104,7 @@ impl Changes<'_> {
             steps.extend(hosts.take(Stage::Prune)?);
         }
         let left_out = self.found.left_out();
-        let is_astray = |host: &Host| {
+        let is_astray = |host: &FleetHost| {
             !left_out.contains(&host.name)
                 && (!host.runs(&hosts.last) || (options.force && host.is_edited()))
         };
@@ -130,7 +130,7 @@ impl Changes<'_> {
 /// Makes each stage's revision from the one before.
 struct HostSteps<'a> {
     settings: &'a SettingsChange,
-    last: Revision,
+    last: RevisionData,
     force: bool,
 }
 

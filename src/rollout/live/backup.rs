@@ -5,18 +5,18 @@ use kube::Client;
 
 use crate::cluster::backups::Log;
 use crate::cluster::record;
-use crate::rollout::Backup;
+use crate::rollout::BackupPurpose;
 use crate::util::error::{Hint, refuse};
 use crate::util::say;
 use crate::util::wait::Deadline;
 
-pub async fn take(client: &Client, purpose: Backup, deadline: Deadline) -> Result<()> {
+pub async fn take(client: &Client, purpose: BackupPurpose, deadline: Deadline) -> Result<()> {
     let (failure, cure) = match purpose {
-        Backup::BeforeChange => (
+        BackupPurpose::BeforeChange => (
             "no backup could be taken first",
             "mend that, or give --no-backup to go on without one",
         ),
-        Backup::Trial => (
+        BackupPurpose::Trial => (
             "the assets are applied, but a backup by them fails",
             "correct the backup settings, and apply again",
         ),

@@ -12,7 +12,7 @@ use super::installer::HELM;
 use super::pods::{self, Pods};
 use super::{Difference, Installer, Object, Origin};
 use crate::assets::charts::alter::{self, Alterations};
-use crate::assets::charts::helm::Live;
+use crate::assets::charts::helm::HelmClient;
 use crate::assets::charts::record::{self, APPLIED, BY_US};
 use crate::assets::charts::{POST_UPGRADE, PRE_UPGRADE, Release};
 use crate::k8s::apply::Applier;
@@ -28,10 +28,10 @@ use crate::util::{say, yaml};
 /// On the record that an upgrade of ours starts from, so that a pending one after it is known for ours.
 const UPGRADING: &str = "bootkube.io/upgrading";
 
-pub struct Chart<'a> {
+pub struct ChartChange<'a> {
     pub release: &'a Release,
     /// `None` if it is new.
-    deployed: Option<Record>,
+    deployed: Option<Host>,
     /// Why it needs an upgrade.
     origin: Option<Origin>,
     pub objects: Vec<Object>,
@@ -42,19 +42,19 @@ pub struct Chart<'a> {
 }
 
 /// One revision of a release.
-struct Record {
+struct Host {
     secret: Secret,
     content: Value,
 }
 
-impl<'a> Chart<'a> {
+impl<'a> ChartChange<'a> {
     pub async fn of(
         client: &Client,
         applier: &Applier,
         release: &'a Release,
         manifests: &'a [Manifest],
     ) -> Result<Self> {
-        let mut records = Record::all(client, release).await?;
+        let mut records = Host::all(client, release).await?;
         let is_pending = records.last().is_some_and(|it| it.status().starts_with("pending"));
         let has_any = !records.is_empty();
         let deployed = records.extract_if(.., |it| it.status() == "deployed").last();
@@ -111,7 +111,7 @@ impl<'a> Chart<'a> {
     pub fn differences(&self) -> Result<Vec<Difference>> {
         let name = &self.release.name;
         let whole = self.origin.clone().map(|origin| {
-            let number = self.deployed.as_ref().map(Record::number);
+            let number = self.deployed.as_ref().map(Host::number);
             let line = |number: u64| format!("revision {number}\n").into();
             let old = number.map(line).unwrap_or_default();
             let new = line(number.unwrap_or_default() + 1);
@@ -133,7 +133,12 @@ impl<'a> Chart<'a> {
         whole.into_iter().chain(changed).chain(dropped).collect()
     }
 
-    pub async fn upgrade(&self, client: &Client, helm: &Live<'_>, timeout: Span) -> Result<()> {
+    pub async fn upgrade(
+        &self,
+        client: &Client,
+        helm: &HelmClient<'_>,
+        timeout: Span,
+    ) -> Result<()> {
         let release = self.release;
         let applier = Applier::new(client.clone(), Deadline::after(timeout), true);
         let Some(deployed) = self.deployed.as_ref().filter(|_| self.origin.is_some()) else {
@@ -145,10 +150,8 @@ impl<'a> Chart<'a> {
         let spared: Vec<_> =
             self.dropped.iter().filter(|it| self.must_stay(it)).map(spared).collect();
         applier.apply(&spared, &format!("{MANAGER}-charts")).await?;
-        for pending in Record::all(client, release)
-            .await?
-            .iter()
-            .filter(|it| it.status().starts_with("pending"))
+        for pending in
+            Host::all(client, release).await?.iter().filter(|it| it.status().starts_with("pending"))
         {
             gone(
                 secrets(client, release)
@@ -181,7 +184,7 @@ impl<'a> Chart<'a> {
     async fn try_upgrade(
         &self,
         client: &Client,
-        helm: &Live<'_>,
+        helm: &HelmClient<'_>,
         timeout: Span,
         alterations: &Alterations,
         watched: &[Workload],
@@ -200,7 +203,7 @@ impl<'a> Chart<'a> {
         own_hooks(PRE_UPGRADE).await?;
         let upgraded = helm.upgrade(release, alterations, !runs_own_hooks, timeout).await;
         // With the overrides in its record, Helm would take them away at the next upgrade or rollback.
-        let newest = Record::newest(client, release).await?;
+        let newest = Host::newest(client, release).await?;
         if newest.number() > from && !alterations.is_empty() {
             let manifest = alterations.reversed().carry(newest.manifest())?;
             newest.set_manifest(client, release, manifest).await?;
@@ -218,13 +221,13 @@ impl<'a> Chart<'a> {
     async fn roll_back(
         &self,
         client: &Client,
-        helm: &Live<'_>,
+        helm: &HelmClient<'_>,
         timeout: Span,
         alterations: &Alterations,
-        deployed: &Record,
+        deployed: &Host,
     ) -> Result<()> {
         let release = self.release;
-        let failed = Record::newest(client, release).await?;
+        let failed = Host::newest(client, release).await?;
         if failed.number() == deployed.number() {
             return Ok(());
         }
@@ -241,7 +244,7 @@ impl<'a> Chart<'a> {
         let ran: Vec<_> = release.read(deployed.manifest())?.into_iter().map(as_it_ran).collect();
         deployed.set_manifest(client, release, yaml::to_documents(&ran)?).await?;
         let rolled = helm.roll_back(release, deployed.number(), timeout).await;
-        for record in Record::all(client, release).await? {
+        for record in Host::all(client, release).await? {
             if record.number() == deployed.number() || record.number() > failed.number() {
                 record.set_manifest(client, release, deployed.manifest().into()).await?;
             }
@@ -250,11 +253,11 @@ impl<'a> Chart<'a> {
     }
 
     /// Helm takes a key out of `stringData`, where the API keeps none, so it stays in `data`.
-    async fn remove_dropped_keys(&self, client: &Client, before: &Record) -> Result<()> {
+    async fn remove_dropped_keys(&self, client: &Client, before: &Host) -> Result<()> {
         let release = self.release;
         let old = release.read(before.manifest())?;
         // What Helm really rendered may have more keys than the assets, by `lookup`.
-        let mut new = release.read(Record::newest(client, release).await?.manifest())?;
+        let mut new = release.read(Host::newest(client, release).await?.manifest())?;
         new.extend(release.objects.iter().cloned());
         for (secret, keys) in dropped_keys(&old, &new) {
             let nulls: Map<_, _> = keys.into_iter().map(|key| (key.clone(), Value::Null)).collect();
@@ -296,7 +299,7 @@ impl<'a> Chart<'a> {
     }
 }
 
-impl Record {
+impl Host {
     /// The oldest first.
     async fn all(client: &Client, release: &Release) -> Result<Vec<Self>> {
         let listed = secrets(client, release)
@@ -366,7 +369,7 @@ impl Record {
 
 async fn mark_newest(client: &Client, release: &Release, digest: &str) -> Result<()> {
     let marks = json!({"metadata": {"annotations": {APPLIED: digest, UPGRADING: null}}});
-    Record::newest(client, release).await?.patch(client, release, marks).await
+    Host::newest(client, release).await?.patch(client, release, marks).await
 }
 
 /// Each Secret that both have, with the keys of its old `stringData` that it no longer has.

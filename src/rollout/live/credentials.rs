@@ -12,7 +12,7 @@ use crate::config::Endpoint;
 use crate::k8s::{self, Access, kubeconfig};
 use crate::pki::table::CA;
 use crate::pki::{self, User};
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::util::error::refuse;
 use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
@@ -72,7 +72,7 @@ impl KeyFolders {
         Ok(files::subtree(&assets::read_secrets(&self.assets)?, asset::TLS))
     }
 
-    pub(super) fn keep(&self, revision: &Revision) -> Result<()> {
+    pub(super) fn keep(&self, revision: &RevisionData) -> Result<()> {
         let dirs: Vec<_> = self.secrets.iter().chain([&self.assets]).collect();
         assets::adopt_keys(&dirs, &revision.private()?.tls, SystemTime::now())
     }

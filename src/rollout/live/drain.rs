@@ -12,7 +12,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use crate::k8s::{gone, pod, pods};
-use crate::rollout::fleet::Host;
+use crate::rollout::fleet::FleetHost;
 use crate::util::error::{Problems, describe, problem};
 
 /// The label of a Node that we have cordoned. The operator's cordons are left as they are.
@@ -75,7 +75,7 @@ pub async fn run(client: &Client, node: &str) -> Result<()> {
     evict(client, node).await
 }
 
-pub async fn uncordon(client: &Client, host: &Host) -> Result<()> {
+pub async fn uncordon(client: &Client, host: &FleetHost) -> Result<()> {
     if host.is_cordoned_by_us {
         set_cordon(&Api::all(client.clone()), &host.name, false).await?;
     }

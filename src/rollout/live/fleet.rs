@@ -9,23 +9,23 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::drain::CORDONED;
-use crate::cluster::record::{self, Order, PROTOCOL, Record, Role};
+use crate::cluster::record::{self, Host, Order, PROTOCOL, Role};
 use crate::config::CONTROL_PLANE;
 use crate::config::timing::MISSED;
 use crate::k8s::{gone, node};
-use crate::rollout::fleet::Host;
+use crate::rollout::fleet::FleetHost;
 use crate::util::error::refuse;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, failed};
 
-pub async fn list(client: &Client) -> Result<Vec<Host>> {
+pub async fn list(client: &Client) -> Result<Vec<FleetHost>> {
     let (nodes, (records, now)) = tokio::try_join!(node::all(client), record::all(client))?;
     let mut records: BTreeMap<_, _> = records.into_iter().map(|it| (it.name_any(), it)).collect();
     let host = |node: &Node| {
         let name = node.name_any();
         let record = records.remove(&name);
         let status = record.as_ref().and_then(|record| record.status.clone()).unwrap_or_default();
-        Host {
+        FleetHost {
             version: record.as_ref().and_then(ResourceExt::resource_version),
             on_control_plane: match &record {
                 Some(record) => record.role() == Some(Role::ControlPlane),
@@ -64,8 +64,9 @@ pub async fn check_agents(client: &Client) -> Result<()> {
 }
 
 /// A host that is off takes part in nothing, so its agent does not count.
-pub fn check_none_outdated(hosts: &[Host]) -> Result<()> {
-    let counts = |host: &&Host| host.on_control_plane && host.kubelet_reports && host.is_outdated;
+pub fn check_none_outdated(hosts: &[FleetHost]) -> Result<()> {
+    let counts =
+        |host: &&FleetHost| host.on_control_plane && host.kubelet_reports && host.is_outdated;
     if let Some(host) = hosts.iter().find(counts) {
         refuse!(
             "the agent of {} is older than this bootkube", host.name;
@@ -75,7 +76,7 @@ pub fn check_none_outdated(hosts: &[Host]) -> Result<()> {
     Ok(())
 }
 
-pub async fn order(client: &Client, host: &Host, order: &Order) -> Result<()> {
+pub async fn order(client: &Client, host: &FleetHost, order: &Order) -> Result<()> {
     let (field, value) = match order {
         Order::Turn(turn) => ("turn", json!(turn)),
         Order::Fetch(fetch) => ("fetch", json!(fetch)),
@@ -88,7 +89,7 @@ pub async fn order(client: &Client, host: &Host, order: &Order) -> Result<()> {
     patch(client, host, Patch::Json(serde_json::from_value(whole)?)).await
 }
 
-pub async fn withdraw_orders(client: &Client, host: &Host) -> Result<()> {
+pub async fn withdraw_orders(client: &Client, host: &FleetHost) -> Result<()> {
     let spec = json!({"turn": null, "fetch": null, "update": null});
     patch(
         client,
@@ -98,8 +99,6 @@ pub async fn withdraw_orders(client: &Client, host: &Host) -> Result<()> {
     .await
 }
 
-async fn patch(client: &Client, host: &Host, patch: Patch<serde_json::Value>) -> Result<()> {
-    gone(
-        Api::<Record>::all(client.clone()).patch(&host.name, &PatchParams::default(), &patch).await,
-    )
+async fn patch(client: &Client, host: &FleetHost, patch: Patch<serde_json::Value>) -> Result<()> {
+    gone(Api::<Host>::all(client.clone()).patch(&host.name, &PatchParams::default(), &patch).await)
 }

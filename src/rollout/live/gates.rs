@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use tokio::time::{Instant, sleep_until};
 
 use super::secrets;
-use crate::cluster::published::Published;
+use crate::cluster::published::Revision;
 use crate::cluster::record;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::uses;
@@ -150,7 +150,7 @@ impl Checks<'_> {
     }
 
     async fn check_no_old_pod(&self) -> Result<()> {
-        let keys = Published::require(self.client).await?.spec.revision.keys;
+        let keys = Revision::require(self.client).await?.spec.revision.keys;
         let spread = keys.underway.and_then(|rotation| rotation.spread);
         let counts = |pod: &&Pod| {
             let is_left_out = pods::node(pod).is_some_and(|node| self.gate.left_out.contains(node));

@@ -9,10 +9,10 @@ use k8s_openapi::api::core::v1::{
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
 
-use super::workload::Running;
+use super::workload::RunningWorkload;
 use crate::config::KUBE_SYSTEM;
 use crate::k8s::{node, pods};
-use crate::rollout::fleet::Host;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::workload::Kind;
 use crate::util::error::problem;
 use crate::util::say;
@@ -30,7 +30,7 @@ impl Images {
     /// For the nodes of a DaemonSet. They are pulled with the Secrets of `pod`.
     pub fn add<'a>(
         &mut self,
-        running: &Running,
+        running: &RunningWorkload,
         images: impl Iterator<Item = &'a String>,
         pod: &PodSpec,
     ) {
@@ -41,7 +41,7 @@ impl Images {
         self.secrets.extend(pod.image_pull_secrets.iter().flatten().cloned());
     }
 
-    pub fn add_for_control_plane(&mut self, fleet: &[Host], image: &str) {
+    pub fn add_for_control_plane(&mut self, fleet: &[FleetHost], image: &str) {
         let hosts = fleet.iter().filter(|host| host.on_control_plane && host.kubelet_reports);
         hosts.for_each(|host| self.add_one(&host.name, image));
     }

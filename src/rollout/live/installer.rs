@@ -8,9 +8,9 @@ use kube::api::ListParams;
 use kube::{Api, Client};
 use serde_json::json;
 
-use crate::assets::charts::{Hook, Progress, Release, Stage, Step, record};
+use crate::assets::charts::{Hook, HookState, InstallStage, InstallStep, Release, record};
 use crate::k8s::apply::Applier;
-use crate::k8s::manifest::Phase;
+use crate::k8s::manifest::ApplyPhase;
 use crate::k8s::{MANAGER, pods};
 use crate::util::error::{Hint, refuse};
 use crate::util::say;
@@ -57,12 +57,12 @@ impl<'a> Installer<'a> {
             // A manager of its own: under another, this would drop the labels that that one set.
             self.applier.apply([&release.namespace_object()], &format!("{MANAGER}-charts")).await?;
             self.applier.apply(&release.crds, HELM).await?;
-            self.apply_objects(release, |phase| phase == Phase::Definitions).await?;
+            self.apply_objects(release, |phase| phase == ApplyPhase::Definitions).await?;
         }
         Ok(())
     }
 
-    pub async fn take(&self, steps: &[Step<'_>]) -> Result<()> {
+    pub async fn take(&self, steps: &[InstallStep<'_>]) -> Result<()> {
         for &(release, stage) in steps {
             if self.missing.iter().any(|it| it.name == release.name) {
                 let taken = self.take_one(release, stage).await;
@@ -72,17 +72,18 @@ impl<'a> Installer<'a> {
         Ok(())
     }
 
-    async fn take_one(&self, release: &Release, stage: Stage) -> Result<()> {
+    async fn take_one(&self, release: &Release, stage: InstallStage) -> Result<()> {
         match stage {
-            Stage::Hooks(event) => self.run_hooks(release, event, "").await,
-            Stage::Objects => {
-                let is_between = |phase| Phase::Definitions < phase && phase < Phase::Interceptors;
+            InstallStage::Hooks(event) => self.run_hooks(release, event, "").await,
+            InstallStage::Objects => {
+                let is_between =
+                    |phase| ApplyPhase::Definitions < phase && phase < ApplyPhase::Interceptors;
                 self.apply_objects(release, is_between).await
             }
-            Stage::Interceptors => {
-                self.apply_objects(release, |phase| phase == Phase::Interceptors).await
+            InstallStage::Interceptors => {
+                self.apply_objects(release, |phase| phase == ApplyPhase::Interceptors).await
             }
-            Stage::Record => {
+            InstallStage::Record => {
                 self.applier.apply([&record::secret(release, SystemTime::now())?], HELM).await?;
                 let name = &release.name;
                 let namespace = release.namespace();
@@ -92,11 +93,15 @@ impl<'a> Installer<'a> {
         }
     }
 
-    async fn apply_objects(&self, release: &Release, wanted: impl Fn(Phase) -> bool) -> Result<()> {
-        let objects = release.objects.iter().filter(|it| wanted(Phase::of(it)));
+    async fn apply_objects(
+        &self,
+        release: &Release,
+        wanted: impl Fn(ApplyPhase) -> bool,
+    ) -> Result<()> {
+        let objects = release.objects.iter().filter(|it| wanted(ApplyPhase::of(it)));
         let (custom, built_in): (Vec<_>, Vec<_>) = objects
             .map(|it| record::marked(release, it))
-            .partition(|it| Phase::of(it) == Phase::Custom);
+            .partition(|it| ApplyPhase::of(it) == ApplyPhase::Custom);
         // An operator among the workloads may be what defines the custom kinds.
         self.applier.apply(&built_in, HELM).await?;
         self.applier.await_kinds(&custom).await?;
@@ -109,7 +114,7 @@ impl<'a> Installer<'a> {
         for &hook in &hooks {
             if !hook.runs() {
                 self.applier.apply([hook.0], HELM).await?;
-            } else if self.run(hook, event, occasion).await? == Progress::Failed {
+            } else if self.run(hook, event, occasion).await? == HookState::Failed {
                 let seen = self.trouble(hook).await;
                 self.clean_up(hook, "hook-failed").await?;
                 refuse!(
@@ -126,7 +131,7 @@ impl<'a> Installer<'a> {
     }
 
     /// Runs a Job or a Pod to its end, or picks up the run that an interrupted `start` began.
-    async fn run(&self, hook: Hook<'_>, event: &str, occasion: &str) -> Result<Progress> {
+    async fn run(&self, hook: Hook<'_>, event: &str, occasion: &str) -> Result<HookState> {
         let run = sha256(format!("{event}{occasion}{}", hook.0.object));
         let mut manifest = hook.0.clone();
         json_patch::merge(&mut manifest.object, &json!({"metadata": {"annotations": {RUN: run}}}));
@@ -136,14 +141,14 @@ impl<'a> Installer<'a> {
         let earlier =
             self.deadline.until(&what, async || self.applier.get(&manifest).await).await?;
         let is_under_way = earlier.is_some_and(|it| {
-            it["metadata"]["annotations"][RUN] == run && Progress::of(&it) != Progress::Failed
+            it["metadata"]["annotations"][RUN] == run && HookState::of(&it) != HookState::Failed
         });
         if !is_under_way {
             self.applier.delete(&manifest).await?;
             self.applier.apply([&manifest], HELM).await?;
         }
-        let end = async || match self.applier.get(&manifest).await?.as_ref().map(Progress::of) {
-            Some(Progress::Running) => bail!("{}", self.trouble(hook).await),
+        let end = async || match self.applier.get(&manifest).await?.as_ref().map(HookState::of) {
+            Some(HookState::Running) => bail!("{}", self.trouble(hook).await),
             Some(end) => Ok(end),
             None => bail!("it was deleted before its end was seen"),
         };
@@ -153,7 +158,7 @@ impl<'a> Installer<'a> {
 
     async fn clean_up(&self, hook: Hook<'_>, policy: &str) -> Result<()> {
         // Deleting a CRD or a namespace would take all that is in it along.
-        let may_go = Phase::of(hook.0) != Phase::Definitions;
+        let may_go = ApplyPhase::of(hook.0) != ApplyPhase::Definitions;
         if may_go && hook.delete_policies().iter().any(|it| it == policy) {
             self.applier.delete(hook.0).await?;
         }

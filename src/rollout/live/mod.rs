@@ -20,23 +20,23 @@ use std::time::Duration;
 use anyhow::Result;
 use kube::Client;
 
-pub use self::chart::Chart;
+pub use self::chart::ChartChange;
 pub use self::credentials::{Credentials, KeyFolders};
 pub use self::gates::OldPods;
 pub use self::installer::Installer;
 pub use self::objects::{Difference, Ledger, Leftover, Object, Origin, is_token};
 use super::cluster::Sealed;
-use super::fleet::Host;
+use super::fleet::FleetHost;
 use super::journal::Journal;
 use super::workload::{Expectation, Workload, Write};
-use super::{Cluster, Runner, Task};
+use super::{ClusterApi, Runner, Task};
 use crate::assets::charts::helm;
 use crate::cluster::blob::Blob;
 use crate::cluster::lock::{LeaseStore, Lock, Tenure};
-use crate::cluster::published::{Published, PublishedSpec};
+use crate::cluster::published::{Revision, RevisionSpec};
 use crate::cluster::record::{self, Order};
 use crate::k8s;
-use crate::revision::Revision;
+use crate::revision::RevisionData;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, interruption};
 
@@ -85,7 +85,7 @@ impl LeaseStore for Live<'_> {
     }
 }
 
-impl Cluster for Live<'_> {
+impl ClusterApi for Live<'_> {
     async fn journal(&self) -> Result<Journal> {
         journal::load(&self.client()).await
     }
@@ -94,39 +94,39 @@ impl Cluster for Live<'_> {
         journal::save(&self.client(), journal).await
     }
 
-    async fn hosts(&self) -> Result<Vec<Host>> {
+    async fn hosts(&self) -> Result<Vec<FleetHost>> {
         fleet::list(&self.client()).await
     }
 
-    async fn order(&self, host: &Host, order: &Order) -> Result<()> {
+    async fn order(&self, host: &FleetHost, order: &Order) -> Result<()> {
         fleet::order(&self.client(), host, order).await
     }
 
-    async fn withdraw_orders(&self, host: &Host) -> Result<()> {
+    async fn withdraw_orders(&self, host: &FleetHost) -> Result<()> {
         fleet::withdraw_orders(&self.client(), host).await
     }
 
-    async fn drain(&self, host: &Host) -> Result<()> {
+    async fn drain(&self, host: &FleetHost) -> Result<()> {
         drain::run(&self.client(), &host.name).await
     }
 
-    async fn uncordon(&self, host: &Host) -> Result<()> {
+    async fn uncordon(&self, host: &FleetHost) -> Result<()> {
         drain::uncordon(&self.client(), host).await
     }
 
-    async fn published(&self) -> Result<Published> {
-        Published::require(&self.client()).await
+    async fn published(&self) -> Result<Revision> {
+        Revision::require(&self.client()).await
     }
 
-    async fn seal(&self, revision: &Revision, current: &PublishedSpec) -> Result<Sealed> {
+    async fn seal(&self, revision: &RevisionData, current: &RevisionSpec) -> Result<Sealed> {
         let client = &self.client();
         let mut sealed = match revision.private_digest == current.revision.private_digest {
             true => Sealed {
-                spec: PublishedSpec { revision: revision.public(), ..current.clone() },
+                spec: RevisionSpec { revision: revision.public(), ..current.clone() },
                 content: None,
             },
             false => {
-                let (spec, content) = PublishedSpec::seal(client, revision).await?;
+                let (spec, content) = RevisionSpec::seal(client, revision).await?;
                 Sealed { spec, content: Some(content) }
             }
         };
@@ -140,9 +140,9 @@ impl Cluster for Live<'_> {
         Ok(sealed)
     }
 
-    async fn publish(&self, next: &PublishedSpec, before: &Published) -> Result<()> {
+    async fn publish(&self, next: &RevisionSpec, before: &Revision) -> Result<()> {
         let client = &self.client();
-        let next = PublishedSpec { servers: before.spec.servers.clone(), ..next.clone() };
+        let next = RevisionSpec { servers: before.spec.servers.clone(), ..next.clone() };
         // The answer to an earlier try may have been lost.
         if next.sealed == before.spec.sealed
             && next.revision.is_alike(&before.spec.revision)
@@ -191,7 +191,11 @@ impl Cluster for Live<'_> {
             }
             Task::UpgradeChart(chart) => {
                 chart
-                    .upgrade(client, &helm::Live(self.credentials.kubeconfig()?), self.timeout)
+                    .upgrade(
+                        client,
+                        &helm::HelmClient(self.credentials.kubeconfig()?),
+                        self.timeout,
+                    )
                     .await
             }
             Task::PassGate(gate) => gates::pass(client, gate, self.timeout).await,

@@ -45,13 +45,13 @@ pub struct Pods {
 
 /// How far a wait has come.
 #[derive(Default)]
-struct Watch {
+struct PodsWatch {
     most_ready: usize,
     well_since: Option<Instant>,
 }
 
 #[derive(PartialEq)]
-enum Progress {
+enum PodsProgress {
     OnePodFurther,
     Whole,
 }
@@ -63,28 +63,28 @@ pub async fn await_rollout(
     expected: Expectation<'_>,
     timeout: Span,
 ) -> Result<()> {
-    let mut watch = Watch::default();
+    let mut watch = PodsWatch::default();
     loop {
         let look = async || watch.look(client, workload, expected).await;
-        if Deadline::after(timeout).gently(&workload.name, look).await? == Progress::Whole {
+        if Deadline::after(timeout).gently(&workload.name, look).await? == PodsProgress::Whole {
             return Ok(());
         }
     }
 }
 
-impl Watch {
+impl PodsWatch {
     /// Fails for as long as nothing has moved.
     async fn look(
         &mut self,
         client: &Client,
         workload: &Workload,
         expected: Expectation<'_>,
-    ) -> Result<Progress> {
+    ) -> Result<PodsProgress> {
         let well_since = self.well_since.take().unwrap_or_else(Instant::now);
         let found = Pods::of(client, workload, expected.left_out).await?;
         let Pods { wanted, hashes, new, old, is_blocked, is_manual, .. } = &found;
         if *is_manual {
-            return Ok(Progress::Whole);
+            return Ok(PodsProgress::Whole);
         }
         let reports = reports(client, workload).await?;
         let barred = reports
@@ -103,7 +103,7 @@ impl Watch {
         let ready = new.iter().filter(counts).count();
         if ready > self.most_ready {
             self.most_ready = ready;
-            return Ok(Progress::OnePodFurther);
+            return Ok(PodsProgress::OnePodFurther);
         }
         let awaited =
             new.iter().chain(old).filter(|pod| !counts(pod)).filter_map(pods::node).take(5);
@@ -134,7 +134,7 @@ impl Watch {
             .find(|(_, it)| it.kept.as_ref().is_some_and(|hash| !hashes.contains(hash)))
         {
             Some((node, _)) if well_since.elapsed() < TRIAL => bail!("it is on trial on {node}"),
-            _ => Ok(Progress::Whole),
+            _ => Ok(PodsProgress::Whole),
         }
     }
 }
@@ -144,7 +144,7 @@ async fn reports(client: &Client, workload: &Workload) -> Result<Vec<(String, Co
     let Some(component) = workload.component() else { return Ok(Vec::new()) };
     let (mut records, now) = record::all(client).await?;
     records.retain(|record| record.role() == Some(Role::ControlPlane) && record.is_alive(now));
-    let report = |record: record::Record| {
+    let report = |record: record::Host| {
         let name = record.name_any();
         Some((name, record.status?.report?.components.into_iter().find(|it| it.name == component)?))
     };

@@ -22,7 +22,7 @@ use crate::util::wait::{Deadline, failed, within};
 const ADMISSION: Duration = Duration::from_secs(40);
 
 /// A workload as it is now.
-pub struct Running {
+pub struct RunningWorkload {
     pub workload: Workload,
     pub pod: PodSpec,
     /// Of its pod template.
@@ -33,7 +33,7 @@ pub struct Running {
     pub is_well: bool,
 }
 
-impl Running {
+impl RunningWorkload {
     /// Each with the name of its list in the pod.
     pub fn containers(&self) -> impl Iterator<Item = (&'static str, &Container)> {
         let init = self
@@ -51,12 +51,12 @@ impl Running {
 }
 
 /// Those of [`Workload::own`] that the cluster has.
-pub async fn own(client: &Client) -> Result<Vec<Running>> {
+pub async fn own(client: &Client) -> Result<Vec<RunningWorkload>> {
     let running = async |workload: Workload| {
         let Some(template) = template(client, &workload).await? else { return anyhow::Ok(None) };
         // Until its controller has acted on an edit, nothing is known of its pods.
         let pods = Pods::of(client, &workload, &BTreeSet::new()).await.ok();
-        Ok(Some(Running {
+        Ok(Some(RunningWorkload {
             pod: template.spec.unwrap_or_default(),
             annotations: template
                 .metadata

@@ -85,13 +85,13 @@ mod tests {
     use super::*;
 
     /// Three hosts, and a router that hears all who are on the link.
-    struct Link {
+    struct Segment {
         hosts: Vec<(Election, Candidacy)>,
         is_on: [bool; 3],
         failing: Option<Mac>,
     }
 
-    impl Link {
+    impl Segment {
         fn new(is_fit: [bool; 3]) -> Self {
             let host = |(rank, is_fit): (u8, bool)| {
                 let candidacy =
@@ -122,13 +122,13 @@ mod tests {
 
     #[test]
     fn a_fit_host_comes_first_and_with_no_quorum_there_is_still_a_holder() {
-        assert_eq!(Link::new([false, false, true]).after(100), [2]);
-        assert_eq!(Link::new([false; 3]).after(100), [0]);
+        assert_eq!(Segment::new([false, false, true]).after(100), [2]);
+        assert_eq!(Segment::new([false; 3]).after(100), [0]);
     }
 
     #[test]
     fn one_that_is_cut_off_is_replaced_lets_go_and_does_not_take_it_back() {
-        let mut link = Link::new([true; 3]);
+        let mut link = Segment::new([true; 3]);
         assert_eq!(link.after(50), [0]);
         link.is_on[0] = false;
         assert_eq!(link.after(CUT_OFF), [1]);
@@ -139,7 +139,7 @@ mod tests {
 
     #[test]
     fn a_holder_that_does_not_serve_gives_way_to_one_of_two_that_take_it_at_once() {
-        let mut link = Link::new([true; 3]);
+        let mut link = Segment::new([true; 3]);
         link.after(50);
         (link.hosts[0].1.is_fit, link.failing) = (false, Some(Mac([0; 6])));
         assert_eq!(link.after(2), [1, 2]);
@@ -149,7 +149,7 @@ mod tests {
 
     #[test]
     fn a_sole_host_keeps_it_whatever_happens_and_one_that_leaves_hands_it_on() {
-        let mut link = Link::new([true; 3]);
+        let mut link = Segment::new([true; 3]);
         link.after(50);
         link.hosts[0].1.may_hold = false;
         assert_eq!(link.after(2 * LOST), [1]);

@@ -30,10 +30,10 @@ use crate::util::{files, yaml};
 
 const TIDYING: Duration = Duration::from_secs(30);
 
-pub struct Member<'a>(pub &'a Plane<'a>);
+pub struct EtcdHandler<'a>(pub &'a Plane<'a>);
 
 #[derive(Serialize, Deserialize)]
-pub struct Before {
+pub struct MemberBefore {
     /// `None` if it was down.
     #[serde(rename = "standing")]
     status: Option<MemberStatus>,
@@ -44,8 +44,8 @@ pub struct Before {
     has_new_cas: bool,
 }
 
-impl Reader for Member<'_> {
-    type Before = Before;
+impl Reader for EtcdHandler<'_> {
+    type Before = MemberBefore;
     const NAME: &'static str = ETCD;
     const STEADY: Duration = Duration::from_secs(3);
 
@@ -71,7 +71,7 @@ impl Reader for Member<'_> {
         Ok(())
     }
 
-    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Before, Doubt> {
+    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<MemberBefore, Doubt> {
         let host = &self.0.agent.host;
         let next: Pod = yaml::parse(goal.parts.get(parts::ETCD).context("etcd has no pod")?)?;
         let present = etcd::pod::installed(host).map(etcd::pod::portable).unwrap_or_default();
@@ -94,10 +94,10 @@ impl Reader for Member<'_> {
                 .map_err(|it| Doubt::Failed(format!("the backup has failed: {}", describe(&it))))?;
         }
         let has_new_cas = writes.contains_key(&host::certificate_path(ETCD_CA));
-        Ok(Before { status, restarts: has_new_cas || present.spec != next.spec, has_new_cas })
+        Ok(MemberBefore { status, restarts: has_new_cas || present.spec != next.spec, has_new_cas })
     }
 
-    async fn make_way(&self, before: &Before) -> Result<()> {
+    async fn make_way(&self, before: &MemberBefore) -> Result<()> {
         let is_done = before.has_new_cas && !self.runs_with_old_cas().await;
         if let Some(member) = super::process(self.0).await.filter(|_| before.restarts && !is_done) {
             let _ = within(TIDYING, self.await_tidy_kubelet()).await;
@@ -110,14 +110,14 @@ impl Reader for Member<'_> {
     }
 
     /// It is an edit of its pod like any other, but for the back-off after a crash.
-    async fn restart(&self, before: &Before, _: SystemTime) -> Result<()> {
+    async fn restart(&self, before: &MemberBefore, _: SystemTime) -> Result<()> {
         if before.has_new_cas && self.runs_with_old_cas().await {
             return containers::restart(&self.uid()?).await;
         }
         containers::end_back_off(&self.uid()?).await
     }
 
-    async fn prove(&self, before: &Before, since: SystemTime) -> Result<(), Doubt> {
+    async fn prove(&self, before: &MemberBefore, since: SystemTime) -> Result<(), Doubt> {
         let run = containers::last_run(&self.uid()?, ETCD).await?;
         if run.is_some_and(|run| run.started() >= since && crash::gave_up_at_once(&run)) {
             let words = logs::last_words("etcd-", ETCD).and_then(|mut it| it.lines.pop());
@@ -146,14 +146,14 @@ impl Reader for Member<'_> {
     }
 
     /// Once the next minor version has served, it may have moved the data on.
-    async fn is_final(&self, before: &Before) -> bool {
+    async fn is_final(&self, before: &MemberBefore) -> bool {
         let minor = |it: &MemberStatus| it.version.split('.').take(2).collect::<Vec<_>>().join(".");
         let now = async { self.client()?.status().await }.await.ok();
         before.status.as_ref().zip(now).is_some_and(|(before, now)| minor(before) != minor(&now))
     }
 }
 
-impl Member<'_> {
+impl EtcdHandler<'_> {
     /// A kubelet starts nothing, etcd included, while it waits for the API to delete the mirror pod of
     /// a copy that has gone.
     async fn await_tidy_kubelet(&self) -> Result<()> {

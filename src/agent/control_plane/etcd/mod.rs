@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 
 use tokio::time::Instant;
 
-pub use self::member::Member;
+pub use self::member::EtcdHandler;
 use super::{Plane, hangs};
 use crate::agent::control::{self, Controller};
 use crate::config::timing::LOOK;

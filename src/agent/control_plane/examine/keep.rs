@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use kube::api::ObjectMeta;
 
-use super::{Candidate, Examiner, Stage};
+use super::{Candidate, CandidateStage, Examiner};
 use crate::agent::control::Again;
 use crate::config::Component;
 use crate::fallback::{Spec, copy};
@@ -33,7 +33,7 @@ impl Examiner<'_> {
             // A rollout waits for the report to say so.
             self.plane.view.send_modify(|_| {});
         }
-        candidate.stage = Stage::Kept;
+        candidate.stage = CandidateStage::Kept;
         self.stage_copy().map(|()| None)
     }
 }

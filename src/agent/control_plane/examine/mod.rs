@@ -55,11 +55,11 @@ struct Candidate {
     pod: Pod,
     /// Without its Secrets and ConfigMaps.
     spec: Spec,
-    stage: Stage,
+    stage: CandidateStage,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum CandidateStage {
     /// Since when it has been ready, and since when it has failed.
     OnProof(Option<Instant>, Option<Instant>),
     /// It is a controller, and can show the rest only once it leads.
@@ -169,21 +169,25 @@ impl Examiner<'_> {
         }
         // At the first boot there is nothing else to fall back on.
         let needs_no_proof = spec.is_known_as(&kept) || !self.plane.agent.is_set_up()?;
-        let stage = if needs_no_proof { Stage::Proved } else { Stage::OnProof(None, None) };
+        let stage = if needs_no_proof {
+            CandidateStage::Proved
+        } else {
+            CandidateStage::OnProof(None, None)
+        };
         Ok(Some(Candidate { process, started, pod, spec, stage }))
     }
 
     async fn advance(&self, candidate: &mut Candidate) -> Result<Again> {
         let outcome = match candidate.stage {
-            Stage::OnProof(..) if !self.is_ready() => return Ok(None),
-            Stage::OnProof(..) => self.prove(candidate).await,
+            CandidateStage::OnProof(..) if !self.is_ready() => return Ok(None),
+            CandidateStage::OnProof(..) => self.prove(candidate).await,
             _ => Ok(()),
         };
         if outcome.is_ok() {
             self.announce(Some(Standing::Cleared(candidate.process)));
         }
         let outcome = match (outcome, candidate.stage) {
-            (Ok(()), Stage::OnTrial) => self.try_as_leader(candidate).await,
+            (Ok(()), CandidateStage::OnTrial) => self.try_as_leader(candidate).await,
             (outcome, _) => outcome,
         };
         match outcome {
@@ -194,12 +198,14 @@ impl Examiner<'_> {
                 self.history.change(|history| history.set_bar(Some(bar))).await?;
                 Ok(Some(Duration::ZERO))
             }
-            Err(_) if candidate.stage == Stage::OnTrial => Ok(LATER),
+            Err(_) if candidate.stage == CandidateStage::OnTrial => Ok(LATER),
             Err(Doubt::Open(cause) | Doubt::Alone(cause) | Doubt::Failed(cause)) => {
                 self.announce(Some(Standing::OnProof(cause)));
                 Ok(SOON)
             }
-            Ok(()) if candidate.stage == Stage::Proved => self.keep_in_time(candidate).await,
+            Ok(()) if candidate.stage == CandidateStage::Proved => {
+                self.keep_in_time(candidate).await
+            }
             Ok(()) => Ok(None),
         }
     }
@@ -207,7 +213,7 @@ impl Examiner<'_> {
     /// All that it can show while its copy serves.
     async fn prove(&self, candidate: &mut Candidate) -> Result<(), Doubt> {
         let revision = candidate.revision().to_owned();
-        let Stage::OnProof(ready, failing) = &mut candidate.stage else { return Ok(()) };
+        let CandidateStage::OnProof(ready, failing) = &mut candidate.stage else { return Ok(()) };
         let waited = ready.get_or_insert_with(Instant::now).elapsed();
         let is_vouched_for = self.is_vouched_for(&revision).await.unwrap_or_default();
         let outcome =
@@ -226,7 +232,7 @@ impl Examiner<'_> {
         // On a full disk this costs `revert` a little of its aim, and must not cost more.
         let _ = self.history.change(|history| history.admit(Some(revision))).await;
         let must_lead = self.lease.is_some() && !is_vouched_for;
-        candidate.stage = if must_lead { Stage::OnTrial } else { Stage::Proved };
+        candidate.stage = if must_lead { CandidateStage::OnTrial } else { CandidateStage::Proved };
         Ok(())
     }
 

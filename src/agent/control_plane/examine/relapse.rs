@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use kube::ResourceExt;
 
-use super::{Candidate, Examiner, Stage};
+use super::{Candidate, CandidateStage, Examiner};
 use crate::fallback::crash;
 use crate::host::cri::Run;
 use crate::host::logs::LastWords;
@@ -33,7 +33,7 @@ impl Crashes {
 impl Examiner<'_> {
     pub(super) async fn note_exit(&mut self, ended: &Candidate) -> Result<()> {
         let main = main_container(&ended.spec.pod, self.component.name());
-        let has_served = !matches!(ended.stage, Stage::OnProof(..));
+        let has_served = !matches!(ended.stage, CandidateStage::OnProof(..));
         let Some((main, pod)) = main.zip(ended.pod.uid()).filter(|_| has_served) else {
             return Ok(());
         };

@@ -6,7 +6,7 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::coordination::v1::LeaseSpec;
 use kube::Api;
 
-use super::{Candidate, Examiner, Stage};
+use super::{Candidate, CandidateStage, Examiner};
 use crate::agent::control_plane::lease;
 use crate::config::KUBE_SYSTEM;
 use crate::fallback::proof::{self, Doubt};
@@ -37,7 +37,7 @@ impl Examiner<'_> {
             outcome?;
             proof::vouch_for(admin, component, candidate.revision()).await?;
         }
-        candidate.stage = Stage::Proved;
+        candidate.stage = CandidateStage::Proved;
         Ok(())
     }
 

@@ -24,13 +24,13 @@ const FRESH: Duration = Duration::from_secs(60);
 const GRACE: Duration = Duration::from_secs(3600);
 const CALL: Duration = Duration::from_secs(3);
 
-pub struct Gate {
+pub struct Authorizer {
     api_port: u16,
     /// When each token, by its hash, was last allowed.
     allowed: Mutex<HashMap<String, Instant>>,
 }
 
-impl Gate {
+impl Authorizer {
     pub fn new(api_port: u16) -> Self {
         Self { api_port, allowed: Mutex::default() }
     }
@@ -95,7 +95,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_right_ends_within_a_minute_and_outlasts_the_api_by_an_hour() {
-        let gate = Gate::new(0);
+        let gate = Authorizer::new(0);
         #[rustfmt::skip]
         let table = [
             // Seconds later, the token, what the API would say, and the verdict.

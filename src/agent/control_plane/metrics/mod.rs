@@ -20,7 +20,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
-use self::gate::Gate;
+use self::gate::Authorizer;
 use super::Plane;
 use crate::agent::control::{Again, Controller};
 use crate::config::flags::{ETCD, MANAGER, SCHEDULER};
@@ -39,17 +39,17 @@ const AT_ONCE: usize = 32;
 const HANDSHAKE: Duration = Duration::from_secs(5);
 const SCRAPE: Duration = Duration::from_secs(20);
 
-type Answer = Response<Either<Full<Bytes>, Incoming>>;
+type Reply = Response<Either<Full<Bytes>, Incoming>>;
 
-struct Server<'a> {
+struct MetricsServer<'a> {
     plane: &'a Plane<'a>,
     tls: Renewing<TlsAcceptor>,
-    gate: Gate,
+    gate: Authorizer,
 }
 
 pub async fn run(plane: &Plane<'_>) {
     let tls = Renewing::new([host::certificate_path(API_SERVER)]);
-    let server = Server { plane, tls, gate: Gate::new(plane.settings.port) };
+    let server = MetricsServer { plane, tls, gate: Authorizer::new(plane.settings.port) };
     let listen = async |address| {
         let controller = Controller::new("serve metrics").taking_at_most(Duration::MAX);
         controller.run(async || server.listen(SocketAddr::new(address, METRICS_PORT)).await).await;
@@ -57,7 +57,7 @@ pub async fn run(plane: &Plane<'_>) {
     futures::future::join_all(plane.agent.host.node.addresses().into_iter().map(listen)).await;
 }
 
-impl Server<'_> {
+impl MetricsServer<'_> {
     async fn listen(&self, address: SocketAddr) -> Result<Again> {
         let listener = TcpListener::bind(address).await;
         let listener = listener.with_context(|| format!("cannot listen at {address}"))?;
@@ -78,7 +78,7 @@ impl Server<'_> {
         within(SCRAPE, http.keep_alive(false).serve_connection(call, service_fn(answer))).await
     }
 
-    async fn answer(&self, request: Request<Incoming>) -> Result<Answer> {
+    async fn answer(&self, request: Request<Incoming>) -> Result<Reply> {
         let verdict = self.gate.judge(request.headers()).await;
         if verdict != StatusCode::OK {
             return Ok(text(verdict, "give the token of an account that may get /metrics".into()));
@@ -110,7 +110,7 @@ impl Server<'_> {
     }
 }
 
-fn text(status: StatusCode, text: String) -> Answer {
+fn text(status: StatusCode, text: String) -> Reply {
     let mut answer = Response::new(Either::Left(text.into()));
     *answer.status_mut() = status;
     answer

@@ -7,7 +7,7 @@ use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
 use crate::agent::control_plane::Plane;
 use crate::cluster::backups::Log;
-use crate::cluster::record::Status;
+use crate::cluster::record::HostStatus;
 use crate::fallback::report::{ComponentReport, Mode};
 use crate::fallback::rule::Route;
 use crate::k8s::feed;
@@ -16,10 +16,10 @@ use crate::{host, pki};
 const MODES: [Mode; 4] = [Mode::SelfHosted, Mode::Temporary, Mode::Down, Mode::Retired];
 
 #[derive(Default)]
-struct Page(Registry);
+struct MetricsPage(Registry);
 
 pub fn text(plane: &Plane) -> Result<String> {
-    let page = Page::default();
+    let page = MetricsPage::default();
     let status = plane.agent.status.borrow().clone();
     page.add_host(&status)?;
     page.add_components(status.report.as_ref().map_or(&[], |it| &it.components))?;
@@ -61,8 +61,8 @@ pub fn text(plane: &Plane) -> Result<String> {
     page.text()
 }
 
-impl Page {
-    fn add_host(&self, status: &Status) -> Result<()> {
+impl MetricsPage {
+    fn add_host(&self, status: &HostStatus) -> Result<()> {
         let version = [([status.agent.version.clone()], 1)];
         self.many("agent_info", "The agent's build", ["version"], version)?;
         self.one("revision", "The revision that this host runs", Some(status.revision as f64))?;
@@ -129,7 +129,7 @@ mod tests {
     #[test]
     fn a_cause_stays_one_label_whatever_a_program_has_said() {
         let report = json!({"name": "kube-scheduler", "mode": "down", "cause": "a \"b\"} 1\n\\c"});
-        let page = Page::default();
+        let page = MetricsPage::default();
         page.add_components(&[serde_json::from_value(report).unwrap()]).unwrap();
         let text = page.text().unwrap();
         for line in [

@@ -21,7 +21,7 @@ pub struct Crowd {
 
 /// The last eviction. If its replacement came back to the same node, those nodes are not tried again.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Attempt {
+pub struct Eviction {
     pub evicted: String,
     pub nodes: BTreeSet<String>,
 }
@@ -47,7 +47,7 @@ impl Crowd {
     /// The nodes that an eviction has been in vain for. One that did not take place counts for nothing.
     pub fn tried(&self) -> BTreeSet<String> {
         let note = self.stays.annotations().get(ANNOTATION);
-        let attempt = note.and_then(|note| serde_json::from_str::<Attempt>(note).ok());
+        let attempt = note.and_then(|note| serde_json::from_str::<Eviction>(note).ok());
         let made = attempt.filter(|attempt| attempt.evicted != self.leaves.name_any());
         made.unwrap_or_default().nodes
     }

@@ -16,7 +16,7 @@ use kube::api::{EvictParams, ListParams, Patch, PatchParams, WatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use self::crowd::{ANNOTATION, Attempt, Crowd};
+use self::crowd::{ANNOTATION, Crowd, Eviction};
 use super::Plane;
 use crate::agent::control::{Again, Controller};
 use crate::cluster::lock::{self, Held, Lock};
@@ -125,7 +125,7 @@ async fn a_node_changes(plane: &Plane<'_>, since: &str) -> Result<()> {
 async fn evict(api: &Api<Pod>, crowd: &Crowd, candidates: BTreeSet<String>) -> Result<()> {
     let evicted = crowd.leaves.name_any();
     let nodes = crowd.tried().into_iter().chain(candidates).collect();
-    let attempt = serde_json::to_string(&Attempt { evicted: evicted.clone(), nodes })?;
+    let attempt = serde_json::to_string(&Eviction { evicted: evicted.clone(), nodes })?;
     annotate(api, &crowd.stays, Some(attempt)).await?;
     gone(api.evict(&evicted, &EvictParams::default()).await)?;
     tracing::info!("evicted {evicted}, as all of CoreDNS's pods were on {}", crowd.node);

@@ -16,7 +16,7 @@ pub use self::leftover::Leftover;
 pub use self::object::{Object, is_token};
 use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
-use crate::k8s::manifest::{Manifest, Phase};
+use crate::k8s::manifest::{ApplyPhase, Manifest};
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
@@ -24,7 +24,9 @@ use crate::util::wait::Deadline;
 pub async fn apply(client: &Client, manifests: &[&Manifest], deadline: Deadline) -> Result<()> {
     let applier = Applier::new(client.clone(), deadline, false);
     let all = || manifests.iter().copied();
-    applier.await_kinds(all().filter(|manifest| Phase::of(manifest) == Phase::Custom)).await?;
+    applier
+        .await_kinds(all().filter(|manifest| ApplyPhase::of(manifest) == ApplyPhase::Custom))
+        .await?;
     let mut ledger = load_ledger(client, deadline).await?;
     let record = |manifest: &_, live: &_| ledger.record_applied(manifest, live);
     let rejected = applier.apply_and_tell(all(), MANAGER, record).await?;
@@ -44,7 +46,7 @@ pub async fn note_applied(client: &Client, objects: &[Object], deadline: Deadlin
 pub async fn prune(client: &Client, leftovers: &[Leftover], timeout: Span) -> Result<()> {
     let mut ledger = load_ledger(client, Deadline::after(timeout)).await?;
     let mut leftovers: Vec<_> = leftovers.iter().collect();
-    leftovers.sort_by_key(|leftover| Reverse(Phase::of(&leftover.object.given)));
+    leftovers.sort_by_key(|leftover| Reverse(ApplyPhase::of(&leftover.object.given)));
     for leftover in leftovers {
         leftover.prune(&Applier::new(client.clone(), Deadline::after(timeout), true)).await?;
         ledger.forget(&leftover.object.given);

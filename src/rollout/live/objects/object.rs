@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::difference::{Difference, Origin};
 use crate::config::token;
 use crate::k8s::apply::{AT_ONCE, Applier, UnknownKind};
-use crate::k8s::manifest::{Manifest, Phase};
+use crate::k8s::manifest::{ApplyPhase, Manifest};
 use crate::k8s::{self, MANAGER};
 use crate::util::error::{Hint, describe};
 use crate::util::text::join;
@@ -144,7 +144,7 @@ impl Object {
     }
 
     pub fn is_foundation(&self) -> bool {
-        Phase::of(&self.given) <= Phase::Foundations && self.given.is_built_in()
+        ApplyPhase::of(&self.given) <= ApplyPhase::Foundations && self.given.is_built_in()
     }
 
     /// What it is now, as a manifest.
