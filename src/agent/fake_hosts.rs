@@ -22,14 +22,14 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
 
 use super::control::{self, Controller};
-use super::{Agent, heartbeat, way};
+use super::{Agent, heartbeat, upstreams};
 use crate::cluster::published::Revision;
 use crate::cluster::turn::{HostSettings, OrderState, Progress};
 use crate::config::{KeyAlgorithm, Name};
 use crate::fallback::Prober;
 use crate::host::agent::Build;
 use crate::host::{self, LocalHost};
-use crate::k8s::{self, csr, feed};
+use crate::k8s::{self, cache, csr};
 use crate::pki::{Key, User};
 
 const JOINING_AT_ONCE: usize = 25;
@@ -49,7 +49,7 @@ pub async fn run(join_kubeconfig: PathBuf, count: u32) -> Result<()> {
         drop(place);
         let agent = &Agent::with(host(node), client, build.clone());
         let heartbeat = heartbeat::run(agent, watch::channel(None).1);
-        tokio::join!(heartbeat, renew_lease(agent), take_turns(agent), survey(agent));
+        tokio::join!(heartbeat, renew_lease(agent), take_turns(agent), check(agent));
         anyhow::Ok(())
     };
     try_join_all((0..count).map(|number| Box::pin(live(number)))).await.map(drop)
@@ -114,8 +114,8 @@ async fn renew_lease(agent: &Agent) {
 
 async fn take_turns(agent: &Agent) {
     let round = async || {
-        let Some(current) = feed::only(&agent.published).flatten() else { return Ok(None) };
-        let turn = feed::only(&agent.record).flatten().and_then(|record| record.spec.turn);
+        let Some(current) = cache::only(&agent.published).flatten() else { return Ok(None) };
+        let turn = cache::only(&agent.record).flatten().and_then(|record| record.spec.turn);
         let revision = &turn.as_ref().map_or(&current.spec, |turn| &turn.spec).revision;
         control::update(&agent.status, |status| {
             let done =
@@ -133,11 +133,11 @@ async fn take_turns(agent: &Agent) {
     Controller::new("take turns").on(&agent.published).on(&agent.record).run(round).await;
 }
 
-async fn survey(agent: &Agent) {
+async fn check(agent: &Agent) {
     let prober = Prober::anonymous();
     loop {
-        sleep(way::SURVEY).await;
-        let Some(Revision { spec, .. }) = feed::only(&agent.published).flatten() else { continue };
+        sleep(upstreams::BETWEEN_CHECKS).await;
+        let Some(Revision { spec, .. }) = cache::only(&agent.published).flatten() else { continue };
         let at = |address: &IpAddr| Some(SocketAddr::new(*address, spec.revision.door()?));
         for server in spec.servers.iter().filter_map(at) {
             prober.api_server(server).await;

@@ -13,7 +13,7 @@ use super::Agent;
 use super::control::Controller;
 use crate::cluster::Claim;
 use crate::cluster::record::{Host, HostSpec, HostStatus, Role};
-use crate::k8s::{MANAGER, feed};
+use crate::k8s::{MANAGER, cache};
 use crate::util::text;
 use crate::util::wait::within;
 
@@ -24,7 +24,7 @@ pub async fn run(agent: &Agent, claim: watch::Receiver<Option<Claim>>) {
         let status = status.borrow().clone();
         let claim = claim.borrow().clone();
         let role = status.role;
-        let Some(record) = feed::only(&agent.record) else { return Ok(None) };
+        let Some(record) = cache::only(&agent.record) else { return Ok(None) };
         match (role, claim, record) {
             (Role::ControlPlane, None, _) => return Ok(None),
             (_, Some(claim), record)

@@ -11,7 +11,7 @@ pub mod fake_hosts;
 pub mod follow;
 mod heartbeat;
 mod update;
-pub mod way;
+pub mod upstreams;
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -28,7 +28,7 @@ use crate::config::Endpoint;
 use crate::host::agent::{self, Build};
 use crate::host::store::Store;
 use crate::host::{LocalHost, systemd};
-use crate::k8s::feed::{Feed, Watch};
+use crate::k8s::cache::{Cache, Watch};
 use crate::pki::table::{AGENT, KUBELET};
 use crate::revision::RevisionData;
 use crate::{host, k8s};
@@ -42,8 +42,8 @@ pub struct Agent {
     store: Store,
     client: Client,
     status: watch::Sender<HostStatus>,
-    record: Feed<Host>,
-    published: Feed<Revision>,
+    record: Cache<Host>,
+    published: Cache<Revision>,
     /// A worker's, once the kubelet may rely on it.
     door: watch::Sender<Option<Endpoint>>,
     /// That of this host's revision.
@@ -94,7 +94,7 @@ async fn work(agent: &Agent) -> Result<()> {
         steered.notified().await;
         agent.come_up().await;
     };
-    tokio::join!(way::run(agent, || steered.notify_one()), come_up, follow, heartbeat);
+    tokio::join!(upstreams::run(agent, || steered.notify_one()), come_up, follow, heartbeat);
     Ok(())
 }
 
@@ -140,6 +140,11 @@ impl Agent {
     fn is_set_up(&self) -> Result<bool> {
         Ok(self.host.finished
             || self.store.load::<LocalHost>("host")?.is_some_and(|host| host.finished))
+    }
+
+    /// Such an agent leaves the host's settings and specs alone, as the one before may come back.
+    fn is_on_trial(&self) -> bool {
+        self.status.borrow().on_trial
     }
 
     /// For `status` to show until it is taken back with `None`.

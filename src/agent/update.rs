@@ -11,7 +11,7 @@ use super::Agent;
 use super::control::{self, Controller, Failures};
 use crate::cluster::record::Update;
 use crate::host::agent as program;
-use crate::k8s::feed;
+use crate::k8s::cache;
 use crate::util::wait::off_thread;
 
 /// How long a new agent must last once it is ready.
@@ -25,7 +25,7 @@ pub async fn run(agent: &Agent) -> Result<()> {
     let switched = Notify::new();
     let round = async || {
         let own = agent.status.borrow().agent.clone();
-        let asked = feed::only(&agent.record).flatten().and_then(|record| record.spec.update);
+        let asked = cache::only(&agent.record).flatten().and_then(|record| record.spec.update);
         let asked = asked.filter(|update| update.build.sha256 != own.sha256);
         let tried = agent.store.load::<String>(TRIED)?;
         let has_failed = asked.as_ref().is_some_and(|update| Some(&update.id) == tried.as_ref());
@@ -63,7 +63,7 @@ async fn switch(agent: &Agent, update: &Update) -> Result<()> {
 }
 
 pub async fn pass_trial(agent: &Agent) {
-    if agent.status.borrow().on_trial {
+    if agent.is_on_trial() {
         tokio::time::sleep(TRIAL).await;
         Failures::new("end this agent's trial", Duration::ZERO).note(program::end_trial());
         control::update(&agent.status, |status| status.on_trial = false);

@@ -15,7 +15,7 @@ const SUCCESSORS: [[&str; 4]; 2] = [
 ];
 
 /// Spells them for the container's image. Ours gives way to the user's, as etcd refuses both at once.
-pub fn fit(etcd: &mut Container) {
+pub fn fix_up(etcd: &mut Container) {
     let needs_new_names = etcd.image.as_deref().and_then(image_numbers) >= Some([3, 7, 0]);
     for [ours, name, value, setting] in SUCCESSORS {
         let is_given = pod::flags(etcd.command.iter().chain(&etcd.args).flatten())

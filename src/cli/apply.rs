@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use kube::Client;
 
-use super::precaution::Precaution;
+use super::backup_first::BackupFirst;
 use crate::assets::Assets;
 use crate::assets::charts::alter::Alterations;
 use crate::k8s::{self, Access};
@@ -54,7 +54,7 @@ pub struct Args {
     source: KubeletSource,
 
     #[command(flatten)]
-    precaution: Precaution,
+    backup_first: BackupFirst,
 
     /// How long to wait for each host, and for each pod
     #[arg(long, value_name = "DURATION", default_value = "10m")]
@@ -85,7 +85,7 @@ pub fn exit_status(has_changes: Result<bool>) -> ExitCode {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { target, yes, prune, force, source, precaution, timeout } = args;
+    let Args { target, yes, prune, force, source, backup_first, timeout } = args;
     source.check()?;
     let (assets, access, client) = &target.open().await?;
     let work = async |runner: &Runner<Live>| {
@@ -95,7 +95,7 @@ pub async fn run(args: Args) -> Result<()> {
         runner.journal().check_may_begin(COMMAND)?;
         let comparison = Comparison::of(client, assets, &source).await?;
         let plan =
-            comparison.changes.plan(Options { prune, force, backs_up: precaution.backs_up() })?;
+            comparison.changes.plan(Options { prune, force, backs_up: backup_first.backs_up() })?;
         show(&comparison, &plan)?;
         if !force {
             comparison.check_no_edit()?;

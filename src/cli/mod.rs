@@ -3,6 +3,7 @@
 mod agent;
 mod apply;
 mod backup;
+mod backup_first;
 mod bridge;
 mod certs;
 mod config;
@@ -10,7 +11,6 @@ mod images;
 mod join;
 mod kubeconfig;
 mod metadata_guard;
-mod precaution;
 mod render;
 mod rotate;
 mod status;

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use kube::Client;
 
-use super::precaution::Precaution;
+use super::backup_first::BackupFirst;
 use crate::assets::render::sources::OwnFile;
 use crate::cluster::ClusterKey;
 use crate::k8s;
@@ -60,7 +60,7 @@ pub struct Args {
     server: Option<String>,
 
     #[command(flatten)]
-    precaution: Precaution,
+    backup_first: BackupFirst,
 
     /// Do not ask first
     #[arg(long, short)]
@@ -87,7 +87,7 @@ pub async fn run(args: Args) -> Result<()> {
         own_ca: args.own_ca()?,
         now: args.now,
         without: args.without.into_iter().collect(),
-        backs_up: args.precaution.backs_up(),
+        backs_up: args.backup_first.backs_up(),
     };
     let folders = &KeyFolders::new(args.asset_dir, args.secrets_dir, args.server)?;
     let client = &k8s::greeted(folders.sign_in().await?).await?;

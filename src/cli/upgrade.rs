@@ -8,7 +8,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use kube::{Client, ResourceExt};
 
-use super::precaution::Precaution;
+use super::backup_first::BackupFirst;
 use crate::config::Version;
 use crate::host::agent::{Build, THIS_PROGRAM};
 use crate::k8s::{Access, node};
@@ -49,7 +49,7 @@ pub struct Args {
     yes: bool,
 
     #[command(flatten)]
-    precaution: Precaution,
+    backup_first: BackupFirst,
 
     /// How long to wait for each step
     #[arg(long, value_name = "DURATION", default_value = "10m")]
@@ -93,7 +93,7 @@ async fn upgrade_kubernetes(
     let request = UpgradeRequest {
         target: given.map_or_else(|| found.version(), Ok)?,
         kubelets: args.kubelets.then_some(&args.source),
-        backs_up: args.precaution.backs_up(),
+        backs_up: args.backup_first.backs_up(),
     };
     found.journal.check_may_begin(&request.command())?;
     if request.is_resumed(&found) {

@@ -35,17 +35,17 @@ const RELEASE: Duration = Duration::from_secs(3);
 
 /// A Lease as it was last read.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tenure {
+pub struct LeaseState {
     pub holder: String,
     pub version: String,
 }
 
 /// Where a lock is kept.
 pub trait LeaseStore {
-    async fn lease(&self) -> Result<Option<Tenure>>;
+    async fn lease(&self) -> Result<Option<LeaseState>>;
     /// Fails if the Lease is no longer as it was `before`.
-    async fn set_lease(&self, holder: &str, before: Option<&Tenure>) -> Result<()>;
-    async fn delete_lease(&self, before: &Tenure) -> Result<()>;
+    async fn set_lease(&self, holder: &str, before: Option<&LeaseState>) -> Result<()>;
+    async fn delete_lease(&self, before: &LeaseState) -> Result<()>;
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -130,7 +130,7 @@ pub async fn queue<T>(
 }
 
 /// Fails with [`Held`] while it is renewed. Otherwise it returns what a killed holder has left.
-pub async fn check_is_free(store: &impl LeaseStore) -> Result<Option<Tenure>> {
+pub async fn check_is_free(store: &impl LeaseStore) -> Result<Option<LeaseState>> {
     let look = async || {
         let found = within(LEASE_CALL, store.lease()).await;
         found.context("the API does not answer").hint("see `bootkube status`")
@@ -241,15 +241,15 @@ impl Lock {
 }
 
 impl LeaseStore for Lock {
-    async fn lease(&self) -> Result<Option<Tenure>> {
-        Ok(self.leases.get_opt(self.name).await?.map(|lease| Tenure {
+    async fn lease(&self) -> Result<Option<LeaseState>> {
+        Ok(self.leases.get_opt(self.name).await?.map(|lease| LeaseState {
             holder: lease.spec.and_then(|spec| spec.holder_identity).unwrap_or_default(),
             version: lease.metadata.resource_version.unwrap_or_default(),
         }))
     }
 
-    async fn set_lease(&self, holder: &str, before: Option<&Tenure>) -> Result<()> {
-        let resource_version = before.map(|tenure| tenure.version.clone());
+    async fn set_lease(&self, holder: &str, before: Option<&LeaseState>) -> Result<()> {
+        let resource_version = before.map(|lease_state| lease_state.version.clone());
         let lease = Lease {
             metadata: ObjectMeta {
                 name: Some(self.name.into()),
@@ -269,7 +269,7 @@ impl LeaseStore for Lock {
         Ok(())
     }
 
-    async fn delete_lease(&self, before: &Tenure) -> Result<()> {
+    async fn delete_lease(&self, before: &LeaseState) -> Result<()> {
         let unchanged = Preconditions { resource_version: Some(before.version.clone()), uid: None };
         gone(self.leases.delete(self.name, &DeleteParams::default().preconditions(unchanged)).await)
     }

@@ -24,7 +24,7 @@ pub const ETCD_PEER_PORT: u16 = 2380;
 pub const ETCD_METRICS_PORT: u16 = 2381;
 pub const KUBELET_PORT: u16 = 10250;
 /// Where, at [`SELF_HOSTED`], an API server's `preStop` hook asks the agent for leave.
-pub const LEAVE_PORT: u16 = 10261;
+pub const PRE_STOP_PORT: u16 = 10261;
 /// Where a control-plane host's agent serves its own metrics, and passes on those of loopback ports.
 pub const METRICS_PORT: u16 = 10262;
 

@@ -227,7 +227,7 @@ fn api_port(given: Option<u16>, endpoint: &Endpoint, held: Option<IpAddr>) -> Re
         [Component::ControllerManager, Component::Scheduler].map(Component::default_port);
     let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT];
     let is_taken = |port| {
-        [&controllers[..], &others, &NODE_HEALTH_PORTS, &[LEAVE_PORT, METRICS_PORT]]
+        [&controllers[..], &others, &NODE_HEALTH_PORTS, &[PRE_STOP_PORT, METRICS_PORT]]
             .concat()
             .contains(&port)
     };

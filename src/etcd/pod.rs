@@ -148,7 +148,7 @@ pub fn image(pod: &Pod) -> Option<&String> {
 pub fn set_image(pod: &mut Pod, image: &str) {
     if let Some(main) = pod.spec.as_mut().and_then(|spec| main_container_mut(spec, ETCD)) {
         main.image = Some(image.into());
-        etcd_flags::fit(main);
+        etcd_flags::fix_up(main);
     }
 }
 

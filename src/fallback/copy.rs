@@ -14,7 +14,7 @@ use kube::api::ObjectMeta;
 
 use super::Spec;
 use super::uses::{self, Source, Use};
-use crate::config::{Component, KUBE_SYSTEM, LEAVE_PORT, TEMPORARY};
+use crate::config::{Component, KUBE_SYSTEM, PRE_STOP_PORT, TEMPORARY};
 use crate::host::containers::UNMIRRORED;
 use crate::k8s::pod::{Flags, main_container_mut};
 use crate::util::error::{problem, refuse};
@@ -118,7 +118,7 @@ fn make_way(component: Component, container: &mut Container) {
     container.ports = None;
     container.lifecycle.take_if(|hooks| {
         let call = hooks.pre_stop.as_ref().and_then(|hook| hook.http_get.as_ref());
-        call.is_some_and(|call| call.port == IntOrString::Int(LEAVE_PORT.into()))
+        call.is_some_and(|call| call.port == IntOrString::Int(PRE_STOP_PORT.into()))
     });
     container.image_pull_policy = container
         .image_pull_policy

@@ -57,7 +57,7 @@ impl History<'_> {
     }
 
     /// What to make a copy from, each in case the one before crashes.
-    pub fn ladder(&self) -> Result<Vec<Spec>> {
+    pub fn fallback_specs(&self) -> Result<Vec<Spec>> {
         let Some(current) = self.current()? else { return Ok(Vec::new()) };
         let mut first = current.clone();
         if let Some(main) = main_container(&current.pod, self.component.name()) {
@@ -161,21 +161,21 @@ mod tests {
         check(history);
     }
 
-    fn ladder(history: &History) -> Vec<String> {
-        history.ladder().unwrap().into_iter().filter_map(|spec| spec.revision).collect()
+    fn fallback_specs(history: &History) -> Vec<String> {
+        history.fallback_specs().unwrap().into_iter().filter_map(|spec| spec.revision).collect()
     }
 
     #[test]
     fn going_back_bars_the_daemon_sets_revision_and_passes_over_mere_restarts() {
         let kept = [spec("a", "1", 34), spec("b", "2", 34), spec("c", "3", 34), spec("d", "3", 34)];
         after(&kept, |history| {
-            assert_eq!(ladder(&history), ["d", "b", "a"]);
+            assert_eq!(fallback_specs(&history), ["d", "b", "a"]);
             for expected in ["b", "a"] {
                 assert_eq!(history.go_back("").unwrap().revision.unwrap(), expected);
                 assert_eq!(history.bar().unwrap().unwrap().revision, "d");
             }
             assert!(history.go_back("").is_err());
-            assert_eq!(ladder(&history), ["a"]);
+            assert_eq!(fallback_specs(&history), ["a"]);
         });
     }
 
@@ -185,7 +185,7 @@ mod tests {
             history.admit(Some("c".into())).unwrap();
             history.go_back("").unwrap();
             assert_eq!(history.bar().unwrap().unwrap().revision, "c");
-            assert_eq!(ladder(&history), ["b", "a"]);
+            assert_eq!(fallback_specs(&history), ["b", "a"]);
         });
     }
 
@@ -193,9 +193,9 @@ mod tests {
     fn only_a_few_are_kept_and_none_of_an_older_minor_version() {
         let kept = ["a", "b", "c", "d", "e"].map(|name| spec(name, name, 33));
         after(&kept, |history| {
-            assert_eq!(ladder(&history), ["e", "d", "c", "b"]);
+            assert_eq!(fallback_specs(&history), ["e", "d", "c", "b"]);
             history.keep(&spec("f", "f", 34)).unwrap();
-            assert_eq!(ladder(&history), ["f"]);
+            assert_eq!(fallback_specs(&history), ["f"]);
         });
     }
 }

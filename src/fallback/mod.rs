@@ -1,7 +1,7 @@
 //! The temporary control plane: what it is made from, when it runs, and how clients reach it.
 
 pub mod copy;
-mod cover;
+mod copy_pod;
 pub mod crash;
 pub mod files;
 mod health;
@@ -14,7 +14,7 @@ mod spec;
 mod specs;
 pub mod uses;
 
-pub use self::cover::Cover;
+pub use self::copy_pod::CopyPod;
 pub use self::health::{Health, Prober};
 pub use self::history::{Bar, History};
 pub use self::revisions::Revisions;

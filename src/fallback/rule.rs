@@ -17,7 +17,7 @@ pub enum Route {
     /// Clients wait for a server. Refused, a kubelet would back off for up to half a minute.
     Hold,
     /// The same but for the kubelet, which must start a server first, and does not while it waits.
-    Brace,
+    HoldAllButKubelet,
     /// It is closed, as no server is on its way. After a reboot a kubelet starts no pod until its
     /// first call has ended, so holding that call would keep the very server from starting.
     Nowhere,
@@ -27,7 +27,7 @@ pub enum Route {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stance {
-    pub cover: bool,
+    pub needs_copy: bool,
     pub route: Route,
 }
 
@@ -50,13 +50,13 @@ pub fn next_stance(last: Stance, seen: &Observation) -> Stance {
     let route = match (&seen.own, &seen.copy, last.route) {
         (Ready, ..) => {
             return Stance {
-                cover: last.cover && seen.lasted < probation,
+                needs_copy: last.needs_copy && seen.lasted < probation,
                 route: Route::SelfHosted,
             };
         }
-        _ if seen.retired => return Stance { cover: false, route: Route::Peer },
-        (Slow, ..) if !last.cover && seen.lasted < SILENCE => {
-            return Stance { cover: false, route: Route::SelfHosted };
+        _ if seen.retired => return Stance { needs_copy: false, route: Route::Peer },
+        (Slow, ..) if !last.needs_copy && seen.lasted < SILENCE => {
+            return Stance { needs_copy: false, route: Route::SelfHosted };
         }
         // One slow answer is no reason to leave a server when there is no better one.
         (_, Ready, _) | (_, Unready(_) | Slow, Route::Copy) => Route::Copy,
@@ -66,21 +66,21 @@ pub fn next_stance(last: Stance, seen: &Observation) -> Stance {
         (Unproved, ..) if seen.lasted >= SILENCE => Route::SelfHosted,
         (Doubled, ..) => Route::Hold,
         _ if seen.copy_is_starting => Route::Hold,
-        (Absent, _, Route::SelfHosted | Route::Copy) => Route::Brace,
-        (_, _, Route::Brace) if seen.lasted < HOLD => Route::Brace,
+        (Absent, _, Route::SelfHosted | Route::Copy) => Route::HoldAllButKubelet,
+        (_, _, Route::HoldAllButKubelet) if seen.lasted < HOLD => Route::HoldAllButKubelet,
         _ => Route::Nowhere,
     };
     // A controller that is refused by the API backs off, and would then lie idle for up to a minute.
-    Stance { cover: last.cover || !seen.lacks_api, route }
+    Stance { needs_copy: last.needs_copy || !seen.lacks_api, route }
 }
 
 #[cfg(test)]
 mod tests {
-    use Route::{Brace, Copy, Hold, Nowhere, Peer, SelfHosted};
+    use Route::{Copy, Hold, HoldAllButKubelet, Nowhere, Peer, SelfHosted};
 
     use super::*;
 
-    const IDLE: Stance = Stance { cover: false, route: SelfHosted };
+    const IDLE: Stance = Stance { needs_copy: false, route: SelfHosted };
 
     fn ill() -> Health {
         Unready(String::new())
@@ -88,21 +88,24 @@ mod tests {
 
     /// Each row is what is seen, with the seconds that it has lasted, and the stance that must follow.
     fn follow(retired: bool, rows: &[(Health, u64, Health, bool, Route)]) {
-        rows.iter().enumerate().fold(IDLE, |last, (row, (own, seconds, copy, cover, route))| {
-            let lasted = Duration::from_secs(*seconds);
-            let seen = Observation {
-                own: own.clone(),
-                lasted,
-                copy: copy.clone(),
-                copy_is_starting: *copy != Absent,
-                lacks_api: false,
-                first_boot: false,
-                retired,
-            };
-            let stance = next_stance(last, &seen);
-            assert_eq!(stance, Stance { cover: *cover, route: *route }, "row {row}");
-            stance
-        });
+        rows.iter().enumerate().fold(
+            IDLE,
+            |last, (row, (own, seconds, copy, needs_copy, route))| {
+                let lasted = Duration::from_secs(*seconds);
+                let seen = Observation {
+                    own: own.clone(),
+                    lasted,
+                    copy: copy.clone(),
+                    copy_is_starting: *copy != Absent,
+                    lacks_api: false,
+                    first_boot: false,
+                    retired,
+                };
+                let stance = next_stance(last, &seen);
+                assert_eq!(stance, Stance { needs_copy: *needs_copy, route: *route }, "row {row}");
+                stance
+            },
+        );
     }
 
     #[test]
@@ -123,11 +126,11 @@ mod tests {
     #[rustfmt::skip]
     fn after_a_crash_clients_wait_for_whichever_server_is_ready_first() {
         follow(false, &[
-            (Absent, 0, Absent, true, Brace),
+            (Absent, 0, Absent, true, HoldAllButKubelet),
             (ill(),  0, ill(),  true, Hold),
             (Ready,  0, ill(),  true, SelfHosted),
             (Absent, 0, Ready,  true, Copy),
-            (Absent, 7, Absent, true, Brace),
+            (Absent, 7, Absent, true, HoldAllButKubelet),
             (Absent, 8, Absent, true, Nowhere),
         ]);
     }
@@ -139,7 +142,7 @@ mod tests {
             (Stopping, 0,  Ready, true, Copy),
             (Unproved, 99, Ready, true, Copy),
             (Barred,   99, Slow,  true, Copy),
-            (Absent,   0,  Absent, true, Brace),
+            (Absent,   0,  Absent, true, HoldAllButKubelet),
             (Barred,   99, ill(), true, Hold),
             (Unproved, 19, ill(), true, Hold),
             (Unproved, 20, ill(), true, SelfHosted),
@@ -183,7 +186,7 @@ mod tests {
         let mut stance = IDLE;
         let covers = [true, false, true].map(|lacks_api| {
             stance = next_stance(stance, &seen(lacks_api));
-            stance.cover
+            stance.needs_copy
         });
         assert_eq!(covers, [false, true, true]);
     }

@@ -21,7 +21,6 @@ pub mod prepare;
 pub mod preserve;
 pub mod process;
 pub mod program;
-pub mod pulse;
 mod resolver;
 mod runtime;
 mod selinux;
@@ -30,6 +29,7 @@ pub mod store;
 pub mod systemd;
 pub mod trouble;
 pub mod virtual_address;
+pub mod watchdog;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};

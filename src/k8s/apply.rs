@@ -148,8 +148,8 @@ impl Applier {
     }
 
     /// The object as applying would leave it.
-    pub async fn rehearse(&self, manifest: &Manifest, manager: &str) -> Result<Value> {
-        let rehearse = async {
+    pub async fn dry_run(&self, manifest: &Manifest, manager: &str) -> Result<Value> {
+        let dry_run = async {
             let (object, stranded) = self.prepare(manifest, manager).await?;
             let mut next =
                 self.patch(manifest, &object, PatchParams::apply(manager).dry_run()).await?;
@@ -158,7 +158,7 @@ impl Applier {
             }
             anyhow::Ok(next)
         };
-        within(CALL, rehearse).await.map_err(|error| redacted(error, manifest))
+        within(CALL, dry_run).await.map_err(|error| redacted(error, manifest))
     }
 
     /// What to send, and a Secret's [`secret::stranded_keys`].

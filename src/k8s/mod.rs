@@ -2,9 +2,9 @@
 
 mod access;
 pub mod apply;
+pub mod cache;
 mod connect;
 pub mod csr;
-pub mod feed;
 pub mod kubeconfig;
 pub mod log;
 pub mod managers;

@@ -18,7 +18,7 @@ use crate::config::{BOOTKUBE, KUBE_SYSTEM};
 use crate::host::store::Store;
 use crate::host::{self, LocalHost};
 use crate::k8s::apply::Applier;
-use crate::k8s::feed::{self, Watch};
+use crate::k8s::cache::{self, Watch};
 use crate::k8s::manifest::Manifest;
 use crate::k8s::{self, MANAGER, gone};
 use crate::pki::KEYS_APART;
@@ -121,7 +121,7 @@ async fn withdraw_blanket_approval(admin: &Client) {
     let bindings = Api::<ClusterRoleBinding>::all(admin.clone());
     let binding = Watch::of(bindings.clone()).named(BLANKET_APPROVAL).start();
     let round = async || {
-        if let Some(Some(_)) = feed::only(&binding) {
+        if let Some(Some(_)) = cache::only(&binding) {
             gone(bindings.delete(BLANKET_APPROVAL, &DeleteParams::default()).await)?;
             tracing::info!("deleted the binding {BLANKET_APPROVAL}, as agents approve each node");
         }
@@ -136,7 +136,7 @@ async fn withdraw_revived_tokens(admin: &Client) {
     let secrets = Api::<DynamicObject>::namespaced_with(admin.clone(), KUBE_SYSTEM, &kind);
     let of_type = format!("type={SECRET_TYPE}");
     let tokens =
-        Watch::of_kind(secrets.clone(), kind).fields(&of_type).trimmed(feed::name_only).start();
+        Watch::of_kind(secrets.clone(), kind).fields(&of_type).trimmed(cache::name_only).start();
     let is_revived = |token: &&DynamicObject| {
         let writes = token.managed_fields();
         token.annotations().contains_key(TTL_ANNOTATION)
@@ -144,7 +144,7 @@ async fn withdraw_revived_tokens(admin: &Client) {
             && writes.iter().all(|write| write.manager.as_deref() != Some(MANAGER))
     };
     let round = async || {
-        if feed::all(&tokens).is_some_and(|tokens| !tokens.is_empty()) {
+        if cache::all(&tokens).is_some_and(|tokens| !tokens.is_empty()) {
             let all = secrets.list(&ListParams::default().fields(&of_type)).await?;
             for name in all.iter().filter(is_revived).map(ResourceExt::name_any) {
                 gone(secrets.delete(&name, &DeleteParams::default()).await)?;

@@ -139,8 +139,9 @@ mod tests {
             |revision: &RevisionData| revision.parts().unwrap().remove(parts::ETCD).unwrap();
         assert_eq!(parts(&kept), parts(&rendered));
 
-        let ladder = |component| History { store: &store, component }.ladder().unwrap();
-        assert!(ladder(Component::ApiServer)[0].files["audit-policy.yaml"].is_some());
-        assert_eq!(ladder(Component::Scheduler).len(), 2, "it was edited once");
+        let fallback_specs =
+            |component| History { store: &store, component }.fallback_specs().unwrap();
+        assert!(fallback_specs(Component::ApiServer)[0].files["audit-policy.yaml"].is_some());
+        assert_eq!(fallback_specs(Component::Scheduler).len(), 2, "it was edited once");
     }
 }

@@ -20,6 +20,7 @@ const TRIAL: Span = Span(Duration::from_secs(120));
 pub async fn install_here(mut host: LocalHost) -> Result<()> {
     let build = Build::this()?;
     let had_agent = Path::new(UNITS).join(systemd::AGENT).exists();
+    let had_door = systemd::is_active(systemd::DOOR);
     let is_new = !build.is_installed();
     if !is_new && had_agent && systemd::is_active(systemd::AGENT) && !agent::is_on_trial() {
         agent::install_units(&mut host)?;
@@ -41,6 +42,9 @@ pub async fn install_here(mut host: LocalHost) -> Result<()> {
     if !build.is_installed() {
         if !had_agent {
             systemd::disable(systemd::AGENT)?;
+        }
+        if !had_door {
+            systemd::stop(systemd::DOOR)?;
         }
         refuse!("the agent {} did not come up, and the one before is back", build.version; "see `journalctl -u bootkube-agent`");
     }

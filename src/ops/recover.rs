@@ -14,7 +14,7 @@ use rustls::CertificateError;
 use crate::agent::follow::attempt;
 use crate::config::{Component, KUBELET_PORT};
 use crate::etcd::{self, Etcd, restore};
-use crate::fallback::{Cover, History};
+use crate::fallback::{CopyPod, History};
 use crate::host::containers::Containers;
 use crate::host::membership::Membership;
 use crate::host::preflight::{self, NodeOptions};
@@ -88,7 +88,7 @@ pub async fn run(args: Args) -> Result<()> {
         found.check(boot::check_address_is_free(revision).await);
     }
     let needs = revision.needs(&version, true);
-    let mut host = preflight::survey(&args.node, &needs, earlier, found).await?;
+    let mut host = preflight::check_host(&args.node, &needs, earlier, found).await?;
     prepare::run(&args.node, &needs, &mut host).await?;
 
     let deadline = Deadline::after(args.timeout);
@@ -131,9 +131,10 @@ pub async fn run(args: Args) -> Result<()> {
 fn make_room(backup: &mut Backup) -> Result<()> {
     let mut private = backup.revision.private()?.clone();
     let pod = private.etcd.as_mut();
-    if let Some(raised) = pod.and_then(|pod| etcd::quota::make_room(pod, backup.snapshot_bytes)) {
+    if let Some(started_at) = pod.and_then(|pod| etcd::quota::make_room(pod, backup.snapshot_bytes))
+    {
         say::warning(format_args!(
-            "etcd's data is at its quota, so that is raised to {raised} bytes"
+            "etcd's data is at its quota, so that is raised to {started_at} bytes"
         ));
         backup.revision = backup.revision.public().with(private)?;
         backup.revision.adopted.insert(parts::ETCD.into());
@@ -200,7 +201,7 @@ async fn stop_the_old_api_server(host: &LocalHost) -> Result<()> {
     if host.own_kubelet {
         systemd::disable(systemd::KUBELET)?;
     }
-    Cover { host, component: Component::ApiServer }.remove()?;
+    CopyPod { host, component: Component::ApiServer }.remove()?;
     let running = Containers::default().named(Component::ApiServer.name()).await?;
     running.into_iter().for_each(Process::kill);
     Ok(())

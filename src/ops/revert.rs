@@ -40,13 +40,16 @@ pub async fn run(Args { component, timeout }: Args) -> Result<()> {
     say::step(format_args!("going back to revision {revision} of {component}"));
     tokio::time::sleep(SETTLING).await;
 
-    let cover = crate::fallback::Cover { host: &host, component };
+    let copy_pod = crate::fallback::CopyPod { host: &host, component };
     let containers = Containers::default();
     let has_taken_over = async || {
         let report = Report::read_local()?.components.into_iter().find(|it| it.name == component);
         let report = report.context("the agent does not report it")?;
         ensure!(report.mode == Mode::Temporary, "it is {}", report.mode);
-        ensure!(cover.self_hosted(&containers).await?.is_empty(), "the self-hosted one still runs");
+        ensure!(
+            copy_pod.self_hosted(&containers).await?.is_empty(),
+            "the self-hosted one still runs"
+        );
         Ok(())
     };
     let check = async || has_taken_over().await.hint("see `bootkube status`");

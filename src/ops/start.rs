@@ -22,7 +22,7 @@ use crate::k8s::{self, MANAGER};
 use crate::pki::table::ADMIN;
 use crate::pki::{self, Renew};
 use crate::revision::{Private, RevisionData};
-use crate::rollout::live::{Installer, Ledger, is_token};
+use crate::rollout::live::{Installer, Inventory, is_token};
 use crate::util::error::{Problems, describe, refuse};
 use crate::util::layout::host::kubeconfig;
 use crate::util::span::Span;
@@ -87,7 +87,7 @@ pub async fn run(args: Args) -> Result<()> {
     }
     let version = assets.facts.version.clone();
     let needs = revision.needs(&version, true);
-    let mut host = preflight::survey(&args.node, &needs, earlier, found).await?;
+    let mut host = preflight::check_host(&args.node, &needs, earlier, found).await?;
     if host.node.is_unnamed() {
         say::warning(format_args!(
             "this node is named {}, which no second host can be: give --node-name, or name the host",
@@ -109,15 +109,15 @@ pub async fn run(args: Args) -> Result<()> {
     let order = assets.install_order();
     let (early, late) = part(&assets);
 
-    let mut ledger = deadline
-        .until("the record of what is applied", async || Ledger::load(&client).await)
+    let mut inventory = deadline
+        .until("the record of what is applied", async || Inventory::load(&client).await)
         .await?;
-    ledger.expect(assets.manifests.iter().filter(|manifest| !is_token(manifest)));
-    ledger.save(&client).await?;
+    inventory.expect(assets.manifests.iter().filter(|manifest| !is_token(manifest)));
+    inventory.save(&client).await?;
 
     charts.define().await?;
     let (mut rejected, (), ()) = tokio::try_join!(
-        apply(&client, &applier, &early, &mut ledger),
+        apply(&client, &applier, &early, &mut inventory),
         waits::control_plane_node(&client, &host, !args.no_taint, deadline),
         boot::publish(&client, &revision, deadline),
     )?;
@@ -130,7 +130,7 @@ pub async fn run(args: Args) -> Result<()> {
     waits::record(&client, &host, deadline).await?;
     charts.take(&order.late).await?;
     applier.await_kinds(late.iter().copied().filter(|it| !it.is_built_in())).await?;
-    rejected += apply(&client, &applier, &late, &mut ledger).await?;
+    rejected += apply(&client, &applier, &late, &mut inventory).await?;
     for pod in &args.required_pods {
         waits::required_pod(&client, pod, deadline).await?;
     }
@@ -223,19 +223,19 @@ async fn apply(
     client: &Client,
     applier: &Applier,
     manifests: &[&Manifest],
-    ledger: &mut Ledger,
+    inventory: &mut Inventory,
 ) -> Result<usize> {
     if manifests.is_empty() {
         return Ok(0);
     }
     let record = |manifest: &Manifest, live: &_| {
         if !is_token(manifest) {
-            ledger.record_applied(manifest, live);
-            ledger.note([manifest].into_iter());
+            inventory.record_applied(manifest, live);
+            inventory.note([manifest].into_iter());
         }
     };
     let rejected = applier.apply_and_tell(manifests.iter().copied(), MANAGER, record).await;
-    ledger.save(client).await?;
+    inventory.save(client).await?;
     let rejected = rejected?;
     let mut objects = rejected.0.iter().filter_map(|error| error.downcast_ref::<Rejected>());
     let is_component = |name: &str| Component::ALL.iter().any(|component| component.name() == name);

@@ -6,7 +6,7 @@ use crate::util::wait::Failed;
 
 /// What follows from a step that did not succeed.
 #[derive(Debug, PartialEq)]
-pub enum Setback {
+pub enum OnFailure {
     /// All that is not final yet is put back.
     Undo,
     /// The step may yet come right, or has left hosts between two states. The journal stays open.
@@ -59,12 +59,12 @@ pub fn takes_up(step: &Step, restore: &Restore) -> bool {
     }
 }
 
-pub fn after_failure(step: &Step, error: &anyhow::Error) -> Setback {
+pub fn after_failure(step: &Step, error: &anyhow::Error) -> OnFailure {
     // A component that is late has a temporary pod serving in its place, which must not last.
     let is_hopeless = error.is::<Failed>() || step.is_of_control_plane();
     match (step.undo(), step) {
-        (Undo::By(_), _) if is_hopeless => Setback::Undo,
-        (Undo::By(_), _) | (_, Step::Hosts(_)) => Setback::Pause,
-        _ => Setback::Stop,
+        (Undo::By(_), _) if is_hopeless => OnFailure::Undo,
+        (Undo::By(_), _) | (_, Step::Hosts(_)) => OnFailure::Pause,
+        _ => OnFailure::Stop,
     }
 }

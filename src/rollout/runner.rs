@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 
 use super::ClusterApi;
 use super::journal::{Journal, Restore, Rollout};
-use super::rule::{self, Setback};
+use super::rule::{self, OnFailure};
 use super::step::{Plan, Step, Task, Undo};
 use super::workload::{Expectation, Workload, Write};
 use crate::cluster::lock::{self, IfHeld};
@@ -135,17 +135,17 @@ impl<C: ClusterApi> Runner<'_, C> {
     ) -> anyhow::Error {
         let step = &plan.steps[index];
         match rule::after_failure(step, &error) {
-            Setback::Undo => {
+            OnFailure::Undo => {
                 let cause = describe(&error);
                 say::step(format_args!("undoing {step}, because {cause}"));
                 self.undo(&step.to_string(), &cause).await
             }
-            Setback::Pause => {
+            OnFailure::Pause => {
                 let hint =
                     hint_of(&error).unwrap_or("remove that cause, and run the command again");
                 problem!("{step} is paused: {}", describe(&error); "{hint}")
             }
-            Setback::Stop => {
+            OnFailure::Stop => {
                 let is_unchanged =
                     plan.steps[..=index].iter().all(|it| matches!(it.undo(), Undo::Needless));
                 // What an earlier run left is still unfinished.

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::journal::Restore;
 use super::live::images::Images;
-use super::live::{ChartChange, Ledger, Leftover, Object};
+use super::live::{ChartChange, Inventory, Leftover, Object};
 use super::rotation::Gate;
 use super::workload::{Workload, Write};
 use crate::assets::charts::{self, Release};
@@ -74,9 +74,9 @@ pub enum Task<'a> {
     PullImages(Images),
     BackUp(BackupPurpose),
     /// Saves the ledger, in which the objects that are about to change are no longer as applied.
-    OpenLedger(Ledger),
+    OpenInventory(Inventory),
     /// Notes in the ledger that these are applied.
-    CloseLedger(&'a [Object]),
+    CloseInventory(&'a [Object]),
     Apply(Vec<&'a Manifest>),
     DefineCharts(Vec<&'a Release>),
     InstallCharts {
@@ -167,7 +167,7 @@ impl fmt::Display for Task<'_> {
             Self::CheckBudgets(_) => f.write_str("the check of the disruption budgets"),
             Self::PullImages(_) => f.write_str("the pull of the images"),
             Self::BackUp(_) => f.write_str("a backup"),
-            Self::OpenLedger(_) | Self::CloseLedger(_) => {
+            Self::OpenInventory(_) | Self::CloseInventory(_) => {
                 f.write_str("the record of what is applied")
             }
             Self::Apply(objects) => write!(f, "the change of {} objects", objects.len()),

@@ -104,8 +104,8 @@ impl Command {
             Self::Apply(assets) => {
                 runner.journal().check_may_begin(apply::COMMAND)?;
                 apply::check_version(&found.version()?, &assets.version, &found.fleet)?;
-                let mut ledger = world.borrow().etcd.ledger.clone();
-                apply::compare_with_ledger(&mut objects, &mut ledger, &found.journal);
+                let mut inventory = world.borrow().etcd.inventory.clone();
+                apply::compare_with_inventory(&mut objects, &mut inventory, &found.journal);
                 let is_edit = |object: &Object| {
                     object.differs() && matches!(object.origin(), Origin::Edit(_))
                 };
@@ -120,7 +120,7 @@ impl Command {
                     found,
                     version,
                     settings,
-                    ledger,
+                    inventory,
                     objects,
                     leftovers,
                     charts,

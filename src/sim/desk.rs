@@ -13,7 +13,7 @@ use super::rules;
 use super::world::{Shared, World};
 use crate::assets::{KubeletFiles, NetworkNeeds};
 use crate::cluster::blob::Blob;
-use crate::cluster::lock::{LeaseStore, Tenure};
+use crate::cluster::lock::{LeaseState, LeaseStore};
 use crate::cluster::published::{Revision, RevisionSpec};
 use crate::cluster::record::{HostSpec, Order};
 use crate::config::{KeyAlgorithm, Version};
@@ -194,22 +194,22 @@ impl Connection {
 }
 
 impl LeaseStore for Connection {
-    async fn lease(&self) -> Result<Option<Tenure>> {
+    async fn lease(&self) -> Result<Option<LeaseState>> {
         self.call(|world| Ok(world.etcd.lease.clone())).await
     }
 
-    async fn set_lease(&self, holder: &str, before: Option<&Tenure>) -> Result<()> {
+    async fn set_lease(&self, holder: &str, before: Option<&LeaseState>) -> Result<()> {
         self.holder.replace(holder.into());
         self.call(|world| {
             ensure!(world.etcd.lease.as_ref() == before, "the Lease has changed");
             world.etcd.lease =
-                Some(Tenure { holder: holder.into(), version: world.next_version() });
+                Some(LeaseState { holder: holder.into(), version: world.next_version() });
             Ok(())
         })
         .await
     }
 
-    async fn delete_lease(&self, before: &Tenure) -> Result<()> {
+    async fn delete_lease(&self, before: &LeaseState) -> Result<()> {
         self.tell(|world| drop(world.etcd.lease.take_if(|lease| lease == before))).await
     }
 }
@@ -330,9 +330,12 @@ impl ClusterApi for Connection {
 
     async fn perform(&self, task: &Task<'_>) -> Result<()> {
         match task {
-            Task::OpenLedger(ledger) => self.tell(|world| world.etcd.ledger = ledger.clone()).await,
-            Task::CloseLedger(objects) => {
-                self.tell(|world| world.etcd.ledger.note(objects.iter().map(|it| &it.given))).await
+            Task::OpenInventory(inventory) => {
+                self.tell(|world| world.etcd.inventory = inventory.clone()).await
+            }
+            Task::CloseInventory(objects) => {
+                self.tell(|world| world.etcd.inventory.note(objects.iter().map(|it| &it.given)))
+                    .await
             }
             Task::Apply(manifests) => {
                 self.change("objects", |world| {

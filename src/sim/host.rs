@@ -17,14 +17,14 @@ use tokio::time::{Instant, sleep, timeout};
 use super::desk::BAD;
 use super::rules;
 use super::world::{Shared, Stored, World};
-use crate::agent::follow::attempt::{self, Reader, Writes};
+use crate::agent::follow::attempt::{self, Handler, Writes};
 use crate::agent::follow::rule::{self, Refused};
 use crate::agent::follow::{Goal, Machine, Rekey};
 use crate::cluster::published::RevisionSpec;
 use crate::cluster::record::HostStatus;
 use crate::cluster::turn::{HostSettings, OrderState, Progress, Turn};
 use crate::config::Version;
-use crate::fallback::proof::Doubt;
+use crate::fallback::proof::NotProved;
 use crate::revision::RevisionData;
 use crate::revision::parts::{self, Given, Part};
 use crate::rollout::fleet;
@@ -339,16 +339,16 @@ struct Kubelet<'a>(&'a Agent);
 
 impl Agent {
     /// Whether its programs fail with what it has now, or by chance.
-    fn verdict(&self, reads: fn(Part) -> bool) -> Result<(), Doubt> {
+    fn verdict(&self, reads: fn(Part) -> bool) -> Result<(), NotProved> {
         let world = &mut *self.world.borrow_mut();
         let host = &world.hosts[self.index];
         let is_bad =
             host.files.iter().any(|(name, content)| reads(Part::of(name)) && holds_bad(content));
-        if is_bad || world.fault(0.01) { Err(Doubt::Failed("it exits".into())) } else { Ok(()) }
+        if is_bad || world.fault(0.01) { Err(NotProved::Failed("it exits".into())) } else { Ok(()) }
     }
 }
 
-impl Reader for Components<'_> {
+impl Handler for Components<'_> {
     type Before = ();
     const NAME: &'static str = "files";
     const STEADY: Duration = Duration::ZERO;
@@ -357,7 +357,7 @@ impl Reader for Components<'_> {
         matches!(part, Part::File(_))
     }
 
-    async fn stage(&self, _: &Goal, _: &Writes) -> Result<(), Doubt> {
+    async fn stage(&self, _: &Goal, _: &Writes) -> Result<(), NotProved> {
         Ok(())
     }
 
@@ -366,12 +366,12 @@ impl Reader for Components<'_> {
         Ok(())
     }
 
-    async fn prove(&self, (): &(), _: SystemTime) -> Result<(), Doubt> {
+    async fn prove(&self, (): &(), _: SystemTime) -> Result<(), NotProved> {
         self.0.verdict(Self::reads)
     }
 }
 
-impl Reader for Member<'_> {
+impl Handler for Member<'_> {
     /// The minor version of its data.
     type Before = u32;
     const NAME: &'static str = "etcd";
@@ -381,11 +381,11 @@ impl Reader for Member<'_> {
         part == Part::Etcd
     }
 
-    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<u32, Doubt> {
+    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<u32, NotProved> {
         let (world, at) = (&mut *self.0.world.borrow_mut(), self.0.index);
         let host = &world.hosts[at];
         if host.etcd_serves() && !world.has_one_member() && !world.has_quorum_without(Some(at)) {
-            return Err(Doubt::Open("etcd cannot spare this member".into()));
+            return Err(NotProved::Pending("etcd cannot spare this member".into()));
         }
         let data = host.etcd_data;
         if rules::etcd_minor(&goal.parts[parts::ETCD])
@@ -401,9 +401,9 @@ impl Reader for Member<'_> {
         Ok(())
     }
 
-    async fn prove(&self, before: &u32, _: SystemTime) -> Result<(), Doubt> {
+    async fn prove(&self, before: &u32, _: SystemTime) -> Result<(), NotProved> {
         if self.0.look(|host| host.etcd_serves_from.is_some() && !host.etcd_serves()) {
-            return Err(Doubt::Open("etcd is starting again".into()));
+            return Err(NotProved::Pending("etcd is starting again".into()));
         }
         // A new minor version fails its proof more often, and sometimes by a crash.
         if self.is_final(before).await && self.0.world.borrow_mut().fault(0.1) {
@@ -411,7 +411,7 @@ impl Reader for Member<'_> {
             if world.has_one_member() {
                 world.hosts[self.0.index].start_etcd();
             }
-            return Err(Doubt::Failed("a write fails".into()));
+            return Err(NotProved::Failed("a write fails".into()));
         }
         self.0.verdict(Self::reads)
     }
@@ -426,7 +426,7 @@ impl Reader for Member<'_> {
     }
 }
 
-impl Reader for Kubelet<'_> {
+impl Handler for Kubelet<'_> {
     /// Its next version.
     type Before = Option<Version>;
     const NAME: &'static str = "the kubelet";
@@ -436,9 +436,9 @@ impl Reader for Kubelet<'_> {
         part.is_of_kubelet()
     }
 
-    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<Self::Before, Doubt> {
+    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<Self::Before, NotProved> {
         match self.0.look(|host| host.is_hostile) {
-            true => Err(Doubt::Failed("its disk is read-only".into())),
+            true => Err(NotProved::Failed("its disk is read-only".into())),
             false => Ok(goal.kubelet.as_ref().map(|release| release.version.clone())),
         }
     }
@@ -448,7 +448,7 @@ impl Reader for Kubelet<'_> {
         Ok(())
     }
 
-    async fn prove(&self, _: &Self::Before, _: SystemTime) -> Result<(), Doubt> {
+    async fn prove(&self, _: &Self::Before, _: SystemTime) -> Result<(), NotProved> {
         self.0.verdict(Self::reads)
     }
 

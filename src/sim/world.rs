@@ -13,13 +13,13 @@ use tokio::time::Instant;
 use super::desk::Assets;
 use super::host::SimHost;
 use crate::cluster::blob::Blob;
-use crate::cluster::lock::Tenure;
+use crate::cluster::lock::LeaseState;
 use crate::cluster::published::{self, Revision, RevisionSpec};
 use crate::cluster::record::HostSpec;
 use crate::config::Version;
 use crate::revision::{Keys, Private, RevisionData};
 use crate::rollout::journal::Journal;
-use crate::rollout::live::Ledger;
+use crate::rollout::live::Inventory;
 use crate::rollout::workload::Workload;
 use crate::util::say;
 
@@ -47,9 +47,9 @@ pub struct World {
 /// All that is in etcd, and so in a backup.
 #[derive(Clone)]
 pub struct Stored {
-    pub lease: Option<Tenure>,
+    pub lease: Option<LeaseState>,
     pub journal: Journal,
-    pub ledger: Ledger,
+    pub inventory: Inventory,
     pub published: Revision,
     pub blobs: Vec<Blob>,
     /// By host: its orders, and the version of its record.
@@ -71,14 +71,14 @@ impl World {
             reader: String::new(),
             servers: BTreeSet::new(),
         };
-        let mut ledger = Ledger::default();
-        ledger.note(assets.manifests().iter());
+        let mut inventory = Inventory::default();
+        inventory.note(assets.manifests().iter());
         let workloads =
             assets.manifests().into_iter().filter_map(|it| Some((Workload::of(&it)?, it.object)));
         let etcd = Stored {
             lease: None,
             journal: Journal::default(),
-            ledger,
+            inventory,
             published: Revision::new(published::NAME, spec),
             blobs: vec![sealed.clone()],
             records: BTreeMap::new(),

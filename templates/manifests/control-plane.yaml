@@ -45,7 +45,7 @@ spec:
       # The host's agent sets this once the pod has proved itself there.
       readinessGates:
       - conditionType: bootkube.io/serving
-      {{#if leave_port}}
+      {{#if pre_stop_port}}
       terminationGracePeriodSeconds: 600
       {{/if}}
       containers:
@@ -76,11 +76,11 @@ spec:
           initialDelaySeconds: 600
           timeoutSeconds: 15
           failureThreshold: 8
-        {{#if leave_port}}
+        {{#if pre_stop_port}}
         # The host's agent answers once the temporary copy serves.
         lifecycle:
           preStop:
-            httpGet: {host: {{probe.host}}, port: {{{leave_port}}} }
+            httpGet: {host: {{probe.host}}, port: {{{pre_stop_port}}} }
         {{/if}}
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:

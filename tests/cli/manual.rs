@@ -114,3 +114,20 @@ fn imports(code: &str) -> BTreeSet<&str> {
         .filter_map(|path| path.trim().split(|c: char| !c.is_ascii_alphanumeric()).next())
         .collect()
 }
+
+#[test]
+fn no_two_types_have_one_name() {
+    // These are clap's, one in the module of each command.
+    let of_commands = ["Args", "Command"];
+    let definition =
+        regex::Regex::new(r"(?m)^(?:pub\S* )?(?:struct|enum|trait|type) (\w+)").unwrap();
+    let mut places = BTreeMap::new();
+    for (path, code) in files(&root().join("src")) {
+        let names = definition.captures_iter(&code).map(|found| found[1].to_owned());
+        for name in
+            names.filter(|name| !path.starts_with("sim/") && !of_commands.contains(&&**name))
+        {
+            assert_eq!(places.insert(name.clone(), path.clone()), None, "{name} is in {path} too");
+        }
+    }
+}

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::support::events::SCHEDULER;
+use crate::support::events::{API_SERVER, SCHEDULER};
 use crate::support::{Clients, Host, Lab, MIRROR, assert_has, lab_extra_args};
 
 const JOIN: &str = "join --kubeconfig /assets/auth/kubeconfig-kubelet";
@@ -94,7 +94,8 @@ fn settings([first, worker, _]: [Host; 3]) -> [String; 2] {
 }
 
 fn an_agent_that_is_put_back_finds_its_records(host: &Host, only_of_old: &str) {
-    let records = format!("cd /var/lib/bootkube; sha256sum host.json {only_of_old}.json");
+    let records = format!("cd /var/lib/bootkube; sha256sum host.json {only_of_old}.json specs/*");
+    host.until_kept(API_SERVER, "revision");
     let before = host.sh(&records);
     host.run(
         "(until test -e /opt/bin/.bootkube.previous && systemctl is-active bootkube-agent; do sleep 0.1; done

@@ -17,8 +17,8 @@ use crate::agent::control::{Again, Controller};
 use crate::config::Name;
 use crate::host;
 use crate::k8s;
+use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::csr::{self, CLIENT, Parsed, REFUSED, SERVING};
-use crate::k8s::feed::{self, Feed, Watch};
 use crate::pki::{self, table::API_SERVER};
 use crate::util::error::describe;
 
@@ -36,23 +36,23 @@ pub async fn run(plane: &Plane<'_>) {
             .keeping(csr::is_ours_to_decide)
             .start()
     };
-    let feeds = [CLIENT, SERVING].map(watch);
+    let caches = [CLIENT, SERVING].map(watch);
     let controller = Controller::new("approve kubelet certificates").on(&plane.claim.subscribe());
     let mut due = HashMap::new();
-    let controller = feeds.iter().fold(controller, Controller::on);
-    controller.run(async || round(plane, &feeds, &mut due).await).await;
+    let controller = caches.iter().fold(controller, Controller::on);
+    controller.run(async || round(plane, &caches, &mut due).await).await;
 }
 
 /// `due` says when each refused request is to be looked at again, so that those starve no new one.
 async fn round(
     plane: &Plane<'_>,
-    feeds: &[Feed<Request>],
+    caches: &[Cache<Request>],
     due: &mut HashMap<String, Instant>,
 ) -> Result<Again> {
     if !plane.is_member() {
         return Ok(None);
     }
-    let mut pending: Vec<_> = feeds.iter().filter_map(feed::all).flatten().collect();
+    let mut pending: Vec<_> = caches.iter().filter_map(cache::all).flatten().collect();
     let names: BTreeSet<_> = pending.iter().map(ResourceExt::name_any).collect();
     due.retain(|name, _| names.contains(name));
     pending.retain(|request| due.get(&request.name_any()).is_none_or(|&at| at <= Instant::now()));
@@ -113,14 +113,14 @@ fn known(plane: &Plane) -> Result<KnownHosts> {
     let agent = plane.agent;
     let roster =
         plane.roster.borrow().clone().context("the control-plane hosts are not known yet")?;
-    let labelled = feed::all(&plane.labelled).context("the Nodes are not listed yet")?;
+    let labelled = cache::all(&plane.labelled).context("the Nodes are not listed yet")?;
     let mut api_names = pki::certificate(&host::read_tls()?, API_SERVER)?.names;
     api_names
         .extend(roster.iter().flat_map(|it| [Name::Dns(it.name.clone()), Name::Ip(it.address)]));
     let is_host = |node: &&Node| roster.iter().any(|host| host.name == node.name_any());
     api_names.extend(labelled.iter().filter(is_host).flat_map(review::names_of));
     // A host that is joining is no voter yet, but its name is spoken for.
-    let claims = feed::all(&plane.members).into_iter().flatten().filter_map(|it| it.spec.claim);
+    let claims = cache::all(&plane.members).into_iter().flatten().filter_map(|it| it.spec.claim);
     let hosts: BTreeSet<_> = roster.into_iter().map(|host| host.name).collect();
     let awaits_kubelet = !agent.host.own_kubelet && !agent.is_set_up()?;
     Ok(KnownHosts {

@@ -14,7 +14,7 @@ use crate::cluster::backups::{Failure, Folder, Log, Taken};
 use crate::cluster::lock::{self, Held, IfHeld, Lock};
 use crate::config::backups::{Location, Schedule};
 use crate::host::backups;
-use crate::k8s::feed;
+use crate::k8s::cache;
 use crate::util::error::describe;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, within};
@@ -58,7 +58,7 @@ async fn round(plane: &Plane<'_>, attempts: &mut Attempts) -> Result<Again> {
         status.backs_up_every = every.map(Span);
         status.backup_folder.clone_from(&folder);
     });
-    let Some((every, map)) = every.zip(feed::only(&plane.backups)) else {
+    let Some((every, map)) = every.zip(cache::only(&plane.backups)) else {
         return Ok(Some(LONGEST_SLEEP));
     };
     let succeeded = attempts.succeeded;

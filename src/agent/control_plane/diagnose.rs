@@ -14,9 +14,9 @@ use super::view::{ComponentState, Standing, View};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd::{self, quota};
 use crate::fallback::report::{ComponentReport, EtcdReport, Expiry, Mode, Report};
-use crate::fallback::{Cover, Health, History, Revisions, Spec, copy, files, proof};
+use crate::fallback::{CopyPod, Health, History, Revisions, Spec, copy, files, proof};
 use crate::host::{self, logs};
-use crate::k8s::{age, feed, pods};
+use crate::k8s::{age, cache, pods};
 use crate::pki;
 use crate::util::layout::host::FILES;
 use crate::util::text;
@@ -40,7 +40,7 @@ struct Case<'a> {
 /// `None` until every guard has had its first look.
 pub async fn report(plane: &Plane<'_>) -> Option<Report> {
     let view = plane.view.borrow().clone();
-    let pods = feed::all(&plane.pods).filter(|_| view.api_is_up());
+    let pods = cache::all(&plane.pods).filter(|_| view.api_is_up());
     let mut components = Vec::new();
     for name in Component::ALL {
         components.push(component(plane, name, &view, pods.as_deref()).await?);
@@ -87,10 +87,10 @@ async fn component(
 
 /// The spec that the copy is made from, or would be.
 fn standing_in(plane: &Plane, component: Component) -> Option<Spec> {
-    let ladder = History { store: &plane.agent.store, component }.ladder().ok()?;
-    let cover = Cover { host: &plane.agent.host, component };
-    let rung = cover.rung(&ladder).unwrap_or_default();
-    ladder.into_iter().nth(rung)
+    let fallback_specs = History { store: &plane.agent.store, component }.fallback_specs().ok()?;
+    let copy_pod = CopyPod { host: &plane.agent.host, component };
+    let spec_index = copy_pod.spec_index(&fallback_specs).unwrap_or_default();
+    fallback_specs.into_iter().nth(spec_index)
 }
 
 fn etcd(plane: &Plane, health: &Health, view: &View) -> EtcdReport {
@@ -153,7 +153,9 @@ impl Case<'_> {
                 Some(format!("it has failed its proof: {}", bar.cause))
             }
             Standing::Barred(bar) => Some(bar.cause.clone()),
-            Standing::OnProof(doubt) => Some(format!("it has not proved itself yet: {doubt}")),
+            Standing::OnProof(not_proved) => {
+                Some(format!("it has not proved itself yet: {not_proved}"))
+            }
             Standing::Cleared(_) => None,
         }
     }
@@ -182,7 +184,7 @@ impl Case<'_> {
             return Ok(Some(format!("its pod cannot be made: {message}")));
         }
         let status = daemon_set.status.clone().unwrap_or_default();
-        let hosts = feed::all(&self.plane.labelled).unwrap_or_default();
+        let hosts = cache::all(&self.plane.labelled).unwrap_or_default();
         let is_wanted_here = hosts.iter().any(|node| node.name_any() == self.plane.agent.name())
             && usize::try_from(status.desired_number_scheduled) == Ok(hosts.len());
         let is_ignored =

@@ -17,7 +17,7 @@ use super::Plane;
 use crate::agent::control::{Again, Controller};
 use crate::config::ranges::family;
 use crate::fallback::Health;
-use crate::k8s::feed::{self, Feed, Watch};
+use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::{self, MANAGER, node};
 
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
@@ -38,11 +38,11 @@ pub async fn run(plane: &Plane<'_>) {
 async fn round(
     plane: &Plane<'_>,
     slices: &Api<EndpointSlice>,
-    all: &Feed<EndpointSlice>,
+    all: &Cache<EndpointSlice>,
     failing: &mut HashMap<String, Instant>,
 ) -> Result<Again> {
     let has_say = plane.is_member() && plane.view.borrow().api_is_up();
-    let Some(all) = feed::all(all).filter(|_| has_say) else { return Ok(None) };
+    let Some(all) = cache::all(all).filter(|_| has_say) else { return Ok(None) };
     let name = node::slice_name(plane.agent.name());
     let own = SocketAddr::new(plane.agent.host.node.address, plane.settings.port);
     let (ours, others): (Vec<_>, Vec<_>) =

@@ -12,13 +12,13 @@ use kube::{Api, ResourceExt};
 use super::Plane;
 use super::view::{ComponentState, Standing, View};
 use crate::agent::follow::Goal;
-use crate::agent::follow::attempt::{Reader, Writes};
+use crate::agent::follow::attempt::{Handler, Writes};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd::scan;
-use crate::fallback::proof::Doubt;
+use crate::fallback::proof::NotProved;
 use crate::fallback::report::Mode;
 use crate::fallback::rule::Route;
-use crate::fallback::{Cover, Health, History, crash, files};
+use crate::fallback::{CopyPod, Health, History, crash, files};
 use crate::host::process::Process;
 use crate::host::{self, containers, keys_apart, logs};
 use crate::k8s::gone;
@@ -35,7 +35,7 @@ const COPY: Duration = Duration::from_secs(600);
 
 pub struct Components<'a>(pub &'a Plane<'a>);
 
-impl Reader for Components<'_> {
+impl Handler for Components<'_> {
     /// Those that read a changed file, each with whether it served.
     type Before = Vec<(Component, bool)>;
     const NAME: &'static str = "files";
@@ -49,7 +49,7 @@ impl Reader for Components<'_> {
         goal.rekey.add_keys(writes)
     }
 
-    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, Doubt> {
+    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, NotProved> {
         let trees = [read_tree(FILES, |_| true)?, subtree(&goal.parts, asset::FILES)];
         let has_keys = writes.keys().any(|path| path.starts_with(TLS));
         let mut readers = Vec::new();
@@ -84,8 +84,8 @@ impl Reader for Components<'_> {
     async fn restart(&self, readers: &Self::Before, since: SystemTime) -> Result<()> {
         off_thread(keys_apart::refresh).await?;
         for &(component, _) in readers {
-            let cover = Cover { host: &self.0.agent.host, component };
-            let process = cover.self_hosted(&self.0.containers).await?.pop();
+            let copy_pod = CopyPod { host: &self.0.agent.host, component };
+            let process = copy_pod.self_hosted(&self.0.containers).await?.pop();
             let own = self.state(component).map(|state| state.own);
             match self.0.pod(component).and_then(|pod| pod.uid()) {
                 _ if process.and_then(Process::started) >= Some(since) => {}
@@ -104,17 +104,19 @@ impl Reader for Components<'_> {
         Ok(())
     }
 
-    async fn prove(&self, readers: &Self::Before, since: SystemTime) -> Result<(), Doubt> {
-        let mut doubt = None;
+    async fn prove(&self, readers: &Self::Before, since: SystemTime) -> Result<(), NotProved> {
+        let mut not_proved = None;
         for component in readers.iter().filter(|(_, served)| *served).map(|it| it.0) {
             if let Some(bar) = self.history(component).bar()? {
-                return Err(Doubt::Failed(format!("{component} has failed: {}", bar.cause)));
+                return Err(NotProved::Failed(format!("{component} has failed: {}", bar.cause)));
             }
             if let Some(last_line) = self.gave_up(component, since).await? {
-                return Err(Doubt::Failed(format!("{component} exits; last line: {last_line}")));
+                return Err(NotProved::Failed(format!(
+                    "{component} exits; last line: {last_line}"
+                )));
             }
             let standing = self.0.view.borrow().standings.get(&component).cloned();
-            doubt = doubt.or(match standing {
+            not_proved = not_proved.or(match standing {
                 Some(Standing::Cleared(it)) if it.started() >= Some(since) => {
                     (!self.serves(component)).then(|| format!("{component} is taking over"))
                 }
@@ -122,12 +124,12 @@ impl Reader for Components<'_> {
                 _ => Some(format!("{component} is starting again")),
             });
         }
-        doubt.map(Doubt::Open).map_or(Ok(()), Err)
+        not_proved.map(NotProved::Pending).map_or(Ok(()), Err)
     }
 }
 
 /// A key that encrypts Secrets goes only once etcd has been seen to hold none that needs it.
-async fn check_no_secret_is_lost(api_server: &Container, writes: &Writes) -> Result<(), Doubt> {
+async fn check_no_secret_is_lost(api_server: &Container, writes: &Writes) -> Result<(), NotProved> {
     let Some(next) = writes.get(&Path::new(TLS).join(ENCRYPTION)) else { return Ok(()) };
     let next = next.iter().map(|it| (ENCRYPTION.into(), it.0.clone())).collect();
     let tls = host::read_tls()?;
@@ -135,7 +137,7 @@ async fn check_no_secret_is_lost(api_server: &Container, writes: &Writes) -> Res
     if !marks.is_empty()
         && let Some(key) = scan::find_secret(&tls, api_server, &marks).await?
     {
-        return Err(Doubt::Failed(format!(
+        return Err(NotProved::Failed(format!(
             "{key} in etcd still needs a key that would be dropped"
         )));
     }

@@ -7,13 +7,13 @@ use anyhow::Result;
 use crate::agent::control::Controller;
 use crate::config::timing::SILENCE;
 use crate::host::process::Process;
-use crate::host::pulse::Pulse;
+use crate::host::watchdog::Watchdog;
 
 pub async fn run(program: &str, processes: impl AsyncFn() -> Result<Vec<Process>>) {
-    let mut pulse = Pulse::default();
+    let mut watchdog = Watchdog::default();
     let round = async || {
         // The program itself has timers that wake it, but a wrapper around it may well rest.
-        pulse.check(program, processes().await?.into_iter().filter(|it| it.is(program)));
+        watchdog.check(program, processes().await?.into_iter().filter(|it| it.is(program)));
         Ok(Some(SILENCE))
     };
     Controller::new(format!("see whether {program} hangs")).run(round).await;

@@ -19,7 +19,7 @@ use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::report::Mode;
 use crate::host;
 use crate::host::process::Process;
-use crate::k8s::feed::{self, Feed, Watch};
+use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::pod::find_flag;
 
 /// A healthy standby has long taken a lease that has not been renewed for this long.
@@ -30,7 +30,7 @@ const CALM: Duration = Duration::from_secs(5);
 pub struct Lease {
     pub component: Component,
     api: Api<api::Lease>,
-    feed: Feed<api::Lease>,
+    cache: Cache<api::Lease>,
     /// Self-hosted controllers that say they are healthy, but leave the lease to nobody.
     idlers: RefCell<Vec<Process>>,
 }
@@ -81,12 +81,12 @@ fn is_to_blame(view: &View, component: Component, unchanged: Duration) -> bool {
 impl Lease {
     pub fn watch(plane: &Plane, component: Component) -> Self {
         let api = Api::namespaced(plane.agent.client.clone(), KUBE_SYSTEM);
-        let feed = Watch::of(api.clone()).named(component.name()).start();
-        Self { component, api, feed, idlers: RefCell::default() }
+        let cache = Watch::of(api.clone()).named(component.name()).start();
+        Self { component, api, cache, idlers: RefCell::default() }
     }
 
     pub fn spec(&self) -> Option<LeaseSpec> {
-        feed::only(&self.feed)??.spec
+        cache::only(&self.cache)??.spec
     }
 
     /// A controller that cannot reach the API, say for a wrong kubeconfig, still says it is healthy.
@@ -97,7 +97,7 @@ impl Lease {
     pub async fn run(&self, plane: &Plane<'_>) {
         let mut memory = Memory::default();
         let duty = format!("watch the lease of {}", self.component);
-        let controller = Controller::new(duty).on(&self.feed).on(&plane.view.subscribe());
+        let controller = Controller::new(duty).on(&self.cache).on(&plane.view.subscribe());
         controller.run(async || self.round(plane, &mut memory).await).await;
     }
 
@@ -107,7 +107,7 @@ impl Lease {
         // A watch is as silent when the API is in trouble, which is not the controller's fault.
         let lease = match &before {
             Some((_, since)) if since.elapsed() >= CALM => self.api.get_opt(name).await?,
-            _ => feed::only(&self.feed).flatten(),
+            _ => cache::only(&self.cache).flatten(),
         };
         let Some(mut lease) = lease.filter(|_| plane.view.borrow().api_is_up()) else {
             return Ok(None);

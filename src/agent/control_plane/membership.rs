@@ -15,7 +15,7 @@ use crate::cluster::record::{self, EtcdMember, Role};
 use crate::etcd::{Etcd, Member};
 use crate::host::membership::Membership;
 use crate::host::{self, LocalNode};
-use crate::k8s::feed;
+use crate::k8s::cache;
 
 /// etcd has no watch of its members. Their hosts' records change with them, and that wakes this too.
 const RECHECK: Duration = Duration::from_secs(10);
@@ -39,7 +39,7 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
     let agent = plane.agent;
     let own = &agent.host.node;
     let tls = host::read_tls()?;
-    let mut records = feed::all(&plane.members).unwrap_or_default();
+    let mut records = cache::all(&plane.members).unwrap_or_default();
     records.retain(|record| record.role() == Some(Role::ControlPlane));
     let claims = record::claims(&records, &tls);
     let roster = if plane.settings.runs_etcd {
@@ -54,7 +54,7 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
     let is_member = !ours.is_empty();
 
     let before = plane.membership.borrow().clone();
-    let retired = match feed::all(&plane.labelled).filter(|_| agent.is_set_up().is_ok_and(|it| it))
+    let retired = match cache::all(&plane.labelled).filter(|_| agent.is_set_up().is_ok_and(|it| it))
     {
         Some(nodes) => {
             let labelled: Vec<_> = nodes.iter().map(ResourceExt::name_any).collect();

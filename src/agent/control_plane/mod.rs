@@ -1,6 +1,6 @@
 //! The controllers of a control-plane host.
 //!
-//! The [`guard`]s hold the rule, and depend on nothing but this host. No other controller can delay one.
+//! The [`failover`]s hold the rule, and depend on nothing but this host. No other controller can delay one.
 
 pub mod address;
 mod approve;
@@ -8,24 +8,24 @@ mod backups;
 mod diagnose;
 mod endpoints;
 mod etcd;
-mod examine;
+mod failover;
 mod files;
-mod guard;
 mod hangs;
 mod lease;
-mod leave;
+mod local_component;
 mod membership;
 mod metrics;
 mod node;
-mod post;
+mod pre_stop;
+mod publisher;
 mod readiness;
 mod renew;
 mod repair;
 mod reporter;
 mod review;
-mod sponsor;
 mod spread_dns;
 mod static_pods;
+mod verify;
 mod view;
 
 use std::net::SocketAddr;
@@ -39,12 +39,12 @@ use k8s_openapi::api::core::v1::{ConfigMap, Node, NodeStatus, Pod};
 use kube::{Api, Client};
 use tokio::sync::watch;
 
+use self::local_component::LocalComponent;
 use self::membership::Roster;
-use self::post::Post;
 use self::view::View;
 use super::control::Failures;
-use super::follow::{self, Goal, Machine, Readers, attempt};
-use super::{Agent, heartbeat, way, without_status};
+use super::follow::{self, Goal, Handlers, Machine, attempt};
+use super::{Agent, heartbeat, upstreams, without_status};
 use crate::cluster::backups::Log;
 use crate::cluster::record::{Host, MEMBER};
 use crate::cluster::{self, Claim};
@@ -54,7 +54,7 @@ use crate::fallback::{Health, Prober};
 use crate::host::containers::Containers;
 use crate::host::membership::Membership;
 use crate::host::{self, ControlPlane};
-use crate::k8s::feed::{Feed, Watch};
+use crate::k8s::cache::{Cache, Watch};
 use crate::k8s::{self, pods};
 use crate::pki::table::{ADMIN, KUBELET};
 
@@ -75,10 +75,10 @@ struct Plane<'a> {
     /// [`etcd`]. It is no part of the view, as it changes all the time.
     etcd_space: watch::Sender<Option<Space>>,
     /// This host's in `kube-system`.
-    pods: Feed<Pod>,
-    labelled: Feed<Node>,
-    members: Feed<Host>,
-    backups: Feed<ConfigMap>,
+    pods: Cache<Pod>,
+    labelled: Cache<Node>,
+    members: Cache<Host>,
+    backups: Cache<ConfigMap>,
 }
 
 pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
@@ -86,11 +86,11 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     // Certificates may have expired while the host was off, and nothing works until they are renewed.
     Failures::new("renew certificates", Duration::ZERO).note(renew::round(plane).await.map(drop));
     Failures::new("lead pods to the door", Duration::ZERO)
-        .note(way::lead_pods(settings.port).map(drop));
+        .note(upstreams::lead_pods(settings.port).map(drop));
     let leaders = [Component::ControllerManager, Component::Scheduler];
     let leases = leaders.map(|component| lease::Lease::watch(plane, component));
     let lease = |component| leases.iter().find(|lease| lease.component == component);
-    let guard = |it| guard::run(Post::new(plane, it, lease(it)), it, &plane.view);
+    let failover = |it| failover::run(LocalComponent::new(plane, it, lease(it)), it, &plane.view);
     let hangs = |it: Component| hangs::run(it.name(), move || plane.containers.named(it.name()));
     // The kubelet's first connection must find the door.
     let come_up = async {
@@ -99,8 +99,8 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     };
     // Each is on the heap: as one value, they would fill the stack of a debug build.
     let controllers = [
-        boxed(join_all(Component::ALL.map(guard))),
-        boxed(join_all(Component::ALL.map(|it| examine::run(plane, it, lease(it))))),
+        boxed(join_all(Component::ALL.map(failover))),
+        boxed(join_all(Component::ALL.map(|it| verify::run(plane, it, lease(it))))),
         boxed(join_all(Component::ALL.map(|it| readiness::run(plane, it)))),
         boxed(join_all(Component::ALL.map(hangs))),
         boxed(join_all(leases.iter().map(|lease| lease.run(plane)))),
@@ -112,21 +112,21 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         boxed(endpoints::run(plane)),
         boxed(etcd::run(plane)),
         boxed(heartbeat::run(agent, plane.claim.subscribe())),
-        boxed(leave::run(plane)),
+        boxed(pre_stop::run(plane)),
         boxed(membership::run(plane)),
         boxed(metrics::run(plane)),
         boxed(node::run(plane)),
         boxed(renew::run(plane)),
         boxed(repair::run(plane, cluster::own_objects()?)),
         boxed(reporter::run(plane)),
-        boxed(sponsor::run(plane)),
+        boxed(publisher::run(plane)),
         boxed(spread_dns::run(plane)),
     ];
     join_all(controllers).await;
     Ok(())
 }
 
-impl Readers for &Plane<'_> {
+impl Handlers for &Plane<'_> {
     async fn attempt(&self, machine: &impl Machine, goal: Option<&Goal>) -> Result<()> {
         attempt::run(machine, &files::Components(self), goal).await?;
         attempt::run(machine, &static_pods::StaticPods(&self.agent.host), goal).await?;

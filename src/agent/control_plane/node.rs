@@ -8,7 +8,7 @@ use kube::{Api, ResourceExt};
 use super::Plane;
 use crate::agent::control::{Again, Controller};
 use crate::config::CONTROL_PLANE;
-use crate::k8s::feed::{self, Feed, Watch};
+use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::node;
 
 const RECORD: &str = "node";
@@ -20,9 +20,9 @@ pub async fn run(plane: &Plane<'_>) {
     controller.run(async || round(plane, &own).await).await;
 }
 
-async fn round(plane: &Plane<'_>, own: &Feed<Node>) -> Result<Again> {
+async fn round(plane: &Plane<'_>, own: &Cache<Node>) -> Result<Again> {
     let store = &plane.agent.store;
-    let Some(present) = feed::only(own).filter(|_| plane.is_member()) else { return Ok(None) };
+    let Some(present) = cache::only(own).filter(|_| plane.is_member()) else { return Ok(None) };
     match (present, store.load::<Node>(RECORD)?) {
         (None, Some(mut last)) if plane.is_still_member().await? => {
             last.metadata.uid = None;

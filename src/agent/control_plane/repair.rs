@@ -8,7 +8,7 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use super::Plane;
 use crate::agent::control::Controller;
 use crate::cluster;
-use crate::k8s::feed::{self, Feed, Watch};
+use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::manifest::Manifest;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
@@ -17,14 +17,14 @@ use crate::util::wait::Deadline;
 const PAUSE: Duration = Duration::from_secs(5);
 
 pub async fn run(plane: &Plane<'_>, objects: Vec<Manifest>) {
-    let feeds: Vec<_> = objects.into_iter().map(|object| watch(plane, &object)).collect();
+    let caches: Vec<_> = objects.into_iter().map(|object| watch(plane, &object)).collect();
     let controller = Controller::new("keep bootkube's own objects").on(&plane.view.subscribe());
-    let controller = feeds.iter().fold(controller, Controller::on);
+    let controller = caches.iter().fold(controller, Controller::on);
     // Those that are there may be of another release.
     let mut is_applied = false;
     let round = async || {
-        let is_missing = |feed| matches!(feed::only(feed), Some(None));
-        if plane.view.borrow().api_is_up() && (!is_applied || feeds.iter().any(is_missing)) {
+        let is_missing = |cache| matches!(cache::only(cache), Some(None));
+        if plane.view.borrow().api_is_up() && (!is_applied || caches.iter().any(is_missing)) {
             cluster::install(&plane.admin, Deadline::after(Span(Duration::from_secs(5)))).await?;
             is_applied = true;
         }
@@ -33,7 +33,7 @@ pub async fn run(plane: &Plane<'_>, objects: Vec<Manifest>) {
     controller.run(round).await;
 }
 
-fn watch(plane: &Plane, object: &Manifest) -> Feed<DynamicObject> {
+fn watch(plane: &Plane, object: &Manifest) -> Cache<DynamicObject> {
     let version = object.api_version().rsplit('/').next().unwrap_or_default();
     let kind =
         ApiResource::from_gvk(&GroupVersionKind::gvk(object.group(), version, object.kind()));
@@ -43,7 +43,7 @@ fn watch(plane: &Plane, object: &Manifest) -> Feed<DynamicObject> {
     };
     Watch::of_kind(api, kind)
         .named(object.name())
-        .trimmed(feed::name_only)
+        .trimmed(cache::name_only)
         .pausing_at_most(PAUSE)
         .start()
 }

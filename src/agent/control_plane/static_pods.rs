@@ -8,14 +8,14 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use crate::agent::follow::Goal;
-use crate::agent::follow::attempt::{Reader, Writes};
-use crate::fallback::proof::Doubt;
+use crate::agent::follow::attempt::{Handler, Writes};
+use crate::fallback::proof::NotProved;
 use crate::host::{LocalHost, containers, static_pod};
 use crate::revision::parts::Part;
 
 pub struct StaticPods<'a>(pub &'a LocalHost);
 
-impl Reader for StaticPods<'_> {
+impl Handler for StaticPods<'_> {
     /// Their files.
     type Before = Vec<PathBuf>;
     const NAME: &'static str = "static pods";
@@ -25,7 +25,7 @@ impl Reader for StaticPods<'_> {
         matches!(part, Part::StaticPod(_))
     }
 
-    async fn stage(&self, _: &Goal, writes: &Writes) -> Result<Self::Before, Doubt> {
+    async fn stage(&self, _: &Goal, writes: &Writes) -> Result<Self::Before, NotProved> {
         Ok(writes.keys().cloned().collect())
     }
 
@@ -37,17 +37,17 @@ impl Reader for StaticPods<'_> {
         Ok(())
     }
 
-    async fn prove(&self, paths: &Self::Before, since: SystemTime) -> Result<(), Doubt> {
+    async fn prove(&self, paths: &Self::Before, since: SystemTime) -> Result<(), NotProved> {
         for name in present(paths).map(|pod| pod.name_any()) {
             let mut runs = containers::runs_in(&format!("{name}-{}", self.0.node.name)).await?;
             runs.retain(|run| run.started() >= since);
             if let Some(status) = runs.iter().map(|run| run.exit_code).find(|&status| status != 0) {
-                return Err(Doubt::Failed(format!(
+                return Err(NotProved::Failed(format!(
                     "the static pod {name} exits with status {status}"
                 )));
             }
             if runs.is_empty() {
-                return Err(Doubt::Open(format!("the static pod {name} has not started")));
+                return Err(NotProved::Pending(format!("the static pod {name} has not started")));
             }
         }
         Ok(())

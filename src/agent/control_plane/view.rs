@@ -23,7 +23,7 @@ pub struct View {
     pub standings: BTreeMap<Component, Standing>,
     /// When the API server asked for leave, while that holds; and when one last did.
     pub leaving: Option<SystemTime>,
-    pub last_leave: Option<SystemTime>,
+    pub last_pre_stop: Option<SystemTime>,
     /// The rest is from etcd's controllers.
     pub etcd: Option<Health>,
     etcd_ready_since: Option<SystemTime>,

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::rule::{self, refuse, say_working};
 use super::{Goal, Machine};
-use crate::fallback::proof::Doubt;
+use crate::fallback::proof::NotProved;
 use crate::host::store::Store;
 use crate::revision::parts::{GIVEN, Given, Part};
 use crate::util::error::describe;
@@ -32,7 +32,7 @@ const CALL: Duration = Duration::from_secs(20);
 const SLACK: Duration = Duration::from_millis(100);
 
 /// The program, or programs, that read some parts of a revision.
-pub trait Reader {
+pub trait Handler {
     /// What was so before the change, and must be after it.
     type Before: Serialize + DeserializeOwned;
     const NAME: &'static str;
@@ -47,7 +47,7 @@ pub trait Reader {
     }
 
     /// Checks and downloads all that it can while nothing has changed. An open doubt makes it wait.
-    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, Doubt>;
+    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, NotProved>;
 
     async fn make_way(&self, _: &Self::Before) -> Result<()> {
         Ok(())
@@ -56,8 +56,8 @@ pub trait Reader {
     /// Has whatever runs since before `since` read its files again.
     async fn restart(&self, before: &Self::Before, since: SystemTime) -> Result<()>;
 
-    /// [`Doubt::Alone`] says that the settings before would do no better, and stops the clock.
-    async fn prove(&self, before: &Self::Before, since: SystemTime) -> Result<(), Doubt>;
+    /// [`NotProved::Inconclusive`] says that the settings before would do no better, and stops the clock.
+    async fn prove(&self, before: &Self::Before, since: SystemTime) -> Result<(), NotProved>;
 
     /// Whether going back would do harm by now.
     async fn is_final(&self, _: &Self::Before) -> bool {
@@ -89,9 +89,13 @@ struct Attempt<B> {
 }
 
 /// Ends any attempt that was interrupted, and then makes the one that `goal` calls for.
-pub async fn run<R: Reader>(machine: &impl Machine, reader: &R, goal: Option<&Goal>) -> Result<()> {
+pub async fn run<R: Handler>(
+    machine: &impl Machine,
+    handler: &R,
+    goal: Option<&Goal>,
+) -> Result<()> {
     if let Some(attempt) = machine.load(&record::<R>())? {
-        carry_out(machine, reader, attempt).await?;
+        carry_out(machine, handler, attempt).await?;
     }
     let Some(goal) = goal else { return Ok(()) };
     let mut given = rule::given(machine)?;
@@ -104,16 +108,18 @@ pub async fn run<R: Reader>(machine: &impl Machine, reader: &R, goal: Option<&Go
             forth.insert(machine.path_of(part), file.transpose()?.map(ByteString));
         }
     }
-    reader.complete(goal, &mut forth).await?;
+    handler.complete(goal, &mut forth).await?;
     if forth.is_empty() {
         return machine.save(GIVEN, &given).await;
     }
 
     say_working(machine, &goal.order, format!("it gets ready to change {}", R::NAME));
-    let before = match reader.stage(goal, &forth).await {
+    let before = match handler.stage(goal, &forth).await {
         Ok(before) => before,
-        Err(Doubt::Failed(cause)) => return refuse(machine, &goal.order, cause).await,
-        Err(Doubt::Open(cause) | Doubt::Alone(cause)) => return Err(anyhow!("it waits: {cause}")),
+        Err(NotProved::Failed(cause)) => return refuse(machine, &goal.order, cause).await,
+        Err(NotProved::Pending(cause) | NotProved::Inconclusive(cause)) => {
+            return Err(anyhow!("it waits: {cause}"));
+        }
     };
     let mut back = Writes::new();
     for path in forth.keys() {
@@ -125,7 +131,7 @@ pub async fn run<R: Reader>(machine: &impl Machine, reader: &R, goal: Option<&Go
         Attempt { order, began, forth, back, given, before, failure: None, is_final: false };
     machine.save(&record::<R>(), &attempt).await?;
     tracing::info!("changing {}", R::NAME);
-    carry_out(machine, reader, attempt).await
+    carry_out(machine, handler, attempt).await
 }
 
 /// Only what differs between two revisions is written, and over a hand edit only by force.
@@ -148,17 +154,17 @@ fn must_write(
     found != wanted && (force || found == written)
 }
 
-async fn carry_out<R: Reader>(
+async fn carry_out<R: Handler>(
     machine: &impl Machine,
-    reader: &R,
+    handler: &R,
     mut attempt: Attempt<R::Before>,
 ) -> Result<()> {
     let mut late_failure = None;
     if attempt.failure.is_none()
-        && let Err(error) = switch(machine, reader, &mut attempt).await
+        && let Err(error) = switch(machine, handler, &mut attempt).await
     {
         let cause = describe(&error);
-        if attempt.is_final || reader.is_final(&attempt.before).await {
+        if attempt.is_final || handler.is_final(&attempt.before).await {
             late_failure = Some(format!("{cause}; it is too late to go back"));
         } else {
             tracing::warn!("going back, because {cause}");
@@ -169,11 +175,11 @@ async fn carry_out<R: Reader>(
     }
     if attempt.failure.is_none() {
         machine.save(GIVEN, &attempt.given).await?;
-    } else if let Err(error) = switch(machine, reader, &mut attempt).await {
+    } else if let Err(error) = switch(machine, handler, &mut attempt).await {
         write(machine, &attempt.back).await?;
         tracing::warn!("{} is as it was, but {}", R::NAME, describe(&error));
     }
-    reader.finish(&attempt.before, attempt.failure.is_none()).await?;
+    handler.finish(&attempt.before, attempt.failure.is_none()).await?;
     let outcome = match attempt.failure.or(late_failure) {
         Some(cause) => refuse(machine, &attempt.order, cause).await,
         None => Ok(()),
@@ -183,9 +189,9 @@ async fn carry_out<R: Reader>(
 }
 
 /// Writes one side, and returns once that has proved itself.
-async fn switch<R: Reader>(
+async fn switch<R: Handler>(
     machine: &impl Machine,
-    reader: &R,
+    handler: &R,
     attempt: &mut Attempt<R::Before>,
 ) -> Result<()> {
     // Where a file is written only to have it read again, the files do not tell how far this got.
@@ -196,7 +202,7 @@ async fn switch<R: Reader>(
         machine.read(path).is_ok_and(|found| found.map(ByteString) == *content)
     };
     if !is_going_back && (is_fresh || !writes.iter().all(is_there)) {
-        reader.make_way(&attempt.before).await?;
+        handler.make_way(&attempt.before).await?;
     }
     write(machine, writes).await?;
     let written = writes.keys().filter_map(|path| machine.modified(path));
@@ -206,45 +212,46 @@ async fn switch<R: Reader>(
     let mut is_restarted = false;
     let check = async || {
         if !is_restarted {
-            reader.restart(&attempt.before, since).await?;
+            handler.restart(&attempt.before, since).await?;
             is_restarted = true;
         }
-        if !is_going_back && !attempt.is_final && reader.is_final(&attempt.before).await {
+        if !is_going_back && !attempt.is_final && handler.is_final(&attempt.before).await {
             attempt.is_final = true;
             machine.save(&record::<R>(), attempt).await?;
         }
-        match reader.prove(&attempt.before, since).await {
+        match handler.prove(&attempt.before, since).await {
             // What failed may be seen to fail for a moment longer.
-            Err(Doubt::Failed(cause)) if is_going_back => Err(Doubt::Open(cause)),
+            Err(NotProved::Failed(cause)) if is_going_back => Err(NotProved::Pending(cause)),
             outcome => outcome,
         }
     };
     let lead = if is_going_back { "it goes back: " } else { "" };
-    hold(R::STEADY, check, |doubt| say_working(machine, &order, format!("{lead}{doubt}"))).await
+    hold(R::STEADY, check, |not_proved| say_working(machine, &order, format!("{lead}{not_proved}")))
+        .await
 }
 
 /// Until `check` has passed for all of `steady`.
 async fn hold(
     steady: Duration,
-    mut check: impl AsyncFnMut() -> Result<(), Doubt>,
+    mut check: impl AsyncFnMut() -> Result<(), NotProved>,
     tell: impl Fn(&str),
 ) -> Result<()> {
     let mut began = Instant::now();
     let mut passed = None;
     loop {
         let outcome = tokio::time::timeout(CALL, check()).await;
-        match outcome.unwrap_or_else(|_| Err(Doubt::Open("it has not answered".into()))) {
+        match outcome.unwrap_or_else(|_| Err(NotProved::Pending("it has not answered".into()))) {
             Ok(()) if passed.get_or_insert_with(Instant::now).elapsed() >= steady => return Ok(()),
             Ok(()) => {}
-            Err(Doubt::Failed(cause)) => return Err(anyhow!(cause)),
-            Err(Doubt::Open(cause)) if began.elapsed() > PATIENCE => {
+            Err(NotProved::Failed(cause)) => return Err(anyhow!(cause)),
+            Err(NotProved::Pending(cause)) if began.elapsed() > PATIENCE => {
                 return Err(anyhow!("after {}, {cause}", Span(PATIENCE)));
             }
-            Err(Doubt::Open(cause)) => {
+            Err(NotProved::Pending(cause)) => {
                 passed = None;
                 tell(&cause);
             }
-            Err(Doubt::Alone(cause)) => {
+            Err(NotProved::Inconclusive(cause)) => {
                 (began, passed) = (Instant::now(), None);
                 tell(&cause);
             }
@@ -266,7 +273,7 @@ pub fn forget_all(store: &Store) -> Result<()> {
     store.remove(rule::OUTCOMES)
 }
 
-fn record<R: Reader>() -> String {
+fn record<R: Handler>() -> String {
     format!("{ATTEMPTS}/{}", R::NAME.replace(' ', "-"))
 }
 
@@ -307,23 +314,23 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_proof_must_hold_without_a_break_and_an_outage_does_not_count_against_it() {
-        let at = async |outcome: fn(u64) -> Result<(), Doubt>| {
+        let at = async |outcome: fn(u64) -> Result<(), NotProved>| {
             let began = Instant::now();
             let check = async || outcome(began.elapsed().as_secs());
             (hold(Duration::from_secs(5), check, |_| {}).await.is_ok(), began.elapsed().as_secs())
         };
         assert_eq!(at(|_| Ok(())).await, (true, 5));
         assert_eq!(
-            at(|t| if t == 3 { Err(Doubt::Open("".into())) } else { Ok(()) }).await,
+            at(|t| if t == 3 { Err(NotProved::Pending("".into())) } else { Ok(()) }).await,
             (true, 9)
         );
         assert_eq!(
-            at(|t| if t < 3 { Ok(()) } else { Err(Doubt::Failed("".into())) }).await,
+            at(|t| if t < 3 { Ok(()) } else { Err(NotProved::Failed("".into())) }).await,
             (false, 3)
         );
-        assert_eq!(at(|_| Err(Doubt::Open("".into()))).await, (false, 300));
+        assert_eq!(at(|_| Err(NotProved::Pending("".into()))).await, (false, 300));
         assert_eq!(
-            at(|t| if t < 900 { Err(Doubt::Alone("".into())) } else { Ok(()) }).await,
+            at(|t| if t < 900 { Err(NotProved::Inconclusive("".into())) } else { Ok(()) }).await,
             (true, 905)
         );
     }

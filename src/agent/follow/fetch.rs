@@ -6,13 +6,13 @@ use crate::agent::Agent;
 use crate::agent::control::{self, Controller};
 use crate::cluster::turn::{OrderState, Progress};
 use crate::host::prepare::next_kubelet;
-use crate::k8s::feed;
+use crate::k8s::cache;
 use crate::util::error::describe;
 
 pub async fn run(agent: &Agent) {
     let mut done = None;
     let round = async || {
-        let asked = feed::only(&agent.record).flatten().and_then(|record| record.spec.fetch);
+        let asked = cache::only(&agent.record).flatten().and_then(|record| record.spec.fetch);
         if let Some(fetch) = asked.filter(|it| done.replace(it.id.clone()).as_ref() != Some(&it.id))
         {
             let say = |state| {

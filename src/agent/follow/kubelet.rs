@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Goal;
-use super::attempt::{Reader, Writes};
+use super::attempt::{Handler, Writes};
 use crate::agent::Agent;
-use crate::fallback::proof::Doubt;
+use crate::fallback::proof::NotProved;
 use crate::host::prepare::next_kubelet;
 use crate::host::process::Process;
 use crate::host::systemd::{self, KUBELET};
@@ -49,7 +49,7 @@ pub struct KubeletBefore {
     state_files: Option<BTreeMap<PathBuf, ByteString>>,
 }
 
-impl Reader for Kubelet<'_> {
+impl Handler for Kubelet<'_> {
     type Before = KubeletBefore;
     const NAME: &'static str = "the kubelet";
     /// A kubelet that has just started has not judged its pods yet.
@@ -71,7 +71,7 @@ impl Reader for Kubelet<'_> {
         goal.rekey.add_for_kubelet(&self.agent.host, &self.as_kubelet, writes).await
     }
 
-    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<KubeletBefore, Doubt> {
+    async fn stage(&self, goal: &Goal, _: &Writes) -> Result<KubeletBefore, NotProved> {
         if let Some(release) = &goal.kubelet
             && !next_kubelet::is(&release.version).await
         {
@@ -83,7 +83,7 @@ impl Reader for Kubelet<'_> {
             config.transpose()?.and_then(|it| it["maxPods"].as_u64()).filter(|&most| most > 0);
         // It would end the others, and going back would not bring those back.
         if let Some(most) = most.filter(|&most| pods.len() as u64 > most) {
-            return Err(Doubt::Failed(format!(
+            return Err(NotProved::Failed(format!(
                 "maxPods is {most}, and it runs {} pods",
                 pods.len()
             )));
@@ -119,14 +119,14 @@ impl Reader for Kubelet<'_> {
         Ok(())
     }
 
-    async fn prove(&self, before: &KubeletBefore, since: SystemTime) -> Result<(), Doubt> {
-        let open = |doubt: String| Err(Doubt::Open(doubt));
+    async fn prove(&self, before: &KubeletBefore, since: SystemTime) -> Result<(), NotProved> {
+        let open = |not_proved: String| Err(NotProved::Pending(not_proved));
         let exits = exits().await?;
         let started = started().await?;
         if keeps_exiting(before.exits, exits, started.and_then(|it| it.elapsed().ok())) {
             let last_line = off_thread(|| Ok(systemd::last_lines(KUBELET).pop())).await?;
             let last_line = last_line.unwrap_or_default();
-            return Err(Doubt::Failed(format!(
+            return Err(NotProved::Failed(format!(
                 "the kubelet keeps exiting; last line: {last_line}"
             )));
         }
@@ -138,9 +138,12 @@ impl Reader for Kubelet<'_> {
             async { anyhow::Ok((leases.get_opt(self.agent.name()).await?, self.listed().await?)) };
         let (lease, (node, pods)) = within(CALL, ask).await.map_err(|error| {
             // On a control-plane host it may be this very kubelet that keeps the API away.
-            let doubt =
-                if self.agent.host.control_plane.is_some() { Doubt::Open } else { Doubt::Alone };
-            doubt(format!("the API does not answer: {}", describe(&error)))
+            let not_proved = if self.agent.host.control_plane.is_some() {
+                NotProved::Pending
+            } else {
+                NotProved::Inconclusive
+            };
+            not_proved(format!("the API does not answer: {}", describe(&error)))
         })?;
         if lease.and_then(|it| Some(SystemTime::from(it.spec?.renew_time?.0))) < Some(started) {
             return open("the kubelet has not reported".into());

@@ -21,7 +21,7 @@ pub use self::keys::Rekey;
 use self::kubelet::Kubelet;
 pub use self::machine::Machine;
 use self::rule::Refused;
-pub use self::this_host::Readers;
+pub use self::this_host::Handlers;
 use self::this_host::ThisHost;
 use super::Agent;
 use super::control::{Controller, Failures};
@@ -47,15 +47,13 @@ pub struct Goal {
 }
 
 /// `as_kubelet` is a client with the kubelet's identity.
-pub async fn run(agent: &Agent, as_kubelet: Client, readers: impl Readers) {
+pub async fn run(agent: &Agent, as_kubelet: Client, handlers: impl Handlers) {
     let watched = &Watched::default();
-    let machine = &ThisHost { agent, kubelet: Kubelet { agent, as_kubelet }, readers };
+    let machine = &ThisHost { agent, kubelet: Kubelet { agent, as_kubelet }, handlers };
     Failures::new("report its settings", Duration::ZERO).note(machine.report(watched));
     let round = async || {
-        // An agent on trial changes nothing, as the one before may come back.
-        let may_follow = agent.is_set_up()?
-            && !agent.status.borrow().on_trial
-            && Given::load(&agent.store)?.is_some();
+        let may_follow =
+            agent.is_set_up()? && !agent.is_on_trial() && Given::load(&agent.store)?.is_some();
         let outcome = if may_follow { rule::round(machine).await } else { rule::report(machine) };
         machine.report(watched)?;
         match outcome {

@@ -20,7 +20,7 @@ use crate::cluster::turn::Turn;
 use crate::fallback::{Health, Prober};
 use crate::host::virtual_address::Link;
 use crate::host::{self, LocalHost, certificates, install, preserve};
-use crate::k8s::feed;
+use crate::k8s::cache;
 use crate::pki::{Policy, Renew};
 use crate::revision::RevisionData;
 use crate::revision::parts::Part;
@@ -28,11 +28,11 @@ use crate::util::files::{self, PRIVATE};
 use crate::util::wait::{failed, off_thread};
 
 /// The readers that a host has beside its kubelet. A worker has none, which is `()`.
-pub trait Readers {
+pub trait Handlers {
     async fn attempt(&self, machine: &impl Machine, goal: Option<&Goal>) -> Result<()>;
 }
 
-impl Readers for () {
+impl Handlers for () {
     async fn attempt(&self, _: &impl Machine, _: Option<&Goal>) -> Result<()> {
         Ok(())
     }
@@ -41,10 +41,10 @@ impl Readers for () {
 pub struct ThisHost<'a, R> {
     pub(super) agent: &'a Agent,
     pub(super) kubelet: Kubelet<'a>,
-    pub(super) readers: R,
+    pub(super) handlers: R,
 }
 
-impl<R: Readers> ThisHost<'_, R> {
+impl<R: Handlers> ThisHost<'_, R> {
     /// What the host's record says of its settings, beside the revision.
     pub(super) fn report(&self, watched: &Watched) -> Result<()> {
         let agent = self.agent;
@@ -74,7 +74,7 @@ impl<R: Readers> ThisHost<'_, R> {
     }
 }
 
-impl<R: Readers> Machine for ThisHost<'_, R> {
+impl<R: Handlers> Machine for ThisHost<'_, R> {
     fn name(&self) -> &str {
         self.agent.name()
     }
@@ -88,8 +88,8 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
     }
 
     fn orders(&self) -> Option<(Option<Turn>, RevisionSpec)> {
-        let turn = feed::only(&self.agent.record)?.and_then(|record| record.spec.turn);
-        Some((turn, feed::only(&self.agent.published)??.spec))
+        let turn = cache::only(&self.agent.record)?.and_then(|record| record.spec.turn);
+        Some((turn, cache::only(&self.agent.published)??.spec))
     }
 
     fn tell(&self, change: impl FnOnce(&mut HostStatus)) {
@@ -198,7 +198,7 @@ impl<R: Readers> Machine for ThisHost<'_, R> {
     }
 
     async fn attempt(&self, goal: Option<&Goal>) -> Result<()> {
-        self.readers.attempt(self, goal).await?;
+        self.handlers.attempt(self, goal).await?;
         attempt::run(self, &self.kubelet, goal).await
     }
 

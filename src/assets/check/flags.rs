@@ -108,8 +108,10 @@ pub fn warnings(launch: &Launch) -> Vec<String> {
             _ => launch.given(pattern),
         };
         for flag in flags {
-            let doubt = doubt(launch, &flag, rule);
-            warnings.extend(doubt.map(|doubt| format!("{flag} in {} {doubt}", launch.file)));
+            let not_proved = not_proved(launch, &flag, rule);
+            warnings.extend(
+                not_proved.map(|not_proved| format!("{flag} in {} {not_proved}", launch.file)),
+            );
         }
     }
     warnings
@@ -121,7 +123,7 @@ fn is_replaced(launch: &Launch, flag: &str) -> bool {
     })
 }
 
-fn doubt(launch: &Launch, flag: &str, rule: Rule) -> Option<String> {
+fn not_proved(launch: &Launch, flag: &str, rule: Rule) -> Option<String> {
     let items = launch.items(flag);
     let has = |pattern: &&str| items.iter().any(|item| flags::matches(pattern, item));
     let paths = items.iter().map(Path::new).filter(|path| path.is_absolute());

@@ -2,7 +2,7 @@
 
 mod backups;
 pub mod defaults;
-mod fit;
+mod fix_up;
 mod flags;
 mod merge;
 mod own;
@@ -33,7 +33,7 @@ pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree
     tree.retain(|path, _| !own.contains_key(path));
     patches::apply(&mut tree, &cluster.settings.patches)?;
     tree.append(&mut own);
-    fit::apply(&mut tree, cluster)?;
+    fix_up::apply(&mut tree, cluster)?;
     tree.insert(asset::SETTINGS.into(), saved::text(&cluster.settings)?.into());
     tree.insert(asset::DEFAULTS.into(), defaults::text(&cluster.defaults)?.into());
     Ok(tree)

@@ -8,7 +8,7 @@ use super::flags;
 use crate::config::flags::{ETCD, KUBELET, PROXY};
 use crate::config::releases::REGISTRY;
 use crate::config::{
-    Cluster, Component, KUBE_SYSTEM, LEAVE_PORT, LOCAL, Network, ProxyMode, SELF_HOSTED,
+    Cluster, Component, KUBE_SYSTEM, LOCAL, Network, PRE_STOP_PORT, ProxyMode, SELF_HOSTED,
 };
 use crate::pki::readers;
 use crate::util::files::Tree;
@@ -128,7 +128,7 @@ fn component_values(cluster: &Cluster, component: Component) -> Value {
         },
         "virtual_address": cluster.virtual_address.filter(|_| component == Component::ApiServer),
         "probe": probe,
-        "leave_port": (component == Component::ApiServer).then_some(LEAVE_PORT),
+        "pre_stop_port": (component == Component::ApiServer).then_some(PRE_STOP_PORT),
         "mounts": mounts,
     })
 }

@@ -12,7 +12,7 @@ use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::config::AuthInfo;
 use kube::{Api, Client, Config};
 
-use super::{Doubt, metadata};
+use super::{NotProved, metadata};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::k8s::{self, MANAGER, node};
 use crate::pki::table::{ADMIN, KUBELET};
@@ -50,12 +50,17 @@ struct TestedServer<'a> {
 }
 
 /// With no server `before`, it makes the checks that need none, and nothing counts as failed.
-pub async fn prove(node: &str, new: SocketAddr, before: Option<SocketAddr>) -> Result<(), Doubt> {
+pub async fn prove(
+    node: &str,
+    new: SocketAddr,
+    before: Option<SocketAddr>,
+) -> Result<(), NotProved> {
     let mut new = TestedServer::at(new, node).await?;
     let Some(before) = before else { return compare(&new, None).await };
     let mut before = TestedServer::at(before, node).await?;
     let left = within(CALL, before.leave_marks()).await;
-    let alone = |error| Doubt::Alone(format!("its copy takes no write: {}", describe(&error)));
+    let alone =
+        |error| NotProved::Inconclusive(format!("its copy takes no write: {}", describe(&error)));
     before.token = Some(left.map_err(alone)?);
     new.token.clone_from(&before.token);
     let outcome = compare(&new, Some(&before)).await;
@@ -63,7 +68,10 @@ pub async fn prove(node: &str, new: SocketAddr, before: Option<SocketAddr>) -> R
     outcome
 }
 
-async fn compare(new: &TestedServer<'_>, before: Option<&TestedServer<'_>>) -> Result<(), Doubt> {
+async fn compare(
+    new: &TestedServer<'_>,
+    before: Option<&TestedServer<'_>>,
+) -> Result<(), NotProved> {
     for (check, failure) in CHECKS {
         let Err(error) = within(CALL, new.pass(check)).await else { continue };
         let cause = format!("{failure}: {}", describe(&error));
@@ -74,10 +82,10 @@ async fn compare(new: &TestedServer<'_>, before: Option<&TestedServer<'_>>) -> R
         // A server that is overloaded says 429 or 504, if anything.
         let is_definite = k8s::status_of(&error).is_some_and(|it| ![429, 504].contains(&it));
         match (did_better, check) {
-            (true, _) if is_definite => return Err(Doubt::Failed(cause)),
+            (true, _) if is_definite => return Err(NotProved::Failed(cause)),
             // An operator's kubelet may never have been within reach.
             (false, ApiCheck::Kubelet) => {}
-            _ => return Err(Doubt::Open(cause)),
+            _ => return Err(NotProved::Pending(cause)),
         }
     }
     Ok(())

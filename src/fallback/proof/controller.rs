@@ -12,7 +12,7 @@ use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Doubt, metadata};
+use super::{NotProved, metadata};
 use crate::config::{CONTROL_PLANE, Component, KUBE_SYSTEM};
 use crate::fallback::Spec;
 use crate::k8s;
@@ -27,7 +27,7 @@ pub async fn prove(
     component: Component,
     spec: &Spec,
     node: &str,
-) -> Result<(), Doubt> {
+) -> Result<(), NotProved> {
     let metadata = metadata(component, node);
     let pod = idle_pod(component, spec);
     let (has_acted, duty) = if component == Component::Scheduler {
@@ -40,7 +40,7 @@ pub async fn prove(
         let daemon_set = try_out(admin, for_no_node(metadata, pod), is_seen).await?;
         (is_seen(&daemon_set), "acted on no DaemonSet")
     };
-    let failure = || Doubt::Failed(format!("as the leader, it {duty} within {}", Span(TRIAL)));
+    let failure = || NotProved::Failed(format!("as the leader, it {duty} within {}", Span(TRIAL)));
     has_acted.then_some(()).ok_or_else(failure)
 }
 

@@ -20,21 +20,21 @@ const LABEL: &str = "bootkube.io/proof";
 
 /// Why a proof did not pass.
 #[derive(Debug, PartialEq)]
-pub enum Doubt {
+pub enum NotProved {
     /// It says nothing about the spec: the one before does no better, or no answer came.
-    Open(String),
+    Pending(String),
     /// There is no working server of the spec before, to compare with.
-    Alone(String),
+    Inconclusive(String),
     Failed(String),
 }
 
-impl From<anyhow::Error> for Doubt {
+impl From<anyhow::Error> for NotProved {
     fn from(error: anyhow::Error) -> Self {
-        Self::Open(describe(&error))
+        Self::Pending(describe(&error))
     }
 }
 
-pub async fn is_vouched_for(admin: &Client, component: Component, revision: &str) -> Result<bool> {
+pub async fn is_approved(admin: &Client, component: Component, revision: &str) -> Result<bool> {
     let revisions = Revisions::of(admin, component).await?;
     Ok(revisions
         .like(revision)

@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{Container, HTTPGetAction};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::Doubt;
+use super::NotProved;
 use crate::config::timing::PROBE;
 use crate::k8s::pod::http_probes;
 use crate::util::error::describe;
 
 /// `address` is the pod's.
-pub async fn prove(main: &Container, address: IpAddr) -> Result<(), Doubt> {
+pub async fn prove(main: &Container, address: IpAddr) -> Result<(), NotProved> {
     // As a kubelet, it shows no certificate and checks none.
     let client = reqwest::Client::builder().no_proxy().tls_danger_accept_invalid_certs(true);
     let client = client.timeout(PROBE).build().context("cannot make a client")?;
@@ -25,7 +25,7 @@ pub async fn prove(main: &Container, address: IpAddr) -> Result<(), Doubt> {
         };
         let is_definite = error.status().map_or(!error.is_timeout(), |it| it.is_client_error());
         let cause = format!("its probe of {url} fails: {}", describe(&error.without_url().into()));
-        return Err(if is_definite { Doubt::Failed(cause) } else { Doubt::Open(cause) });
+        return Err(if is_definite { NotProved::Failed(cause) } else { NotProved::Pending(cause) });
     }
     Ok(())
 }

@@ -59,7 +59,7 @@ pub fn earlier(
 }
 
 /// Returns the record that this host is to have. `problems` are those that the caller has found.
-pub async fn survey(
+pub async fn check_host(
     options: &NodeOptions,
     needs: &Needs<'_>,
     earlier: Option<LocalHost>,

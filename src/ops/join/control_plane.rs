@@ -55,9 +55,13 @@ pub async fn join(
     let revision = Revision::require(&cluster).await?.spec.revision;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
     let is_resumed = earlier.is_some();
-    let mut host =
-        preflight::survey(options, &revision.needs(&version, true), earlier, Problems::default())
-            .await?;
+    let mut host = preflight::check_host(
+        options,
+        &revision.needs(&version, true),
+        earlier,
+        Problems::default(),
+    )
+    .await?;
     check_name(&cluster, options, &host, is_resumed).await?;
 
     let admission = Admission { cluster: &cluster, right: &right, options, taint };

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
 
 use super::{Registration, check_name, earlier, greet_any, has_joined, servers};
-use crate::agent::way::Way;
+use crate::agent::upstreams::Upstreams;
 use crate::cluster::published::Revision;
 use crate::config::Endpoint;
 use crate::config::token::Token;
@@ -56,7 +56,7 @@ pub async fn join(
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
     let needs = revision.needs(&version, false);
     let is_resumed = earlier.is_some();
-    let mut host = preflight::survey(options, &needs, earlier, Problems::default()).await?;
+    let mut host = preflight::check_host(options, &needs, earlier, Problems::default()).await?;
     if !host.own_kubelet {
         refuse!("a kubelet is running on this host"; "stop it, or have it join by itself with --bootstrap-kubeconfig");
     }
@@ -64,8 +64,8 @@ pub async fn join(
 
     prepare::run(options, &needs, &mut host).await?;
     revision.install_worker(&mut host, registration.into_extras())?;
-    let server = match Way::of(&published, endpoint.to_string()) {
-        Some(way) => open(&way).await.unwrap_or(endpoint),
+    let server = match Upstreams::of(&published, endpoint.to_string()) {
+        Some(upstreams) => open(&upstreams).await.unwrap_or(endpoint),
         None => endpoint,
     };
     let bootstrap = kubeconfig::join("bootkube", &server, revision.trust.as_bytes(), &token)?;
@@ -95,8 +95,8 @@ pub async fn join(
 }
 
 /// A host whose port is taken can still be a worker.
-async fn open(way: &Way) -> Option<Endpoint> {
-    let opened = async { systemd::start(systemd::DOOR).map(|()| way.open())?.await };
+async fn open(upstreams: &Upstreams) -> Option<Endpoint> {
+    let opened = async { systemd::start(systemd::DOOR).map(|()| upstreams.open())?.await };
     let warn = |error: &_| {
         say::warning(format_args!(
             "this host has no door, and so needs that server: {}",

@@ -10,7 +10,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use super::{leave, network};
 use crate::config::Component;
 use crate::etcd::pod::RESTORE_MANIFEST;
-use crate::fallback::Cover;
+use crate::fallback::CopyPod;
 use crate::host::cri::Cri;
 use crate::host::prepare::next_kubelet;
 use crate::host::virtual_address::Link;
@@ -114,7 +114,7 @@ pub async fn remove(host: &LocalHost, audit_logs: bool) -> Result<()> {
 }
 
 pub fn remove_copies(host: &LocalHost) -> Result<()> {
-    Component::ALL.into_iter().try_for_each(|component| Cover { host, component }.remove())
+    Component::ALL.into_iter().try_for_each(|component| CopyPod { host, component }.remove())
 }
 
 /// Deleting through a volume that is still mounted would delete the volume's data.

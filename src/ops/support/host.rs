@@ -45,7 +45,7 @@ pub fn collect(bundle: &mut SupportBundle, here: &LocalHost) {
     }
     let Some(plane) = here.control_plane else { return };
     for component in Component::ALL {
-        let specs = History { store, component }.ladder();
+        let specs = History { store, component }.fallback_specs();
         let secrets = specs.iter().flatten().flat_map(|it| it.secrets.values());
         secrets.for_each(|data| bundle.scrubber.learn_secret(data));
         let pods = specs.map(|all| all.into_iter().map(|it| it.pod).collect::<Vec<_>>());

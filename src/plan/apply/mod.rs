@@ -32,7 +32,9 @@ use crate::revision::RevisionData;
 use crate::rollout::Plan;
 use crate::rollout::fleet::FleetHost;
 use crate::rollout::journal::Journal;
-use crate::rollout::live::{ChartChange, Difference, Ledger, Leftover, Object, Origin, is_token};
+use crate::rollout::live::{
+    ChartChange, Difference, Inventory, Leftover, Object, Origin, is_token,
+};
 use crate::rollout::workload::Workload;
 use crate::util::error::{Hint, Problems, problem, refuse};
 use crate::util::span::Span;
@@ -51,8 +53,8 @@ impl<'a> Comparison<'a> {
     pub async fn of(client: &Client, assets: &'a Assets, source: &KubeletSource) -> Result<Self> {
         let given = RevisionData::from_assets(assets, &Specs::from_assets(assets)?)?;
         let key = ClusterKey::of(&assets.tls)?;
-        let (found, mut ledger) =
-            tokio::try_join!(Found::in_cluster(client), Ledger::load(client))?;
+        let (found, mut inventory) =
+            tokio::try_join!(Found::in_cluster(client), Inventory::load(client))?;
         let current = open_revision(client, assets, &found, &key).await?;
         let version = assets.facts.version.clone();
         let settings =
@@ -60,9 +62,9 @@ impl<'a> Comparison<'a> {
 
         let applier = &Applier::new(client.clone(), Deadline::after(DRY_RUNS), true);
         let manifests = assets.manifests.iter().filter(|manifest| !is_token(manifest)).cloned();
-        let mut objects = Object::survey_all(applier, manifests, MANAGER).await?;
-        let leftovers = Leftover::all(applier, assets, &mut ledger).await?;
-        compare_with_ledger(&mut objects, &mut ledger, &found.journal);
+        let mut objects = Object::inspect_all(applier, manifests, MANAGER).await?;
+        let leftovers = Leftover::all(applier, assets, &mut inventory).await?;
+        compare_with_inventory(&mut objects, &mut inventory, &found.journal);
         units::mark(applier, &mut objects).await?;
         let chart = |release| ChartChange::of(client, applier, release, &assets.manifests);
         let charts = try_join_all(assets.releases.iter().map(chart)).await?;
@@ -74,8 +76,16 @@ impl<'a> Comparison<'a> {
         check_accepted(&objects, &charts)?;
         let order = assets.install_order();
         let install_order = [order.early, order.late].concat();
-        let changes =
-            Changes { found, version, settings, ledger, objects, leftovers, charts, install_order };
+        let changes = Changes {
+            found,
+            version,
+            settings,
+            inventory,
+            objects,
+            leftovers,
+            charts,
+            install_order,
+        };
         Ok(Self { assets, differences: differences(&changes, &key)?, changes })
     }
 
@@ -169,16 +179,22 @@ pub fn kubelet_release(
 }
 
 /// Tells each object whether a difference can be the assets', and readies the ledger for their change.
-pub fn compare_with_ledger(objects: &mut [Object], ledger: &mut Ledger, journal: &Journal) {
+pub fn compare_with_inventory(
+    objects: &mut [Object],
+    inventory: &mut Inventory,
+    journal: &Journal,
+) {
     for object in &mut *objects {
         object.is_under_way =
             Workload::of(&object.given).is_some_and(|it| journal.is_changing(&it));
         object.is_as_applied =
-            ledger.has(&object.given) && !object.is_under_way && !has_stranded_keys(object);
-        object.live.iter().for_each(|live| ledger.record_found(&object.given, live));
+            inventory.has(&object.given) && !object.is_under_way && !has_stranded_keys(object);
+        object.live.iter().for_each(|live| inventory.record_found(&object.given, live));
     }
-    ledger.expect(objects.iter().map(|object| &object.given));
-    ledger.doubt(objects.iter().filter(|object| object.differs()).map(|object| &object.given));
+    inventory.expect(objects.iter().map(|object| &object.given));
+    inventory.mark_changing(
+        objects.iter().filter(|object| object.differs()).map(|object| &object.given),
+    );
 }
 
 fn differences(changes: &Changes, key: &ClusterKey) -> Result<Vec<Difference>> {

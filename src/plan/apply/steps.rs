@@ -11,7 +11,7 @@ use crate::plan::{Found, kubelets};
 use crate::revision::RevisionData;
 use crate::rollout::fleet::{self, FleetHost};
 use crate::rollout::live::images::Images;
-use crate::rollout::live::{ChartChange, Ledger, Leftover, Object};
+use crate::rollout::live::{ChartChange, Inventory, Leftover, Object};
 use crate::rollout::{BackupPurpose, Plan, Step, Task};
 
 pub const COMMAND: &str = "apply";
@@ -23,7 +23,7 @@ pub struct Changes<'a> {
     pub version: Version,
     pub settings: SettingsChange,
     /// As it must be saved before the first change.
-    pub ledger: Ledger,
+    pub inventory: Inventory,
     pub objects: Vec<Object>,
     /// What was applied once, and is no longer in the assets.
     pub leftovers: Vec<Leftover>,
@@ -55,7 +55,7 @@ impl Changes<'_> {
             steps.push(Step::Task(Task::BackUp(BackupPurpose::BeforeChange)));
         }
         steps.extend(is_upgrade.then_some(Step::HoldKubelets(None)));
-        steps.push(Step::Task(Task::OpenLedger(self.ledger.clone())));
+        steps.push(Step::Task(Task::OpenInventory(self.inventory.clone())));
         steps.extend(changes);
         if self.settings.changes_backups()? {
             steps.push(Step::Task(Task::BackUp(BackupPurpose::Trial)));
@@ -94,7 +94,7 @@ impl Changes<'_> {
             steps.push(Step::Task(Task::InstallCharts { new, order: self.install_order.clone() }));
         }
         steps.extend(apply(others));
-        steps.push(Step::Task(Task::CloseLedger(&self.objects)));
+        steps.push(Step::Task(Task::CloseInventory(&self.objects)));
         steps.extend(hosts.take(Stage::Kubelets)?);
         steps.extend(hosts.take(Stage::Etcd)?);
         if options.prune {

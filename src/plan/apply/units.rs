@@ -67,7 +67,7 @@ pub async fn mark(applier: &Applier, objects: &mut [Object]) -> Result<()> {
         json_patch::merge(&mut object.wanted.object, &json!({"spec": {"template": template}}));
         // A difference that the mark alone makes is no edit.
         object.is_as_applied &= object.differs();
-        object.rehearse(applier, MANAGER).await?;
+        object.dry_run(applier, MANAGER).await?;
     }
     Ok(())
 }

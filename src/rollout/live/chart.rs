@@ -66,7 +66,7 @@ impl<'a> ChartChange<'a> {
         }
         let marked = release.objects.iter().map(|it| record::marked(release, it));
         let mut objects =
-            Object::survey_all(applier, release.crds.iter().cloned().chain(marked), HELM).await?;
+            Object::inspect_all(applier, release.crds.iter().cloned().chain(marked), HELM).await?;
         let mut origin = Some(Origin::Assets);
         let mut dropped = Vec::new();
         if let Some(deployed) = &deployed {

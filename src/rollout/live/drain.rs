@@ -96,7 +96,7 @@ async fn evict(client: &Client, node: &str) -> Result<()> {
     left.retain(is_evicted);
     left.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
     let mut owners = BTreeSet::new();
-    let mut doubt = None;
+    let mut not_proved = None;
     for pod in left.iter().filter(|pod| owners.insert(owner(pod).map(|it| it.uid.clone()))) {
         let namespace = pod.namespace().unwrap_or_default();
         let name = pod.name_any();
@@ -106,9 +106,9 @@ async fn evict(client: &Client, node: &str) -> Result<()> {
             None => gone(pods.evict(&name, &EvictParams::default()).await).err(),
         };
         let why = why.map_or_else(|| "it is ending".into(), |error| describe(&error));
-        doubt = Some(format!("{namespace}/{name}: {why}"));
+        not_proved = Some(format!("{namespace}/{name}: {why}"));
     }
-    doubt.map_or(Ok(()), |doubt| bail!(doubt))
+    not_proved.map_or(Ok(()), |not_proved| bail!(not_proved))
 }
 
 /// A pod with no owner would be lost, so it stays as a DaemonSet's or a static one does.

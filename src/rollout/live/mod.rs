@@ -24,7 +24,7 @@ pub use self::chart::ChartChange;
 pub use self::credentials::{Credentials, KeyFolders};
 pub use self::gates::OldPods;
 pub use self::installer::Installer;
-pub use self::objects::{Difference, Ledger, Leftover, Object, Origin, is_token};
+pub use self::objects::{Difference, Inventory, Leftover, Object, Origin, is_token};
 use super::cluster::Sealed;
 use super::fleet::FleetHost;
 use super::journal::Journal;
@@ -32,7 +32,7 @@ use super::workload::{Expectation, Workload, Write};
 use super::{ClusterApi, Runner, Task};
 use crate::assets::charts::helm;
 use crate::cluster::blob::Blob;
-use crate::cluster::lock::{LeaseStore, Lock, Tenure};
+use crate::cluster::lock::{LeaseState, LeaseStore, Lock};
 use crate::cluster::published::{Revision, RevisionSpec};
 use crate::cluster::record::{self, Order};
 use crate::k8s;
@@ -72,15 +72,15 @@ impl<'a> Live<'a> {
 }
 
 impl LeaseStore for Live<'_> {
-    async fn lease(&self) -> Result<Option<Tenure>> {
+    async fn lease(&self) -> Result<Option<LeaseState>> {
         Lock::on_changes(&self.client()).lease().await
     }
 
-    async fn set_lease(&self, holder: &str, before: Option<&Tenure>) -> Result<()> {
+    async fn set_lease(&self, holder: &str, before: Option<&LeaseState>) -> Result<()> {
         Lock::on_changes(&self.client()).set_lease(holder, before).await
     }
 
-    async fn delete_lease(&self, before: &Tenure) -> Result<()> {
+    async fn delete_lease(&self, before: &LeaseState) -> Result<()> {
         Lock::on_changes(&self.client()).delete_lease(before).await
     }
 }
@@ -181,8 +181,8 @@ impl ClusterApi for Live<'_> {
             Task::CheckBudgets(nodes) => drain::check_budgets(client, nodes).await,
             Task::PullImages(images) => images.pull(client, deadline).await,
             Task::BackUp(purpose) => backup::take(client, *purpose, deadline).await,
-            Task::OpenLedger(ledger) => ledger.save(client).await,
-            Task::CloseLedger(objects) => objects::note_applied(client, objects, deadline).await,
+            Task::OpenInventory(inventory) => inventory.save(client).await,
+            Task::CloseInventory(objects) => objects::note_applied(client, objects, deadline).await,
             Task::Apply(manifests) => objects::apply(client, manifests, deadline).await,
             Task::Prune(leftovers) => objects::prune(client, leftovers, self.timeout).await,
             Task::DefineCharts(new) => Installer::of(client, new.clone(), deadline).define().await,

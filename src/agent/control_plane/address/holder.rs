@@ -27,7 +27,7 @@ const UNREADY: Duration = Duration::from_secs(5);
 const CONNECT: Duration = Duration::from_millis(1200);
 
 #[derive(Clone, PartialEq)]
-pub struct Brief {
+pub struct Inputs {
     pub address: Option<IpAddr>,
     pub candidacy: Candidacy,
 }
@@ -35,7 +35,7 @@ pub struct Brief {
 pub struct Holder {
     /// This host's API.
     pub own: SocketAddr,
-    pub brief: watch::Receiver<Brief>,
+    pub inputs: watch::Receiver<Inputs>,
     pub holds: watch::Sender<Option<IpAddr>>,
 }
 
@@ -43,9 +43,9 @@ impl Holder {
     /// Returns once the brief has no writer. The address then stays until it lapses.
     pub async fn run(mut self) {
         let mut failures = Failures::new("hold the virtual address", LOOK);
-        while self.brief.has_changed().is_ok() {
-            let Some(address) = self.brief.borrow_and_update().address else {
-                let _ = self.brief.changed().await;
+        while self.inputs.has_changed().is_ok() {
+            let Some(address) = self.inputs.borrow_and_update().address else {
+                let _ = self.inputs.changed().await;
                 continue;
             };
             let outcome = self.stand_for(address, &mut failures).await;
@@ -64,8 +64,8 @@ impl Holder {
         let mut election = Election::new(link.neighbours.mac, addresses::is_own(address));
         let elect = async {
             let mut renewed = None::<Instant>;
-            while self.brief.has_changed().is_ok() {
-                let Brief { address: wanted, mut candidacy } = self.brief.borrow().clone();
+            while self.inputs.has_changed().is_ok() {
+                let Inputs { address: wanted, mut candidacy } = self.inputs.borrow().clone();
                 if wanted != Some(address) {
                     return link.release().await;
                 }

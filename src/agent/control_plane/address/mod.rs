@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::Result;
 use tokio::sync::watch;
 
-use self::holder::{Brief, Holder};
+use self::holder::{Holder, Inputs};
 use self::rule::Candidacy;
 use super::Plane;
 use crate::agent::Agent;
@@ -21,15 +21,15 @@ use crate::host::virtual_address::Link;
 pub(super) async fn run(plane: &Plane<'_>) {
     let agent = plane.agent;
     let (holds, held) = watch::channel(None);
-    let mut briefing = None;
+    let mut input_sender = None;
     let round = async || {
-        let brief = brief(plane)?;
-        let is_set_up = brief.candidacy.may_hold || plane.membership.borrow().retired;
-        match &briefing {
-            Some(briefing) => control::update(briefing, |it| *it = brief),
+        let inputs = inputs(plane)?;
+        let is_set_up = inputs.candidacy.may_hold || plane.membership.borrow().retired;
+        match &input_sender {
+            Some(input_sender) => control::update(input_sender, |it| *it = inputs),
             // Most clusters never need the thread.
-            None if brief.address.is_none() => return Ok(None),
-            None => briefing = Some(spawn(plane, brief, holds.clone())?),
+            None if inputs.address.is_none() => return Ok(None),
+            None => input_sender = Some(spawn(plane, inputs, holds.clone())?),
         }
         let held = *held.borrow();
         match (agent.status.borrow().virtual_address, held) {
@@ -58,7 +58,7 @@ pub async fn let_go(agent: &Agent) -> Result<()> {
     }
 }
 
-fn brief(plane: &Plane) -> Result<Brief> {
+fn inputs(plane: &Plane) -> Result<Inputs> {
     let agent = plane.agent;
     let view = plane.view.borrow();
     let membership = plane.membership.borrow();
@@ -69,22 +69,22 @@ fn brief(plane: &Plane) -> Result<Brief> {
     let candidacy = Candidacy {
         is_alone: membership.is_alone(),
         may_hold: address.is_some() && !membership.retired && agent.is_set_up()?,
-        is_fit: view.api_is_up() && has_etcd,
+        is_eligible: view.api_is_up() && has_etcd,
         rank: ahead.count().try_into()?,
     };
-    Ok(Brief { address, candidacy })
+    Ok(Inputs { address, candidacy })
 }
 
 fn spawn(
     plane: &Plane,
-    brief: Brief,
+    inputs: Inputs,
     holds: watch::Sender<Option<IpAddr>>,
-) -> Result<watch::Sender<Brief>> {
-    let (briefing, brief) = watch::channel(brief);
+) -> Result<watch::Sender<Inputs>> {
+    let (input_sender, inputs) = watch::channel(inputs);
     let own = SocketAddr::new(plane.agent.host.node.address, plane.settings.port);
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
     std::thread::Builder::new()
-        .spawn(move || runtime.block_on(Holder { own, brief, holds }.run()))?;
-    Ok(briefing)
+        .spawn(move || runtime.block_on(Holder { own, inputs, holds }.run()))?;
+    Ok(input_sender)
 }

@@ -24,7 +24,7 @@ pub struct Candidacy {
     /// It is neither joining, nor leaving, nor retired.
     pub may_hold: bool,
     /// Its API server and its etcd are up.
-    pub is_fit: bool,
+    pub is_eligible: bool,
     pub rank: u32,
 }
 
@@ -59,7 +59,7 @@ impl Election {
             }
             None if failing.is_some() && failing == heard.holder => true,
             None => {
-                let unfit = if candidacy.is_fit { 0 } else { LAST_RESORT };
+                let unfit = if candidacy.is_eligible { 0 } else { LAST_RESORT };
                 self.unanswered >= LOST + STAGGER * candidacy.rank + unfit && self.quiet <= QUIET
             }
         };
@@ -92,13 +92,17 @@ mod tests {
     }
 
     impl Segment {
-        fn new(is_fit: [bool; 3]) -> Self {
-            let host = |(rank, is_fit): (u8, bool)| {
+        fn new(is_eligible: [bool; 3]) -> Self {
+            let host = |(rank, is_eligible): (u8, bool)| {
                 let candidacy =
-                    Candidacy { is_alone: false, may_hold: true, is_fit, rank: rank.into() };
+                    Candidacy { is_alone: false, may_hold: true, is_eligible, rank: rank.into() };
                 (Election::new(Mac([rank; 6]), false), candidacy)
             };
-            Self { hosts: (0..).zip(is_fit).map(host).collect(), is_on: [true; 3], failing: None }
+            Self {
+                hosts: (0..).zip(is_eligible).map(host).collect(),
+                is_on: [true; 3],
+                failing: None,
+            }
         }
 
         fn holders(&self) -> Vec<usize> {
@@ -113,7 +117,11 @@ mod tests {
                     let holder =
                         holders.iter().find(|&&it| it != this && anybody && self.is_on[it]);
                     let heard = Heard { anybody, holder: holder.map(|&it| Mac([it as u8; 6])) };
-                    election.tick(*candidacy, heard, self.failing.filter(|_| candidacy.is_fit));
+                    election.tick(
+                        *candidacy,
+                        heard,
+                        self.failing.filter(|_| candidacy.is_eligible),
+                    );
                 }
             }
             self.holders()
@@ -141,7 +149,7 @@ mod tests {
     fn a_holder_that_does_not_serve_gives_way_to_one_of_two_that_take_it_at_once() {
         let mut link = Segment::new([true; 3]);
         link.after(50);
-        (link.hosts[0].1.is_fit, link.failing) = (false, Some(Mac([0; 6])));
+        (link.hosts[0].1.is_eligible, link.failing) = (false, Some(Mac([0; 6])));
         assert_eq!(link.after(2), [1, 2]);
         assert_eq!(link.after(GRACE + 1), [1]);
         assert_eq!(link.after(100), [1]);

@@ -10,17 +10,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::agent::control_plane::Plane;
 use crate::agent::follow::Goal;
-use crate::agent::follow::attempt::{Reader, Writes};
+use crate::agent::follow::attempt::{Handler, Writes};
 use crate::agent::heartbeat;
 use crate::config::Component;
 use crate::config::flags::ETCD;
 use crate::config::timing::LOOK;
 use crate::etcd::{self, Etcd, MemberStatus, members};
-use crate::fallback::proof::Doubt;
+use crate::fallback::proof::NotProved;
 use crate::fallback::{Health, crash};
 use crate::host::process::Process;
 use crate::host::{self, backups, containers, logs};
-use crate::k8s::feed;
+use crate::k8s::cache;
 use crate::pki::table::ETCD_CA;
 use crate::revision::parts::{self, Part};
 use crate::util::error::describe;
@@ -44,7 +44,7 @@ pub struct MemberBefore {
     has_new_cas: bool,
 }
 
-impl Reader for EtcdHandler<'_> {
+impl Handler for EtcdHandler<'_> {
     type Before = MemberBefore;
     const NAME: &'static str = ETCD;
     const STEADY: Duration = Duration::from_secs(3);
@@ -71,12 +71,12 @@ impl Reader for EtcdHandler<'_> {
         Ok(())
     }
 
-    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<MemberBefore, Doubt> {
+    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<MemberBefore, NotProved> {
         let host = &self.0.agent.host;
         let next: Pod = yaml::parse(goal.parts.get(parts::ETCD).context("etcd has no pod")?)?;
         let present = etcd::pod::installed(host).map(etcd::pod::portable).unwrap_or_default();
         if present.spec.is_some() && etcd::pod::data_dir(&present) != etcd::pod::data_dir(&next) {
-            return Err(Doubt::Failed("etcd's data is in another folder there".into()));
+            return Err(NotProved::Failed("etcd's data is in another folder there".into()));
         }
         let client = self.client()?;
         // Asked as its guard asks, so that a member which is well is never taken for one that is down.
@@ -85,13 +85,14 @@ impl Reader for EtcdHandler<'_> {
         if is_up {
             members::check_may_rest(&client, host.node.address).await?;
         } else if super::process(self.0).await.is_some() && !self.0.view.borrow().borrows_etcd {
-            return Err(Doubt::Open("etcd has no quorum".into()));
+            return Err(NotProved::Pending("etcd has no quorum".into()));
         }
         if is_up && etcd::pod::image(&present) != etcd::pod::image(&next) {
             etcd::upgrade::prepare(&client, &present, &next).await?;
             let taken = backups::take(&["--output", BEFORE_ETCD_UPGRADE]).await;
-            taken
-                .map_err(|it| Doubt::Failed(format!("the backup has failed: {}", describe(&it))))?;
+            taken.map_err(|it| {
+                NotProved::Failed(format!("the backup has failed: {}", describe(&it)))
+            })?;
         }
         let has_new_cas = writes.contains_key(&host::certificate_path(ETCD_CA));
         Ok(MemberBefore { status, restarts: has_new_cas || present.spec != next.spec, has_new_cas })
@@ -117,18 +118,18 @@ impl Reader for EtcdHandler<'_> {
         containers::end_back_off(&self.uid()?).await
     }
 
-    async fn prove(&self, before: &MemberBefore, since: SystemTime) -> Result<(), Doubt> {
+    async fn prove(&self, before: &MemberBefore, since: SystemTime) -> Result<(), NotProved> {
         let run = containers::last_run(&self.uid()?, ETCD).await?;
         if run.is_some_and(|run| run.started() >= since && crash::gave_up_at_once(&run)) {
             let words = logs::last_words("etcd-", ETCD).and_then(|mut it| it.lines.pop());
-            return Err(Doubt::Failed(format!(
+            return Err(NotProved::Failed(format!(
                 "etcd exits; last line: {}",
                 words.unwrap_or_default()
             )));
         }
         let started = super::process(self.0).await.and_then(Process::started);
         if before.restarts && started < Some(since) {
-            return Err(Doubt::Open("etcd is starting again".into()));
+            return Err(NotProved::Pending("etcd is starting again".into()));
         }
         let now = self.client()?.status().await?;
         if before
@@ -136,10 +137,10 @@ impl Reader for EtcdHandler<'_> {
             .as_ref()
             .is_some_and(|it| it.cluster != now.cluster || it.revision > now.revision)
         {
-            return Err(Doubt::Failed("etcd has come up with other data".into()));
+            return Err(NotProved::Failed("etcd has come up with other data".into()));
         }
         if self.0.view.borrow().etcd != Some(Health::Ready) {
-            return Err(Doubt::Open("etcd is not ready".into()));
+            return Err(NotProved::Pending("etcd is not ready".into()));
         }
         let status = self.0.agent.status.borrow().clone();
         Ok(heartbeat::write(self.0.agent, status).await.context("a write fails")?)
@@ -163,7 +164,7 @@ impl EtcdHandler<'_> {
                 .filter(|&it| self.0.view.borrow().alone_for(it).is_some());
             alone.any(|it| pod.name_any().starts_with(&it.temporary_name()))
         };
-        while feed::all(&self.0.pods).is_some_and(|pods| pods.iter().any(is_left_over)) {
+        while cache::all(&self.0.pods).is_some_and(|pods| pods.iter().any(is_left_over)) {
             tokio::time::sleep(LOOK / 4).await;
         }
         Ok(())

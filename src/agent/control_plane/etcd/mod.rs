@@ -20,19 +20,25 @@ use crate::door::Door;
 use crate::etcd;
 use crate::fallback::Health;
 use crate::host::process::Process;
-use crate::host::pulse::Pulse;
+use crate::host::watchdog::Watchdog;
 
 pub async fn run(plane: &Plane<'_>) {
     if plane.settings.runs_etcd {
         let hangs = hangs::run("etcd", || etcd::pod::processes(&plane.containers));
-        tokio::join!(guard(plane), edits::run(plane), hangs, space::run(plane), split::run(plane));
+        tokio::join!(
+            lead_to_healthy_member(plane),
+            edits::run(plane),
+            hangs,
+            space::run(plane),
+            split::run(plane)
+        );
     }
 }
 
-async fn guard(plane: &Plane<'_>) {
+async fn lead_to_healthy_member(plane: &Plane<'_>) {
     let own = SocketAddr::new(plane.agent.host.node.address, ETCD_CLIENT_PORT);
     let mut door = Door::new(own);
-    let mut pulse = Pulse::default();
+    let mut watchdog = Watchdog::default();
     let round = async || {
         if plane.view.borrow().etcd_pauses_until.is_some_and(|it| Instant::now() < it) {
             return Ok(Some(LOOK / 4));
@@ -42,7 +48,7 @@ async fn guard(plane: &Plane<'_>) {
         let is_ready = health == Health::Ready;
         // One that does not listen is starting, or is sending its clients away by itself.
         let sick = if is_ready || health == Health::Absent { None } else { process(plane).await };
-        pulse.check("etcd", sick.filter(|_| health == Health::Slow));
+        watchdog.check("etcd", sick.filter(|_| health == Health::Slow));
 
         let peer = if is_ready { None } else { plane.healthy_peer(ETCD_CLIENT_PORT, probe).await };
         let was_led_away = plane.view.borrow().borrows_etcd;

@@ -18,19 +18,19 @@ const LONGEST: Duration = Duration::from_secs(600);
 const CURE: &str =
     "delete objects, or render with a higher --extra-arg etcd=--quota-backend-bytes=N and apply";
 
-struct Warden<'a> {
+struct SpaceKeeper<'a> {
     plane: &'a Plane<'a>,
     defragmenter: Defragmenter<'a>,
     compacted: u64,
 }
 
 pub async fn run(plane: &Plane<'_>) {
-    let mut warden = Warden { plane, defragmenter: Defragmenter::new(plane), compacted: 0 };
+    let mut keeper = SpaceKeeper { plane, defragmenter: Defragmenter::new(plane), compacted: 0 };
     let controller = Controller::new("look after etcd's space").taking_at_most(LONGEST);
-    controller.on(&plane.view.subscribe()).run(async || warden.round().await).await;
+    controller.on(&plane.view.subscribe()).run(async || keeper.round().await).await;
 }
 
-impl Warden<'_> {
+impl SpaceKeeper<'_> {
     async fn round(&mut self) -> Result<Again> {
         let Plane { agent, view, etcd_space, .. } = self.plane;
         if view.borrow().etcd != Some(Health::Ready) {

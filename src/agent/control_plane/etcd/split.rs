@@ -11,7 +11,7 @@ use crate::agent::control::{self, Controller};
 use crate::agent::control_plane::Plane;
 use crate::etcd::Etcd;
 use crate::host;
-use crate::k8s::feed;
+use crate::k8s::cache;
 
 /// A leader that has lost its quorum steps down well within this time.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(10);
@@ -21,7 +21,7 @@ pub async fn run(plane: &Plane<'_>) {
     let mut was_suspect = false;
     let round = async || {
         let hosts =
-            feed::all(&plane.members).into_iter().flatten().filter(|host| host.role().is_some());
+            cache::all(&plane.members).into_iter().flatten().filter(|host| host.role().is_some());
         let addresses = hosts.filter_map(|host| host.spec.claim?.addresses.first().copied());
         let peers: Vec<IpAddr> = addresses.filter(|&address| address != own).collect();
         let mut is_suspect = false;

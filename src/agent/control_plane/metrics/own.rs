@@ -10,7 +10,7 @@ use crate::cluster::backups::Log;
 use crate::cluster::record::HostStatus;
 use crate::fallback::report::{ComponentReport, Mode};
 use crate::fallback::rule::Route;
-use crate::k8s::feed;
+use crate::k8s::cache;
 use crate::{host, pki};
 
 const MODES: [Mode; 4] = [Mode::SelfHosted, Mode::Temporary, Mode::Down, Mode::Retired];
@@ -24,12 +24,12 @@ pub fn text(plane: &Plane) -> Result<String> {
     page.add_host(&status)?;
     page.add_components(status.report.as_ref().map_or(&[], |it| &it.components))?;
     page.add_certificates()?;
-    let current = feed::only(&plane.agent.published).flatten().map(|it| it.spec.revision.number);
+    let current = cache::only(&plane.agent.published).flatten().map(|it| it.spec.revision.number);
     page.one("cluster_revision", "The cluster's revision", current.map(|it| it as f64))?;
 
     let route = plane.view.borrow().api_route().map(|route| match route {
         Route::SelfHosted | Route::Nowhere => "closed",
-        Route::Hold | Route::Brace => "holding",
+        Route::Hold | Route::HoldAllButKubelet => "holding",
         Route::Copy => "copy",
         Route::Peer => "peer",
     });
@@ -43,7 +43,7 @@ pub fn text(plane: &Plane) -> Result<String> {
         page.one("etcd_used_bytes", "What is in use of that", Some(space.used as f64))?;
         page.one("etcd_quota_bytes", "The size at which writes stop", Some(space.quota as f64))?;
     }
-    if let Some((every, map)) = status.backs_up_every.zip(feed::only(&plane.backups)) {
+    if let Some((every, map)) = status.backs_up_every.zip(cache::only(&plane.backups)) {
         let (last, failure) = match (status.backup_folder, Log::of(map.as_ref())) {
             (Some(folder), _) => (folder.newest, folder.failure),
             (None, log) => (log.last, log.failure),

@@ -3,7 +3,7 @@
 //! The scheduler keeps new pods apart, but never moves one, and the first two start on the only node.
 
 mod crowd;
-mod fit;
+mod eligible;
 
 use std::collections::BTreeSet;
 use std::pin::pin;
@@ -21,7 +21,7 @@ use super::Plane;
 use crate::agent::control::{Again, Controller};
 use crate::cluster::lock::{self, Held, Lock};
 use crate::config::KUBE_SYSTEM;
-use crate::k8s::feed::{self, Feed, Watch};
+use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::gone;
 
 const DNS_PODS: &str = "k8s-app=kube-dns";
@@ -52,10 +52,10 @@ pub async fn run(plane: &Plane<'_>) {
     controller.run(async || round(plane, &pods).await).await;
 }
 
-async fn round(plane: &Plane<'_>, watched: &Feed<Pod>) -> Result<Again> {
+async fn round(plane: &Plane<'_>, watched: &Cache<Pod>) -> Result<Again> {
     let mut watched = watched.clone();
     watched.mark_unchanged();
-    let Some(pods) = feed::all(&watched).filter(|_| plane.is_member()) else { return Ok(None) };
+    let Some(pods) = cache::all(&watched).filter(|_| plane.is_member()) else { return Ok(None) };
     let api = Api::<Pod>::namespaced(plane.admin.clone(), KUBE_SYSTEM);
     if crowd::is_spread(&pods) {
         for pod in pods.iter().filter(|pod| pod.annotations().contains_key(ANNOTATION)) {
@@ -92,10 +92,10 @@ async fn search(plane: &Plane<'_>, crowd: &Crowd) -> Result<Search> {
             search.seen += 1;
             if name == crowd.node {
                 search.is_draining = node.spec.iter().any(|spec| spec.unschedulable == Some(true));
-            } else if fit::admits(node, &pod) && !tried.contains(&name) {
+            } else if eligible::admits(node, &pod) && !tried.contains(&name) {
                 // One node with room is reason enough, so the others' pods are not read.
                 let is_settled = !search.candidates.is_empty();
-                if is_settled || fit::has_room(node, &pods_on(plane, &name).await?, &pod) {
+                if is_settled || eligible::has_room(node, &pods_on(plane, &name).await?, &pod) {
                     search.candidates.insert(name);
                 }
             }

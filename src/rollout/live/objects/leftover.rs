@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 
 use super::difference::{Difference, Origin};
-use super::ledger::{self, Ledger};
+use super::inventory::{self, Inventory};
 use super::object::Object;
 use crate::assets::Assets;
 use crate::assets::charts::Release;
@@ -33,39 +33,43 @@ enum Fate {
 
 impl Leftover {
     /// Drops from the ledger what is gone, and renames in it what the assets have under another name.
-    pub async fn all(applier: &Applier, assets: &Assets, ledger: &mut Ledger) -> Result<Vec<Self>> {
+    pub async fn all(
+        applier: &Applier,
+        assets: &Assets,
+        inventory: &mut Inventory,
+    ) -> Result<Vec<Self>> {
         let own = by_key(&assets.manifests);
         let of_charts = by_key(assets.releases.iter().flat_map(Release::manifests));
         let find = async |manifest| {
             let served = applier.as_served(manifest).await.hint("see `bootkube status`")?;
             Object::find(applier, served).await
         };
-        let absent = ledger.all().filter(|entry| !own.contains_key(&ledger::key(entry)));
+        let absent = inventory.all().filter(|entry| !own.contains_key(&inventory::key(entry)));
         let found: Vec<_> = stream::iter(absent).map(find).buffered(AT_ONCE).try_collect().await?;
 
         let mut leftovers = Vec::new();
         for object in found {
             let given = &object.given;
             let Some(live) = &object.live else {
-                ledger.forget(given);
+                inventory.forget(given);
                 continue;
             };
             if let Some(wanted) = namesake(given, live, &own) {
-                ledger.rename(given, wanted);
+                inventory.rename(given, wanted);
             } else if namesake(given, live, &of_charts).is_some() {
-                ledger.forget(given);
-            } else if let Some(fate) = fate(given, live, ledger.is_ours(given, live)) {
-                leftovers.push(Self { object, fate }.rehearsed(applier).await);
+                inventory.forget(given);
+            } else if let Some(fate) = fate(given, live, inventory.is_ours(given, live)) {
+                leftovers.push(Self { object, fate }.after_dry_run(applier).await);
             } else {
-                ledger.forget(given);
+                inventory.forget(given);
             }
         }
         Ok(leftovers)
     }
 
-    async fn rehearsed(mut self, applier: &Applier) -> Self {
+    async fn after_dry_run(mut self, applier: &Applier) -> Self {
         if self.fate == Fate::Disown {
-            match applier.rehearse(&self.object.given.name_only(), MANAGER).await {
+            match applier.dry_run(&self.object.given.name_only(), MANAGER).await {
                 Ok(next) if self.would_cut_traffic(&next) => self.fate = Fate::Spare,
                 Ok(next) => self.object.next = next,
                 // It cannot do without our fields, as a Deployment cannot without its selector.
@@ -115,7 +119,7 @@ impl Leftover {
 }
 
 fn by_key<'a>(manifests: impl IntoIterator<Item = &'a Manifest>) -> HashMap<String, &'a Manifest> {
-    manifests.into_iter().map(|manifest| (ledger::key(manifest), manifest)).collect()
+    manifests.into_iter().map(|manifest| (inventory::key(manifest), manifest)).collect()
 }
 
 /// The manifest that means the same object. The API ignores the namespace of a cluster-wide one.
@@ -125,7 +129,7 @@ fn namesake<'a>(
     manifests: &HashMap<String, &'a Manifest>,
 ) -> Option<&'a Manifest> {
     if live["metadata"]["namespace"].is_string() {
-        return manifests.get(&ledger::key(entry)).copied();
+        return manifests.get(&inventory::key(entry)).copied();
     }
     let name = (entry.group(), entry.kind(), entry.name());
     manifests.values().copied().find(|other| (other.group(), other.kind(), other.name()) == name)

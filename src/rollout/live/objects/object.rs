@@ -30,21 +30,21 @@ pub struct Object {
 }
 
 impl Object {
-    pub async fn survey_all(
+    pub async fn inspect_all(
         applier: &Applier,
         manifests: impl Iterator<Item = Manifest>,
         manager: &str,
     ) -> Result<Vec<Self>> {
         stream::iter(manifests)
-            .map(|it| Self::survey(applier, it, manager))
+            .map(|it| Self::inspect(applier, it, manager))
             .buffered(AT_ONCE)
             .try_collect()
             .await
     }
 
-    async fn survey(applier: &Applier, given: Manifest, manager: &str) -> Result<Self> {
+    async fn inspect(applier: &Applier, given: Manifest, manager: &str) -> Result<Self> {
         let mut object = Self::find(applier, given).await?;
-        object.rehearse(applier, manager).await.map(|()| object)
+        object.dry_run(applier, manager).await.map(|()| object)
     }
 
     /// With nothing asked of it.
@@ -66,8 +66,8 @@ impl Object {
         }
     }
 
-    pub async fn rehearse(&mut self, applier: &Applier, manager: &str) -> Result<()> {
-        self.next = match applier.rehearse(&self.wanted, manager).await {
+    pub async fn dry_run(&mut self, applier: &Applier, manager: &str) -> Result<()> {
+        self.next = match applier.dry_run(&self.wanted, manager).await {
             Ok(next) if self.live.is_some() => next,
             Ok(_) => self.wanted.object.clone(),
             Err(error) => {

@@ -18,7 +18,7 @@ use crate::door::{Door, Pool, Rank};
 use crate::fallback::{Health, Prober};
 use crate::host::kubelet;
 use crate::host::store::Store;
-use crate::k8s::{feed, kubeconfig};
+use crate::k8s::{cache, kubeconfig};
 use crate::util::dns;
 use crate::util::files::{self, PUBLIC};
 use crate::util::layout::host::PODS_KUBECONFIG;
@@ -26,13 +26,13 @@ use crate::util::wait::within;
 
 const RECORD: &str = "way";
 /// The door itself notices a host that has died, so this can be rare enough for many workers.
-pub(super) const SURVEY: Duration = Duration::from_secs(10);
+pub(super) const BETWEEN_CHECKS: Duration = Duration::from_secs(10);
 /// A door that has been restarted waits this long for its order.
 const REMINDER: Duration = Duration::from_secs(2);
 
 /// It is on disk, as it is needed to reach the API at all.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Way {
+pub struct Upstreams {
     port: u16,
     servers: BTreeSet<IpAddr>,
     /// These two are for when all of those have gone, or cannot be reached from here.
@@ -43,16 +43,16 @@ pub struct Way {
 /// For how many surveys in a row a server has failed, if it has.
 type Failing = BTreeMap<SocketAddr, u32>;
 
-struct Scout {
+struct HealthChecker {
     prober: Prober,
     /// They are looked up only once no host serves.
     others: Vec<SocketAddr>,
     failing: Failing,
     pool: Pool,
-    surveyed: Option<Instant>,
+    checked: Option<Instant>,
 }
 
-impl Way {
+impl Upstreams {
     /// `None` if this cluster's workers have no door.
     pub fn of(spec: &RevisionSpec, joined_by: String) -> Option<Self> {
         let port = spec.revision.door()?;
@@ -63,9 +63,9 @@ impl Way {
     /// For `join`, whose kubelet needs the door before there is an agent. Returns where that is.
     pub async fn open(&self) -> Result<Endpoint> {
         self.save(&Store::host())?;
-        let mut scout = Scout::new();
-        scout.survey(self).await;
-        self.steer(&scout.pool).await
+        let mut checker = HealthChecker::new();
+        checker.check(self).await;
+        self.steer(&checker.pool).await
     }
 
     fn save(&self, store: &Store) -> Result<()> {
@@ -104,31 +104,31 @@ pub fn lead_pods(port: u16) -> Result<Endpoint> {
 
 /// `is_steered` is called after each order, whether or not the door has taken it.
 pub(super) async fn run(agent: &Agent, is_steered: impl Fn()) {
-    let mut way: Option<Way> = agent.store.load(RECORD).ok().flatten();
-    let mut scout = Scout::new();
+    let mut upstreams: Option<Upstreams> = agent.store.load(RECORD).ok().flatten();
+    let mut checker = HealthChecker::new();
     let round = async || {
-        if let Some(published) = feed::only(&agent.published).flatten() {
-            let joined_by = way.as_ref().map(|it| it.joined_by.clone());
-            let next = Way::of(&published.spec, joined_by.map_or_else(kubelet::server, Ok)?);
-            if let Some(next) = next.filter(|next| Some(next) != way.as_ref()) {
+        if let Some(published) = cache::only(&agent.published).flatten() {
+            let joined_by = upstreams.as_ref().map(|it| it.joined_by.clone());
+            let next = Upstreams::of(&published.spec, joined_by.map_or_else(kubelet::server, Ok)?);
+            if let Some(next) = next.filter(|next| Some(next) != upstreams.as_ref()) {
                 next.save(&agent.store)?;
-                (way, scout.surveyed) = (Some(next), None);
+                (upstreams, checker.checked) = (Some(next), None);
             }
         }
-        let Some(way) = &way else {
+        let Some(upstreams) = &upstreams else {
             is_steered();
             return Ok(None);
         };
-        if scout.pool.0.is_empty() {
-            scout.pool = rank(&way.hosts(), &[], &Failing::new());
+        if checker.pool.0.is_empty() {
+            checker.pool = rank(&upstreams.hosts(), &[], &Failing::new());
         }
-        let steered = way.steer(&scout.pool).await;
+        let steered = upstreams.steer(&checker.pool).await;
         is_steered();
         let door = Some(steered?);
         control::update(&agent.door, |it| *it = door);
-        if scout.surveyed.is_none_or(|at| at.elapsed() >= SURVEY) {
-            scout.survey(way).await;
-            way.steer(&scout.pool).await?;
+        if checker.checked.is_none_or(|at| at.elapsed() >= BETWEEN_CHECKS) {
+            checker.check(upstreams).await;
+            upstreams.steer(&checker.pool).await?;
         }
         Ok(Some(REMINDER))
     };
@@ -136,18 +136,18 @@ pub(super) async fn run(agent: &Agent, is_steered: impl Fn()) {
     controller.on(&agent.published).run(round).await;
 }
 
-impl Scout {
+impl HealthChecker {
     fn new() -> Self {
-        let (others, failing, pool, surveyed) = Default::default();
-        Self { prober: Prober::anonymous(), others, failing, pool, surveyed }
+        let (others, failing, pool, checked) = Default::default();
+        Self { prober: Prober::anonymous(), others, failing, pool, checked }
     }
 
-    async fn survey(&mut self, way: &Way) {
-        let hosts = way.hosts();
+    async fn check(&mut self, upstreams: &Upstreams) {
+        let hosts = upstreams.hosts();
         let mut failing = self.probe(&hosts).await;
         let is_served = failing.values().any(|&count| count == 0);
         if !is_served {
-            let found = way.others().await;
+            let found = upstreams.others().await;
             // A name server that is down must not end the connections that it led to.
             if !found.is_empty() {
                 self.others = found.into_iter().filter(|it| !hosts.contains(it)).collect();
@@ -155,7 +155,7 @@ impl Scout {
             failing.extend(self.probe(&self.others).await);
         }
         self.pool = rank(&hosts, &self.others, &failing);
-        (self.failing, self.surveyed) = (failing, Some(Instant::now()));
+        (self.failing, self.checked) = (failing, Some(Instant::now()));
     }
 
     async fn probe(&self, servers: &[SocketAddr]) -> Failing {

@@ -11,7 +11,7 @@ use crate::agent::control::{Again, Controller};
 use crate::cluster::published::{self, Revision, RevisionSpec};
 use crate::cluster::record::{self, Host, HostStatus};
 use crate::host;
-use crate::k8s::{feed, gone};
+use crate::k8s::{cache, gone};
 use crate::revision::RevisionData;
 
 /// `files/` may be large.
@@ -25,7 +25,7 @@ pub async fn run(plane: &Plane<'_>) {
 }
 
 async fn round(plane: &Plane<'_>) -> Result<Again> {
-    let seen = feed::only(&plane.agent.published).zip(feed::all(&plane.members));
+    let seen = cache::only(&plane.agent.published).zip(cache::all(&plane.members));
     let Some((current, members)) = seen.filter(|_| plane.is_member()) else { return Ok(None) };
     let Some(current) = current else { return publish_own(plane, None).await.map(|()| None) };
     let tls = host::read_tls()?;

@@ -18,14 +18,14 @@ use super::lease::Lease;
 use super::view::Standing;
 use crate::agent::control::{self, Again, Controller};
 use crate::config::{Component, SELF_HOSTED, TEMPORARY};
-use crate::fallback::proof::{self, Doubt};
+use crate::fallback::proof::{self, NotProved};
 use crate::fallback::report::Mode;
 use crate::fallback::rule::Route;
-use crate::fallback::{Bar, Cover, Health, History, Spec, files};
+use crate::fallback::{Bar, CopyPod, Health, History, Spec, files};
 use crate::host::containers;
 use crate::host::process::Process;
 use crate::k8s::pod::main_container;
-use crate::k8s::{feed, pods};
+use crate::k8s::{cache, pods};
 use crate::util::error::describe;
 use crate::util::layout::host::FILES;
 
@@ -36,12 +36,12 @@ const COMPARISON: Duration = Duration::from_secs(60);
 const SOON: Again = Some(Duration::from_millis(500));
 const LATER: Again = Some(Duration::from_secs(2));
 
-struct Examiner<'a> {
+struct Verifier<'a> {
     plane: &'a Plane<'a>,
     component: Component,
     lease: Option<&'a Lease>,
     history: History<'a>,
-    cover: Cover<'a>,
+    copy_pod: CopyPod<'a>,
     candidate: Option<Candidate>,
     crashes: Crashes,
     /// The last barred process that was told to end.
@@ -63,15 +63,15 @@ enum CandidateStage {
     /// Since when it has been ready, and since when it has failed.
     OnProof(Option<Instant>, Option<Instant>),
     /// It is a controller, and can show the rest only once it leads.
-    OnTrial,
+    MustLead,
     Proved,
     Kept,
 }
 
 pub async fn run(plane: &Plane<'_>, component: Component, lease: Option<&Lease>) {
-    let mut examiner = Examiner {
+    let mut verifier = Verifier {
         history: History { store: &plane.agent.store, component },
-        cover: Cover { host: &plane.agent.host, component },
+        copy_pod: CopyPod { host: &plane.agent.host, component },
         candidate: None,
         crashes: Crashes::default(),
         ended: None,
@@ -83,11 +83,11 @@ pub async fn run(plane: &Plane<'_>, component: Component, lease: Option<&Lease>)
         .on(&plane.pods)
         .on(&plane.view.subscribe())
         .taking_at_most(4 * proof::controller::TRIAL)
-        .run(async || examiner.round().await)
+        .run(async || verifier.round().await)
         .await;
 }
 
-impl Examiner<'_> {
+impl Verifier<'_> {
     async fn round(&mut self) -> Result<Again> {
         self.stage_copy()?;
         if let Some(ended) = self.candidate.take_if(|it| !it.process.is_running()) {
@@ -111,8 +111,8 @@ impl Examiner<'_> {
     }
 
     fn stage_copy(&self) -> Result<()> {
-        let Some(spec) = self.history.ladder()?.into_iter().next() else { return Ok(()) };
-        let failure = self.cover.stage(&spec).err();
+        let Some(spec) = self.history.fallback_specs()?.into_iter().next() else { return Ok(()) };
+        let failure = self.copy_pod.stage(&spec).err();
         let warning = failure.map(|it| format!("no copy lies ready: {}", describe(&it)));
         self.plane.agent.warn(&format!("copy of {}", self.component), warning);
         Ok(())
@@ -130,7 +130,7 @@ impl Examiner<'_> {
         let is_covered = |route| self.lease.is_some() || route == Route::Copy;
         if state.is_some_and(|it| it.mode == Mode::Temporary && is_covered(it.route)) {
             // It must not lead, keep its clients, or let the rollout go on to the next host.
-            let running = self.cover.self_hosted(&self.plane.containers).await?.pop();
+            let running = self.copy_pod.self_hosted(&self.plane.containers).await?.pop();
             // A second signal would cut its requests short.
             running
                 .filter(|&it| self.ended.replace(it) != Some(it))
@@ -138,7 +138,7 @@ impl Examiner<'_> {
                 .for_each(Process::terminate);
         }
         if let Some(pod) = pod.filter(|_| bar.is_open_to_appeal)
-            && self.is_vouched_for(&bar.revision).await?
+            && self.is_approved(&bar.revision).await?
         {
             containers::restart(&pod.uid().unwrap_or_default()).await?;
             return Ok(false);
@@ -151,11 +151,11 @@ impl Examiner<'_> {
             return Ok(Some(known));
         }
         // With two, there is no telling which one answers.
-        let [process] = self.cover.self_hosted(&self.plane.containers).await?[..] else {
+        let [process] = self.copy_pod.self_hosted(&self.plane.containers).await?[..] else {
             return Ok(None);
         };
         let uid = self.plane.containers.pod_of(process).await;
-        let pods = feed::all(&self.plane.pods).unwrap_or_default();
+        let pods = cache::all(&self.plane.pods).unwrap_or_default();
         let Some((pod, started)) =
             pods.into_iter().find(|it| it.uid() == uid).zip(process.started())
         else {
@@ -167,8 +167,11 @@ impl Examiner<'_> {
         if let Some(main) = main_container(&spec.pod, self.component.name()) {
             spec.files = files::read_by(main, Path::new(FILES), started, &kept.files)?;
         }
+        let agent = self.plane.agent;
+        let served_under_last_agent = agent.is_on_trial() && spec.revision == kept.revision;
         // At the first boot there is nothing else to fall back on.
-        let needs_no_proof = spec.is_known_as(&kept) || !self.plane.agent.is_set_up()?;
+        let needs_no_proof =
+            spec.is_known_as(&kept) || served_under_last_agent || !agent.is_set_up()?;
         let stage = if needs_no_proof {
             CandidateStage::Proved
         } else {
@@ -187,22 +190,27 @@ impl Examiner<'_> {
             self.announce(Some(Standing::Cleared(candidate.process)));
         }
         let outcome = match (outcome, candidate.stage) {
-            (Ok(()), CandidateStage::OnTrial) => self.try_as_leader(candidate).await,
+            (Ok(()), CandidateStage::MustLead) => self.try_as_leader(candidate).await,
             (outcome, _) => outcome,
         };
         match outcome {
-            Err(Doubt::Failed(cause)) if candidate.process.is_running() => {
+            Err(NotProved::Failed(cause)) if candidate.process.is_running() => {
                 let revision = candidate.revision().to_owned();
                 tracing::warn!("revision {revision} of {} has failed: {cause}", self.component);
                 let bar = Bar { revision, cause, is_open_to_appeal: true };
                 self.history.change(|history| history.set_bar(Some(bar))).await?;
                 Ok(Some(Duration::ZERO))
             }
-            Err(_) if candidate.stage == CandidateStage::OnTrial => Ok(LATER),
-            Err(Doubt::Open(cause) | Doubt::Alone(cause) | Doubt::Failed(cause)) => {
+            Err(_) if candidate.stage == CandidateStage::MustLead => Ok(LATER),
+            Err(
+                NotProved::Pending(cause)
+                | NotProved::Inconclusive(cause)
+                | NotProved::Failed(cause),
+            ) => {
                 self.announce(Some(Standing::OnProof(cause)));
                 Ok(SOON)
             }
+            Ok(()) if self.plane.agent.is_on_trial() => Ok(SOON),
             Ok(()) if candidate.stage == CandidateStage::Proved => {
                 self.keep_in_time(candidate).await
             }
@@ -211,17 +219,20 @@ impl Examiner<'_> {
     }
 
     /// All that it can show while its copy serves.
-    async fn prove(&self, candidate: &mut Candidate) -> Result<(), Doubt> {
+    async fn prove(&self, candidate: &mut Candidate) -> Result<(), NotProved> {
         let revision = candidate.revision().to_owned();
         let CandidateStage::OnProof(ready, failing) = &mut candidate.stage else { return Ok(()) };
         let waited = ready.get_or_insert_with(Instant::now).elapsed();
-        let is_vouched_for = self.is_vouched_for(&revision).await.unwrap_or_default();
-        let outcome =
-            if is_vouched_for { Ok(()) } else { self.checks(&candidate.spec, waited).await };
+        let is_approved = self.is_approved(&revision).await.unwrap_or_default();
+        let outcome = if is_approved { Ok(()) } else { self.checks(&candidate.spec, waited).await };
         match outcome {
-            Err(Doubt::Failed(cause)) => {
+            Err(NotProved::Failed(cause)) => {
                 let has_lasted = failing.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
-                return Err(if has_lasted { Doubt::Failed(cause) } else { Doubt::Open(cause) });
+                return Err(if has_lasted {
+                    NotProved::Failed(cause)
+                } else {
+                    NotProved::Pending(cause)
+                });
             }
             Err(open) => {
                 *failing = None;
@@ -231,12 +242,12 @@ impl Examiner<'_> {
         }
         // On a full disk this costs `revert` a little of its aim, and must not cost more.
         let _ = self.history.change(|history| history.admit(Some(revision))).await;
-        let must_lead = self.lease.is_some() && !is_vouched_for;
-        candidate.stage = if must_lead { CandidateStage::OnTrial } else { CandidateStage::Proved };
+        let must_lead = self.lease.is_some() && !is_approved;
+        candidate.stage = if must_lead { CandidateStage::MustLead } else { CandidateStage::Proved };
         Ok(())
     }
 
-    async fn checks(&self, spec: &Spec, waited: Duration) -> Result<(), Doubt> {
+    async fn checks(&self, spec: &Spec, waited: Duration) -> Result<(), NotProved> {
         let node = &self.plane.agent.host.node;
         if let Some(main) = main_container(&spec.pod, self.component.name()) {
             proof::probes::prove(main, node.address).await?;
@@ -250,18 +261,20 @@ impl Examiner<'_> {
             true => {
                 proof::api_server::prove(&node.name, at(SELF_HOSTED), Some(at(TEMPORARY))).await
             }
-            false => Err(Doubt::Alone("it waits for its copy, to be compared with".into())),
+            false => {
+                Err(NotProved::Inconclusive("it waits for its copy, to be compared with".into()))
+            }
         };
         match compared {
-            Err(Doubt::Alone(_)) if waited >= COMPARISON => {
+            Err(NotProved::Inconclusive(_)) if waited >= COMPARISON => {
                 proof::api_server::prove(&node.name, at(SELF_HOSTED), None).await
             }
             outcome => outcome,
         }
     }
 
-    async fn is_vouched_for(&self, revision: &str) -> Result<bool> {
-        proof::is_vouched_for(&self.plane.admin, self.component, revision).await
+    async fn is_approved(&self, revision: &str) -> Result<bool> {
+        proof::is_approved(&self.plane.admin, self.component, revision).await
     }
 
     fn own(&self) -> Option<Health> {

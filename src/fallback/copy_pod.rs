@@ -21,20 +21,20 @@ use crate::util::files;
 const FINGERPRINT: &str = "bootkube.io/spec";
 
 #[derive(Clone, Copy)]
-pub struct Cover<'a> {
+pub struct CopyPod<'a> {
     pub host: &'a LocalHost,
     pub component: Component,
 }
 
-impl Cover<'_> {
-    pub fn is_raised(&self) -> bool {
+impl CopyPod<'_> {
+    pub fn is_started(&self) -> bool {
         self.manifest().exists()
     }
 
     /// Which of these specs it is raised from.
-    pub fn rung(&self, ladder: &[Spec]) -> Option<usize> {
+    pub fn spec_index(&self, fallback_specs: &[Spec]) -> Option<usize> {
         let is_it = |spec| self.derive(spec).is_ok_and(|copy| holds(&self.manifest(), &copy));
-        self.is_raised().then(|| ladder.iter().position(is_it))?
+        self.is_started().then(|| fallback_specs.iter().position(is_it))?
     }
 
     /// The uid of its pod, while it is raised.
@@ -60,7 +60,7 @@ impl Cover<'_> {
 
     /// Lays a copy of `spec` ready, unless one is raised.
     pub fn stage(&self, spec: &Spec) -> Result<()> {
-        if !self.is_raised()
+        if !self.is_started()
             && let Some(pod) = self.unless_at(&self.staged(), spec)?
         {
             static_pod::create(&self.staged(), pod)?;
@@ -69,8 +69,8 @@ impl Cover<'_> {
     }
 
     /// Has the kubelet run a copy of `spec`, unless it runs this very one already.
-    pub async fn raise(&self, spec: &Spec) -> Result<()> {
-        if !self.is_raised() {
+    pub async fn start_copy(&self, spec: &Spec) -> Result<()> {
+        if !self.is_started() {
             // If this one cannot be written, an older copy is better than none.
             let staged = self.stage(spec);
             return files::rename(self.staged(), self.manifest()).or_else(|it| staged.and(Err(it)));
@@ -81,7 +81,7 @@ impl Cover<'_> {
         }
     }
 
-    pub fn lower(&self) -> Result<()> {
+    pub fn stop_copy(&self) -> Result<()> {
         files::rename(self.manifest(), self.staged())?;
         // The kubelet may still be clearing up after the last one.
         static_pod::renew(&self.staged())

@@ -6,23 +6,23 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::coordination::v1::LeaseSpec;
 use kube::Api;
 
-use super::{Candidate, CandidateStage, Examiner};
+use super::{Candidate, CandidateStage, Verifier};
 use crate::agent::control_plane::lease;
 use crate::config::KUBE_SYSTEM;
-use crate::fallback::proof::{self, Doubt};
+use crate::fallback::proof::{self, NotProved};
 use crate::k8s;
 use crate::k8s::pod::{Flags, main_container};
 
 /// Many a bad flag ends a controller in its first moments as the leader.
 const STEADY: Duration = Duration::from_secs(3);
 
-impl Examiner<'_> {
+impl Verifier<'_> {
     /// One host's trial counts for all.
-    pub(super) async fn try_as_leader(&self, candidate: &mut Candidate) -> Result<(), Doubt> {
+    pub(super) async fn try_as_leader(&self, candidate: &mut Candidate) -> Result<(), NotProved> {
         let admin = &self.plane.admin;
         let component = self.component;
-        if !self.is_vouched_for(candidate.revision()).await? {
-            let waits = || Doubt::Open("it has not led yet".into());
+        if !self.is_approved(candidate.revision()).await? {
+            let waits = || NotProved::Pending("it has not led yet".into());
             let term = self.term(candidate).await?.ok_or_else(waits)?;
             let outcome = proof::controller::prove(
                 admin,

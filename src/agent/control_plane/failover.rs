@@ -22,7 +22,7 @@ const CLEARING: Duration = Duration::from_millis(1500);
 const IDLE_SHARE: u32 = 4;
 
 /// All that a guard sees of its host, and does to it.
-pub trait Site {
+pub trait ComponentHost {
     fn is_first_boot(&self) -> bool;
     fn is_retired(&self) -> bool;
     /// What the self-hosted one answers, and then what that counts for.
@@ -36,14 +36,14 @@ pub trait Site {
     /// Whether the copy's process is there. Unless `is_expected`, a new one is not looked for.
     async fn copy_runs(&mut self, is_expected: bool) -> bool;
     async fn has_etcd(&self) -> bool;
-    fn is_raised(&self) -> bool;
-    async fn raise(&mut self) -> Result<()>;
-    fn lower(&mut self) -> Result<()>;
+    fn is_started(&self) -> bool;
+    async fn start_copy(&mut self) -> Result<()>;
+    fn stop_copy(&mut self) -> Result<()>;
     async fn steer(&mut self, route: Route) -> Result<()>;
 }
 
-struct Guard<S> {
-    site: S,
+struct Failover<S> {
+    host: S,
     is_api_server: bool,
     stance: Stance,
     first_boot: bool,
@@ -51,7 +51,7 @@ struct Guard<S> {
     own: (Health, Instant),
     copy_runs: bool,
     /// When the copy was last raised, and last found ready. Neither is done again within [`LOOK`].
-    raised: Option<Instant>,
+    started_at: Option<Instant>,
     copy_ready: Option<Instant>,
     /// When a copy that was lowered was last seen to run.
     lingered: Option<Instant>,
@@ -59,17 +59,17 @@ struct Guard<S> {
     door_failures: Failures,
 }
 
-pub async fn run(site: impl Site, component: Component, view: &watch::Sender<View>) {
-    let mut guard = Guard::new(site, component).await;
+pub async fn run(host: impl ComponentHost, component: Component, view: &watch::Sender<View>) {
+    let mut failover = Failover::new(host, component).await;
     let mut changes = view.subscribe();
     loop {
         let began = Instant::now();
         let standing = |view: &View| (view.leaving, view.standings.get(&component).cloned());
         let known = standing(&view.borrow());
-        let seen = guard.look_out(view).await;
-        let is_led = guard.act(next_stance(guard.stance, &seen)).await;
-        let mode = guard.mode(&seen.own, is_led);
-        control::update(view, |view| view.note(component, mode, guard.stance.route, seen.own));
+        let seen = failover.look_out(view).await;
+        let is_led = failover.act(next_stance(failover.stance, &seen)).await;
+        let mode = failover.mode(&seen.own, is_led);
+        control::update(view, |view| view.note(component, mode, failover.stance.route, seen.own));
 
         let is_alert = mode != Mode::SelfHosted && changes.borrow_and_update().is_changing();
         changes.mark_unchanged();
@@ -80,32 +80,32 @@ pub async fn run(site: impl Site, component: Component, view: &watch::Sender<Vie
             if is_alert { (IDLE_SHARE * began.elapsed()).clamp(HANDOVER, LOOK) } else { LOOK };
         tokio::select! {
             _ = tokio::time::timeout(pause, changes.changed()) => {}
-            () = guard.alarm() => {}
+            () = failover.alarm() => {}
         }
     }
 }
 
-impl<S: Site> Guard<S> {
-    async fn new(mut site: S, component: Component) -> Self {
-        let cover = site.is_raised();
+impl<S: ComponentHost> Failover<S> {
+    async fn new(mut host: S, component: Component) -> Self {
+        let needs_copy = host.is_started();
         Self {
             is_api_server: component == Component::ApiServer,
-            stance: Stance { cover, route: Route::Nowhere },
-            first_boot: site.is_first_boot(),
+            stance: Stance { needs_copy, route: Route::Nowhere },
+            first_boot: host.is_first_boot(),
             own: (Health::Absent, Instant::now()),
             // The door may be leading to it, and must not close for want of one more look.
-            copy_runs: site.copy_runs(cover).await,
-            raised: None,
+            copy_runs: host.copy_runs(needs_copy).await,
+            started_at: None,
             copy_ready: None,
             lingered: None,
             cover_failures: Failures::new(&format!("cover {component}"), Duration::ZERO),
             door_failures: Failures::new("steer the door", LOOK),
-            site,
+            host,
         }
     }
 
     fn alarm(&self) -> impl Future<Output = ()> + use<S> {
-        self.site.alarm(self.stance.cover && self.door_is_closed())
+        self.host.alarm(self.stance.needs_copy && self.door_is_closed())
     }
 
     fn door_is_closed(&self) -> bool {
@@ -121,24 +121,24 @@ impl<S: Site> Guard<S> {
             seen = self.look(view) => return seen,
         }
         if self.door_is_closed() {
-            self.stance.route = Route::Brace;
-            self.door_failures.note(self.site.steer(Route::Brace).await);
+            self.stance.route = Route::HoldAllButKubelet;
+            self.door_failures.note(self.host.steer(Route::HoldAllButKubelet).await);
         }
         self.look(view).await
     }
 
     async fn look(&mut self, view: &watch::Sender<View>) -> Observation {
-        let is_fresh = is_recent(self.copy_ready) && self.site.copy_runs(false).await;
+        let is_fresh = is_recent(self.copy_ready) && self.host.copy_runs(false).await;
         let copy = async {
             // One that was lowered a moment ago may still be ready, but is about to end.
-            match self.is_api_server && self.stance.cover && self.site.is_raised() {
+            match self.is_api_server && self.stance.needs_copy && self.host.is_started() {
                 true if is_fresh => Health::Ready,
-                true => self.site.copy().await,
+                true => self.host.copy().await,
                 false => Health::Absent,
             }
         };
-        let (own, copy) = tokio::join!(self.site.probe(self.stance.cover), copy);
-        let own = match self.site.judge(own, self.stance.cover).await {
+        let (own, copy) = tokio::join!(self.host.probe(self.stance.needs_copy), copy);
+        let own = match self.host.judge(own, self.stance.needs_copy).await {
             Health::Unproved if self.first_boot => Health::Ready,
             own => own,
         };
@@ -151,13 +151,13 @@ impl<S: Site> Guard<S> {
         let needs_no_etcd = self.stance.route == Route::Hold || copy == Health::Ready;
         let copy_is_starting = self.is_api_server
             && self.copy_runs
-            && self.site.is_raised()
-            && (needs_no_etcd || self.site.has_etcd().await);
+            && self.host.is_started()
+            && (needs_no_etcd || self.host.has_etcd().await);
         Observation {
             lasted: self.own.1.elapsed(),
             lacks_api: !self.is_api_server && !view.borrow().api_is_expected(),
             first_boot: self.first_boot,
-            retired: self.site.is_retired(),
+            retired: self.host.is_retired(),
             copy_is_starting,
             own,
             copy,
@@ -167,23 +167,24 @@ impl<S: Site> Guard<S> {
     /// Says whether clients go where the stance has them go.
     async fn act(&mut self, stance: Stance) -> bool {
         let last = std::mem::replace(&mut self.stance, stance);
-        self.first_boot &= stance.cover || stance.route != Route::SelfHosted;
-        let steered = self.site.steer(stance.route).await;
+        self.first_boot &= stance.needs_copy || stance.route != Route::SelfHosted;
+        let steered = self.host.steer(stance.route).await;
         let is_led = steered.is_ok();
         self.door_failures.note(steered);
-        self.copy_runs = self.site.copy_runs(stance.cover || last.cover).await;
-        if self.copy_runs && !self.site.is_raised() {
+        self.copy_runs = self.host.copy_runs(stance.needs_copy || last.needs_copy).await;
+        if self.copy_runs && !self.host.is_started() {
             self.lingered = Some(Instant::now());
         }
-        if !stance.cover {
-            (self.raised, self.copy_ready) = (None, None);
-            if self.site.is_raised() {
-                self.cover_failures.note(self.site.lower());
+        if !stance.needs_copy {
+            (self.started_at, self.copy_ready) = (None, None);
+            if self.host.is_started() {
+                self.cover_failures.note(self.host.stop_copy());
             }
-        } else if !is_recent(self.raised) && self.lingered.is_none_or(|at| at.elapsed() > CLEARING)
+        } else if !is_recent(self.started_at)
+            && self.lingered.is_none_or(|at| at.elapsed() > CLEARING)
         {
-            self.raised = Some(Instant::now());
-            self.cover_failures.note(self.site.raise().await);
+            self.started_at = Some(Instant::now());
+            self.cover_failures.note(self.host.start_copy().await);
         }
         is_led
     }
@@ -196,7 +197,7 @@ impl<S: Site> Guard<S> {
         };
         match (self.stance.route, own) {
             (Route::Peer, _) => Mode::Retired,
-            (_, Health::Ready | Health::Slow) if !self.stance.cover && !self.copy_runs => {
+            (_, Health::Ready | Health::Slow) if !self.stance.needs_copy && !self.copy_runs => {
                 Mode::SelfHosted
             }
             (_, Health::Ready) => Mode::Temporary,
@@ -224,7 +225,7 @@ mod tests {
     struct Scripted {
         began: Instant,
         script: Vec<(u64, Health)>,
-        raised: Cell<Option<Instant>>,
+        started_at: Cell<Option<Instant>>,
         exit: Cell<Option<Instant>>,
         door_works: bool,
         log: RefCell<Vec<(String, Duration)>>,
@@ -233,15 +234,15 @@ mod tests {
     impl Scripted {
         fn new(script: &[(u64, Health)]) -> Self {
             let began = Instant::now();
-            let (raised, exit, log) = Default::default();
-            Self { began, script: script.into(), door_works: true, raised, exit, log }
+            let (started_at, exit, log) = Default::default();
+            Self { began, script: script.into(), door_works: true, started_at, exit, log }
         }
 
         /// Returns the last mode.
         async fn watch_for(&self, seconds: u64) -> Mode {
             let view = watch::Sender::default();
-            let guard = run(self, Component::ApiServer, &view);
-            let _ = tokio::time::timeout(Duration::from_secs(seconds), guard).await;
+            let failover = run(self, Component::ApiServer, &view);
+            let _ = tokio::time::timeout(Duration::from_secs(seconds), failover).await;
             view.borrow().components[&Component::ApiServer].mode
         }
 
@@ -261,7 +262,7 @@ mod tests {
         }
     }
 
-    impl<'a> Site for &'a Scripted {
+    impl<'a> ComponentHost for &'a Scripted {
         fn is_first_boot(&self) -> bool {
             false
         }
@@ -284,30 +285,30 @@ mod tests {
             )
         }
         async fn copy(&self) -> Health {
-            match self.raised.get() {
-                Some(raised) if raised.elapsed() >= START => Health::Ready,
+            match self.started_at.get() {
+                Some(started_at) if started_at.elapsed() >= START => Health::Ready,
                 Some(_) => Health::Unready("starting".into()),
                 None => Health::Absent,
             }
         }
         async fn copy_runs(&mut self, _: bool) -> bool {
-            self.is_raised()
+            self.is_started()
         }
         async fn has_etcd(&self) -> bool {
             true
         }
-        fn is_raised(&self) -> bool {
-            self.raised.get().is_some()
+        fn is_started(&self) -> bool {
+            self.started_at.get().is_some()
         }
-        async fn raise(&mut self) -> Result<()> {
-            if !self.is_raised() {
-                self.raised.set(Some(Instant::now()));
+        async fn start_copy(&mut self) -> Result<()> {
+            if !self.is_started() {
+                self.started_at.set(Some(Instant::now()));
                 self.note("raise");
             }
             Ok(())
         }
-        fn lower(&mut self) -> Result<()> {
-            self.raised.set(None);
+        fn stop_copy(&mut self) -> Result<()> {
+            self.started_at.set(None);
             self.note("lower");
             Ok(())
         }
@@ -356,7 +357,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_restarted_agent_never_closes_the_door_on_a_copy() {
         let host = Scripted::new(&[(0, Health::Absent)]);
-        host.raised.set(Some(Instant::now()));
+        host.started_at.set(Some(Instant::now()));
         assert_eq!(host.watch_for(10).await, Mode::Temporary);
         assert_eq!(host.events(), ["Hold", "Copy"]);
     }

@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 /// `None` until they have been listed. While the API is down, it holds what was last seen.
-pub type Feed<K> = watch::Receiver<Option<Vec<K>>>;
+pub type Cache<K> = watch::Receiver<Option<Vec<K>>>;
 
 pub struct Watch<K: Resource> {
     api: Api<K>,
@@ -85,10 +85,10 @@ where
         Self { longest_pause, ..self }
     }
 
-    pub fn start(self) -> Feed<K> {
-        let (sender, feed) = watch::channel(None);
+    pub fn start(self) -> Cache<K> {
+        let (sender, cache) = watch::channel(None);
         tokio::spawn(self.run(sender));
-        feed
+        cache
     }
 
     async fn run(self, sender: watch::Sender<Option<Vec<K>>>) {
@@ -141,10 +141,10 @@ pub fn name_only(object: &mut DynamicObject) {
 }
 
 /// Of a feed of one name: `None` if that is not known yet, and `Some(None)` if there is no such object.
-pub fn only<K: Clone>(feed: &Feed<K>) -> Option<Option<K>> {
-    feed.borrow().as_ref().map(|objects| objects.first().cloned())
+pub fn only<K: Clone>(cache: &Cache<K>) -> Option<Option<K>> {
+    cache.borrow().as_ref().map(|objects| objects.first().cloned())
 }
 
-pub fn all<K: Clone>(feed: &Feed<K>) -> Option<Vec<K>> {
-    feed.borrow().clone()
+pub fn all<K: Clone>(cache: &Cache<K>) -> Option<Vec<K>> {
+    cache.borrow().clone()
 }

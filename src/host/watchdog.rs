@@ -4,9 +4,9 @@ use super::process::Process;
 
 /// The suspects of the last check, and how often the threads of each had run by then.
 #[derive(Default)]
-pub struct Pulse(Vec<(Process, u64)>);
+pub struct Watchdog(Vec<(Process, u64)>);
 
-impl Pulse {
+impl Watchdog {
     /// Kills each suspect that was one at the last check too, and in which nothing has stirred since.
     pub fn check(&mut self, name: &str, suspects: impl IntoIterator<Item = Process>) {
         let count = |process: Process| Some((process, process.rest_count()?));
@@ -32,10 +32,10 @@ mod tests {
         let mut children = scripts.map(|it| Command::new("sh").args(["-c", it]).spawn().unwrap());
         let [busy, waiting, stopped] =
             children.each_ref().map(|it| Process::of(it.id().try_into().unwrap()).unwrap());
-        let mut pulse = Pulse::default();
+        let mut watchdog = Watchdog::default();
         let probes = async {
             loop {
-                pulse.check("sh", [busy, waiting, stopped]);
+                watchdog.check("sh", [busy, waiting, stopped]);
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
         };

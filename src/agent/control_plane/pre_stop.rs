@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::Plane;
 use super::view::View;
 use crate::agent::control::{self, Controller};
-use crate::config::{Component, LEAVE_PORT, SELF_HOSTED};
+use crate::config::{Component, PRE_STOP_PORT, SELF_HOSTED};
 use crate::fallback::Health;
 use crate::fallback::rule::Route;
 use crate::util::error::describe;
@@ -22,7 +22,7 @@ const LAPSE: Duration = Duration::from_secs(30);
 
 pub async fn run(plane: &Plane<'_>) {
     let round = async || {
-        let address = SocketAddr::new(SELF_HOSTED, LEAVE_PORT);
+        let address = SocketAddr::new(SELF_HOSTED, PRE_STOP_PORT);
         let listener = TcpListener::bind(address).await;
         serve(listener.with_context(|| format!("cannot listen at {address}"))?, &plane.view).await
     };
@@ -48,7 +48,7 @@ async fn answer(mut call: TcpStream, view: &watch::Sender<View>) -> Result<()> {
     within(Duration::from_secs(2), call.read(&mut [0; 4096])).await?;
 
     let asked = Some(SystemTime::now());
-    control::update(view, |view| (view.leaving, view.last_leave) = (asked, asked));
+    control::update(view, |view| (view.leaving, view.last_pre_stop) = (asked, asked));
     view.subscribe().wait_for(may_leave).await?;
     Ok(call.write_all(b"HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n").await?)
 }

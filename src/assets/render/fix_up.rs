@@ -45,7 +45,7 @@ pub fn apply(tree: &mut Tree, cluster: &Cluster) -> Result<()> {
             make_room(&mut launch, flag, rule, &ours, &all);
         }
         if launch.program == ETCD {
-            etcd_flags::fit(&mut launch.container);
+            etcd_flags::fix_up(&mut launch.container);
         }
         if let Some(container) = main_container_mut(&mut launch.pod, launch.program) {
             *container = launch.container;

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use kube::api::ObjectMeta;
 
-use super::{Candidate, CandidateStage, Examiner};
+use super::{Candidate, CandidateStage, Verifier};
 use crate::agent::control::Again;
 use crate::config::Component;
 use crate::fallback::{Spec, copy};
@@ -13,7 +13,7 @@ use crate::k8s;
 use crate::pki::table::KUBELET;
 use crate::util::error::describe;
 
-impl Examiner<'_> {
+impl Verifier<'_> {
     pub(super) async fn keep_in_time(&self, candidate: &mut Candidate) -> Result<Again> {
         let component = self.component;
         if self.plane.view.borrow().alone_for(component).is_none() {

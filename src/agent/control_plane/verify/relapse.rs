@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use kube::ResourceExt;
 
-use super::{Candidate, CandidateStage, Examiner};
+use super::{Candidate, CandidateStage, Verifier};
 use crate::fallback::crash;
 use crate::host::cri::Run;
 use crate::host::logs::LastWords;
@@ -30,7 +30,7 @@ impl Crashes {
     }
 }
 
-impl Examiner<'_> {
+impl Verifier<'_> {
     pub(super) async fn note_exit(&mut self, ended: &Candidate) -> Result<()> {
         let main = main_container(&ended.spec.pod, self.component.name());
         let has_served = !matches!(ended.stage, CandidateStage::OnProof(..));
@@ -58,10 +58,10 @@ impl Examiner<'_> {
         let log = words.and_then(|words| words.file.as_deref());
         let view = self.plane.view.borrow();
         let steady = view.steady_since(self.component);
-        let asked_leave = self.lease.is_none() && view.last_leave > Some(run.started());
+        let ran_pre_stop = self.lease.is_none() && view.last_pre_stop > Some(run.started());
         if run.reason == OUT_OF_MEMORY {
             Some("it keeps running out of memory; see its memory limit".into())
-        } else if asked_leave && steady.is_some_and(|since| since <= run.started()) {
+        } else if ran_pre_stop && steady.is_some_and(|since| since <= run.started()) {
             Some("its kubelet keeps ending it; see its liveness probe".into())
         } else if crash::is_its_fault(run, steady) && !log.is_some_and(crash::is_loss_of_lease) {
             Some(format!("it keeps exiting with status {}; last line: {last_line}", run.exit_code))

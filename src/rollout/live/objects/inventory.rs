@@ -28,7 +28,7 @@ const KEY: &str = "ledger";
 const PATIENCE: Span = Span(Duration::from_secs(60));
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct Inventory {
     /// By [`key`]: the API version, and the start of the manifest's checksum. That is empty
     /// from just before an object's first apply until it is known to be done.
     objects: BTreeMap<String, (String, String)>,
@@ -37,15 +37,15 @@ pub struct Ledger {
     makers: BTreeMap<String, (String, bool)>,
 }
 
-impl Ledger {
+impl Inventory {
     pub async fn load(client: &Client) -> Result<Self> {
         let secret =
             secrets(client).get_opt(NAME).await.hint("give an administrator's kubeconfig")?;
         let Some(encoded) = secret.and_then(|it| it.data?.remove(KEY)) else {
             return Ok(Self::default());
         };
-        let ledger = decode(&encoded.0).ok().and_then(|it| serde_json::from_value(it).ok());
-        ledger
+        let inventory = decode(&encoded.0).ok().and_then(|it| serde_json::from_value(it).ok());
+        inventory
             .with_context(|| format!("the Secret {NAME} in {KUBE_SYSTEM} is damaged"))
             .hint("delete it")
     }
@@ -78,7 +78,7 @@ impl Ledger {
 
     /// These are about to change. Until that is noted as done, what they hold may be bootkube's own
     /// write, and so is no hand edit.
-    pub fn doubt<'a>(&mut self, manifests: impl Iterator<Item = &'a Manifest>) {
+    pub fn mark_changing<'a>(&mut self, manifests: impl Iterator<Item = &'a Manifest>) {
         for manifest in manifests {
             self.objects.entry(key(manifest)).and_modify(|(_, checksum)| checksum.clear());
         }
@@ -182,42 +182,42 @@ mod tests {
 
     #[test]
     fn what_we_made_stays_ours_whoever_edits_it_but_not_once_another_has_made_it_anew() {
-        let mut ledger = Ledger::default();
-        ledger.record_applied(&map(), &live("first", &[MANAGER]));
-        ledger.note([&map()].into_iter());
-        assert!(ledger.is_ours(&map(), &live("first", &[MANAGER, "kubectl-edit"])));
-        assert!(!ledger.is_ours(&map(), &live("second", &["an-operator"])));
-        assert!(!ledger.is_ours(&map(), &live("second", &[])));
+        let mut inventory = Inventory::default();
+        inventory.record_applied(&map(), &live("first", &[MANAGER]));
+        inventory.note([&map()].into_iter());
+        assert!(inventory.is_ours(&map(), &live("first", &[MANAGER, "kubectl-edit"])));
+        assert!(!inventory.is_ours(&map(), &live("second", &["an-operator"])));
+        assert!(!inventory.is_ours(&map(), &live("second", &[])));
     }
 
     #[test]
     fn what_was_there_before_never_becomes_ours() {
         for authors in [&["an-operator"][..], &[]] {
-            let mut ledger = Ledger::default();
-            ledger.record_found(&map(), &live("first", authors));
-            ledger.record_applied(&map(), &live("first", &[MANAGER]));
-            assert!(!ledger.is_ours(&map(), &live("first", &[MANAGER])));
+            let mut inventory = Inventory::default();
+            inventory.record_found(&map(), &live("first", authors));
+            inventory.record_applied(&map(), &live("first", &[MANAGER]));
+            assert!(!inventory.is_ours(&map(), &live("first", &[MANAGER])));
         }
     }
 
     #[test]
     fn after_a_crash_before_the_record_an_object_is_listed_and_judged_by_its_managers() {
-        let mut ledger = Ledger::default();
-        ledger.expect([&map()].into_iter());
-        assert!(ledger.all().count() == 1 && !ledger.has(&map()));
-        assert!(ledger.is_ours(&map(), &live("first", &[MANAGER])));
-        assert!(!ledger.is_ours(&map(), &live("first", &[MANAGER, "an-operator"])));
-        assert!(!ledger.is_ours(&map(), &live("first", &[])));
+        let mut inventory = Inventory::default();
+        inventory.expect([&map()].into_iter());
+        assert!(inventory.all().count() == 1 && !inventory.has(&map()));
+        assert!(inventory.is_ours(&map(), &live("first", &[MANAGER])));
+        assert!(!inventory.is_ours(&map(), &live("first", &[MANAGER, "an-operator"])));
+        assert!(!inventory.is_ours(&map(), &live("first", &[])));
     }
 
     #[test]
     fn an_entry_with_no_uid_is_ours_unless_another_manager_set_a_field() {
         let stored =
             json!({"objects": {"/ConfigMap/default/a": ["v1", "0123456789abcdef"]}, "undo": {}});
-        let ledger: Ledger = serde_json::from_value(stored).unwrap();
-        assert!(ledger.is_ours(&map(), &live("first", &[])));
-        assert!(ledger.is_ours(&map(), &live("first", &[MANAGER, "kube-controller-manager"])));
-        assert!(!ledger.is_ours(&map(), &live("first", &[MANAGER, "kubelet"])));
+        let inventory: Inventory = serde_json::from_value(stored).unwrap();
+        assert!(inventory.is_ours(&map(), &live("first", &[])));
+        assert!(inventory.is_ours(&map(), &live("first", &[MANAGER, "kube-controller-manager"])));
+        assert!(!inventory.is_ours(&map(), &live("first", &[MANAGER, "kubelet"])));
     }
 
     #[test]
@@ -226,10 +226,10 @@ mod tests {
         let role = parse(
             "{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole, metadata: {name: 'a:b'}}",
         );
-        let mut ledger = Ledger::default();
-        ledger.note([&role].into_iter());
-        assert!(ledger.has(&parse("kind: ClusterRole # why\nmetadata: {name: a:b}\napiVersion: rbac.authorization.k8s.io/v1")));
-        assert!(!ledger.has(&parse("{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole, metadata: {name: 'a:b'}, rules: []}")));
-        assert_eq!(ledger.all().map(|it| key(&it)).collect::<Vec<_>>(), [key(&role)]);
+        let mut inventory = Inventory::default();
+        inventory.note([&role].into_iter());
+        assert!(inventory.has(&parse("kind: ClusterRole # why\nmetadata: {name: a:b}\napiVersion: rbac.authorization.k8s.io/v1")));
+        assert!(!inventory.has(&parse("{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole, metadata: {name: 'a:b'}, rules: []}")));
+        assert_eq!(inventory.all().map(|it| key(&it)).collect::<Vec<_>>(), [key(&role)]);
     }
 }

@@ -2,13 +2,13 @@
 
 #[derive(clap::Args, Clone, Copy)]
 #[command(about = None, long_about = None)]
-pub struct Precaution {
+pub struct BackupFirst {
     /// Take no backup before an upgrade or a rotation, as when backups are failing
     #[arg(long)]
     no_backup: bool,
 }
 
-impl Precaution {
+impl BackupFirst {
     pub fn backs_up(self) -> bool {
         !self.no_backup
     }

@@ -1,4 +1,4 @@
-//! A guard's [`Site`] on the real host: probes, processes, the static pod and the door.
+//! A guard's [`ComponentHost`] on the real host: probes, processes, the static pod and the door.
 
 use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -9,14 +9,14 @@ use k8s_openapi::api::core::v1::Pod;
 use procfs::net::{TcpNetEntry, TcpState};
 
 use super::Plane;
-use super::guard::Site;
+use super::failover::ComponentHost;
 use super::lease::Lease;
 use crate::config::{Component, LOCAL, SELF_HOSTED, TEMPORARY};
 use crate::door::Door;
 use crate::fallback::rule::Route;
-use crate::fallback::{Cover, Health, History, crash};
+use crate::fallback::{CopyPod, Health, History, crash};
 use crate::host::process::Process;
-use crate::host::pulse::Pulse;
+use crate::host::watchdog::Watchdog;
 use crate::host::{addresses, containers};
 use crate::k8s::pod::{find_flag, main_container};
 use crate::k8s::pods;
@@ -25,32 +25,32 @@ use crate::k8s::pods;
 const LOOPBACK: [IpAddr; 3] =
     [LOCAL, IpAddr::V4(Ipv4Addr::new(127, 0, 1, 1)), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
-pub struct Post<'a> {
+pub struct LocalComponent<'a> {
     plane: &'a Plane<'a>,
-    cover: Cover<'a>,
+    copy_pod: CopyPod<'a>,
     own: Option<Process>,
-    pulse: Pulse,
+    watchdog: Watchdog,
     copy: Option<Process>,
     /// The last copy that was seen to listen.
     listening: Cell<Option<Process>>,
     /// How many specs the copy has given up on since it was raised.
-    rung: usize,
+    spec_index: usize,
     /// The API server has the door, and a controller has a lease.
     door: Option<Door>,
     lease: Option<&'a Lease>,
     kubelet: Option<Process>,
 }
 
-impl<'a> Post<'a> {
+impl<'a> LocalComponent<'a> {
     pub fn new(plane: &'a Plane, component: Component, lease: Option<&'a Lease>) -> Self {
         let door = || Door::new((SELF_HOSTED, plane.settings.port).into());
         Self {
-            cover: Cover { host: &plane.agent.host, component },
+            copy_pod: CopyPod { host: &plane.agent.host, component },
             own: None,
-            pulse: Pulse::default(),
+            watchdog: Watchdog::default(),
             copy: None,
             listening: Cell::default(),
-            rung: 0,
+            spec_index: 0,
             door: (component == Component::ApiServer).then(door),
             lease,
             kubelet: None,
@@ -60,7 +60,7 @@ impl<'a> Post<'a> {
 
     /// A guard goes on by its probes alone while the runtime does not answer.
     async fn self_hosted(&self) -> Vec<Process> {
-        self.cover.self_hosted(&self.plane.containers).await.unwrap_or_default()
+        self.copy_pod.self_hosted(&self.plane.containers).await.unwrap_or_default()
     }
 
     async fn api_server(&self, is_covered: bool) -> Health {
@@ -68,7 +68,7 @@ impl<'a> Post<'a> {
         if !is_covered {
             return self.plane.prober.api_server_alone(address).await;
         }
-        if self.cover.is_doubled(&self.plane.containers).await {
+        if self.copy_pod.is_doubled(&self.plane.containers).await {
             return Health::Doubled;
         }
         match self.plane.prober.api_server(address).await {
@@ -86,7 +86,7 @@ impl<'a> Post<'a> {
 
     async fn controller(&self) -> Health {
         let probe = async |port| self.plane.prober.controller((LOCAL, port).into()).await;
-        let usual = self.cover.component.default_port();
+        let usual = self.copy_pod.component.default_port();
         let health = probe(usual).await;
         if health != Health::Absent {
             return health;
@@ -100,15 +100,15 @@ impl<'a> Post<'a> {
 
     /// Whether the copy has ended for a fault of its spec.
     async fn copy_has_failed(&self, container: &str) -> bool {
-        let Some(pod) = self.cover.pod().filter(|_| self.copy.is_none()) else { return false };
+        let Some(pod) = self.copy_pod.pod().filter(|_| self.copy.is_none()) else { return false };
         let Ok(Some(run)) = containers::last_run(&pod, container).await else { return false };
-        let steady = self.plane.view.borrow().steady_since(self.cover.component);
+        let steady = self.plane.view.borrow().steady_since(self.copy_pod.component);
         // A controller also exits when it loses its lease.
         crash::gave_up_at_once(&run) || (self.lease.is_none() && crash::is_its_fault(&run, steady))
     }
 }
 
-impl<'a> Site for Post<'a> {
+impl<'a> ComponentHost for LocalComponent<'a> {
     fn is_first_boot(&self) -> bool {
         !self.plane.agent.host.finished
     }
@@ -134,16 +134,17 @@ impl<'a> Site for Post<'a> {
         if self.own.is_none() && health != Health::Absent {
             self.own = self.self_hosted().await.pop();
         }
-        self.pulse.check(self.cover.component.name(), self.own.filter(|_| health == Health::Slow));
-        self.plane.view.borrow().judge(self.cover.component, self.own, health, is_covered)
+        self.watchdog
+            .check(self.copy_pod.component.name(), self.own.filter(|_| health == Health::Slow));
+        self.plane.view.borrow().judge(self.copy_pod.component, self.own, health, is_covered)
     }
 
     fn alarm(&self, is_handing_over: bool) -> impl Future<Output = ()> + use<'a> {
-        let Self { plane, cover, own, .. } = *self;
+        let Self { plane, copy_pod, own, .. } = *self;
         async move {
             tokio::select! {
                 Some(()) = OptionFuture::from(own.map(Process::exited)) => {}
-                Ok(()) = until_doubled(plane, cover), if is_handing_over => {}
+                Ok(()) = until_doubled(plane, copy_pod), if is_handing_over => {}
                 else => std::future::pending().await,
             }
         }
@@ -164,7 +165,7 @@ impl<'a> Site for Post<'a> {
     async fn copy_runs(&mut self, is_expected: bool) -> bool {
         self.copy = self.copy.filter(|process| process.is_running());
         if self.copy.is_none() && is_expected {
-            self.copy = self.cover.process(&self.plane.containers).await;
+            self.copy = self.copy_pod.process(&self.plane.containers).await;
         }
         self.copy.is_some()
     }
@@ -174,29 +175,31 @@ impl<'a> Site for Post<'a> {
         is_elsewhere || self.plane.containers.named("etcd").await.is_ok_and(|it| !it.is_empty())
     }
 
-    fn is_raised(&self) -> bool {
-        self.cover.is_raised()
+    fn is_started(&self) -> bool {
+        self.copy_pod.is_started()
     }
 
-    async fn raise(&mut self) -> Result<()> {
-        let component = self.cover.component;
-        let ladder = History { store: &self.plane.agent.store, component }.ladder()?;
-        let spec = |rung: usize| ladder.get(rung.checked_rem(ladder.len())?);
-        let main = spec(self.rung).and_then(|it| main_container(&it.pod, component.name()));
+    async fn start_copy(&mut self) -> Result<()> {
+        let component = self.copy_pod.component;
+        let fallback_specs =
+            History { store: &self.plane.agent.store, component }.fallback_specs()?;
+        let spec =
+            |spec_index: usize| fallback_specs.get(spec_index.checked_rem(fallback_specs.len())?);
+        let main = spec(self.spec_index).and_then(|it| main_container(&it.pod, component.name()));
         let main = main.context("this host has no spec to make a copy from")?;
         // An agent that was restarted must not take a copy that runs back to the first spec.
-        if let Some(serving) = self.copy.and_then(|_| self.cover.rung(&ladder)) {
-            self.rung = serving;
-        } else if ladder.len() > 1 && self.copy_has_failed(&main.name).await {
+        if let Some(serving) = self.copy.and_then(|_| self.copy_pod.spec_index(&fallback_specs)) {
+            self.spec_index = serving;
+        } else if fallback_specs.len() > 1 && self.copy_has_failed(&main.name).await {
             tracing::warn!("the copy of {component} has failed, so another spec is tried");
-            self.rung += 1;
+            self.spec_index += 1;
         }
-        self.cover.raise(spec(self.rung).context("there is no such spec")?).await
+        self.copy_pod.start_copy(spec(self.spec_index).context("there is no such spec")?).await
     }
 
-    fn lower(&mut self) -> Result<()> {
-        self.rung = 0;
-        self.cover.lower()
+    fn stop_copy(&mut self) -> Result<()> {
+        self.spec_index = 0;
+        self.copy_pod.stop_copy()
     }
 
     async fn steer(&mut self, route: Route) -> Result<()> {
@@ -212,7 +215,7 @@ impl<'a> Site for Post<'a> {
             Route::SelfHosted | Route::Nowhere => door.close().await,
             Route::Copy => door.open(&everywhere(), Some((TEMPORARY, port).into())).await,
             Route::Hold => door.hold(&held(), None).await,
-            Route::Brace => {
+            Route::HoldAllButKubelet => {
                 if !self.kubelet.is_some_and(Process::is_running) {
                     // Finding it takes longer than clients should be refused.
                     door.hold(&held(), None).await?;
@@ -229,12 +232,12 @@ impl<'a> Site for Post<'a> {
 }
 
 /// The runtime is asked this often only while the API shows two pods.
-async fn until_doubled(plane: &Plane<'_>, cover: Cover<'_>) -> Result<()> {
-    let is_own = |pod: &&Pod| pods::is_of(pod, cover.component.name());
+async fn until_doubled(plane: &Plane<'_>, copy_pod: CopyPod<'_>) -> Result<()> {
+    let is_own = |pod: &&Pod| pods::is_of(pod, copy_pod.component.name());
     let mut feed = plane.pods.clone();
     loop {
         feed.wait_for(|pods| pods.iter().flatten().filter(is_own).count() > 1).await?;
-        if cover.is_doubled(&plane.containers).await {
+        if copy_pod.is_doubled(&plane.containers).await {
             return Ok(());
         }
         tokio::time::sleep(containers::FRESH).await;
