@@ -24,7 +24,7 @@ use crate::util::{files, say};
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 #[command(mut_arg("kubeconfig", |it| it.help("The kubeconfig to use [default: $KUBECONFIG, a control-plane host's own, or the assets']")))]
-pub struct Target {
+pub struct AssetsAndCluster {
     /// The rendered assets
     #[arg(long, value_name = "DIR", default_value = "assets")]
     asset_dir: PathBuf,
@@ -36,7 +36,7 @@ pub struct Target {
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    target: Target,
+    target: AssetsAndCluster,
 
     /// Do not ask first
     #[arg(long, short)]
@@ -61,7 +61,7 @@ pub struct Args {
     timeout: Span,
 }
 
-impl Target {
+impl AssetsAndCluster {
     async fn open(self) -> Result<(Assets, Access, Client)> {
         let assets = Assets::read(&self.asset_dir)?;
         assets.warnings.iter().for_each(say::warning);
@@ -72,7 +72,7 @@ impl Target {
 }
 
 /// Says whether there are changes.
-pub async fn diff(target: Target) -> Result<bool> {
+pub async fn diff(target: AssetsAndCluster) -> Result<bool> {
     let (assets, _, client) = target.open().await?;
     let comparison = Comparison::of(&client, &assets, &KubeletSource::default()).await?;
     show(&comparison, &comparison.changes.plan(Options::default())?)?;

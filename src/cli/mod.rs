@@ -43,7 +43,7 @@ enum Command {
     /// Boot the cluster on its first control-plane host
     Start(start::Args),
     /// Show what `apply` would change; exits 0 for nothing, 1 for changes and 2 for an error
-    Diff(apply::Target),
+    Diff(apply::AssetsAndCluster),
     /// Bring the cluster and its hosts to the assets; undoes a step that fails
     Apply(apply::Args),
     /// List every image that the assets use

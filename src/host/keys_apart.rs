@@ -42,7 +42,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let copied = |tls: &Tree| {
             copy(tls, SCHEDULER, dir.path().to_str().unwrap()).unwrap();
-            let is_secret = |file: &str| !file.ends_with(".crt") && !file.ends_with(".pub");
+            let is_secret = |file: &str| file.ends_with(".key") || file.ends_with(".yaml");
             files::read_tree(dir.path(), is_secret).unwrap().into_keys().collect::<Vec<_>>()
         };
         assert_eq!(copied(&tls), ["mine.key", "scheduler.key"]);

@@ -351,7 +351,7 @@ mod tests {
         let host = Scripted::new(&[(0, Health::Ready), (10, Health::Slow), (11, Health::Absent)]);
         host.exit.set(Some(host.began + Duration::from_secs(11)));
         assert_eq!(host.watch_for(30).await, Mode::Temporary);
-        assert_eq!(host.last("Brace"), Duration::from_secs(11));
+        assert_eq!(host.last("HoldAllButKubelet"), Duration::from_secs(11));
     }
 
     #[tokio::test(start_paused = true)]
