@@ -1,4 +1,4 @@
-//! Our flags for etcd that 3.5 takes only under an experimental name, and 3.7 only under another.
+//! Our etcd flags that 3.5 takes only under an experimental name, and 3.7 only under a new one.
 
 use k8s_openapi::api::core::v1::Container;
 
@@ -8,13 +8,13 @@ use crate::k8s::pod;
 pub const CORRUPTION_CHECK: &str = "--experimental-initial-corrupt-check=true";
 pub const WATCH_PROGRESS: &str = "--experimental-watch-progress-notify-interval=5s";
 
-/// Our flag; the name and value of its successor; and what a user's value holds if it sets the same.
+/// Our flag; its successor's name and value; and the text by which a user's value sets the same thing.
 const SUCCESSORS: [[&str; 4]; 2] = [
     [CORRUPTION_CHECK, "--feature-gates", "InitialCorruptCheck=true", "InitialCorruptCheck"],
     [WATCH_PROGRESS, "--watch-progress-notify-interval", "5s", ""],
 ];
 
-/// Spells them for the container's image. Ours gives way to the user's, as etcd refuses both at once.
+/// Renames our flags to suit the image. If the user sets the successor, drops ours: etcd refuses both.
 pub fn fix_up(etcd: &mut Container) {
     let needs_new_names = etcd.image.as_deref().and_then(image_numbers) >= Some([3, 7, 0]);
     for [ours, name, value, setting] in SUCCESSORS {

@@ -17,7 +17,7 @@ use crate::k8s::manifest::Manifest;
 use crate::k8s::pod::{Flags, main_container};
 use crate::util::error::{Hint, problem};
 
-/// On the API server's DaemonSet.
+/// An annotation on the API server's DaemonSet.
 const VIRTUAL_ADDRESS: &str = "bootkube.io/virtual-address";
 const POLICY_ADD_ON: &str = "kube-network-policies";
 /// The DaemonSets of ours that run on every node.
@@ -34,7 +34,7 @@ pub struct Facts {
     pub pods: Option<Ranges>,
     /// `None` if etcd is external.
     pub etcd_address: Option<IpAddr>,
-    /// All but the ranges.
+    /// Without the ranges, which `network` adds.
     add_on_needs: NetworkNeeds,
 }
 
@@ -104,10 +104,10 @@ impl Facts {
             .with_context(|| format!("{file} has no {flag}"))
             .hint("add that flag")?;
         let etcd_service = etcd(static_pods).and(find(manifests, "Service", "kube-etcd"));
-        let held = api.manifest.object["metadata"]["annotations"][VIRTUAL_ADDRESS].as_str();
-        let held = held.map(config::virtual_address).transpose();
+        let address = api.manifest.object["metadata"]["annotations"][VIRTUAL_ADDRESS].as_str();
+        let address = address.map(config::virtual_address).transpose();
         Ok(Self {
-            virtual_address: held.with_context(|| format!("{VIRTUAL_ADDRESS} in {file}"))?,
+            virtual_address: address.with_context(|| format!("{VIRTUAL_ADDRESS} in {file}"))?,
             port: api.port(Component::ApiServer)?,
             services: ServiceRanges::new(flag, services, &version, false)
                 .with_context(|| file.clone())?,
@@ -132,7 +132,7 @@ impl Facts {
 
 fn flannel_dir(manifest: &Manifest) -> Option<PathBuf> {
     let pod = manifest.pod_spec().filter(|_| manifest.name() == "flannel")?;
-    let volume = pod["volumes"].as_array()?.iter().find(|it| it["name"] == "cni-plugins")?;
+    let volume = pod["volumes"].as_array()?.iter().find(|vol| vol["name"] == "cni-plugins")?;
     volume["hostPath"]["path"].as_str().map(PathBuf::from)
 }
 
@@ -152,11 +152,11 @@ fn host_ports(pod: &Value) -> Vec<u16> {
         let tcp = declared.filter(|port| port["protocol"].as_str().unwrap_or("TCP") == "TCP");
         ports.extend(tcp.map(|port| &port["containerPort"]));
         for probe in ["startupProbe", "readinessProbe", "livenessProbe"] {
-            ports
-                .extend(["httpGet", "tcpSocket", "grpc"].map(|way| &container[probe][way]["port"]));
+            let probe = &container[probe];
+            ports.extend(["httpGet", "tcpSocket", "grpc"].map(|kind| &probe[kind]["port"]));
         }
     }
-    // A probe that names its port means one of those that are declared.
+    // A named probe port is skipped: it refers to a declared port, which is listed already.
     ports.into_iter().filter_map(|port| port.as_u64()?.try_into().ok()).collect()
 }
 

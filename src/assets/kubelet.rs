@@ -88,7 +88,7 @@ impl KubeletFiles {
     }
 }
 
-/// Among them are the kubelet's flags.
+/// The unquoted words of a unit, which include the kubelet's flags.
 pub fn unit_words(unit: &str) -> Vec<String> {
     let settings = unit.lines().filter(|line| !line.trim_start().starts_with(['#', ';']));
     settings

@@ -28,7 +28,7 @@ impl Launch {
         let is_run = |&program: &&str| {
             manifest.is(if program == ETCD { "Pod" } else { "DaemonSet" }, KUBE_SYSTEM, program)
         };
-        let program = PROGRAMS.into_iter().filter(|&it| it != KUBELET).find(is_run)?;
+        let program = PROGRAMS.into_iter().filter(|&name| name != KUBELET).find(is_run)?;
         Self::new(
             program,
             &manifest.file,
@@ -39,7 +39,7 @@ impl Launch {
     pub fn new(program: &'static str, file: &str, pod: PodSpec) -> Option<Self> {
         let container = main_container(&pod, program)?.clone();
         let is_script =
-            container.command.iter().flatten().next().is_some_and(|it| it.ends_with("sh"));
+            container.command.iter().flatten().next().is_some_and(|word| word.ends_with("sh"));
         (!is_script).then(|| Self { program, file: file.to_owned(), pod, container })
     }
 
@@ -64,7 +64,7 @@ impl Launch {
         variables.chain(pod::flags(words))
     }
 
-    /// The value that counts, unless it is empty: that is how a flag is turned off.
+    /// The flag's last value. `None` if that is empty, which is how a flag is turned off.
     pub fn value(&self, flag: &str) -> Option<&str> {
         let (_, value) = self.flags().filter(|(name, _)| name == flag).last()?;
         Some(value).filter(|value| !value.is_empty())
@@ -74,23 +74,27 @@ impl Launch {
     pub fn given(&self, pattern: &str) -> Vec<String> {
         let values: BTreeMap<_, _> =
             self.flags().filter(|(name, _)| flags::matches(pattern, name)).collect();
-        values.into_iter().filter(|(_, value)| !value.is_empty()).map(|it| it.0.into()).collect()
+        let set = values.into_iter().filter(|(_, value)| !value.is_empty());
+        set.map(|(name, _)| name.into()).collect()
     }
 
-    /// The items of a list. Kubernetes adds a repeated flag's up, whereas etcd takes the last.
+    /// The items of a list flag. Kubernetes joins the values of a repeated flag, whereas etcd takes the last.
     pub fn items(&self, flag: &str) -> Vec<&str> {
         let values: Vec<_> = if self.program == ETCD {
             self.value(flag).into_iter().collect()
         } else {
             self.flags().filter(|(name, _)| name == flag).map(|(_, value)| value).collect()
         };
-        values.into_iter().flat_map(|it| it.split(',')).filter(|it| !it.is_empty()).collect()
+        let items = values.into_iter().flat_map(|value| value.split(','));
+        items.filter(|item| !item.is_empty()).collect()
     }
 
     /// The mount that a path in the container is on.
     pub fn mount_of(&self, path: &Path) -> Option<&VolumeMount> {
         let mounts = self.container.volume_mounts.iter().flatten();
-        mounts.filter(|it| path.starts_with(&it.mount_path)).max_by_key(|it| it.mount_path.len())
+        mounts
+            .filter(|mount| path.starts_with(&mount.mount_path))
+            .max_by_key(|mount| mount.mount_path.len())
     }
 
     /// Where on the host a path in the container is.
@@ -102,22 +106,28 @@ impl Launch {
         Some(root.join(path.strip_prefix(&mount.mount_path).ok()?).components().collect())
     }
 
-    /// The folder that must be on the host for what `flag` stores to last. `None` if it is not plain.
+    /// The folder to mount from the host so that `flag`'s data persists. `None` if relative, or with `..`.
     pub fn store(&self, flag: &str, rule: Rule) -> Option<&Path> {
         let path = Path::new(self.value(flag)?);
-        let is_plain = path.is_absolute() && path.components().all(|it| it != Component::ParentDir);
+        let is_plain =
+            path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
         let folder = if matches!(rule, Rule::StoresByRename) { path.parent()? } else { path };
         is_plain.then_some(folder)
     }
 
+    /// Whether the URLs of `flag` leave out `url`, although one of `all` calls it.
+    pub fn omits_called(&self, flag: &str, url: &str, all: &[Self]) -> bool {
+        !self.listens(flag, url) && all.iter().any(|launch| launch.calls(url))
+    }
+
     /// Whether a probe, or the API server's client of etcd, calls `url`.
-    pub fn calls(&self, url: &str) -> bool {
+    fn calls(&self, url: &str) -> bool {
         let mut probed = pod::http_probes(&self.container).filter_map(|get| {
             let IntOrString::Int(port) = get.port else { return None };
             let scheme = get.scheme.as_deref().unwrap_or("http").to_lowercase();
             Some(format!("{scheme}://{}:{port}", get.host.as_ref()?))
         });
-        probed.any(|it| it == url) || self.items("--etcd-servers").contains(&url)
+        probed.any(|probe| probe == url) || self.items("--etcd-servers").contains(&url)
     }
 
     /// Whether the URLs of `flag` may cover `url`, which is on 127.0.0.1.

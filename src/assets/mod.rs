@@ -40,7 +40,7 @@ pub struct Assets {
     pub files: Tree,
     pub kubelet: KubeletFiles,
     pub facts: Facts,
-    /// What may work, but is likely a mistake.
+    /// Things that may work, but are likely mistakes.
     pub warnings: Vec<String>,
 }
 
@@ -94,11 +94,11 @@ impl Assets {
     }
 
     pub fn install_order(&self) -> charts::InstallOrder<'_> {
-        // Only our own networks ask for the standard plugins.
+        // Only our own networks set `cni_plugins`.
         charts::InstallOrder::new(&self.releases, self.facts.network().cni_plugins)
     }
 
-    /// The rendered certificates, with the names that the manifests call for as they stand now.
+    /// The policy of the rendered certificates, plus the names that the manifests now need.
     pub fn pki_policy(&self) -> Result<Policy> {
         let mut policy = Policy::of(&self.tls)?;
         let facts = &self.facts;
@@ -182,7 +182,7 @@ pub fn renew(
     Ok(issued)
 }
 
-/// Gives the keys that hosts share to each of `dirs`, with the same certificates and kubeconfigs.
+/// Writes the hosts' shared keys to each of `dirs`, all with the same certificates and kubeconfigs.
 pub fn adopt_keys(dirs: &[&PathBuf], shared: &Tree, now: SystemTime) -> Result<()> {
     let Some(first) = dirs.first() else { return Ok(()) };
     let present = read_secrets(first)?;
@@ -202,18 +202,19 @@ pub fn adopt_keys(dirs: &[&PathBuf], shared: &Tree, now: SystemTime) -> Result<(
     wanted.extend(files::nested(asset::TLS, tls));
     for dir in dirs {
         let found = files::nested(asset::TLS, files::subtree(&read_secrets(dir)?, asset::TLS));
-        let gone: Vec<_> = found.map(|it| it.0).filter(|it| !wanted.contains_key(it)).collect();
+        let gone: Vec<_> =
+            found.map(|(path, _)| path).filter(|path| !wanted.contains_key(path)).collect();
         write::update_and_remove(dir, wanted.clone(), &gone)?;
     }
     Ok(())
 }
 
 pub fn has_secrets_dir(tree: &Tree) -> bool {
-    settings(tree).is_some_and(|it| render::saved::is_partial(&it))
+    settings(tree).is_some_and(|saved| render::saved::is_partial(&saved))
 }
 
 fn check_format(tree: &Tree) -> Result<()> {
-    format::check("the asset directory", settings(tree).and_then(|it| it["format"].as_u64()))
+    format::check("the asset directory", settings(tree).and_then(|saved| saved["format"].as_u64()))
 }
 
 fn settings(tree: &Tree) -> Option<Value> {

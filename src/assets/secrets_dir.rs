@@ -1,6 +1,6 @@
-//! A folder apart from the assets, with the part of them that no config can give again.
+//! `secrets-dir`: a separate folder for the assets that cannot be rendered again from the config.
 //!
-//! Its files have the paths that they have in the assets, so it is read and written as those are.
+//! Its files have the same paths as in the assets, so the same code reads and writes both.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use crate::util::error::refuse;
 use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
 
-/// What a render builds on. The assets make up for what the folder lacks, as when it is new.
+/// The secrets that a render builds on. The assets supply whatever the folder lacks, as when it is new.
 pub fn read(settings: &Settings) -> Result<Tree> {
     let dir = &settings.asset_dir;
     let mut present = read_secrets(&settings.asset_dir)?;
@@ -36,7 +36,7 @@ pub fn read(settings: &Settings) -> Result<Tree> {
     Ok(present)
 }
 
-/// What the folder keeps. A chart's output is there for the passwords that it mints.
+/// The files that the folder keeps. They include charts' output, for the passwords that charts generate.
 pub fn part_of(rendered: &Tree) -> Tree {
     let is_kept = |path: &str| match path.split_once('/') {
         Some((asset::TLS | "auth", _)) => true,

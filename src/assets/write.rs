@@ -1,6 +1,6 @@
 //! Writes an asset directory, and never over a hand edit.
 //!
-//! A new directory appears whole, by one rename. In one that is there, all files are staged first and
+//! A new directory appears whole, by one rename. In an existing one, all files are staged first and
 //! then renamed one by one: a crash can leave some old and some new, which the next render completes.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,13 +20,12 @@ use crate::util::text::{self, sha256};
 
 type Checksums = BTreeMap<String, String>;
 
-/// What it takes for a folder to hold a render and the user's own files, and nothing that an
-/// earlier render left.
+/// The writes and removals that bring a folder up to date with a render. The user's own files stay.
 pub struct Rewrite<'a> {
     dir: &'a Path,
     writes: Tree,
     obsolete: Vec<String>,
-    /// What gets other content, appears or goes. `None` if this is the folder's first render.
+    /// The paths that change, appear or go. `None` if this is the folder's first render.
     pub changed: Option<Vec<String>>,
 }
 
@@ -78,14 +77,14 @@ impl<'a> Rewrite<'a> {
         commit(self.dir, &self.writes)?;
         for path in self.obsolete.iter().map(|path| self.dir.join(path)) {
             files::remove(&path)?;
-            // This fails, rightly, at the first folder that still holds something.
+            // Removes the folders that are now empty, and stops at the first that is not.
             let _ = path.ancestors().skip(1).try_for_each(fs::remove_dir);
         }
         Ok(())
     }
 }
 
-/// Replaces some files, so that the next render takes them for its own work.
+/// Replaces some files and their checksums, so that the next render does not take them for hand edits.
 pub fn update(dir: &Path, changed: Tree) -> Result<()> {
     update_and_remove(dir, changed, &[])
 }
@@ -105,7 +104,7 @@ pub fn mode(path: &str, bytes: &[u8]) -> u32 {
     let is_public = [".crt", ".pub", CA_SIGNER].iter().any(|suffix| path.ends_with(suffix))
         || [asset::MANIFESTS, asset::STATIC_MANIFESTS, "kubelet"].into_iter().any(is_in);
     let may_be_secret = |text: &str| text.contains("Secret") || text.contains("PRIVATE KEY");
-    if is_public && text::decode(bytes).is_ok_and(|it| !may_be_secret(&it)) {
+    if is_public && text::decode(bytes).is_ok_and(|text| !may_be_secret(&text)) {
         PUBLIC
     } else {
         PRIVATE
@@ -134,7 +133,7 @@ fn create(dir: &Path, tree: &Tree) -> Result<()> {
     fs::create_dir_all(files::folder_of(dir))?;
     let staged = stage(files::folder_of(dir), tree, false)?;
     let root = staged.path().join("assets");
-    // A sync is slow, so it is spent only on what a second render could not make again.
+    // A sync is slow, so only the files that a second render could not make again get one.
     let precious = tree.keys().filter(|path| is_irreplaceable(path));
     let with_folders: BTreeSet<_> = precious.flat_map(|path| Path::new(path).ancestors()).collect();
     with_folders.iter().rev().try_for_each(|path| files::sync(&root.join(path)))?;
@@ -162,7 +161,7 @@ fn replace_files(dir: &Path, tree: &Tree) -> Result<()> {
         rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK)
             .with_context(|| folder.display().to_string())?;
     }
-    // The checksums sort first and go last: until then, a second try knows the old files as ours.
+    // The checksums sort first, so they are renamed last: until then a retry knows the old files as ours.
     for path in tree.keys().rev() {
         fs::rename(staged.path().join("assets").join(path), dir.join(path))?;
     }

@@ -77,7 +77,7 @@ impl ChartSetting {
         if !is_name(namespace) || namespace.contains('.') {
             refuse!("the namespace {namespace:?} of release {name} is not a name"; "use up to 63 lower-case letters, digits and inner hyphens");
         }
-        let mut urls = self.repo.iter().chain([&self.chart]).flat_map(|it| url::Url::parse(it));
+        let mut urls = self.repo.iter().chain([&self.chart]).flat_map(|text| url::Url::parse(text));
         if urls.any(|url| url.password().is_some()) {
             refuse!(
                 "release {name} has a password in a URL, which would end up in the assets and in errors";

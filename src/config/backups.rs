@@ -12,11 +12,11 @@ use crate::util::error::{problem, refuse};
 use crate::util::layout::host::BACKUPS;
 use crate::util::span::Span;
 
-/// In `files/`, and so on control-plane hosts alone.
+/// File names in `files/`, which only control-plane hosts get.
 pub const SCHEDULE: &str = "bootkube-backups.yaml";
 pub const CREDENTIALS: &str = "bootkube-backup-credentials";
 
-const SHORTEST: Span = Span(Duration::from_secs(10));
+const MIN_INTERVAL: Span = Span(Duration::from_secs(10));
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename = "BackupSchedule")]
@@ -29,7 +29,7 @@ pub struct Schedule {
     pub recipients: Vec<Recipient>,
 }
 
-/// Of a backup, or of the folder that holds them.
+/// Where a backup is, or the folder that holds backups.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Location {
@@ -44,7 +44,7 @@ pub struct Recipient(String);
 
 impl Schedule {
     pub fn new(settings: &Settings) -> Result<Self> {
-        let keys = settings.backup_recipient.iter().filter(|it| !it.is_empty());
+        let keys = settings.backup_recipient.iter().filter(|key| !key.is_empty());
         let schedule = Self {
             every: settings.backup_every,
             keep: settings.backup_keep,
@@ -56,13 +56,13 @@ impl Schedule {
     }
 
     pub fn check(&self, has_credentials: bool) -> Result<()> {
-        if self.interval().is_some_and(|it| it < SHORTEST.0) {
-            refuse!("--backup-every {} is too short", self.every; "use {SHORTEST} or more, or 0 for no backups");
+        if self.interval().is_some_and(|every| every < MIN_INTERVAL.0) {
+            refuse!("--backup-every {} is too short", self.every; "use {MIN_INTERVAL} or more, or 0 for no backups");
         }
         if self.keep == 0 {
             refuse!("--backup-keep 0 would delete each backup"; "keep 1 or more, or give --backup-every 0 for no backups");
         }
-        if self.recipients.iter().any(|it| it.is_hybrid() != self.recipients[0].is_hybrid()) {
+        if self.recipients.iter().any(|key| key.is_hybrid() != self.recipients[0].is_hybrid()) {
             refuse!("--backup-recipient mixes post-quantum keys with others, which age does not allow"; "give keys of one kind");
         }
         match &self.to {
@@ -86,7 +86,7 @@ impl Schedule {
     }
 
     pub fn interval(&self) -> Option<Duration> {
-        Some(self.every.0).filter(|it| !it.is_zero())
+        Some(self.every.0).filter(|every| !every.is_zero())
     }
 }
 
@@ -125,7 +125,7 @@ impl TryFrom<String> for Location {
             ("s3", Ok(path)) if !name.is_empty() && name.chars().all(is_plain) => {
                 Ok(Self::Bucket { name: name.into(), path: path.into() })
             }
-            // It may hold a password or a signature.
+            // The URL is not shown: it may hold a password or a signature.
             _ => refuse!(
                 "the URL of the backups is not of the form s3://BUCKET/FOLDER";
                 "give that or a path; a server's own URL goes into the credentials, as AWS_ENDPOINT_URL"
@@ -153,10 +153,10 @@ impl Recipient {
     #[expect(deprecated, reason = "Debian's age-keygen makes no other kind of key")]
     pub fn key(&self) -> Result<Box<dyn age::Recipient + Send>> {
         let parsed = match self.is_hybrid() {
-            true => self.0.parse().ok().map(|it: age::pq::Recipient| Box::new(it) as _),
-            false => self.0.parse().ok().map(|it: age::x25519::Recipient| Box::new(it) as _),
+            true => self.0.parse().ok().map(|key: age::pq::Recipient| Box::new(key) as _),
+            false => self.0.parse().ok().map(|key: age::x25519::Recipient| Box::new(key) as _),
         };
-        // It may be the secret half.
+        // The value is not shown: it may be the secret key.
         parsed.ok_or_else(|| problem!("--backup-recipient is not a public key of age"; "give the age1… that `age-keygen -y FILE` prints"))
     }
 

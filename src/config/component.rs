@@ -23,9 +23,9 @@ pub const ETCD_CLIENT_PORT: u16 = 2379;
 pub const ETCD_PEER_PORT: u16 = 2380;
 pub const ETCD_METRICS_PORT: u16 = 2381;
 pub const KUBELET_PORT: u16 = 10250;
-/// Where, at [`SELF_HOSTED`], an API server's `preStop` hook asks the agent for leave.
+/// The port at [`SELF_HOSTED`] where the agent answers an API server's `preStop` hook.
 pub const PRE_STOP_PORT: u16 = 10261;
-/// Where a control-plane host's agent serves its own metrics, and passes on those of loopback ports.
+/// Where a control-plane host's agent serves its own metrics, and proxies those of loopback ports.
 pub const METRICS_PORT: u16 = 10262;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]

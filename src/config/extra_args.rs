@@ -1,4 +1,4 @@
-//! Flags of the user's own for a component.
+//! The user's `extra-arg` flags, and how they merge with ours.
 
 use anyhow::Result;
 
@@ -21,7 +21,7 @@ impl ExtraArgs {
             given.map(|flag| if is_pod { escape_dollars(flag) } else { flag.clone() }).collect();
         let replaced: Vec<_> = theirs.iter().map(|flag| flag_name(flag)).collect();
         for (list, rule) in
-            flags::rules(program).filter(|(it, _)| replaced.contains(&it.to_string()))
+            flags::rules(program).filter(|(flag, _)| replaced.contains(&flag.to_string()))
         {
             let (source, form) = match rule {
                 Rule::Keeps(form) => (list, form),
@@ -37,7 +37,7 @@ impl ExtraArgs {
     }
 }
 
-/// `flags`, where `list` also has each of `ours` that it does not turn off as `-ITEM`.
+/// Returns `flags` with each of `ours` added to the flag `list`, unless that turns it off as `-ITEM`.
 ///
 /// Ours come last: the first issuer signs tokens, and the first authorizer may deny a request.
 fn with_items(flags: &[String], list: &str, ours: &[&str], form: Form) -> Vec<String> {

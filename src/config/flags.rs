@@ -1,6 +1,6 @@
 //! What bootkube knows of the flags of the programs that it runs. To teach it more, add a row.
 //!
-//! `render` makes room for the user's flags by these rows, and assets are checked against them.
+//! `render` fixes up pods for the user's flags by these rows, and assets are checked against them.
 
 use super::Component;
 
@@ -17,45 +17,45 @@ type Texts = &'static [Text];
 
 #[derive(Clone, Copy)]
 pub enum Rule {
-    /// The program refuses it beside this flag, whose work it does. Ours gives way.
+    /// The flag replaces the named one, and the program refuses both at once. `render` drops ours.
     Replaces(Text),
-    /// Our value of this flag may not suit it, and gives way.
+    /// Our value of the named flag may not suit this flag, so `render` drops ours.
     Voids(Text),
-    /// The program refuses it beside all of these, each `--name` or `--name=value`.
+    /// The program refuses the flag when all of `beside` are set, each `--name` or `--name=value`.
     Clashes { beside: Texts, cure: Text },
-    /// The program refuses an item that is also in this list. Ours gives way.
+    /// The program refuses an item that is also in the named list. `render` drops our item.
     Negates(Text),
     /// The program refuses an item that is given twice.
     Distinct,
-    /// It works, with this catch.
+    /// The flag works, but draws this warning.
     Catch(Text),
     /// A list that keeps our items beside the user's, unless one is turned off by name.
     Keeps(Form),
-    /// A list that keeps, in the same way, our items of the flag that it replaces.
+    /// Like `Keeps`, but our items come from the named flag, which this one replaces.
     Inherits(Text),
-    /// A list that should have one of these items, which does this.
+    /// A list that should have one of these items. The text says what the item does.
     Holds(Texts, Text),
-    /// A list that should not have this item, which does this.
+    /// A list that should not have this item. The text says what the item does.
     Spares(Text, Text),
     /// A list in which `*` turns this controller on, and `-` before one of its names turns it off.
     Runs { names: Texts, job: Text, is_vital: bool },
-    /// A list of URLs, which must cover this one for as long as a probe or the API server calls it.
+    /// A list of URLs, which must include this URL for as long as a probe or the API server calls it.
     Listens(Text),
     /// The port that is probed.
     Port,
-    /// A file that it reads.
+    /// A file that the program reads.
     Reads,
-    /// A file that it writes.
+    /// A file that the program writes.
     Writes,
     /// A folder that must outlast the pod.
     Stores,
-    /// As `Stores`, but it is made under another name and renamed, so it cannot be a mount point.
+    /// Like `Stores`, but the program renames the folder into place, so it cannot be a mount point.
     StoresByRename,
     /// Labels that a node gives itself.
     Labels,
     /// Taints that a node gives itself.
     Taints,
-    /// It cannot change in a cluster that runs, for this reason.
+    /// The flag cannot change in a running cluster, for this reason.
     Fixed(Text),
 }
 
@@ -76,7 +76,7 @@ const BY_PATCH: Text =
 const OWN_SIGNERS: Text = "give each of the four signers its files, and empty --cluster-signing-cert-file= and --cluster-signing-key-file=";
 const OWN_MASK: Text = "leave it out, and give `bootkube render` its own --node-cidr-mask-size";
 
-/// Programs, a flag, and what is known of it. A `*` in a name or in what a list holds is any text.
+/// Each row has programs, a flag and a rule. A `*` in a flag's name or in an item matches any text.
 #[rustfmt::skip]
 const TABLE: &[(Texts, Text, Rule)] = {
     use {Form::*, Rule::*};

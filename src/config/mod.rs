@@ -1,4 +1,4 @@
-//! A cluster's settings, checked. Nothing here does I/O.
+//! A cluster's settings, checked. Only `credentials` reads files.
 
 mod additions;
 pub mod backups;
@@ -46,7 +46,7 @@ pub enum Network {
 #[derive(Debug)]
 pub struct Cluster {
     pub settings: Settings,
-    /// For the next render to keep.
+    /// Recorded, so that the next render keeps them.
     pub defaults: Defaults,
     pub version: Version,
     pub pods: PodRanges,
@@ -130,14 +130,14 @@ impl Cluster {
         };
         cluster.check_ranges()?;
         match cluster.services.check_allocator(&cluster.version) {
-            // A cluster cannot change its range, and must be able to render its way to an upgrade.
+            // An existing cluster cannot change its range, and must still render in order to upgrade.
             Err(error) if !is_new => cluster.warnings.push(format!("{error}; upgrade Kubernetes")),
             checked => checked?,
         }
         Ok(cluster)
     }
 
-    /// Another's network is left to enforce them itself.
+    /// Whether our add-on enforces them. A third-party network must do that itself.
     pub fn enforces_network_policies(&self) -> bool {
         self.network != Network::None && !self.defaults.no_network_policies
     }
@@ -160,7 +160,7 @@ impl Cluster {
             );
         }
         let etcd_hosts = self.external_etcd.iter().map(|server| &server.host);
-        // The API's Service address is harmless as a name, but no endpoint: kube-proxy makes it work.
+        // The API's Service address is allowed as a name, but not as the endpoint: it needs kube-proxy.
         let names = self.api_names.iter().filter(|name| name.ip() != Some(self.services.api()));
         let given = names.chain(etcd_hosts).chain([&self.endpoint.host]);
         let hosts: Vec<IpAddr> = given.filter_map(Name::ip).collect();
@@ -210,19 +210,19 @@ pub fn virtual_address(text: &str) -> Result<IpAddr> {
     let Ok(address) = text.trim().trim_matches(['[', ']']).parse::<IpAddr>() else {
         refuse!("--virtual-address {text:?} is not an IP address"; "{cure}");
     };
-    let is_of_no_link = match address.to_canonical() {
-        IpAddr::V4(it) => it.is_loopback() || it.is_link_local() || it.is_broadcast(),
-        IpAddr::V6(it) => it.is_loopback() || it.is_unicast_link_local(),
+    let is_reserved = match address.to_canonical() {
+        IpAddr::V4(ip) => ip.is_loopback() || ip.is_link_local() || ip.is_broadcast(),
+        IpAddr::V6(ip) => ip.is_loopback() || ip.is_unicast_link_local(),
     };
-    if is_of_no_link || address.is_unspecified() || address.is_multicast() {
+    if is_reserved || address.is_unspecified() || address.is_multicast() {
         refuse!("--virtual-address {address} is nothing that a host can hold for others"; "{cure}");
     }
     Ok(address.to_canonical())
 }
 
-fn api_port(given: Option<u16>, endpoint: &Endpoint, held: Option<IpAddr>) -> Result<u16> {
+fn api_port(given: Option<u16>, endpoint: &Endpoint, virtual_ip: Option<IpAddr>) -> Result<u16> {
     let is_on_a_host =
-        endpoint.host.is_loopback() || (held.is_some() && endpoint.host.ip() == held);
+        endpoint.host.is_loopback() || (virtual_ip.is_some() && endpoint.host.ip() == virtual_ip);
     let controllers =
         [Component::ControllerManager, Component::Scheduler].map(Component::default_port);
     let others = [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, KUBELET_PORT];
@@ -239,7 +239,7 @@ fn api_port(given: Option<u16>, endpoint: &Endpoint, held: Option<IpAddr>) -> Re
             refuse!("--api-server-port {port} is not free for an API server"; "use port 6443")
         }
         Some(port) if port != endpoint.port && is_on_a_host => refuse!(
-            "nothing would lead from the endpoint {endpoint} to --api-server-port {port}";
+            "nothing would forward the endpoint {endpoint} to --api-server-port {port}";
             "give --api-servers your load balancer's URL, or {}", Endpoint { port, ..endpoint.clone() }
         ),
         _ => Ok(given.unwrap_or(endpoint.port)),

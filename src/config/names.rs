@@ -8,7 +8,7 @@ use url::{Host, Url};
 
 use crate::util::error::refuse;
 
-/// What a server is called, as it stands in a certificate.
+/// A server's DNS name or address, as in a certificate.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Name {
     Dns(String),

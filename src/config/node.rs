@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Taint;
 use super::dns_name;
 use crate::util::error::refuse;
 
-/// Of the labels under kubernetes.io and k8s.io, a kubelet may set these, and those in [`OPEN_DOMAINS`].
+/// The labels under kubernetes.io and k8s.io that a kubelet may set, beside those in [`OPEN_DOMAINS`].
 const WELL_KNOWN: [&str; 10] = [
     "kubernetes.io/hostname",
     "kubernetes.io/arch",

@@ -10,13 +10,13 @@ pub struct KubernetesRelease {
     pub end_of_life: &'static str,
     pub etcd: &'static str,
     pub coredns: &'static str,
-    /// The oldest branch that containerd lists for it. Its kubelet takes any from 1.6.
+    /// The oldest containerd branch that lists this release as supported. The kubelet accepts any from 1.6.
     pub containerd: [u16; 2],
-    /// Unless its configuration has `failCgroupV1: false`.
+    /// Whether the kubelet refuses cgroup v1, unless its configuration has `failCgroupV1: false`.
     pub refuses_cgroup_v1: bool,
-    /// Its kubelet lets no pod use a private image without the credentials that pulled it.
+    /// Whether the kubelet keeps a private image from pods that lack the credentials that pulled it.
     pub guards_pulled_images: bool,
-    /// The release of it that the cluster tests boot.
+    /// The patch release that the cluster tests boot.
     pub booted: Option<&'static str>,
 }
 
@@ -47,7 +47,7 @@ pub const NEWEST: &KubernetesRelease = &RELEASES[RELEASES.len() - 1];
 /// For a new cluster: the newest patch of the newest minor version that has been booted.
 pub const DEFAULT_VERSION: &str = "v1.36.6";
 
-/// For a cluster whose kube-proxy is in nftables mode, and so runs the `nft` of its image.
+/// Warns of a kube-proxy that may crash in nftables mode, where it runs the `nft` of its image.
 pub fn nft_warning(version: &Version) -> Option<String> {
     ((version.minor, version.patch) < (36, 3)).then(|| {
         format!(
@@ -57,13 +57,13 @@ pub fn nft_warning(version: &Version) -> Option<String> {
     })
 }
 
-/// What containerd starts each pod with.
+/// The sandbox image, with which containerd starts each pod.
 pub fn pause_image(registry: Option<&str>) -> String {
     format!("{}/{PAUSE}", registry.unwrap_or(REGISTRY).trim_end_matches('/'))
 }
 
 impl KubernetesRelease {
-    /// The nearest row, for a version that the table lacks.
+    /// The row of `minor`, or the nearest one if the table lacks it.
     pub fn of(minor: u16) -> &'static Self {
         RELEASES.iter().find(|release| release.minor >= minor).unwrap_or(NEWEST)
     }
@@ -117,17 +117,17 @@ mod tests {
     #[test]
     fn the_manual_has_every_row() {
         let manual = include_str!("../../docs/hosts.md");
-        for it in RELEASES {
+        for release in RELEASES {
             let tag = |image: &'static str| image.rsplit(':').next().unwrap();
             let row = format!(
                 "| 1.{} | {} | {} | {} | {} | {} | {} |",
-                it.minor,
-                it.end_of_life,
-                tag(it.etcd),
-                tag(it.coredns),
-                text::join(it.containerd, "."),
-                if it.refuses_cgroup_v1 { "v2" } else { "v1 or v2" },
-                it.booted.unwrap_or("no"),
+                release.minor,
+                release.end_of_life,
+                tag(release.etcd),
+                tag(release.coredns),
+                text::join(release.containerd, "."),
+                if release.refuses_cgroup_v1 { "v2" } else { "v1 or v2" },
+                release.booted.unwrap_or("no"),
             );
             assert!(manual.contains(&row), "docs/hosts.md lacks {row}");
         }

@@ -249,7 +249,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Every path that `render` reads, but for a chart's own.
+    /// Every path that `render` reads, except the path of a chart itself.
     pub fn input_paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         let keys = [
             &mut self.secrets_dir,
@@ -302,7 +302,7 @@ fn list<'de, D: Deserializer<'de>, T: From<String>>(deserializer: D) -> Result<V
     }
 }
 
-/// As [`list`], and split at commas like the flag.
+/// Like [`list`], but also split at commas, as the flag is.
 fn comma_list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     Ok(list::<_, String>(deserializer)?
         .iter()

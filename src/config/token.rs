@@ -13,9 +13,9 @@ use crate::util::{random, text};
 pub const SECRET_TYPE: &str = "bootstrap.kubernetes.io/token";
 pub const GROUP: &str = "system:bootstrappers:bootkube";
 pub const SECRET_PREFIX: &str = "bootstrap-token-";
-/// On a rendered token: its life, which `start` turns into an expiry.
+/// On a rendered token: its lifetime, which `start` turns into an expiry.
 pub const TTL_ANNOTATION: &str = "bootkube.io/ttl";
-/// A rendered token lacks it, so that applying its manifest again cannot bring it back to life.
+/// A rendered token lacks this key, so that applying its manifest again cannot revive the token.
 pub const USAGE: &str = "usage-bootstrap-authentication";
 const EXPIRATION: &str = "expiration";
 
@@ -64,7 +64,7 @@ impl Token {
     }
 }
 
-/// The end of a life of `ttl`. Zero means never.
+/// When a token expires. `None` if `ttl` is zero, which means never.
 pub fn expiry(from: SystemTime, ttl: Duration) -> Option<SystemTime> {
     (!ttl.is_zero()).then(|| from + ttl)
 }

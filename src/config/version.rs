@@ -26,7 +26,7 @@ impl Version {
         split_image(image).1?.parse().ok()
     }
 
-    /// In an image's reference, where `+` may not stand.
+    /// The version as an image tag, which may not contain `+`.
     pub fn tag(&self) -> String {
         self.to_string().replace('+', "_")
     }
@@ -35,7 +35,7 @@ impl Version {
         KubernetesRelease::of(self.minor)
     }
 
-    /// Refuses a version that is too old, and words a warning for one that is risky.
+    /// Refuses a version that is too old, and returns a warning for one that is risky.
     pub fn check_supported(&self) -> Result<Option<String>> {
         if self.minor < OLDEST.minor {
             refuse!("--kubernetes-version {self} is too old"; "use v1.{}.0 or newer", OLDEST.minor);
@@ -47,7 +47,7 @@ impl Version {
         Ok(self.release().warning(SystemTime::now()))
     }
 
-    /// Whether its numbers are lower. A distribution's build of a release has a suffix of its own.
+    /// Compares only the numbers, as a distribution's build of a release has a suffix of its own.
     pub fn is_behind(&self, other: &Self) -> bool {
         (self.minor, self.patch) < (other.minor, other.patch)
     }
@@ -56,7 +56,7 @@ impl Version {
         (self.minor, self.patch) == (other.minor, other.patch)
     }
 
-    /// Whether a kubelet of this version may talk to an API server of `api`'s.
+    /// Whether the skew policy lets a kubelet of this version use an API server of version `api`.
     pub fn may_serve_under(&self, api: &Self) -> bool {
         (api.minor.saturating_sub(3)..=api.minor).contains(&self.minor)
     }
@@ -94,7 +94,7 @@ impl From<Version> for String {
 impl Ord for Version {
     /// A candidate such as `-rc.1` comes before its release.
     fn cmp(&self, other: &Self) -> Ordering {
-        let key = |it: &Self| (it.minor, it.patch, !it.suffix.starts_with('-'), it.suffix.clone());
+        let key = |v: &Self| (v.minor, v.patch, !v.suffix.starts_with('-'), v.suffix.clone());
         key(self).cmp(&key(other))
     }
 }
@@ -113,7 +113,9 @@ impl FromStr for Version {
             let (minor, rest) =
                 text.trim().trim_start_matches('v').strip_prefix("1.")?.split_once('.')?;
             let (patch, suffix) = rest.split_at(rest.find(['-', '+', '_']).unwrap_or(rest.len()));
-            suffix.chars().all(|c| c.is_ascii_alphanumeric() || "-+_.".contains(c)).then_some(())?;
+            if !suffix.chars().all(|c| c.is_ascii_alphanumeric() || "-+_.".contains(c)) {
+                return None;
+            }
             Some(Self {
                 minor: minor.parse().ok()?,
                 patch: patch.parse().ok()?,

@@ -20,7 +20,7 @@ use crate::util::text::date;
 pub struct Certificate {
     pub der: Vec<u8>,
     pub common_name: String,
-    /// The first one. Kubernetes takes it for a group.
+    /// The subject's first organization, which Kubernetes takes for a group.
     pub organization: String,
     pub names: BTreeSet<Name>,
     pub not_before: SystemTime,
@@ -72,9 +72,7 @@ impl Certificate {
             not_before: time(x509.validity().not_before),
             not_after: time(x509.validity().not_after),
             is_ca: x509.is_ca() && may_sign,
-            may_sign_cas: x509
-                .basic_constraints()
-                .is_ok_and(|it| it.is_some_and(|it| it.value.path_len_constraint != Some(0))),
+            may_sign_cas: matches!(x509.basic_constraints(), Ok(Some(found)) if found.value.path_len_constraint != Some(0)),
             algorithm: match x509.public_key().parsed() {
                 Ok(PublicKey::RSA(key)) if key.key_size() > 3072 => KeyAlgorithm::Rsa4096,
                 Ok(PublicKey::RSA(_)) => KeyAlgorithm::Rsa2048,
@@ -110,12 +108,12 @@ impl Certificate {
         }
     }
 
-    /// How long it was issued for.
+    /// The lifetime that was asked for, without the backdating.
     pub fn lifetime(&self) -> Duration {
         self.not_after.duration_since(self.not_before + BACKDATE).unwrap_or_default()
     }
 
-    /// The moment when two thirds of its life are over.
+    /// When renewal is due: after two thirds of the lifetime.
     pub fn due(&self) -> SystemTime {
         self.not_after - self.lifetime() / 3
     }

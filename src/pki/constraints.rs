@@ -63,18 +63,18 @@ fn check_purposes(x509: &X509Certificate, leaves: &[&Row]) -> Result<()> {
 /// One name that the CA may not sign makes clients refuse the whole certificate.
 fn check_names<'a>(x509: &X509Certificate, names: impl Iterator<Item = &'a Name>) -> Result<()> {
     let Ok(Some(constraints)) = x509.name_constraints() else { return Ok(()) };
-    let is_barred = |name: &&Name| {
+    let is_forbidden = |name: &&Name| {
         let verdicts = |subtrees: &Option<Vec<GeneralSubtree>>| -> Vec<bool> {
-            subtrees.iter().flatten().filter_map(|it| covers(&it.base, name)).collect()
+            subtrees.iter().flatten().filter_map(|subtree| covers(&subtree.base, name)).collect()
         };
         let permitted = verdicts(&constraints.value.permitted_subtrees);
         verdicts(&constraints.value.excluded_subtrees).contains(&true)
             || !(permitted.is_empty() || permitted.contains(&true))
     };
-    let barred: BTreeSet<_> = names.filter(is_barred).collect();
-    if !barred.is_empty() {
+    let forbidden: BTreeSet<_> = names.filter(is_forbidden).collect();
+    if !forbidden.is_empty() {
         refuse!(
-            "the CA's nameConstraints do not let it sign {}", join(barred, ", ");
+            "the CA's nameConstraints do not let it sign {}", join(forbidden, ", ");
             "use a CA that permits these names, and each host's name and addresses"
         );
     }

@@ -33,12 +33,12 @@ impl Encryption {
         Ok(json!({"name": name, "secret": BASE64_STANDARD.encode(random::bytes::<32>()?)}))
     }
 
-    /// The one that encrypts comes first.
+    /// The first key is the one that encrypts.
     pub fn keys(&mut self) -> Result<&mut Vec<Value>> {
         let is_plain = self.0["resources"][0]["resources"] == json!(["secrets"])
             && self.0["resources"][1].is_null();
         let keys = self.0.pointer_mut("/resources/0/providers/0/secretbox/keys");
-        keys.and_then(Value::as_array_mut).filter(|it| is_plain && !it.is_empty()).ok_or_else(
+        keys.and_then(Value::as_array_mut).filter(|keys| is_plain && !keys.is_empty()).ok_or_else(
             || {
                 problem!(
                     "tls/{ENCRYPTION} is not as rendered: Secrets alone, with secretbox";
@@ -48,7 +48,7 @@ impl Encryption {
         )
     }
 
-    /// How each value in etcd begins that only a key which `next` lacks can open.
+    /// The prefixes of the values in etcd that can no longer be decrypted once `next` replaces these keys.
     pub fn lost_with(mut self, mut next: Self) -> Result<Vec<String>> {
         let kept = next.keys()?;
         let lost = self.keys()?.iter().filter(|key| !kept.contains(key));

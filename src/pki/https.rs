@@ -1,4 +1,4 @@
-//! HTTPS to an address of our choosing, for health probes and for etcd; and the server's side of it.
+//! An HTTPS client that dials a given address, for health probes and etcd; and a TLS acceptor.
 
 use std::io;
 use std::net::SocketAddr;
@@ -22,7 +22,7 @@ use crate::util::files::Tree;
 pub struct Https(TlsConnector);
 
 impl Https {
-    /// Trusts the certificates in `ca`'s file, and signs in as `identity`.
+    /// Trusts the certificates in `ca`'s file, and authenticates as `identity`.
     pub fn new(tls: &Tree, ca: &str, identity: Option<&str>) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(chain(tls, ca)?);
@@ -30,7 +30,7 @@ impl Https {
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots);
         let config = match identity {
-            Some(it) => config.with_client_auth_cert(chain(tls, it)?, pki::key(tls, it)?.der()?)?,
+            Some(id) => config.with_client_auth_cert(chain(tls, id)?, pki::key(tls, id)?.der()?)?,
             None => config.with_no_client_auth(),
         };
         Ok(Self(Arc::new(config).into()))
@@ -69,12 +69,12 @@ impl Connection {
     }
 }
 
-/// `Some` if a server is there, but it and this client do not accept each other's certificates.
+/// The TLS error, if a server answered but one side refused the other's certificate.
 pub fn refusal(error: &anyhow::Error) -> Option<&rustls::Error> {
     error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref())
 }
 
-/// Shows the certificate of `identity`, and asks for none.
+/// Serves the certificate of `identity`, and asks for no client certificate.
 pub fn acceptor(tls: &Tree, identity: &str) -> Result<TlsAcceptor> {
     let config = ServerConfig::builder_with_provider(default_provider().into())
         .with_safe_default_protocol_versions()?
@@ -84,5 +84,5 @@ pub fn acceptor(tls: &Tree, identity: &str) -> Result<TlsAcceptor> {
 }
 
 fn chain(tls: &Tree, name: &str) -> Result<Vec<CertificateDer<'static>>> {
-    Ok(pki::chain(tls, name)?.into_iter().map(|it| it.der.into()).collect())
+    Ok(pki::chain(tls, name)?.into_iter().map(|certificate| certificate.der.into()).collect())
 }

@@ -1,4 +1,4 @@
-//! What tells one cluster from another. It outlives a change of CA.
+//! The cluster's id, which tells one cluster from another and outlives a change of CA.
 
 use anyhow::Result;
 
@@ -8,19 +8,19 @@ use crate::util::error::refuse;
 use crate::util::files::Tree;
 use crate::util::{random, text};
 
-/// In a `tls` folder.
+/// The file that holds the id, in a `tls` folder.
 pub const CLUSTER_ID: &str = "cluster.id";
 
 pub fn new_cluster_id() -> Result<String> {
     random::hex::<16>()
 }
 
-/// A cluster that was made without an id goes by the hash of its CA's certificate.
+/// The id in `tls`. For a cluster that was made without one, the hash of its CA's certificate.
 pub fn cluster_id(tls: &Tree) -> Result<String> {
     if tls.contains_key(CLUSTER_ID) {
         return parse_file(tls, CLUSTER_ID, parse);
     }
-    // The one that hosts know, even if another has just been made the signer.
+    // Hosts know the CA of the API server's certificate, even if another has just become the signer.
     let api = certificate(tls, API_SERVER).ok();
     let is_in_use = |ca: &Certificate| api.as_ref().is_some_and(|api| api.is_signed_by(ca));
     let ca =

@@ -12,7 +12,7 @@ use crate::util::error::{problem, refuse};
 
 pub struct Key {
     pub(super) pair: KeyPair,
-    /// The key alone, in the encoding that it came in.
+    /// The key's PEM block alone, in its original encoding.
     pub pem: String,
 }
 
@@ -51,7 +51,7 @@ impl Key {
         self.pair.public_key_pem()
     }
 
-    /// As the header of a token names the key that signed it.
+    /// The `kid` in the header of a token that this key has signed.
     pub fn id(&self) -> String {
         BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, &self.pair.subject_public_key_info()))
     }

@@ -32,13 +32,13 @@ use crate::util::text;
 
 /// Certificates start this long before they are issued, as clocks differ.
 const BACKDATE: Duration = Duration::from_secs(5 * 60);
-/// What verifies etcd, be it ours or an external one.
+/// The CA bundle that verifies etcd, whether ours or an external one.
 pub const ETCD_TRUST: &str = "etcd-client-ca";
 /// The signer of `ca.crt` alone, for the controller manager, which takes no bundle.
 pub const CA_SIGNER: &str = "ca-signer.pem";
-/// It marks the keys of a cluster whose components each get only their own.
+/// A marker file: in this cluster, each component gets only its own keys.
 pub const KEYS_APART: &str = "keys-apart";
-/// The next CA, as the one before it has signed it. API servers show it to clients that know only that one.
+/// The new CA, cross-signed by the old one. API servers send it for clients that trust only the old one.
 pub const CA_CROSS: &str = "ca-cross.pem";
 
 /// A certificate and the key that belongs to it.
@@ -64,13 +64,13 @@ impl Pair {
     }
 }
 
-/// Of several in the file, the one that matches the key and lasts longest, or else the first.
+/// Reads `NAME.crt`. Of several certificates, takes the longest-lasting that matches the key, or the first.
 pub fn certificate(tls: &Tree, name: &str) -> Result<Certificate> {
     let mut all = chain(tls, name)?;
     if all.len() > 1
         && let Ok(key) = key(tls, name)
     {
-        all.sort_by_key(|it| Reverse(it.belongs_to(&key).then_some(it.not_after)));
+        all.sort_by_key(|cert| Reverse(cert.belongs_to(&key).then_some(cert.not_after)));
     }
     Ok(all.swap_remove(0))
 }

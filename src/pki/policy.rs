@@ -35,7 +35,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// The policy that made `tls`. Its certificates are the only record of it.
+    /// Infers the policy that made `tls` from its certificates, as nothing else records it.
     pub fn of(tls: &Tree) -> Result<Self> {
         let api = certificate(tls, table::API_SERVER)?;
         let optional = |name: &str| {
@@ -51,7 +51,7 @@ impl Policy {
         })
     }
 
-    /// Issues what `tls` lacks. It keeps every key, and every certificate that still fits.
+    /// Issues what `tls` lacks, and returns the names of the new leaves. Keys and valid certificates are kept.
     pub fn issue(
         &self,
         tls: &mut Tree,
@@ -61,7 +61,7 @@ impl Policy {
         self.check_names(tls)?;
         let mut rows = table::rows(&self.subjects);
         for row in rows.iter_mut().filter(|row| row.name == table::ADMIN) {
-            fit_administrator(tls, row);
+            fix_up_administrator(tls, row);
         }
         let mut keys = self.keys(tls, &rows)?;
         let mut authorities = BTreeMap::new();
@@ -149,8 +149,8 @@ impl Policy {
     }
 }
 
-/// A renewal takes no rights from an administrator, and gives its key to no other.
-fn fit_administrator(tls: &mut Tree, row: &mut Row) {
+/// A renewal keeps an administrator in `system:masters`, and never reuses the key for another user name.
+fn fix_up_administrator(tls: &mut Tree, row: &mut Row) {
     let Ok(present) = certificate(tls, row.name) else { return };
     if present.common_name != row.user {
         tls.remove(&format!("{}.key", row.name));
@@ -161,7 +161,7 @@ fn fit_administrator(tls: &mut Tree, row: &mut Row) {
     }
 }
 
-/// The API server's file ends in the cross certificate, once that is of its CA.
+/// Appends the cross certificate to the API server's own, once the new CA has signed that.
 fn add_cross(tls: &mut Tree) -> Result<()> {
     let Some(cross) = tls.get(CA_CROSS) else { return Ok(()) };
     let cross = Certificate::parse_all(cross)?.swap_remove(0);

@@ -3,7 +3,7 @@
 use crate::config::flags::{API_SERVER, ETCD, MANAGER, SCHEDULER};
 use crate::util::layout::host::KEYS;
 
-/// Every key that bootkube makes, with those who read it.
+/// Every key that bootkube makes, with the programs that read it.
 #[rustfmt::skip]
 const READERS: [(&str, &[&str]); 16] = [
     ("admin.key",              &[]),
@@ -24,13 +24,13 @@ const READERS: [(&str, &[&str]); 16] = [
     ("service-account.key",    &[API_SERVER, MANAGER]),
 ];
 
-/// What a host gives that program for its `tls` folder.
+/// The host's folder that is mounted as `program`'s `tls` folder.
 pub fn folder(program: &str) -> String {
     format!("{KEYS}/{program}")
 }
 
-/// A file of the operator's own is there for all.
+/// Whether `program` gets `file`. Every program gets the files that the table lacks, except spare keys.
 pub fn is_for(program: &str, file: &str) -> bool {
-    let readers = READERS.iter().find(|it| it.0 == file);
-    !file.ends_with("-spare.key") && readers.is_none_or(|it| it.1.contains(&program))
+    let row = READERS.iter().find(|(name, _)| *name == file);
+    !file.ends_with("-spare.key") && row.is_none_or(|(_, readers)| readers.contains(&program))
 }

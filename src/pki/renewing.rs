@@ -1,4 +1,4 @@
-//! A client made from a certificate of this host's and other files, and made again once one is renewed.
+//! A cached client, which is rebuilt when its certificate or another of its files changes.
 
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -18,11 +18,12 @@ impl<T: Clone> Renewing<T> {
 
     pub async fn get(&self, make: impl Future<Output = Result<T>>) -> Result<T> {
         let modified = |path: &PathBuf| {
-            path.metadata().and_then(|it| it.modified()).with_context(|| path.display().to_string())
+            let time = path.metadata().and_then(|metadata| metadata.modified());
+            time.with_context(|| path.display().to_string())
         };
         let modified = self.files.iter().map(modified).collect::<Result<Vec<_>>>()?;
         let mut made = self.made.lock().await;
-        match made.as_ref().filter(|(of, _)| *of == modified) {
+        match made.as_ref().filter(|(times, _)| *times == modified) {
             Some((_, client)) => Ok(client.clone()),
             None => Ok(made.insert((modified, make.await?)).1.clone()),
         }

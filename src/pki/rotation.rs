@@ -55,13 +55,13 @@ pub const PHASES: [(Phase, &str); 7] = [
 /// What a rotation makes its new keys from.
 pub struct Maker<'a> {
     pub policy: &'a Policy,
-    /// In the place of a cluster CA that it makes.
+    /// The user's own CA, to use instead of a generated cluster CA.
     pub own_ca: Option<&'a Pair>,
     pub now: SystemTime,
 }
 
 impl Subject {
-    /// Of its files in `tls`.
+    /// The name of its files in `tls`, without the extension.
     fn stem(self) -> Option<&'static str> {
         match self {
             Self::Ca => Some(CA),
@@ -72,7 +72,7 @@ impl Subject {
         }
     }
 
-    /// Those that it has between two rotations.
+    /// Its files in `tls` while no rotation is under way.
     pub fn files(self) -> Vec<String> {
         let Some(stem) = self.stem() else { return vec![ENCRYPTION.into()] };
         let public = if self == Self::ServiceAccount { "pub" } else { "crt" };
@@ -88,7 +88,7 @@ impl fmt::Display for Subject {
 
 impl Phase {
     pub fn next(self) -> Option<Self> {
-        PHASES.iter().map(|it| it.0).find(|&it| it > self)
+        PHASES.iter().map(|&(phase, _)| phase).find(|&phase| phase > self)
     }
 }
 
@@ -104,20 +104,20 @@ pub fn spare(name: &str) -> String {
     format!("{name}-spare")
 }
 
-/// The files that differ, of those that hold or name a key for good.
+/// The files of the rotatable keys that differ between two `tls` folders, whitespace aside.
 pub fn differences(one: &Tree, other: &Tree) -> Vec<String> {
-    let words = |tls: &Tree, file| {
+    let words = |tls: &Tree, file: &str| {
         let text = text::decode(tls.get(file)?).ok()?;
         Some(text.split_whitespace().collect::<String>())
     };
-    let files: Vec<_> = Subject::value_variants().iter().flat_map(|it| it.files()).collect();
-    files.iter().filter(|&file| words(one, file) != words(other, file)).cloned().collect()
+    let files = Subject::value_variants().iter().copied().flat_map(Subject::files);
+    files.filter(|file| words(one, file) != words(other, file)).collect()
 }
 
 impl Maker<'_> {
     pub fn advance(&self, tls: &mut Tree, subjects: &BTreeSet<Subject>, to: Phase) -> Result<()> {
         if to == Phase::Begin {
-            // A cluster with no id goes by its CA, which may be about to change.
+            // A cluster with no id is known by its CA's hash, which may be about to change.
             let id = format!("{}\n", super::cluster_id(tls)?);
             tls.entry(CLUSTER_ID.into()).or_insert(id.into());
         }
@@ -131,7 +131,7 @@ impl Maker<'_> {
     }
 
     fn advance_key(&self, tls: &mut Tree, name: &'static str, to: Phase) -> Result<()> {
-        let [key, spare_key] = [name, &spare(name)].map(|it| format!("{it}.key"));
+        let [key, spare_key] = [name, &spare(name)].map(|stem| format!("{stem}.key"));
         let [bundle, public] = ["crt", "pub"].map(|kind| format!("{name}.{kind}"));
         match (to, name) {
             (Phase::Trust, SERVICE_ACCOUNT) => {
@@ -161,7 +161,7 @@ impl Maker<'_> {
             (Phase::Revoke, _) => {
                 let old = super::key(tls, &spare(name))?;
                 let mut trusted = super::chain(tls, name)?;
-                trusted.retain(|it| !it.belongs_to(&old));
+                trusted.retain(|ca| !ca.belongs_to(&old));
                 tls.insert(bundle, super::bundle(&trusted).into());
                 tls.remove(&spare_key);
             }
@@ -171,7 +171,7 @@ impl Maker<'_> {
         Ok(())
     }
 
-    /// Its name is new too, as some verifiers try only the first CA of a name.
+    /// Makes a new CA, with a new name too: some verifiers try only the first CA of a name.
     fn authority(&self, name: &str) -> Result<Pair> {
         let row = table::rows(&self.policy.subjects).into_iter().find(|row| row.name == name);
         let mut row = row.with_context(|| format!("the cluster has no {name}"))?;
@@ -202,21 +202,21 @@ impl Policy {
     pub fn adopt(&self, tls: &Tree, shared: &Tree, now: SystemTime) -> Result<Tree> {
         let mut tls = tls.clone();
         if tls.contains_key(CA_CROSS) {
-            // `issue` adds it to this file again, unless it is gone.
+            // Drop the cross certificate from this file. `issue` appends it again if it still exists.
             let alone = super::certificate(&tls, API_SERVER)?.pem();
             tls.insert(format!("{API_SERVER}.crt"), alone.into());
         }
-        let subjects = Subject::value_variants().iter();
-        let spares = subjects.clone().filter_map(|it| Some(format!("{}.key", spare(it.stem()?))));
-        for file in subjects.flat_map(|it| it.files()).chain(spares).chain([CA_CROSS.into()]) {
+        let subjects = Subject::value_variants().iter().copied();
+        let spares = subjects.clone().filter_map(Subject::stem).map(|stem| spare(stem) + ".key");
+        for file in subjects.flat_map(Subject::files).chain(spares).chain([CA_CROSS.into()]) {
             match shared.get(&file) {
                 Some(content) => tls.insert(file, content.clone()),
                 None => tls.remove(&file),
             };
         }
         tls.extend(shared.get(CLUSTER_ID).map(|id| (CLUSTER_ID.into(), id.clone())));
-        for row in table::rows(&self.subjects).iter().filter(|it| it.purpose != Purpose::Authority)
-        {
+        let rows = table::rows(&self.subjects);
+        for row in rows.iter().filter(|row| row.purpose != Purpose::Authority) {
             let ca = super::certificate(&tls, row.issuer)?;
             if !super::certificate(&tls, row.name).is_ok_and(|leaf| leaf.is_signed_by(&ca)) {
                 tls.remove(&format!("{}.key", row.name));
@@ -248,7 +248,7 @@ mod tests {
         all
     }
 
-    /// For each kind of credential of `client`, whether `server` takes it.
+    /// For each kind of credential of `client`, whether `server` accepts it.
     fn accepted(server: &Tree, client: &Tree) -> [bool; 5] {
         let verifies = |leaf, ca| {
             let leaf = pki::certificate(client, leaf).unwrap();

@@ -15,7 +15,7 @@ use super::{BACKDATE, Certificate, Key, Pair};
 use crate::config::Name;
 use crate::util::random;
 
-/// Where the names are, in a certificate and in a request.
+/// The positions of the names among the fields of a certificate, and of a request.
 const ISSUER: usize = 3;
 pub const SUBJECT: usize = 5;
 pub const REQUESTER: usize = 1;
@@ -34,7 +34,7 @@ pub fn leaf(
     signed(parameters(row, now, lifetime)?, key, ca)
 }
 
-/// The name and key of `new`, signed by `old`. Whoever trusts that one can follow it to the other.
+/// Cross-signs the CA `new` with `old`, so that a client that trusts `old` can verify what `new` signs.
 pub fn cross(new: &Pair, old: &Pair, now: SystemTime) -> Result<Certificate> {
     let Certificate { subject, key_id, not_after, .. } = new.certificate.clone();
     let purpose = Purpose::Authority;
@@ -61,7 +61,7 @@ fn signed(mut parameters: CertificateParams, key: &Key, ca: &Pair) -> Result<Cer
     if certificate.issuer == ca.certificate.subject {
         return Ok(certificate);
     }
-    // Verifiers compare the bytes.
+    // Verifiers compare the issuer with the CA's subject byte by byte.
     Certificate::from_der(&again(signed.der(), ISSUER, ca.certificate.subject.clone(), &ca.key)?)
 }
 
@@ -107,7 +107,7 @@ fn subject(user: &str, group: Option<&str>) -> DistinguishedName {
     name
 }
 
-/// Signs a certificate or a request again, with `name` in that place of it. rcgen cannot write
+/// Signs a certificate or a request again, with `name` as its field at `place`. rcgen cannot write
 /// a name that repeats an attribute, as `DC=corp,DC=example` does, or a user with two groups.
 pub fn again(der: &[u8], place: usize, name: Vec<u8>, key: &Key) -> Result<Vec<u8>> {
     let split = |der: &[u8]| {

@@ -17,7 +17,7 @@ pub const KUBELET: &str = "kubelet";
 pub const ETCD_CLIENT: &str = "etcd-client";
 pub const ETCD_SERVER: &str = "etcd/server";
 
-/// It passes every check of rights, so no binding limits it.
+/// This group bypasses authorization, so no binding limits it.
 pub const MASTERS: &str = "system:masters";
 
 /// A key with no certificate.
@@ -67,7 +67,7 @@ pub enum Purpose {
 }
 
 pub struct Row {
-    /// Its files are `NAME.crt` and `NAME.key`.
+    /// The files are `NAME.crt` and `NAME.key`.
     pub name: &'static str,
     /// An authority is its own issuer.
     pub issuer: &'static str,

@@ -1,4 +1,4 @@
-//! A person's own key, and the certificate that says who that is.
+//! A user's key, and the certificate or signing request that names the user.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
@@ -32,12 +32,12 @@ impl User {
         Ok(Self { name, groups, key })
     }
 
-    /// For a command that holds the CA's key, and must work when no binding does.
+    /// A user in `system:masters`, for a command that holds the CA's key and must work without any binding.
     pub fn master(name: &str) -> Result<Self> {
         Ok(Self { groups: vec![MASTERS.into()], ..Self::new(name, &[])? })
     }
 
-    /// It ends no later than the CA.
+    /// The certificate expires no later than the CA.
     pub fn certify(&self, ca: &Pair, now: SystemTime, lifetime: Duration) -> Result<Certificate> {
         let lifetime = lifetime.min(ca.certificate.not_after.duration_since(now)?);
         let user = self.name.clone();
@@ -47,7 +47,7 @@ impl User {
         Certificate::from_der(&sign::again(&plain.der, sign::SUBJECT, self.subject(), &ca.key)?)
     }
 
-    /// For a cluster to sign, as PEM.
+    /// A certificate signing request, as PEM.
     pub fn request(&self, names: &BTreeSet<Name>) -> Result<String> {
         let mut parameters = CertificateParams::default();
         parameters.subject_alt_names = sign::alternatives(names)?;

@@ -16,8 +16,8 @@ use hickory_resolver::proto::op::Query;
 use hickory_resolver::proto::rr::{Name, RecordType};
 use hickory_resolver::{Hosts, Resolver};
 
-/// How long a name server has to itself before the next is asked too. Were each given its whole
-/// timeout, one that is down would outlast our callers' patience.
+/// How long to wait for one name server before asking the next too. With its whole timeout,
+/// a server that is down would make our callers time out first.
 const HEAD_START: Duration = Duration::from_secs(1);
 
 /// The addresses have port 0, for an HTTP client to fill in.
@@ -28,7 +28,7 @@ pub async fn resolve(name: String) -> Result<impl Iterator<Item = SocketAddr>> {
 
 async fn look_up(name: &str) -> Result<Vec<IpAddr>> {
     let name = Name::from_str_relaxed(name)?;
-    // A name that the file has in one family only must not wait for DNS to deny the other.
+    // A name that /etc/hosts lists in one family only must not wait for DNS to deny the other.
     let listed = listed(&fs::read("/etc/hosts").unwrap_or_default(), &name)?;
     if !listed.is_empty() {
         return Ok(listed);
@@ -53,8 +53,8 @@ struct ResolvConf {
 }
 
 impl ResolvConf {
-    /// As in the C library, no file is wrong: what cannot be read is passed over, numbers are
-    /// kept within limits, and with no server this host is asked.
+    /// Never fails, like the C library: bad lines are skipped, numbers are clamped, and with no
+    /// server listed this host is asked.
     fn parse(file: &[u8]) -> Self {
         let (file, _) =
             resolv_conf::Config::parse_with_errors(String::from_utf8_lossy(file).as_bytes());
@@ -68,7 +68,7 @@ impl ResolvConf {
         let mut options = ResolverOpts::default();
         options.ndots = file.ndots.min(15) as usize;
         options.timeout = Duration::from_secs(file.timeout.clamp(1, 30).into());
-        // The file counts the first attempt too.
+        // resolv.conf counts the first attempt; hickory counts only retries.
         options.attempts = file.attempts.clamp(1, 5) as usize - 1;
         options.edns0 = file.edns0;
         options.use_hosts_file = ResolveHosts::Never;
@@ -114,7 +114,7 @@ mod tests {
 
     const API: &str = "api.example.test.";
 
-    /// A name server that knows only `API`, or with no `address`, one that never answers.
+    /// Starts a name server that knows only `API`. With no `address`, it never answers.
     async fn serve(address: Option<&str>) -> u16 {
         let address: Option<IpAddr> = address.map(|address| address.parse().unwrap());
         let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
@@ -140,7 +140,7 @@ mod tests {
         port
     }
 
-    /// Looks `name` up by a file with these further lines, whose servers are at `ports` of loopback.
+    /// Looks `name` up with a resolv.conf of `lines`, and a server at each of the loopback `ports`.
     async fn find(name: &str, lines: &[u8], ports: &[u16]) -> String {
         let servers = "nameserver 127.0.0.1\n".repeat(ports.len());
         let mut file = ResolvConf::parse(&[lines, b"\n", servers.as_bytes()].concat());

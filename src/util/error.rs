@@ -1,4 +1,4 @@
-//! Errors that name their cure.
+//! Errors that carry a hint on what to do.
 
 use std::fmt;
 
@@ -43,7 +43,7 @@ impl<T, E: Into<anyhow::Error>> Hint<T> for Result<T, E> {
     fn hint(self, hint: impl fmt::Display) -> anyhow::Result<T> {
         self.map_err(Into::into).map_err(|error| match hint_of(&error) {
             Some(_) => error,
-            // As context, it leaves the error's own type to be asked for.
+            // Adding the hint as context keeps the original error open to downcasting.
             None => {
                 let cause = describe(&error);
                 error.context(Problem { cause, hint: hint.to_string() })
@@ -102,7 +102,7 @@ impl fmt::Display for Problems {
 
 impl std::error::Error for Problems {}
 
-/// The choice that `word` is most likely a slip for.
+/// The choice that `word` is most likely a typo of.
 pub fn nearest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let likeness =
         |choice: &str| strsim::jaro_winkler(&word.to_lowercase(), &choice.to_lowercase());

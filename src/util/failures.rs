@@ -1,4 +1,4 @@
-//! The log of work that is done again and again.
+//! Logging the failures of work that repeats.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use super::error::describe;
 /// Logs a failure once, rather than at every round.
 pub struct Failures {
     duty: String,
-    /// A failure that passes within this time is not worth a line.
+    /// A failure that ends within this time is not logged.
     patience: Duration,
     since: Option<Instant>,
     logged: Option<String>,
@@ -22,7 +22,10 @@ impl Failures {
     }
 
     pub fn note(&mut self, outcome: Result<()>) {
-        let Err(error) = outcome else { return (self.since, self.logged) = (None, None) };
+        let Err(error) = outcome else {
+            (self.since, self.logged) = (None, None);
+            return;
+        };
         let failure = describe(&error);
         let since = self.since.get_or_insert_with(Instant::now);
         if since.elapsed() >= self.patience && self.logged.as_ref() != Some(&failure) {

@@ -49,14 +49,14 @@ pub fn read_tree(root: impl AsRef<Path>, wanted: impl Fn(&str) -> bool) -> Resul
         return Ok(tree);
     }
     let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).display().to_string();
-    // An editor's lock, for one, is a link that leads nowhere.
-    let is_idle_link = |path: &Path| {
+    // Skips dangling links that nobody wants, such as an editor's lock file.
+    let is_ignored_link = |path: &Path| {
         path.is_symlink() && !path.exists() && (is_litter(path) || !wanted(&relative(path)))
     };
     let walk = WalkDir::new(root).follow_links(true).into_iter();
     for entry in walk.filter_entry(|entry| entry.depth() == 0 || !is_litter(entry.path())) {
         let entry = match entry {
-            Err(error) if error.path().is_some_and(is_idle_link) => continue,
+            Err(error) if error.path().is_some_and(is_ignored_link) => continue,
             entry => entry
                 .with_context(|| format!("cannot read {}", root.display()))
                 .hint("make that path readable, or remove it")?,
@@ -104,12 +104,12 @@ pub fn write_with<T>(
 ) -> Result<T> {
     let replace = || {
         create_folder(folder_of(path))?;
-        // It is 0600 until it is whole, and its name starts with a dot, so a kubelet skips it.
+        // The file is 0600 until it is complete, and its name starts with a dot, so a kubelet skips it.
         let mut staged = NamedTempFile::new_in(folder_of(path))?;
         let filled = fill(staged.as_file_mut())?;
         staged.as_file().set_permissions(Permissions::from_mode(mode))?;
         staged.as_file().sync_all()?;
-        // Writes are cached in large blocks, which a program that is run from them would map whole.
+        // Writes are cached in large blocks, which a program run from this file would map whole.
         let _ = rustix::fs::fadvise(&staged, 0, None, rustix::fs::Advice::DontNeed);
         staged.persist(path).map_err(|failure| failure.error)?;
         sync(folder_of(path))?;
@@ -147,7 +147,7 @@ pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Whether one is the other, or in it. Neither has to exist.
+/// Whether the paths are the same, or one is inside the other. Neither has to exist.
 pub fn overlap(one: &Path, other: &Path) -> bool {
     let real = |path: &Path| {
         let path = std::path::absolute(path).ok()?;

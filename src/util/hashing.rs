@@ -1,10 +1,9 @@
-//! The checksum of what is too large to hold in memory.
+//! A writer that computes the SHA-256 of data too large to hold in memory.
 
 use std::io::{self, Write};
 
 use aws_lc_rs::digest::{Context, SHA256};
 
-/// Passes on what is written to it.
 pub struct Hashing<W>(W, Context);
 
 impl<W: Write> Hashing<W> {

@@ -31,8 +31,8 @@ pub mod host {
     pub const BEFORE_ETCD_UPGRADE: &str = "/var/lib/bootkube/before-etcd-upgrade.tar.gz";
     pub const BACKUPS: &str = "/var/backups/bootkube";
     pub const RUN: &str = "/run/bootkube";
-    /// For pods on the host's network. On a host with no agent a kubelet makes it, empty, which it
-    /// would not do in a folder that is missing.
+    /// For pods on the host's network. On a host with no agent, the kubelet creates it empty.
+    /// It is not in `RUN`, as a kubelet would not create that folder.
     pub const PODS_KUBECONFIG: &str = "/run/bootkube.kubeconfig";
     pub const ETCD_DATA: &str = "/var/lib/etcd";
     pub const AUDIT_LOGS: &str = "/var/log/kubernetes";

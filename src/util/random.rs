@@ -1,4 +1,4 @@
-//! Random bytes, fit for secrets.
+//! Random bytes, suitable for secrets.
 
 use anyhow::Result;
 
@@ -8,7 +8,7 @@ pub fn bytes<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// `N` of them, as text.
+/// `N` random bytes, in hex.
 pub fn hex<const N: usize>() -> Result<String> {
     bytes::<N>().map(hex::encode)
 }

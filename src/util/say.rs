@@ -88,7 +88,7 @@ pub fn error(error: &anyhow::Error) {
     }
 }
 
-/// Asks whether to go on, unless that is known.
+/// Asks the user whether to go on, unless `yes` is set.
 pub async fn confirm(yes: bool, what: &str) -> Result<()> {
     if yes {
         return Ok(());
@@ -97,7 +97,7 @@ pub async fn confirm(yes: bool, what: &str) -> Result<()> {
         refuse!("there is no terminal at which to confirm. {what}"; "give --yes");
     }
     note(format_args!("{what}\nType yes to go on:"));
-    // Unlike the runtime's own threads, this one is not waited for after an interrupt.
+    // Unlike the runtime's own threads, a plain thread is not waited for after an interrupt.
     let (sender, answer) = tokio::sync::oneshot::channel();
     std::thread::spawn(|| sender.send(io::stdin().lines().next()));
     match answer.await?.transpose()?.unwrap_or_default().trim().to_lowercase().as_str() {

@@ -11,7 +11,7 @@ const DAY: u64 = 24 * 60 * 60;
 pub struct Span(pub Duration);
 
 impl Span {
-    /// Down to its largest unit of which it has two.
+    /// Rounds down to the largest unit that fits at least twice.
     pub fn rounded(length: Duration) -> Self {
         let seconds = length.as_secs();
         let unit = [DAY, 3600, 60].into_iter().find(|unit| seconds >= 2 * unit).unwrap_or(1);

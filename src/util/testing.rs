@@ -7,7 +7,7 @@ pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// A path among the files that a format was released with. Their keys are throwaways.
+/// A path in the fixtures of a released format. Their keys are throwaways.
 pub fn fixture(format: u32, path: &str) -> std::path::PathBuf {
     [env!("CARGO_MANIFEST_DIR"), &format!("tests/fixtures/format-{format}"), path].iter().collect()
 }

@@ -38,10 +38,10 @@ pub fn shell_quote(text: &str) -> String {
     if is_plain(text) {
         return text.to_owned();
     }
-    // A NUL is all that it ever refuses.
+    // shlex refuses only a NUL, which is allowed here.
     let quoted = shlex::Quoter::new().allow_nul(true).quote(text).unwrap_or_default();
     match quoted.split_once('\'') {
-        // It writes `a'^b'`, but systemd reads quotes only in a value that starts with one.
+        // shlex writes `a'^b'`, but systemd reads quotes only in a value that starts with one.
         Some((bare, rest)) if !quoted.starts_with(['\'', '"']) => format!("'{bare}''{rest}"),
         _ => quoted.into_owned(),
     }
@@ -69,17 +69,17 @@ pub fn date(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-/// The first few, and how many more there are. `None` if there is none.
+/// Lists the first 20 items, and counts the rest. `None` if there are no items.
 pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> Option<String> {
     let mut items = items.into_iter();
     let first = join(items.by_ref().take(20), ", ");
     match items.count() {
-        0 => Some(first).filter(|it| !it.is_empty()),
+        0 => Some(first).filter(|list| !list.is_empty()),
         more => Some(format!("{first} and {more} more")),
     }
 }
 
-/// For what a worker has said, which can be anything.
+/// Blanks control characters in untrusted text, such as a worker's status.
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', " ")
 }

@@ -11,20 +11,21 @@ use crate::util::error::{describe, hint_of, problem};
 use crate::util::say;
 use crate::util::span::Span;
 
-const POLL: Duration = Duration::from_millis(100);
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const SLOW_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// A call to a host that has lost power hangs, so each check is given up after this.
-const ONE_CHECK: Duration = Duration::from_secs(15);
-/// A wait this long looks less often.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
+/// After this long, a wait checks less often.
 const LONG_WAIT: Duration = Duration::from_secs(20);
-/// With some room below the 10 s that the manual promises.
+/// The manual promises a line of output every 10 s.
 const LONGEST_SILENCE: Duration = Duration::from_secs(9);
 
-/// On an error: waiting will not help. Any other error of a check only means "not yet".
+/// Marks an error that waiting will not cure. Any other error of a check only means "not yet".
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Failed(pub String);
 
-/// The same error, marked as [`Failed`].
+/// Marks `error` as [`Failed`].
 pub fn failed(error: anyhow::Error) -> anyhow::Error {
     let cause = describe(&error);
     error.context(Failed(cause))
@@ -49,24 +50,24 @@ impl Deadline {
         Instant::now() >= self.at
     }
 
-    /// Calls `check` until it succeeds or has [`Failed`]. Its error says what it saw, and the last
-    /// one is reported.
+    /// Calls `check` until it succeeds or has [`Failed`]. At the deadline, reports its last error.
     pub async fn until<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-        self.poll(what, check, ONE_CHECK, |_| POLL).await
+        self.poll(what, check, CHECK_TIMEOUT, |_| CHECK_INTERVAL).await
     }
 
-    /// The same for a check that lists much. A busy control plane would spend its time on that.
+    /// Like `until`, with longer pauses: for a check whose large lists would load a busy control plane.
     pub async fn gently<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-        self.poll(what, check, ONE_CHECK, |took| (2 * took).clamp(5 * POLL, 50 * POLL)).await
+        let pause = |took: Duration| (2 * took).clamp(SLOW_CHECK_INTERVAL, Duration::from_secs(5));
+        self.poll(what, check, CHECK_TIMEOUT, pause).await
     }
 
-    /// The same for work that may need all the time that there is, such as an upload on a slow link.
+    /// Like `until`, but one call may take the whole deadline, as an upload on a slow link does.
     pub async fn patiently<T>(
         &self,
         what: &str,
         work: impl AsyncFnMut() -> Result<T>,
     ) -> Result<T> {
-        self.poll(what, work, self.length.0.max(ONE_CHECK), |_| 5 * POLL).await
+        self.poll(what, work, self.length.0.max(CHECK_TIMEOUT), |_| SLOW_CHECK_INTERVAL).await
     }
 
     async fn poll<T>(
@@ -93,7 +94,8 @@ impl Deadline {
                         problem!("gave up on {what} after {}\n  {}", self.length, seen.borrow(); "{hint}"),
                     );
                 }
-                let least = if began.elapsed() > LONG_WAIT { 5 * POLL } else { POLL };
+                let is_long = began.elapsed() > LONG_WAIT;
+                let least = if is_long { SLOW_CHECK_INTERVAL } else { CHECK_INTERVAL };
                 sleep(pause(asked.elapsed()).max(least)).await;
             }
         };
@@ -101,7 +103,7 @@ impl Deadline {
     }
 }
 
-/// Says `line` whenever nothing has been said for some seconds. Of nested ones, the innermost speaks.
+/// Runs `work`, and prints `line` after some seconds of no output. Of nested calls, the innermost prints.
 pub async fn telling<T>(line: impl Fn() -> String, work: impl Future<Output = T>) -> T {
     let began = Instant::now();
     let tell = async {
@@ -109,8 +111,8 @@ pub async fn telling<T>(line: impl Fn() -> String, work: impl Future<Output = T>
             let silence = say::last_said().map_or(began.elapsed(), |at| at.elapsed());
             match LONGEST_SILENCE.checked_sub(silence).filter(|left| !left.is_zero()) {
                 Some(left) => sleep(left).await,
-                // A wait that has only just begun has seen nothing to tell yet.
-                None if began.elapsed() < 5 * POLL => sleep(5 * POLL).await,
+                // A wait that has only just begun has nothing to report yet.
+                None if began.elapsed() < SLOW_CHECK_INTERVAL => sleep(SLOW_CHECK_INTERVAL).await,
                 None => say::step(line()),
             }
         }
@@ -129,7 +131,7 @@ pub async fn within<T, E: Into<anyhow::Error>>(
         .map_err(Into::into)
 }
 
-/// For work that may block for long, such as another program. On this thread it would stop every
+/// Runs blocking work, such as another program, on another thread. On this one it would stall every
 /// other future, and in the agent those include failover and the heartbeat.
 pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -137,10 +139,10 @@ pub async fn off_thread<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await?
 }
 
-/// Ends at SIGINT or SIGTERM. From its first poll on, those no longer end the process by themselves.
+/// Returns at SIGINT or SIGTERM. Once this is first polled, those signals no longer end the process.
 pub async fn interruption() -> anyhow::Error {
-    let handlers =
-        signal(SignalKind::interrupt()).and_then(|it| Ok((it, signal(SignalKind::terminate())?)));
+    let handlers = signal(SignalKind::interrupt())
+        .and_then(|interrupt| Ok((interrupt, signal(SignalKind::terminate())?)));
     match handlers {
         Ok((mut interrupt, mut terminate)) => {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
@@ -154,7 +156,7 @@ pub async fn interruption() -> anyhow::Error {
 pub async fn unless_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let result =
         tokio::select! { biased; error = interruption() => Err(error), result = work => result };
-    // A signal handler cannot be taken back, so from here on it does what no handler would.
+    // A signal handler cannot be removed, so from here on a signal ends the process by this task.
     tokio::spawn(async {
         interruption().await;
         std::process::exit(1);

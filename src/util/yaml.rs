@@ -27,7 +27,7 @@ fn options() -> Options {
     }
 }
 
-/// A file of one document. Empty ones around it, as after a closing `---`, do not count.
+/// Parses a file of one document. Empty documents, as after a closing `---`, are ignored.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let text = text::decode(bytes)?;
     let explain = |error| explain(&error, &text);
@@ -35,7 +35,7 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
         serde_saphyr::from_str_multiple_with_options(&text, options()).map_err(explain)?;
     match <[T; 1]>::try_from(documents.into_iter().flatten().collect::<Vec<_>>()) {
         Ok([only]) => Ok(only),
-        // This reader says what is missing, or where a second document starts.
+        // The single-document parser's error says what is missing, or where a second document starts.
         Err(_) => serde_saphyr::from_str_with_options(&text, options()).map_err(explain),
     }
 }
@@ -45,7 +45,7 @@ pub fn documents(bytes: &[u8]) -> Result<Vec<Value>> {
     split(bytes, options())
 }
 
-/// As [`documents`], for generated YAML that nobody can correct: of a repeated key the last counts.
+/// Like [`documents`], for generated YAML that the user cannot correct: a repeated key's last value wins.
 pub fn generated_documents(bytes: &[u8]) -> Result<Vec<Value>> {
     let mut options = options();
     options.duplicate_keys = DuplicateKeyPolicy::LastWins;
@@ -62,7 +62,7 @@ fn split(bytes: &[u8], options: Options) -> Result<Vec<Value>> {
     Ok(documents)
 }
 
-/// JSON objects one after another, as `jq` prints them, are no YAML. `None` if the text is not that.
+/// Parses concatenated JSON objects, as `jq` prints them, which are not YAML. `None` for other text.
 fn json_stream(text: &str, as_yaml: &serde_saphyr::Error) -> Option<Result<Vec<Value>>> {
     use serde_saphyr::Error::{Budget, DuplicateMappingKey};
     if matches!(as_yaml, Budget { .. } | DuplicateMappingKey { .. }) || text.contains("\n---") {
@@ -95,7 +95,7 @@ fn explain(error: &serde_saphyr::Error, text: &str) -> anyhow::Error {
             Some(key) => problem!("line {line}: unknown key `{field}`"; "did you mean `{key}`?"),
             None => problem!("line {line}: unknown key `{field}`"; "remove it"),
         },
-        // Its own words quote the value, and a password in hex can look like this.
+        // The parser's message quotes the value, and a password in hex can look like such a number.
         serde_saphyr::Error::NonFiniteFloat { .. } => {
             problem!("line {line}: a value reads as a number that is not finite"; "put it in quotes")
         }
@@ -109,7 +109,7 @@ fn explain(error: &serde_saphyr::Error, text: &str) -> anyhow::Error {
     }
 }
 
-/// Names what an editor does not show, if it is on the failing line or next to it.
+/// The hint for a syntax error. It names an invisible character on or next to the failing line.
 fn cure(text: &str, line: u64) -> String {
     let mut near = (1u64..).zip(text.lines()).filter(|(number, _)| number.abs_diff(line) <= 1);
     let unseen = near.find_map(|(number, text)| {

@@ -1,6 +1,6 @@
 //! Carries overrides, patches and hand edits over to what Helm renders for an upgrade.
 //!
-//! That may differ from the assets, as only then can a chart look up the passwords that it minted.
+//! That output may differ from the assets: only in an upgrade can a chart look up the passwords it generated.
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -26,16 +26,16 @@ impl Alterations {
         live: impl Fn(&Manifest) -> Option<&'a Value>,
     ) -> Result<Self> {
         let mut plain = release.read(&release.origin.output)?;
-        plain.retain(|it| !Hook::is_hook(&it.object));
+        plain.retain(|made| !Hook::is_hook(&made.object));
         let mut pairs = Vec::new();
         for mut wanted in release.objects.iter().cloned() {
-            let made = plain.extract_if(.., |it| it.identity() == wanted.identity()).next();
+            let made = plain.extract_if(.., |made| made.identity() == wanted.identity()).next();
             if let Some(live) = live(&wanted) {
                 drop_overrides(&mut wanted, live);
             }
-            pairs.push([made.map(|it| it.object), Some(wanted.object)]);
+            pairs.push([made.map(|made| made.object), Some(wanted.object)]);
         }
-        pairs.extend(plain.into_iter().map(|it| [Some(it.object), None]));
+        pairs.extend(plain.into_iter().map(|made| [Some(made.object), None]));
         pairs.retain(|[made, wanted]| made != wanted);
         Ok(Self { namespace: release.namespace().into(), pairs })
     }
@@ -44,7 +44,7 @@ impl Alterations {
         self.pairs.is_empty()
     }
 
-    /// Those that take these back.
+    /// The alterations that undo these.
     pub fn reversed(&self) -> Self {
         let pairs = self.pairs.iter().cloned().map(|[from, to]| [to, from]).collect();
         Self { namespace: self.namespace.clone(), pairs }
@@ -55,47 +55,48 @@ impl Alterations {
         for [from, to] in &self.pairs {
             let object = from.as_ref().or(to.as_ref()).cloned().unwrap_or_default();
             let subject = Manifest { file: FILE.into(), object };
-            let is_it =
-                |it: &Manifest| it.identity() == subject.identity() && !Hook::is_hook(&it.object);
-            match (from, to, all.iter().position(is_it)) {
+            let is_subject = |other: &Manifest| {
+                other.identity() == subject.identity() && !Hook::is_hook(&other.object)
+            };
+            match (from, to, all.iter().position(is_subject)) {
                 (Some(from), Some(to), Some(at)) => {
                     let patched =
                         json_patch::patch(&mut all[at].object, &json_patch::diff(from, to));
                     patched
                         .ok()
-                        .with_context(|| format!("the changes of {subject} do not fit it"))?;
+                        .with_context(|| format!("cannot apply the changes to {subject}"))?;
                 }
                 (_, None, Some(at)) => drop(all.remove(at)),
                 (None, _, None) => all.push(subject),
                 _ => {}
             }
         }
-        yaml::to_documents(all.iter().map(|it| &it.object))
+        yaml::to_documents(all.iter().map(|manifest| &manifest.object))
     }
 }
 
-/// Whether the assets' hooks for an upgrade are not as Helm made them. Helm 3 would not alter those.
+/// Whether the assets' upgrade hooks differ from Helm's output. Helm 3 does not post-render hooks.
 pub fn has_altered_hooks(release: &Release) -> Result<bool> {
     let plain = release.read(&release.origin.output)?;
     let objects = |hooks, event| {
-        Hook::of_event(hooks, event).iter().map(|it| &it.0.object).collect::<Vec<_>>()
+        Hook::of_event(hooks, event).iter().map(|hook| &hook.0.object).collect::<Vec<_>>()
     };
     Ok([PRE_UPGRADE, POST_UPGRADE]
         .into_iter()
-        .any(|it| objects(&plain, it) != objects(&release.hooks, it)))
+        .any(|event| objects(&plain, event) != objects(&release.hooks, event)))
 }
 
 pub(super) fn read(text: &str, namespace: &str) -> Result<Vec<Manifest>> {
     let mut all = Manifest::parse_generated(FILE, text.as_bytes())?;
-    all.iter_mut().for_each(|it| it.default_namespace(namespace));
+    all.iter_mut().for_each(|manifest| manifest.default_namespace(namespace));
     Ok(all)
 }
 
-/// Helm's record knows no override, so it removes one that is no longer wanted only for a null.
+/// Sets overrides that are no longer wanted to null. Helm's record lacks them, so only a null removes one.
 fn drop_overrides(wanted: &mut Manifest, live: &Value) {
     let writes = live["metadata"]["managedFields"].as_array().into_iter().flatten();
     let by_others: String =
-        writes.filter(|it| it["manager"] != "helm").map(Value::to_string).collect();
+        writes.filter(|write| write["manager"] != "helm").map(Value::to_string).collect();
     let live = Manifest { file: String::new(), object: live.clone() };
     let Some((Value::Object(pod), was)) = wanted.pod_spec_mut().zip(live.pod_spec()) else {
         return;

@@ -48,10 +48,10 @@ impl Apis {
                 continue;
             };
             let versions = crd.object["spec"]["versions"].as_array().into_iter().flatten();
-            for name in
-                versions.filter(|it| it["served"] == true).filter_map(|it| it["name"].as_str())
-            {
-                self.add(&format!("{group}/{name}"), kind);
+            for version in versions.filter(|version| version["served"] == true) {
+                if let Some(name) = version["name"].as_str() {
+                    self.add(&format!("{group}/{name}"), kind);
+                }
             }
         }
     }

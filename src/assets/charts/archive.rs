@@ -40,12 +40,12 @@ impl Archive {
         Ok(Self(tree))
     }
 
-    /// Of the content alone: an archive's bytes change with the time of packing.
+    /// Hashes the content alone: an archive's bytes change with the time of packing.
     pub fn digest(&self) -> String {
         sha256(self.0.iter().map(|(name, bytes)| sha256(name) + &sha256(bytes)).collect::<String>())
     }
 
-    /// An archive that is the same for the same content.
+    /// Packs reproducibly: the same content gives the same bytes.
     pub fn pack(&self) -> Result<Vec<u8>> {
         let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
         for (name, bytes) in &self.0 {

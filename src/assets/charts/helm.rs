@@ -21,7 +21,7 @@ use crate::util::span::Span;
 use crate::util::wait::off_thread;
 use crate::util::{text, yaml};
 
-/// Helm, at work on one release, out of sight of the user's cluster.
+/// Runs Helm for one release, with no access to the user's cluster.
 pub struct Helm<'a> {
     chart: &'a ChartSetting,
     scratch: TempDir,
@@ -32,7 +32,7 @@ impl<'a> Helm<'a> {
         Ok(Self { chart, scratch: scratch()? })
     }
 
-    /// The chart as an archive. Helm packs a folder itself, as it alone knows `.helmignore`.
+    /// Returns the chart as an archive. Helm packs a folder itself, as it alone knows `.helmignore`.
     pub fn fetch(&self) -> Result<PathBuf> {
         let source = Path::new(&self.chart.chart);
         let folder = self.scratch.path().join("chart");
@@ -84,11 +84,11 @@ impl<'a> Helm<'a> {
     }
 }
 
-/// Helm, at work on a cluster.
+/// Runs Helm against a cluster.
 pub struct HelmClient<'a>(pub &'a Access);
 
 impl HelmClient<'_> {
-    /// Also shows that there is a `helm`.
+    /// Fails if there is no `helm`.
     pub fn is_version_3() -> Result<bool> {
         Ok(run(helm("version").arg("--short"))?.starts_with("v3."))
     }
@@ -163,7 +163,7 @@ fn helm(verb: &str) -> Command {
     let mut command = Command::new("helm");
     command.arg(verb).stdin(Stdio::null());
     command.env_remove("HELM_KUBEAPISERVER").env_remove("HELM_KUBECONTEXT");
-    // With it, an error prints the rendered Secrets.
+    // With HELM_DEBUG, an error prints the rendered Secrets.
     command.env_remove("HELM_DEBUG");
     command
 }
@@ -186,11 +186,12 @@ fn run_redacted(command: &mut Command, redactor: &Redactor) -> Result<String> {
     };
     if !output.status.success() {
         let said = String::from_utf8_lossy(&output.stderr);
-        // The warnings before its error pass on what the API and its webhooks say, in other quoting.
+        // Skip Helm's warnings: they quote the API and its webhooks in a form that may escape redaction.
         let error = said.find("\nError: ").filter(|_| !said.starts_with("Error: ")).unwrap_or(0);
         let said = redactor.hide(&said[error..]);
-        // Its advice names flags that bootkube does not have.
-        let lines = said.lines().filter(|it| !it.is_empty() && !it.starts_with("Use --debug"));
+        // Helm's advice names flags that bootkube does not have.
+        let lines =
+            said.lines().filter(|line| !line.is_empty() && !line.starts_with("Use --debug"));
         anyhow::bail!("helm failed: {}", text::join(lines, "\n  ").trim_start_matches("Error: "));
     }
     Ok(text::decode(&output.stdout)?.into_owned())

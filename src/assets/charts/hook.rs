@@ -24,17 +24,17 @@ impl<'a> Hook<'a> {
         object["metadata"]["annotations"]["helm.sh/hook"].is_string()
     }
 
-    /// Those of one event, in Helm's order: by weight, then by name, then as rendered.
+    /// The hooks of one event, in Helm's order: by weight, then by name, then as rendered.
     pub fn of_event(hooks: &'a [Manifest], event: &str) -> Vec<Self> {
         let mut hooks: Vec<_> = hooks.iter().map(Self).collect();
-        hooks.retain(|hook| hook.events().iter().any(|it| it == event));
+        hooks.retain(|hook| hook.events().iter().any(|name| name == event));
         hooks.sort_by_key(|hook| (hook.weight(), hook.0.name()));
         hooks
     }
 
     pub fn events(self) -> Vec<String> {
         // Helm 2's name for `test` is still honoured.
-        self.words("helm.sh/hook").iter().map(|it| it.replace("test-success", "test")).collect()
+        self.words("helm.sh/hook").iter().map(|word| word.replace("test-success", "test")).collect()
     }
 
     pub fn weight(self) -> i64 {
@@ -45,24 +45,25 @@ impl<'a> Hook<'a> {
         self.words("helm.sh/hook-delete-policy")
     }
 
-    /// Helm waits for these. Any other hook is done once it exists.
+    /// Whether Helm waits for this hook to finish. Any other hook is done once it exists.
     pub fn runs(self) -> bool {
         matches!((self.0.group(), self.0.kind()), ("batch", "Job") | ("", "Pod"))
     }
 
     fn words(self, annotation: &str) -> Vec<String> {
         let text = self.0.object["metadata"]["annotations"][annotation].as_str();
-        text.into_iter().flat_map(|it| it.split(',')).map(|it| it.trim().to_lowercase()).collect()
+        let words = text.into_iter().flat_map(|list| list.split(','));
+        words.map(|word| word.trim().to_lowercase()).collect()
     }
 }
 
 impl HookState {
-    /// Of a Job or a Pod in the cluster.
+    /// The state of a Job or a Pod in the cluster.
     pub fn of(live: &Value) -> Self {
         let status = &live["status"];
         let holds = |condition: &str| {
             let mut conditions = status["conditions"].as_array().into_iter().flatten();
-            conditions.any(|it| it["type"] == condition && it["status"] == "True")
+            conditions.any(|found| found["type"] == condition && found["status"] == "True")
         };
         if status["phase"] == "Succeeded" || holds("Complete") {
             Self::Succeeded

@@ -51,7 +51,7 @@ struct ChartOrigin {
     /// The release's place in the config file.
     order: usize,
     namespace: String,
-    /// Of the inputs and the output together, so that it fits neither new inputs nor a hand edit.
+    /// A hash of the inputs and the output together, so that new inputs or a hand edit invalidate it.
     digest: String,
     values: Value,
     output: String,
@@ -73,7 +73,7 @@ impl Release {
             let path = path(name, file);
             let bytes = tree.get(&path).with_context(|| format!("the assets have no {path}"));
             let mut manifests = Manifest::parse(&path, bytes.hint("run `bootkube render` again")?)?;
-            manifests.iter_mut().for_each(|it| it.default_namespace(&origin.namespace));
+            manifests.iter_mut().for_each(|manifest| manifest.default_namespace(&origin.namespace));
             anyhow::Ok(manifests)
         };
         let crds = read(CRDS)?;
@@ -100,9 +100,9 @@ impl Release {
         self.crds.iter().chain(&self.objects)
     }
 
-    /// Differs if anything does that an upgrade would take.
+    /// A hash of everything that an upgrade would apply.
     pub fn digest(&self) -> String {
-        let objects: Vec<_> = self.manifests().map(|it| &it.object).collect();
+        let objects: Vec<_> = self.manifests().map(|manifest| &manifest.object).collect();
         sha256(json!([self.origin.digest, objects]).to_string())
     }
 
@@ -111,7 +111,7 @@ impl Release {
         self.archive.as_deref().with_context(lacking).hint("run `bootkube render` again")
     }
 
-    /// The objects of text that Helm has made, in this release's namespace unless they name another.
+    /// Parses Helm's output. Objects that name no namespace get this release's.
     pub fn read(&self, text: &str) -> Result<Vec<Manifest>> {
         alter::read(text, self.namespace())
     }
@@ -125,7 +125,7 @@ impl Release {
 impl ChartOrigin {
     fn read(tree: &Tree, release: &str) -> Result<Self> {
         let path = path(release, ORIGIN);
-        // serde's own words could quote a secret value.
+        // serde's message could quote a secret value.
         let origin = tree.get(&path).and_then(|bytes| serde_json::from_slice(bytes).ok());
         origin.with_context(|| format!("{path} is damaged")).hint("run `bootkube render --force`")
     }
@@ -138,7 +138,8 @@ pub fn is_origin(relative: &str) -> bool {
 
 /// Refuses an object that two owners claim: uninstalling one would take it from the other.
 pub fn check_owners(releases: &[Release], manifests: &[Manifest]) -> Result<()> {
-    let mut owners: HashMap<_, _> = manifests.iter().map(|it| (it.identity(), it)).collect();
+    let mut owners: HashMap<_, _> =
+        manifests.iter().map(|object| (object.identity(), object)).collect();
     for object in releases.iter().flat_map(|release| &release.objects) {
         if let Some(first) =
             owners.insert(object.identity(), object).filter(|first| first.file != object.file)

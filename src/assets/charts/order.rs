@@ -27,7 +27,7 @@ pub type InstallStep<'a> = (&'a Release, InstallStage);
 
 #[derive(Default)]
 pub struct InstallOrder<'a> {
-    /// Taken before the handover, to bring up a network. None of these waits for one.
+    /// The steps before the handover, which bring up a network. None of them waits for one.
     pub early: Vec<InstallStep<'a>>,
     pub late: Vec<InstallStep<'a>>,
     pub warnings: Vec<String>,
@@ -36,8 +36,9 @@ pub struct InstallOrder<'a> {
 impl<'a> InstallOrder<'a> {
     /// `has_network` is whether the manifests bring a pod network of their own.
     pub fn new(releases: &'a [Release], has_network: bool) -> Self {
-        // Which chart is the network cannot be known, but it has pods on the host's network.
-        let may_be_network = |it: &Release| !has_network && it.objects.iter().any(is_on_host);
+        // Which chart is the network cannot be known, but a network has pods on the host's network.
+        let may_be_network =
+            |release: &Release| !has_network && release.objects.iter().any(is_on_host);
         let first = releases.iter().position(may_be_network);
         let last = releases.iter().rposition(may_be_network);
 
@@ -69,7 +70,7 @@ fn needs_network(release: &Release, stage: InstallStage) -> bool {
             .any(|hook| hook.runs() && !(is_on_host(hook.0) && tolerates_not_ready(hook.0))),
         // Until its pods run, a webhook can refuse the very pods that bring the network.
         InstallStage::Interceptors => {
-            release.objects.iter().any(|it| ApplyPhase::of(it) == ApplyPhase::Interceptors)
+            release.objects.iter().any(|object| ApplyPhase::of(object) == ApplyPhase::Interceptors)
         }
         InstallStage::Objects | InstallStage::Record => false,
     }
@@ -81,8 +82,8 @@ fn is_on_host(manifest: &Manifest) -> bool {
 
 fn tolerates_not_ready(manifest: &Manifest) -> bool {
     let tolerations = manifest.pod_spec().and_then(|pod| pod["tolerations"].as_array());
-    tolerations.into_iter().flatten().any(|it| {
-        let field = |name| it[name].as_str().unwrap_or_default();
+    tolerations.into_iter().flatten().any(|toleration| {
+        let field = |name| toleration[name].as_str().unwrap_or_default();
         matches!((field("key"), field("effect")), ("" | NOT_READY, "" | "NoSchedule"))
     })
 }

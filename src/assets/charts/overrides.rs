@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::config::ChartSetting;
 use crate::k8s::manifest::Manifest;
 
-/// What they set in a pod's spec.
+/// The fields of a pod's spec that the overrides set.
 pub const FIELDS: [&str; 3] = ["hostNetwork", "tolerations", "nodeSelector"];
 
 /// Returns the overrides that displace a value of the chart's own, which an upgrade would put back.
@@ -24,7 +24,7 @@ pub fn apply(chart: &ChartSetting, manifest: &mut Manifest) -> Vec<&'static str>
 
     let own = pod["tolerations"].as_array().cloned();
     let wanted = chart.tolerations.iter().cloned().map(Value::Object);
-    let added: Vec<_> = wanted.filter(|it| !own.iter().flatten().any(|own| own == it)).collect();
+    let added: Vec<_> = wanted.filter(|new| !own.iter().flatten().any(|own| own == new)).collect();
     if !added.is_empty() {
         displacing.extend(own.is_some().then_some("tolerations"));
         json_patch::merge(

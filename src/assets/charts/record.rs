@@ -1,4 +1,4 @@
-//! Helm's record of a release: the Secret by which Helm takes it for its own work.
+//! Helm's record of a release: the Secret by which Helm recognises a release as its own.
 
 use std::io::{Read, Write};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -17,9 +17,9 @@ use crate::util::error::refuse;
 use crate::util::{text, yaml};
 
 const SECRET_LIMIT: usize = 1 << 20;
-/// On a record's Secret: the [`Release::digest`] of the assets that it is of.
+/// An annotation on a record's Secret: the [`Release::digest`] of the assets that were applied.
 pub const APPLIED: &str = "bootkube.io/applied";
-/// How the description ends of each revision that we make.
+/// The end of the description of each Helm revision that bootkube makes.
 pub const BY_US: &str = "by bootkube";
 
 pub fn secret(release: &Release, now: SystemTime) -> Result<Manifest> {
@@ -65,7 +65,7 @@ pub fn has_inputs_of(record: &Value, release: &Release) -> bool {
     let origin = &release.origin;
     let none = json!({});
     record["chart"]["metadata"]["version"] == origin.chart["metadata"]["version"]
-        && record.get("config").filter(|it| !it.is_null()).unwrap_or(&none) == &origin.values
+        && record.get("config").filter(|map| !map.is_null()).unwrap_or(&none) == &origin.values
 }
 
 pub fn has_output_of(record: &Value, release: &Release) -> Result<bool> {
@@ -73,12 +73,12 @@ pub fn has_output_of(record: &Value, release: &Release) -> Result<bool> {
     Ok(recorded == release.read(&without_hooks(&release.origin.output)?)?)
 }
 
-/// Finds the record of any revision: Helm prunes the oldest.
+/// Selects the records of all revisions, since Helm prunes the oldest.
 pub fn selector(release: &Release) -> String {
     format!("owner=helm,name={}", release.name)
 }
 
-/// The object with the marks without which Helm refuses to touch it.
+/// Adds the label and annotations without which Helm refuses to touch an object.
 pub fn marked(release: &Release, manifest: &Manifest) -> Manifest {
     let marks = json!({"metadata": {
         "labels": {"app.kubernetes.io/managed-by": "Helm"},

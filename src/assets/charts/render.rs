@@ -48,16 +48,16 @@ fn template(
     let mut flags: Vec<_> = apis.flags().collect();
     flags.push(format!("--kube-version={}", cluster.version));
 
-    // Charts mint passwords and certificates, which must not change unless an input does.
+    // Charts generate passwords and certificates, which must not change unless an input does.
     let inputs = json!([archive.digest(), chart.namespace, values, flags]);
     let digest = |output: &str| sha256(format!("{inputs}{output}"));
-    let output = match earlier.filter(|it| it.digest == digest(&it.output)) {
+    let output = match earlier.filter(|origin| origin.digest == digest(&origin.output)) {
         Some(earlier) => earlier.output,
         None => helm.template(&packed, &values, &flags)?,
     };
     let documents = documents(&output)?;
 
-    // Only Helm knows which subcharts are on. It prints their `crds/` first, and marks no end.
+    // Only Helm knows which subcharts are enabled. It prints their `crds/` first, with no end marker.
     flags.push("--include-crds".into());
     let mut crds = self::documents(&helm.template(&packed, &values, &flags)?)?;
     crds.truncate(crds.len().saturating_sub(documents.len()));
@@ -65,7 +65,7 @@ fn template(
     let (hooks, objects) = documents.into_iter().partition(Hook::is_hook);
     let manifests = |file, documents| {
         let mut manifests = Manifest::of(&path(&chart.name, file), documents)?;
-        manifests.iter_mut().for_each(|it| it.default_namespace(&chart.namespace));
+        manifests.iter_mut().for_each(|manifest| manifest.default_namespace(&chart.namespace));
         anyhow::Ok(manifests)
     };
     Ok(Release {
@@ -109,7 +109,7 @@ fn files(release: &Release) -> Result<Tree> {
     for (file, manifests) in
         [(CRDS, &release.crds), (OBJECTS, &release.objects), (HOOKS, &release.hooks)]
     {
-        let text = yaml::to_documents(manifests.iter().map(|it| &it.object))?;
+        let text = yaml::to_documents(manifests.iter().map(|manifest| &manifest.object))?;
         tree.insert(path(&release.name, file), text.into());
     }
     Ok(tree)

@@ -28,7 +28,7 @@ pub fn of(chart: &ChartSetting, cluster: &Cluster) -> Result<Value> {
     Ok(values)
 }
 
-/// As Helm merges its `--values`. A null stays, since it is what removes a chart's default.
+/// Merges as Helm does its `--values`. A null stays, since it is what removes a chart's default.
 fn merge(base: &mut Value, over: Value) {
     match (base, over) {
         (Value::Object(base), Value::Object(over)) => {
@@ -61,8 +61,8 @@ fn references(cluster: &Cluster) -> Vec<(&'static str, Value)> {
 
 fn fill(value: &mut Value, references: &[(&str, Value)]) -> Result<()> {
     match value {
-        Value::Array(items) => items.iter_mut().try_for_each(|it| fill(it, references))?,
-        Value::Object(map) => map.values_mut().try_for_each(|it| fill(it, references))?,
+        Value::Array(items) => items.iter_mut().try_for_each(|item| fill(item, references))?,
+        Value::Object(map) => map.values_mut().try_for_each(|item| fill(item, references))?,
         Value::String(text) if text.contains(OPENING) => *value = expand(text, references)?,
         _ => {}
     }

@@ -1,4 +1,4 @@
-//! Every asset has the same ranges, DNS address and domain.
+//! Checks that every asset has the same ranges, DNS address and domain.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -66,7 +66,8 @@ pub fn nodes_fit(assets: &Assets) -> Result<()> {
     for (ipv4, flag) in
         [(true, "--node-cidr-mask-size-ipv4"), (false, "--node-cidr-mask-size-ipv6")]
     {
-        let is_absent = assets.facts.pods.as_ref().is_some_and(|it| it.of_family(ipv4).is_none());
+        let is_absent =
+            assets.facts.pods.as_ref().is_some_and(|pods| pods.of_family(ipv4).is_none());
         if is_absent && manager.container.flag(flag).is_some_and(|mask| mask != "0") {
             refuse!("{} has {flag}, but no {} pod range", manager.manifest.file, family(ipv4); "remove that flag");
         }

@@ -1,4 +1,4 @@
-//! What one asset needs of another is there, and only once.
+//! Checks that what one asset needs of another is there, and only once.
 
 use std::collections::HashMap;
 
@@ -29,7 +29,7 @@ pub fn storage_is_there(assets: &Assets) -> Result<()> {
             refuse!("{manifest} has no spec"; "add one");
         }
     }
-    // An external etcd at that address has a CA that is not ours.
+    // An external etcd may be at that address too, but then the assets have no etcd CA of ours.
     let dials_ours = api.container.flag("--etcd-servers")
         == Some(&format!("https://{LOCAL}:{ETCD_CLIENT_PORT}"))
         && assets.tls.contains_key("etcd/ca.crt");
@@ -39,17 +39,17 @@ pub fn storage_is_there(assets: &Assets) -> Result<()> {
     Ok(())
 }
 
-/// Only the rendered ones: the user may bring a file of their own to the host in another way.
 pub fn backups_can_be_taken(assets: &Assets) -> Result<()> {
     let place = |file| format!("{}/{file}", asset::FILES);
     let Some(schedule) = assets.files.get(SCHEDULE) else { return Ok(()) };
     let schedule: Schedule = yaml::parse(schedule).with_context(|| place(SCHEDULE))?;
     let credentials =
-        assets.files.get(CREDENTIALS).map(|it| BucketCredentials::parse(it)).transpose();
+        assets.files.get(CREDENTIALS).map(|bytes| BucketCredentials::parse(bytes)).transpose();
     let credentials = credentials.with_context(|| place(CREDENTIALS))?;
     schedule.check(credentials.is_some()).with_context(|| place(SCHEDULE))
 }
 
+/// Checks only the rendered files: the user may bring a file of their own to the host in another way.
 pub fn files_are_there(assets: &Assets) -> Result<()> {
     let api = Program::of(assets.daemon_set(Component::ApiServer)?)?;
     let tls = (host::TLS, asset::TLS, &assets.tls);
@@ -80,7 +80,7 @@ pub fn keys_are_there(assets: &Assets) -> Result<()> {
 /// The controller manager exits unless its signing file holds exactly one certificate.
 pub fn signer_stands_alone(assets: &Assets) -> Result<()> {
     let manager = Launch::of(assets.daemon_set(Component::ControllerManager)?);
-    // A CA that cannot be read is reported with its key.
+    // `keys_are_there` reports a CA that cannot be read.
     let (Some(manager), Ok(trusted)) = (manager, pki::chain(&assets.tls, CA)) else {
         return Ok(());
     };
@@ -100,17 +100,19 @@ pub fn signer_stands_alone(assets: &Assets) -> Result<()> {
 }
 
 pub fn keys_are_mounted(assets: &Assets) -> Result<()> {
-    for it in assets.manifests.iter().chain(&assets.static_pods).filter_map(Launch::of) {
-        let folder = readers::folder(it.program);
-        let mut paths = it.pod.volumes.iter().flatten().filter_map(|it| it.host_path.as_ref());
-        if !paths.any(|it| it.path.starts_with(&folder)) {
+    let prefix = format!("{}/", host::TLS);
+    for launch in assets.manifests.iter().chain(&assets.static_pods).filter_map(Launch::of) {
+        let folder = readers::folder(launch.program);
+        let mut paths =
+            launch.pod.volumes.iter().flatten().filter_map(|volume| volume.host_path.as_ref());
+        if !paths.any(|source| source.path.starts_with(&folder)) {
             continue;
         }
-        for flag in it.given("--*") {
-            let file = it.value(&flag).and_then(|it| it.strip_prefix(host::TLS)?.strip_prefix('/'));
-            if let Some(file) = file.filter(|file| !readers::is_for(it.program, file)) {
+        for flag in launch.given("--*") {
+            let file = launch.value(&flag).and_then(|path| path.strip_prefix(&prefix));
+            if let Some(file) = file.filter(|file| !readers::is_for(launch.program, file)) {
                 refuse!(
-                    "{flag} in {} names tls/{file}, which {} does not get", it.file, it.program;
+                    "{flag} in {} names tls/{file}, which {} does not get", launch.file, launch.program;
                     "give it a key of its own in files/, or patch its volume tls to mount all of {}", host::TLS
                 );
             }
@@ -120,17 +122,16 @@ pub fn keys_are_mounted(assets: &Assets) -> Result<()> {
 }
 
 pub fn cluster_has_an_id(assets: &Assets) -> Result<()> {
-    // Without the file it is the CA's hash, and the CA is checked with its key.
+    // Without the file the id is the CA's hash, and `keys_are_there` checks the CA.
     if assets.tls.contains_key(CLUSTER_ID) {
-        pki::cluster_id(&assets.tls).map(drop)
-    } else {
-        Ok(())
+        pki::cluster_id(&assets.tls)?;
     }
+    Ok(())
 }
 
 pub fn names_can_be_signed(assets: &Assets) -> Result<()> {
     // A certificate that is missing is reported by whatever needs it.
-    assets.pki_policy().map_or(Ok(()), |plan| plan.check_names(&assets.tls))
+    assets.pki_policy().map_or(Ok(()), |policy| policy.check_names(&assets.tls))
 }
 
 pub fn nothing_is_twice(assets: &Assets) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Holds each program's flags to the table: refuses what cannot work, and warns of the rest.
+//! Checks each program's flags against the table: refuses what cannot work, and warns of the rest.
 
 use std::path::Path;
 
@@ -30,20 +30,21 @@ pub fn check(all: &[Launch], problems: &mut Problems) {
 fn can_work(launch: &Launch, flag: &str, rule: Rule, all: &[Launch]) -> Result<()> {
     let Launch { program, file, .. } = launch;
     let items = launch.items(flag);
-    // What a variable or a specifier of systemd's stands for is known only on the host.
-    let mut literal = items.iter().map(|it| it.trim()).filter(|it| !it.contains(['$', '%']));
+    // The value of a variable or of a systemd specifier is known only on the host.
+    let mut literal =
+        items.iter().map(|item| item.trim()).filter(|item| !item.contains(['$', '%']));
     match rule {
         Rule::Replaces(other) if launch.value(other).is_some() => {
             refuse!("{file} has {flag}, which {program} refuses beside {other}"; "remove one of them")
         }
         Rule::Clashes { beside, cure } => {
-            let found: Option<Vec<_>> = beside.iter().map(|it| find(launch, it)).collect();
+            let found: Option<Vec<_>> = beside.iter().map(|other| find(launch, other)).collect();
             if let Some([other, ..]) = found.as_deref() {
                 refuse!("{file} has {flag}, which {program} refuses beside {other}"; "{cure}");
             }
         }
         Rule::Negates(other) => {
-            if let Some(item) = launch.items(other).iter().find(|it| items.contains(it)) {
+            if let Some(item) = launch.items(other).iter().find(|item| items.contains(item)) {
                 refuse!("{file} has {item} in both {flag} and {other}"; "remove it from one of them");
             }
         }
@@ -54,10 +55,10 @@ fn can_work(launch: &Launch, flag: &str, rule: Rule, all: &[Launch]) -> Result<(
         Rule::Runs { names: names @ [name, ..], job, is_vital: true } if !runs(&items, names) => {
             refuse!("{flag} in {file} leaves out {name}, which {job}"; "start the list with `*`, and do not turn {name} off")
         }
-        Rule::Listens(url) if !launch.listens(flag, url) && all.iter().any(|it| it.calls(url)) => {
+        Rule::Listens(url) if launch.omits_called(flag, url, all) => {
             refuse!("{flag} in {file} leaves out {url}, where {program} is called"; "add that URL to the list")
         }
-        Rule::Stores | Rule::StoresByRename if !lasts(launch, flag, rule) => refuse!(
+        Rule::Stores | Rule::StoresByRename if !is_persistent(launch, flag, rule) => refuse!(
             "{flag} in {file} names no folder on a writable hostPath volume, so a restart would lose the cluster's data";
             "mount it from the host; `render --extra-arg {program}={flag}=/mnt/ssd/NAME` does so for a folder of its own"
         ),
@@ -77,7 +78,7 @@ fn can_work(launch: &Launch, flag: &str, rule: Rule, all: &[Launch]) -> Result<(
 /// The flag that matches `--name` or `--name=value`.
 fn find(launch: &Launch, wanted: &str) -> Option<String> {
     let (pattern, value) = wanted.split_once('=').unwrap_or((wanted, "*"));
-    let has_value = |flag: &String| launch.value(flag).is_some_and(|it| flags::matches(value, it));
+    let has_value = |flag: &String| launch.value(flag).is_some_and(|v| flags::matches(value, v));
     launch.given(pattern).into_iter().find(has_value)
 }
 
@@ -88,30 +89,32 @@ fn runs(items: &[&str], names: &[&str]) -> bool {
     mention.map_or_else(is_all, |item| !item.starts_with('-'))
 }
 
-fn lasts(launch: &Launch, flag: &str, rule: Rule) -> bool {
+fn is_persistent(launch: &Launch, flag: &str, rule: Rule) -> bool {
     let is_set_elsewhere = launch.value("--config-file").is_some()
         || launch
             .value(flag)
-            .map_or(launch.container.env_from.is_some(), |it| it.starts_with("$("));
+            .map_or(launch.container.env_from.is_some(), |path| path.starts_with("$("));
     let mount = launch.store(flag, rule).and_then(|folder| launch.mount_of(folder));
-    let mut on_host = launch.pod.volumes.iter().flatten().filter(|it| it.host_path.is_some());
+    let Some(mount) = mount.filter(|mount| mount.read_only != Some(true)) else {
+        return is_set_elsewhere;
+    };
+    let mut volumes = launch.pod.volumes.iter().flatten();
     is_set_elsewhere
-        || mount.is_some_and(|it| it.read_only != Some(true) && on_host.any(|v| v.name == it.name))
+        || volumes.any(|volume| volume.name == mount.name && volume.host_path.is_some())
 }
 
 pub fn warnings(launch: &Launch) -> Vec<String> {
     let mut warnings = Vec::new();
     for (pattern, rule) in flags::rules(launch.program) {
         let flags = match rule {
-            // A list that is not there lacks the item too.
+            // A flag that is not given lacks the item too.
             Rule::Holds(..) if !is_replaced(launch, pattern) => vec![pattern.into()],
             _ => launch.given(pattern),
         };
         for flag in flags {
-            let not_proved = not_proved(launch, &flag, rule);
-            warnings.extend(
-                not_proved.map(|not_proved| format!("{flag} in {} {not_proved}", launch.file)),
-            );
+            if let Some(concern) = concern(launch, &flag, rule) {
+                warnings.push(format!("{flag} in {} {concern}", launch.file));
+            }
         }
     }
     warnings
@@ -119,15 +122,16 @@ pub fn warnings(launch: &Launch) -> Vec<String> {
 
 fn is_replaced(launch: &Launch, flag: &str) -> bool {
     flags::rules(launch.program).any(|(other, rule)| {
-        matches!(rule, Rule::Replaces(it) if it == flag) && launch.value(other).is_some()
+        matches!(rule, Rule::Replaces(old) if old == flag) && launch.value(other).is_some()
     })
 }
 
-fn not_proved(launch: &Launch, flag: &str, rule: Rule) -> Option<String> {
+fn concern(launch: &Launch, flag: &str, rule: Rule) -> Option<String> {
     let items = launch.items(flag);
     let has = |pattern: &&str| items.iter().any(|item| flags::matches(pattern, item));
     let paths = items.iter().map(Path::new).filter(|path| path.is_absolute());
-    let mut mounts = paths.filter(|it| !it.starts_with("/dev")).map(|it| launch.mount_of(it));
+    let mut mounts =
+        paths.filter(|path| !path.starts_with("/dev")).map(|path| launch.mount_of(path));
     match rule {
         Rule::Catch(catch) => Some(format!("means that {catch}")),
         Rule::Holds(any @ [item, ..], job) if !any.iter().any(has) => {
@@ -148,7 +152,7 @@ fn not_proved(launch: &Launch, flag: &str, rule: Rule) -> Option<String> {
             };
             Some(format!("names a file outside every mount of the pod; {cure}"))
         }
-        Rule::Writes if mounts.any(|mount| mount.is_none_or(|it| it.read_only == Some(true))) => {
+        Rule::Writes if mounts.any(|mount| mount.is_none_or(|mount| mount.read_only == Some(true))) => {
             Some("names a file outside every writable mount of the pod; mount its folder with a patch".into())
         }
         _ => None,

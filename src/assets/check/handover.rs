@@ -1,4 +1,4 @@
-//! Each component can start, be asked for its health, and take over from its temporary copy.
+//! Checks that each component can start, be probed, and take over from its temporary copy.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -53,7 +53,7 @@ pub fn ports_are_apart(assets: &Assets) -> Result<()> {
         owners.extend([ETCD_CLIENT_PORT, ETCD_PEER_PORT].map(|port| (port, ETCD)));
     }
     for component in Component::ALL {
-        let port = assets.daemon_set(component).and_then(|it| Program::of(it)?.port(component));
+        let port = assets.daemon_set(component).and_then(|set| Program::of(set)?.port(component));
         // `is_possible` reports a port that cannot be read.
         if let Ok(port) = port
             && let Some(other) = owners.insert(port, component.name())

@@ -1,4 +1,4 @@
-//! The assets' NetworkPolicies are enforced, as far as that can be known.
+//! Warns if the assets have NetworkPolicies that nothing enforces.
 
 use crate::assets::{Assets, find};
 use crate::util::text;
@@ -10,7 +10,7 @@ pub fn warning(assets: &Assets) -> Option<String> {
     }
     let policies = assets.manifests.iter().filter(|manifest| manifest.kind() == "NetworkPolicy");
     Some(format!(
-        "nothing enforces {}; to add what does, set `no-network-policies: false`",
+        "nothing enforces {}; to add the policy add-on, set `no-network-policies: false`",
         text::some_of(policies)?
     ))
 }

@@ -1,4 +1,4 @@
-//! The orders for backups. They are among `files/`, which only control-plane hosts get.
+//! The backup schedule and credentials. They are in `files/`, which only control-plane hosts get.
 
 use anyhow::Result;
 

@@ -1,4 +1,4 @@
-//! The record of a cluster's defaults, which is kept beside its keys.
+//! The file of a cluster's defaults, which is kept beside its keys.
 
 use anyhow::{Context, Result};
 

@@ -1,4 +1,4 @@
-//! Makes room for the flags that `extra-arg` and patches bring, where a pod could not work otherwise.
+//! Fixes up pods that could not work with the flags from `extra-arg` and patches.
 
 use std::path::Path;
 
@@ -32,7 +32,7 @@ pub fn apply(tree: &mut Tree, cluster: &Cluster) -> Result<()> {
     if cluster.settings.extra_arg.is_empty() && cluster.settings.patches.is_empty() {
         return Ok(());
     }
-    let paths = Component::ALL.map(|it| format!("{}/{it}.yaml", asset::MANIFESTS));
+    let paths = Component::ALL.map(|component| format!("{}/{component}.yaml", asset::MANIFESTS));
     let paths = paths.into_iter().chain([format!("{}/{ETCD}.yaml", asset::STATIC_MANIFESTS)]);
     let manifests: Vec<_> =
         paths.filter_map(|path| Manifest::parse(&path, tree.get(&path)?).ok()?.pop()).collect();
@@ -50,7 +50,7 @@ pub fn apply(tree: &mut Tree, cluster: &Cluster) -> Result<()> {
         if let Some(container) = main_container_mut(&mut launch.pod, launch.program) {
             *container = launch.container;
         }
-        // As a difference, so that fields which the types do not know are kept.
+        // Applied as a diff, so that fields which the Rust types lack are kept.
         let change = json_patch::diff(&before, &serde_json::to_value(&launch.pod)?);
         if let Some(spec) = manifest.pod_spec_mut().filter(|_| !change.is_empty()) {
             json_patch::patch(spec, &change)?;
@@ -62,34 +62,33 @@ pub fn apply(tree: &mut Tree, cluster: &Cluster) -> Result<()> {
 
 fn make_room(launch: &mut Launch, flag: &str, rule: Rule, ours: &[String], all: &[Launch]) {
     let our = |flag: &str| pod::find_flag(ours, flag);
-    let Some(value) = launch.value(flag).filter(|&it| Some(it) != our(flag)).map(str::to_owned)
-    else {
-        return;
-    };
+    let given = launch.value(flag).filter(|&value| Some(value) != our(flag));
+    let Some(value) = given.map(str::to_owned) else { return };
     match rule {
         Rule::Replaces(other) | Rule::Voids(other) if launch.value(other) == our(other) => {
             launch.container.remove_flag(other);
         }
         Rule::Negates(other) => {
-            if let Some(item) = our(other).filter(|it| launch.items(flag).contains(it)) {
+            if let Some(item) = our(other).filter(|item| launch.items(flag).contains(item)) {
                 let word = format!("{other}={item}");
-                launch.container.command.iter_mut().for_each(|it| it.retain(|it| *it != word));
+                let command = launch.container.command.iter_mut();
+                command.for_each(|words| words.retain(|other| *other != word));
             }
         }
-        Rule::Listens(url) if !launch.listens(flag, url) && all.iter().any(|it| it.calls(url)) => {
-            // Under another scheme, that address is taken.
+        Rule::Listens(url) if launch.omits_called(flag, url, all) => {
+            // The address may already be in use under another scheme.
             let is_taken = ["http", "https"].iter().any(|scheme| {
                 let address = url.trim_start_matches(char::is_alphabetic);
                 launch.listens(flag, &format!("{scheme}{address}"))
             });
-            // etcd refuses a flag beside its variable.
+            // etcd refuses a flag that is also set as an environment variable.
             if !is_taken && launch.container.flag(flag).is_some() {
                 launch.container.set_flag(flag, format!("{value},{url}"));
             }
         }
         Rule::Port => {
-            let component = Component::ALL.into_iter().find(|it| it.name() == launch.program);
-            let rendered = our(flag).and_then(|it| it.parse().ok());
+            let component = Component::ALL.into_iter().find(|known| known.name() == launch.program);
+            let rendered = our(flag).and_then(|port| port.parse().ok());
             if let Some(from) = rendered.or(component.map(Component::default_port))
                 && let Ok(to) = value.parse()
             {
@@ -110,11 +109,11 @@ fn move_probes(launch: &mut Launch, from: u16, to: u16) {
 }
 
 fn mount_from_host(launch: &mut Launch, flag: &str, rule: Rule) {
-    let is_its_own = |folder: &&Path| !SHARED.iter().any(|it| Path::new(it).starts_with(folder));
-    let folder = launch.store(flag, rule).filter(|it| launch.mount_of(it).is_none());
-    let path = folder.filter(is_its_own).map(|it| it.display().to_string());
+    let is_its_own = |folder: &&Path| !SHARED.iter().any(|dir| Path::new(dir).starts_with(folder));
+    let folder = launch.store(flag, rule).filter(|path| launch.mount_of(path).is_none());
+    let path = folder.filter(is_its_own).map(|path| path.display().to_string());
     // A kubelet expands `$` in a command, but not in a volume.
-    let Some(path) = path.filter(|it| !it.contains('$')) else { return };
+    let Some(path) = path.filter(|path| !path.contains('$')) else { return };
     let name = flag.trim_start_matches('-').to_owned();
     launch.container.volume_mounts.get_or_insert_default().push(VolumeMount {
         name: name.clone(),

@@ -43,7 +43,7 @@ fn api_server(cluster: &Cluster) -> Vec<String> {
         "--advertise-address=$(HOST_IP)",
         "--secure-port={port}",
         "--service-cluster-ip-range={services}",
-        // The door and the temporary copy listen on its port too.
+        // The door and the temporary copy listen on the same port.
         "--permit-port-sharing=true",
         "--shutdown-delay-duration={delay}s",
         "--shutdown-watch-termination-grace-period=1s",
@@ -95,7 +95,7 @@ fn controller(identity: &str) -> Vec<String> {
         "--kubeconfig={kubeconfig}",
         "--authentication-kubeconfig={kubeconfig}",
         "--authorization-kubeconfig={kubeconfig}",
-        // A standby looks at the lease this often, which bounds the pause in a handover.
+        // A standby checks the lease this often, which bounds the pause in a handover.
         "--leader-elect-retry-period=1s",
         "--leader-elect-lease-duration={lease}s",
         "--leader-elect-renew-deadline={renewal}s",
@@ -158,7 +158,7 @@ fn etcd() -> Vec<String> {
         // A quiet watch would otherwise resume at a revision that has been compacted.
         "{WATCH_PROGRESS}",
         "--listen-metrics-urls=http://{LOCAL}:{ETCD_METRICS_PORT}",
-        // While this member is down, the agent holds its loopback port and leads to another.
+        // While this member is down, the door takes its loopback port and forwards to another member.
         "--socket-reuse-port=true",
         "--socket-reuse-address=true",
         "--client-cert-auth=true",

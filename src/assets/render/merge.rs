@@ -21,7 +21,7 @@ fn merge_key(field: &str, items: &[Value]) -> Option<&'static str> {
         "hostAliases" => Some("ip"),
         "topologySpreadConstraints" => Some("topologyKey"),
         "ownerReferences" => Some("uid"),
-        "ports" if items.iter().any(|it| it.get("containerPort").is_some()) => {
+        "ports" if items.iter().any(|port| port.get("containerPort").is_some()) => {
             Some("containerPort")
         }
         "ports" => Some("port"),
@@ -48,12 +48,12 @@ fn merge(target: &mut Value, patch: &Value, field: &str) -> Result<()> {
         (Value::Array(items), Value::Array(changes)) => match merge_key(field, changes) {
             Some(key) => merge_items(items, changes, field, key)?,
             None if field == "finalizers" => {
-                items.retain(|it| !changes.contains(it));
+                items.retain(|item| !changes.contains(item));
                 items.extend_from_slice(changes);
             }
-            None => *items = changes.iter().filter(|it| !is_marker(it)).cloned().collect(),
+            None => *items = changes.iter().filter(|item| !is_marker(item)).cloned().collect(),
         },
-        // What is new is merged into nothing, which takes its directives out.
+        // A new value is merged into an empty one, which strips its directives.
         (_, Value::Object(_) | Value::Array(_)) => {
             *target = if patch.is_object() { json!({}) } else { json!([]) };
             merge(target, patch, field)?;
@@ -67,18 +67,18 @@ fn merge_items(items: &mut Vec<Value>, changes: &[Value], field: &str, key: &str
     if changes.iter().any(is_marker) {
         items.clear();
     }
-    for change in changes.iter().filter(|it| !is_marker(it)) {
+    for change in changes.iter().filter(|item| !is_marker(item)) {
         let Some(identity) = change.get(key) else {
             refuse!("an item of `{field}` has no `{key}`"; "add it: it says which item to change");
         };
-        // DNS has port 53 twice.
+        // The protocol counts too, as DNS has port 53 for both TCP and UDP.
         let is_meant = |item: &Value| {
             let protocol = item["protocol"].as_str().unwrap_or("TCP");
-            item[key] == *identity && change.get("protocol").is_none_or(|it| it == protocol)
+            item[key] == *identity && change.get("protocol").is_none_or(|given| given == protocol)
         };
         if directive(change)? == Some("delete") {
-            items.retain(|it| !is_meant(it));
-        } else if let Some(item) = items.iter_mut().find(|it| is_meant(it)) {
+            items.retain(|item| !is_meant(item));
+        } else if let Some(item) = items.iter_mut().find(|item| is_meant(item)) {
             merge(item, change, "")?;
         } else {
             merge(items.push_mut(Value::Null), change, "")?;
@@ -87,12 +87,12 @@ fn merge_items(items: &mut Vec<Value>, changes: &[Value], field: &str, key: &str
     Ok(())
 }
 
-/// Whether `patch` removes the very thing that it is applied to.
+/// Whether `patch` deletes its whole target.
 pub fn deletes(patch: &Value) -> bool {
     patch[DIRECTIVE] == "delete"
 }
 
-/// The item that says that a list is to be replaced.
+/// Whether `item` is the marker that asks for its list to be replaced.
 fn is_marker(item: &Value) -> bool {
     *item == json!({DIRECTIVE: "replace"})
 }

@@ -11,7 +11,7 @@ use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
 
-/// One of `files` takes the place of ours of that name. A manifest would do so by accident.
+/// A user's file may replace a rendered one in `files/`. A manifest may not, as that would be an accident.
 pub fn read(settings: &Settings, rendered: &Tree) -> Result<Tree> {
     let mut tree = Tree::new();
     let mut origins = BTreeMap::<_, &PathBuf>::new();
@@ -26,7 +26,8 @@ pub fn read(settings: &Settings, rendered: &Tree) -> Result<Tree> {
                         "rename your file; to change ours, use a patch"
                     );
                 }
-                if let Some(first) = origins.insert(path.clone(), source).filter(|&it| it != source)
+                if let Some(first) = origins.insert(path.clone(), source)
+                    && first != source
                 {
                     refuse!(
                         "{} and {} would both give {path}", first.display(), source.display();
@@ -40,7 +41,7 @@ pub fn read(settings: &Settings, rendered: &Tree) -> Result<Tree> {
     Ok(tree)
 }
 
-/// A file by its name, or what is in a folder.
+/// Reads one file under its own name, or all the files of a folder.
 fn read_one(folder: &str, source: &Path) -> Result<Tree> {
     let is_wanted = |path: &str| folder != asset::MANIFESTS || Manifest::is_manifest(path);
     if source.is_dir() {
@@ -51,14 +52,14 @@ fn read_one(folder: &str, source: &Path) -> Result<Tree> {
     let name = source.file_name().unwrap_or_default().to_string_lossy();
     if !is_wanted(&name) || files::is_litter(source) {
         refuse!(
-            "{} would be skipped, for its name", source.display();
+            "{} would be skipped because of its name", source.display();
             "rename it: no name starts with . or # or ends in ~, and a manifest's ends in .yaml, .yml or .json"
         );
     }
     Ok([(name.into(), bytes)].into())
 }
 
-/// Otherwise a render would copy keys to where they do not belong, or remove the user's original.
+/// Refuses a source that overlaps render's output: render would copy keys, or remove the user's original.
 fn check_apart(source: &Path, settings: &Settings) -> Result<()> {
     let mut written = settings.secrets_dir.iter().chain([&settings.asset_dir]);
     match written.find(|folder| files::overlap(source, folder)) {

@@ -30,13 +30,14 @@ pub fn apply(tree: &mut Tree, patches: &[Patch]) -> Result<()> {
     }
     let rendered = files.clone();
     for (number, patch) in (1..).zip(patches) {
-        apply_one(patch, files.values_mut().flatten().filter(|it| !it.object.is_null()).collect())
-            .with_context(|| format!("patch {number}"))?;
+        let documents = files.values_mut().flatten().filter(|doc| !doc.object.is_null());
+        apply_one(patch, documents.collect()).with_context(|| format!("patch {number}"))?;
     }
-    for (path, documents) in files.into_iter().filter(|(path, it)| rendered.get(path) != Some(it)) {
+    files.retain(|path, documents| rendered.get(path) != Some(documents));
+    for (path, documents) in files {
         let left: Vec<_> =
-            documents.iter().map(|it| &it.object).filter(|it| !it.is_null()).collect();
-        // A release is read back from all of its files.
+            documents.iter().map(|doc| &doc.object).filter(|object| !object.is_null()).collect();
+        // A release's files stay even if empty, as reading it back needs all of them.
         if left.is_empty() && !path.starts_with(charts::FOLDER) {
             tree.remove(&path);
         } else {
@@ -47,25 +48,25 @@ pub fn apply(tree: &mut Tree, patches: &[Patch]) -> Result<()> {
 }
 
 fn is_patchable(path: &str) -> bool {
-    path.ends_with(".yaml") && path.split('/').next().is_some_and(|it| FOLDERS.contains(&it))
+    path.ends_with(".yaml") && path.split('/').next().is_some_and(|top| FOLDERS.contains(&top))
 }
 
 fn apply_one(patch: &Patch, documents: Vec<&mut Manifest>) -> Result<()> {
-    let (targets, others): (Vec<_>, Vec<_>) = documents.into_iter().partition(|it| {
-        it.kind() == patch.kind
-            && it.name() == patch.name.as_deref().unwrap_or_default()
-            && patch.namespace.as_ref().is_none_or(|namespace| it.namespace() == namespace)
+    let (targets, others): (Vec<_>, Vec<_>) = documents.into_iter().partition(|doc| {
+        doc.kind() == patch.kind
+            && doc.name() == patch.name.as_deref().unwrap_or_default()
+            && patch.namespace.as_ref().is_none_or(|namespace| doc.namespace() == namespace)
     });
     if targets.is_empty() {
         return Err(no_match(patch, &others));
     }
-    // Kustomize's habit is to give a patch as a block of text.
+    // Kustomize users give a patch as a block of text.
     let change = match &patch.patch {
         Value::String(text) => yaml::parse(text.as_bytes())?,
         change => change.clone(),
     };
     for target in targets {
-        let described = format!("it does not fit {target}");
+        let described = format!("it cannot be applied to {target}");
         change_one(target, &change).context(described)?;
     }
     Ok(())
@@ -77,7 +78,7 @@ fn change_one(target: &mut Manifest, change: &Value) -> Result<()> {
         Value::Object(_) if target.is_built_in() => merge::strategic(&mut target.object, change)?,
         Value::Object(_) => json_patch::merge(&mut target.object, change),
         Value::Array(_) => {
-            // serde's own words could quote a secret value.
+            // serde's message could quote a secret value.
             let Ok(json_patch::Patch(operations)) = serde_json::from_value(change.clone()) else {
                 refuse!("the list is no JSON patch"; "write each item like {{op: add, path: /metadata/labels/team, value: a}}");
             };
@@ -93,15 +94,15 @@ fn change_one(target: &mut Manifest, change: &Value) -> Result<()> {
     check_containers(target)
 }
 
-/// A merge takes a misspelt name for a new container.
+/// Catches a misspelt container name, which a merge takes for a new container.
 fn check_containers(target: &Manifest) -> Result<()> {
     let containers = target.pod_spec().and_then(|pod| pod["containers"].as_array());
     let (whole, partial): (Vec<_>, Vec<_>) =
-        containers.into_iter().flatten().partition(|it| it["image"].is_string());
+        containers.into_iter().flatten().partition(|container| container["image"].is_string());
     match partial.first() {
         Some(container) => refuse!(
             "container {} would have no image", container["name"];
-            "give it one, or name a container that is there: {}", text::join(whole.iter().map(|it| &it["name"]), ", ")
+            "give it one, or name a container that is there: {}", text::join(whole.iter().map(|other| &other["name"]), ", ")
         ),
         None => Ok(()),
     }
@@ -110,16 +111,16 @@ fn check_containers(target: &Manifest) -> Result<()> {
 fn no_match(patch: &Patch, documents: &[&mut Manifest]) -> anyhow::Error {
     let kind = &patch.kind;
     let name = patch.name.as_deref().unwrap_or_default();
-    let of_kind = || documents.iter().filter(|it| it.kind() == kind);
-    match nearest(name, of_kind().map(|it| it.name())) {
+    let of_kind = || documents.iter().filter(|doc| doc.kind() == kind);
+    match nearest(name, of_kind().map(|doc| doc.name())) {
         None => problem!(
             "nothing of the kind {kind} is rendered";
             "did you mean {}? Files of your own in the assets are not patched",
-            nearest(kind, documents.iter().map(|it| it.kind())).unwrap_or_default()
+            nearest(kind, documents.iter().map(|doc| doc.kind())).unwrap_or_default()
         ),
         Some("") => problem!("{kind} has no name or namespace"; "give only `kind` and `patch`"),
         Some(_) if name.is_empty() => {
-            problem!("it names no {kind}"; "give `name`, one of: {}", text::join(of_kind().map(|it| it.name()), ", "))
+            problem!("it names no {kind}"; "give `name`, one of: {}", text::join(of_kind().map(|doc| doc.name()), ", "))
         }
         Some(found) if found == name => problem!(
             "{kind} {name} is not in the namespace {}", patch.namespace.as_deref().unwrap_or_default();

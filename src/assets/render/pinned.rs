@@ -17,7 +17,7 @@ pub fn check(settings: &Settings, before: &Tree, after: &Tree) -> Result<()> {
     let folder = settings.secrets_dir.as_ref().unwrap_or(&settings.asset_dir).display();
     let cure =
         format!("put that cluster's secrets in {folder}; for a new cluster, leave cluster-id out");
-    // The value is not repeated until it is known to be an id, and no key pasted by mistake.
+    // The value is not shown until it is known to be an id, and not a key pasted by mistake.
     if !matches!(hex::decode(&wanted).map(|bytes| bytes.len()), Ok(16 | 32)) {
         refuse!("cluster-id is not 32 or 64 hex digits"; "copy it from {folder}/{}/{CLUSTER_ID}", asset::TLS);
     }
@@ -28,7 +28,7 @@ pub fn check(settings: &Settings, before: &Tree, after: &Tree) -> Result<()> {
         }
         Ok(_) => {}
     }
-    // A cluster that goes by its CA's hash gets the file of its id only now.
+    // The id's file may be new: a cluster that is known by its CA's hash gets it only now.
     let is_made = |file: &&String| *file != CLUSTER_ID && !before.contains_key(*file);
     let made = after.keys().filter(|file| is_cluster_key(file)).filter(is_made);
     if let Some(files) = text::some_of(made.map(|file| format!("{}/{file}", asset::TLS))) {
@@ -36,7 +36,7 @@ pub fn check(settings: &Settings, before: &Tree, after: &Tree) -> Result<()> {
     }
     if pki::cluster_id(after)? != wanted {
         refuse!(
-            "another CA would make this another cluster than {wanted}, which cluster-id names";
+            "with another CA, these assets would no longer belong to the cluster {wanted}, which cluster-id names";
             "change a cluster's CA with `bootkube rotate ca`; for a new cluster, leave cluster-id out"
         );
     }

@@ -12,7 +12,7 @@ use crate::util::yaml;
 /// Marks settings that had a `secrets-dir`, and so lack every path of the machine that rendered them.
 const PARTIAL: &str = "paths-left-out";
 
-/// A config file, less the settings that say where and how to write rather than what.
+/// The settings as a config file, without those that say where and how to write the assets.
 pub fn text(settings: &Settings) -> Result<String> {
     let is_partial = settings.secrets_dir.is_some();
     let is_path = |key: &str| {
@@ -35,10 +35,10 @@ pub fn is_at(path: &Path) -> bool {
     path.ends_with(asset::SETTINGS)
         && [asset::CHECKSUMS, asset::KUBELET_CONFIG]
             .iter()
-            .all(|it| path.with_file_name(it).exists())
+            .all(|file| path.with_file_name(file).exists())
 }
 
-/// The settings that someone has chosen, as they differ from their defaults.
+/// The keys of the saved settings that differ from their defaults.
 pub fn chosen_keys(saved: &Value) -> Vec<&str> {
     let defaults = json!(Settings::default());
     let keys = saved.as_object().into_iter().flatten();

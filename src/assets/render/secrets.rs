@@ -23,7 +23,7 @@ use crate::util::{say, yaml};
 const APART: &str =
     "Each component mounts only its own keys, and the administrator needs a binding.\n";
 
-/// Makes them, keeping whatever in `present` still fits.
+/// Makes the secret assets, keeping whatever in `present` is still valid.
 pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
     let settings = &cluster.settings;
     let services = &cluster.services;
@@ -70,12 +70,12 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
         .collect())
 }
 
-/// Gives a new cluster its id. One that has a CA and no id keeps going by that CA's hash.
+/// Gives a new cluster its id. A cluster that has a CA and no id keeps that CA's hash as its id.
 fn identify(tls: &mut Tree) -> Result<()> {
     if tls.contains_key(CLUSTER_ID) {
         return Ok(());
     }
-    // A CA that cannot be read is reported, or replaced, by what comes next.
+    // A CA that cannot be read is reported, or replaced, by a later step.
     let id = pki::cluster_id(tls).or_else(|_| pki::new_cluster_id())?;
     set_id(tls, &id);
     Ok(())
@@ -98,7 +98,7 @@ fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTim
         .into_authority(now)
         .with_context(|| format!("--ca-certificate-path {}", certificate.display()))?;
     let trusted = pki::chain(tls, CA).unwrap_or_default();
-    if !chain.iter().skip(1).all(|it| trusted.contains(it)) {
+    if !chain.iter().skip(1).all(|other| trusted.contains(other)) {
         // Trusting the rest would let anything that they signed into the cluster.
         say::warning(format_args!(
             "of {}, only the certificate that matches the key is used",
@@ -115,18 +115,18 @@ fn import_ca(settings: &Settings, present: &Tree, tls: &mut Tree, now: SystemTim
         && pki::certificate(tls, CA).is_ok_and(|earlier| !earlier.belongs_to(&ca.key))
     {
         refuse!(
-            "{} holds another CA than {}", settings.asset_dir.display(), certificate.display();
+            "{} holds another CA, not the one in {}", settings.asset_dir.display(), certificate.display();
             "render into a new directory, or give --force to replace that CA and lose its key"
         );
     }
     make_signer(tls, ca, trusted)
 }
 
-/// Keeps the other CAs of a bundle that has this one. Otherwise the cluster is another from here on.
+/// Keeps the rest of a bundle that already has `ca` or its key. Otherwise the cluster gets a new id.
 fn make_signer(tls: &mut Tree, ca: Pair, mut trusted: Vec<Certificate>) -> Result<()> {
     let file = format!("{CA}.crt");
     let is_listed = trusted.contains(&ca.certificate);
-    if !is_listed && let Some(earlier) = trusted.iter_mut().find(|it| it.belongs_to(&ca.key)) {
+    if !is_listed && let Some(earlier) = trusted.iter_mut().find(|old| old.belongs_to(&ca.key)) {
         *earlier = ca.certificate;
         tls.insert(file, pki::bundle(&trusted).into());
     } else if !is_listed {

@@ -18,10 +18,11 @@ pub struct OwnFile<'a> {
 }
 
 impl<'a> OwnFile<'a> {
-    /// `copy` in `tls/` stands in only if the last render took it from `path`: a typo is an error.
+    /// If `path` is gone, reads `copy` in `tls/`, but only if the last render imported it from that path.
     pub fn read(setting: &str, path: &'a Path, copy: &str, present: &Tree) -> Result<Self> {
         let was_imported = || {
-            let earlier = present.get(asset::SETTINGS).and_then(|it| yaml::parse::<Value>(it).ok());
+            let earlier =
+                present.get(asset::SETTINGS).and_then(|bytes| yaml::parse::<Value>(bytes).ok());
             earlier.is_some_and(|settings| settings[setting].as_str() == path.to_str())
         };
         let copy = format!("{}/{copy}", asset::TLS);
@@ -39,7 +40,7 @@ impl<'a> OwnFile<'a> {
         Certificate::parse_all(&self.bytes).with_context(|| self.path.display().to_string())
     }
 
-    /// The key with its certificate, and all the certificates of this file.
+    /// Pairs `key` with its certificate in this file, and returns all of the file's certificates too.
     pub fn pair_with(&self, key: &Self) -> Result<(Pair, Vec<Certificate>)> {
         let mut chain = self.certificates()?;
         let private = Key::parse(&key.bytes).with_context(|| key.path.display().to_string())?;

@@ -77,7 +77,7 @@ fn values(cluster: &Cluster) -> Value {
     let endpoint = &cluster.endpoint;
     let pod_range = |range: ipnetwork::IpNetwork| json!({"range": range.to_string(), "ipv4": range.is_ipv4(), "nft": if range.is_ipv4() { "ip" } else { "ip6" }});
     let flags = |program| flags::all(cluster, program);
-    let kubelet: Vec<_> = flags(KUBELET).iter().map(|it| unit_quote(it)).collect();
+    let kubelet: Vec<_> = flags(KUBELET).iter().map(|flag| unit_quote(flag)).collect();
     json!({
         "domain": cluster.domain,
         "stub_domains": cluster.stub_domains,
@@ -120,7 +120,7 @@ fn component_values(cluster: &Cluster, component: Component) -> Value {
         "name": component,
         "image": cluster.image(REGISTRY, &format!("{component}:{}", cluster.version.tag())),
         "flags": flags::all(cluster, component.name()),
-        // With the temporary copies and the add-ons, these fit on one CPU.
+        // These requests fit on one CPU, together with the temporary copies and the add-ons.
         "cpu": match component {
             Component::ApiServer => "300m",
             Component::ControllerManager => "100m",

@@ -17,19 +17,19 @@ use self::profile::Profiles;
 use crate::util::error::{Hint, refuse};
 use crate::util::{files, text};
 
-/// They always have a key. Without one a client would ask a metadata service.
+/// Always holds an access key: without one, a client would ask a metadata service.
 pub struct BucketCredentials(Values);
 
 /// The variables of the user who runs the command.
 pub struct Environment(BTreeMap<String, String>);
 
 impl BucketCredentials {
-    /// The file that `render` wrote. An older one may lack the region, which is then us-east-1.
+    /// Parses the file that `render` wrote. An older one may lack the region, which is then us-east-1.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         Self::new(Profiles::parse(bytes)?.choose(None)?)
     }
 
-    /// A user's file of variables or profiles. Of several profiles, one must be named.
+    /// Reads a user's file of variables or profiles. Of several profiles, one must be named.
     pub fn read(path: &Path, profile: Option<&str>, environment: &Environment) -> Result<Self> {
         let bytes = files::read(path).hint("give the credentials in a file that you may read")?;
         let read = || Self::of_user(Profiles::parse(&bytes)?.choose(profile)?, environment);
@@ -49,7 +49,7 @@ impl BucketCredentials {
             let mut profile = Profiles::parse(&bytes.unwrap_or_default())
                 .and_then(|profiles| profiles.get(environment.profile_or_default()))
                 .with_context(|| path.display().to_string())?;
-            // The parts of a key are of use only together.
+            // A key's id, secret and token must all come from the same source.
             if values.contains_key(KEY_ID) {
                 profile.retain(|name, _| ![SECRET, TOKEN].contains(&name.as_str()));
             } else {
@@ -91,7 +91,7 @@ impl BucketCredentials {
         self.0.get(name).map(String::as_str)
     }
 
-    /// The CAs, as PEM, that take the place of the system's.
+    /// The CAs, as PEM, to trust instead of the system's.
     pub fn ca_bundle(&self) -> Result<Option<Vec<u8>>> {
         self.get(CA_DATA)
             .map(|data| BASE64_STANDARD.decode(data))
@@ -99,7 +99,7 @@ impl BucketCredentials {
             .context(long(CA_DATA))
     }
 
-    /// A bucket with Object Lock takes no upload without one, but not every other server knows them.
+    /// Object Lock refuses uploads without a checksum, but servers other than AWS's may not support one.
     pub fn wants_checksums(&self) -> bool {
         let is_of_aws = |endpoint: &str| {
             let host = Url::parse(endpoint).ok().and_then(|url| url.domain().map(String::from));
@@ -111,7 +111,7 @@ impl BucketCredentials {
         }
     }
 
-    /// As a file of variables, which needs no other file.
+    /// The settings as a self-contained file of variables.
     pub fn text(&self) -> String {
         self.0.iter().map(|(name, value)| format!("{}={value}\n", long(name))).collect()
     }
@@ -121,7 +121,7 @@ impl BucketCredentials {
     }
 }
 
-/// Those of a PEM file, without the key that it may hold too.
+/// The certificates of a PEM file, without any key that it also holds.
 fn certificates(path: &Path) -> Result<String> {
     let bytes =
         files::read(path).hint("correct the path; a relative one starts at the current folder")?;
@@ -183,7 +183,7 @@ impl Environment {
         names::settle(ours.map(|(name, value)| (names::short(name), value.clone())).collect())
     }
 
-    /// No shell has seen a `~` that is in a file.
+    /// Expands `~/`, as no shell has done so for a path in a file.
     fn expand(&self, path: &str) -> PathBuf {
         match (path.strip_prefix("~/"), self.get("HOME")) {
             (Some(rest), Some(home)) => Path::new(home).join(rest),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// By their names in lower case, without `aws_`.
+/// Settings by name, in lower case and without `aws_`.
 pub type Values = BTreeMap<String, String>;
 
 pub const KEY_ID: &str = "access_key_id";
@@ -13,10 +13,10 @@ pub const S3_ENDPOINT: &str = "endpoint_url_s3";
 pub const REGION: &str = "region";
 pub const CHECKSUMS: &str = "request_checksum_calculation";
 pub const CA_FILE: &str = "ca_bundle";
-/// Our own: what `CA_FILE` holds, in base64, for hosts that do not have the file.
+/// bootkube's own setting: the content of `CA_FILE` in base64, for hosts that do not have the file.
 pub const CA_DATA: &str = "ca_bundle_data";
 
-/// Each setting, and the names that it goes by, of which the first that is set counts.
+/// Each setting and its accepted names. The first name that is set wins.
 const SETTINGS: [(&str, &[&str]); 8] = [
     (KEY_ID, &[KEY_ID]),
     (SECRET, &[SECRET]),
@@ -39,11 +39,11 @@ pub fn is_known(name: &str) -> bool {
     known().any(|known| known == name)
 }
 
-/// The name that an unknown one is a slip for. Passing over a slip could send backups to AWS.
+/// The known name that `unknown` is a typo of. Ignoring a typo could send backups to AWS.
 pub fn meant_by(unknown: &str) -> Option<&'static str> {
     match unknown {
         "endpoint" | "s3_endpoint" | "s3_endpoint_url" => Some(ENDPOINT),
-        // That of another service, such as STS.
+        // The endpoint of another service, such as STS.
         _ if unknown.starts_with("endpoint_url_") => None,
         _ => known().find(|known| strsim::damerau_levenshtein(known, unknown) <= 2),
     }

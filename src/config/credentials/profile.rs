@@ -9,7 +9,7 @@ use super::names::{self, ENDPOINT, S3_ENDPOINT, Values, long};
 use crate::util::error::{problem, refuse};
 use crate::util::text;
 
-/// By name. The lines before any `[profile]` have the empty one.
+/// Profiles by name. The lines before any `[profile]` have the empty name.
 pub struct Profiles(BTreeMap<String, Properties>);
 
 impl Profiles {
@@ -21,8 +21,8 @@ impl Profiles {
         };
         let text = text::decode(bytes)?;
         // The parser refuses a comment that is indented.
-        let is_idle = |line: &str| line.trim().is_empty() || line.trim().starts_with(['#', ';']);
-        let lines = text.lines().map(|line| if is_idle(line) { "" } else { line });
+        let is_ignored = |line: &str| line.trim().is_empty() || line.trim().starts_with(['#', ';']);
+        let lines = text.lines().map(|line| if is_ignored(line) { "" } else { line });
         let file = Ini::load_from_str_opt(&text::join(lines, "\n"), options).map_err(
             |error| problem!("line {} cannot be read", error.line; "write each line as NAME=VALUE"),
         )?;
@@ -38,7 +38,7 @@ impl Profiles {
 
     /// The only profile, whatever its name, or else the `wanted` one.
     pub fn choose(&self, wanted: Option<&str>) -> Result<Values> {
-        // Such sections as `[services NAME]` are no profiles.
+        // Sections such as `[services NAME]` are not profiles.
         let is_profile =
             |name: &&str| !name.starts_with("services ") && !name.starts_with("sso-session ");
         let names: Vec<_> = self.0.keys().map(String::as_str).filter(is_profile).collect();
@@ -64,7 +64,7 @@ impl Profiles {
     }
 }
 
-/// Those that we have a use for. Like AWS's tools, we pass over the rest.
+/// The settings that bootkube uses. Like AWS's tools, it ignores the rest.
 fn values(lines: &Properties) -> Result<Values> {
     let mut values = Values::new();
     // Lines that are indented under one such as `s3 =` are for that service alone.
@@ -72,7 +72,7 @@ fn values(lines: &Properties) -> Result<Values> {
     for (key, value) in lines.iter() {
         let indent = key.len() - key.trim_start().len();
         let mut name = names::short(key.trim().trim_start_matches("export "));
-        // The parser runs a line with no `=` into the next one's name. It may be a secret.
+        // The parser joins a line with no `=` to the next name. That line may be a secret, so it is not shown.
         if name.contains('\n') {
             refuse!("it has a line with no name"; "write each line as NAME=VALUE");
         }

@@ -56,7 +56,7 @@ impl ServiceRanges {
         Ok(Self { ranges, with_etcd })
     }
 
-    /// Before 1.34.8 the API server takes its random 64-bit offset into a range for a signed number.
+    /// Before 1.34.8, the API server treats its random 64-bit offset into a range as signed.
     pub fn check_allocator(&self, version: &Version) -> Result<()> {
         let widest = self.ranges.iter().find(|&range| host_bits(range) == 64);
         if let Some(range) = widest.filter(|_| (version.minor, version.patch) < (34, 8)) {
