@@ -261,6 +261,9 @@ fn status_names_a_member_that_takes_itself_for_the_only_voter() {
     first.start_cluster("");
     first.copy_to(&second, "/assets");
     second.sh(JOIN);
-    first.sh("bootkube status; sed -i 's/^\\( *\\)- etcd$/&\\n\\1- --force-new-cluster/' /etc/kubernetes/manifests/etcd.yaml");
+    first.sh("bootkube status");
+    // As in the real fault, the other member is never told, and waits for a leader.
+    second.sh("nft 'table inet cut { chain in { type filter hook input priority 0; tcp dport 2380 drop; tcp sport 2380 drop; }; }'");
+    first.sh("sed -i 's/^\\( *\\)- etcd$/&\\n\\1- --force-new-cluster/' /etc/kubernetes/manifests/etcd.yaml");
     first.until("bootkube status | grep 'etcd on node2 takes itself for the only voter'");
 }
