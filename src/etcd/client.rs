@@ -22,8 +22,8 @@ use crate::util::files::Tree;
 use crate::util::text::join;
 use crate::util::wait::within;
 
-const CALL: Duration = Duration::from_secs(8);
-const PROBE: Duration = Duration::from_secs(2);
+const ETCD_CALL_TIMEOUT: Duration = Duration::from_secs(8);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const NO_SPACE: &str = "NOSPACE";
 
 pub struct Etcd {
@@ -36,7 +36,7 @@ pub struct Etcd {
 pub struct Member {
     #[serde(rename = "ID")]
     pub id: String,
-    /// Empty until it has started.
+    /// Empty until the member has started.
     pub name: String,
     #[serde(rename = "peerURLs")]
     pub peer_urls: Vec<String>,
@@ -49,19 +49,19 @@ struct Members {
     members: Vec<Member>,
 }
 
-/// Of the member that answers.
+/// The status of the member that answers.
 #[derive(Serialize, Deserialize)]
 pub struct MemberStatus {
     pub cluster: String,
     pub member: String,
     pub leads: bool,
-    /// The member that it follows. Empty if it knows none.
+    /// The leader's id. Empty if this member knows of none.
     #[serde(skip)]
     pub leader: String,
     pub version: String,
     pub revision: u64,
     pub bytes: u64,
-    /// What would remain of those after a defragmentation.
+    /// How many of `bytes` would remain after a defragmentation.
     #[serde(default)]
     pub used: u64,
     pub has_errors: bool,
@@ -96,10 +96,10 @@ impl Member {
         Endpoint::parse("", self.peer_urls.first()?).ok()?.host.ip()
     }
 
-    /// Its name, or else its address.
+    /// The member's name, or else its address.
     pub fn label(&self) -> String {
         if self.name.is_empty() {
-            self.address().map(|it| it.to_string()).unwrap_or_default()
+            self.address().map(|ip| ip.to_string()).unwrap_or_default()
         } else {
             self.name.clone()
         }
@@ -121,10 +121,10 @@ impl Etcd {
         self.read_at(host).await.is_ok()
     }
 
-    /// The same, with the reason why not.
+    /// Like [`Self::is_healthy`], but returns the cause of a failure.
     pub async fn read_at(&self, host: IpAddr) -> Result<()> {
         let read = json!({"key": BASE64_STANDARD.encode("/"), "count_only": true});
-        within(PROBE, self.send(host, "kv/range", &read)).await.map(drop)
+        within(PROBE_TIMEOUT, self.send(host, "kv/range", &read)).await.map(drop)
     }
 
     pub async fn members(&self) -> Result<Vec<Member>> {
@@ -147,11 +147,11 @@ impl Etcd {
 
     /// Fails unless the member at `from` leads.
     pub async fn move_lead(&self, from: IpAddr, to: &Member) -> Result<()> {
-        let request = json!({"targetID": to.id});
-        within(PROBE, self.send(from, "maintenance/transfer-leadership", &request)).await.map(drop)
+        let (method, request) = ("maintenance/transfer-leadership", json!({"targetID": to.id}));
+        within(PROBE_TIMEOUT, self.send(from, method, &request)).await.map(drop)
     }
 
-    /// The ids of those that have raised the space alarm, which stops every write.
+    /// The ids of the members that have raised the space alarm, which stops every write.
     pub async fn full_members(&self) -> Result<Vec<String>> {
         let answer: Value = self.call("maintenance/alarm", json!({"action": "GET"})).await?;
         let alarms = answer["alarms"].as_array().into_iter().flatten();
@@ -168,12 +168,12 @@ impl Etcd {
         MemberStatus::parse(&self.call("maintenance/status", json!({})).await?)
     }
 
-    /// Also of a member that has no quorum.
+    /// Works even if the member has no quorum.
     pub async fn status_at(&self, host: IpAddr) -> Result<MemberStatus> {
         let ask = async {
             anyhow::Ok(self.send(host, "maintenance/status", &json!({})).await?.collect().await?)
         };
-        MemberStatus::parse(&serde_json::from_slice(&within(PROBE, ask).await?.to_bytes())?)
+        MemberStatus::parse(&serde_json::from_slice(&within(PROBE_TIMEOUT, ask).await?.to_bytes())?)
     }
 
     /// Forgets all but the newest value of each key, up to that revision.
@@ -182,7 +182,7 @@ impl Etcd {
         self.call::<Value>("kv/compaction", request).await.map(drop)
     }
 
-    /// Gives the member's unused pages back. It answers nothing meanwhile.
+    /// Frees the member's unused pages. The member answers nothing meanwhile.
     pub async fn defragment(&self, member: IpAddr) -> Result<()> {
         self.send(member, "maintenance/defragment", &json!({})).await.map(drop)
     }
@@ -191,12 +191,12 @@ impl Etcd {
     pub async fn pad_log(&self, entries: usize) -> Result<()> {
         let to = (self.healthy_host().await?, ETCD_CLIENT_PORT).into();
         let nothing = json!({"key": BASE64_STANDARD.encode("/bootkube/no-such-key")}).to_string();
-        let mut connection = within(CALL, self.https.connect(to, "localhost")).await?;
+        let mut connection = within(ETCD_CALL_TIMEOUT, self.https.connect(to, "localhost")).await?;
         for _ in 0..entries {
             let request = Request::post("/v3/kv/deleterange").body(nothing.clone())?;
-            let answer = within(CALL, connection.send(request)).await?;
+            let answer = within(ETCD_CALL_TIMEOUT, connection.send(request)).await?;
             ensure!(answer.status().is_success(), "etcd refuses a write: {}", answer.status());
-            within(CALL, answer.collect()).await?;
+            within(ETCD_CALL_TIMEOUT, answer.collect()).await?;
         }
         Ok(())
     }
@@ -204,8 +204,8 @@ impl Etcd {
     /// The size and the bytes of a snapshot that holds every write acknowledged so far.
     pub async fn snapshot(&self) -> Result<(u64, snapshot::Stream)> {
         let host = self.healthy_host().await?;
-        snapshot::open(within(CALL, self.send(host, "maintenance/snapshot", &json!({}))).await?)
-            .await
+        let ask = async { self.send(host, "maintenance/snapshot", &json!({})).await };
+        snapshot::open(within(ETCD_CALL_TIMEOUT, ask).await?).await
     }
 
     async fn healthy_host(&self) -> Result<IpAddr> {
@@ -219,11 +219,8 @@ impl Etcd {
 
     async fn call<T: DeserializeOwned>(&self, method: &str, request: Value) -> Result<T> {
         let host = self.healthy_host().await?;
-        let body = within(CALL, async {
-            anyhow::Ok(self.send(host, method, &request).await?.collect().await?)
-        })
-        .await?;
-        Ok(serde_json::from_slice(&body.to_bytes())?)
+        let ask = async { anyhow::Ok(self.send(host, method, &request).await?.collect().await?) };
+        Ok(serde_json::from_slice(&within(ETCD_CALL_TIMEOUT, ask).await?.to_bytes())?)
     }
 
     async fn send(&self, host: IpAddr, method: &str, request: &Value) -> Result<Incoming> {

@@ -16,7 +16,7 @@ use crate::util::text::join;
 use crate::util::wait::Deadline;
 
 /// etcd refuses changes for five seconds after any member has connected.
-const CHANGE: Span = Span(std::time::Duration::from_secs(30));
+const MEMBER_CHANGE_TIMEOUT: Span = Span(std::time::Duration::from_secs(30));
 
 /// This host's member, unless there is no `pod` because etcd is external.
 pub async fn find(etcd: &Etcd, host: &LocalHost, pod: Option<&Pod>) -> Result<Option<Member>> {
@@ -24,17 +24,18 @@ pub async fn find(etcd: &Etcd, host: &LocalHost, pod: Option<&Pod>) -> Result<Op
     Ok(members.into_iter().find(|member| member.address() == Some(host.node.address)))
 }
 
-/// Changes nothing.
+/// Fails if a voter has this host's name or address, but its data is not on this host.
 pub async fn check_may_enter(etcd: &Etcd, host: &LocalHost, pod: &Pod) -> Result<()> {
     let list = async || {
         etcd.members().await.hint("see `bootkube status`, and open port 2379 to this host")
     };
-    let members = Deadline::after(CHANGE).until("etcd", list).await?;
+    let members = Deadline::after(MEMBER_CHANGE_TIMEOUT).until("etcd", list).await?;
     let is_here = |member: &Member| member.address() == Some(host.node.address);
     let mut voters = members.iter().filter(|member| !member.is_learner);
-    let is_in_the_way =
-        |it: &&Member| if is_here(it) { !local::has_data(pod) } else { it.name == host.node.name };
-    if let Some(member) = voters.find(is_in_the_way) {
+    let conflicts = |member: &&Member| {
+        if is_here(member) { !local::has_data(pod) } else { member.name == host.node.name }
+    };
+    if let Some(member) = voters.find(conflicts) {
         refuse!(
             "etcd has a member {} at {} already, and its data is not on this host", member.label(), join(&member.peer_urls, ", ");
             "on a control-plane host, run `bootkube reset --node {}`", member.label()
@@ -45,7 +46,7 @@ pub async fn check_may_enter(etcd: &Etcd, host: &LocalHost, pod: &Pod) -> Result
 
 /// Makes this host a voting member. It votes only once it has caught up.
 pub async fn enter(etcd: &Etcd, host: &mut LocalHost, pod: &Pod, deadline: Deadline) -> Result<()> {
-    // Either is of a join that was killed.
+    // An existing member or learner is left over from a join that was killed.
     match deadline.until("etcd", async || find(etcd, host, Some(pod)).await).await? {
         Some(member) if !member.is_learner => return local::install(host, pod, &[]).await,
         Some(learner) => remove(etcd, &learner).await?,
@@ -74,7 +75,7 @@ async fn catch_up(etcd: &Etcd, host: &mut LocalHost, pod: &Pod, deadline: Deadli
     say::step("this host is an etcd learner");
     let others = members.iter().filter(|member| !is_ours(member));
     let others: Vec<_> = others
-        .flat_map(|it| it.peer_urls.iter().map(|url| format!("{}={url}", it.label())))
+        .flat_map(|member| member.peer_urls.iter().map(|url| format!("{}={url}", member.label())))
         .collect();
     local::install(host, pod, &others).await?;
     let promote =
@@ -90,9 +91,9 @@ async fn catch_up(etcd: &Etcd, host: &mut LocalHost, pod: &Pod, deadline: Deadli
     Ok(())
 }
 
-/// Takes a member out, unless those that remain would have no quorum.
+/// Removes a member, unless the remaining ones would have no quorum.
 pub async fn leave(etcd: &Etcd, leaving: &Member) -> Result<()> {
-    let (others, down) = others(etcd, |it| it.id == leaving.id).await?;
+    let (others, down) = others(etcd, |member| member.id == leaving.id).await?;
     if !leaving.is_learner && !is_quorum(others - down.len(), others) {
         refuse!(
             "without {}, etcd would lose its quorum: of the {} other members, {} does not answer",
@@ -108,7 +109,7 @@ pub async fn leave(etcd: &Etcd, leaving: &Member) -> Result<()> {
 
 /// Fails unless the member at that address may stop for a moment.
 pub async fn check_may_rest(etcd: &Etcd, address: IpAddr) -> Result<()> {
-    let (others, down) = others(etcd, |it| it.address() == Some(address)).await?;
+    let (others, down) = others(etcd, |member| member.address() == Some(address)).await?;
     ensure!(
         may_rest(others - down.len(), others + 1),
         "etcd would lose its quorum, as {} does not answer",
@@ -117,28 +118,29 @@ pub async fn check_may_rest(etcd: &Etcd, address: IpAddr) -> Result<()> {
     Ok(())
 }
 
-/// Has another lead, if the member at that address does. An election would lose a second's writes.
+/// Moves the leadership away from the member at that address. An election would lose a second's writes.
 pub async fn relieve(etcd: &Etcd, address: IpAddr) {
     for member in etcd.members().await.unwrap_or_default() {
-        let other = member.address().filter(|&it| it != address && !member.is_learner);
-        if let Some(other) = other
+        if let Some(other) = member.address()
+            && other != address
+            && !member.is_learner
             && etcd.is_healthy(other).await
         {
-            // If it does lead and this fails, there is an election after all.
+            // The error is ignored: either the member does not lead, or there is an election after all.
             return drop(etcd.move_lead(address, &member).await);
         }
     }
 }
 
-/// With one or two members there is no other way than a pause.
+/// Whether a voter may stop for a moment. With one or two voters, a pause cannot be avoided.
 pub fn may_rest(others_up: usize, voters: usize) -> bool {
     others_up + 1 >= voters || is_quorum(others_up, voters)
 }
 
-/// How many voters there are beside one, and those of them that are down.
-async fn others(etcd: &Etcd, is_it: impl Fn(&Member) -> bool) -> Result<(usize, Vec<String>)> {
+/// The number of voters other than the excluded one, and the names of those that are down.
+async fn others(etcd: &Etcd, exclude: impl Fn(&Member) -> bool) -> Result<(usize, Vec<String>)> {
     let mut voters = etcd.members().await?;
-    voters.retain(|member| !member.is_learner && !is_it(member));
+    voters.retain(|member| !member.is_learner && !exclude(member));
     let is_down = async |member: &Member| match member.address() {
         Some(address) if etcd.is_healthy(address).await => None,
         _ => Some(member.label()),
@@ -147,11 +149,11 @@ async fn others(etcd: &Etcd, is_it: impl Fn(&Member) -> bool) -> Result<(usize, 
 }
 
 async fn remove(etcd: &Etcd, member: &Member) -> Result<()> {
-    let attempt = async || match etcd.members().await?.iter().any(|it| it.id == member.id) {
+    let attempt = async || match etcd.members().await?.iter().any(|other| other.id == member.id) {
         true => etcd.remove(member).await,
         false => Ok(()),
     };
-    Deadline::after(CHANGE)
+    Deadline::after(MEMBER_CHANGE_TIMEOUT)
         .until("removing the etcd member", async || attempt().await.hint("see `bootkube status`"))
         .await?;
     say::step(format_args!("{} is no longer a member of etcd", member.label()));

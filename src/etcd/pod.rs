@@ -25,9 +25,9 @@ use crate::util::span::Span;
 use crate::util::wait::Deadline;
 use crate::util::{say, text};
 
-/// In the data folder: the id of the cluster whose data it is.
+/// A marker file in the data folder, with the id of the cluster that owns the data.
 const OWNER: &str = ".bootkube-cluster";
-/// The volume that mounts it.
+/// The volume that mounts the marker.
 const OWNER_VOLUME: &str = "bootkube-cluster";
 
 /// The flags that differ from one member to the next.
@@ -58,7 +58,7 @@ pub async fn stop(host: &LocalHost) -> Result<()> {
     files::remove(manifest_path(host))?;
     let has_exited = async || {
         let running = processes(&Containers::default()).await?;
-        // The kubelet, which would do this, may not be running.
+        // The kubelet would stop it too, but may not be running.
         running.iter().copied().for_each(Process::terminate);
         ensure!(running.is_empty(), "it is still running");
         Ok(())
@@ -110,7 +110,7 @@ pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
     Ok(())
 }
 
-/// Has the kubelet run this host's member. `others` are those that it joins, as `NAME=PEER_URL`.
+/// Has the kubelet run this host's member. `others` are the members that it joins, as `NAME=PEER_URL`.
 pub async fn install(host: &mut LocalHost, pod: &Pod, others: &[String]) -> Result<()> {
     let pod = for_member(pod, &host.node.name, host.node.address, others)?;
     claim_data_dir(host, &pod)?;
@@ -119,21 +119,21 @@ pub async fn install(host: &mut LocalHost, pod: &Pod, others: &[String]) -> Resu
     static_pod::replace(&path, pod).await
 }
 
-/// Marks it as ours to delete.
+/// Marks the data folder as bootkube's, which allows deleting it.
 pub fn claim_data_dir(host: &LocalHost, pod: &Pod) -> Result<()> {
     let dir = data_dir(pod);
     files::write(dir.join(OWNER), &host.cluster, PRIVATE)?;
     Ok(std::fs::set_permissions(&dir, std::os::unix::fs::PermissionsExt::from_mode(0o700))?)
 }
 
-/// `pod` in the place of the one that is installed, as the same member and to the kubelet the same pod.
+/// `pod` with the installed pod's member settings and uid, so that it replaces that pod in place.
 pub fn successor(host: &LocalHost, pod: &Pod) -> Result<Pod> {
     let mut pod = for_member(pod, &host.node.name, host.node.address, &[])?;
     let before = installed(host).unwrap_or_default();
-    let was = main(&before).into_iter().flat_map(|it| it.env.iter().flatten());
+    let was = main(&before).into_iter().flat_map(|main| main.env.iter().flatten());
     let main = pod.spec.as_mut().and_then(|spec| main_container_mut(spec, ETCD));
-    for now in main.into_iter().flat_map(|it| it.env.iter_mut().flatten()) {
-        if let Some(was) = was.clone().find(|it| it.name == now.name && is_of_member(it)) {
+    for now in main.into_iter().flat_map(|main| main.env.iter_mut().flatten()) {
+        if let Some(was) = was.clone().find(|old| old.name == now.name && is_member_variable(old)) {
             now.clone_from(was);
         }
     }
@@ -156,8 +156,8 @@ fn main(pod: &Pod) -> Option<&Container> {
     main_container(pod.spec.as_ref()?, ETCD)
 }
 
-fn is_of_member(it: &EnvVar) -> bool {
-    MEMBER_FLAGS.map(variable).contains(&it.name)
+fn is_member_variable(env: &EnvVar) -> bool {
+    MEMBER_FLAGS.map(variable).contains(&env.name)
 }
 
 /// The pod as one member runs it.
@@ -166,7 +166,7 @@ fn for_member(pod: &Pod, name: &str, address: IpAddr, others: &[String]) -> Resu
     let marker = data_dir(&pod).join(OWNER);
     let spec = pod.spec.as_mut().context("etcd's pod has no spec")?;
     let container = main_container_mut(spec, ETCD).context("etcd's pod has no container")?;
-    // As variables they stay apart from the user's flags, so the pod can be moved to another host.
+    // As variables, these settings stay apart from the user's flags, so the pod can move to another host.
     for (flag, value) in MEMBER_FLAGS.into_iter().zip(member_values(name, address, others)) {
         if container.flag(&format!("--{flag}")).is_none() {
             let variable = EnvVar { name: variable(flag), value: Some(value), value_from: None };
@@ -192,7 +192,7 @@ fn for_member(pod: &Pod, name: &str, address: IpAddr, others: &[String]) -> Resu
     Ok(pod)
 }
 
-/// In the order of [`MEMBER_FLAGS`].
+/// The values of [`MEMBER_FLAGS`], in that order.
 fn member_values(name: &str, address: IpAddr, others: &[String]) -> [String; MEMBER_FLAGS.len()] {
     let client = |address| format!("https://{}", SocketAddr::new(address, ETCD_CLIENT_PORT));
     [
@@ -210,16 +210,16 @@ fn member_values(name: &str, address: IpAddr, others: &[String]) -> [String; MEM
 pub fn portable(mut pod: Pod) -> Pod {
     pod.metadata.uid = None;
     if let Some(spec) = &mut pod.spec {
-        remove(&mut spec.volumes, |it| it.name == OWNER_VOLUME);
+        remove(&mut spec.volumes, |volume| volume.name == OWNER_VOLUME);
         if let Some(container) = main_container_mut(spec, ETCD) {
-            remove(&mut container.volume_mounts, |it| it.name == OWNER_VOLUME);
-            remove(&mut container.env, is_of_member);
+            remove(&mut container.volume_mounts, |mount| mount.name == OWNER_VOLUME);
+            remove(&mut container.env, is_member_variable);
         }
     }
     pod
 }
 
-/// A list that ends up empty goes too.
+/// A list that ends up empty becomes `None`.
 fn remove<T>(list: &mut Option<Vec<T>>, is_unwanted: impl Fn(&T) -> bool) {
     list.iter_mut().for_each(|items| items.retain(|item| !is_unwanted(item)));
     list.take_if(|items| items.is_empty());

@@ -1,4 +1,4 @@
-//! How large etcd lets its database grow, and when giving back its unused pages is worth a pause.
+//! etcd's space quota, and when a defragmentation is worth the pause.
 
 use k8s_openapi::api::core::v1::Pod;
 
@@ -7,10 +7,10 @@ use crate::k8s::pod::{Flags, main_container, main_container_mut};
 
 pub const CURE: &str = "delete objects, and etcd frees their room by itself; or raise --quota-backend-bytes in its static pod on each control-plane host, one at a time";
 const FLAG: &str = "--quota-backend-bytes";
-const DEFAULT: u64 = 2 << 30;
+const DEFAULT_QUOTA: u64 = 2 << 30;
 const MUCH_WASTE: u64 = 100 << 20;
 
-/// Of one member's database, in bytes.
+/// The sizes of one member's database, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Space {
     pub size: u64,
@@ -22,15 +22,15 @@ pub struct Space {
 /// What a defragmentation would hold up.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stake {
-    /// No write is taken anyway.
+    /// etcd is full, and refuses writes anyway.
     Nothing,
-    /// The others keep a quorum.
+    /// The other members keep a quorum.
     OneHost,
     AllHosts,
 }
 
 impl Space {
-    /// Whether it would take more than a few writes.
+    /// Whether the database has room for more than a few writes.
     pub fn has_room(self) -> bool {
         self.size < self.quota / 10 * 9
     }
@@ -53,17 +53,20 @@ impl Space {
 pub fn of(pod: &Pod) -> u64 {
     let main = pod.spec.as_ref().and_then(|spec| main_container(spec, ETCD));
     let given = main.and_then(|main| main.flag(FLAG)?.parse().ok());
-    given.filter(|&quota| quota > 0).unwrap_or(DEFAULT)
+    given.filter(|&quota| quota > 0).unwrap_or(DEFAULT_QUOTA)
 }
 
-/// What must be free on its disk: room for a second database, and for its log to grow.
+/// The disk space that must be free: room for a second database, and for etcd's log to grow.
 pub fn spare_disk(database: u64) -> u64 {
     database + (256 << 20)
 }
 
 /// Raises the quota if there is no room, and returns the new one.
 pub fn make_room(pod: &mut Pod, size: u64) -> Option<u64> {
-    let raised = (!Space { size, used: size, quota: of(pod) }.has_room()).then_some(2 * size)?;
+    if (Space { size, used: size, quota: of(pod) }).has_room() {
+        return None;
+    }
+    let raised = 2 * size;
     main_container_mut(pod.spec.as_mut()?, ETCD)?.set_flag(FLAG, raised);
     Some(raised)
 }
@@ -79,7 +82,7 @@ mod tests {
         let etcd = json!({"name": "etcd", "command": ["etcd", "--quota-backend-bytes=1000"]});
         let mut pod = from_value(json!({"spec": {"containers": [etcd]}})).unwrap();
         assert_eq!([899, 900, 900].map(|size| make_room(&mut pod, size)), [None, Some(1800), None]);
-        assert_eq!(of(&Pod::default()), DEFAULT);
+        assert_eq!(of(&Pod::default()), DEFAULT_QUOTA);
     }
 
     #[test]

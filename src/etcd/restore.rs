@@ -28,7 +28,7 @@ pub async fn run(
     unpack: impl FnOnce(&Path) -> Result<()>,
     deadline: Deadline,
 ) -> Result<()> {
-    // On the data's own file system, so that the result is renamed into place, whole or not at all.
+    // Work on the data's own file system, so that the result can be renamed into place atomically.
     let data = local::data_dir(pod);
     let manifest = host.static_pod_dir.join(local::RESTORE_MANIFEST);
     let work = data.join(".restore");
@@ -38,7 +38,7 @@ pub async fn run(
     unpack(&work.join("snapshot.db"))?;
     fs::set_permissions(&work, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
 
-    // A name of its own keeps the logs of an earlier attempt from passing for this one's.
+    // A unique name keeps an earlier attempt's logs from being mistaken for this one's.
     let name = format!("restore-etcd-{}", std::time::UNIX_EPOCH.elapsed()?.as_millis());
     let restoring = restore_pod(&name, host, pod, &work, bump(taken.elapsed().ok()))?;
     files::write(&manifest, yaml::to_string(&restoring)?, PRIVATE)?;
@@ -86,7 +86,7 @@ fn restore_pod(name: &str, host: &LocalHost, etcd: &Pod, work: &Path, bump: u128
         &format!("--initial-advertise-peer-urls={url}"),
         // A new cluster id, so that a member of the old cluster that comes back cannot join this one.
         &format!("--initial-cluster-token={name}"),
-        // Clients that stayed up have seen later revisions. This makes each of them list anew.
+        // Clients that stayed up have seen later revisions. This makes each of them list again.
         &format!("--bump-revision={bump}"),
         "--mark-compacted",
     ];

@@ -20,9 +20,9 @@ use crate::util::dns;
 use crate::util::files::Tree;
 use crate::util::wait::within;
 
-/// Each may have a megabyte.
-const PAGE: usize = 50;
-const CALL: Duration = Duration::from_secs(30);
+/// Secrets per request. Each may be a megabyte.
+const PAGE_SIZE: usize = 50;
+const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -71,13 +71,13 @@ async fn scan(
     // `0` is the character after `/`.
     let [mut from, end] = ["/", "0"].map(|last| ByteString(format!("{folder}{last}").into()));
     loop {
-        let range = json!({"key": from, "range_end": end, "limit": PAGE});
+        let range = json!({"key": from, "range_end": end, "limit": PAGE_SIZE});
         let read = async {
             anyhow::Ok(post(https, address, &name, "kv/range", &range).await?.collect().await?)
         };
-        let page: Page = serde_json::from_slice(&within(CALL, read).await?.to_bytes())?;
+        let page: Page = serde_json::from_slice(&within(PAGE_TIMEOUT, read).await?.to_bytes())?;
         let is_marked =
-            |it: &&KeyValue| marks.iter().any(|mark| it.value.0.starts_with(mark.as_bytes()));
+            |entry: &&KeyValue| marks.iter().any(|mark| entry.value.0.starts_with(mark.as_bytes()));
         if let Some(found) = page.kvs.iter().find(is_marked) {
             return Ok(Some(String::from_utf8_lossy(&found.key.0).into()));
         }

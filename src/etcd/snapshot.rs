@@ -18,8 +18,8 @@ use tokio_util::io::StreamReader;
 use crate::util::error::describe;
 use crate::util::wait::within;
 
-const HASH: u64 = SHA256_OUTPUT_LEN as u64;
-const STALL: Duration = Duration::from_secs(30);
+const HASH_LENGTH: u64 = SHA256_OUTPUT_LEN as u64;
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub type Stream = BoxStream<'static, io::Result<Bytes>>;
 
@@ -33,16 +33,16 @@ struct Message {
 #[derive(Deserialize)]
 struct SnapshotPart {
     blob: ByteString,
-    /// Of the database.
+    /// Counts the database only, not the hash.
     remaining_bytes: Option<String>,
 }
 
-/// From the gateway's answer, of which each line is a part. The first tells the size of all.
+/// Reads the gateway's answer, one part to a line. The first part gives the total size.
 pub(super) async fn open(answer: Incoming) -> Result<(u64, Stream)> {
     let mut lines = StreamReader::new(answer.into_data_stream().map_err(io::Error::other)).lines();
     let first = next(&mut lines).await?.context("etcd has sent no snapshot")?;
     let remaining: u64 = first.remaining_bytes.as_deref().unwrap_or("0").parse()?;
-    let size = first.blob.0.len() as u64 + remaining + HASH;
+    let size = first.blob.0.len() as u64 + remaining + HASH_LENGTH;
     let rest = stream::try_unfold(lines, |mut lines| async {
         Ok(next(&mut lines).await?.map(|part| (part, lines)))
     });
@@ -51,13 +51,14 @@ pub(super) async fn open(answer: Incoming) -> Result<(u64, Stream)> {
 }
 
 async fn next(lines: &mut Lines<impl AsyncBufRead + Unpin>) -> Result<Option<SnapshotPart>> {
-    let line = within(STALL, lines.next_line()).await.context("etcd's snapshot has broken off")?;
+    let line =
+        within(STALL_TIMEOUT, lines.next_line()).await.context("etcd's snapshot has broken off")?;
     let Some(line) = line else { return Ok(None) };
     let Message { result, error } = serde_json::from_str(&line)?;
     result.map(Some).with_context(|| format!("etcd: {error}"))
 }
 
-/// Passes a snapshot on, and fails before its end unless it is whole.
+/// A reader that passes a snapshot on, and fails before its end if the checksum is wrong.
 pub struct Verified<R> {
     /// The database, and then the hash.
     snapshot: Take<R>,
@@ -67,9 +68,9 @@ pub struct Verified<R> {
 
 impl<R: Read> Verified<R> {
     pub fn new(snapshot: R, size: u64) -> Result<Self> {
-        ensure!(size % 512 == HASH, "the etcd snapshot is cut short");
+        ensure!(size % 512 == HASH_LENGTH, "the etcd snapshot is cut short");
         let hash = Some(digest::Context::new(&SHA256));
-        Ok(Self { snapshot: snapshot.take(size - HASH), hash, end: io::Cursor::default() })
+        Ok(Self { snapshot: snapshot.take(size - HASH_LENGTH), hash, end: io::Cursor::default() })
     }
 }
 
@@ -82,7 +83,7 @@ impl<R: Read> Read for Verified<R> {
             return Ok(length);
         }
         if let Some(hash) = self.hash.take_if(|_| !buffer.is_empty()) {
-            self.snapshot.set_limit(HASH);
+            self.snapshot.set_limit(HASH_LENGTH);
             self.snapshot.read_to_end(self.end.get_mut())?;
             if hash.finish().as_ref() != self.end.get_ref() {
                 return Err(io::Error::other("the etcd snapshot does not match its checksum"));

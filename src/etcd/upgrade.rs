@@ -15,7 +15,7 @@ use super::{Etcd, pod, version};
 const WRITERS: usize = 16;
 const ENTRIES_EACH: usize = 50;
 
-/// Has the member of `present` write a snapshot if `next` needs one. etcd has no call for that, but
+/// Has the member write a Raft snapshot if the step to `next` needs one. etcd has no call for that, but
 /// writes one after every `--snapshot-count` entries.
 pub async fn prepare(etcd: &Etcd, present: &Pod, next: &Pod) -> Result<()> {
     while leaves_3_5(present, next) && !has_snapshot(present)? {

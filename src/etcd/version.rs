@@ -1,4 +1,4 @@
-//! From which version of etcd to which a member may go.
+//! Which upgrades of etcd are allowed.
 
 use anyhow::Result;
 
@@ -6,14 +6,14 @@ use crate::config::{image_numbers, split_image};
 use crate::util::error::refuse;
 
 /// A minor version, and the patch that each member must have before it takes the next one.
-const LAST_STOPS: [(u32, u32); 2] = [(5, 32), (6, 11)];
+const MINIMUM_PATCHES: [(u32, u32); 2] = [(5, 32), (6, 11)];
 
 /// The major and the minor number, if the image's tag names them.
 pub fn minor_of(image: &str) -> Option<(u32, u32)> {
     image_numbers(image).map(|[major, minor, _]| (major, minor))
 }
 
-/// Of images whose tags name no version, nothing is known.
+/// Passes if either image's tag names no version, as nothing can be checked.
 pub fn check_step(from: &str, to: &str) -> Result<()> {
     let Some((old, new)) = image_numbers(from).zip(image_numbers(to)) else { return Ok(()) };
     let [major, minor, patch] = old;
@@ -26,8 +26,8 @@ pub fn check_step(from: &str, to: &str) -> Result<()> {
     if new[..2] > [major, minor + 1][..] {
         refuse!("going from etcd {from} to {to} would skip a minor version"; "apply the newest {major}.{} first, by a patch of its image", minor + 1);
     }
-    let stop = LAST_STOPS.iter().find(|&&(of, least)| of == minor && patch < least);
-    if let Some((_, least)) = stop.filter(|_| new[1] > minor) {
+    let unmet = MINIMUM_PATCHES.iter().find(|&&(of, least)| of == minor && patch < least);
+    if let Some((_, least)) = unmet.filter(|_| new[1] > minor) {
         refuse!("etcd {from} may not go straight to {to}"; "apply {major}.{minor}.{least} or a later {major}.{minor} first, by a patch of its image");
     }
     Ok(())

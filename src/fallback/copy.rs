@@ -31,10 +31,10 @@ const HOST_FILES: (&str, &str) = ("bootkube-host-files", "/host-files");
 #[derive(Default)]
 pub struct Derived {
     pub pod: Pod,
-    /// What stands in for mounted Secrets, ConfigMaps and files.
+    /// The files that replace mounted Secrets, ConfigMaps and `files/`.
     pub files: Vec<MountedFile>,
     pub folders: Vec<PathBuf>,
-    /// Each with where it leads, inside the container.
+    /// Symbolic links, each with its target inside the container.
     pub links: Vec<(PathBuf, PathBuf)>,
     /// Differs if anything in the spec does.
     pub fingerprint: String,
@@ -50,16 +50,16 @@ pub fn mounts_folder(component: Component) -> PathBuf {
     format!("{STATE}/mounts/{component}").into()
 }
 
-/// Where a copy has the files of its spec. No volume can have that name.
+/// Where a copy has the kept files of its spec. The dot keeps the name apart from any volume's.
 pub fn files_folder(component: Component) -> PathBuf {
     mounts_folder(component).join("kept.files")
 }
 
-/// Without the host's `address`, it is left to the kubelet to fill in.
+/// Without `address`, the kubelet fills the host's address in.
 pub fn derive(component: Component, spec: &Spec, address: Option<IpAddr>) -> Result<Derived> {
     let fingerprint = text::sha256(serde_json::to_vec(&(spec, address))?);
     let mut copy = Derived { fingerprint, ..Derived::default() };
-    let mut pod = unbound(spec.pod.clone());
+    let mut pod = detached(spec.pod.clone());
     let mut namespace = KUBE_SYSTEM;
     for volume in pod.volumes.iter_mut().flatten() {
         inline_volume(volume, spec, &mounts_folder(component), &mut copy)?;
@@ -70,7 +70,7 @@ pub fn derive(component: Component, spec: &Spec, address: Option<IpAddr>) -> Res
             namespace = UNMIRRORED;
         }
         inline_variables(container, spec, address)?;
-        make_way(component, container);
+        adapt_container(component, container);
     }
     if let Some(main) = main_container_mut(&mut pod, component.name()) {
         set_flags(component, main);
@@ -88,7 +88,7 @@ pub fn derive(component: Component, spec: &Spec, address: Option<IpAddr>) -> Res
 }
 
 /// Drops what ties a pod to the scheduler or to other API objects.
-fn unbound(pod: PodSpec) -> PodSpec {
+fn detached(pod: PodSpec) -> PodSpec {
     PodSpec {
         automount_service_account_token: None,
         image_pull_secrets: None,
@@ -105,14 +105,14 @@ fn unbound(pod: PodSpec) -> PodSpec {
         runtime_class_name: None,
         service_account: None,
         service_account_name: None,
-        termination_grace_period_seconds: pod.termination_grace_period_seconds.map(|it| it.min(30)),
+        termination_grace_period_seconds: pod.termination_grace_period_seconds.map(|s| s.min(30)),
         topology_spread_constraints: None,
         ..pod
     }
 }
 
 /// Lets the copy start at once, beside the self-hosted container and with the registry down.
-fn make_way(component: Component, container: &mut Container) {
+fn adapt_container(component: Component, container: &mut Container) {
     (container.liveness_probe, container.readiness_probe, container.startup_probe) =
         (None, None, None);
     container.ports = None;
@@ -120,12 +120,10 @@ fn make_way(component: Component, container: &mut Container) {
         let call = hooks.pre_stop.as_ref().and_then(|hook| hook.http_get.as_ref());
         call.is_some_and(|call| call.port == IntOrString::Int(PRE_STOP_PORT.into()))
     });
-    container.image_pull_policy = container
-        .image_pull_policy
-        .take()
-        .filter(|policy| policy == "Never")
-        .or(Some("IfNotPresent".into()));
-    // With the rest of what bootkube runs, these fit on one CPU.
+    if container.image_pull_policy.as_deref() != Some("Never") {
+        container.image_pull_policy = Some("IfNotPresent".into());
+    }
+    // These requests fit on one CPU, with all else that bootkube runs.
     let cpu = if component == Component::ApiServer { "150m" } else { "25m" };
     let requests = Some([("cpu".into(), Quantity(cpu.into()))].into());
     container.resources =
@@ -134,16 +132,16 @@ fn make_way(component: Component, container: &mut Container) {
 
 fn set_flags(component: Component, container: &mut Container) {
     if component != Component::ApiServer {
-        // Whatever answers on the port is then the self-hosted one.
+        // The copy does not listen, so whatever answers on the port is the self-hosted controller.
         return container.set_flag("--secure-port", 0);
     }
     container.set_flag("--bind-address", TEMPORARY);
     container.set_flag("--endpoint-reconciler-type", "none");
-    // By the time that it stops, the door leads nobody to it.
+    // By the time that the copy stops, the door sends no client to it.
     container.set_flag("--shutdown-delay-duration", "0s");
     container.set_flag("--shutdown-watch-termination-grace-period", "250ms");
     if let Some(log) = container.flag("--audit-log-path").filter(|&path| path != "-") {
-        // Two servers would rotate one file from under each other.
+        // Two servers must not rotate the same log file.
         let own = format!("{}.temporary", log.to_owned());
         container.set_flag("--audit-log-path", own);
     }
@@ -172,9 +170,9 @@ fn inline_volume(
         return Ok(());
     }
     let default_mode = None
-        .or(volume.secret.as_ref().and_then(|it| it.default_mode))
-        .or(volume.config_map.as_ref().and_then(|it| it.default_mode))
-        .or(volume.projected.as_ref().and_then(|it| it.default_mode));
+        .or(volume.secret.as_ref().and_then(|source| source.default_mode))
+        .or(volume.config_map.as_ref().and_then(|source| source.default_mode))
+        .or(volume.projected.as_ref().and_then(|source| source.default_mode));
     let folder = inside(mounts, &name)?;
     for used in &uses {
         for (path, bytes, mode) in resolve(used, spec)? {
@@ -187,7 +185,7 @@ fn inline_volume(
     Ok(())
 }
 
-/// The folder is replaced whole, as files name each other by their paths.
+/// The whole `files/` mount is replaced, as its files refer to each other by path.
 fn mount_kept_files(
     pod: &mut PodSpec,
     spec: &Spec,
@@ -195,8 +193,9 @@ fn mount_kept_files(
     copy: &mut Derived,
 ) -> Result<()> {
     let (name, path) = HOST_FILES;
-    let is_it = |volume: &&mut Volume| volume.host_path.as_ref().is_some_and(|it| it.path == FILES);
-    let found = pod.volumes.iter_mut().flatten().find(is_it);
+    let is_files =
+        |volume: &&mut Volume| volume.host_path.as_ref().is_some_and(|host| host.path == FILES);
+    let found = pod.volumes.iter_mut().flatten().find(is_files);
     let Some(volume) = found.filter(|_| !spec.files.is_empty()) else { return Ok(()) };
     let original = Volume { name: name.into(), ..volume.clone() };
     volume.host_path = Some(host_folder(folder));
@@ -213,8 +212,8 @@ fn mount_kept_files(
     for (relative, content) in &spec.files {
         let kept = inside(folder, relative)?;
         match content {
-            Some(it) => {
-                copy.files.push(MountedFile { path: kept, bytes: it.0.clone(), mode: PUBLIC })
+            Some(content) => {
+                copy.files.push(MountedFile { path: kept, bytes: content.0.clone(), mode: PUBLIC })
             }
             None => copy.links.push((kept, Path::new(path).join(relative))),
         }
@@ -237,7 +236,7 @@ fn inline_variables(container: &mut Container, spec: &Spec, address: Option<IpAd
         let from = variable.value_from.clone().unwrap_or_default();
         let is_address = from
             .field_ref
-            .is_some_and(|it| ["status.hostIP", "status.podIP"].contains(&&*it.field_path));
+            .is_some_and(|field| ["status.hostIP", "status.podIP"].contains(&&*field.field_path));
         match address {
             Some(address) if is_address => {
                 variables.push(literal(&variable.name, &address.to_string()))
@@ -256,14 +255,14 @@ type Projected = (String, Vec<u8>, Option<i32>);
 fn resolve(used: &Use, spec: &Spec) -> Result<Vec<Projected>> {
     let Use { source, name, .. } = used;
     let Some(data) = spec.data(*source, name) else {
-        let missing = || problem!("it needs the {source:?} {name} of {KUBE_SYSTEM}"; "add that {source:?} to manifests/");
-        return used.optional.then(Vec::new).ok_or_else(missing);
+        if used.optional {
+            return Ok(Vec::new());
+        }
+        refuse!("it needs the {source:?} {name} of {KUBE_SYSTEM}"; "add that {source:?} to manifests/");
     };
     if used.items.is_empty() {
-        return Ok(data
-            .iter()
-            .map(|(key, value)| (format!("{}{key}", used.prefix), value.0.clone(), None))
-            .collect());
+        let name = |key| format!("{}{key}", used.prefix);
+        return Ok(data.iter().map(|(key, value)| (name(key), value.0.clone(), None)).collect());
     }
     let items = used.items.iter().filter(|item| !used.optional || data.contains_key(&item.key));
     items
@@ -275,11 +274,8 @@ fn resolve(used: &Use, spec: &Spec) -> Result<Vec<Projected>> {
 }
 
 fn inside(folder: &Path, relative: &str) -> Result<PathBuf> {
-    if relative.is_empty()
-        || Path::new(relative)
-            .components()
-            .any(|part| !matches!(part, PathPart::Normal(_) | PathPart::CurDir))
-    {
+    let stays_inside = |part| matches!(part, PathPart::Normal(_) | PathPart::CurDir);
+    if relative.is_empty() || !Path::new(relative).components().all(stays_inside) {
         refuse!("the path {relative:?} leaves its volume"; "use a relative path without `..`");
     }
     Ok(folder.join(relative))
@@ -293,14 +289,10 @@ fn literal(name: &str, value: &str) -> EnvVar {
 pub fn hide_secrets(pod: &mut Pod, spec: &Spec) {
     let values = spec.secrets.values().flat_map(|data| data.values());
     let secrets: Vec<String> = values.map(|value| as_literal(&value.0)).collect();
-    let containers = pod
-        .spec
-        .iter_mut()
-        .flat_map(|it| it.containers.iter_mut().chain(it.init_containers.iter_mut().flatten()));
-    for value in containers
-        .flat_map(|it| it.env.iter_mut().flatten())
-        .filter_map(|variable| variable.value.as_mut())
-    {
+    let Some(pod) = &mut pod.spec else { return };
+    let containers = pod.containers.iter_mut().chain(pod.init_containers.iter_mut().flatten());
+    let variables = containers.flat_map(|container| container.env.iter_mut().flatten());
+    for value in variables.filter_map(|variable| variable.value.as_mut()) {
         if secrets.contains(value) {
             *value = "(hidden)".into();
         }

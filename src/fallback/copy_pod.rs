@@ -1,6 +1,6 @@
-//! Raises and lowers a component's temporary copy on this host.
+//! Starts and stops a component's temporary copy on this host.
 //!
-//! The copy lies ready under a name that the kubelet skips, so raising it needs no room on any disk.
+//! The copy is staged under a name that the kubelet skips, so starting it needs no disk space.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -31,37 +31,37 @@ impl CopyPod<'_> {
         self.manifest().exists()
     }
 
-    /// Which of these specs it is raised from.
+    /// The index of the spec that the started copy was made from.
     pub fn spec_index(&self, fallback_specs: &[Spec]) -> Option<usize> {
-        let is_it = |spec| self.derive(spec).is_ok_and(|copy| holds(&self.manifest(), &copy));
-        self.is_started().then(|| fallback_specs.iter().position(is_it))?
+        let is_running = |spec| self.derive(spec).is_ok_and(|copy| holds(&self.manifest(), &copy));
+        if self.is_started() { fallback_specs.iter().position(is_running) } else { None }
     }
 
-    /// The uid of its pod, while it is raised.
+    /// The uid of the copy's pod, while it is started.
     pub fn pod(&self) -> Option<String> {
         static_pod::read(&self.manifest()).ok()?.metadata.uid
     }
 
-    /// Its process, which is there from a little after raising until a little after lowering.
+    /// The copy's process, which appears a little after the start and ends a little after the stop.
     pub async fn process(&self, containers: &Containers) -> Option<Process> {
         containers.in_pods(self.component.name(), |pod| self.is_copy(pod)).await.ok()?.pop()
     }
 
-    /// The processes that it stands in for.
+    /// The processes of the self-hosted component.
     pub async fn self_hosted(&self, containers: &Containers) -> Result<Vec<Process>> {
         containers.in_pods(self.component.name(), |pod| !self.is_copy(pod)).await
     }
 
-    /// Whether it stands in for two pods at once, as happens only if a DaemonSet is replaced.
+    /// Whether two self-hosted pods run at once, as happens only if a DaemonSet is replaced.
     pub async fn is_doubled(&self, containers: &Containers) -> bool {
         let pods = containers.count_pods(self.component.name(), |pod| !self.is_copy(pod)).await;
         pods.is_ok_and(|count| count > 1)
     }
 
-    /// Lays a copy of `spec` ready, unless one is raised.
+    /// Stages a copy of `spec`, unless a copy is started.
     pub fn stage(&self, spec: &Spec) -> Result<()> {
         if !self.is_started()
-            && let Some(pod) = self.unless_at(&self.staged(), spec)?
+            && let Some(pod) = self.prepare(&self.staged(), spec)?
         {
             static_pod::create(&self.staged(), pod)?;
         }
@@ -71,11 +71,12 @@ impl CopyPod<'_> {
     /// Has the kubelet run a copy of `spec`, unless it runs this very one already.
     pub async fn start_copy(&self, spec: &Spec) -> Result<()> {
         if !self.is_started() {
-            // If this one cannot be written, an older copy is better than none.
+            // If staging fails, start the copy that was staged earlier: it is better than none.
             let staged = self.stage(spec);
-            return files::rename(self.staged(), self.manifest()).or_else(|it| staged.and(Err(it)));
+            return files::rename(self.staged(), self.manifest())
+                .or_else(|error| staged.and(Err(error)));
         }
-        match self.unless_at(&self.manifest(), spec)? {
+        match self.prepare(&self.manifest(), spec)? {
             Some(pod) => static_pod::replace(&self.manifest(), pod).await,
             None => Ok(()),
         }
@@ -83,7 +84,7 @@ impl CopyPod<'_> {
 
     pub fn stop_copy(&self) -> Result<()> {
         files::rename(self.manifest(), self.staged())?;
-        // The kubelet may still be clearing up after the last one.
+        // The next start needs a new uid, as the kubelet may still be cleaning up this pod.
         static_pod::renew(&self.staged())
     }
 
@@ -93,8 +94,8 @@ impl CopyPod<'_> {
             .try_for_each(files::remove)
     }
 
-    /// Writes what a copy of `spec` mounts, and returns its pod if `path` holds another.
-    fn unless_at(&self, path: &Path, spec: &Spec) -> Result<Option<Pod>> {
+    /// Writes what a copy of `spec` mounts, and returns its pod unless `path` holds that pod already.
+    fn prepare(&self, path: &Path, spec: &Spec) -> Result<Option<Pod>> {
         let mut copy = self.derive(spec)?;
         write_mounts(&copy, &copy::mounts_folder(self.component))?;
         let is_there = holds(path, &copy);
@@ -123,9 +124,10 @@ fn holds(path: &Path, copy: &Derived) -> bool {
     fs::read_to_string(path).is_ok_and(|present| present.contains(&copy.fingerprint))
 }
 
-/// Touches only what differs.
+/// Writes and removes only what differs.
 fn write_mounts(copy: &Derived, root: &Path) -> Result<()> {
-    let present = WalkDir::new(root).into_iter().flatten().filter(|it| !it.file_type().is_dir());
+    let present =
+        WalkDir::new(root).into_iter().flatten().filter(|entry| !entry.file_type().is_dir());
     for entry in present {
         let is_wanted = match entry.path_is_symlink() {
             true => copy.links.iter().any(|(path, _)| path == entry.path()),

@@ -1,4 +1,4 @@
-//! Whether a container's exit speaks against its spec.
+//! Whether a container's spec is to blame for its exit.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -7,29 +7,29 @@ use crate::host::cri::Run;
 use crate::host::logs;
 use crate::k8s::pods::OUT_OF_MEMORY;
 
-/// A wrong flag or file ends a program this soon. It waits longer for etcd or for the API.
-const AT_ONCE: Duration = Duration::from_secs(8);
+/// A wrong flag or file ends a program within this time. A wait for etcd or the API takes longer.
+const EARLY_EXIT_TIME: Duration = Duration::from_secs(8);
 /// How long a program may go on failing for an outage that is over.
-const AFTERMATH: Duration = Duration::from_secs(30);
+const OUTAGE_RECOVERY_TIME: Duration = Duration::from_secs(30);
 /// A controller's workers are stopped before it logs the loss of its lease, and may log after that.
-const FAREWELL_LINES: usize = 50;
-/// The statuses of a process that something else has signalled.
+const LAST_LINES: usize = 50;
+/// The exit codes after SIGKILL and SIGTERM, which something else has sent.
 const SIGNALLED: [i32; 2] = [128 + 9, 128 + 15];
 
-/// `steady` is since when that which the program depends on has been well.
-pub fn is_its_fault(run: &Run, steady: Option<SystemTime>) -> bool {
-    let had_ground = |since| since <= run.started() || since + AFTERMATH <= run.finished();
-    run.reason == OUT_OF_MEMORY || (has_given_up(run) && steady.is_some_and(had_ground))
+/// `healthy_since` is when the program's dependency, etcd or the API, last became healthy.
+pub fn is_its_fault(run: &Run, healthy_since: Option<SystemTime>) -> bool {
+    let no_outage =
+        |since| since <= run.started() || since + OUTAGE_RECOVERY_TIME <= run.finished();
+    run.reason == OUT_OF_MEMORY || (has_given_up(run) && healthy_since.is_some_and(no_outage))
 }
 
 pub fn gave_up_at_once(run: &Run) -> bool {
-    has_given_up(run) && run.finished() < run.started() + AT_ONCE
+    has_given_up(run) && run.finished() < run.started() + EARLY_EXIT_TIME
 }
 
-/// A controller that a slow API has cost its lease exits too, and says so only in words.
+/// A controller also exits when a slow API costs it its lease. Only its log tells that from a crash.
 pub fn is_loss_of_lease(log: &Path) -> bool {
-    logs::tail(log, FAREWELL_LINES)
-        .is_ok_and(|end| end.to_lowercase().contains("leaderelection lost"))
+    logs::tail(log, LAST_LINES).is_ok_and(|end| end.to_lowercase().contains("leaderelection lost"))
 }
 
 /// A reboot has the reason `Unknown`.

@@ -12,16 +12,16 @@ use k8s_openapi::api::core::v1::Container;
 use crate::k8s::pod::Flags;
 use crate::util::files::{self, Tree};
 
-/// Every file by its path. One with no content is read from the host as it is then.
+/// Every file by its path. A file with no content is not kept: a copy reads the host's current one.
 pub type Files = BTreeMap<String, Option<ByteString>>;
 
-const LARGEST: usize = 1 << 20;
-/// PEM, the same in base64, and the API server's keys. Going back must never bring old ones back.
-const MARKS_OF_KEYS: [&str; 3] = ["-----BEGIN", "LS0tLS1CRUdJT", "EncryptionConfiguration"];
-/// A running API server follows changes of these.
-const RELOADED: [&str; 2] = ["--authentication-config", "--authorization-config"];
+const MAX_KEPT_BYTES: usize = 1 << 20;
+/// Marks of PEM, PEM in base64, and encryption keys. Keys are never kept, so going back restores no old key.
+const KEY_MARKERS: [&str; 3] = ["-----BEGIN", "LS0tLS1CRUdJT", "EncryptionConfiguration"];
+/// A running API server reloads the files of these flags.
+const RELOADED_FLAGS: [&str; 2] = ["--authentication-config", "--authorization-config"];
 
-/// As they were at `started`, for which `kept` stands in if a file has changed since.
+/// The files as they were at `started`. A file that has changed since is taken from `kept`.
 pub fn read_by(
     main: &Container,
     folder: &Path,
@@ -42,14 +42,14 @@ fn select(tree: &Tree, mentions: String) -> Files {
     let named = named_in(tree, mentions);
     let content = |path: &String, bytes: &Vec<u8>| {
         let holds_keys =
-            || MARKS_OF_KEYS.iter().any(|it| String::from_utf8_lossy(bytes).contains(it));
-        let is_kept = named.contains(path) && bytes.len() <= LARGEST && !holds_keys();
+            || KEY_MARKERS.iter().any(|mark| String::from_utf8_lossy(bytes).contains(mark));
+        let is_kept = named.contains(path) && bytes.len() <= MAX_KEPT_BYTES && !holds_keys();
         is_kept.then(|| ByteString(bytes.clone()))
     };
     tree.iter().map(|(path, bytes)| (path.clone(), content(path, bytes))).collect()
 }
 
-/// Those whose name is in `mentions`, or in a file that is.
+/// The files that are named in `mentions`, directly or through another named file.
 pub fn named_in(tree: &Tree, mut mentions: String) -> BTreeSet<String> {
     let mut named = BTreeSet::new();
     let name = |path: &str| path.rsplit('/').next().unwrap_or(path).to_owned();
@@ -62,21 +62,23 @@ pub fn named_in(tree: &Tree, mut mentions: String) -> BTreeSet<String> {
     named
 }
 
-/// Leaves to the host those that the running server may have taken up since it started.
+/// Drops the content of files that the server may have reloaded, so that a copy reads the host's.
 pub fn follow_reloads(files: &mut Files, main: &Container) {
     for (path, content) in files {
-        let is_it = |flag| main.flag(flag).is_some_and(|it| Path::new(it).ends_with(path));
-        content.take_if(|_| RELOADED.into_iter().any(is_it));
+        let names_file =
+            |flag| main.flag(flag).is_some_and(|value| Path::new(value).ends_with(path));
+        content.take_if(|_| RELOADED_FLAGS.into_iter().any(names_file));
     }
 }
 
-/// The first that the host no longer has as it was kept.
+/// The first kept file that has since changed on the host.
 pub fn first_changed<'a>(kept: &'a Files, folder: &Path) -> Option<&'a str> {
     let differs = |path: &str, was: &ByteString| {
         !files::read(folder.join(path)).is_ok_and(|now| now == was.0)
     };
-    let mut all = kept.iter().map(|(path, content)| (path.as_str(), content));
-    all.find(|(path, was)| was.as_ref().is_some_and(|was| differs(path, was))).map(|it| it.0)
+    let changed =
+        kept.iter().find(|(path, was)| was.as_ref().is_some_and(|was| differs(path, was)));
+    changed.map(|(path, _)| path.as_str())
 }
 
 #[cfg(test)]

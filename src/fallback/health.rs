@@ -1,4 +1,4 @@
-//! Asks servers themselves how they are. Pod status in the API is stale after a reboot.
+//! Probes servers directly, as pod status in the API is stale after a reboot.
 
 use std::net::SocketAddr;
 use std::{fmt, io};
@@ -19,15 +19,15 @@ use crate::util::span::Span;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
     Ready,
-    /// It is ready, but has not shown yet that it serves this cluster.
+    /// Ready, but not yet proved to serve this cluster.
     Unproved,
-    /// It is ready, but its spec may not serve here.
+    /// Ready, but its spec may not serve on this host.
     Barred,
-    /// It waits for leave to stop, or was told to stop, and serves on meanwhile.
+    /// Waiting in its preStop hook, or told to stop, and still serving.
     Stopping,
-    /// It is starting or ill, for the reason given.
+    /// Starting or unhealthy, for the reason given.
     Unready(String),
-    /// It has not answered in time, as happens on a busy host.
+    /// No answer in time, as happens on a busy host.
     Slow,
     /// Two pods share the port, as when a DaemonSet is replaced, and the new one would answer 403.
     Doubled,
@@ -55,7 +55,7 @@ pub struct Prober {
     etcd: Caller,
 }
 
-/// Whom it trusts, and who it is.
+/// An HTTPS client, with the CA that it trusts and the certificate that it presents.
 struct Caller {
     ca: &'static str,
     identity: Option<&'static str>,
@@ -70,7 +70,7 @@ impl Prober {
         }
     }
 
-    /// For a worker, whose own certificate may be yet to come.
+    /// A prober with no client certificate, for a worker, which may not have one yet.
     pub fn anonymous() -> Self {
         Self { cluster: Caller::new(CA, None), ..Self::new() }
     }
@@ -80,7 +80,7 @@ impl Prober {
         probe(&self.cluster, address, "kubernetes", "/readyz").await
     }
 
-    /// How it is but for etcd, whose trouble no other API server on this host would be spared.
+    /// The server's health without its etcd checks, which a copy on this host would fail too.
     pub async fn api_server_alone(&self, address: SocketAddr) -> Health {
         let path = "/readyz?exclude=etcd&exclude=etcd-readiness";
         probe(&self.cluster, address, "kubernetes", path).await
@@ -112,11 +112,8 @@ async fn probe(
         let https = https.get(async { Https::new(&host::read_tls()?, ca, *identity) }).await?;
         let (head, body) =
             https.send(address, name, Request::get(path).body(String::new())?).await?.into_parts();
-        let body = Limited::new(body, 1 << 16)
-            .collect()
-            .await
-            .map_err(anyhow::Error::from_boxed)?
-            .to_bytes();
+        let body = Limited::new(body, 1 << 16).collect().await;
+        let body = body.map_err(anyhow::Error::from_boxed)?.to_bytes();
         Result::<_>::Ok(judge(head.status, &String::from_utf8_lossy(&body)))
     };
     let Ok(answer) = tokio::time::timeout(PROBE, ask).await else { return Health::Slow };

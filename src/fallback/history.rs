@@ -12,8 +12,7 @@ use crate::k8s::pod::main_container;
 use crate::util::error::refuse;
 use crate::util::layout::host::FILES;
 
-/// How many are kept beside the newest.
-const EARLIER: usize = 3;
+const MAX_EARLIER_SPECS: usize = 3;
 
 pub struct History<'a> {
     pub store: &'a Store,
@@ -25,7 +24,7 @@ pub struct History<'a> {
 pub struct Bar {
     pub revision: String,
     pub cause: String,
-    /// It has only failed a proof, which an operator may overrule.
+    /// The revision has only failed a proof, which an operator may overrule.
     pub is_open_to_appeal: bool,
 }
 
@@ -33,13 +32,13 @@ pub struct Bar {
 struct Past {
     /// The newest first.
     earlier: Vec<Spec>,
-    /// A revision that has been let serve, but is not kept yet.
+    /// A revision that has been allowed to serve, but is not kept yet.
     unkept: Option<String>,
     bar: Option<Bar>,
 }
 
 impl History<'_> {
-    /// As [`Store::change`].
+    /// Runs `change` on another thread, through [`Store::change`].
     pub async fn change<T: Send + 'static>(
         &self,
         change: impl FnOnce(History) -> Result<T> + Send + 'static,
@@ -56,7 +55,7 @@ impl History<'_> {
         }
     }
 
-    /// What to make a copy from, each in case the one before crashes.
+    /// The specs to make a copy from, in order. Each is tried if the one before crashes.
     pub fn fallback_specs(&self) -> Result<Vec<Spec>> {
         let Some(current) = self.current()? else { return Ok(Vec::new()) };
         let mut first = current.clone();
@@ -68,25 +67,25 @@ impl History<'_> {
         Ok([first].into_iter().chain(second).chain(self.past()?.earlier).collect())
     }
 
-    /// Offers a spec for the time until one has proved itself here.
+    /// Stores a spec to use until one has proved itself on this host.
     pub fn seed(&self, spec: &Spec) -> Result<()> {
         self.store.save(&self.record("seeds"), &Spec { revision: None, ..spec.clone() }).map(drop)
     }
 
-    /// Notes that a revision is about to serve, so that [`Self::go_back`] knows what it leaves.
+    /// Records that a revision is about to serve, so that [`Self::go_back`] knows which one to bar.
     pub fn admit(&self, revision: Option<String>) -> Result<()> {
         self.amend(|past| past.unkept = revision)
     }
 
-    /// Says whether the spec is a new one.
+    /// Makes `spec` the current one, and returns whether it is new.
     pub fn keep(&self, spec: &Spec) -> Result<bool> {
         let last = self.current()?.filter(|last| !spec.is_known_as(last));
         // An older API server may not read what a newer one has stored.
         let minor = |spec: &Spec| spec.version(self.component).map(|version| version.minor);
         self.amend(|past| {
             past.earlier.splice(..0, last.filter(|last| last.revision.is_some()));
-            past.earlier.retain(|it| !it.is_alike(spec) && minor(it) == minor(spec));
-            past.earlier.truncate(EARLIER);
+            past.earlier.retain(|old| !old.is_alike(spec) && minor(old) == minor(spec));
+            past.earlier.truncate(MAX_EARLIER_SPECS);
             past.unkept = None;
         })?;
         let is_new = self.store.save(&self.record("specs"), spec)?;
@@ -102,11 +101,11 @@ impl History<'_> {
         self.amend(|past| (past.bar, past.unkept) = (bar, None))
     }
 
-    /// Bars what serves, and makes the spec before it the current one, which it returns.
+    /// Bars the serving revision, makes the spec before it the current one, and returns that spec.
     pub fn go_back(&self, cause: &str) -> Result<Spec> {
         let mut past = self.past()?;
         let mut current = self.current()?.unwrap_or_default();
-        let left = match past.unkept.take().filter(|it| Some(it) != current.revision.as_ref()) {
+        let left = match past.unkept.take().filter(|hash| Some(hash) != current.revision.as_ref()) {
             Some(unkept) => Some(unkept),
             None if past.earlier.is_empty() => refuse!(
                 "this host has kept no earlier spec of {}, of this minor version", self.component;
@@ -114,7 +113,7 @@ impl History<'_> {
             ),
             None => std::mem::replace(&mut current, past.earlier.remove(0)).revision,
         };
-        // If one is barred already, that is the one which the DaemonSet runs.
+        // If a revision is barred already, the DaemonSet still runs that one.
         let revision = past.bar.take().map(|bar| bar.revision).or(left).unwrap_or_default();
         past.bar = Some(Bar { revision, cause: cause.into(), is_open_to_appeal: false });
         self.store.save(&self.record("specs"), &current)?;

@@ -24,11 +24,11 @@ pub struct Report {
 pub struct ComponentReport {
     pub name: Component,
     pub mode: Mode,
-    /// Of whichever is serving.
+    /// The version of whichever is serving: the self-hosted component or its copy.
     pub version: Option<String>,
-    /// Why the self-hosted one is not.
+    /// Why the self-hosted component is not serving.
     pub cause: Option<String>,
-    /// The command that takes back the edit which is the cause.
+    /// The command that undoes the edit behind `cause`.
     pub undo: Option<String>,
     /// The command that lets an edit serve although it fails its proof.
     pub accept: Option<String>,
@@ -55,7 +55,7 @@ pub struct EtcdReport {
     pub cause: Option<String>,
 }
 
-/// Of the certificate that expires first.
+/// The certificate that expires first.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Expiry {
     pub name: String,

@@ -1,7 +1,7 @@
 //! The ControllerRevisions of a component's DaemonSet.
 //!
-//! A newer controller manager may write a template down differently, and then makes a second
-//! revision of it without replacing a pod. So what holds for one revision holds for its twins.
+//! A newer controller manager may serialise a template differently, and then makes a second revision of
+//! it without replacing a pod. Such revisions are twins, and what holds for one holds for all.
 
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::ControllerRevision;
@@ -18,16 +18,16 @@ pub struct Revisions {
 
 impl Revisions {
     pub async fn of(admin: &Client, component: Component) -> Result<Self> {
-        let of_it = ListParams::default().labels(&format!("k8s-app={component}"));
-        let all = api(admin).list(&of_it).await?.items;
+        let selector = ListParams::default().labels(&format!("k8s-app={component}"));
+        let all = api(admin).list(&selector).await?.items;
         Ok(Self { component, all })
     }
 
-    /// The one with that hash, and its twins.
+    /// The revision with that hash, and its twins.
     pub fn like(&self, hash: &str) -> impl Iterator<Item = &ControllerRevision> {
         let name = name(self.component, hash);
-        let wanted = self.all.iter().find(|it| it.name_any() == name).and_then(template);
-        self.all.iter().filter(move |it| wanted.is_some() && template(it) == wanted)
+        let wanted = self.all.iter().find(|found| found.name_any() == name).and_then(template);
+        self.all.iter().filter(move |other| wanted.is_some() && template(other) == wanted)
     }
 
     /// The command that undoes all edits since the revision which a host has kept, if there were any.
@@ -36,12 +36,12 @@ impl Revisions {
         let undo = format!("kubectl -n {KUBE_SYSTEM} rollout undo daemonset/{name}");
         let Some(kept) = kept else { return (self.all.len() > 1).then_some(undo) };
         // After two bad edits in a row, a plain undo would go back and forth between them.
-        match self.like(kept).map(|it| it.revision).max() {
+        match self.like(kept).map(|twin| twin.revision).max() {
             Some(number) => {
-                let is_edited = self.all.iter().any(|it| it.revision > number);
+                let is_edited = self.all.iter().any(|other| other.revision > number);
                 is_edited.then(|| format!("{undo} --to-revision={number}"))
             }
-            // It was trimmed, or went with a deleted DaemonSet. `apply` would leave added fields.
+            // The revision was pruned, or deleted with its DaemonSet. `apply` would leave added fields.
             None => Some(format!("kubectl replace -f assets/manifests/{name}.yaml")),
         }
     }
@@ -55,7 +55,7 @@ pub fn name(component: Component, hash: &str) -> String {
     format!("{component}-{hash}")
 }
 
-/// Without its nulls: before 1.34 each template had `creationTimestamp: null`.
+/// The template without its nulls: before 1.34 each had `creationTimestamp: null`.
 fn template(revision: &ControllerRevision) -> Option<Value> {
     let mut template = json!({});
     json_patch::merge(&mut template, &revision.data.as_ref()?.0);

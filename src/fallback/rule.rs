@@ -11,14 +11,14 @@ const FIRST_PROBATION: Duration = Duration::from_millis(300);
 /// Where the door sends new connections to the API.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Route {
-    /// It is closed.
+    /// The door is closed, so clients reach the self-hosted server.
     SelfHosted,
     Copy,
     /// Clients wait for a server. Refused, a kubelet would back off for up to half a minute.
     Hold,
-    /// The same but for the kubelet, which must start a server first, and does not while it waits.
+    /// Like `Hold`, except for the kubelet: it must start a server, and does not while its call waits.
     HoldAllButKubelet,
-    /// It is closed, as no server is on its way. After a reboot a kubelet starts no pod until its
+    /// The door is closed, as no server is starting. After a reboot a kubelet starts no pod until its
     /// first call has ended, so holding that call would keep the very server from starting.
     Nowhere,
     /// Local clients go to another host.
@@ -33,12 +33,12 @@ pub struct Stance {
 
 pub struct Observation {
     pub own: Health,
-    /// How long `own` has been like that.
+    /// How long `own` has been in that state.
     pub lasted: Duration,
     pub copy: Health,
-    /// The processes of the copy and of etcd are there, so it needs no more from the kubelet.
+    /// The copy's and etcd's processes are running, so the copy needs nothing more from the kubelet.
     pub copy_is_starting: bool,
-    /// It is a controller, and this host has no API server, nor one on its way.
+    /// The component is a controller, and no API server is running or starting on this host.
     pub lacks_api: bool,
     pub first_boot: bool,
     /// This host was taken out of the control plane, and another carries on.

@@ -24,7 +24,7 @@ pub struct Spec {
     pub config_maps: BTreeMap<String, Data>,
     #[serde(default, skip_serializing_if = "Files::is_empty")]
     pub files: Files,
-    /// The DaemonSet's hash of it, once it has run on this host.
+    /// The DaemonSet's hash of this spec, once it has run on this host.
     pub revision: Option<String>,
 }
 
@@ -33,14 +33,13 @@ impl Spec {
     pub fn new(mut pod: PodSpec) -> Self {
         let is_injected = |name: &str| name.starts_with("kube-api-access-");
         (pod.node_name, pod.affinity, pod.ephemeral_containers) = (None, None, None);
-        pod.volumes
-            .iter_mut()
-            .for_each(|volumes| volumes.retain(|volume| !is_injected(&volume.name)));
+        if let Some(volumes) = &mut pod.volumes {
+            volumes.retain(|volume| !is_injected(&volume.name));
+        }
         for container in pod.containers.iter_mut().chain(pod.init_containers.iter_mut().flatten()) {
-            container
-                .volume_mounts
-                .iter_mut()
-                .for_each(|mounts| mounts.retain(|mount| !is_injected(&mount.name)));
+            if let Some(mounts) = &mut container.volume_mounts {
+                mounts.retain(|mount| !is_injected(&mount.name));
+            }
         }
         Self { pod, ..Self::default() }
     }
@@ -49,15 +48,12 @@ impl Spec {
         let mut spec = Self::new(assets.daemon_set(component)?.typed("/spec/template/spec")?);
         for (source, name) in spec.references() {
             let kind = format!("{source:?}");
-            match (source, assets.manifests.iter().find(|it| it.is(&kind, KUBE_SYSTEM, &name))) {
-                (Source::Secret, Some(manifest)) => {
-                    drop(spec.add_secret(name, manifest.typed("")?))
-                }
-                (Source::ConfigMap, Some(manifest)) => {
-                    drop(spec.add_config_map(name, manifest.typed("")?))
-                }
-                (_, None) => {}
-            }
+            let found = assets.manifests.iter().find(|each| each.is(&kind, KUBE_SYSTEM, &name));
+            let Some(manifest) = found else { continue };
+            match source {
+                Source::Secret => spec.add_secret(name, manifest.typed("")?),
+                Source::ConfigMap => spec.add_config_map(name, manifest.typed("")?),
+            };
         }
         Ok(spec)
     }
@@ -104,7 +100,7 @@ impl Spec {
         self.revision == kept.revision && read(self) == read(kept)
     }
 
-    /// Whether they differ in no more than a restart.
+    /// Whether the two specs differ only in their revision, as after a `rollout restart`.
     pub fn is_alike(&self, other: &Self) -> bool {
         *self == Self { revision: self.revision.clone(), ..other.clone() }
     }

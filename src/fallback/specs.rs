@@ -1,4 +1,4 @@
-//! A spec of each component, with which a host is seeded for the time until it has kept its own.
+//! One spec for each component. A host is seeded with these until it has kept its own.
 
 use std::collections::BTreeMap;
 
@@ -26,12 +26,13 @@ impl Specs {
         })
     }
 
-    /// Those of the DaemonSets, as they are now.
+    /// The specs of the DaemonSets, as they are now.
     pub async fn from_cluster(admin: &Client) -> Result<Self> {
         let mut specs = BTreeMap::new();
         for component in Component::ALL {
             let daemon_sets = Api::<DaemonSet>::namespaced(admin.clone(), KUBE_SYSTEM);
-            let pod = daemon_sets.get(component.name()).await?.spec.and_then(|it| it.template.spec);
+            let pod =
+                daemon_sets.get(component.name()).await?.spec.and_then(|set| set.template.spec);
             let mut spec = Spec::new(pod.context("a DaemonSet has a pod template")?);
             spec.fetch_references(admin).await?;
             specs.insert(component, spec);
@@ -39,7 +40,7 @@ impl Specs {
         Ok(Self(specs))
     }
 
-    /// Those from which this host would make its copies.
+    /// The specs from which this host would make its copies.
     pub fn load(store: &Store) -> Result<Self> {
         Self::of(|component| {
             let current = History { store, component }.current()?;
@@ -53,11 +54,11 @@ impl Specs {
 
     pub fn version(&self) -> Result<Version> {
         let version =
-            self.0.get(&Component::ApiServer).and_then(|it| it.version(Component::ApiServer));
+            self.0.get(&Component::ApiServer).and_then(|spec| spec.version(Component::ApiServer));
         version.context("the API server's image names no version")
     }
 
-    /// The one that all their images are from, if there is one.
+    /// The registry that all the images come from, if they share one.
     pub fn registry(&self) -> Option<String> {
         let mut registries = self.0.iter().map(|(&component, spec)| {
             Some(split_image(spec.image(component)?).0.rsplit_once('/')?.0)

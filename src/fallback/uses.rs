@@ -34,31 +34,21 @@ impl Use {
 
 pub fn projections(volume: &Volume) -> Vec<Use> {
     let mut uses = Vec::new();
-    if let Some(it) = &volume.secret {
-        uses.push(Use::new(
-            Source::Secret,
-            it.secret_name.as_deref().unwrap_or_default(),
-            it.optional,
-            it.items.clone(),
-        ));
+    if let Some(secret) = &volume.secret {
+        let name = secret.secret_name.as_deref().unwrap_or_default();
+        uses.push(Use::new(Source::Secret, name, secret.optional, secret.items.clone()));
     }
-    uses.extend(
-        volume
-            .config_map
-            .iter()
-            .map(|it| Use::new(Source::ConfigMap, &it.name, it.optional, it.items.clone())),
-    );
+    if let Some(map) = &volume.config_map {
+        uses.push(Use::new(Source::ConfigMap, &map.name, map.optional, map.items.clone()));
+    }
     for part in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
-        uses.extend(
-            part.secret
-                .iter()
-                .map(|it| Use::new(Source::Secret, &it.name, it.optional, it.items.clone())),
-        );
-        uses.extend(
-            part.config_map
-                .iter()
-                .map(|it| Use::new(Source::ConfigMap, &it.name, it.optional, it.items.clone())),
-        );
+        if let Some(secret) = &part.secret {
+            let items = secret.items.clone();
+            uses.push(Use::new(Source::Secret, &secret.name, secret.optional, items));
+        }
+        if let Some(map) = &part.config_map {
+            uses.push(Use::new(Source::ConfigMap, &map.name, map.optional, map.items.clone()));
+        }
     }
     uses
 }
@@ -67,34 +57,25 @@ pub fn projections(volume: &Volume) -> Vec<Use> {
 pub fn variables(container: &Container) -> Vec<Use> {
     let mut uses = Vec::new();
     for from in container.env_from.iter().flatten() {
-        let secret =
-            from.secret_ref.iter().map(|it| Use::new(Source::Secret, &it.name, it.optional, None));
-        let config_map = from
-            .config_map_ref
-            .iter()
-            .map(|it| Use::new(Source::ConfigMap, &it.name, it.optional, None));
-        uses.extend(
-            secret
-                .chain(config_map)
-                .map(|it| Use { prefix: from.prefix.clone().unwrap_or_default(), ..it }),
-        );
+        let prefixed = |used| Use { prefix: from.prefix.clone().unwrap_or_default(), ..used };
+        if let Some(secret) = &from.secret_ref {
+            uses.push(prefixed(Use::new(Source::Secret, &secret.name, secret.optional, None)));
+        }
+        if let Some(map) = &from.config_map_ref {
+            uses.push(prefixed(Use::new(Source::ConfigMap, &map.name, map.optional, None)));
+        }
     }
-    for (variable, from) in
-        container.env.iter().flatten().filter_map(|it| Some((&it.name, it.value_from.as_ref()?)))
-    {
+    for variable in container.env.iter().flatten() {
+        let Some(from) = &variable.value_from else { continue };
         let item = |key: &String| {
-            Some(vec![KeyToPath { key: key.clone(), path: variable.clone(), mode: None }])
+            Some(vec![KeyToPath { key: key.clone(), path: variable.name.clone(), mode: None }])
         };
-        uses.extend(
-            from.secret_key_ref
-                .iter()
-                .map(|it| Use::new(Source::Secret, &it.name, it.optional, item(&it.key))),
-        );
-        uses.extend(
-            from.config_map_key_ref
-                .iter()
-                .map(|it| Use::new(Source::ConfigMap, &it.name, it.optional, item(&it.key))),
-        );
+        if let Some(secret) = &from.secret_key_ref {
+            uses.push(Use::new(Source::Secret, &secret.name, secret.optional, item(&secret.key)));
+        }
+        if let Some(map) = &from.config_map_key_ref {
+            uses.push(Use::new(Source::ConfigMap, &map.name, map.optional, item(&map.key)));
+        }
     }
     uses
 }

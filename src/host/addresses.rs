@@ -35,7 +35,7 @@ pub fn choose(given: &[IpAddr], network: &NetworkNeeds) -> Result<(IpAddr, Optio
         }
     }
     let pick = |ipv4: bool| {
-        let found = given.iter().copied().chain(outward(ipv4)).chain(own.iter().copied());
+        let found = given.iter().copied().chain(default_source(ipv4)).chain(own.iter().copied());
         found.into_iter().find(|address| address.is_ipv4() == ipv4 && own.contains(address)).ok_or_else(|| {
             problem!("the cluster uses {0}, and this host has no {0} address", family(ipv4); "give the host one")
         })
@@ -45,7 +45,7 @@ pub fn choose(given: &[IpAddr], network: &NetworkNeeds) -> Result<(IpAddr, Optio
 }
 
 /// The source address of the default route. Connecting a UDP socket finds it and sends nothing.
-fn outward(ipv4: bool) -> Option<IpAddr> {
+fn default_source(ipv4: bool) -> Option<IpAddr> {
     let (any, documentation): (IpAddr, IpAddr) = match ipv4 {
         true => (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::new(203, 0, 113, 1).into()),
         false => {

@@ -1,7 +1,7 @@
 //! The agent's program and units on this host.
 //!
-//! A new program is on trial for as long as the one before lies beside it. Should it fail in that
-//! time, its unit puts that one back, which takes neither of them and outlasts a power cut.
+//! A new program is on trial while the previous one is kept beside it. If it fails in that time, its
+//! unit restores the previous one. That needs neither program to work, and survives a power cut.
 
 use std::fs::{self, File};
 use std::io::{self, Seek};
@@ -17,13 +17,13 @@ use crate::util::hashing::Hashing;
 use crate::util::layout::host::{PROGRAM, UNITS};
 
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
-/// The unit names this file too.
+/// The agent's unit names this file too.
 const PREVIOUS: &str = "/opt/bin/.bootkube.previous";
 const NEXT: &str = "/opt/bin/.bootkube.next";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Build {
-    /// With the start of the checksum, as two builds may have one version.
+    /// Ends with the start of the checksum, as two builds may have the same version.
     pub version: String,
     pub sha256: String,
     pub architecture: String,
@@ -57,19 +57,19 @@ pub fn add_units(install: &mut Install) {
     install.add(format!("{UNITS}/{}", systemd::DOOR), door, PUBLIC);
 }
 
-/// Brings the units into line with this program.
+/// Updates the units to those of this program.
 pub fn install_units(host: &mut LocalHost) -> Result<()> {
     let mut install = Install::default();
     add_units(&mut install);
     if install.commit(host)? { systemd::reload() } else { Ok(()) }
 }
 
-/// A file with no name, on the disk of the program.
+/// An unnamed temporary file, on the program's disk.
 pub fn scratch_file() -> Result<File> {
     Ok(tempfile::tempfile_in(files::folder_of(PROGRAM.as_ref()))?)
 }
 
-/// Makes ready the program that [`switch`] will put on trial.
+/// Writes the program that [`switch`] will put on trial.
 pub fn stage(program: &mut File) -> Result<()> {
     program.rewind()?;
     files::write_with(NEXT.as_ref(), EXECUTABLE, |file| Ok(io::copy(program, file).map(drop)?))?;
@@ -77,9 +77,9 @@ pub fn stage(program: &mut File) -> Result<()> {
     Ok(())
 }
 
-/// It runs from the agent's next start.
+/// Moves the staged program into place. It runs from the agent's next start.
 pub fn switch() -> Result<()> {
-    // A program that is still on trial is nothing to go back to.
+    // Never go back to a program that was itself still on trial.
     if !is_on_trial() && Path::new(PROGRAM).exists() {
         fs::hard_link(PROGRAM, PREVIOUS).with_context(|| format!("cannot write {PREVIOUS}"))?;
     }
@@ -90,7 +90,7 @@ pub fn is_on_trial() -> bool {
     Path::new(PREVIOUS).exists()
 }
 
-/// The program that is in place stays.
+/// Keeps the installed program, and deletes the previous and the staged one.
 pub fn end_trial() -> Result<()> {
     [NEXT, PREVIOUS].into_iter().try_for_each(files::remove)
 }

@@ -1,4 +1,4 @@
-//! Renews a control-plane host's certificates under the programs that use them.
+//! Renews a control-plane host's certificates while the programs that use them keep running.
 
 use std::time::{Duration, SystemTime};
 
@@ -15,9 +15,9 @@ use crate::util::layout::host::TLS;
 use crate::util::wait::off_thread;
 
 /// Kubernetes' clients look for a new certificate every five minutes.
-const RELOAD: Duration = Duration::from_secs(6 * 60);
+const CLIENT_RELOAD_TIME: Duration = Duration::from_secs(6 * 60);
 
-/// Reissues this host's certificates. The keys stay, so a reader never sees half of a pair.
+/// Reissues this host's certificates. The keys stay, so no program ever reads a mismatched pair.
 pub async fn renew(
     host: &LocalHost,
     renew: Renew,
@@ -32,7 +32,7 @@ pub async fn renew(
     let issued = policy.issue(&mut tls, renew, now)?;
     tls.retain(|path, bytes| before.get(path) != Some(bytes));
     off_thread(move || {
-        // In reverse, a key that had to be made comes before its certificate.
+        // In reverse order, a new key is written before its certificate.
         for (path, bytes) in tls.iter().rev() {
             files::write(format!("{TLS}/{path}"), bytes, assets::mode(path, bytes))?;
         }
@@ -40,21 +40,22 @@ pub async fn renew(
     })
     .await?;
     // Servers reload at once. A client's open connections would outlive its old certificate.
-    let ends_soon = |name| {
+    let expires_soon = |name| {
         issued.contains(&name)
-            && !pki::certificate(&before, name).is_ok_and(|old| old.not_after > now + RELOAD)
+            && !pki::certificate(&before, name)
+                .is_ok_and(|old| old.not_after > now + CLIENT_RELOAD_TIME)
     };
     for (name, component) in [
         (pki::table::CONTROLLER_MANAGER, Component::ControllerManager),
         (pki::table::SCHEDULER, Component::Scheduler),
     ] {
-        if ends_soon(name) {
-            // At boot the runtime may not answer yet, and then none of them runs.
+        if expires_soon(name) {
+            // At boot the runtime may not answer yet, and then no controller is running.
             let running = Containers::default().named(component.name()).await;
             running.into_iter().flatten().for_each(Process::kill);
         }
     }
-    if ends_soon(pki::table::KUBELET) && host.own_kubelet {
+    if expires_soon(pki::table::KUBELET) && host.own_kubelet {
         off_thread(|| systemd::restart_soon(systemd::KUBELET)).await?;
     }
     Ok(issued)

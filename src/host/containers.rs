@@ -19,17 +19,17 @@ use crate::util::wait::within;
 /// that we wrote into a variable. It cannot mirror into this namespace, which does not exist.
 pub const UNMIRRORED: &str = "bootkube-unmirrored";
 
-/// Callers that ask within this time share one answer.
+/// How long a list of containers is cached.
 pub const FRESH: Duration = Duration::from_millis(80);
-const PATIENCE: Duration = Duration::from_secs(3);
-/// etcd would wait seven seconds for its watches, and serve nobody meanwhile.
-const GRACE: Duration = Duration::from_secs(1);
+const LIST_TIMEOUT: Duration = Duration::from_secs(3);
+/// Given longer, etcd would wait seven seconds for its watches, and serve nobody meanwhile.
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 /// A kubelet lists containers once a second, and acts on what has changed.
-const NOTICE: Duration = Duration::from_secs(2);
+const KUBELET_REACTION_TIME: Duration = Duration::from_secs(2);
 /// For this long after a container has started or ended, a kubelet may be about to act on its pod.
-const BUSY: Duration = Duration::from_secs(10);
+const KUBELET_BUSY_TIME: Duration = Duration::from_secs(10);
 const NAME: &str = "container.name";
-const POD: &str = "pod.uid";
+const POD_UID: &str = "pod.uid";
 
 #[derive(Default)]
 pub struct Containers(Mutex<ContainerCache>);
@@ -38,109 +38,115 @@ pub struct Containers(Mutex<ContainerCache>);
 struct ContainerCache {
     runtime: Option<Cri>,
     listed: Option<Instant>,
-    /// By the container's id.
+    /// Keyed by container id.
     running: HashMap<String, (Container, Process)>,
     starting: Vec<Container>,
 }
 
 impl Containers {
-    /// Those on the host's network whose container or program has that name.
+    /// The processes on the host's network whose container or program has that name.
     pub async fn named(&self, name: &str) -> Result<Vec<Process>> {
         self.in_pods(name, |_| true).await
     }
 
-    /// The same, of the pods whose name is wanted.
+    /// Like [`Self::named`], but only in the pods whose name `is_wanted`.
     pub async fn in_pods(
         &self,
         name: &str,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<Vec<Process>> {
-        let mut known = self.0.lock().await;
-        if known.listed.is_none_or(|at| at.elapsed() > FRESH) {
-            within(PATIENCE, known.refresh()).await.context("cannot list the containers")?;
+        let mut cache = self.0.lock().await;
+        if cache.listed.is_none_or(|at| at.elapsed() > FRESH) {
+            within(LIST_TIMEOUT, cache.refresh()).await.context("cannot list the containers")?;
         }
-        let all = known.running.values().filter(|(it, _)| is_wanted(it.label("pod.name")));
-        let named = all.filter(|(it, process)| it.label(NAME) == name || process.is(name));
-        let processes = named.map(|&(_, process)| process);
-        Ok(processes.filter(|it| it.is_running() && it.is_on_host_network()).collect())
+        let matching = cache.running.values().filter(|(container, process)| {
+            is_wanted(container.label("pod.name"))
+                && (container.label(NAME) == name || process.is(name))
+                && process.is_running()
+                && process.is_on_host_network()
+        });
+        Ok(matching.map(|&(_, process)| process).collect())
     }
 
     /// How many of the wanted pods run such a process, or are about to start a container of that name.
     pub async fn count_pods(&self, name: &str, is_wanted: impl Fn(&str) -> bool) -> Result<usize> {
         let processes = self.in_pods(name, &is_wanted).await?;
-        let known = self.0.lock().await;
-        let running = known.running.values().filter(|(_, it)| processes.contains(it));
-        let is_named = |it: &&Container| it.label(NAME) == name && is_wanted(it.label("pod.name"));
-        let all = running.map(|(it, _)| it).chain(known.starting.iter().filter(is_named));
-        Ok(all.map(|it| it.label(POD)).collect::<HashSet<_>>().len())
+        let cache = self.0.lock().await;
+        let running = cache.running.values().filter(|(_, process)| processes.contains(process));
+        let named = cache.starting.iter().filter(|container| container.label(NAME) == name);
+        let starting = named.filter(|container| is_wanted(container.label("pod.name")));
+        let all = running.map(|(container, _)| container).chain(starting);
+        Ok(all.map(|container| container.label(POD_UID)).collect::<HashSet<_>>().len())
     }
 
     /// The uid of the pod of a process that [`Self::named`] gave.
     pub async fn pod_of(&self, process: Process) -> Option<String> {
-        let known = self.0.lock().await;
-        let (container, _) = known.running.values().find(|(_, it)| *it == process)?;
-        Some(container.label(POD).to_owned())
+        let cache = self.0.lock().await;
+        let (container, _) = cache.running.values().find(|(_, found)| *found == process)?;
+        Some(container.label(POD_UID).to_owned())
     }
 }
 
-/// The run that ended last, of a container of the pod with that uid.
-pub async fn last_run(pod: &str, container: &str) -> Result<Option<Run>> {
-    let is_it =
-        |it: &Container| it.label(POD) == pod && it.has_exited() && it.label(NAME) == container;
-    Ok(runs(is_it).await?.into_iter().max_by_key(Run::finished))
+/// The latest finished run of a container, in the pod with that uid.
+pub async fn last_run(pod: &str, name: &str) -> Result<Option<Run>> {
+    let is_wanted = |found: &Container| {
+        found.label(POD_UID) == pod && found.has_exited() && found.label(NAME) == name
+    };
+    Ok(runs(is_wanted).await?.into_iter().max_by_key(Run::finished))
 }
 
-/// Those that have ended and those that go on, in the pods of that name.
+/// All runs, finished or not, in the pods of that name.
 pub async fn runs_in(pod: &str) -> Result<Vec<Run>> {
-    runs(|it| it.label("pod.name") == pod).await
+    runs(|container| container.label("pod.name") == pod).await
 }
 
 async fn runs(is_wanted: impl Fn(&Container) -> bool) -> Result<Vec<Run>> {
     let (runtime, containers) = list(is_wanted).await?;
-    let runs = try_join_all(containers.iter().map(|it| runtime.run_of(it))).await?;
+    let runs = try_join_all(containers.iter().map(|container| runtime.run_of(container))).await?;
     Ok(runs.into_iter().flatten().collect())
 }
 
-/// Has the kubelet start a pod's containers anew, and at once.
+/// Has the kubelet restart a pod's containers at once.
 pub async fn restart(pod: &str) -> Result<()> {
     remove(pod, |_| true).await
 }
 
-/// The same, for a spec that has just been written. A busy kubelet has taken the old one in hand
-/// already, and would start that at its next look.
+/// Like [`restart`], for a spec that has just been written. A busy kubelet may still hold the old spec,
+/// and would start that at its next sync.
 pub async fn restart_as_written(pod: &str) -> Result<()> {
-    let runs = runs(|it| it.label(POD) == pod).await?;
+    let runs = runs(|container| container.label(POD_UID) == pod).await?;
     if is_busy(runs.iter().map(|run| run.started().max(run.finished())).max()) {
-        tokio::time::sleep(NOTICE).await;
+        tokio::time::sleep(KUBELET_REACTION_TIME).await;
     }
     restart(pod).await
 }
 
 /// A pod with no container is about to get one.
 fn is_busy(last_change: Option<SystemTime>) -> bool {
-    last_change.is_none_or(|at| SystemTime::now() < at + BUSY)
+    last_change.is_none_or(|at| SystemTime::now() < at + KUBELET_BUSY_TIME)
 }
 
-/// A kubelet backs off only from a container of which the runtime has a trace.
+/// Removes exited containers: a kubelet backs off only from one that the runtime still lists.
 pub async fn end_back_off(pod: &str) -> Result<()> {
     remove(pod, Container::has_exited).await
 }
 
 async fn remove(pod: &str, is_wanted: impl Fn(&Container) -> bool) -> Result<()> {
-    let (runtime, containers) = list(|it| it.label(POD) == pod && is_wanted(it)).await?;
-    try_join_all(containers.iter().map(|it| runtime.remove_container(it, GRACE))).await?;
-    // A kubelet that was backing off, or never saw them run, sleeps on for a minute or more. The
-    // end of the sandbox wakes it.
+    let (runtime, containers) = list(|each| each.label(POD_UID) == pod && is_wanted(each)).await?;
+    try_join_all(containers.iter().map(|each| runtime.remove_container(each, STOP_TIMEOUT)))
+        .await?;
+    // A kubelet that was backing off, or never saw the containers run, sleeps on for a minute or more.
+    // Stopping the sandbox wakes it.
     if !containers.is_empty() && stays_empty(&runtime, pod).await? {
-        try_join_all(containers.iter().map(|it| runtime.stop_sandbox_of(it))).await?;
+        try_join_all(containers.iter().map(|container| runtime.stop_sandbox_of(container))).await?;
     }
     Ok(())
 }
 
 async fn stays_empty(runtime: &Cri, pod: &str) -> Result<bool> {
     let began = Instant::now();
-    while !runtime.containers().await?.iter().any(|it| it.label(POD) == pod) {
-        if began.elapsed() > NOTICE {
+    while !runtime.containers().await?.iter().any(|container| container.label(POD_UID) == pod) {
+        if began.elapsed() > KUBELET_REACTION_TIME {
             return Ok(true);
         }
         tokio::time::sleep(FRESH).await;
@@ -157,14 +163,14 @@ async fn list(is_wanted: impl Fn(&Container) -> bool) -> Result<(Cri, Vec<Contai
 
 impl ContainerCache {
     async fn refresh(&mut self) -> Result<()> {
-        // After a failure there is none, so a runtime that was restarted is dialled again.
+        // A failure drops the connection, so a restarted runtime is dialled again.
         let runtime = match self.runtime.take() {
             Some(runtime) => runtime,
             None => Cri::connect(&kubelet::runtime_socket()).await?,
         };
         let mut containers = runtime.containers().await?;
-        containers.retain(|it| [KUBE_SYSTEM, UNMIRRORED].contains(&it.label("pod.namespace")));
-        self.starting = containers.extract_if(.., |it| it.is_about_to_start()).collect();
+        containers.retain(|each| [KUBE_SYSTEM, UNMIRRORED].contains(&each.label("pod.namespace")));
+        self.starting = containers.extract_if(.., |each| each.is_about_to_start()).collect();
         containers.retain(Container::is_running);
         self.running.retain(|id, _| containers.iter().any(|container| container.id == *id));
         for container in containers {

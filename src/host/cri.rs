@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 
 use crate::util::wait::within;
 
-const CALL: Duration = Duration::from_secs(60);
+const CRI_CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const RUNTIME_SERVICE: &str = "runtime.v1.RuntimeService";
 const INTROSPECTION: &str = "containerd.services.introspection.v1.Introspection";
 const UNIMPLEMENTED: &str = "12";
@@ -62,12 +62,12 @@ pub struct Run {
 }
 
 #[derive(Message)]
-struct RunOf {
+struct RunResponse {
     #[prost(message, optional, tag = "1")]
     run: Option<Run>,
 }
 
-/// The request to remove a container starts the same.
+/// Also serves to remove a container, as that request starts with the same field.
 #[derive(Message)]
 struct StopRequest {
     #[prost(string, tag = "1")]
@@ -122,7 +122,6 @@ struct PluginList {
     items: Vec<Plugin>,
 }
 
-/// A part of containerd.
 #[derive(Message)]
 struct Plugin {
     #[prost(string, tag = "1")]
@@ -152,14 +151,14 @@ impl Container {
         self.state == EXITED
     }
 
-    /// One of those that a kubelet gives it.
+    /// A label that the kubelet sets, named without `io.kubernetes.`.
     pub fn label(&self, key: &str) -> &str {
         self.labels.get(&format!("io.kubernetes.{key}")).map_or("", String::as_str)
     }
 }
 
 impl Run {
-    /// For one whose program could not be run, that is when it ended.
+    /// If the program could not be run at all, this is when the run ended.
     pub fn started(&self) -> SystemTime {
         let at = if self.started_at > 0 { self.started_at } else { self.finished_at };
         SystemTime::UNIX_EPOCH + Duration::from_nanos(at.unsigned_abs())
@@ -190,21 +189,21 @@ impl Cri {
         self.call("Version", &()).await
     }
 
-    /// What containerd says if it has tried to load CRI, and failed.
+    /// containerd's error, if it failed to load CRI.
     pub async fn load_failure(&self) -> Option<String> {
         let plugins: PluginList = self.call_at(INTROSPECTION, "Plugins", &()).await.ok()?;
         let is_of_cri = |plugin: &Plugin| plugin.id == "cri" || plugin.kind.contains(".cri.");
-        // They are in the order of loading, so the first failure is the cause of any other.
+        // Plugins are listed in load order, so the first failure is the cause of any other.
         let failure = plugins.items.into_iter().filter(is_of_cri).find_map(|plugin| plugin.failure);
         failure.map(|failure| failure.message)
     }
 
-    /// Whether it tells the kubelet which cgroup driver to use, as containerd does from 2.0.
+    /// Whether the runtime tells the kubelet which cgroup driver to use, as containerd does from 2.0.
     pub async fn names_its_driver(&self) -> bool {
         self.call::<()>("RuntimeConfig", &()).await.is_ok()
     }
 
-    /// The settings that it runs with, after all defaults and imports.
+    /// The runtime's effective settings, after all defaults and imports.
     pub async fn settings(&self) -> Result<Value> {
         Ok(self.call::<Details>("Status", &StatusRequest { verbose: true }).await?.get("config"))
     }
@@ -213,14 +212,14 @@ impl Cri {
         Ok(self.call::<ContainerList>("ListContainers", &()).await?.items)
     }
 
-    /// `None` until it has started.
+    /// `None` until the container has started.
     pub async fn run_of(&self, container: &Container) -> Result<Option<Run>> {
         let request = ContainerStatusRequest { id: container.id.clone(), verbose: false };
-        let run = self.call::<RunOf>("ContainerStatus", &request).await?.run;
+        let run = self.call::<RunResponse>("ContainerStatus", &request).await?.run;
         Ok(run.filter(|run| run.started_at > 0 || run.finished_at > 0))
     }
 
-    /// It is killed if it outlasts `grace`.
+    /// The container is killed if it has not stopped within `grace`.
     pub async fn remove_container(&self, container: &Container, grace: Duration) -> Result<()> {
         let request = StopRequest { id: container.id.clone(), seconds: grace.as_secs() };
         self.call::<()>("StopContainer", &request).await?;
@@ -238,7 +237,7 @@ impl Cri {
         Ok(info["pid"].as_i64().and_then(|pid| pid.try_into().ok()).filter(|&pid| pid > 0))
     }
 
-    /// Returns how many there were.
+    /// Returns the number of pods removed.
     pub async fn remove_pods(&self) -> Result<usize> {
         let sandboxes: Sandboxes = self.call("ListPodSandbox", &()).await?;
         for sandbox in &sandboxes.items {
@@ -269,7 +268,8 @@ impl Cri {
         framed.put_u8(0);
         framed.put_u32(request.encoded_len().try_into()?);
         request.encode(&mut framed)?;
-        let answer = within(CALL, self.exchange(service, method, framed.freeze())).await?;
+        let answer =
+            within(CRI_CALL_TIMEOUT, self.exchange(service, method, framed.freeze())).await?;
         Ok(T::decode(answer.get(5..).unwrap_or_default())?)
     }
 

@@ -39,11 +39,11 @@ impl Install {
     }
 }
 
-/// Notes that these files are about to be ours, and keeps a copy of any that is the operator's.
+/// Records these files as bootkube's, and keeps a copy of any that the operator had there.
 pub fn claim<'a>(host: &mut LocalHost, paths: impl IntoIterator<Item = &'a Path>) -> Result<()> {
     for path in paths {
         if host.installed.insert(path.to_owned()) && is_file_or_link(path) {
-            // The original may be private only by its folder.
+            // The original may be protected only by its folder's mode.
             files::create_folder(STATE.as_ref())?;
             fs::set_permissions(STATE, Permissions::from_mode(0o700))?;
             preserve::copy(path, &displaced(path))?;
@@ -52,12 +52,12 @@ pub fn claim<'a>(host: &mut LocalHost, paths: impl IntoIterator<Item = &'a Path>
     host.save()
 }
 
-/// As [`claim`], for a file that [`preserve::rewrite`] will change, through a link if it is one.
+/// Like [`claim`], for a file that [`preserve::rewrite`] will change. A link's target is claimed too.
 pub fn claim_for_rewrite(host: &mut LocalHost, path: &Path) -> Result<()> {
     claim(host, [path, &preserve::behind_link(path)])
 }
 
-/// Puts this very program where the units and the bridge network run it.
+/// Installs the running program where the units and the bridge network run it.
 pub fn this_program(host: &mut LocalHost) -> Result<()> {
     let program = Path::new(PROGRAM);
     if !is_this_program() {
@@ -71,7 +71,8 @@ pub fn this_program(host: &mut LocalHost) -> Result<()> {
 
 /// Whether the file that the units run is the one that this process was started from.
 pub fn is_this_program() -> bool {
-    let identity = |path: &str| Path::new(path).metadata().ok().map(|it| (it.dev(), it.ino()));
+    let identity =
+        |path: &str| Path::new(path).metadata().ok().map(|file| (file.dev(), file.ino()));
     identity(THIS_PROGRAM) == identity(PROGRAM)
 }
 

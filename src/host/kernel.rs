@@ -14,7 +14,7 @@ const MODULES_FILE: &str = "/etc/modules-load.d/bootkube.conf";
 /// The last file wins, and hardened images turn forwarding off in one whose name starts with 99.
 const SETTINGS_FILE: &str = "/etc/sysctl.d/zz-bootkube.conf";
 
-/// Sets them now, and at every boot.
+/// Loads the modules and sets the sysctls, now and at every boot.
 pub fn set_up(host: &mut LocalHost) -> Result<()> {
     let has_family = |ipv4| host.network.ranges.iter().any(|range| range.is_ipv4() == ipv4);
     let settings = settings(has_family(true), has_family(false), &autoconfigured_links(host)?);
@@ -26,7 +26,7 @@ pub fn set_up(host: &mut LocalHost) -> Result<()> {
     install.add(MODULES_FILE, modules.join("\n") + "\n", PUBLIC);
     install.commit(host)?;
 
-    // A host that is a container can load none, and may have them from the machine.
+    // A host that is a container cannot load modules, but its kernel may have them already.
     let _ = program::run("modprobe", &[&["--all"], &modules[..]].concat());
     for (key, value) in settings {
         let path = format!("/proc/sys/{key}");
@@ -38,7 +38,7 @@ pub fn set_up(host: &mut LocalHost) -> Result<()> {
     Ok(())
 }
 
-/// With slashes, which leave a dot in a link's name alone.
+/// The sysctl keys use slashes, so that a dot in a link's name is not read as a separator.
 fn settings(ipv4: bool, ipv6: bool, autoconfigured: &[String]) -> Vec<(String, &'static str)> {
     let mut settings = Vec::new();
     if ipv4 {
@@ -53,15 +53,15 @@ fn settings(ipv4: bool, ipv6: bool, autoconfigured: &[String]) -> Vec<(String, &
     settings
 }
 
-/// The links of the node's addresses on which the kernel itself takes advertisements.
+/// The links of the node's IPv6 addresses on which the kernel accepts router advertisements.
 fn autoconfigured_links(host: &LocalHost) -> Result<Vec<String>> {
     let mut links = addresses::all()?;
     links.retain(|link| link.ip().is_ipv6() && host.node.addresses().contains(&link.ip()));
-    let takes_them = |name: &String| {
+    let accepts_ra = |name: &String| {
         fs::read_to_string(format!("/proc/sys/net/ipv6/conf/{name}/accept_ra"))
             .is_ok_and(|setting| setting.trim() != "0")
     };
-    Ok(links.into_iter().map(|link| link.name).filter(takes_them).collect())
+    Ok(links.into_iter().map(|link| link.name).filter(accepts_ra).collect())
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use crate::config::flags::{API_SERVER, ETCD, MANAGER, SCHEDULER};
 use crate::pki::readers::{folder, is_for};
 use crate::util::files::{self, Tree};
 
-/// Brings the copies into line with this host's folder.
+/// Updates the copies from this host's `tls` folder.
 pub fn refresh() -> Result<()> {
     let tls = super::read_tls()?;
     [API_SERVER, MANAGER, SCHEDULER, ETCD]
@@ -18,7 +18,7 @@ pub fn refresh() -> Result<()> {
 }
 
 fn copy(tls: &Tree, program: &str, folder: &str) -> Result<()> {
-    // In reverse, a key comes before its certificate.
+    // In reverse order, a key is written before its certificate.
     for (file, bytes) in tls.iter().rev().filter(|(file, _)| is_for(program, file)) {
         files::write(format!("{folder}/{file}"), bytes, assets::mode(file, bytes))?;
     }

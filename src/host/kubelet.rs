@@ -24,9 +24,9 @@ use crate::util::yaml;
 pub const ROOT: &str = "/var/lib/kubelet";
 pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
-/// Its unit reads the kubelet's path, and the flags that are this host's own, from here.
+/// The kubelet's unit reads the program's path and this host's own flags from here.
 pub const ENVIRONMENT: &str = "/etc/kubernetes/kubelet/host.env";
-/// The keys of its configuration that [`config_for`] may set.
+/// The keys of the kubelet's configuration that [`config_for`] may set.
 pub const HOST_KEYS: [&str; 4] =
     ["staticPodPath", "rotateCertificates", "imagePullCredentialsVerificationPolicy", "resolvConf"];
 
@@ -48,20 +48,17 @@ impl RunningKubelet {
         let process = Process::daemon("kubelet")?;
         let arguments = process.arguments();
         let flag = |name| find_flag(&arguments, name);
+        let node_ips = flag("--node-ip").unwrap_or_default().split(',');
         Some(Self {
             program: process.program(),
             name: flag("--hostname-override").map(str::to_owned),
-            addresses: flag("--node-ip")
-                .unwrap_or_default()
-                .split(',')
-                .filter_map(|ip| ip.parse().ok())
-                .collect(),
+            addresses: node_ips.filter_map(|ip| ip.parse().ok()).collect(),
             config: flag("--config").map(read_config).unwrap_or_default().with_flags(&arguments),
         })
     }
 }
 
-/// That of the kubelet which runs, or else of the one that bootkube has set up.
+/// The runtime socket of the running kubelet, or else of the one that bootkube has set up.
 pub fn runtime_socket() -> String {
     let installed = || {
         let read = |path| String::from_utf8(files::read(path).ok()?).ok();
@@ -82,22 +79,20 @@ pub fn find_program() -> Result<PathBuf> {
 }
 
 pub fn version(program: &Path) -> Result<Version> {
-    program::run(program, &["--version"])?
-        .trim()
-        .trim_start_matches("Kubernetes ")
-        .parse()
-        .with_context(|| program.display().to_string())
+    let printed = program::run(program, &["--version"])?;
+    let version = printed.trim().trim_start_matches("Kubernetes ");
+    version.parse().with_context(|| program.display().to_string())
 }
 
-/// Of the program that its unit runs. `None` if the operator runs the kubelet.
+/// The version of the kubelet that bootkube's unit runs. `None` if the operator runs the kubelet.
 pub fn own_version(host: &LocalHost) -> Result<Option<Version>> {
-    let read = || {
-        let environment = String::from_utf8(files::read(ENVIRONMENT)?)?;
-        let quoted = environment.lines().find_map(|line| line.strip_prefix(PROGRAM_VARIABLE));
-        let program = quoted.and_then(shlex::split).and_then(|mut words| words.pop());
-        version(program.with_context(|| format!("{ENVIRONMENT} names no kubelet"))?.as_ref())
-    };
-    host.own_kubelet.then(read).transpose()
+    if !host.own_kubelet {
+        return Ok(None);
+    }
+    let environment = String::from_utf8(files::read(ENVIRONMENT)?)?;
+    let quoted = environment.lines().find_map(|line| line.strip_prefix(PROGRAM_VARIABLE));
+    let program = quoted.and_then(shlex::split).and_then(|mut words| words.pop());
+    version(program.with_context(|| format!("{ENVIRONMENT} names no kubelet"))?.as_ref()).map(Some)
 }
 
 /// The URL at which a worker's kubelet finds the API.
@@ -106,14 +101,14 @@ pub fn server() -> Result<String> {
     config.pointer(SERVER).and_then(Value::as_str).map(String::from).context("it has no server")
 }
 
-/// Its kubeconfig as it would be with another.
+/// The kubelet's kubeconfig, with its server replaced.
 pub fn kubeconfig_with(server: &str) -> Result<String> {
     let mut config: Value = yaml::parse(&files::read(host::kubeconfig(KUBELET))?)?;
     *config.pointer_mut(SERVER).context("it has no server")? = server.into();
     yaml::to_string(&config)
 }
 
-/// A worker's kubeconfig, with other CAs.
+/// A worker's kubeconfig, with its CAs replaced by `trust`.
 pub fn kubeconfig_trusting(config: &[u8], trust: &str) -> Result<String> {
     let mut config: Value = yaml::parse(config)?;
     let cluster = config.pointer_mut("/clusters/0/cluster").and_then(Value::as_object_mut);
@@ -123,12 +118,13 @@ pub fn kubeconfig_trusting(config: &[u8], trust: &str) -> Result<String> {
     yaml::to_string(&config)
 }
 
-/// Whether the token in that pod, if it has one, was written no earlier.
+/// Whether the pod's service account token was written at or after `since`. True if it has none.
 pub fn has_token_since(pod: &str, since: SystemTime) -> bool {
     let volumes = std::fs::read_dir(format!("{ROOT}/pods/{pod}/volumes/kubernetes.io~projected"));
     let mut volumes = volumes.into_iter().flatten().flatten();
-    let token = volumes.find(|it| it.file_name().to_string_lossy().starts_with("kube-api-access-"));
-    let written = token.and_then(|it| it.path().join("token").metadata().ok()?.modified().ok());
+    let token =
+        volumes.find(|dir| dir.file_name().to_string_lossy().starts_with("kube-api-access-"));
+    let written = token.and_then(|dir| dir.path().join("token").metadata().ok()?.modified().ok());
     written.is_none_or(|written| written >= since)
 }
 
@@ -194,10 +190,8 @@ pub fn add_files(
     install.add(KUBELET_CONFIG, yaml::to_string(&config)?, PRIVATE);
     install.add(ENVIRONMENT, environment(&program, &format!("KUBELET_HOST_FLAGS={flags}")), PUBLIC);
     install.add(format!("{UNITS}/{}", systemd::KUBELET), shared.unit.clone(), PRIVATE);
-    if [UNITS, "/usr/lib/systemd/system"]
-        .iter()
-        .any(|units| Path::new(units).join(KUBEADM_DROP_IN).exists())
-    {
+    let has_drop_in = |units| Path::new(units).join(KUBEADM_DROP_IN).exists();
+    if has_drop_in(UNITS) || has_drop_in("/usr/lib/systemd/system") {
         install.add(format!("{UNITS}/{KUBEADM_DROP_IN}"), "# Emptied by bootkube.\n", PUBLIC);
     }
     Ok(())

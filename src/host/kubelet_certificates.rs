@@ -1,4 +1,4 @@
-//! Gets the certificates that a kubelet keeps by itself, which it would not do for a new CA.
+//! Renews the certificates that a kubelet manages itself, as it does not renew them for a new CA.
 
 use std::fs;
 use std::path::Path;
@@ -12,7 +12,7 @@ use crate::pki::{Certificate, Key, User};
 use crate::util::files::{self, PRIVATE};
 use crate::util::text::sha256;
 
-/// Replaces those that `ca` has not signed, keys included. `client` has the kubelet's identity.
+/// Replaces each certificate that `ca` has not signed, and its key. `client` has the kubelet's identity.
 pub async fn renew(client: &Client, ca: &Certificate) -> Result<()> {
     for (link, signer) in [(CLIENT_CERTIFICATE, CLIENT), (SERVING_CERTIFICATE, SERVING)] {
         let Some(present) = files::read_if_present(link)? else { continue };
@@ -36,7 +36,7 @@ fn store(link: &str, pair: &str) -> Result<()> {
     files::write(&file, pair, PRIVATE)?;
     files::remove(&staged)?;
     std::os::unix::fs::symlink(file, &staged)?;
-    let old = fs::canonicalize(link).ok().filter(|it| it != Path::new(link));
+    let old = fs::canonicalize(link).ok().filter(|target| target != Path::new(link));
     files::rename(staged, link)?;
     old.map_or(Ok(()), files::remove)
 }

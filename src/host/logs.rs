@@ -1,4 +1,4 @@
-//! What containers on this host last said, from the files that the runtime writes.
+//! The last log lines of this host's containers, from the files that the runtime writes.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
@@ -10,14 +10,13 @@ use crate::k8s::log::telling_lines;
 use crate::util::layout::host::POD_LOGS;
 
 pub struct LastWords {
-    /// How often the container was started again.
     pub restarts: u32,
     pub lines: Vec<String>,
-    /// The log of the run that said them.
+    /// The log file that `lines` come from.
     pub file: Option<PathBuf>,
 }
 
-/// Of the newest pod on this host whose name starts with `pod`, the last run that said anything.
+/// The end of the container's last non-empty log, in the newest pod whose name starts with `pod`.
 pub fn last_words(pod: &str, container: &str) -> Option<LastWords> {
     let is_pod =
         |path: &PathBuf| name(path).split('_').nth(1).is_some_and(|name| name.starts_with(pod));
@@ -25,23 +24,24 @@ pub fn last_words(pod: &str, container: &str) -> Option<LastWords> {
     let folder =
         folders.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path))).max()?.1;
     let runs = runs(&folder);
-    let said = |(_, path): &(u32, PathBuf)| {
+    let read = |(_, path): &(u32, PathBuf)| {
         let lines = messages(&tail(path, usize::MAX).unwrap_or_default());
         (!lines.is_empty()).then(|| (lines, path.clone()))
     };
-    let (lines, file) = runs.iter().rev().find_map(said).unzip();
+    let (lines, file) = runs.iter().rev().find_map(read).unzip();
     Some(LastWords { restarts: runs.last()?.0, lines: lines.unwrap_or_default(), file })
 }
 
 /// The logs of the last two runs of each container in a namespace, by `POD/CONTAINER/RUN.log`.
 pub fn last_runs(namespace: &str) -> impl Iterator<Item = (String, PathBuf)> {
-    let is_in = move |pod: &PathBuf| name(pod).split('_').next() == Some(namespace);
-    let containers = entries(Path::new(POD_LOGS)).filter(is_in).flat_map(|pod| entries(&pod));
-    let logs = containers.flat_map(|it| runs(&it).into_iter().rev().take(2));
+    let in_namespace = move |pod: &PathBuf| name(pod).split('_').next() == Some(namespace);
+    let containers =
+        entries(Path::new(POD_LOGS)).filter(in_namespace).flat_map(|pod| entries(&pod));
+    let logs = containers.flat_map(|folder| runs(&folder).into_iter().rev().take(2));
     logs.filter_map(|(_, log)| Some((log.strip_prefix(POD_LOGS).ok()?.to_str()?.into(), log)))
 }
 
-/// Whole lines, and no more than half a megabyte of them.
+/// The last `lines` whole lines of a file, up to half a megabyte.
 pub fn tail(path: &Path, lines: usize) -> Result<String> {
     let mut file = File::open(path)?;
     let mut bytes = Vec::new();

@@ -1,4 +1,4 @@
-//! Who the other control-plane hosts are, and whether this still is one.
+//! The other control-plane hosts, and whether this host still is one.
 
 use std::net::IpAddr;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::store::Store;
 
-/// It is on disk because it is needed most when there is no API to ask.
+/// Kept on disk, because it is needed most when there is no API to ask.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
     pub peers: Vec<IpAddr>,
@@ -18,7 +18,7 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// Without a record the agent covers, which is the safe side.
+    /// Without a record the host counts as not retired, so it still runs copies. That is the safe side.
     pub fn load(store: &Store) -> Self {
         match store.load("membership") {
             Ok(saved) => saved.unwrap_or_default(),

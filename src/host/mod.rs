@@ -48,7 +48,7 @@ use crate::util::files::{self, Tree};
 use crate::util::layout::host::{RUN, TLS};
 use crate::util::wait::off_thread;
 
-/// The lock with which `reset` has the agent hand the virtual address on.
+/// `reset` holds this lock to make the agent give the virtual address up.
 pub const DEPARTURE: &str = "departure";
 
 /// What `start`, `join` or `recover` made of this host.
@@ -64,7 +64,7 @@ pub struct LocalHost {
     /// False if the operator runs the kubelet.
     pub own_kubelet: bool,
     pub first_boot: SystemTime,
-    /// Until this is set, the command that began the work carries on with it when run again.
+    /// Until this is set, running the command again resumes its work.
     pub finished: bool,
     /// Every file that bootkube put outside its own folders, for `reset`.
     pub installed: BTreeSet<PathBuf>,
@@ -73,7 +73,7 @@ pub struct LocalHost {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LocalNode {
     pub name: String,
-    /// One of each family in use.
+    /// The primary address. A dual-stack node has the other family's in `second_address`.
     pub address: IpAddr,
     pub second_address: Option<IpAddr>,
 }
@@ -89,7 +89,7 @@ impl LocalNode {
         [self.address].into_iter().chain(self.second_address).collect()
     }
 
-    /// Whether it has the name of a host that nobody has named.
+    /// Whether the node still has the default host name, `localhost`.
     pub fn is_unnamed(&self) -> bool {
         self.name.split('.').next() == Some("localhost")
     }
@@ -131,7 +131,7 @@ pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Whether etcd, which takes 64 MB at a time, would find no room there.
+/// Whether etcd, which allocates 64 MB at a time, would find no room there.
 pub fn is_disk_full(folder: &Path) -> bool {
     free_space(folder).is_ok_and(|free| free < 64 << 20)
 }
@@ -165,7 +165,7 @@ pub fn lock(holder: &str) -> Result<File> {
     Ok(file)
 }
 
-/// As [`lock`], for work that is soon over. The holder may be another future of this very thread.
+/// Like [`lock`], but waits, on another thread: the holder may be another future of this one.
 pub async fn await_lock(holder: &str) -> Result<File> {
     let file = lock_file(holder)?;
     off_thread(move || Ok(file.lock().map(|()| file)?)).await
@@ -182,6 +182,6 @@ fn lock_path(holder: &str) -> String {
 fn lock_file(holder: &str) -> Result<File> {
     require_root()?;
     fs::create_dir_all(RUN)?;
-    // Whoever can open it can hold it.
+    // The file is private, as anyone who can open it can hold the lock.
     Ok(File::options().append(true).create(true).mode(files::PRIVATE).open(lock_path(holder))?)
 }

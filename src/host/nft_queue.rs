@@ -35,16 +35,16 @@ const NFTA_QUEUE_NUM: u16 = 1;
 const NFQA_CFG_CMD: u16 = 1;
 const NFQNL_CFG_CMD_PF_BIND: u8 = 3;
 
-/// The kernel may load the [`MODULES`] for this, and changes nothing else.
+/// The probe may make the kernel load the [`MODULES`], and changes nothing else.
 pub fn probe() -> io::Result<()> {
     // This command has done nothing since Linux 3.8, but only nfnetlink_queue takes it.
     let command = attribute(NFQA_CFG_CMD, &[NFQNL_CFG_CMD_PF_BIND, 0, 0, 0]);
     ask(&message(NFQNL_MSG_CONFIG, NLM_F_ACK, 0, &[&command]))?;
-    ask(&trial_of_rule())
+    ask(&dry_run_batch())
 }
 
-/// A batch that has no end is checked and then discarded, as by `nft --check`.
-fn trial_of_rule() -> Vec<u8> {
+/// A batch with no end message is checked and then discarded, as by `nft --check`.
+fn dry_run_batch() -> Vec<u8> {
     const CHAIN: &[u8] = b"trial\0";
     let table = attribute(NFTA_TABLE, b"bootkube-preflight\0");
     let nested = |kind, content: &[u8]| attribute(kind | NLA_F_NESTED, content);

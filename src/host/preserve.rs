@@ -54,7 +54,7 @@ fn write_like(model: &Path, path: &Path, mut content: impl Read) -> Result<()> {
         fchown(&*file, Some(metadata.uid()), Some(metadata.gid()))?;
         match attribute(model, ACCESS_LIST) {
             Some(list) => fsetxattr(&*file, ACCESS_LIST, &list, XattrFlags::empty())?,
-            // A new file inherits its folder's default list, if there is one.
+            // A new file inherits its folder's default ACL, if there is one.
             None => drop(fremovexattr(&*file, ACCESS_LIST)),
         }
         if let Some(label) = attribute(model, SELINUX_LABEL) {

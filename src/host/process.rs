@@ -24,7 +24,7 @@ impl Process {
         stat(pid).map(|stat| Self { pid, started_ticks: stat.starttime })
     }
 
-    /// The one that root runs from a program of that name. It reads all of /proc, so call it seldom.
+    /// The process that root runs from a program of that name. This reads all of /proc, so call it seldom.
     pub fn daemon(name: &str) -> Option<Self> {
         let is_genuine = |process: &procfs::process::Process| {
             // Through a link, anyone can give that name to a program that becomes root.
@@ -41,7 +41,8 @@ impl Process {
     pub fn is(self, name: &str) -> bool {
         // The kernel keeps the first 15 bytes of a name.
         let name = name.get(..15).unwrap_or(name);
-        fs::read_to_string(format!("/proc/{}/comm", self.pid)).is_ok_and(|it| it.trim_end() == name)
+        fs::read_to_string(format!("/proc/{}/comm", self.pid))
+            .is_ok_and(|comm| comm.trim_end() == name)
     }
 
     /// This leaves out clusters that are nested in pods.
@@ -51,12 +52,12 @@ impl Process {
     }
 
     pub fn is_running(self) -> bool {
-        stat(self.pid).is_some_and(|it| it.starttime == self.started_ticks && it.state != 'Z')
+        stat(self.pid).is_some_and(|stat| stat.starttime == self.started_ticks && stat.state != 'Z')
     }
 
-    /// Returns the moment that it has. Before Linux 5.3 it never does, so callers also look.
+    /// Returns as soon as the process exits. Before Linux 5.3 it never returns, so callers also poll.
     pub async fn exited(self) {
-        // It is no pipe, but becomes readable as one does, and tokio has no other safe way to wait.
+        // A pidfd is no pipe, but becomes readable as one does, and tokio has no other safe way to wait.
         match self.handle().and_then(|handle| Receiver::from_owned_fd_unchecked(handle).ok()) {
             Some(handle) => drop(handle.readable().await),
             None if self.is_running() => std::future::pending().await,
@@ -64,7 +65,7 @@ impl Process {
         }
     }
 
-    /// How often its threads have run. `None` while one is at work, or waits for a core or a disk.
+    /// The threads' voluntary context switches. `None` while a thread runs, or waits for a core or a disk.
     pub fn rest_count(self) -> Option<u64> {
         let threads = procfs::process::Process::new(self.pid).ok()?.tasks().ok()?;
         let count = |status: procfs::process::Status| {
@@ -73,7 +74,7 @@ impl Process {
         threads.map(|thread| count(thread.ok()?.status().ok()?)).sum()
     }
 
-    /// Its own sockets, not copies of them. Before Linux 5.6 there are none to be had.
+    /// Handles to the process's own sockets: a change to one affects the process. Empty before Linux 5.6.
     pub fn sockets(self) -> impl Iterator<Item = Socket> {
         let handle = self.handle();
         let open = procfs::process::Process::new(self.pid).and_then(|process| process.fd());
@@ -86,10 +87,8 @@ impl Process {
     pub fn started(self) -> Option<SystemTime> {
         let since_boot =
             Duration::from_millis(self.started_ticks * 1000 / procfs::ticks_per_second());
-        Some(
-            SystemTime::now()
-                - procfs::Uptime::current().ok()?.uptime_duration().saturating_sub(since_boot),
-        )
+        let now = SystemTime::now();
+        Some(now - procfs::Uptime::current().ok()?.uptime_duration().saturating_sub(since_boot))
     }
 
     pub fn program(self) -> PathBuf {
@@ -123,7 +122,7 @@ impl Process {
 
     fn signal(self, signal: Signal) {
         if let Some(pid) = Pid::from_raw(self.pid).filter(|_| self.is_running()) {
-            // It can only fail because the process has just ended.
+            // The signal can only fail because the process has just ended.
             let _ = rustix::process::kill_process(pid, signal);
         }
     }

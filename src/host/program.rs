@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::util::text::join;
 
-/// Where `sudo` may not look.
+/// Folders that are searched too, as `sudo` may leave them off the PATH.
 pub const SEARCHED: [&str; 3] = ["/opt/bin", "/usr/local/bin", "/usr/bin"];
 
 pub fn find(name: &str) -> Option<PathBuf> {

@@ -3,17 +3,17 @@
 use std::net::IpAddr;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail, ensure};
 
 use crate::assets::KubeletConfig;
 use crate::util::error::{Hint, refuse};
 use crate::util::files;
 
-/// What a kubelet takes unless it is told otherwise.
+/// A kubelet's default.
 const SYSTEM: &str = "/etc/resolv.conf";
 /// The operator's choice for this host.
 const OVERRIDE: &str = "/etc/kubernetes/resolv.conf";
-/// The best first. systemd-resolved, NetworkManager and Debian's dnsmasq put a stub on loopback in
+/// In order of preference. systemd-resolved, NetworkManager and Debian's dnsmasq put a stub on loopback in
 /// [`SYSTEM`], and each lists the real servers in a file of its own.
 const CANDIDATES: [&str; 4] = [
     "/run/systemd/resolve/resolv.conf",
@@ -21,7 +21,7 @@ const CANDIDATES: [&str; 4] = [
     "/run/NetworkManager/no-stub-resolv.conf",
     "/run/dnsmasq/resolv.conf",
 ];
-/// A kubelet ignores any further ones.
+/// A kubelet ignores any further name servers.
 const MAX_SERVERS: usize = 3;
 
 /// The file for a kubelet that bootkube runs, unless the kubelet's default is the right one.
@@ -50,26 +50,24 @@ pub fn check(config: &KubeletConfig, own_kubelet: bool) -> Result<()> {
     check_file(file, &config.cluster_dns).hint(cure)
 }
 
-/// While none is usable, as before a network is up, the first that exists is the likeliest to become so.
+/// The first usable file. If there is none, as before the network is up, the first that exists.
 fn best_of<'a>(candidates: &[&'a str], cluster_dns: &[IpAddr]) -> &'a str {
     let usable = candidates.iter().find(|file| check_file(file, cluster_dns).is_ok());
     usable.or_else(|| candidates.iter().find(|file| Path::new(file).exists())).unwrap_or(&SYSTEM)
 }
 
 fn check_file(file: &str, cluster_dns: &[IpAddr]) -> Result<()> {
-    // A kubelet passes over the lines that it does not know, too.
+    // A kubelet also skips the lines that it does not know.
     let (config, _) = resolv_conf::Config::parse_with_errors(&files::read(file)?);
     let mut servers = config.nameservers.iter().take(MAX_SERVERS).map(IpAddr::from).peekable();
-    servers
-        .peek()
-        .with_context(|| format!("{file} has no name server, so CoreDNS would not start"))?;
+    ensure!(servers.peek().is_some(), "{file} has no name server, so CoreDNS would not start");
     let is_coredns_itself = |server: &IpAddr| {
         server.to_canonical().is_loopback()
             || server.is_unspecified()
             || cluster_dns.contains(server)
     };
     match servers.find(is_coredns_itself) {
-        Some(server) => anyhow::bail!(
+        Some(server) => bail!(
             "{file} has the name server {server}, which would send CoreDNS's queries back to itself"
         ),
         None => Ok(()),

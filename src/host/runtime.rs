@@ -11,9 +11,9 @@ use super::cri::{Cri, Unimplemented};
 pub const PLUGIN_DIR: &str = "/opt/cni/bin";
 /// Where Debian and Fedora put the standard plugins, and have containerd look.
 pub const PACKAGED_PLUGIN_DIRS: [&str; 2] = ["/usr/lib/cni", "/usr/libexec/cni"];
-/// What our pod networks run.
+/// The plugins that bootkube's pod networks run.
 pub const NETWORK_PLUGINS: [&str; 3] = ["bridge", "host-local", "portmap"];
-/// containerd runs this one for every pod, whatever its network.
+/// containerd runs this plugin for every pod, whatever its network.
 pub const LOOPBACK_PLUGIN: &str = "loopback";
 
 /// Why a runtime that answers does not serve CRI.
@@ -21,7 +21,7 @@ pub const LOOPBACK_PLUGIN: &str = "loopback";
 pub enum NoCri {
     #[error("the container runtime has CRI turned off, or is older than containerd 1.6")]
     Off,
-    /// In containerd's own words.
+    /// Holds containerd's own error.
     #[error("containerd could not load its CRI plugin: {0}")]
     Failed(String),
 }
@@ -30,14 +30,14 @@ pub enum NoCri {
 pub struct Runtime {
     pub name: String,
     pub version: String,
-    /// The kubelet then takes its cgroup driver from the runtime.
+    /// Whether the kubelet can take its cgroup driver from the runtime.
     pub names_its_driver: bool,
-    /// `None` if it does not say.
+    /// `None` if the runtime does not say.
     pub systemd_cgroups: Option<bool>,
-    /// Empty if it does not say.
+    /// Empty if the runtime does not say.
     pub plugin_dirs: Vec<PathBuf>,
     pub runs_loopback_plugin: bool,
-    /// The entry in its settings by which it runs a pod that asks for no other.
+    /// The runtime handler for a pod that names no RuntimeClass.
     pub default_handler: String,
 }
 
@@ -58,20 +58,17 @@ impl Runtime {
         })
     }
 
-    /// Reads containerd's. Those of any other runtime give no facts, and so no refusal.
+    /// Reads containerd's settings. Another runtime's yield no facts, so no check refuses it.
     fn of_settings(settings: &Value) -> Self {
         let handler = settings["containerd"]["defaultRuntimeName"].as_str().unwrap_or_default();
         let runtime = &settings["containerd"]["runtimes"][handler];
         let is_runc = runtime["runtimeType"].as_str().is_some_and(|kind| kind.contains(".runc."));
         let cni = &settings["cni"];
         let dirs = cni["binDirs"].as_array().into_iter().flatten().chain([&cni["binDir"]]);
+        let dirs = dirs.filter_map(Value::as_str).filter(|dir| !dir.is_empty());
         Self {
             systemd_cgroups: is_runc.then(|| runtime["options"]["SystemdCgroup"] == true),
-            plugin_dirs: dirs
-                .filter_map(Value::as_str)
-                .filter(|dir| !dir.is_empty())
-                .map(PathBuf::from)
-                .collect(),
+            plugin_dirs: dirs.map(PathBuf::from).collect(),
             runs_loopback_plugin: cni.is_object() && cni["useInternalLoopback"] != true,
             default_handler: handler.to_owned(),
             ..Self::default()
@@ -89,7 +86,7 @@ impl Runtime {
         self.containerd_version().is_some_and(|version| version[..2] >= oldest[..])
     }
 
-    /// Whether it has `bin_dirs`, which is to replace `bin_dir`.
+    /// Whether containerd knows `bin_dirs`, which replaces `bin_dir`.
     pub fn takes_plugin_dir_list(&self) -> bool {
         self.is_containerd_from([2, 1])
     }

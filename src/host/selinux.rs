@@ -1,4 +1,4 @@
-//! Labels for the programs that bootkube installs. A wrong one shows when systemd runs the program.
+//! SELinux labels for the programs that bootkube installs. Errors show only when systemd runs the program.
 
 use std::path::Path;
 

@@ -1,6 +1,6 @@
 //! The one way in which a static pod is replaced.
 //!
-//! A kubelet derives a static pod's uid from its content, so that a change makes a new pod. That one
+//! A kubelet derives a static pod's uid from its content, so that a change makes a new pod. A new pod
 //! starts only after calls about its mirror pod, which hang while etcd is down, and after a reboot
 //! not before there is an API. A pod that names its uid is changed in place, with no call at all.
 
@@ -23,7 +23,7 @@ pub fn create(path: &Path, mut pod: Pod) -> Result<()> {
     files::write(path, yaml::to_string(&pod)?, PRIVATE).map(drop)
 }
 
-/// Has the kubelet run `pod`, in the place of any that `path` holds.
+/// Has the kubelet run `pod`, replacing any pod at `path`.
 pub async fn replace(path: &Path, mut pod: Pod) -> Result<()> {
     let Some(before) = read(path).ok().filter(|before| before.metadata.uid.is_some()) else {
         return create(path, pod);
@@ -35,31 +35,34 @@ pub async fn replace(path: &Path, mut pod: Pod) -> Result<()> {
 
 /// A kubelet reads the changed file at once, but lets the containers run on as they are.
 pub async fn take_effect(path: &Path, before: &Pod, now: &Pod) -> Result<()> {
-    let uid = now.metadata.uid.as_ref().filter(|&uid| Some(uid) == before.metadata.uid.as_ref());
-    match uid.filter(|_| before.spec != now.spec) {
-        Some(_) if !has_same_frame(before, now) => renew(path),
-        Some(uid) => containers::restart_as_written(uid).await,
-        None => Ok(()),
+    let Some(uid) = &now.metadata.uid else { return Ok(()) };
+    if before.metadata.uid != now.metadata.uid || before.spec == now.spec {
+        return Ok(());
+    }
+    if has_same_resources(before, now) {
+        containers::restart_as_written(uid).await
+    } else {
+        renew(path)
     }
 }
 
-/// Makes it a new pod to the kubelet, and leaves all else in the file as it is.
+/// Gives the pod a new uid, so that the kubelet sees a new pod. The rest of the file stays as it is.
 pub fn renew(path: &Path) -> Result<()> {
     let Some(uid) = read(path)?.metadata.uid else { return Ok(()) };
     let renewed = text::decode(&files::read(path)?)?.replace(&uid, &new_uid()?);
     preserve::rewrite(path, renewed, PRIVATE)
 }
 
-/// A kubelet fixes a pod's resources when it admits it.
-fn has_same_frame(before: &Pod, now: &Pod) -> bool {
-    let frame = |pod: &Pod| {
+/// A pod's resources cannot change once the kubelet has admitted it.
+fn has_same_resources(before: &Pod, now: &Pod) -> bool {
+    let resources = |pod: &Pod| {
         let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-        containers.map(|it| (it.name.clone(), it.resources.clone())).collect::<Vec<_>>()
+        containers.map(|each| (each.name.clone(), each.resources.clone())).collect::<Vec<_>>()
     };
-    frame(before) == frame(now)
+    resources(before) == resources(now)
 }
 
-/// The letter keeps YAML from reading it as a number.
+/// The leading letter keeps YAML from reading the uid as a number.
 pub fn new_uid() -> Result<String> {
     Ok(format!("b{}", random::hex::<16>()?))
 }

@@ -17,7 +17,7 @@ use crate::util::wait::off_thread;
 use crate::util::{format, text};
 
 /// The format in which a record last changed its shape. Later ones have only added records.
-const RECORDS: u32 = 1;
+const RECORD_FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct Envelope {
@@ -34,7 +34,7 @@ impl Store {
         Self(STATE.into())
     }
 
-    /// For the agent, whose one thread must not wait for a disk. Such changes go one at a time.
+    /// Runs changes one at a time on another thread: the agent's only thread must not wait for a disk.
     pub async fn change<T: Send + 'static>(
         &self,
         change: impl FnOnce(&Self) -> Result<T> + Send + 'static,
@@ -48,7 +48,7 @@ impl Store {
         .await
     }
 
-    /// The newest record of that name that is whole, or `None` if none was ever saved.
+    /// The newest intact record of that name, or `None` if none was ever saved.
     pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let paths = self.paths(name);
         let mut failure = None;
@@ -63,7 +63,9 @@ impl Store {
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
-        failure.map_or(Ok(()), Err)?;
+        if let Some(error) = failure {
+            return Err(error);
+        }
         match paths.iter().find(|path| path.exists()) {
             Some(path) => refuse!(
                 "{} is damaged, and there is no earlier copy", path.display();
@@ -73,16 +75,16 @@ impl Store {
         }
     }
 
-    /// Says whether that changed anything.
+    /// Returns whether the record changed.
     pub fn save(&self, name: &str, record: &impl Serialize) -> Result<bool> {
         let [current, previous] = self.paths(name);
         let data = serde_json::to_value(record)?;
-        // One that cannot be read is replaced, as a damaged one is.
+        // An unreadable record is replaced, like a damaged one.
         let before = open(&current, files::read(&current).ok())?;
         if before.as_ref() == Some(&data) {
             return Ok(false);
         }
-        // The first record is its own fallback; a damaged one must not replace a whole one.
+        // The first record is its own fallback; a damaged one must not replace an intact one.
         if let Some(before) = before.or_else(|| (!previous.exists()).then(|| data.clone())) {
             write(&previous, before)?;
         }
@@ -103,14 +105,14 @@ impl Store {
 /// `None` if the file is missing or damaged.
 fn open(path: &Path, bytes: Option<Vec<u8>>) -> Result<Option<Value>> {
     let envelope = bytes.and_then(|bytes| serde_json::from_slice::<Envelope>(&bytes).ok());
-    let whole = envelope.filter(|it| it.sha256 == checksum(it.format, &it.data));
-    whole
-        .map(|it| format::check(path.display(), Some(it.format.into())).map(|()| it.data))
-        .transpose()
+    let intact = envelope.filter(|found| found.sha256 == checksum(found.format, &found.data));
+    let Some(envelope) = intact else { return Ok(None) };
+    format::check(path.display(), Some(envelope.format.into()))?;
+    Ok(Some(envelope.data))
 }
 
 fn write(path: &Path, data: Value) -> Result<bool> {
-    let envelope = Envelope { format: RECORDS, sha256: checksum(RECORDS, &data), data };
+    let envelope = Envelope { format: RECORD_FORMAT, sha256: checksum(RECORD_FORMAT, &data), data };
     files::write(path, serde_json::to_vec_pretty(&envelope)?, PRIVATE)
 }
 

@@ -54,12 +54,12 @@ pub fn restart_soon(unit: &str) -> Result<()> {
     run("systemctl", &["try-restart", "--no-block", unit]).map(drop)
 }
 
-/// The same, in whatever state it is.
+/// Starts or restarts a unit, without waiting for it.
 pub fn start_anew(unit: &str) -> Result<()> {
     run("systemctl", &["restart", "--no-block", unit]).map(drop)
 }
 
-/// One of a unit's numbers, such as `MainPID`.
+/// A numeric property of a unit, such as `MainPID`.
 pub fn number(unit: &str, property: &str) -> Result<i32> {
     Ok(run("systemctl", &["show", "--value", "--property", property, unit])?.trim().parse()?)
 }
@@ -79,18 +79,19 @@ pub fn last_lines(unit: &str) -> Vec<String> {
     log::telling_lines(of_last_runs(&journal.unwrap_or_default()))
 }
 
-/// The very last run may be too young to have failed. One before those two may be of another program.
+/// Reads the last two runs: the last may be too young to have failed, and older ones may be another program's.
 fn of_last_runs(journal: &str) -> Vec<&str> {
     let starts = journal.rmatch_indices(" systemd[1]: Started ");
     let lines = journal[starts.map(|(at, _)| at).nth(1).unwrap_or_default()..].lines();
+    let entries = lines.filter_map(|line| line.split_once("]: "));
     let (systemds, own): (Vec<_>, Vec<_>) =
-        lines.filter_map(|it| it.split_once("]: ")).partition(|it| it.0.ends_with(" systemd[1"));
+        entries.partition(|(source, _)| source.ends_with(" systemd[1"));
     let is_error = |line: &str| {
         line.starts_with(['E', 'F']) && !line.contains("dial tcp") && !line.contains("NetworkReady")
     };
-    let errors = own.iter().copied().filter(|it| is_error(it.1)).collect();
-    let exits = systemds.into_iter().filter(|it| it.1.contains("status=")).collect();
-    let telling = [errors, own, exits].into_iter().find(|it| !it.is_empty());
+    let errors = own.iter().copied().filter(|(_, message)| is_error(message)).collect();
+    let exits = systemds.into_iter().filter(|(_, message)| message.contains("status=")).collect();
+    let telling = [errors, own, exits].into_iter().find(|lines| !lines.is_empty());
     telling.into_iter().flatten().map(|(_, message)| message).collect()
 }
 

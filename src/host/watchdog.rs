@@ -2,16 +2,16 @@
 
 use super::process::Process;
 
-/// The suspects of the last check, and how often the threads of each had run by then.
+/// The suspects of the last check, each with its count of context switches at that time.
 #[derive(Default)]
 pub struct Watchdog(Vec<(Process, u64)>);
 
 impl Watchdog {
-    /// Kills each suspect that was one at the last check too, and in which nothing has stirred since.
+    /// Kills each process that was a suspect at the last check too, and has not run since.
     pub fn check(&mut self, name: &str, suspects: impl IntoIterator<Item = Process>) {
         let count = |process: Process| Some((process, process.rest_count()?));
         let now: Vec<_> = suspects.into_iter().filter_map(count).collect();
-        for (process, _) in now.iter().filter(|it| self.0.contains(it)) {
+        for (process, _) in now.iter().filter(|entry| self.0.contains(entry)) {
             tracing::warn!("killed {name}, which hung: it neither answered nor ran");
             process.kill();
         }

@@ -19,7 +19,7 @@ use crate::pki::table::{ADMIN, KUBELET};
 use crate::util::error::describe;
 use crate::util::wait::within;
 
-const CALL: Duration = Duration::from_secs(10);
+const API_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 enum ApiCheck {
@@ -40,16 +40,16 @@ const CHECKS: [(ApiCheck, &str); 6] = [
     (ApiCheck::Kubelet, "it cannot reach the kubelet"),
 ];
 
-/// One API server, and what the one before has left for it to recognise.
+/// An API server under test, with the token that the server before it has issued.
 struct TestedServer<'a> {
     node: &'a str,
     address: SocketAddr,
     admin: Client,
-    /// A service account's. Where there is one, there is a Secret too.
+    /// A service account's token. If it is set, the proof's Secret has been written too.
     token: Option<String>,
 }
 
-/// With no server `before`, it makes the checks that need none, and nothing counts as failed.
+/// With no server `before`, only the checks that need none run, and none counts as failed.
 pub async fn prove(
     node: &str,
     new: SocketAddr,
@@ -58,13 +58,13 @@ pub async fn prove(
     let mut new = TestedServer::at(new, node).await?;
     let Some(before) = before else { return compare(&new, None).await };
     let mut before = TestedServer::at(before, node).await?;
-    let left = within(CALL, before.leave_marks()).await;
-    let alone =
+    let token = within(API_CALL_TIMEOUT, before.set_up()).await;
+    let no_copy =
         |error| NotProved::Inconclusive(format!("its copy takes no write: {}", describe(&error)));
-    before.token = Some(left.map_err(alone)?);
+    before.token = Some(token.map_err(no_copy)?);
     new.token.clone_from(&before.token);
     let outcome = compare(&new, Some(&before)).await;
-    within(CALL, before.clear_marks()).await?;
+    within(API_CALL_TIMEOUT, before.clean_up()).await?;
     outcome
 }
 
@@ -73,17 +73,17 @@ async fn compare(
     before: Option<&TestedServer<'_>>,
 ) -> Result<(), NotProved> {
     for (check, failure) in CHECKS {
-        let Err(error) = within(CALL, new.pass(check)).await else { continue };
+        let Err(error) = within(API_CALL_TIMEOUT, new.pass(check)).await else { continue };
         let cause = format!("{failure}: {}", describe(&error));
-        let did_better = match before {
-            Some(before) => within(CALL, before.pass(check)).await.is_ok(),
+        let passed_before = match before {
+            Some(before) => within(API_CALL_TIMEOUT, before.pass(check)).await.is_ok(),
             None => false,
         };
-        // A server that is overloaded says 429 or 504, if anything.
-        let is_definite = k8s::status_of(&error).is_some_and(|it| ![429, 504].contains(&it));
-        match (did_better, check) {
+        // An overloaded server answers 429 or 504, or not at all.
+        let is_definite = k8s::status_of(&error).is_some_and(|code| ![429, 504].contains(&code));
+        match (passed_before, check) {
             (true, _) if is_definite => return Err(NotProved::Failed(cause)),
-            // An operator's kubelet may never have been within reach.
+            // An operator's kubelet may never have been reachable.
             (false, ApiCheck::Kubelet) => {}
             _ => return Err(NotProved::Pending(cause)),
         }
@@ -99,8 +99,8 @@ impl<'a> TestedServer<'a> {
     async fn pass(&self, check: ApiCheck) -> Result<()> {
         match (check, &self.token) {
             (ApiCheck::Secret | ApiCheck::Token, None) => {}
-            // It was written a moment ago, so only this cluster has it, and only its key opens it.
-            (ApiCheck::Secret, Some(_)) => drop(self.api::<Secret>().get(&self.mark()).await?),
+            // The Secret is fresh, so only this cluster has it, and only this cluster's key decrypts it.
+            (ApiCheck::Secret, Some(_)) => drop(self.api::<Secret>().get(&self.name()).await?),
             (ApiCheck::Token, Some(token)) => {
                 let mut config = config(ADMIN, self.address).await?;
                 config.auth_info = AuthInfo::default();
@@ -114,21 +114,21 @@ impl<'a> TestedServer<'a> {
             (ApiCheck::DaemonSet, _) => {
                 self.api::<DaemonSet>().get(Component::ApiServer.name()).await?;
             }
-            // Not a Secret, which the server before might not be able to decrypt.
+            // Write a Lease: the server before might not be able to decrypt a Secret.
             (ApiCheck::Write, _) => {
                 let lease =
                     Lease { metadata: metadata(Component::ApiServer, self.node), spec: None };
                 let options = PatchParams::apply(MANAGER);
-                self.api::<Lease>().patch(&self.mark(), &options, &Patch::Apply(lease)).await?;
-                self.api::<Lease>().delete(&self.mark(), &DeleteParams::default()).await?;
+                self.api::<Lease>().patch(&self.name(), &options, &Patch::Apply(lease)).await?;
+                self.api::<Lease>().delete(&self.name(), &DeleteParams::default()).await?;
             }
             (ApiCheck::Kubelet, _) => node::reach_kubelet(&self.admin, self.node).await?,
         }
         Ok(())
     }
 
-    /// Returns the token.
-    async fn leave_marks(&self) -> Result<String> {
+    /// Writes the proof's Secret, and returns a new service account token.
+    async fn set_up(&self) -> Result<String> {
         let spec = TokenRequestSpec { expiration_seconds: Some(600), ..Default::default() };
         let request = TokenRequest { spec, ..Default::default() };
         let options = PostParams::default();
@@ -136,15 +136,16 @@ impl<'a> TestedServer<'a> {
         let issued = accounts.create_token_request("default", &options, &request).await?;
         let metadata = metadata(Component::ApiServer, self.node);
         let secret = Patch::Apply(Secret { metadata, ..Secret::default() });
-        self.api::<Secret>().patch(&self.mark(), &PatchParams::apply(MANAGER), &secret).await?;
+        self.api::<Secret>().patch(&self.name(), &PatchParams::apply(MANAGER), &secret).await?;
         Ok(issued.status.context("it issued no token")?.token)
     }
 
-    async fn clear_marks(&self) -> Result<()> {
-        k8s::gone(self.api::<Secret>().delete(&self.mark(), &DeleteParams::default()).await)
+    async fn clean_up(&self) -> Result<()> {
+        k8s::gone(self.api::<Secret>().delete(&self.name(), &DeleteParams::default()).await)
     }
 
-    fn mark(&self) -> String {
+    /// The name of the proof's Secret and Lease.
+    fn name(&self) -> String {
         metadata(Component::ApiServer, self.node).name.unwrap_or_default()
     }
 

@@ -18,9 +18,9 @@ use crate::fallback::Spec;
 use crate::k8s;
 use crate::util::span::Span;
 
-/// How long a leader has for that.
+/// How long the leader has to act on the proof's object.
 pub const TRIAL: Duration = Duration::from_secs(30);
-const POLL: Duration = Duration::from_millis(250);
+const PROOF_POLL: Duration = Duration::from_millis(250);
 
 pub async fn prove(
     admin: &Client,
@@ -30,21 +30,25 @@ pub async fn prove(
 ) -> Result<(), NotProved> {
     let metadata = metadata(component, node);
     let pod = idle_pod(component, spec);
-    let (has_acted, duty) = if component == Component::Scheduler {
+    let (has_acted, failure) = if component == Component::Scheduler {
         let pod = Pod { metadata, spec: Some(pod), status: None };
         // A kubelet warns of a pod that is deleted while it starts.
         let pod = try_out(admin, pod, k8s::pod::has_ended).await?;
         (k8s::pods::node(&pod).is_some(), "bound no pod")
     } else {
-        let is_seen = |it: &DaemonSet| it.status.iter().any(|it| it.observed_generation.is_some());
+        let is_seen =
+            |set: &DaemonSet| set.status.iter().any(|status| status.observed_generation.is_some());
         let daemon_set = try_out(admin, for_no_node(metadata, pod), is_seen).await?;
         (is_seen(&daemon_set), "acted on no DaemonSet")
     };
-    let failure = || NotProved::Failed(format!("as the leader, it {duty} within {}", Span(TRIAL)));
-    has_acted.then_some(()).ok_or_else(failure)
+    if !has_acted {
+        let cause = format!("as the leader, it {failure} within {}", Span(TRIAL));
+        return Err(NotProved::Failed(cause));
+    }
+    Ok(())
 }
 
-/// It needs no network and no pull, and ends at once.
+/// A pod that needs no pod network and no image pull, and exits at once.
 fn idle_pod(component: Component, spec: &Spec) -> PodSpec {
     let container = Container {
         name: "proof".into(),
@@ -80,7 +84,7 @@ fn for_no_node(metadata: ObjectMeta, pod: PodSpec) -> DaemonSet {
     DaemonSet { metadata, spec: Some(spec), status: None }
 }
 
-/// Makes `object`, waits a while for `is_done`, deletes it, and returns what had become of it.
+/// Creates `object`, waits up to [`TRIAL`] for `is_done`, deletes it, and returns its last state.
 async fn try_out<K>(admin: &Client, mut object: K, is_done: impl Fn(&K) -> bool) -> Result<K>
 where
     K: k8s::Namespaced + Clone + Debug + Serialize + DeserializeOwned,
@@ -91,9 +95,9 @@ where
         async || k8s::gone(api.delete(&name, &DeleteParams::background().grace_period(0)).await);
     delete().await?;
     api.create(&PostParams::default(), &object).await.context("the proof cannot be set up")?;
-    // Counted in looks, the time stretches with an API that is slow.
-    for _ in 0..TRIAL.div_duration_f32(POLL) as u32 {
-        tokio::time::sleep(POLL).await;
+    // Counting polls rather than time gives a slow API longer.
+    for _ in 0..TRIAL.div_duration_f32(PROOF_POLL) as u32 {
+        tokio::time::sleep(PROOF_POLL).await;
         object = api.get(&name).await?;
         if is_done(&object) {
             break;

@@ -13,15 +13,15 @@ use super::revisions::{self, Revisions};
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::util::error::describe;
 
-/// On a ControllerRevision: it needs no proof, as another host or an operator vouches for it.
-const VOUCHED: &str = "bootkube.io/proved";
+/// Marks a ControllerRevision that needs no proof, as another host or an operator has approved it.
+const APPROVED: &str = "bootkube.io/proved";
 /// The label of what a proof makes, and deletes again.
 const LABEL: &str = "bootkube.io/proof";
 
 /// Why a proof did not pass.
 #[derive(Debug, PartialEq)]
 pub enum NotProved {
-    /// It says nothing about the spec: the one before does no better, or no answer came.
+    /// No verdict on the spec yet: the one before does no better, or no answer came.
     Pending(String),
     /// There is no working server of the spec before, to compare with.
     Inconclusive(String),
@@ -36,21 +36,20 @@ impl From<anyhow::Error> for NotProved {
 
 pub async fn is_approved(admin: &Client, component: Component, revision: &str) -> Result<bool> {
     let revisions = Revisions::of(admin, component).await?;
-    Ok(revisions
-        .like(revision)
-        .any(|it| it.annotations().get(VOUCHED).is_some_and(|it| it == "true")))
+    let mut marks = revisions.like(revision).filter_map(|twin| twin.annotations().get(APPROVED));
+    Ok(marks.any(|value| value == "true"))
 }
 
 pub async fn vouch_for(admin: &Client, component: Component, revision: &str) -> Result<()> {
-    let mark = Patch::Merge(json!({"metadata": {"annotations": {VOUCHED: "true"}}}));
+    let mark = Patch::Merge(json!({"metadata": {"annotations": {APPROVED: "true"}}}));
     let name = revisions::name(component, revision);
     Ok(revisions::api(admin).patch(&name, &PatchParams::default(), &mark).await.map(drop)?)
 }
 
-/// How an operator does that.
+/// The command with which an operator approves a revision.
 pub fn command_to_vouch(component: Component, revision: &str) -> String {
     let name = revisions::name(component, revision);
-    format!("kubectl -n {KUBE_SYSTEM} annotate controllerrevision {name} {VOUCHED}=true")
+    format!("kubectl -n {KUBE_SYSTEM} annotate controllerrevision {name} {APPROVED}=true")
 }
 
 fn metadata(component: Component, node: &str) -> ObjectMeta {

@@ -1,4 +1,4 @@
-//! Asks a container what its kubelet will, which would end it for a wrong answer only minutes later.
+//! Runs a container's own HTTP probes now. Its kubelet would kill it for failing them only minutes later.
 
 use std::net::IpAddr;
 
@@ -13,17 +13,18 @@ use crate::util::error::describe;
 
 /// `address` is the pod's.
 pub async fn prove(main: &Container, address: IpAddr) -> Result<(), NotProved> {
-    // As a kubelet, it shows no certificate and checks none.
+    // Like a kubelet, the client presents no certificate and checks none.
     let client = reqwest::Client::builder().no_proxy().tls_danger_accept_invalid_certs(true);
     let client = client.timeout(PROBE).build().context("cannot make a client")?;
     for probe in http_probes(main) {
         let Some(url) = url(probe, address) else { continue };
         let headers = probe.http_headers.iter().flatten();
-        let request = headers.fold(client.get(&url), |to, it| to.header(&it.name, &it.value));
-        let Err(error) = request.send().await.and_then(|it| it.error_for_status()) else {
+        let request = headers
+            .fold(client.get(&url), |request, header| request.header(&header.name, &header.value));
+        let Err(error) = request.send().await.and_then(reqwest::Response::error_for_status) else {
             continue;
         };
-        let is_definite = error.status().map_or(!error.is_timeout(), |it| it.is_client_error());
+        let is_definite = error.status().map_or(!error.is_timeout(), |code| code.is_client_error());
         let cause = format!("its probe of {url} fails: {}", describe(&error.without_url().into()));
         return Err(if is_definite { NotProved::Failed(cause) } else { NotProved::Pending(cause) });
     }
@@ -36,8 +37,6 @@ fn url(probe: &HTTPGetAction, address: IpAddr) -> Option<String> {
     let host = probe.host.as_ref().map_or(Some(address), |host| host.parse().ok())?;
     let server = std::net::SocketAddr::new(host, port.try_into().ok()?);
     let scheme = probe.scheme.as_deref().unwrap_or("http").to_lowercase();
-    Some(format!(
-        "{scheme}://{server}/{}",
-        probe.path.as_deref().unwrap_or("").trim_start_matches('/')
-    ))
+    let path = probe.path.as_deref().unwrap_or("").trim_start_matches('/');
+    Some(format!("{scheme}://{server}/{path}"))
 }

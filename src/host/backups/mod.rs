@@ -1,4 +1,4 @@
-//! This host's orders for backups, those that it holds, and the process that takes one.
+//! This host's backup schedule, the backups that it holds, and the process that takes one.
 
 pub mod names;
 
@@ -15,10 +15,10 @@ use crate::config::credentials::BucketCredentials;
 use crate::util::layout::host::{FILES, PROGRAM};
 use crate::util::{files, yaml};
 
-/// The lock that keeps two backups, or one and a defragmentation, apart.
+/// This lock keeps a backup from overlapping another, or a defragmentation.
 pub const LOCK: &str = "backup";
 
-/// `None` if the assets had none.
+/// `None` if the assets had no schedule.
 pub fn schedule() -> Result<Option<Schedule>> {
     read(SCHEDULE, yaml::parse)
 }
@@ -32,10 +32,10 @@ fn read<T>(file: &str, parse: fn(&[u8]) -> Result<T>) -> Result<Option<T>> {
     files::read_if_present(&path)?.map(|bytes| parse(&bytes).context(path)).transpose()
 }
 
-/// The cluster's scheduled backups in a folder, each with its date. One that cannot be read has none.
+/// The cluster's scheduled backups in a folder, with their dates. An unreadable folder counts as empty.
 ///
-/// A network's folder may hang. That must stop neither the guards nor, as Tokio's own threads would,
-/// the agent's exit.
+/// A network folder may hang, so a detached thread lists it. That blocks neither failover nor, as
+/// Tokio's blocking threads would, the agent's exit.
 pub async fn scheduled_in(folder: &Path, cluster: &str) -> Vec<(SystemTime, PathBuf)> {
     let (folder, cluster) = (folder.to_owned(), cluster.to_owned());
     let (answer, answered) = oneshot::channel();
@@ -50,14 +50,15 @@ pub async fn scheduled_in(folder: &Path, cluster: &str) -> Vec<(SystemTime, Path
     answered.await.unwrap_or_default()
 }
 
-/// Runs `bootkube backup`, and returns what it prints. In the agent it would hold up the guards, and in
-/// the agent's unit the kubelet.
+/// Runs `bootkube backup` in its own scope, and returns its output. Inside the agent it would delay
+/// failover, and inside the agent's unit it would delay the kubelet, which waits for that unit.
 pub async fn take(arguments: &[&str]) -> Result<String> {
     let mut command = Command::new("systemd-run");
     command.args(["--scope", "--quiet", "--collect", PROGRAM, "backup"]).args(arguments);
     let ran = command.kill_on_drop(true).output().await.context("cannot run systemd-run")?;
-    let said = String::from_utf8_lossy(&ran.stderr);
-    let cause = said.split_once("error: ").map_or(ran.status.to_string(), |it| it.1.trim().into());
+    let stderr = String::from_utf8_lossy(&ran.stderr);
+    let error = stderr.split_once("error: ");
+    let cause = error.map_or(ran.status.to_string(), |(_, cause)| cause.trim().into());
     ensure!(ran.status.success(), "{}", cause.replace("\nhint:", "\n  to cure:"));
     Ok(String::from_utf8_lossy(&ran.stdout).trim().into())
 }

@@ -1,4 +1,4 @@
-//! The names of scheduled backups, which say whose each is and sort by age.
+//! The names of scheduled backups, which identify the cluster and sort by age.
 
 use std::time::SystemTime;
 
@@ -10,15 +10,15 @@ use crate::util::text;
 const PLAIN: &str = ".tar.gz";
 const ENCRYPTED: &str = ".tar.gz.age";
 
-/// As `bootkube-3f9a01c2d4e5-20270131T120000Z.tar.gz`.
+/// A name such as `bootkube-3f9a01c2d4e5-20270131T120000Z.tar.gz`.
 pub fn new(cluster: &str, at: SystemTime, is_encrypted: bool) -> String {
     let date = text::date(at).replace(['-', ':'], "");
     format!("bootkube-{cluster:.12}-{date}{}", if is_encrypted { ENCRYPTED } else { PLAIN })
 }
 
-/// Those of the cluster of `new` that go, to leave `keep` with that one.
+/// The oldest backups of `new`'s cluster, to delete so that `keep` remain, counting `new`.
 pub fn surplus<'a>(present: &'a [String], new: &str, keep: u16) -> Vec<&'a String> {
-    let is_earlier = |it: &&String| *it != new && cluster_of(it) == cluster_of(new);
+    let is_earlier = |name: &&String| *name != new && cluster_of(name) == cluster_of(new);
     let mut earlier: Vec<_> = present.iter().filter(is_earlier).collect();
     earlier.sort();
     earlier.truncate((earlier.len() + 1).saturating_sub(keep.into()));
@@ -26,12 +26,10 @@ pub fn surplus<'a>(present: &'a [String], new: &str, keep: u16) -> Vec<&'a Strin
 }
 
 pub fn newest(present: &[String]) -> Result<Option<&String>> {
-    let backups = || present.iter().filter(|it| cluster_of(it).is_some());
+    let backups = || present.iter().filter(|name| cluster_of(name).is_some());
     let newest = backups().max();
-    if let Some((one, other)) = backups()
-        .filter(|it| cluster_of(it) != newest.and_then(|it| cluster_of(it)))
-        .max()
-        .zip(newest)
+    if let Some(other) = newest
+        && let Some(one) = backups().filter(|name| cluster_of(name) != cluster_of(other)).max()
     {
         refuse!("it holds backups of several clusters"; "name one file, such as {one} or {other}");
     }
@@ -50,12 +48,12 @@ fn cluster_of(name: &str) -> Option<&str> {
     parts(name).map(|(cluster, _)| cluster)
 }
 
-/// Its cluster and its date. `None` for any name that [`new`] does not give, such as that of a copy.
+/// A name's cluster and date. `None` unless [`new`] could have made the name, so a renamed backup is safe.
 fn parts(name: &str) -> Option<(&str, &str)> {
     let stem = name.strip_suffix(ENCRYPTED).or(name.strip_suffix(PLAIN))?;
     let (cluster, date) = stem.strip_prefix("bootkube-")?.split_once('-')?;
-    (date.replace(|c: char| c.is_ascii_digit(), "0") == "00000000T000000Z")
-        .then_some((cluster, date))
+    let is_date = date.replace(|c: char| c.is_ascii_digit(), "0") == "00000000T000000Z";
+    is_date.then_some((cluster, date))
 }
 
 #[cfg(test)]
@@ -77,7 +75,7 @@ mod tests {
         let mut present = [7, 5, 8, 6].map(|second| name("aa", second)).to_vec();
         present.extend([name("aab", 1), name("aa", 1) + ".keep", "notes.tar.gz".into()]);
         present.push(name("aa", 1).replace("Z.", "Z-before-upgrade."));
-        // The second is of a host whose clock is behind.
+        // The second name comes from a host whose clock is behind.
         for new in [name("aa", 9), name("aa", 2)] {
             assert_eq!(surplus(&present, &new, 3), [&name("aa", 5), &name("aa", 6)]);
             assert!(surplus(&present, &new, 5).is_empty());

@@ -11,23 +11,23 @@ pub struct File {
     pub path: PathBuf,
     document: DocumentMut,
     version: i64,
-    /// A few words on each change.
+    /// A short description of each change, for the user.
     pub changes: Vec<String>,
 }
 
-/// A setting of CRI, whose place depends on a file's version.
+/// A CRI setting, whose key depends on the file's version.
 #[derive(Clone, Copy)]
 pub enum Setting<'a> {
-    /// By its path in the table of the runtime's settings.
+    /// The path of a setting within the runtime's table.
     Runtime(&'a [&'a str]),
     PauseImage,
 }
 
 impl File {
-    /// An imported file that names no version has that of the `main` one.
+    /// An imported file that names no version inherits the version of `main`.
     pub fn read(path: &Path, main: Option<&Self>) -> Result<Self> {
         let bytes = files::read_if_present(path)?.unwrap_or_default();
-        // The parser's own words would quote a line, which may hold a registry's password.
+        // The parser's full error would quote a line, which may hold a registry's password.
         let parse = || {
             text::decode(&bytes)?
                 .parse()
@@ -43,7 +43,7 @@ impl File {
         self.document.to_string()
     }
 
-    /// The files that it imports, in containerd's order.
+    /// The imported files, in containerd's order.
     pub fn imports(&self) -> Result<Vec<PathBuf>> {
         let listed = self.document.get("imports").and_then(Item::as_array).into_iter().flatten();
         let mut imports = Vec::new();
@@ -72,7 +72,7 @@ impl File {
         }
     }
 
-    /// Whether it has none of the keys whose meaning depends on the version.
+    /// Whether the file has no key whose meaning depends on the version.
     pub fn suits_any_version(&self) -> bool {
         let is_set = |item: &Item| item.as_array().is_none_or(|list| !list.is_empty());
         let keys = ["version", "plugins", "disabled_plugins", "required_plugins"];
@@ -89,32 +89,31 @@ impl File {
     }
 
     pub fn get(&self, setting: Setting) -> Option<&Item> {
-        self.place(setting).iter().try_fold(self.document.as_item(), |item, key| item.get(key))
+        self.key_path(setting).iter().try_fold(self.document.as_item(), |item, key| item.get(key))
     }
 
-    pub fn set(&mut self, setting: Setting, value: Value) -> Result<()> {
-        let place = self.place(setting);
-        let (key, parents) = place.split_last().context("a setting has a name")?;
+    pub fn set(&mut self, setting: Setting, mut value: Value) -> Result<()> {
+        let path = self.key_path(setting);
+        let (key, parents) = path.split_last().context("a setting has a name")?;
         self.changes.push(format!("{key} = {value}"));
         let item = self.table(parents)?.entry(key).or_insert(Item::None);
         // A comment at the end of the line belongs to the old value.
         let comments = item.as_value().map(|old| old.decor().clone()).unwrap_or_default();
-        let mut value = value;
         *value.decor_mut() = comments;
         *item = value.into();
         Ok(())
     }
 
     pub fn remove(&mut self, setting: Setting) -> Result<()> {
-        let place = self.place(setting);
-        if let Some((key, parents)) = place.split_last().filter(|_| self.get(setting).is_some()) {
+        let path = self.key_path(setting);
+        if let Some((key, parents)) = path.split_last().filter(|_| self.get(setting).is_some()) {
             self.table(parents)?.remove(key);
             self.changes.push(format!("{key} is gone"));
         }
         Ok(())
     }
 
-    /// Makes the tables that are missing.
+    /// Creates any missing table on the path.
     fn table(&mut self, path: &[&str]) -> Result<&mut dyn TableLike> {
         let mut table: &mut dyn TableLike = self.document.as_table_mut();
         for key in path {
@@ -130,7 +129,7 @@ impl File {
         Ok(table)
     }
 
-    fn place<'a>(&self, setting: Setting<'a>) -> Vec<&'a str> {
+    fn key_path<'a>(&self, setting: Setting<'a>) -> Vec<&'a str> {
         let plugin = match self.version {
             ..=1 => "cri",
             2 => "io.containerd.grpc.v1.cri",

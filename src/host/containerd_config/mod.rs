@@ -1,5 +1,5 @@
-//! containerd's configuration: its main file and all that this imports. A setting is changed in the
-//! file whose word counts.
+//! containerd's configuration: the main file and its imports. A setting is changed in the file that
+//! takes precedence.
 
 mod file;
 
@@ -21,9 +21,9 @@ const DEFAULT_PATH: &str = "/etc/containerd/config.toml";
 #[derive(Default, PartialEq)]
 pub struct ConfigChanges {
     pub systemd_cgroups: Option<bool>,
-    /// Look in [`PLUGIN_DIR`].
+    /// Have containerd look for CNI plugins in [`PLUGIN_DIR`].
     pub plugin_dir: bool,
-    /// Unless the configuration names one.
+    /// Set only if the configuration names no pause image.
     pub pause_image: Option<String>,
     pub keep_oom_scores: bool,
     pub withhold_devices: bool,
@@ -32,10 +32,10 @@ pub struct ConfigChanges {
 /// The main file, and then the imported ones in the order in which containerd reads them.
 pub struct Config(Vec<File>);
 
-/// The files whose settings of CRI count. There is at least one, and the last to have a setting wins.
+/// The files whose CRI settings take effect. There is at least one, and the last to have a setting wins.
 struct InForce<'a>(&'a mut [File]);
 
-/// That of the containerd which runs.
+/// The main file of the running containerd, or else the default one.
 pub fn main_path() -> PathBuf {
     let arguments = Process::daemon("containerd").map(Process::arguments).unwrap_or_default();
     let given = find_flag(&arguments, "--config").or(find_flag(&arguments, "-c"));
@@ -53,7 +53,7 @@ pub fn describe() -> String {
     }
 }
 
-/// The hint for a fault of the configuration that only the operator can mend.
+/// The hint for a configuration error that only the operator can correct.
 pub fn correction() -> String {
     format!("correct that in {}, and restart containerd", describe())
 }
@@ -81,7 +81,7 @@ impl Config {
 
     /// Removes the known reasons for which containerd runs without CRI.
     pub fn let_cri_load(&mut self) -> Result<()> {
-        // This key is for a runtime that is long gone, and CRI refuses it with any other.
+        // This key is for an obsolete runtime, and CRI refuses it with any other.
         let obsolete = Setting::Runtime(&["systemd_cgroup"]);
         for file in &mut self.0 {
             file.turn_cri_on();
@@ -93,7 +93,7 @@ impl Config {
     }
 
     pub fn change(&mut self, changes: &ConfigChanges, runtime: &Runtime) -> Result<()> {
-        self.name_version();
+        self.set_missing_version();
         let mut config = self.in_force(runtime);
         if changes.plugin_dir {
             config.look_for_plugins(runtime)?;
@@ -106,26 +106,26 @@ impl Config {
         }
 
         let handler = ["containerd", "runtimes", &runtime.default_handler];
-        let of_handler = |path: &[&'static str]| [&handler, path].concat();
+        let handler_key = |path: &[&'static str]| [&handler, path].concat();
         // A handler's entry replaces the built-in one whole.
         if changes.systemd_cgroups.is_some() || changes.withhold_devices {
-            let kind = of_handler(&["runtime_type"]);
+            let kind = handler_key(&["runtime_type"]);
             config.set_if_absent(Setting::Runtime(&kind), "io.containerd.runc.v2")?;
         }
         if changes.withhold_devices {
             config
-                .set(Setting::Runtime(&of_handler(&["privileged_without_host_devices"])), true)?;
+                .set(Setting::Runtime(&handler_key(&["privileged_without_host_devices"])), true)?;
         }
         if let Some(systemd) = changes.systemd_cgroups {
-            config.set(Setting::Runtime(&of_handler(&["options", "SystemdCgroup"])), systemd)?;
+            config.set(Setting::Runtime(&handler_key(&["options", "SystemdCgroup"])), systemd)?;
         }
         Ok(())
     }
 
-    /// A main file that names no version is of the first, which is obsolete, unless nothing depends on that.
-    fn name_version(&mut self) {
-        let needs_first = |file: &File| file.version() < 2 && !file.suits_any_version();
-        if self.0[0].suits_any_version() && !self.0.iter().any(needs_first) {
+    /// A main file with no version counts as the obsolete version 1. Set a newer one, unless a file needs 1.
+    fn set_missing_version(&mut self) {
+        let needs_version_1 = |file: &File| file.version() < 2 && !file.suits_any_version();
+        if self.0[0].suits_any_version() && !self.0.iter().any(needs_version_1) {
             let newest = self.0.iter().map(File::version).fold(2, i64::max);
             self.0[0].set_version(newest);
         }

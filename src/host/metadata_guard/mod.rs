@@ -26,7 +26,7 @@ use crate::util::text::join;
 
 const UNIT: &str = "bootkube-metadata-guard.service";
 const UNIT_TEMPLATE: &str = include_str!("../../../templates/host/bootkube-metadata-guard.service");
-/// The unit names this file too. It is a copy of its own, because `reset` removes the agent's.
+/// The guard's unit names this file too. It is a separate copy, because `reset` removes the agent's.
 const PROGRAM: &str = "/opt/bin/bootkube-metadata-guard";
 
 /// Where clouds serve user data.
@@ -46,7 +46,7 @@ const KNOWN_ADDRESSES: [IpAddr; 9] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
 ];
 
-/// The known addresses and `more`. One that the cluster gives to pods or Services is no cloud's here.
+/// The known addresses and `more`. A known address inside the cluster's own ranges is left out.
 pub fn addresses(more: &[IpAddr], cluster: &[IpNetwork]) -> Vec<IpAddr> {
     let is_foreign = |address: &IpAddr| !cluster.iter().any(|range| range.contains(*address));
     let mut all: Vec<_> = KNOWN_ADDRESSES.into_iter().filter(is_foreign).collect();
@@ -68,9 +68,9 @@ pub fn install(addresses: &[IpAddr]) -> Result<()> {
     selinux::label_as_program(PROGRAM.as_ref());
     systemd::reload()?;
     if let Err(error) = systemd::enable(&[UNIT]) {
-        let said = systemd::last_lines(UNIT).join("; ");
+        let logged = systemd::last_lines(UNIT).join("; ");
         refuse!(
-            "the metadata guard does not start: {}", if said.is_empty() { error.to_string() } else { said };
+            "the metadata guard does not start: {}", if logged.is_empty() { error.to_string() } else { logged };
             "use Linux 5.12 or newer, with nftables; or make the boot config with --no-metadata-guard"
         );
     }
@@ -90,7 +90,7 @@ pub fn remove() -> Result<()> {
     systemd::reload()
 }
 
-/// The unit's work. At a restart systemd passes the socket back, and the rules change with no gap.
+/// What the unit runs. At a restart systemd passes the socket back, so the rules change with no gap.
 pub fn load(addresses: &[IpAddr]) -> Result<()> {
     if let Some(kept) = sd_notify::listen_fds()?.next() {
         return table::replace(kept, addresses);

@@ -1,4 +1,4 @@
-//! The guard's nftables table. It is written over netlink, as one that `nft` made would end with `nft`.
+//! The metadata guard's table, written over netlink: an owned table made by `nft` would end when `nft` exits.
 //!
 //! ```text
 //! table inet bootkube-metadata-guard {
@@ -43,7 +43,7 @@ const TCP_FLAGS: Field = Field(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
 const SYN: u8 = 0x02;
 const NFTA_REJECT_TYPE: u16 = 1;
 
-/// Makes the table anew in one transaction. It belongs to `socket`, and ends with it.
+/// Recreates the table in one transaction. It belongs to `socket`, and is deleted when that closes.
 pub fn replace(socket: RawFd, addresses: &[IpAddr]) -> Result<()> {
     let refusals = || addresses.iter().map(|&address| refuse(address));
     let table = TableMessage {
@@ -52,15 +52,15 @@ pub fn replace(socket: RawFd, addresses: &[IpAddr]) -> Result<()> {
             TableAttribute::Flags(TableFlags::Owner),
         ],
     };
-    // Making it first lets the deletion succeed whether or not there was one.
+    // Creating the table first lets the deletion succeed whether or not it existed.
     let mut changes = vec![
         NfTablesMessage::NewTable(table.clone()),
         NfTablesMessage::DeleteTable(table.clone()),
         NfTablesMessage::NewTable(table),
     ];
     changes.extend(chain("pods", InetHookNumber::Forward, refusals()));
-    let of_users = [accept_root()].into_iter().chain(refusals());
-    changes.extend(chain("users", InetHookNumber::LocalOut, of_users));
+    let user_rules = [accept_root()].into_iter().chain(refusals());
+    changes.extend(chain("users", InetHookNumber::LocalOut, user_rules));
     commit(socket, changes).context("the kernel refuses the packet rules")
 }
 
@@ -95,7 +95,7 @@ fn accept_root() -> Vec<Expressions> {
     vec![meta(MetaKey::SocketUserId), equals(0u32.to_ne_bytes()), accept]
 }
 
-/// Only the first packet is refused: the last ones of root's own connections have no user any more.
+/// Only SYN packets are refused: the closing packets of root's own connections no longer carry a user id.
 fn refuse(address: IpAddr) -> Vec<Expressions> {
     let (family, destination, octets) = match address {
         IpAddr::V4(ip) => (libc::NFPROTO_IPV4, IPV4_DESTINATION, ip.octets().to_vec()),

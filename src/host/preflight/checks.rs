@@ -53,10 +53,8 @@ pub fn clock(trust: &str) -> Result<()> {
 }
 
 pub fn no_old_identity() -> Result<()> {
-    if [kubelet::CLIENT_CERTIFICATE, kubelet::SERVING_CERTIFICATE]
-        .iter()
-        .any(|path| Path::new(path).exists())
-    {
+    let certificates = [kubelet::CLIENT_CERTIFICATE, kubelet::SERVING_CERTIFICATE];
+    if certificates.iter().any(|path| Path::new(path).exists()) {
         refuse!(
             "{}/pki holds a kubelet's certificates from an earlier cluster", kubelet::ROOT;
             "undo that cluster on this host with the tool that made it, or delete that folder"

@@ -1,4 +1,4 @@
-//! Looks a host over before anything on it is changed, and reports all that is wrong at once.
+//! Checks a host before anything on it is changed, and reports all problems at once.
 
 mod checks;
 mod network;
@@ -33,7 +33,7 @@ pub struct Needs<'a> {
     pub network: &'a NetworkNeeds,
     pub control_plane: Option<ControlPlane>,
     pub virtual_address: Option<IpAddr>,
-    /// Of the control plane's images.
+    /// The registry of the control plane's images.
     pub registry: Option<&'a str>,
 }
 
@@ -43,7 +43,7 @@ impl Needs<'_> {
     }
 }
 
-/// The record of an earlier run for this cluster and role. One of any other is refused.
+/// The record of an earlier run on this host. Fails if that was for another cluster or role.
 pub fn earlier(
     is_ours: impl Fn(&LocalHost) -> Result<bool>,
     control_plane: bool,
@@ -65,15 +65,15 @@ pub async fn check_host(
     earlier: Option<LocalHost>,
     mut problems: Problems,
 ) -> Result<LocalHost> {
-    let operators =
+    let running =
         RunningKubelet::find().filter(|_| earlier.as_ref().is_none_or(|host| !host.own_kubelet));
-    let own_kubelet = earlier.as_ref().map_or(operators.is_none(), |host| host.own_kubelet);
+    let own_kubelet = earlier.as_ref().map_or(running.is_none(), |host| host.own_kubelet);
 
     let node =
-        problems.check(options::node(options, operators.as_ref(), earlier.as_ref(), needs.network));
+        problems.check(options::node(options, running.as_ref(), earlier.as_ref(), needs.network));
     let static_pod_dir = problems.check(options::static_pod_dir(
         options,
-        operators.as_ref(),
+        running.as_ref(),
         earlier.as_ref(),
         needs.kubelet,
     ));
@@ -95,7 +95,7 @@ pub async fn check_host(
         problems.check(network::nftables_queue());
     }
     if !needs.network.ignores_resolv_conf && is_wanted(Check::ResolvConf) {
-        let config = operators.as_ref().map_or(needs.kubelet, |kubelet| &kubelet.config);
+        let config = running.as_ref().map_or(needs.kubelet, |kubelet| &kubelet.config);
         problems.check(resolver::check(config, own_kubelet));
     }
     // After an earlier run, the ports and the pod addresses on this host are our own.
@@ -106,7 +106,9 @@ pub async fn check_host(
                 .filter_map(|port| checks::is_free(port).err()),
         );
         problems.check(network::ranges(needs.network));
-        problems.check(if own_kubelet { checks::no_old_identity() } else { Ok(()) });
+        if own_kubelet {
+            problems.check(checks::no_old_identity());
+        }
     }
     problems.finish()?;
 
@@ -129,7 +131,7 @@ pub async fn check_host(
     })
 }
 
-/// All that `--prepare-host` can cure. With that flag, it is checked once the host `is_prepared`.
+/// Checks all that `--prepare-host` can install or correct. With that flag, this runs after preparing.
 pub async fn check_programs(needs: &Needs<'_>, own_kubelet: bool, is_prepared: bool) -> Problems {
     let machine = MachineFacts {
         has_cgroup_v2: has_cgroup_v2(),
@@ -138,8 +140,8 @@ pub async fn check_programs(needs: &Needs<'_>, own_kubelet: bool, is_prepared: b
         has_file: Path::exists,
         containerd_files: containerd_config::describe,
     };
-    let operators = if own_kubelet { None } else { RunningKubelet::find() };
-    let socket = operators.as_ref().map_or(needs.kubelet, |it| &it.config).runtime_socket();
+    let running = if own_kubelet { None } else { RunningKubelet::find() };
+    let socket = running.as_ref().map_or(needs.kubelet, |kubelet| &kubelet.config).runtime_socket();
     let mut problems = runtime::check(socket, needs, &machine).await;
     if needs.lacks_nft() {
         problems.0.push(problem!(
@@ -149,7 +151,7 @@ pub async fn check_programs(needs: &Needs<'_>, own_kubelet: bool, is_prepared: b
     }
     let install = format!("install the kubelet {}", needs.version);
     let cure = if own_kubelet { machine.cure(&install) } else { install };
-    problems.check(checks::kubelet(operators.as_ref(), needs.version).hint(cure));
+    problems.check(checks::kubelet(running.as_ref(), needs.version).hint(cure));
     problems
 }
 

@@ -29,7 +29,7 @@ pub fn ranges(network: &NetworkNeeds) -> Result<()> {
 pub fn nftables_queue() -> Result<()> {
     if let Err(error) = nft_queue::probe() {
         refuse!(
-            "this host's kernel lacks nftables' `queue`, with which kube-network-policies enforces NetworkPolicies (its answer to a trial: {error})";
+            "this host's kernel lacks nftables' `queue`, with which kube-network-policies enforces NetworkPolicies (a test rule failed: {error})";
             "install the package that has the running kernel's modules {}, such as linux-modules-$(uname -r) or kernel-modules; \
             or render the cluster with --no-network-policies; \
             or give --skip-checks nftables-queue, and have no policy enforced on this host", nft_queue::MODULES.join(" and ")
@@ -38,13 +38,13 @@ pub fn nftables_queue() -> Result<()> {
     Ok(())
 }
 
-/// The pod that runs it sees the host's /usr, and has an image's usual PATH.
+/// The pod that runs `nft` sees the host's /usr, and has an image's usual PATH.
 pub fn has_nft() -> bool {
     let folders = ["/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin"];
     folders.iter().any(|folder| Path::new(folder).join("nft").exists())
 }
 
-/// For a host that is in a cluster already. Without `queue` the add-on's pod is ready, and stops nothing.
+/// Checks a host that has joined already. Without `queue` the add-on's pod is ready, but enforces nothing.
 pub fn check_new_needs(before: &NetworkNeeds, after: &NetworkNeeds) -> Result<()> {
     if after.nftables_queue && !before.nftables_queue && nft_queue::probe().is_err() {
         bail!(
@@ -55,7 +55,7 @@ pub fn check_new_needs(before: &NetworkNeeds, after: &NetworkNeeds) -> Result<()
     Ok(())
 }
 
-/// What may keep this node from the others, though it works by itself.
+/// Warns of what may cut this node off from the others, although it works by itself.
 pub fn warnings(node: &LocalNode, needs: &Needs) -> impl Iterator<Item = String> {
     let firewall = active_firewall().map(|name| firewall_warning(name, needs));
     let link_of = |address| {

@@ -1,4 +1,4 @@
-//! Settles a node's name, addresses and static pod folder, from the flags and what the host has.
+//! Determines a node's name, addresses and static pod folder, from the flags and what the host has.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ use crate::util::layout::host::STATIC_PODS;
 
 /// What the user says of this host.
 #[derive(clap::Args, Default)]
-#[command(about = None, long_about = None, mut_group("Sources", |it| it.requires("prepare_host")))]
+#[command(about = None, long_about = None, mut_group("Sources", |group| group.requires("prepare_host")))]
 pub struct NodeOptions {
     /// The node's name [default: the host name]
     #[arg(long, value_name = "NAME")]
@@ -54,18 +54,18 @@ pub fn node(
     earlier: Option<&LocalHost>,
     network: &NetworkNeeds,
 ) -> Result<LocalNode> {
-    let settled = match (earlier, running) {
+    let existing = match (earlier, running) {
         (Some(host), _) => Some(host.node.name.clone()),
         (_, Some(kubelet)) => Some(kubelet.name.clone().unwrap_or_else(hostname).to_lowercase()),
         _ => None,
     };
-    let name = match options.node_name.as_ref().or(settled.as_ref()) {
+    let name = match options.node_name.as_ref().or(existing.as_ref()) {
         Some(name) => dns_name("--node-name", name)?,
         None => dns_name("the host name", &hostname())
             .context("without --node-name, the node is named after the host")?,
     };
-    if let Some(settled) = settled.filter(|settled| *settled != name) {
-        refuse!("--node-name is {name}, but this host's kubelet is {settled}"; "leave the flag out, or run `bootkube reset` first");
+    if let Some(existing) = existing.filter(|existing| *existing != name) {
+        refuse!("--node-name is {name}, but this host's kubelet is {existing}"; "leave the flag out, or run `bootkube reset` first");
     }
     let given = match (&options.node_ip[..], earlier, running) {
         ([], Some(host), _) => host.node.addresses(),
@@ -85,16 +85,16 @@ pub fn static_pod_dir(
     config: &KubeletConfig,
 ) -> Result<PathBuf> {
     let given = options.pod_manifest_path.as_ref().map(std::path::absolute).transpose()?;
-    let settled = earlier
+    let existing = earlier
         .map(|host| &host.static_pod_dir)
         .or(running.and_then(|kubelet| kubelet.config.static_pod_path.as_ref()));
-    match (given, settled) {
-        (Some(given), Some(settled)) if given != *settled => refuse!(
-            "--pod-manifest-path is {}, but this host's kubelet reads {}", given.display(), settled.display();
+    match (given, existing) {
+        (Some(given), Some(existing)) if given != *existing => refuse!(
+            "--pod-manifest-path is {}, but this host's kubelet reads {}", given.display(), existing.display();
             "leave the flag out"
         ),
         (Some(given), _) => Ok(given),
-        (None, Some(settled)) => Ok(settled.clone()),
+        (None, Some(existing)) => Ok(existing.clone()),
         (None, None) if running.is_some() => refuse!(
             "a kubelet is running, and it seems to take no static pods";
             "set its staticPodPath, name that folder with --pod-manifest-path, or stop it so that bootkube runs its own"

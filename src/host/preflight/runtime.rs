@@ -18,7 +18,7 @@ pub struct MachineFacts {
     pub has_cgroup_v2: bool,
     /// The operator's kubelet has settings of its own, and is known to reach its runtime.
     pub own_kubelet: bool,
-    /// Then `--prepare-host` is no cure.
+    /// `--prepare-host` has run already, so no hint suggests it.
     pub is_prepared: bool,
     pub has_file: fn(&Path) -> bool,
     /// Names the files of containerd's configuration.

@@ -21,7 +21,7 @@ use crate::util::wait::Deadline;
 
 /// The portmap plugin runs iptables, and `reset` runs nft.
 const PACKAGES: [&str; 3] = ["containerd", "iptables", "nftables"];
-const START: Span = Span(Duration::from_secs(120));
+const START_TIMEOUT: Span = Span(Duration::from_secs(120));
 
 pub async fn set_up(host: &mut LocalHost, needs: &Needs<'_>, pause_image: &str) -> Result<()> {
     let socket = needs.kubelet.runtime_socket();
@@ -36,7 +36,7 @@ pub async fn set_up(host: &mut LocalHost, needs: &Needs<'_>, pause_image: &str) 
 
     // A package that we installed has no file of the operator's to put back.
     let mut editor = Editor { host, socket, keeps_originals: !is_new };
-    let mut runtime = answer(socket).await?;
+    let mut runtime = await_runtime(socket).await?;
     let is_first_use = is_new || runtime.is_none();
     if runtime.is_none() && editor.edit(Config::let_cri_load)? {
         runtime = editor.restart().await?;
@@ -69,7 +69,7 @@ struct Editor<'a> {
 }
 
 impl Editor<'_> {
-    /// Says whether that changed a file.
+    /// Returns whether a file changed.
     fn edit(&mut self, change: impl FnOnce(&mut Config) -> Result<()>) -> Result<bool> {
         let read = Config::read(&containerd_config::main_path());
         let mut config = read.hint("correct that file, or move it away")?;
@@ -90,17 +90,17 @@ impl Editor<'_> {
         // Restarts in quick succession would run into systemd's limit on starts.
         program::run("systemctl", &["reset-failed", CONTAINERD])?;
         systemd::enable(&[CONTAINERD])?;
-        answer(self.socket).await
+        await_runtime(self.socket).await
     }
 }
 
-/// `None` if it runs without CRI.
-async fn answer(socket: &str) -> Result<Option<Runtime>> {
+/// `None` if containerd runs without CRI.
+async fn await_runtime(socket: &str) -> Result<Option<Runtime>> {
     let ask = async || match Runtime::ask(socket).await {
         Err(error) if error.is::<NoCri>() => Ok(None),
         answer => answer.map(Some).hint("see `journalctl -u containerd`"),
     };
-    Deadline::after(START).until("containerd", ask).await
+    Deadline::after(START_TIMEOUT).until("containerd", ask).await
 }
 
 /// A plugin folder other than a distribution's is the operator's choice, and stays.
@@ -113,7 +113,7 @@ fn needed(runtime: &Runtime, systemd_cgroups: Option<bool>) -> ConfigChanges {
     }
 }
 
-/// A host that is itself a container may lack this right, and the one below.
+/// A host that is itself a container may lack this capability, and access to some devices.
 fn may_lower_oom_scores() -> bool {
     capability_is_in_bounding_set(CapabilitySet::SYS_RESOURCE).unwrap_or(true)
 }

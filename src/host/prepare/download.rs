@@ -14,18 +14,18 @@ use crate::util::hashing::Hashing;
 use crate::util::{dns, say};
 
 const MAX_MEGABYTES: u64 = 1024;
-const STALL: Duration = Duration::from_secs(60);
-const PROGRESS: Duration = Duration::from_secs(3);
-/// Unlike /tmp, it is on a disk.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
+/// Unlike /tmp, this folder is on a disk.
 const STAGING: &str = "/var/lib";
 
 pub struct Download {
     pub url: String,
-    /// `None` stands for the one that is published beside the file.
+    /// `None` means the checksum that is published beside the file.
     pub sha256: Option<String>,
 }
 
-/// Trying again cannot help.
+/// A type of its own, because retrying cannot help.
 #[derive(Debug, thiserror::Error)]
 #[error("wrong checksum: {url} has the SHA-256 {found}, not {expected}")]
 pub struct WrongChecksum {
@@ -40,7 +40,7 @@ impl Download {
         say::step(format_args!("downloading {}", self.url));
         let expected = match &self.sha256 {
             Some(given) => given.clone(),
-            None => published(&format!("{}.sha256", self.url)).await?,
+            None => published_checksum(&format!("{}.sha256", self.url)).await?,
         };
         let mut file = tempfile::tempfile_in(STAGING)?;
         let found = get(&self.url, &mut file, MAX_MEGABYTES << 20).await?;
@@ -53,7 +53,7 @@ impl Download {
     }
 }
 
-async fn published(url: &str) -> Result<String> {
+async fn published_checksum(url: &str) -> Result<String> {
     let mut text = Vec::new();
     get(url, &mut text, 1 << 20).await?;
     let text = String::from_utf8_lossy(&text);
@@ -74,15 +74,16 @@ async fn save(mut response: Response, out: &mut impl Write, limit: u64) -> Resul
     let size = response.content_length();
     let mut out = Hashing::new(out);
     let mut received = 0;
-    let mut said = Instant::now();
+    let mut last_report = Instant::now();
     while let Some(chunk) = response.chunk().await? {
         received += chunk.len() as u64;
         ensure!(size.unwrap_or(received) <= limit, "it is larger than {} MiB", limit >> 20);
         out.write_all(&chunk)?;
-        if said.elapsed() > PROGRESS || (size == Some(received) && received >> 20 > 0) {
+        let is_complete = size == Some(received) && received >> 20 > 0;
+        if last_report.elapsed() > PROGRESS_INTERVAL || is_complete {
             let of_all = size.map(|size| format!(" of {}", size >> 20)).unwrap_or_default();
             say::step(format_args!("  {}{of_all} MiB", received >> 20));
-            said = Instant::now();
+            last_report = Instant::now();
         }
     }
     Ok(out.sha256())
@@ -90,7 +91,8 @@ async fn save(mut response: Response, out: &mut impl Write, limit: u64) -> Resul
 
 fn client() -> reqwest::Result<Client> {
     let builder = || {
-        Client::builder().dns_resolver(DownloadResolver).connect_timeout(STALL).read_timeout(STALL)
+        let builder = Client::builder().dns_resolver(DownloadResolver);
+        builder.connect_timeout(STALL_TIMEOUT).read_timeout(STALL_TIMEOUT)
     };
     // A host with no CA certificates can still use a mirror over http.
     builder().build().or_else(|_| builder().tls_certs_only([]).build())

@@ -25,7 +25,7 @@ pub async fn run(options: &NodeOptions, needs: &Needs<'_>, host: &mut LocalHost)
     if options.prepare_host {
         let sources = &options.sources;
         sources.warning().into_iter().for_each(say::warning);
-        // First, so that a download that fails leaves the host as it was.
+        // Download first, so that a failed download leaves the host as it was.
         let programs = Programs::fetch(sources, host, needs.version).await?;
         if needs.kubelet.uses_containerd() {
             let pause_image = sources

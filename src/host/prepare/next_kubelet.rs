@@ -1,4 +1,4 @@
-//! A kubelet that lies beside this host's own, until it has proved itself or failed.
+//! A new kubelet, kept beside this host's own until it has proved itself or failed.
 
 use std::fs::File;
 use std::path::Path;
@@ -13,19 +13,19 @@ use crate::host::{LocalHost, kubelet, selinux};
 use crate::util::files;
 use crate::util::wait::off_thread;
 
-/// The file has the usual name, by which its process is known.
+/// The file is named `kubelet`, because its process is found by that name.
 pub const PATH: &str = "/opt/bin/.next/kubelet";
 
 /// A kubelet, and where a host gets it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KubeletRelease {
     pub version: Version,
-    /// `None` stands for the one that each host was installed with, or else the official site.
+    /// `None` means the mirror that each host was installed with, or else the official site.
     pub mirror: Option<String>,
     pub sha256: Option<String>,
 }
 
-/// Downloads it, and checks that it runs here.
+/// Downloads the kubelet, and checks that it runs on this host.
 pub async fn fetch(release: &KubeletRelease) -> Result<()> {
     let KubeletRelease { version, mirror, sha256 } = release.clone();
     let mirror = if mirror.is_some() { mirror } else { remembered_mirror()? };
@@ -47,7 +47,7 @@ pub async fn is(version: &Version) -> bool {
         .is_ok_and(|found| found.release_is(version))
 }
 
-/// Makes it the host's own. Safe to do again after any failure.
+/// Installs the new kubelet as the host's own. Safe to repeat after any failure.
 pub async fn keep(mut host: LocalHost) -> Result<()> {
     let install = move || {
         if Path::new(PATH).exists() {

@@ -24,7 +24,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
     let names = packages.join(", ");
     say::step(format_args!("installing {names} from this host's package sources"));
     if program::find("apt-get").is_some() {
-        // apt refuses to work after an install that a power cut ended.
+        // apt refuses to work after an install that a power cut interrupted.
         let _ = program::run("dpkg", &["--force-confold", "--configure", "--pending"]);
         run(&["apt-get", "-q", "update"]).hint(CHECK_SOURCES)?;
         run(&[&APT_INSTALL, packages].concat()).hint(CHECK_SOURCES)

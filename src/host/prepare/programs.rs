@@ -16,7 +16,7 @@ use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, EXECUTABLE};
 use crate::util::say;
 
-/// What this host lacks, downloaded and checked.
+/// The programs that this host lacks, downloaded and checked.
 pub struct Programs {
     kubelet: Option<(Version, File)>,
     plugins: Option<Plugins>,
@@ -46,7 +46,7 @@ impl Programs {
         Ok(Self { kubelet, plugins })
     }
 
-    /// Like packages, they stay after `reset`, unless one takes the place of the operator's.
+    /// Like packages, these programs stay after `reset`, unless one replaced the operator's.
     pub fn install(self, host: &mut LocalHost) -> Result<()> {
         if let Some((version, mut file)) = self.kubelet {
             let path = install_kubelet(host, &mut file)?;
@@ -69,7 +69,8 @@ impl Plugins {
         match self {
             Self::Packaged(dir) => {
                 let paths = fs::read_dir(dir)?.flatten().map(|entry| entry.path());
-                paths.filter(|it| it.is_file()).try_for_each(|it| add(&it, &mut File::open(&it)?))
+                let mut plugins = paths.filter(|path| path.is_file());
+                plugins.try_for_each(|path| add(&path, &mut File::open(&path)?))
             }
             Self::Archive(file) => {
                 let mut archive = tar::Archive::new(GzDecoder::new(file));
@@ -87,7 +88,7 @@ impl Plugins {
     }
 }
 
-/// Returns where it is.
+/// Returns the installed path.
 pub(super) fn install_kubelet(host: &mut LocalHost, content: &mut dyn Read) -> Result<PathBuf> {
     let path = program_dir().join("kubelet");
     if kubelet::find_program().is_ok() {

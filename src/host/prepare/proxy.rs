@@ -15,14 +15,14 @@ use crate::util::text::{join, shell_quote};
 /// A proxy's URL may hold a password, and any user can read a unit's own variables.
 const VARIABLES: &str = "/etc/containerd/bootkube-proxy.env";
 
-/// Says whether that changed anything.
+/// Returns whether a file changed.
 pub fn pass_on(host: &mut LocalHost, needs: &Needs) -> Result<bool> {
     let proxies = ["HTTP_PROXY", "HTTPS_PROXY"].map(|name| Some((name, variable(name)?)));
     let mut variables: Vec<_> = proxies.into_iter().flatten().collect();
-    if variables.is_empty() || has_one_already()? {
+    if variables.is_empty() || containerd_has_proxy()? {
         return Ok(false);
     }
-    // CNI plugins inherit these, and some call the API at its Service's address.
+    // CNI plugins inherit these variables, and some call the API at its Service's address.
     let domain = &needs.kubelet.cluster_domain;
     let direct = variable("NO_PROXY")
         .into_iter()
@@ -47,8 +47,8 @@ fn variable(name: &str) -> Option<String> {
     spellings.iter().filter_map(|name| env::var(name).ok()).find(|value| !value.is_empty())
 }
 
-fn has_one_already() -> Result<bool> {
-    let theirs =
+fn containerd_has_proxy() -> Result<bool> {
+    let environment =
         program::run("systemctl", &["show", "--property=Environment", systemd::CONTAINERD]);
-    Ok(theirs?.to_uppercase().contains("_PROXY="))
+    Ok(environment?.to_uppercase().contains("_PROXY="))
 }

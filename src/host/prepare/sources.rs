@@ -46,7 +46,7 @@ impl Sources {
         Ok(mirror)
     }
 
-    /// Only this host keeps it: the cluster's revision is open to any join token.
+    /// The mirror is stored only on this host, as any join token can read the cluster's revision.
     pub(super) fn remember_mirror(&self) -> Result<()> {
         let Some(mirror) = self.mirror()? else { return Ok(()) };
         Store::host().save(MIRROR_RECORD, &mirror.as_str()).map(drop)
@@ -83,7 +83,7 @@ pub fn remembered_mirror() -> Result<Option<String>> {
     Store::host().load(MIRROR_RECORD)
 }
 
-/// As Go names it.
+/// This host's architecture, as Go names it.
 fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",

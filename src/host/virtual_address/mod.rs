@@ -18,7 +18,7 @@ use super::{addresses, netlink};
 use crate::util::error::{problem, refuse};
 use crate::util::text::join;
 
-/// Enough for one of them to be up.
+/// How many neighbours to ask: enough for one of them to be up.
 const WITNESSES: usize = 16;
 
 pub struct Link {
@@ -31,8 +31,8 @@ pub struct Link {
 impl Link {
     pub fn of(address: IpAddr) -> Result<Self> {
         let mut own = addresses::all()?;
-        own.retain(|it| it.ip() != address);
-        let link = own.iter().find(|it| network(it).is_some_and(|it| it.contains(address)));
+        own.retain(|link| link.ip() != address);
+        let link = own.iter().find(|link| network(link).is_some_and(|net| net.contains(address)));
         let link = link.ok_or_else(|| {
             problem!(
                 "the virtual address {address} is on no link of this host";
@@ -45,7 +45,7 @@ impl Link {
         Ok(Self { address, neighbours, index, netlink: netlink()? })
     }
 
-    /// Refuses it if it is this host's, or another machine answers for it.
+    /// Fails if this host has the address, or another machine answers for it.
     pub async fn check_is_free(&self) -> Result<()> {
         let address = self.address;
         let cure = "choose another, or stop what holds it";
@@ -62,10 +62,10 @@ impl Link {
         Ok(())
     }
 
-    /// The kernel takes it away after `seconds`, if there are any, whatever has become of the agent.
+    /// Adds the address. With `seconds`, the kernel removes it after that time, even if the agent hangs.
     pub async fn hold(&self, seconds: Option<u32>) -> Result<()> {
         let mut request = self.request().replace();
-        // Never preferred, so that no call of this host's own comes from it.
+        // The address is never preferred, so this host's own connections do not use it as their source.
         let mut lifetime = CacheInfo::default();
         lifetime.ifa_valid = seconds.unwrap_or(u32::MAX);
         request.message_mut().attributes.extend([
@@ -84,19 +84,19 @@ impl Link {
         Ok(())
     }
 
-    /// Has the machines that this host has talked to say something.
+    /// Asks known neighbours for an answer, which shows that the link works.
     pub async fn call_witnesses(&self) -> Result<()> {
         let known: Vec<_> = self.netlink.neighbours().get().execute().try_collect().await?;
-        let here = known.into_iter().filter(|it| it.header.ifindex == self.index);
+        let here = known.into_iter().filter(|entry| entry.header.ifindex == self.index);
         let address = |attribute| match attribute {
-            NeighbourAttribute::Destination(NeighbourAddress::Inet(it)) => Some(IpAddr::V4(it)),
-            NeighbourAttribute::Destination(NeighbourAddress::Inet6(it)) => Some(IpAddr::V6(it)),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => Some(IpAddr::V4(ip)),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => Some(IpAddr::V6(ip)),
             _ => None,
         };
-        here.flat_map(|it| it.attributes)
+        here.flat_map(|entry| entry.attributes)
             .filter_map(address)
-            .filter(|it| it.is_ipv4() == self.address.is_ipv4())
-            .filter(|it| !it.is_multicast() && !it.is_unspecified() && *it != self.address)
+            .filter(|ip| ip.is_ipv4() == self.address.is_ipv4())
+            .filter(|ip| !ip.is_multicast() && !ip.is_unspecified() && *ip != self.address)
             .take(WITNESSES)
             .try_for_each(|witness| Ok(self.neighbours.ask(witness, None)?))
     }

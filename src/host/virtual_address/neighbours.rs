@@ -20,8 +20,8 @@ const ADVERTISEMENT: u8 = 136;
 /// "Router" keeps a host that forwards in its neighbours' routes, and "override" replaces the holder.
 const ADVERTISEMENT_FLAGS: u8 = 0xa0;
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
-/// A flood must not keep the agent from renewing the address.
-const PACKETS: usize = 1000;
+/// The most that one `listen` reads, so that a flood cannot keep the agent from renewing the address.
+const MAX_PACKETS: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub struct Mac(pub [u8; 6]);
@@ -45,10 +45,11 @@ impl Neighbours {
     pub fn on(link: &Interface, watched: IpAddr) -> Result<Self> {
         let index = link.index.context("it has no index")?;
         let hardware = nix::ifaddrs::getifaddrs()?
-            .filter_map(|it| it.address?.as_link_addr().copied())
-            .find(|it| it.ifindex() == index as usize && it.halen() == 6);
-        let (hardware, mac) =
-            hardware.and_then(|it| Some((it, Mac(it.addr()?)))).context("it is not Ethernet")?;
+            .filter_map(|entry| entry.address?.as_link_addr().copied())
+            .find(|addr| addr.ifindex() == index as usize && addr.halen() == 6);
+        let (hardware, mac) = hardware
+            .and_then(|addr| Some((addr, Mac(addr.addr()?))))
+            .context("it is not Ethernet")?;
         let socket = match watched {
             IpAddr::V4(_) => {
                 let protocol = Protocol::from(i32::from(ARP.to_be()));
@@ -69,7 +70,7 @@ impl Neighbours {
         Ok(Self { socket, index, mac, own: link.ip(), watched })
     }
 
-    /// Naming the one that is `expected` to answer spares all others.
+    /// Asks who has `target`. Over IPv4, naming the `expected` holder avoids a broadcast.
     pub fn ask(&self, target: IpAddr, expected: Option<Mac>) -> io::Result<()> {
         match target {
             IpAddr::V4(_) => self.send_arp(expected.unwrap_or(EVERYONE), self.own, target),
@@ -80,8 +81,8 @@ impl Neighbours {
     pub fn announce(&self) -> io::Result<()> {
         match self.watched {
             IpAddr::V4(_) => self.send_arp(EVERYONE, self.watched, self.watched),
-            IpAddr::V6(it) => {
-                self.send_icmp(ALL_NODES, [ADVERTISEMENT, ADVERTISEMENT_FLAGS, 2], it)
+            IpAddr::V6(ip) => {
+                self.send_icmp(ALL_NODES, [ADVERTISEMENT, ADVERTISEMENT_FLAGS, 2], ip)
             }
         }
     }
@@ -90,11 +91,11 @@ impl Neighbours {
     pub fn listen(&self) -> Heard {
         let mut heard = Heard::default();
         let mut packet = [0; 64];
-        for _ in 0..PACKETS {
+        for _ in 0..MAX_PACKETS {
             let Ok(length) = (&self.socket).read(&mut packet) else { break };
-            let news = understand(&packet[..length], self.watched);
+            let news = parse_packet(&packet[..length], self.watched);
             heard.anybody |= news.anybody;
-            heard.holder = news.holder.filter(|&it| it != self.mac).or(heard.holder);
+            heard.holder = news.holder.filter(|&mac| mac != self.mac).or(heard.holder);
         }
         heard
     }
@@ -103,7 +104,7 @@ impl Neighbours {
         self.socket.send(&arp(to, self.mac, sender, target)).map(drop)
     }
 
-    /// The kernel fills the checksum in. The option is the one that holds this host's hardware address.
+    /// The kernel fills the checksum in. `option` is the type of the option with this host's hardware address.
     fn send_icmp(
         &self,
         to: Ipv6Addr,
@@ -122,7 +123,7 @@ fn arp(to: Mac, from: Mac, sender: IpAddr, target: IpAddr) -> Vec<u8> {
     [&ethernet[..], &ARP_REQUEST, &from.0, &octets(sender), &unknown, &octets(target)].concat()
 }
 
-fn understand(packet: &[u8], watched: IpAddr) -> Heard {
+fn parse_packet(packet: &[u8], watched: IpAddr) -> Heard {
     let (anybody, is_claim, address, mac) = match (watched, packet.first()) {
         (IpAddr::V4(_), _) => (true, true, 28..32, 22..28),
         (IpAddr::V6(_), Some(&kind)) => {
@@ -130,15 +131,15 @@ fn understand(packet: &[u8], watched: IpAddr) -> Heard {
         }
         (IpAddr::V6(_), None) => return Heard::default(),
     };
-    let mac = packet.get(mac).and_then(|it| it.try_into().ok()).map(Mac);
+    let mac = packet.get(mac).and_then(|bytes| bytes.try_into().ok()).map(Mac);
     let holder = mac.filter(|_| is_claim && packet.get(address) == Some(&octets(watched)));
     Heard { anybody, holder }
 }
 
 fn octets(address: IpAddr) -> Vec<u8> {
     match address {
-        IpAddr::V4(it) => it.octets().into(),
-        IpAddr::V6(it) => it.octets().into(),
+        IpAddr::V4(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
     }
 }
 
@@ -163,7 +164,7 @@ mod tests {
         let mac = Mac([2; 6]);
         let ours = [192, 0, 2, 9].into();
         let other = [192, 0, 2, 1].into();
-        let heard = |sender, target| understand(&arp(EVERYONE, mac, sender, target), ours);
+        let heard = |sender, target| parse_packet(&arp(EVERYONE, mac, sender, target), ours);
         assert_eq!(heard(ours, other), Heard { anybody: true, holder: Some(mac) });
         assert_eq!(heard(other, ours), Heard { anybody: true, holder: None });
 
@@ -171,8 +172,8 @@ mod tests {
         assert_eq!(group_of(ours).to_string(), "ff02::1:ffcd:1234");
         let packet =
             |kind| [&[kind, 0, 0, 0, 0, 0, 0, 0][..], &ours.octets(), &[2, 1], &mac.0].concat();
-        assert_eq!(understand(&packet(ADVERTISEMENT), ours.into()).holder, Some(mac));
-        assert_eq!(understand(&packet(SOLICITATION), ours.into()).holder, None);
-        assert_eq!(understand(&packet(ADVERTISEMENT)[..30], ours.into()).holder, None);
+        assert_eq!(parse_packet(&packet(ADVERTISEMENT), ours.into()).holder, Some(mac));
+        assert_eq!(parse_packet(&packet(SOLICITATION), ours.into()).holder, None);
+        assert_eq!(parse_packet(&packet(ADVERTISEMENT)[..30], ours.into()).holder, None);
     }
 }
