@@ -28,7 +28,7 @@ pub async fn run(args: Args) -> Result<()> {
         return install_here(host).await;
     }
     log_to_journal()?;
-    // A host that cannot be converted yet must still be covered.
+    // A failed migration is only logged: this host's components must be covered all the same.
     Failures::new("convert this host's records", Duration::ZERO)
         .note(migrate::host::add_revision(&host));
     tokio::select! {

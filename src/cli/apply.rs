@@ -1,4 +1,4 @@
-//! `bootkube diff` and `bootkube apply`, and the post-renderer that the second has Helm run.
+//! `bootkube diff` and `bootkube apply`, and the post-renderer that `apply` has Helm run.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,7 @@ use crate::util::{files, say};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
-#[command(mut_arg("kubeconfig", |it| it.help("The kubeconfig to use [default: $KUBECONFIG, a control-plane host's own, or the assets']")))]
+#[command(mut_arg("kubeconfig", |arg| arg.help("The kubeconfig to use [default: $KUBECONFIG, a control-plane host's own, or the assets']")))]
 pub struct AssetsAndCluster {
     /// The rendered assets
     #[arg(long, value_name = "DIR", default_value = "assets")]
@@ -71,7 +71,7 @@ impl AssetsAndCluster {
     }
 }
 
-/// Says whether there are changes.
+/// Returns whether there are changes.
 pub async fn diff(target: AssetsAndCluster) -> Result<bool> {
     let (assets, _, client) = target.open().await?;
     let comparison = Comparison::of(&client, &assets, &KubeletSource::default()).await?;
@@ -79,7 +79,7 @@ pub async fn diff(target: AssetsAndCluster) -> Result<bool> {
     Ok(comparison.has_changes(true))
 }
 
-/// As that of `kubectl diff`.
+/// Exits as `kubectl diff` does: 0 for no changes, 1 for changes and 2 for an error.
 pub fn exit_status(has_changes: Result<bool>) -> ExitCode {
     has_changes.inspect_err(say::error).map_or(2, u8::from).into()
 }
@@ -115,7 +115,7 @@ pub async fn run(args: Args) -> Result<()> {
     Live::new(client.clone(), Credentials::Kubeconfig(access), timeout).hold(COMMAND, work).await
 }
 
-/// An edit that was made after the plan, or that the plan had no change for.
+/// Catches a hand edit that was made after planning, or that the plan had no change for.
 async fn check_no_host_is_edited(client: &Client) -> Result<()> {
     let hosts = fleet::list(client).await?;
     let edited = hosts.iter().filter(|host| host.can_change() && host.is_edited());

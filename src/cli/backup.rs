@@ -10,7 +10,7 @@ use crate::util::error::refuse;
 use crate::util::say;
 
 #[derive(clap::Args)]
-#[command(mut_group("access-to-backups", |it| it.requires("verify")))]
+#[command(mut_group("access-to-backups", |group| group.requires("verify")))]
 pub struct Args {
     /// The file to write; it holds the cluster's keys, unencrypted [default: as the schedule says]
     #[arg(long, short, value_name = "FILE")]

@@ -17,8 +17,8 @@ use crate::util::error::describe;
 use crate::util::layout::host::PODS_KUBECONFIG;
 use crate::util::say;
 
-/// Routes are lost when a link goes down, which no Node shows.
-const RECHECK: Duration = Duration::from_secs(30);
+/// Routes are lost when a link goes down, and no Node event reports that.
+const ROUTES_RECHECK: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,7 +29,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let config = match Path::new(PODS_KUBECONFIG) {
-        door if door.metadata().is_ok_and(|it| it.len() > 0) => {
+        door if door.metadata().is_ok_and(|file| file.len() > 0) => {
             k8s::direct(k8s::configure(k8s::read(door)?, None).await?)
         }
         _ => Config::incluster().context("this command runs only in the bridge DaemonSet")?,
@@ -39,9 +39,9 @@ pub async fn run(args: Args) -> Result<()> {
     let events =
         watcher(Api::<Node>::all(client), watcher::Config::default().timeout(60)).default_backoff();
     let mut events = pin!(events.modify(bridge::trim).reflect(writer));
-    // As process 1 of its container, it would otherwise ignore the signal.
+    // Process 1 of a container ignores SIGTERM unless it has a handler.
     let mut stop = signal(SignalKind::terminate())?;
-    let mut recheck = tokio::time::interval(RECHECK);
+    let mut recheck = tokio::time::interval(ROUTES_RECHECK);
     let mut is_listed = false;
     let mut applied = None;
     loop {

@@ -72,21 +72,21 @@ struct ListedCertificate {
 
 fn check(asset_dir: Option<&Path>, within: Option<Span>, output: Output) -> Result<()> {
     let now = SystemTime::now();
-    let describe = |(name, it): (String, Certificate)| ListedCertificate {
-        near_end: it.not_after
-            < now + within.map_or((it.lifetime() / 10).min(30 * DAY), |span| span.0),
-        expires: text::date(it.not_after),
-        names: it.names.iter().map(Name::to_string).collect(),
-        subject: it.common_name,
-        is_ca: it.is_ca,
+    let describe = |(name, cert): (String, Certificate)| ListedCertificate {
+        near_end: cert.not_after
+            < now + within.map_or((cert.lifetime() / 10).min(30 * DAY), |span| span.0),
+        expires: text::date(cert.not_after),
+        names: cert.names.iter().map(Name::to_string).collect(),
+        subject: cert.common_name,
+        is_ca: cert.is_ca,
         name,
     };
-    let all: Vec<_> = pki::certificates(&asset_dir.map_or_else(of_host, of_assets)?)?
+    let all: Vec<_> = pki::certificates(&asset_dir.map_or_else(tls_of_host, tls_of_assets)?)?
         .into_iter()
         .map(describe)
         .collect();
-    let row = |it: &ListedCertificate| {
-        [it.name.clone(), it.expires.clone(), it.subject.clone(), it.names.join(",")]
+    let row = |cert: &ListedCertificate| {
+        [cert.name.clone(), cert.expires.clone(), cert.subject.clone(), cert.names.join(",")]
     };
     match output {
         Output::Json => say::json(&all)?,
@@ -95,21 +95,21 @@ fn check(asset_dir: Option<&Path>, within: Option<Span>, output: Output) -> Resu
             all.iter().map(row).collect(),
         ))?,
     }
-    let near: Vec<_> = all.iter().filter(|it| it.near_end).map(|it| &it.name).collect();
+    let near: Vec<_> = all.iter().filter(|cert| cert.near_end).map(|cert| &cert.name).collect();
     if !near.is_empty() {
         refuse!("these are at or near their end: {}", join(near, ", "); "run `bootkube certs renew`, or for a CA `bootkube rotate`; docs/security.md says what to do about the rest");
     }
     Ok(())
 }
 
-/// Of an asset directory, or of a `secrets-dir`, which has no manifests.
-fn of_assets(dir: &Path) -> Result<Tree> {
+/// Reads `tls/` of an asset directory, or of a `secrets-dir`, which has no manifests.
+fn tls_of_assets(dir: &Path) -> Result<Tree> {
     let read =
         if dir.join(asset::TLS).is_dir() { assets::read_secrets } else { assets::read_files };
     Ok(files::subtree(&read(dir)?, asset::TLS))
 }
 
-fn of_host() -> Result<Tree> {
+fn tls_of_host() -> Result<Tree> {
     let hint = "to check an asset directory, give --asset-dir";
     LocalHost::load()
         .ok()
@@ -131,7 +131,7 @@ fn of_host() -> Result<Tree> {
 async fn renew(asset_dir: Option<&Path>, names: &[Name]) -> Result<()> {
     let issued = match asset_dir {
         Some(dir) => {
-            let mut policy = Policy::of(&of_assets(dir)?)?;
+            let mut policy = Policy::of(&tls_of_assets(dir)?)?;
             policy.subjects.api.extend(names.iter().cloned());
             let issued = assets::renew(dir, &policy, Renew::All, SystemTime::now())?;
             remember_names(dir, names)?;
@@ -157,7 +157,9 @@ fn remember_names(dir: &Path, names: &[Name]) -> Result<()> {
     let known = settings.entry("api-server-alt-names").or_insert(Value::Array(Vec::new()));
     let mut all = known.as_array().cloned().unwrap_or_else(|| vec![known.clone()]);
     for name in names.iter().map(|name| Value::from(name.to_string())) {
-        all.extend((!all.contains(&name)).then_some(name));
+        if !all.contains(&name) {
+            all.push(name);
+        }
     }
     *known = all.into();
     assets::update(dir, [(asset::SETTINGS.to_owned(), yaml::to_string(&settings)?.into())].into())

@@ -33,13 +33,12 @@ fn collect<'a>(value: &'a Value, images: &mut BTreeSet<&'a str>) {
         [("containers", "/image"), ("initContainers", "/image"), ("volumes", "/image/reference")];
     for (list, pointer) in places {
         let items = value[list].as_array().into_iter().flatten();
-        images.extend(
-            items.filter_map(|it| it.pointer(pointer)?.as_str()).filter(|it| !it.is_empty()),
-        );
+        let named = items.filter_map(|item| item.pointer(pointer)?.as_str());
+        images.extend(named.filter(|image| !image.is_empty()));
     }
     match value {
-        Value::Array(items) => items.iter().for_each(|it| collect(it, images)),
-        Value::Object(fields) => fields.values().for_each(|it| collect(it, images)),
+        Value::Array(items) => items.iter().for_each(|item| collect(item, images)),
+        Value::Object(fields) => fields.values().for_each(|field| collect(field, images)),
         _ => {}
     }
 }

@@ -14,7 +14,7 @@ use crate::util::span::Span;
 use crate::util::text::{date, shell_quote};
 
 #[derive(clap::Args)]
-#[command(mut_arg("server", |it| it.help("Reach the API at this URL, and name it in the result [default: the endpoint]")))]
+#[command(mut_arg("server", |arg| arg.help("Reach the API at this URL, and name it in the result [default: the endpoint]")))]
 pub struct Args {
     /// Who it is for
     #[arg(long, value_name = "NAME")]

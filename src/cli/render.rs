@@ -22,7 +22,7 @@ pub fn run(settings: Settings) -> Result<()> {
     let force = cluster.settings.force;
 
     let rendered = render::render(&cluster, &present, SystemTime::now())?;
-    // An extra flag or a patch can contradict the rest. That is better learnt here than on a host.
+    // An extra flag or a patch can contradict other settings. Find that out here, not on a host.
     let parsed = Assets::parse(&rendered)?;
     parsed.releases.iter().try_for_each(Release::check_size)?;
     parsed.warnings.iter().for_each(say::warning);
@@ -31,19 +31,19 @@ pub fn run(settings: Settings) -> Result<()> {
     let new_keys = new_keys(&present, &rendered);
     let may_be_running = pki::cluster_id(&files::subtree(&present, asset::TLS)).ok()
         == pki::cluster_id(&parsed.tls).ok();
-    let kept = cluster.settings.secrets_dir.as_ref();
-    let kept =
-        kept.map(|it| Rewrite::new(it, secrets_dir::part_of(&rendered), force)).transpose()?;
+    let secrets = cluster.settings.secrets_dir.as_ref();
+    let secrets =
+        secrets.map(|dir| Rewrite::new(dir, secrets_dir::part_of(&rendered), force)).transpose()?;
     let rewrite = Rewrite::new(dir, rendered, force)?;
-    // No assets may hold a key that is not kept.
-    kept.iter().chain([&rewrite]).try_for_each(Rewrite::carry_out)?;
+    // The `secrets-dir` is written first, so that the assets never hold a key that it lacks.
+    secrets.iter().chain([&rewrite]).try_for_each(Rewrite::carry_out)?;
 
     let changed = match rewrite.changed {
         Some(paths) if paths.is_empty() => vec!["nothing".into()],
         paths => paths.unwrap_or_default(),
     };
-    let news = new_keys.into_iter().map(|it| ("keys made", it));
-    let news = news.chain(changed.into_iter().map(|it| ("changed", it)));
+    let news = new_keys.into_iter().map(|key| ("keys made", key));
+    let news = news.chain(changed.into_iter().map(|path| ("changed", path)));
     let mut text = summary(&cluster, news);
     let dir = shell_quote(&dir.to_string_lossy());
     text += &format!("Next, as root on the first host: bootkube start --asset-dir {dir}\n");
@@ -60,7 +60,7 @@ fn new_keys(present: &Tree, rendered: &Tree) -> Vec<String> {
     };
     match keys(present) {
         old if old.is_empty() => vec!["all, for a new cluster".into()],
-        old => keys(rendered).difference(&old).map(|it| format!("{}/{it}", asset::TLS)).collect(),
+        old => keys(rendered).difference(&old).map(|key| format!("{}/{key}", asset::TLS)).collect(),
     }
 }
 
@@ -89,10 +89,10 @@ fn summary(cluster: &Cluster, news: impl Iterator<Item = (&'static str, String)>
         ("endpoint", format!("{}{reach}", cluster.endpoint)),
         ("backups", cluster.backups.to_string()),
     ];
-    let releases = cluster.settings.charts.iter();
+    let charts = cluster.settings.charts.iter();
     let rows = rows
         .into_iter()
-        .chain(releases.map(|it| ("release", format!("{} in {}", it.name, it.namespace))))
+        .chain(charts.map(|chart| ("release", format!("{} in {}", chart.name, chart.namespace))))
         .chain(news);
     format!(
         "Rendered Kubernetes {} to {dir}\n{}",

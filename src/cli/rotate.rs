@@ -71,7 +71,7 @@ pub struct Args {
     timeout: Span,
 }
 
-/// `None` for all.
+/// `None` stands for `all`.
 #[derive(Clone)]
 struct What(Option<Subject>);
 
@@ -123,8 +123,8 @@ pub async fn run(args: Args) -> Result<()> {
     Live::new(client.clone(), Credentials::Ca(folders), args.timeout).hold("rotate", work).await
 }
 
-/// The cluster's revision, and any that an earlier run has left a control-plane host with as its turn.
-/// The assets, whose keys are `tls`, may be a phase behind.
+/// Decrypts the cluster's revision, and any turn that an interrupted run left on a control-plane host.
+/// `tls` holds the assets' keys, which may be one phase behind the cluster's.
 async fn open_revisions(
     client: &Client,
     found: &Found,
@@ -155,7 +155,7 @@ impl Args {
         else {
             return Ok(None);
         };
-        if let Some(other) = self.what.0.filter(|&it| it != Subject::Ca) {
+        if let Some(other) = self.what.0.filter(|&subject| subject != Subject::Ca) {
             refuse!("a CA of your own can only be the cluster's, and not {other}"; "rotate `ca` or `all` with it");
         }
         let read = |flag, path| OwnFile::read(flag, path, "", &Tree::new());

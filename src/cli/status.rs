@@ -12,7 +12,7 @@ use crate::ops::status::{Backups, HostSummary, Overview};
 use crate::util::say;
 use crate::util::text::join;
 
-/// Of more workers than this, only those with a warning are listed.
+/// With more workers than this, only those that have a warning are listed.
 const FEW_WORKERS: usize = 10;
 
 #[derive(clap::Args)]
@@ -40,27 +40,24 @@ pub async fn run(args: Args) -> Result<()> {
 
 fn text(overview: &Overview) -> Result<String> {
     let mut text = components(overview) + "\n";
-    text += &hosts(overview.hosts.iter().map(|it| &it.host), &overview.workers);
+    text += &hosts(overview.hosts.iter().map(|plane| &plane.host), &overview.workers);
     if let Some(etcd) = &overview.etcd {
-        let members = etcd.members.iter().map(|it| {
-            let role = if it.member.learner { ", a learner" } else { "" };
-            format!(
-                "{} ({}{role})",
-                it.member.name,
-                if it.healthy { "up" } else { "not known to be up" }
-            )
+        let members = etcd.members.iter().map(|summary| {
+            let role = if summary.member.learner { ", a learner" } else { "" };
+            let state = if summary.healthy { "up" } else { "not known to be up" };
+            format!("{} ({state}{role})", summary.member.name)
         });
-        writeln!(text, "\netcd's members: {}.", members.collect::<Vec<_>>().join(", "))?;
+        writeln!(text, "\netcd's members: {}.", join(members, ", "))?;
         let up = etcd.healthy_voters;
         let all = etcd.voters;
         writeln!(text, "{up} of {all} voters are up, and a quorum is {}.", all / 2 + 1)?;
     }
-    for HostSummary { node, virtual_address, .. } in overview.hosts.iter().map(|it| &it.host) {
-        virtual_address
-            .iter()
-            .try_for_each(|it| writeln!(text, "\n{node} holds the virtual address {it}."))?;
+    for host in overview.hosts.iter().map(|plane| &plane.host) {
+        if let Some(address) = host.virtual_address {
+            writeln!(text, "\n{} holds the virtual address {address}.", host.node)?;
+        }
     }
-    overview.rotation.iter().try_for_each(|it| writeln!(text, "\nKeys: {it}."))?;
+    overview.rotation.iter().try_for_each(|keys| writeln!(text, "\nKeys: {keys}."))?;
     if let Some(rollout) = overview.rollout.as_ref().filter(|rollout| rollout.running) {
         let doing = if rollout.undoing { "undoing" } else { "at" };
         writeln!(
@@ -69,11 +66,13 @@ fn text(overview: &Overview) -> Result<String> {
             rollout.command, rollout.step
         )?;
     }
-    overview.backups.iter().try_for_each(|it| writeln!(text, "\n{}", backups(it)))?;
+    if let Some(found) = &overview.backups {
+        writeln!(text, "\n{}", backups(found))?;
+    }
     let expiries = overview
         .hosts
         .iter()
-        .filter_map(|it| Some((it.report.certificate.as_ref()?, &it.host.node)));
+        .filter_map(|plane| Some((plane.report.certificate.as_ref()?, &plane.host.node)));
     if let Some((nearest, node)) = expiries.min_by_key(|(expiry, _)| &expiry.expires) {
         let name = &nearest.name;
         let date = &nearest.expires;
@@ -92,7 +91,8 @@ fn backups(backups: &Backups) -> String {
     let (age, node, location) = (last.age(now), &last.node, &last.location);
     let mut text = format!("The last backup is {age} old. {node} wrote it to {location}.");
     if backups.on_hosts.len() > 1 {
-        let ages = backups.on_hosts.iter().map(|it| format!("{} ({} old)", it.node, it.age(now)));
+        let ages =
+            backups.on_hosts.iter().map(|own| format!("{} ({} old)", own.node, own.age(now)));
         text += &format!("\nHosts with a backup: {}.", join(ages, ", "));
     }
     text
@@ -100,14 +100,14 @@ fn backups(backups: &Backups) -> String {
 
 fn components(overview: &Overview) -> String {
     let mut rows = Vec::new();
-    for (host, report) in overview.hosts.iter().map(|it| (&it.host, &it.report)) {
-        // What a silent host last said is no longer known to hold.
+    for (host, report) in overview.hosts.iter().map(|plane| (&plane.host, &plane.report)) {
+        // The last report of an unreachable host may be out of date.
         let mut row = |name: &str, state: &str, version: Option<&str>| {
             let state = if host.reachable { state } else { "unknown" };
             rows.push([&host.node, name, state, version.unwrap_or("-")].map(String::from));
         };
-        for it in &report.components {
-            row(it.name.name(), &it.mode.to_string(), it.version.as_deref());
+        for component in &report.components {
+            row(component.name.name(), &component.mode.to_string(), component.version.as_deref());
         }
         match &report.etcd {
             Some(etcd) => row("etcd", if etcd.healthy { "healthy" } else { "unhealthy" }, None),
@@ -135,7 +135,7 @@ fn hosts<'a>(
         cells.map(|cell| cell.unwrap_or("-").to_owned())
     };
     let (listed, counted): (Vec<_>, Vec<_>) =
-        workers.iter().partition(|it| workers.len() <= FEW_WORKERS || !it.warnings.is_empty());
+        workers.iter().partition(|host| workers.len() <= FEW_WORKERS || !host.warnings.is_empty());
     let rows = control_plane.chain(listed).map(row).collect();
     let table = say::table(["HOST", "ROLE", "REVISION", "KUBELET", "AGENT"], rows);
     match counted.len() {

@@ -95,10 +95,8 @@ async fn list(client: Client, output: Output) -> Result<()> {
         secrets(client).list(&ListParams::default().fields(&format!("type={SECRET_TYPE}"))).await;
     let describe = |secret: Secret| {
         let text = |key| {
-            Some(
-                String::from_utf8_lossy(&secret.data.as_ref()?.get(key)?.0)
-                    .replace(char::is_control, " "),
-            )
+            let bytes = &secret.data.as_ref()?.get(key)?.0;
+            Some(String::from_utf8_lossy(bytes).replace(char::is_control, " "))
         };
         ListedToken {
             id: text("token-id").unwrap_or_default(),
@@ -108,8 +106,9 @@ async fn list(client: Client, output: Output) -> Result<()> {
     };
     let tokens: Vec<_> =
         found.context("cannot list the tokens")?.into_iter().map(describe).collect();
-    let row =
-        |it: ListedToken| [it.id, it.expires.unwrap_or_else(|| "never".into()), it.description];
+    let row = |token: ListedToken| {
+        [token.id, token.expires.unwrap_or_else(|| "never".into()), token.description]
+    };
     match output {
         Output::Json => say::json(&tokens),
         Output::Table => say::data(say::table(
@@ -120,7 +119,7 @@ async fn list(client: Client, output: Output) -> Result<()> {
 }
 
 async fn delete(client: Client, given: &str) -> Result<()> {
-    // It may be a whole token, whose second half must not be repeated.
+    // The user may have pasted a whole token, whose secret half must not be printed.
     let id = given.split('.').next().unwrap_or_default();
     if !token::is_word(id, 6) {
         refuse!("that is not a token's id"; "give the six characters that `bootkube token list` shows");

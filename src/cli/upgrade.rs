@@ -23,7 +23,7 @@ use crate::util::say;
 use crate::util::span::Span;
 
 #[derive(clap::Args)]
-#[command(mut_arg("mirror", |it| it.requires("kubelets")), mut_arg("kubelet_sha256", |it| it.requires("kubelets")))]
+#[command(mut_arg("mirror", |arg| arg.requires("kubelets")), mut_arg("kubelet_sha256", |arg| arg.requires("kubelets")))]
 pub struct Args {
     /// The version to go to: a patch of the current minor version, or of the next
     #[arg(long, value_name = "VERSION", required_unless_present_any = ["agents", "kubelets"])]
@@ -66,9 +66,12 @@ pub async fn run(args: Args) -> Result<()> {
     }
     args.source.check()?;
     let client = &args.access.client().await?;
-    let upgrade = async |runner: Option<&Runner<Live>>| match args.agents {
-        true => replace_agents(client, runner).await,
-        false => upgrade_kubernetes(client, runner, given, &args).await,
+    let upgrade = async |runner: Option<&Runner<Live>>| {
+        if args.agents {
+            replace_agents(client, runner).await
+        } else {
+            upgrade_kubernetes(client, runner, given, &args).await
+        }
     };
     if args.dry_run {
         return upgrade(None).await;
@@ -82,7 +85,7 @@ pub async fn run(args: Args) -> Result<()> {
         .await
 }
 
-/// With no `runner`, it only prints the plan.
+/// With no `runner` this is a dry run, which only prints the plan.
 async fn upgrade_kubernetes(
     client: &Client,
     runner: Option<&Runner<'_, Live<'_>>>,
@@ -135,7 +138,7 @@ async fn check_healthy(client: &Client) -> Result<()> {
 async fn what_is_left(client: &Client, target: &Version) -> Result<String> {
     let nodes = node::all(client).await?;
     let behind = nodes.iter().filter_map(|node| {
-        Some((node.name_any(), node::kubelet_version(node).filter(|it| it < target)?))
+        Some((node.name_any(), node::kubelet_version(node).filter(|version| version < target)?))
     });
     let rows: Vec<_> = behind.map(|(name, version)| [name, version.to_string()]).collect();
     let mut text = format!("\nThe control plane is at {target}.\n");

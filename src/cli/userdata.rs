@@ -122,7 +122,7 @@ fn check_flags(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// A host would repeat a wrong call for ever, with nobody watching. Returns the servers that it names.
+/// Checks the host's command line, which it would retry for ever unwatched. Returns the `--server` URLs.
 fn check_call(role: BootRole, arguments: &[String]) -> Result<Vec<String>> {
     let command = match role {
         BootRole::ControlPlane => start::Args::augment_args(Command::new("start")),

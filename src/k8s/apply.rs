@@ -19,13 +19,13 @@ use crate::util::error::{Hint, Problems};
 use crate::util::wait::{Deadline, within};
 
 pub const AT_ONCE: usize = 16;
-const CALL: Duration = Duration::from_secs(60);
+const API_CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long "not found" or "forbidden" may mean "not yet": a new API server is still creating its
 /// namespaces and accounts, and a new CRD takes a moment to be served.
-const SETTLING: Duration = Duration::from_secs(10);
+const NOT_FOUND_GRACE: Duration = Duration::from_secs(10);
 /// An API server that has just started may not know the service range yet, and one that was cut off
 /// while it made a Service frees that address only after a minute.
-const ALLOCATOR: Duration = Duration::from_secs(150);
+const CLUSTER_IP_GRACE: Duration = Duration::from_secs(150);
 
 /// The object that an error of [`Applier::apply`] is about. Ask for it with `downcast_ref`.
 #[derive(Debug, thiserror::Error)]
@@ -62,7 +62,7 @@ pub struct Applier {
     deadline: Deadline,
     /// Stop at the first rejection.
     strict: bool,
-    /// By API version, with when they were fetched.
+    /// The discovery cache: each API version's resources, and when they were fetched.
     resources: Mutex<HashMap<String, (Instant, Vec<APIResource>)>>,
 }
 
@@ -80,7 +80,7 @@ impl Applier {
         self.apply_and_tell(manifests, manager, |_, _| {}).await
     }
 
-    /// The same, and calls `applied` with each manifest and the object that it has become.
+    /// Like [`Self::apply`], and calls `applied` with each manifest and the live object that it became.
     pub async fn apply_and_tell<'a>(
         &self,
         manifests: impl IntoIterator<Item = &'a Manifest>,
@@ -90,7 +90,7 @@ impl Applier {
         let mut phases = BTreeMap::<_, Vec<_>>::new();
         let mut rejected = Problems::default();
         let manifests: Vec<_> = manifests.into_iter().collect();
-        let custom: Vec<_> = manifests.iter().filter_map(|it| it.defined_group()).collect();
+        let custom: Vec<_> = manifests.iter().filter_map(|crd| crd.defined_group()).collect();
         for manifest in manifests {
             let phase = if custom.contains(&manifest.group()) {
                 ApplyPhase::Custom
@@ -102,7 +102,7 @@ impl Applier {
         for manifests in phases.into_values() {
             let began = Instant::now();
             let mut results = stream::iter(manifests)
-                .map(async |manifest| (manifest, self.persist(manifest, manager, began).await))
+                .map(async |manifest| (manifest, self.keep_trying(manifest, manager, began).await))
                 .buffer_unordered(AT_ONCE);
             while let Some((manifest, result)) = results.next().await {
                 match result {
@@ -115,14 +115,19 @@ impl Applier {
         Ok(rejected)
     }
 
-    async fn persist(&self, manifest: &Manifest, manager: &str, began: Instant) -> Result<Value> {
+    async fn keep_trying(
+        &self,
+        manifest: &Manifest,
+        manager: &str,
+        began: Instant,
+    ) -> Result<Value> {
         let mut pause = Duration::from_millis(50);
         loop {
-            let error = match within(CALL, self.apply_once(manifest, manager)).await {
+            let error = match within(API_CALL_TIMEOUT, self.apply_once(manifest, manager)).await {
                 Ok(live) => return Ok(live),
                 Err(error) => error,
             };
-            // An object that names its version is meant for that version alone.
+            // A manifest with a `resourceVersion` is a compare-and-swap, so its conflict is final.
             let is_stale = manifest.text("/metadata/resourceVersion").is_some()
                 && super::status_of(&error) == Some(409);
             if is_stale || !is_transient(&error, began.elapsed()) || self.deadline.has_passed() {
@@ -158,10 +163,10 @@ impl Applier {
             }
             anyhow::Ok(next)
         };
-        within(CALL, dry_run).await.map_err(|error| redacted(error, manifest))
+        within(API_CALL_TIMEOUT, dry_run).await.map_err(|error| redacted(error, manifest))
     }
 
-    /// What to send, and a Secret's [`secret::stranded_keys`].
+    /// Returns the object to send and, for a Secret, its [`secret::stranded_keys`].
     async fn prepare(
         &self,
         manifest: &Manifest,
@@ -189,9 +194,9 @@ impl Applier {
         Ok(serde_json::from_str(&self.client.request_text(patch).await?)?)
     }
 
-    /// As [`Self::get`], but of a kind that the API lacks there is no object.
+    /// Like [`Self::get`], but a kind that the API lacks gives `None` instead of an error.
     pub async fn find(&self, manifest: &Manifest) -> Result<Option<Value>> {
-        match within(CALL, self.get(manifest)).await {
+        match within(API_CALL_TIMEOUT, self.get(manifest)).await {
             Err(error) if error.is::<UnknownKind>() => Ok(None),
             found => found,
         }
@@ -222,8 +227,8 @@ impl Applier {
 
     /// Deletes the object only if it has this uid, and waits until it is gone.
     pub async fn delete_exactly(&self, manifest: &Manifest, uid: &str) -> Result<()> {
-        let only_it = Preconditions { uid: Some(uid.into()), resource_version: None };
-        let options = DeleteParams::background().preconditions(only_it);
+        let same_uid = Preconditions { uid: Some(uid.into()), resource_version: None };
+        let options = DeleteParams::background().preconditions(same_uid);
         let delete = async || {
             let answer = async {
                 let request = self.request(manifest).await?.delete(manifest.name(), &options)?;
@@ -242,7 +247,7 @@ impl Applier {
     /// Gives up the fields that `manager` has in the object with this uid. The API removes those
     /// that no other manager has set too.
     pub async fn disown(&self, manifest: &Manifest, uid: &str, manager: &str) -> Result<()> {
-        // With the uid, the API neither makes the object anew nor touches another of its name.
+        // With the uid set, the API neither recreates the object nor touches another of the same name.
         let mut empty = manifest.name_only();
         empty.object["metadata"]["uid"] = uid.into();
         let disown = async || match self.apply_once(&empty, manager).await {
@@ -256,16 +261,18 @@ impl Applier {
         Ok(self.find(manifest).await?.is_some_and(|live| live["metadata"]["uid"] == uid))
     }
 
-    /// The manifest in a version of its kind that the API serves, if its own is not one.
-    /// Only its name is sure to mean the same there.
+    /// Switches the manifest to an `apiVersion` that the API serves, if its own is not served.
+    /// The fields are not converted, so only the result's name can be relied on.
     pub async fn as_served(&self, manifest: Manifest) -> Result<Manifest> {
         let is_served =
-            async |manifest: &Manifest| match within(CALL, self.discover(manifest)).await {
+            async |manifest: &Manifest| match within(API_CALL_TIMEOUT, self.discover(manifest))
+                .await
+            {
                 Err(error) if error.is::<UnknownKind>() => Ok(false),
                 found => found.map(|_| true),
             };
         if !is_served(&manifest).await? {
-            let groups = within(CALL, self.client.list_api_groups()).await?.groups;
+            let groups = within(API_CALL_TIMEOUT, self.client.list_api_groups()).await?.groups;
             let its_group = groups.into_iter().filter(|group| group.name == manifest.group());
             for version in its_group.flat_map(|group| group.versions) {
                 let mut other = manifest.clone();
@@ -278,7 +285,7 @@ impl Applier {
         Ok(manifest)
     }
 
-    /// Waits until the API serves their kinds, which an operator may define only once it runs.
+    /// Waits until the API serves each manifest's kind, which an operator may define only once it runs.
     pub async fn await_kinds<'a>(
         &self,
         manifests: impl IntoIterator<Item = &'a Manifest>,
@@ -299,21 +306,18 @@ impl Applier {
         } else {
             String::new()
         };
-        Ok(kube::core::Request::new(format!(
-            "/{root}/{}{scope}/{}",
-            manifest.api_version(),
-            resource.name
-        )))
+        let path = format!("/{root}/{}{scope}/{}", manifest.api_version(), resource.name);
+        Ok(kube::core::Request::new(path))
     }
 
     async fn discover(&self, manifest: &Manifest) -> Result<APIResource> {
         let version = manifest.api_version();
         let kind = manifest.kind();
         let find = |all: &[APIResource]| {
-            all.iter().find(|it| it.kind == kind && !it.name.contains('/')).cloned()
+            all.iter().find(|api| api.kind == kind && !api.name.contains('/')).cloned()
         };
         let mut known = self.resources.lock().await;
-        // Many objects may be waiting for one CRD. One of them asks for all.
+        // Many objects may be waiting for one CRD, so they share a recent answer.
         let is_current = |(at, all): &(Instant, Vec<_>)| {
             find(all).is_some() || at.elapsed() < Duration::from_millis(50)
         };
@@ -348,15 +352,15 @@ fn redacted(mut error: anyhow::Error, manifest: &Manifest) -> anyhow::Error {
 /// Whether another try may succeed, when the first was `waited` ago.
 fn is_transient(error: &anyhow::Error, waited: Duration) -> bool {
     if error.is::<UnknownKind>() {
-        return waited < SETTLING;
+        return waited < NOT_FOUND_GRACE;
     }
     let Some(kube::Error::Api(status)) = error.downcast_ref() else {
-        // Apart from that, the API was not reached or did not answer.
+        // Any error but these two means that the API was not reached, or did not answer.
         return !error.is::<BadName>() && !error.is::<secret::Malformed>();
     };
     match status.code {
-        403 | 404 => waited < SETTLING,
-        422 => lacks_address(status) && waited < ALLOCATOR,
+        403 | 404 => waited < NOT_FOUND_GRACE,
+        422 => lacks_address(status) && waited < CLUSTER_IP_GRACE,
         // Server-side apply reports a field that is not in the schema as its own failure, with
         // neither a reason nor a cause.
         500 => !status.message.contains("failed to create typed patch"),
@@ -364,11 +368,11 @@ fn is_transient(error: &anyhow::Error, waited: Duration) -> bool {
     }
 }
 
-/// A malformed address has the same field and reason, so the cause's words must decide.
+/// A malformed address gives the same field and reason, so only the message tells the two apart.
 fn lacks_address(status: &Status) -> bool {
     let mut causes = status.details.iter().flat_map(|details| &details.causes);
-    causes.any(|it| {
-        it.field.starts_with("spec.clusterIP") && it.message.contains("failed to allocate")
+    causes.any(|cause| {
+        cause.field.starts_with("spec.clusterIP") && cause.message.contains("failed to allocate")
     })
 }
 
@@ -401,7 +405,8 @@ mod tests {
             (refusal(json!({"code": 500, "message": "failed to create typed patch"})), [false; 3]),
         ] {
             let error = Err::<(), _>(error).hint("a hint changes nothing").unwrap_err();
-            let found = [Duration::ZERO, SETTLING, ALLOCATOR].map(|it| is_transient(&error, it));
+            let found = [Duration::ZERO, NOT_FOUND_GRACE, CLUSTER_IP_GRACE]
+                .map(|waited| is_transient(&error, waited));
             assert_eq!(found, expected, "{error}");
         }
     }
@@ -413,7 +418,7 @@ mod tests {
             let list = json!({"groupVersion": "v1", "resources": [pods]}).to_string();
             Ok::<_, Infallible>(http::Response::new(kube::client::Body::from(list.into_bytes())))
         });
-        let deadline = Deadline::after(Span(CALL));
+        let deadline = Deadline::after(Span(API_CALL_TIMEOUT));
         let applier = Applier::new(Client::new(api, "default"), deadline, false);
         let pod = b"{apiVersion: v1, kind: Pod, metadata: {name: a, namespace: b c}}";
         let problems =

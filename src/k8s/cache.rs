@@ -16,13 +16,13 @@ use tokio::sync::watch;
 
 use crate::util::failures::Failures;
 
-/// Shorter than the client waits for a silent connection.
+/// Shorter than the client's read timeout, which would cut a quiet watch off.
 const WATCH_SECONDS: u32 = 75;
-/// An API that changes hands, or is only starting, fails for less long.
-const PATIENCE: Duration = Duration::from_secs(30);
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
+/// Shorter failures are normal while the API starts or is handed over.
+const LOG_FAILURE_AFTER: Duration = Duration::from_secs(30);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(200);
 
-/// `None` until they have been listed. While the API is down, it holds what was last seen.
+/// `None` until the objects have been listed. While the API is down, the last ones seen stay.
 pub type Cache<K> = watch::Receiver<Option<Vec<K>>>;
 
 pub struct Watch<K: Resource> {
@@ -70,17 +70,17 @@ where
         Self { config: self.config.labels(selector), ..self }
     }
 
-    /// Drops what nobody reads, so that a change of it wakes nobody.
+    /// Drops the fields that nobody reads, so that a change to them wakes no controller.
     pub fn trimmed(self, trim: fn(&mut K)) -> Self {
         Self { trim, ..self }
     }
 
-    /// For what no selector can say.
+    /// Filters on the client, for conditions that no selector can express.
     pub fn keeping(self, keep: fn(&K) -> bool) -> Self {
         Self { keep, ..self }
     }
 
-    /// Between attempts to reach the API.
+    /// Caps the back-off between attempts to reach the API.
     pub fn pausing_at_most(self, longest_pause: Duration) -> Self {
         Self { longest_pause, ..self }
     }
@@ -93,13 +93,13 @@ where
 
     async fn run(self, sender: watch::Sender<Option<Vec<K>>>) {
         let duty = format!("watch {}", self.api.resource_url());
-        let mut failures = Failures::new(&duty, PATIENCE);
+        let mut failures = Failures::new(&duty, LOG_FAILURE_AFTER);
         let Self { trim, keep, .. } = self;
         let events = watcher(self.api, self.config).modify(move |object| {
             object.meta_mut().managed_fields = None;
             trim(object);
         });
-        // What is not kept must not fill the store either.
+        // Filtered before the store, so that unwanted objects take no memory.
         let events = events.try_filter_map(move |event| {
             future::ok(match event {
                 Event::InitApply(object) if !keep(&object) => None,
@@ -110,7 +110,7 @@ where
         let writer = Writer::new(self.kind);
         let store = writer.as_reader();
         let mut events = pin!(reflector(writer, events));
-        let mut pause = FIRST_PAUSE;
+        let mut pause = FIRST_RETRY_DELAY;
         while let Some(event) = events.next().await {
             match event {
                 Err(error) => {
@@ -120,7 +120,7 @@ where
                 }
                 Ok(Event::Init | Event::InitApply(_)) => {}
                 Ok(_) => {
-                    pause = FIRST_PAUSE;
+                    pause = FIRST_RETRY_DELAY;
                     failures.note(Ok(()));
                     let mut objects: Vec<K> =
                         store.state().iter().map(|object| K::clone(object)).collect();
@@ -134,13 +134,13 @@ where
     }
 }
 
-/// For [`Watch::trimmed`], where all that counts is which objects there are.
+/// An argument for [`Watch::trimmed`], when only the objects' names matter.
 pub fn name_only(object: &mut DynamicObject) {
     object.data.take();
     object.metadata = ObjectMeta { name: object.metadata.name.take(), ..ObjectMeta::default() };
 }
 
-/// Of a feed of one name: `None` if that is not known yet, and `Some(None)` if there is no such object.
+/// The object of a one-name cache: `None` if not listed yet, and `Some(None)` if there is no such object.
 pub fn only<K: Clone>(cache: &Cache<K>) -> Option<Option<K>> {
     cache.borrow().as_ref().map(|objects| objects.first().cloned())
 }

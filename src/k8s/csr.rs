@@ -21,13 +21,13 @@ use crate::util::wait::Deadline;
 pub const USER: &str = "kubernetes.io/kube-apiserver-client";
 pub const CLIENT: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 pub const SERVING: &str = "kubernetes.io/kubelet-serving";
-/// The annotation in which an agent says why it leaves a request pending, and the label that finds those.
+/// As an annotation, why an agent leaves a request pending; as a label, a way to list such requests.
 pub const REFUSED: &str = "bootkube.io/refused";
 
 /// The controller manager that signs may first have to take over from one that has died.
-pub const PATIENCE: Span = Span(Duration::from_secs(60));
+pub const SIGNING_TIMEOUT: Span = Span(Duration::from_secs(60));
 
-/// Has the cluster sign `request`, which is PEM. Only a user's is approved here, as nothing else would.
+/// Has the cluster sign the PEM `request`. A user's request is approved here, as nothing else approves it.
 pub async fn obtain(
     client: &Client,
     signer: &str,
@@ -40,7 +40,7 @@ pub async fn obtain(
         "spec": {
             "signerName": signer,
             "usages": [if signer == SERVING { "server auth" } else { "client auth" }, "digital signature"],
-            "expirationSeconds": ttl.map(|it| i32::try_from(it.0.as_secs()).unwrap_or(i32::MAX)),
+            "expirationSeconds": ttl.map(|ttl| i32::try_from(ttl.0.as_secs()).unwrap_or(i32::MAX)),
             "request": ByteString(request.into()),
         },
     }))?;
@@ -52,14 +52,15 @@ pub async fn obtain(
             requests.patch_subresource("approval", name, &PatchParams::default(), &patch).await?;
         }
         let issued = async || {
-            let issued = requests.get(name).await?.status.and_then(|it| it.certificate);
+            let issued = requests.get(name).await?.status.and_then(|status| status.certificate);
             issued.context("no controller manager has signed it")
         };
-        let ByteString(pem) = Deadline::after(PATIENCE).until("the certificate", issued).await?;
+        let ByteString(pem) =
+            Deadline::after(SIGNING_TIMEOUT).until("the certificate", issued).await?;
         Ok(Certificate::parse_all(&pem)?.swap_remove(0))
     };
     let signed = signed.await;
-    // If this fails, Kubernetes deletes it within a day.
+    // If this fails, Kubernetes deletes the request within a day.
     let _ = requests.delete(name, &DeleteParams::default()).await;
     signed
 }
@@ -77,11 +78,11 @@ impl Parsed {
         let (_, parsed) = X509CertificationRequest::from_der(der.contents())
             .context("it is not a certificate request")?;
         let subject = &parsed.certification_request_info.subject;
-        let users: Vec<_> = subject.iter_common_name().map(|it| it.as_str().ok()).collect();
-        let groups: Vec<_> = subject.iter_organization().map(|it| it.as_str().ok()).collect();
+        let users: Vec<_> = subject.iter_common_name().map(|name| name.as_str().ok()).collect();
+        let groups: Vec<_> = subject.iter_organization().map(|group| group.as_str().ok()).collect();
         let node = users.first().and_then(|user| (*user)?.strip_prefix("system:node:"));
         let node =
-            node.filter(|node| crate::config::dns_name("", node).is_ok_and(|it| it == *node));
+            node.filter(|node| crate::config::dns_name("", node).is_ok_and(|name| name == *node));
         let node = node.context("its subject is not a node")?.to_owned();
         ensure!(
             users.len() == 1 && groups == [Some("system:nodes")],
@@ -118,7 +119,7 @@ pub fn is_ours_to_decide(request: &CertificateSigningRequest) -> bool {
 
 /// Kubernetes keeps a request for an hour after it is decided.
 fn is_pending(request: &CertificateSigningRequest) -> bool {
-    request.status.iter().flat_map(|it| it.conditions.iter().flatten()).next().is_none()
+    request.status.iter().flat_map(|status| status.conditions.iter().flatten()).next().is_none()
 }
 
 /// The name of each pending request for `node` that an agent has refused, and the reason.

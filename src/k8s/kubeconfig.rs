@@ -16,16 +16,16 @@ use crate::util::yaml;
 
 const SERVERS: &str = "bootkube.io/join";
 
-/// The administrator's, with the key inside so that it can be copied anywhere.
+/// The administrator's kubeconfig. The key is embedded, so that the file can be copied anywhere.
 pub fn admin(cluster: &str, server: &Endpoint, tls: &Tree) -> Result<String> {
     let file = |kind| format!("{ADMIN}.{kind}");
     let pem = |kind| tls.get(&file(kind)).with_context(|| file(kind));
-    let user = holding(pem("crt")?, pem("key")?);
-    let server = trusting(server, pki::trust(tls, CA)?.as_bytes());
+    let user = user_entry(pem("crt")?, pem("key")?);
+    let server = cluster_entry(server, pki::trust(tls, CA)?.as_bytes());
     assemble(cluster, server, &format!("{cluster}-admin"), user)
 }
 
-/// Its names are the server's, so that those of two clusters can be merged.
+/// A user's kubeconfig. Its entries are named after the server, so that those of two clusters can be merged.
 pub fn of_user(
     server: &Endpoint,
     ca: &str,
@@ -33,16 +33,17 @@ pub fn of_user(
     certificate: &Certificate,
 ) -> Result<String> {
     let cluster = format!("{}@{}", user.name, server.host);
-    let credentials = holding(certificate.pem().as_bytes(), user.key.pem.as_bytes());
-    assemble(&cluster, trusting(server, ca.as_bytes()), &cluster, credentials)
+    let credentials = user_entry(certificate.pem().as_bytes(), user.key.pem.as_bytes());
+    assemble(&cluster, cluster_entry(server, ca.as_bytes()), &cluster, credentials)
 }
 
 /// What a host needs to join: the endpoint, the CA and a token.
 pub fn join(cluster: &str, server: &Endpoint, ca: &[u8], token: &Token) -> Result<String> {
-    assemble(cluster, trusting(server, ca), "kubelet-bootstrap", json!({"token": token.expose()}))
+    let user = json!({"token": token.expose()});
+    assemble(cluster, cluster_entry(server, ca), "kubelet-bootstrap", user)
 }
 
-/// The same with several `servers`, of which other programs see only the first.
+/// Like [`join`], with several `servers`. Programs other than bootkube see only the first.
 pub fn join_by_any(servers: &[Endpoint], ca: &[u8], token: &Token) -> Result<String> {
     let first = servers.first().context("the cluster names no host to join by")?;
     let urls: Vec<_> = servers.iter().map(Endpoint::to_string).collect();
@@ -50,14 +51,14 @@ pub fn join_by_any(servers: &[Endpoint], ca: &[u8], token: &Token) -> Result<Str
     Ok(join("bootkube", first, ca, token)? + &yaml::to_string(&more)?)
 }
 
-/// Those that [`join_by_any`] has written.
+/// The server URLs that [`join_by_any`] wrote.
 pub fn servers(config: &Kubeconfig) -> Vec<String> {
-    let ours = config.extensions.iter().flatten().find(|it| it.name == SERVERS);
-    ours.and_then(|it| serde_json::from_value(it.extension["servers"].clone()).ok())
+    let ours = config.extensions.iter().flatten().find(|named| named.name == SERVERS);
+    ours.and_then(|ours| serde_json::from_value(ours.extension["servers"].clone()).ok())
         .unwrap_or_default()
 }
 
-/// For a pod, as its service account.
+/// A kubeconfig with which a pod acts as its service account.
 pub fn of_pod(server: &Endpoint) -> Result<String> {
     let account = "/var/run/secrets/kubernetes.io/serviceaccount";
     let server =
@@ -65,7 +66,7 @@ pub fn of_pod(server: &Endpoint) -> Result<String> {
     assemble("local", server, "pod", json!({"tokenFile": format!("{account}/token")}))
 }
 
-/// For a program on a control-plane host. It names files, as clients reload only those.
+/// A kubeconfig for a program on a control-plane host. It refers to files, as clients reload only those.
 pub fn local(identity: &str, port: u16) -> Result<String> {
     let tls = host::TLS;
     let server = json!({"server": Endpoint::local(port).to_string(), "certificate-authority": format!("{tls}/{CA}.crt")});
@@ -73,16 +74,16 @@ pub fn local(identity: &str, port: u16) -> Result<String> {
     assemble("local", server, identity, user)
 }
 
-fn holding(certificate: &[u8], key: &[u8]) -> Value {
+fn user_entry(certificate: &[u8], key: &[u8]) -> Value {
     let [certificate, key] = [certificate, key].map(|pem| BASE64_STANDARD.encode(pem));
     json!({"client-certificate-data": certificate, "client-key-data": key})
 }
 
-fn trusting(server: &Endpoint, ca: &[u8]) -> Value {
+fn cluster_entry(server: &Endpoint, ca: &[u8]) -> Value {
     json!({"server": server.to_string(), "certificate-authority-data": BASE64_STANDARD.encode(ca)})
 }
 
-/// kube's `Kubeconfig` orders its keys otherwise, and would change every file that is rendered again.
+/// Not kube's `Kubeconfig`, whose different key order would change every file that is rendered again.
 fn assemble(cluster: &str, server: Value, user: &str, credentials: Value) -> Result<String> {
     yaml::to_string(&json!({
         "apiVersion": "v1",

@@ -19,16 +19,10 @@ pub fn telling_lines(mut lines: Vec<&str>) -> Vec<String> {
     }
     lines.retain(|line| !line.trim().is_empty());
     let last = lines.split_off(lines.len().saturating_sub(LINES));
-    last.iter()
-        .map(|line| {
-            without_header(line)
-                .trim()
-                .chars()
-                .filter(|c| !c.is_control())
-                .take(LINE_LENGTH)
-                .collect()
-        })
-        .collect()
+    let shorten = |line| {
+        without_header(line).trim().chars().filter(|c| !c.is_control()).take(LINE_LENGTH).collect()
+    };
+    last.into_iter().map(shorten).collect()
 }
 
 /// Drops klog's `E0102 15:04:05.000000 1 run.go:72] `, whose time would make each crash look new.

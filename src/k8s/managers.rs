@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-/// Kubernetes' own, which keep their books in other people's objects. The kubelet and the API server
-/// are not among them, as those write to objects of their own making.
+/// Kubernetes' controllers, which write their bookkeeping into objects that others own. The kubelet and the
+/// API server are not listed, as they write to objects that they made themselves.
 const CONTROLLERS: [&str; 2] = ["kube-controller-manager", "clusterrole-aggregation-controller"];
 
 pub fn writes(live: &Value) -> impl Iterator<Item = &Value> {
@@ -23,7 +23,7 @@ pub fn is_only_author(live: &Value, manager: &str) -> bool {
     writes(live).all(|write| write["manager"] == manager || is_by_controller(write))
 }
 
-/// A controller of any other name is known by writing only a status or a finalizer.
+/// Any other manager counts as a controller if it wrote only a status or finalizers.
 fn is_by_controller(write: &Value) -> bool {
     let has_only = |fields: &Value, name: &str| {
         fields.as_object().is_some_and(|fields| fields.keys().all(|field| field == name))

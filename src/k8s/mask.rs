@@ -1,11 +1,11 @@
-//! Hides secrets in what is compared. Each gets a number, so that a change of one still shows.
+//! Hides secrets in a diff. Each secret gets a number, so that a change to it still shows.
 
 use crate::k8s::redact::OPEN_FIELDS;
 pub use crate::k8s::redact::{SECRET_NAMES, is_secret_name};
 use crate::util::layout::asset;
 use crate::util::text;
 
-/// The kinds of `files/` that are made to hold no secret. Of any other file nothing is shown.
+/// The kinds in `files/` that hold no secret by design. The content of any other file is never shown.
 const OPEN_KINDS: [&str; 8] = [
     "Policy",
     "BackupSchedule",
@@ -21,7 +21,7 @@ const OPEN_KINDS: [&str; 8] = [
 pub struct Mask(Vec<String>);
 
 impl Mask {
-    /// `None` if nothing of them may be shown.
+    /// Masks both versions of a file. `None` if their content may not be shown at all.
     pub fn both(source: &str, old: &[u8], new: &[u8]) -> Option<[String; 2]> {
         let is_file = source.starts_with(&format!("{}/", asset::FILES));
         let mut mask = Self::default();
@@ -47,7 +47,7 @@ impl Mask {
             if depth(line) == 0 {
                 is_in_data = is_secret && !OPEN_FIELDS.contains(&name);
             }
-            // A list is a mistake there, and each of its items may be a value.
+            // A list in a Secret's data is a mistake, but each of its items may still be a secret.
             if is_in_data && line.trim_start().starts_with("- ") {
                 value = &line[depth(line)..];
             }
@@ -66,9 +66,9 @@ impl Mask {
                 && (is_in_data || is_variable || (is_secret_name(name) && name != "key"))
             {
                 hidden = value.into();
-                // The lines of a block, or of a long value.
-                while let Some(more) = lines.next_if(|it| {
-                    it.trim().is_empty() || it.len() - it.trim_start().len() > depth(line)
+                // Also hide the continuation lines of a block or of a long value.
+                while let Some(more) = lines.next_if(|next| {
+                    next.trim().is_empty() || next.len() - next.trim_start().len() > depth(line)
                 }) {
                     hidden += more;
                 }
@@ -87,11 +87,11 @@ impl Mask {
     }
 
     fn number(&mut self, secret: String) -> usize {
-        let known = self.0.iter().position(|it| *it == secret);
-        1 + known.unwrap_or_else(|| {
-            self.0.push(secret);
-            self.0.len() - 1
-        })
+        if let Some(index) = self.0.iter().position(|known| *known == secret) {
+            return index + 1;
+        }
+        self.0.push(secret);
+        self.0.len()
     }
 }
 
@@ -108,7 +108,7 @@ fn has_password(after_scheme: &str) -> bool {
 
 fn is_of_kind(text: &str, kind: &str) -> bool {
     text.lines().any(|line| {
-        line.strip_prefix("kind:").is_some_and(|it| it.trim().trim_matches(['"', '\'']) == kind)
+        line.strip_prefix("kind:").is_some_and(|rest| rest.trim().trim_matches(['"', '\'']) == kind)
     })
 }
 

@@ -64,7 +64,7 @@ pub fn is_rolled_out(daemon_set: &DaemonSet) -> bool {
     })
 }
 
-/// Zero for a time that another clock has put in the future.
+/// Zero if clock skew puts `time` in the future.
 pub fn age(time: &Time) -> Duration {
     SystemTime::from(time.0).elapsed().unwrap_or_default()
 }

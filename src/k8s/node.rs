@@ -23,22 +23,18 @@ pub async fn make_control_plane(client: &Client, name: &str, taint: bool) -> Res
             ..Taint::default()
         });
     }
-    // The list of taints is replaced whole, so the version guards those that others have just set.
+    // The patch replaces all taints, so `resourceVersion` protects any that others have just set.
     let metadata =
         json!({"resourceVersion": node.metadata.resource_version, "labels": {CONTROL_PLANE: ""}});
-    nodes
-        .patch(
-            name,
-            &PatchParams::default(),
-            &Patch::Merge(json!({"metadata": metadata, "spec": {"taints": taints}})),
-        )
-        .await?;
+    let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"taints": taints}}));
+    nodes.patch(name, &PatchParams::default(), &patch).await?;
     Ok(())
 }
 
-/// Whether it has the control-plane taint.
+/// Whether the node has the control-plane taint.
 pub fn is_tainted(node: &Node) -> bool {
-    node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).any(|it| it.key == CONTROL_PLANE)
+    let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    taints.any(|taint| taint.key == CONTROL_PLANE)
 }
 
 pub async fn control_plane(client: &Client) -> Result<Vec<Node>> {
@@ -47,15 +43,12 @@ pub async fn control_plane(client: &Client) -> Result<Vec<Node>> {
 
 /// Succeeds once the API server trusts the node's kubelet, so that `logs` and `exec` work.
 pub async fn reach_kubelet(client: &Client, name: &str) -> Result<()> {
-    client
-        .request_text(
-            http::Request::get(format!("/api/v1/nodes/{name}/proxy/healthz")).body(Vec::new())?,
-        )
-        .await?;
+    let request = http::Request::get(format!("/api/v1/nodes/{name}/proxy/healthz"));
+    client.request_text(request.body(Vec::new())?).await?;
     Ok(())
 }
 
-/// Whether its kubelet reports. It may still be unready, as it is until there is a pod network.
+/// Whether the node's kubelet reports. The node may still be NotReady, as it is without a pod network.
 pub fn is_alive(node: &Node) -> bool {
     matches!(readiness(node), Some("True" | "False"))
 }
@@ -65,7 +58,8 @@ pub fn is_ready(node: &Node) -> bool {
 }
 
 fn readiness(node: &Node) -> Option<&str> {
-    Some(&node.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == "Ready")?.status)
+    let conditions = node.status.as_ref()?.conditions.as_ref()?;
+    Some(&conditions.iter().find(|condition| condition.type_ == "Ready")?.status)
 }
 
 pub fn addresses(node: &Node) -> impl Iterator<Item = &NodeAddress> {
@@ -73,9 +67,9 @@ pub fn addresses(node: &Node) -> impl Iterator<Item = &NodeAddress> {
 }
 
 pub fn internal_address(node: &Node, ipv4: bool) -> Option<IpAddr> {
-    let internal = addresses(node).filter(|it| it.type_ == "InternalIP");
+    let internal = addresses(node).filter(|entry| entry.type_ == "InternalIP");
     internal
-        .filter_map(|it| it.address.parse::<IpAddr>().ok())
+        .filter_map(|entry| entry.address.parse::<IpAddr>().ok())
         .find(|address| address.is_ipv4() == ipv4)
 }
 

@@ -23,12 +23,16 @@ pub fn is_ready(pod: &Pod) -> bool {
 }
 
 pub fn has_ended(pod: &Pod) -> bool {
-    matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Succeeded" | "Failed"))
+    matches!(phase(pod), Some("Succeeded" | "Failed"))
+}
+
+pub fn phase(pod: &Pod) -> Option<&str> {
+    pod.status.as_ref()?.phase.as_deref()
 }
 
 pub fn has_condition(pod: &Pod, name: &str) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|it| it.type_ == name && it.status == "True")
+    conditions.any(|condition| condition.type_ == name && condition.status == "True")
 }
 
 pub fn http_probes(container: &Container) -> impl Iterator<Item = &HTTPGetAction> {
@@ -57,7 +61,7 @@ pub fn flags<'a>(
     })
 }
 
-/// Kubernetes reads `_` in a name as `-`, and etcd takes one dash for two.
+/// Normalises a flag's name: Kubernetes reads `_` as `-`, and etcd accepts `-name` for `--name`.
 fn flag_name(word: &str) -> Option<Cow<'_, str>> {
     let written = word.split('=').next()?;
     let name = written.strip_prefix('-')?.trim_start_matches('-');

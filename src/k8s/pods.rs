@@ -8,7 +8,7 @@ use kube::{Api, Client, ResourceExt};
 use super::log;
 use crate::config::KUBE_SYSTEM;
 
-/// The reason that a runtime gives for such an exit.
+/// The reason that a runtime reports for a container that ran out of memory.
 pub const OUT_OF_MEMORY: &str = "OOMKilled";
 
 /// The pods of `kube-system` on one node.
@@ -36,21 +36,19 @@ pub fn revision(pod: &Pod) -> Option<&String> {
 }
 
 pub fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
-    pod.status
-        .iter()
-        .flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses).flatten())
+    pod.status.iter().flat_map(|status| {
+        status.init_container_statuses.iter().chain(&status.container_statuses).flatten()
+    })
 }
 
 /// What is wrong with a pod that will not come right by waiting a moment.
 pub fn failure(pod: &Pod) -> Option<String> {
     containers(pod).filter(|container| !container.ready).find_map(container_failure).or_else(|| {
         let status = pod.status.as_ref()?;
-        let unschedulable = status
-            .conditions
-            .iter()
-            .flatten()
-            .find(|it| it.type_ == "PodScheduled" && it.status == "False");
-        unschedulable.and_then(|it| it.message.clone()).or_else(|| status.message.clone())
+        let mut conditions = status.conditions.iter().flatten();
+        let unschedulable =
+            conditions.find(|cond| cond.type_ == "PodScheduled" && cond.status == "False");
+        unschedulable.and_then(|cond| cond.message.clone()).or_else(|| status.message.clone())
     })
 }
 
@@ -59,7 +57,7 @@ fn container_failure(container: &ContainerStatus) -> Option<String> {
     let state = container.state.as_ref()?;
     let reason = state.waiting.as_ref().and_then(|waiting| waiting.reason.as_deref());
     if let Some(reason) = reason
-        .filter(|it| !["ContainerCreating", "PodInitializing", "CrashLoopBackOff"].contains(it))
+        && !["ContainerCreating", "PodInitializing", "CrashLoopBackOff"].contains(&reason)
     {
         if lacks_image(container) {
             return Some(format!("container {name} cannot get its image {}", container.image));
@@ -69,12 +67,12 @@ fn container_failure(container: &ContainerStatus) -> Option<String> {
         return Some(format!("container {name} cannot start: {message}"));
     }
     let earlier = container.last_state.as_ref().and_then(|state| state.terminated.as_ref());
-    // Status 255 with this reason is how a reboot looks.
+    // A reboot shows as status 255 with the reason "Unknown", and is not a failure.
     let exit = state
         .terminated
         .as_ref()
         .or(earlier)
-        .filter(|it| it.exit_code != 0 && it.reason.as_deref() != Some("Unknown"))?;
+        .filter(|exit| exit.exit_code != 0 && exit.reason.as_deref() != Some("Unknown"))?;
     if exit.reason.as_deref() == Some(OUT_OF_MEMORY) {
         return Some(format!("container {name} ran out of memory; see its memory limit"));
     }
@@ -89,7 +87,7 @@ pub fn lacks_image(container: &ContainerStatus) -> bool {
     reason.is_some_and(|reason| reason.contains("Image"))
 }
 
-/// Whether waiting will not help it.
+/// Whether a container is crash-looping or cannot pull its image, so that waiting will not help.
 pub fn keeps_failing(pod: &Pod) -> bool {
-    containers(pod).any(|it| !it.ready && (it.restart_count > 1 || lacks_image(it)))
+    containers(pod).any(|status| !status.ready && (status.restart_count > 1 || lacks_image(status)))
 }

@@ -1,4 +1,4 @@
-//! Takes secret values out of what the API or Helm says in a refusal.
+//! Takes secret values out of the error messages of the API and of Helm.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -10,11 +10,11 @@ use serde_json::Value;
 use super::manifest::Manifest;
 
 const HIDDEN: &str = "(hidden)";
-/// A shorter value is hidden only where it is a word of its own, or it would take much else with it.
-const SHORT: usize = 6;
+/// A shorter value is hidden only as a whole word, or it would match too much other text.
+const MIN_SUBSTRING_LENGTH: usize = 6;
 /// The fields of a Secret that hold no secret. Any other may be a misspelt `data`.
 pub const OPEN_FIELDS: [&str; 5] = ["apiVersion", "kind", "metadata", "type", "immutable"];
-/// How the name of a key, a variable or a flag ends whose value is secret.
+/// A key, variable or flag has a secret value if its name ends in one of these.
 pub const SECRET_NAMES: [&str; 9] = [
     "password",
     "passwd",
@@ -27,7 +27,7 @@ pub const SECRET_NAMES: [&str; 9] = [
     "credentials",
 ];
 
-/// Where the API quotes a value, a part of one or a whole object, which Helm may have minted only just now.
+/// Matches where the API quotes a value or an object. Helm may have just generated it, so we cannot know it.
 static QUOTATION: LazyLock<Option<Regex>> = LazyLock::new(|| {
     Regex::new(
         r#"(got )&.*|(Invalid value: )"(?:\{|map\[)(?:[^"\\]|\\.)*"?|(invalid character )'.+?'"#,
@@ -47,7 +47,7 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    /// For what is said about these objects.
+    /// Learns the values of the Secrets among `manifests`.
     pub fn of<'a>(manifests: impl IntoIterator<Item = &'a Manifest>) -> Self {
         let mut redactor = Self::default();
         for secret in manifests.into_iter().filter(|manifest| manifest.is_secret()) {
@@ -81,7 +81,7 @@ impl Redactor {
                 let end = start + echo.len();
                 let is_in_word = text[..start].ends_with(char::is_alphanumeric)
                     || text[end..].starts_with(char::is_alphanumeric);
-                if echo.len() >= SHORT || !is_in_word {
+                if echo.len() >= MIN_SUBSTRING_LENGTH || !is_in_word {
                     is_hidden[start..end].fill(true);
                 }
             }
@@ -118,7 +118,7 @@ impl Redactor {
     fn learn(&mut self, value: &str) {
         let quoted = Value::from(value).to_string();
         let whole = [value, &quoted[1..quoted.len() - 1], &BASE64_STANDARD.encode(value)];
-        let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORT);
+        let lines = value.lines().map(str::trim).filter(|line| line.len() >= MIN_SUBSTRING_LENGTH);
         let echoes = whole.into_iter().chain(lines).filter(|echo| !echo.trim().is_empty());
         self.echoes.extend(echoes.map(String::from));
     }

@@ -1,6 +1,6 @@
-//! Sends again what a server that stops has dropped, as Kubernetes' own clients do.
+//! Resends a request that a stopping server has dropped, as Kubernetes' own clients do.
 //!
-//! The door has led new connections to the copy by then, but a kept one ends with its server.
+//! By then the door sends new connections to the copy, but a pooled connection ends with its server.
 
 use std::error::Error;
 use std::io::{self, ErrorKind};
@@ -13,9 +13,9 @@ use kube::client::Body;
 use tokio::time::{Sleep, sleep};
 use tower::retry::Policy;
 
-/// By then that server has closed the other kept connections too.
-const PAUSE: Duration = Duration::from_millis(50);
-const AT_MOST: u8 = 3;
+/// Long enough for the stopping server to close the other pooled connections too.
+const RESEND_DELAY: Duration = Duration::from_millis(50);
+const MAX_RESENDS: u8 = 3;
 
 #[derive(Clone, Default)]
 pub struct Resend {
@@ -35,11 +35,11 @@ impl<B> Policy<Request<Body>, Response<B>, legacy::Error> for Resend {
                 answer.status() == StatusCode::SERVICE_UNAVAILABLE
                     && answer.headers().contains_key(RETRY_AFTER)
             }
-            // It may have been carried out, and a second POST would make a second object.
+            // The request may have been carried out, and a second POST would make a second object.
             Err(error) => request.method() != Method::POST && is_cut_off(error),
         };
         self.times += 1;
-        (is_dropped && self.times <= AT_MOST).then(|| sleep(PAUSE))
+        (is_dropped && self.times <= MAX_RESENDS).then(|| sleep(RESEND_DELAY))
     }
 
     fn clone_request(&mut self, request: &Request<Body>) -> Option<Request<Body>> {
@@ -59,7 +59,8 @@ fn is_cut_off(error: &legacy::Error) -> bool {
         matches!(kind, Some(BrokenPipe | ConnectionReset | UnexpectedEof))
             || cause.downcast_ref().is_some_and(hyper::Error::is_incomplete_message)
     };
-    !error.is_connect() && std::iter::successors(error.source(), |&it| it.source()).any(is_end)
+    !error.is_connect()
+        && std::iter::successors(error.source(), |&cause| cause.source()).any(is_end)
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use crate::util::span::Span;
 use crate::util::wait::Deadline;
 
 /// The unit gives a new agent a minute to come up.
-const TRIAL: Span = Span(Duration::from_secs(120));
+const NEW_AGENT_TIMEOUT: Span = Span(Duration::from_secs(120));
 
 pub async fn install_here(mut host: LocalHost) -> Result<()> {
     let build = Build::this()?;
@@ -30,7 +30,7 @@ pub async fn install_here(mut host: LocalHost) -> Result<()> {
     install::claim(&mut host, [PROGRAM.as_ref()])?;
     agent::stage(&mut File::open(THIS_PROGRAM)?)?;
     agent::install_units(&mut host)?;
-    // Were it to fail from here on, its unit would take that for the new one's failure.
+    // Stop the old agent first: if it failed after the switch, its unit would blame the new one.
     systemd::stop(systemd::AGENT)?;
     agent::switch()?;
     let started = systemd::enable(&[systemd::AGENT]);
@@ -38,7 +38,7 @@ pub async fn install_here(mut host: LocalHost) -> Result<()> {
         ensure!(!agent::is_on_trial(), "it is still on trial");
         Ok(())
     };
-    Deadline::after(TRIAL).until("the new agent", is_over).await?;
+    Deadline::after(NEW_AGENT_TIMEOUT).until("the new agent", is_over).await?;
     if !build.is_installed() {
         if !had_agent {
             systemd::disable(systemd::AGENT)?;

@@ -86,7 +86,7 @@ fn spoil(text: &str, slips: &[(Index, String)]) -> String {
 
 fn take_config(text: &str) -> Result<()> {
     let mut settings: Settings = yaml::parse(text.as_bytes())?;
-    // Rendering them would need Helm.
+    // Rendering the charts would need Helm.
     ChartSetting::check_all(&std::mem::take(&mut settings.charts))?;
     take_assets(&render(&Cluster::new(settings, None)?, &RENDERED, SystemTime::now())?)
 }
@@ -143,8 +143,8 @@ proptest! {
     #[test]
     fn no_manifest_causes_a_panic(file: Index, slips in slips()) {
         let mut tree = RENDERED.clone();
-        let is_read = |path: &&String| ["kube", "etcd", "coredns-"].iter().any(|it| path.contains(it));
-        let paths: Vec<_> = RENDERED.keys().filter(is_read).filter(|it| it.ends_with(".yaml")).collect();
+        let is_read = |path: &&String| ["kube", "etcd", "coredns-"].iter().any(|part| path.contains(part));
+        let paths: Vec<_> = RENDERED.keys().filter(is_read).filter(|path| path.ends_with(".yaml")).collect();
         let path = *file.get(&paths);
         tree.insert(path.clone(), spoil(str::from_utf8(&RENDERED[path]).unwrap(), &slips).into());
         check_explained(take_assets(&tree))?;

@@ -16,12 +16,12 @@ use crate::util::error::{Hint, refuse};
 use crate::util::span::Span;
 use crate::util::wait::within;
 
-/// Kubernetes signs for no less.
-const SHORTEST: Span = Span(Duration::from_secs(600));
+/// Kubernetes refuses a shorter `expirationSeconds`.
+const MIN_TTL: Span = Span(Duration::from_secs(600));
 
 pub struct Grant {
     pub endpoint: Endpoint,
-    /// As PEM.
+    /// The cluster's CAs, as PEM.
     pub trusted: String,
     pub certificate: Certificate,
 }
@@ -35,8 +35,8 @@ pub fn by_assets(dir: &Path, user: &User, ttl: Span) -> Result<Grant> {
 }
 
 pub async fn by_cluster(access: &Access, user: &User, ttl: Span) -> Result<Grant> {
-    if ttl < SHORTEST {
-        refuse!("a cluster signs for no less than {SHORTEST}"; "give a longer --ttl, or --asset-dir");
+    if ttl < MIN_TTL {
+        refuse!("a cluster signs for no less than {MIN_TTL}"; "give a longer --ttl, or --asset-dir");
     }
     let config = access.config().await?;
     let trusted = k8s::trusted_ca(&config)?;
@@ -48,7 +48,7 @@ pub async fn by_cluster(access: &Access, user: &User, ttl: Span) -> Result<Grant
             csr::obtain(&client, csr::USER, user.request(&BTreeSet::new())?, Some(ttl)).await?;
         anyhow::Ok(Grant { endpoint, trusted, certificate })
     };
-    within(2 * csr::PATIENCE.0, grant)
+    within(2 * csr::SIGNING_TIMEOUT.0, grant)
         .await
         .context("the cluster has not signed the certificate")
         .hint("check that it is up, and that the kubeconfig is an administrator's")

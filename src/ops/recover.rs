@@ -37,9 +37,9 @@ use crate::util::text::some_of;
 use crate::util::wait::{Deadline, within};
 use crate::{migrate, rollout};
 
-/// While a recovery is unfinished: the date of the backup that this host's etcd data is from.
+/// The record of an unfinished recovery: the date of the backup that this host's etcd data is from.
 const RECOVERY: &str = "recovery";
-const GREETING: Duration = Duration::from_secs(3);
+const NODE_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,7 +69,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let source = StoredBackup::open(&args.from, &args.access).await?;
     let mut backup = source.read(&mut io::sink())?;
-    make_room(&mut backup)?;
+    raise_quota_if_full(&mut backup)?;
     let Backup { revision, specs, created, .. } = &backup;
     let private = revision.private()?;
     let version = specs.version()?;
@@ -110,15 +110,15 @@ pub async fn run(args: Args) -> Result<()> {
     take_the_lost_hosts_place(&client, &host, deadline).await?;
     let whole = async || migrate::cluster::with_endpoint(&client, revision).await;
     boot::publish(&client, &deadline.until("the endpoint", whole).await?, deadline).await?;
-    // The agent obeys no order before this command has ended, and so none that the backup holds.
+    // End the backup's rollout now: the agent follows no turn until this command has ended.
     rollout::abandon(&Live::new(client.clone(), Credentials::ThisHost, args.timeout), args.timeout)
         .await?;
     waits::handover(&client, &host, revision, deadline).await?;
-    waits::record(&client, &host, deadline).await?;
+    waits::host_status(&client, &host, deadline).await?;
     let ipv4 = host.node.address.is_ipv4();
     host.finish()?;
     Store::host().remove(RECOVERY)?;
-    if let Some(names) = some_of(strangers(&client, &private.tls, ipv4).await) {
+    if let Some(names) = some_of(nodes_with_unknown_ca(&client, &private.tls, ipv4).await) {
         say::warning(format_args!(
             "the CA was rotated after this backup, so these hosts must be reset and join again: {names}"
         ));
@@ -128,13 +128,12 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// A backup of an etcd at its quota would give a cluster that takes no write.
-fn make_room(backup: &mut Backup) -> Result<()> {
+fn raise_quota_if_full(backup: &mut Backup) -> Result<()> {
     let mut private = backup.revision.private()?.clone();
     let pod = private.etcd.as_mut();
-    if let Some(started_at) = pod.and_then(|pod| etcd::quota::make_room(pod, backup.snapshot_bytes))
-    {
+    if let Some(quota) = pod.and_then(|pod| etcd::quota::make_room(pod, backup.snapshot_bytes)) {
         say::warning(format_args!(
-            "etcd's data is at its quota, so that is raised to {started_at} bytes"
+            "etcd's data is at its quota, so that is raised to {quota} bytes"
         ));
         backup.revision = backup.revision.public().with(private)?;
         backup.revision.adopted.insert(parts::ETCD.into());
@@ -143,18 +142,19 @@ fn make_room(backup: &mut Backup) -> Result<()> {
 }
 
 /// The nodes whose kubelet answers with a certificate of a CA that `tls` does not know.
-async fn strangers(client: &Client, tls: &Tree, ipv4: bool) -> Vec<String> {
-    let is_stranger = async |node: Node| {
+async fn nodes_with_unknown_ca(client: &Client, tls: &Tree, ipv4: bool) -> Vec<String> {
+    let name_if_unknown = async |node: Node| {
         let https = Https::new(tls, CA, None).ok()?;
         let address = node::internal_address(&node, ipv4)?;
         let to = (address, KUBELET_PORT).into();
         let name = address.to_string();
-        let error = within(GREETING, https.send(to, &name, Request::default())).await.err()?;
+        let error =
+            within(NODE_CHECK_TIMEOUT, https.send(to, &name, Request::default())).await.err()?;
         (*https::refusal(&error)? == CertificateError::UnknownIssuer.into())
             .then(|| node.name_any())
     };
-    let nodes = within(GREETING, node::all(client)).await.unwrap_or_default();
-    let answers: Vec<_> = stream::iter(nodes).map(is_stranger).buffered(200).collect().await;
+    let nodes = within(NODE_CHECK_TIMEOUT, node::all(client)).await.unwrap_or_default();
+    let answers: Vec<_> = stream::iter(nodes).map(name_if_unknown).buffered(200).collect().await;
     answers.into_iter().flatten().collect()
 }
 
@@ -196,7 +196,7 @@ fn forget_the_old_cluster() -> Result<()> {
     Component::ALL.into_iter().try_for_each(|component| History { store, component }.forget())
 }
 
-/// Without its etcd it lets every call hang, and a kubelet starts no pod while its calls do.
+/// Without etcd the old API server lets every call hang, and a kubelet starts no pod while its calls hang.
 async fn stop_the_old_api_server(host: &LocalHost) -> Result<()> {
     if host.own_kubelet {
         systemd::disable(systemd::KUBELET)?;
@@ -215,16 +215,13 @@ async fn take_the_lost_hosts_place(
     let lost =
         deadline.until("the list of nodes", async || node::control_plane(client).await).await?;
     waits::control_plane_node(client, host, lost.iter().any(node::is_tainted), deadline).await?;
-    // With an external etcd they may be alive and well.
+    // With an external etcd, the other hosts may be alive and well.
     let are_gone = host.control_plane.is_some_and(|plane| plane.runs_etcd);
     for name in
         lost.iter().map(ResourceExt::name_any).filter(|name| are_gone && *name != host.node.name)
     {
-        deadline
-            .until(&format!("removing node {name}"), async || {
-                leave::forget_node(client, &name).await
-            })
-            .await?;
+        let forget = async || leave::forget_node(client, &name).await;
+        deadline.until(&format!("removing node {name}"), forget).await?;
         say::step(format_args!("removed node {name}, which is not part of the recovered etcd"));
     }
     Ok(())

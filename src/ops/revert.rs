@@ -17,7 +17,7 @@ use crate::util::wait::Deadline;
 
 const CAUSE: &str = "`bootkube revert` was run on this host";
 /// A copy that was serving already may answer for a moment more.
-const SETTLING: Duration = Duration::from_secs(2);
+const OLD_COPY_EXIT_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,18 +32,19 @@ pub struct Args {
 pub async fn run(Args { component, timeout }: Args) -> Result<()> {
     let (host, _) = LocalHost::load_control_plane()?;
     let _only_change = host::lock("command")?;
-    // It is the only other writer of the history. The door stays as it is meanwhile.
+    // The agent is the only other writer of the history. The door stays as it is while the agent is stopped.
     systemd::stop(systemd::AGENT)?;
     let spec = History { store: &Store::host(), component }.go_back(CAUSE);
     systemd::enable(&[systemd::AGENT])?;
     let revision = spec?.revision.unwrap_or_default();
     say::step(format_args!("going back to revision {revision} of {component}"));
-    tokio::time::sleep(SETTLING).await;
+    tokio::time::sleep(OLD_COPY_EXIT_DELAY).await;
 
     let copy_pod = crate::fallback::CopyPod { host: &host, component };
     let containers = Containers::default();
     let has_taken_over = async || {
-        let report = Report::read_local()?.components.into_iter().find(|it| it.name == component);
+        let reports = Report::read_local()?.components;
+        let report = reports.into_iter().find(|report| report.name == component);
         let report = report.context("the agent does not report it")?;
         ensure!(report.mode == Mode::Temporary, "it is {}", report.mode);
         ensure!(

@@ -90,7 +90,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut host = preflight::check_host(&args.node, &needs, earlier, found).await?;
     if host.node.is_unnamed() {
         say::warning(format_args!(
-            "this node is named {}, which no second host can be: give --node-name, or name the host",
+            "this node is named {}, which is not unique: give --node-name, or name the host",
             host.node.name
         ));
     }
@@ -107,7 +107,7 @@ pub async fn run(args: Args) -> Result<()> {
     let applier = Applier::new(client.clone(), deadline, args.strict);
     let charts = Installer::new(&client, &assets.releases, deadline).await?;
     let order = assets.install_order();
-    let (early, late) = part(&assets);
+    let (early, late) = split_early_and_late(&assets);
 
     let mut inventory = deadline
         .until("the record of what is applied", async || Inventory::load(&client).await)
@@ -127,14 +127,14 @@ pub async fn run(args: Args) -> Result<()> {
     }
     charts.take(&order.early).await?;
     waits::handover(&client, &host, &revision, deadline).await?;
-    waits::record(&client, &host, deadline).await?;
+    waits::host_status(&client, &host, deadline).await?;
     charts.take(&order.late).await?;
-    applier.await_kinds(late.iter().copied().filter(|it| !it.is_built_in())).await?;
+    applier.await_kinds(late.iter().copied().filter(|manifest| !manifest.is_built_in())).await?;
     rejected += apply(&client, &applier, &late, &mut inventory).await?;
     for pod in &args.required_pods {
         waits::required_pod(&client, pod, deadline).await?;
     }
-    // First, as an add-on may be waiting for one of them.
+    // Checked first, as an add-on may be waiting for a rejected object.
     check_none_rejected(rejected)?;
     add_ons.await_working(deadline).await?;
     host.finish()?;
@@ -191,9 +191,9 @@ fn renew_expired(dir: &Path, assets: &Assets) {
 
 /// A rendered token's life counts from the first boot, however long ago it was rendered.
 fn start_tokens(assets: &mut Assets, first_boot: SystemTime) -> Result<()> {
-    for secret in
-        assets.manifests.iter_mut().filter(|it| it.text("/type") == Some(token::SECRET_TYPE))
-    {
+    let has_token_type =
+        |manifest: &&mut Manifest| manifest.text("/type") == Some(token::SECRET_TYPE);
+    for secret in assets.manifests.iter_mut().filter(has_token_type) {
         if let Some(ttl) = secret.object["metadata"]["annotations"][TTL_ANNOTATION].as_str() {
             let ttl: Span = ttl
                 .parse()
@@ -205,15 +205,15 @@ fn start_tokens(assets: &mut Assets, first_boot: SystemTime) -> Result<()> {
     Ok(())
 }
 
-/// Parts the manifests that can go in at once from those that wait for the handover and the charts:
+/// Splits the manifests that can go in at once from those that wait for the handover and the charts:
 /// webhooks, which could refuse the pods of either, and kinds that a chart's operator may define.
-fn part(assets: &Assets) -> (Vec<&Manifest>, Vec<&Manifest>) {
+fn split_early_and_late(assets: &Assets) -> (Vec<&Manifest>, Vec<&Manifest>) {
     let all =
         assets.manifests.iter().chain(assets.releases.iter().flat_map(Release::without_hooks));
     let defined: Vec<_> = all.filter_map(Manifest::defined_group).collect();
-    assets.manifests.iter().partition(|it| match ApplyPhase::of(it) {
+    assets.manifests.iter().partition(|manifest| match ApplyPhase::of(manifest) {
         ApplyPhase::Interceptors => false,
-        ApplyPhase::Custom => assets.releases.is_empty() || defined.contains(&it.group()),
+        ApplyPhase::Custom => assets.releases.is_empty() || defined.contains(&manifest.group()),
         _ => true,
     })
 }
@@ -239,7 +239,7 @@ async fn apply(
     let rejected = rejected?;
     let mut objects = rejected.0.iter().filter_map(|error| error.downcast_ref::<Rejected>());
     let is_component = |name: &str| Component::ALL.iter().any(|component| component.name() == name);
-    if objects.any(|it| it.kind == "DaemonSet" && is_component(&it.name)) {
+    if objects.any(|object| object.kind == "DaemonSet" && is_component(&object.name)) {
         // There is nothing to hand over to.
         return Err(rejected.into());
     }

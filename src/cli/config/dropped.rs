@@ -1,4 +1,4 @@
-//! Notices the settings that a render would drop, though its call reads as if it kept them.
+//! Warns or refuses when a render would silently drop settings that the user probably means to keep.
 
 use std::path::{Path, PathBuf};
 
@@ -19,7 +19,9 @@ pub fn check_flags_alone(flags: &Settings, given: &[String]) -> Result<()> {
     };
     let is_partial = saved::is_partial(&earlier);
     let mut dropped = saved::chosen_keys(&earlier);
-    dropped.extend(is_partial.then_some("secrets-dir"));
+    if is_partial {
+        dropped.push("secrets-dir");
+    }
     dropped.retain(|&key| !Defaults::KEYS.contains(&key) && !given.iter().any(|flag| flag == key));
 
     let needs_config = earlier["from-config"] == json!(true)
@@ -58,21 +60,21 @@ pub fn check_empty_config(config: &Path, settings: &Settings) -> Result<()> {
     }
 }
 
-/// These flags read as if they added to the file's list.
+/// A list flag looks as if it added to the config file's list, but replaces it.
 pub fn warn_of_replaced_lists(file: &Settings, flags: &Settings, path: &Path) {
     // `COMPONENT=--flag` or `DNS=NAME`, without a flag's value, which may be a secret.
     let names = |items: &[String]| -> Vec<String> {
         let name = |item: &String| text::join(item.split([' ', '=']).take(2), "=");
         items.iter().map(name).collect()
     };
-    let paths = |items: &[PathBuf]| items.iter().map(|it| it.display().to_string()).collect();
-    let lists = |it: &Settings| {
+    let paths = |items: &[PathBuf]| items.iter().map(|path| path.display().to_string()).collect();
+    let lists = |settings: &Settings| {
         [
-            ("extra-arg", names(&it.extra_arg)),
-            ("api-server-alt-names", names(&it.api_server_alt_names)),
-            ("stub-domain", names(&it.stub_domain)),
-            ("manifests", paths(&it.manifests)),
-            ("files", paths(&it.files)),
+            ("extra-arg", names(&settings.extra_arg)),
+            ("api-server-alt-names", names(&settings.api_server_alt_names)),
+            ("stub-domain", names(&settings.stub_domain)),
+            ("manifests", paths(&settings.manifests)),
+            ("files", paths(&settings.files)),
         ]
     };
     for ((key, mut dropped), (_, kept)) in lists(file).into_iter().zip(lists(flags)) {

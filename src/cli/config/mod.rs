@@ -26,7 +26,7 @@ pub struct RenderArgs {
 }
 
 impl RenderArgs {
-    /// Its input paths are absolute, so that the saved settings work from any folder.
+    /// Makes the input paths absolute, so that the saved settings work from any folder.
     pub fn settings(self, matches: &ArgMatches) -> Result<Settings> {
         let mut flags = self.flags;
         resolve_paths(&mut flags, Path::new("."))?;
@@ -46,7 +46,7 @@ impl RenderArgs {
             dropped::check_empty_config(&path, &flags)?;
             return Ok(flags);
         };
-        // The saved settings say for themselves whether they began as a config file.
+        // Saved settings already record whether they came from a config file.
         file.from_config |= !saved::is_at(&path);
         dropped::warn_of_replaced_lists(&file, &flags, &path);
         let mut merged = serde_json::to_value(file)?;

@@ -12,9 +12,9 @@ use crate::util::text;
 
 const CURE: &str = "check it with `kubectl config view`";
 
-/// `server` takes the place of the cluster's.
+/// `server` overrides the URL in the kubeconfig.
 ///
-/// The kube crate's own loader fails on a `NO_PROXY` that kubectl takes, and that cannot be turned off.
+/// The kube crate's loader is not used, as it always reads `NO_PROXY` and fails on values that kubectl accepts.
 pub fn select(kubeconfig: &Kubeconfig, name: Option<&str>, server: Option<Uri>) -> Result<Config> {
     let Kubeconfig { contexts, clusters, auth_infos: users, current_context, .. } = kubeconfig;
     let name = name.filter(|name| !name.is_empty()).or(current_context.as_deref()).unwrap_or("");
@@ -46,7 +46,7 @@ pub fn select(kubeconfig: &Kubeconfig, name: Option<&str>, server: Option<Uri>) 
     Ok(config)
 }
 
-/// A bare `HOST:PORT` speaks TLS if the cluster says how to verify it. `kubectl proxy` does not.
+/// A bare `HOST:PORT` means HTTPS only if the entry has TLS settings; one for `kubectl proxy` has none.
 fn url_of(cluster: &Cluster) -> Result<Uri> {
     let server = cluster.server.as_deref().context("the kubeconfig names no server").hint(CURE)?;
     let is_tls = cluster.certificate_authority.is_some()

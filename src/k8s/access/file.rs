@@ -19,7 +19,7 @@ pub fn read(path: &Path) -> Result<Kubeconfig> {
         .with_context(|| path.display().to_string())?;
     let folder = std::path::absolute(files::folder_of(path))?;
     let parse = |mut document: Value| {
-        tidy(&mut document, &folder);
+        normalise(&mut document, &folder);
         // The error itself would quote the value, which may be a key.
         serde_path_to_error::deserialize(document).map_err(|error| {
             let place = match error.path().iter().next() {
@@ -32,7 +32,7 @@ pub fn read(path: &Path) -> Result<Kubeconfig> {
     merge(documents.into_iter().map(parse))
 }
 
-/// Of two entries with one name, the first counts.
+/// If two entries have the same name, the first wins.
 pub fn merge(mut parts: impl Iterator<Item = Result<Kubeconfig>>) -> Result<Kubeconfig> {
     parts.try_fold(Kubeconfig::default(), |merged, part| merged.merge(part?).hint(CURE))
 }
@@ -54,8 +54,8 @@ pub fn listed() -> Option<std::ffi::OsString> {
     std::env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty())
 }
 
-/// Rewrites what kubectl takes, and the kube crate would refuse or read otherwise.
-fn tidy(document: &mut Value, folder: &Path) {
+/// Normalises what kubectl accepts but the kube crate would refuse or read differently.
+fn normalise(document: &mut Value, folder: &Path) {
     let Some(document) = document.as_object_mut() else { return };
     drop_empty(document);
     for context in entries(document, "contexts", "context") {
@@ -65,12 +65,12 @@ fn tidy(document: &mut Value, folder: &Path) {
     for (list, kind) in [("clusters", "cluster"), ("users", "user")] {
         for entry in entries(document, list, kind) {
             drop_empty(entry);
-            entry.iter_mut().for_each(|(field, value)| tidy_field(field, value, folder));
+            entry.iter_mut().for_each(|(field, value)| normalise_field(field, value, folder));
         }
     }
 }
 
-fn tidy_field(field: &str, value: &mut Value, folder: &Path) {
+fn normalise_field(field: &str, value: &mut Value, folder: &Path) {
     match value {
         // `base64` wraps its lines.
         Value::String(data) if field.ends_with("-data") => data.retain(|c| !c.is_whitespace()),
@@ -100,7 +100,7 @@ fn entries<'a>(
     named.filter_map(move |entry| entry.get_mut(kind)?.as_object_mut())
 }
 
-/// To kubectl an empty field is one that is not set, and it writes some that way.
+/// kubectl treats an empty field as unset, and writes some fields that way.
 fn drop_empty(fields: &mut Map<String, Value>) {
     fields.retain(|_, value| !value.is_null() && value != "");
 }

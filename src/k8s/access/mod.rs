@@ -32,7 +32,7 @@ use crate::util::layout::host;
 use crate::util::text;
 use crate::util::wait::within;
 
-const GREETING: Duration = Duration::from_secs(15);
+const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// How a command finds the user's cluster.
 #[derive(clap::Args)]
@@ -60,13 +60,13 @@ impl Access {
         client(self.config().await?)
     }
 
-    /// With `file` in the place of ~/.kube/config.
+    /// Falls back to `file`, if it exists, instead of ~/.kube/config.
     pub fn or(self, file: PathBuf) -> Self {
         let is_settled = self.is_named() || self.is_of_this_host() || !file.exists();
         Self { kubeconfig: self.kubeconfig.or((!is_settled).then_some(file)), ..self }
     }
 
-    /// The one to name to another program, unless that finds the same by itself.
+    /// The kubeconfig to pass to another program; `None` if that would find the same one by itself.
     pub fn file(&self) -> Option<PathBuf> {
         let piped =
             self.piped.get().map(|copy| format!("/proc/self/fd/{}", copy.as_raw_fd()).into());
@@ -90,7 +90,7 @@ impl Access {
         let server = self.server.as_ref().map(parse).transpose()?;
         let paths = self.file().map_or_else(file::default_paths, |path| Ok(vec![path]))?;
         let kubeconfig = file::merge(paths.iter().map(|path| read(path)))?;
-        // Even where /dev/stdin is a file, it is not that of the programs that we run.
+        // Even if our /dev/stdin is a file, the programs that we run have another stdin.
         if paths.iter().any(|path| !path.is_file() || path.starts_with("/dev/stdin")) {
             let _ = self
                 .piped
@@ -106,7 +106,7 @@ impl Access {
     }
 }
 
-/// The programs that we run inherit it, so Helm can open it by the same path.
+/// Child processes inherit the descriptor, so Helm can open the copy by the same /proc/self/fd path.
 fn in_memory(kubeconfig: &Kubeconfig) -> Result<File> {
     let copy = File::from(memfd_create("kubeconfig", MemfdFlags::empty())?);
     copy.set_permissions(Permissions::from_mode(PRIVATE))?;
@@ -119,7 +119,7 @@ pub async fn local(identity: &str) -> Result<Client> {
     client(local_config(identity).await?)
 }
 
-/// As [`local`], for a daemon: it outlasts each renewal of `certificate`, and may be made before the first.
+/// Like [`local`], for a daemon: the client picks up each renewal, and `certificate` need not exist yet.
 pub fn renewing(identity: &'static str, certificate: PathBuf) -> Client {
     let files =
         [certificate, host::kubeconfig(identity).into(), format!("{}/{CA}.crt", host::TLS).into()];
@@ -141,11 +141,11 @@ pub async fn as_admin(server: &Endpoint, tls: &Tree) -> Result<Client> {
     client(direct(configure(kubeconfig, None).await?))
 }
 
-/// A client whose API has answered.
+/// Returns a client once its API server has answered a first call.
 pub async fn greeted(config: Config) -> Result<Client> {
     let silence = format!("the API does not answer at {}", config.cluster_url);
     let client = client(config)?;
-    within(GREETING, client.apiserver_version()).await.context(silence).hint(
+    within(FIRST_CALL_TIMEOUT, client.apiserver_version()).await.context(silence).hint(
         "see `bootkube status`; if the endpoint is new, give --server the URL of one that works",
     )?;
     Ok(client)
@@ -161,7 +161,7 @@ pub fn trusted_ca(config: &Config) -> Result<String> {
     roots.iter().map(|der| Ok(Certificate::from_der(der)?.pem())).collect()
 }
 
-/// For a host's calls to its own cluster, which its kubelet too makes past any proxy.
+/// Turns the proxy off: a host reaches its own cluster directly, as its kubelet does.
 pub fn direct(mut config: Config) -> Config {
     config.proxy_url = None;
     config

@@ -7,10 +7,10 @@ use hyper_util::client::proxy::matcher::Matcher;
 use crate::util::error::problem;
 use crate::util::text;
 
-/// No proxy could reach these for us.
+/// Loopback is never proxied: the proxy would reach its own.
 const LOOPBACK: &str = "localhost,127.0.0.0/8,::1";
 
-/// The kubeconfig's own `proxy-url` holds whatever the environment says.
+/// The kubeconfig's `proxy-url` wins over the environment.
 pub fn choose(own: Option<&str>, server: &Uri) -> Result<Option<Uri>> {
     let name = if server.scheme_str() == Some("https") { "HTTPS_PROXY" } else { "HTTP_PROXY" };
     let (source, proxy) = match (own, variable(name)) {
@@ -20,7 +20,7 @@ pub fn choose(own: Option<&str>, server: &Uri) -> Result<Option<Uri>> {
         }
         _ => return Ok(None),
     };
-    // It may hold a password, so it is not quoted.
+    // The URL may hold a password, so the error does not quote it.
     let proxy = proxy.trim().parse().map_err(
         |_| problem!("{source} is not a URL"; "write it as http://HOST:PORT or socks5://HOST:PORT"),
     )?;

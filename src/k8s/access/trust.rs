@@ -14,7 +14,7 @@ use crate::util::error::refuse;
 use crate::util::wait::within;
 
 /// Short, as a server that is down delays the command by this much.
-const HANDSHAKE: Duration = Duration::from_secs(2);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Refuses a `config` whose CA did not sign the server's certificate. `source` is where it is from.
 /// Any other failure is left to the command, which knows what it means.
@@ -22,14 +22,15 @@ pub async fn check_same_cluster(config: &Config, source: impl Display) -> Result
     if config.root_cert.is_none() {
         return Ok(());
     }
-    // With the user's credentials, their plugin could ask them to log in twice.
+    // Sent without credentials, or an auth plugin could ask the user to log in twice.
     let mut anonymous = config.clone();
     anonymous.auth_info = Default::default();
     let request = http::Request::get("/livez").body(Vec::new())?;
-    let Err(error) = within(HANDSHAKE, client(anonymous)?.request_text(request)).await else {
+    let Err(error) = within(HANDSHAKE_TIMEOUT, client(anonymous)?.request_text(request)).await
+    else {
         return Ok(());
     };
-    // All CAs that we make have one name, so another's shows as a wrong signature.
+    // All our CAs have the same name, so another cluster's CA shows up as a bad signature.
     if let Some(UnknownIssuer | BadSignature | OtherKindOfKey { .. }) = certificate_error(&error) {
         let server = config.cluster_url.to_string();
         refuse!(
@@ -45,7 +46,7 @@ pub async fn check_same_cluster(config: &Config, source: impl Display) -> Result
 /// Why a call refused the server's certificate, if it did.
 pub fn certificate_error(error: &anyhow::Error) -> Option<&CertificateError> {
     let mut cause: &dyn std::error::Error = error.chain().find(|cause| cause.is::<io::Error>())?;
-    // An I/O error does not give what it wraps as its source.
+    // `io::Error::source` skips the error that it wraps, so unwrap by hand.
     while let Some(inner) = cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
         cause = inner;
     }

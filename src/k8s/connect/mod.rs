@@ -1,4 +1,4 @@
-//! A client's connections. They are the kube crate's own, but for how names are looked up.
+//! Builds a client's connections as the kube crate does, but with our own DNS resolver.
 
 mod token;
 
@@ -23,11 +23,11 @@ use crate::util::dns;
 use crate::util::error::{Hint, refuse};
 
 const SOCKS_PORT: u16 = 1080;
-const CONNECT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than any watch of ours stays silent.
-const READ: Duration = Duration::from_secs(90);
+const READ_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// But for [`Resend`], it tries no call twice: callers do, each within its own deadline.
+/// Apart from [`Resend`], the client retries nothing: callers do, each within its own deadline.
 pub fn client(config: Config) -> Result<Client> {
     connect(config).context("cannot use the kubeconfig").hint("check it with `kubectl config view`")
 }
@@ -75,8 +75,8 @@ where
 {
     let token_file = TokenFile::take_from(&mut config.auth_info)?;
     let mut tls = TimeoutConnector::new(config.rustls_https_connector_with_connector(transport)?);
-    tls.set_connect_timeout(Some(CONNECT));
-    tls.set_read_timeout(Some(READ));
+    tls.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    tls.set_read_timeout(Some(READ_TIMEOUT));
     tls.set_write_timeout(config.write_timeout);
     tls.set_reset_reader_on_write(true);
     let http = legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(tls);

@@ -1,4 +1,4 @@
-//! A user's bearer token. The kube crate would send the line's end with it, or panic on that.
+//! A user's bearer token. The kube crate would send a trailing newline with it, or panic on one.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ use crate::util::{files, text};
 pub struct TokenFile(Option<PathBuf>);
 
 impl TokenFile {
-    /// Leaves `user` with a clean token and no file.
+    /// Takes the token file out of `user`, and leaves the trimmed token there instead.
     pub fn take_from(user: &mut AuthInfo) -> Result<Self> {
         let path = user.token_file.take().map(PathBuf::from);
         let inline = serde_json::to_value(&user)?["token"].as_str().map(clean);

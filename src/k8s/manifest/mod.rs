@@ -56,7 +56,7 @@ impl Manifest {
         parse().with_context(|| file.to_owned())
     }
 
-    /// As [`Self::parse`], for a file of somebody else's making.
+    /// Like [`Self::parse`], for a file that another tool generated.
     pub fn parse_generated(file: &str, bytes: &[u8]) -> Result<Vec<Self>> {
         yaml::generated_documents(bytes)
             .and_then(|documents| Self::of(file, documents))
@@ -118,7 +118,7 @@ impl Manifest {
         (self.kind(), self.namespace(), self.name()) == (kind, namespace, name)
     }
 
-    /// What no two objects of a cluster share.
+    /// Group, kind, namespace and name, which together are unique in a cluster.
     pub fn identity(&self) -> [&str; 4] {
         let namespace = if self.is_cluster_wide() { "" } else { self.namespace() };
         [self.group(), self.kind(), namespace, self.name()]
@@ -141,7 +141,7 @@ impl Manifest {
             .contains(&self.kind())
     }
 
-    /// Puts it in `namespace` if it names none. The API drops that from a cluster-wide custom kind.
+    /// Sets `namespace` if the object names none. The API ignores it for a cluster-wide custom kind.
     pub fn default_namespace(&mut self, namespace: &str) {
         if self.text("/metadata/namespace").is_none() && !self.is_cluster_wide() {
             json_patch::merge(&mut self.object, &json!({"metadata": {"namespace": namespace}}));
@@ -160,7 +160,7 @@ impl Manifest {
 
     /// The group of the kind that a CRD defines.
     pub fn defined_group(&self) -> Option<&str> {
-        (self.kind() == "CustomResourceDefinition").then(|| self.text("/spec/group"))?
+        if self.kind() == "CustomResourceDefinition" { self.text("/spec/group") } else { None }
     }
 
     /// The spec of a Pod, or of the pods that a workload makes.
@@ -196,13 +196,13 @@ impl Manifest {
     pub fn typed<T: DeserializeOwned>(&self, pointer: &str) -> Result<T> {
         let part = self.object.pointer(pointer).with_context(|| format!("{self} has no {pointer}"));
         serde_path_to_error::deserialize(part.hint("add it")?).map_err(|error| {
-            // serde's own words could quote a secret value.
+            // serde's message could quote a secret value.
             problem!("{self} has a value of the wrong type at {}", error.path(); "correct it; text that looks like a number needs quotes")
         })
     }
 }
 
-/// `None` if the document is no list. One with a name may be a custom object, such as an AllowList.
+/// `None` if the document is not a list. A named `…List` may be a custom object, such as an AllowList.
 fn take_items(document: &mut Value) -> Option<Vec<Value>> {
     let item_kind = document["kind"].as_str()?.strip_suffix("List").map(String::from);
     let version = document["apiVersion"].clone();
@@ -223,7 +223,7 @@ fn take_items(document: &mut Value) -> Option<Vec<Value>> {
     Some(items)
 }
 
-/// A list whose `items` is misspelt must not pass for an empty one, or `--prune` would delete them.
+/// A list whose `items` is misspelt must not pass as empty, or `--prune` would delete its objects.
 fn has_no_content(list: &Value) -> bool {
     let mut fields = list.as_object().into_iter().flatten();
     fields.all(|(field, _)| ["apiVersion", "kind", "metadata"].contains(&field.as_str()))

@@ -10,7 +10,7 @@ pub enum ApplyPhase {
     Foundations,
     Workloads,
     Custom,
-    /// Until their pods run, these fail the requests that they intercept.
+    /// Webhooks and aggregated APIs, which fail the requests that they intercept until their pods run.
     Interceptors,
 }
 

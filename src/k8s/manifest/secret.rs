@@ -12,7 +12,7 @@ use crate::k8s::managers;
 
 const FIELDS: [&str; 2] = ["data", "stringData"];
 
-/// The API's own refusal of this would quote the value.
+/// Checked here, because the API's error would quote the value.
 #[derive(Debug, thiserror::Error)]
 pub enum Malformed {
     #[error("its {0} is not a mapping of keys to values")]
@@ -49,13 +49,15 @@ pub fn as_data(secret: &Manifest) -> Result<Value, Malformed> {
     }
     let mut object = secret.object.as_object().cloned().unwrap_or_default();
     object.retain(|field, _| !FIELDS.contains(&field.as_str()));
-    object.extend((!data.is_empty()).then(|| ("data".into(), data.into())));
+    if !data.is_empty() {
+        object.insert("data".into(), data.into());
+    }
     Ok(object.into())
 }
 
 /// The keys that `manager` once applied as `stringData` and that `wanted` lacks, with their values.
 ///
-/// The API lists only the keys of the last such apply, so any key that nobody else has counts.
+/// `managedFields` lists only the last such apply, so every key that no other manager owns counts.
 pub fn stranded_keys(live: &Value, wanted: &Manifest, manager: &str) -> Map<String, Value> {
     let is_own = |write: &Value| managers::is_apply_by(write, manager);
     let has_sent_string_data = managers::writes(live)

@@ -1,16 +1,16 @@
-//! Knows the files from which other tools make manifests.
+//! Recognises the input files of kustomize and Helm, which are not manifests.
 
 use anyhow::Result;
 use serde_json::Value;
 
 use crate::util::error::refuse;
 
-/// Skipping such a file would be wrong: those beside it would be applied without its changes.
+/// Skipping such a file would be wrong: the manifests beside it would be applied without its changes.
 pub fn refuse_source(file: &str, documents: &[Value]) -> Result<()> {
     let Some(first) = documents.first() else { return Ok(()) };
     // Flux has a Kustomization that is an object like any other.
     let is_of_kustomize =
-        first["apiVersion"].as_str().is_none_or(|it| it.starts_with("kustomize.config.k8s.io/"));
+        first["apiVersion"].as_str().is_none_or(|api| api.starts_with("kustomize.config.k8s.io/"));
     match file.rsplit('/').next() {
         Some("kustomization.yaml" | "kustomization.yml") if is_of_kustomize => refuse!(
             "it is input for kustomize, which bootkube does not run";

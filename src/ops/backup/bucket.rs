@@ -17,10 +17,10 @@ use crate::config::credentials::{BucketCredentials, ENDPOINT, KEY_ID, REGION, SE
 use crate::util::dns;
 use crate::util::error::{describe, problem};
 
-/// Two parts are under way, and one is being filled. S3 takes 10,000 of them.
-const PART: usize = 8 << 20;
-const STALL: Duration = Duration::from_secs(120);
-const RETRYING: Duration = Duration::from_secs(60);
+/// Three parts are in memory at once: two uploading, one filling. S3 allows 10,000 parts per object.
+const PART_SIZE: usize = 8 << 20;
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Bucket {
     name: String,
@@ -38,7 +38,7 @@ impl Bucket {
     pub async fn list(&self) -> Result<Vec<String>> {
         let list = async { Ok(self.store.list_with_delimiter(Some(&self.folder)).await?.objects) };
         let objects = self.call("list", list).await?;
-        Ok(objects.iter().filter_map(|it| it.location.filename().map(String::from)).collect())
+        Ok(objects.iter().filter_map(|file| file.location.filename().map(String::from)).collect())
     }
 
     /// `fill` may block. The object appears whole or not at all.
@@ -47,7 +47,7 @@ impl Bucket {
         file: &str,
         fill: impl FnOnce(&mut dyn Write) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let upload = BufWriter::with_capacity(self.store.clone(), self.path(file), PART);
+        let upload = BufWriter::with_capacity(self.store.clone(), self.path(file), PART_SIZE);
         let mut out = SyncIoBridge::new(upload.with_max_concurrency(2));
         let (filled, mut upload) =
             tokio::task::spawn_blocking(move || (fill(&mut out), out.into_inner())).await?;
@@ -81,7 +81,7 @@ impl Bucket {
         self.folder.parts().chain(Path::from(file).parts()).collect()
     }
 
-    /// A server's refusal may quote the request.
+    /// Hides the credentials in any error, as a server may quote the request.
     async fn call<T>(&self, verb: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
         call.await.map_err(|error| {
             let hide = |text: String, secret: &str| text.replace(secret, "(hidden)");
@@ -103,7 +103,7 @@ fn builder(bucket: &str, credentials: &BucketCredentials) -> Result<AmazonS3Buil
         .with_allow_http(is_plain)
         .with_no_system_certificates(is_plain || !own_cas.is_empty())
         .with_timeout_disabled()
-        .with_read_timeout(STALL)
+        .with_read_timeout(READ_TIMEOUT)
         .with_dns_resolver(Arc::new(BucketResolver));
     let mut builder = AmazonS3Builder::new()
         .with_bucket_name(bucket)
@@ -111,7 +111,7 @@ fn builder(bucket: &str, credentials: &BucketCredentials) -> Result<AmazonS3Buil
             own_cas.into_iter().fold(options, ClientOptions::with_root_certificate),
         )
         .with_disable_bulk_delete(true)
-        .with_retry(RetryConfig { max_retries: 4, retry_timeout: RETRYING, ..<_>::default() });
+        .with_retry(RetryConfig { max_retries: 4, retry_timeout: RETRY_TIMEOUT, ..<_>::default() });
     for name in [KEY_ID, SECRET, TOKEN, ENDPOINT, REGION] {
         if let Some(value) = credentials.get(name) {
             builder = builder.with_config(name.parse()?, value);
@@ -129,7 +129,7 @@ struct BucketResolver;
 impl DnsResolver for BucketResolver {
     fn resolve(&self, name: &str) -> DnsFuture {
         let found = dns::resolve(name.to_owned());
-        Box::pin(async { Ok(found.await?.map(|it| it.ip()).collect()) })
+        Box::pin(async { Ok(found.await?.map(|address| address.ip()).collect()) })
     }
 }
 

@@ -31,13 +31,13 @@ const SNAPSHOT: &str = "etcd.db";
 pub struct Backup {
     format: u32,
     pub created: String,
-    /// Of every control-plane host at that time.
+    /// The address of every control-plane host when the backup was taken.
     pub addresses: Vec<IpAddr>,
-    /// Its keys and files are entries of the archive, for `tar` to get at.
+    /// The revision's keys and files are separate entries of the archive, so that `tar` can extract them.
     #[serde(serialize_with = "without_files")]
     pub revision: RevisionData,
     pub specs: Specs,
-    /// Known once it is read.
+    /// Zero until the backup has been read.
     #[serde(skip)]
     pub snapshot_bytes: u64,
 }
@@ -51,7 +51,7 @@ impl Backup {
         migrate::host::add_revision(host)?;
         let mut revision = RevisionData::installed(store, host)?;
         if let Some(private) = &mut revision.private {
-            // Clients may know this host by its own names, which can move to the one that replaces it.
+            // Keep this host's own names: clients may use them, and they can move to its replacement.
             private.leaves = Leaves::of(&Policy::of(&private.tls)?);
         }
         let backup = Self {
@@ -102,21 +102,24 @@ impl Backup {
         let record: serde_json::Value =
             serde_json::from_slice(&tree.remove(RECORD).unwrap_or_default()).unwrap_or_default();
         format::check(&name, record["format"].as_u64())?;
-        let is_whole = |it: &Self| {
-            it.revision.private().is_ok_and(|it| it.etcd.is_some() == (snapshot_bytes > 0))
+        let is_whole = |backup: &Self| {
+            let private = backup.revision.private();
+            private.is_ok_and(|private| private.etcd.is_some() == (snapshot_bytes > 0))
         };
-        // serde's own words could quote a Secret.
+        // serde's error is dropped, as it could quote a Secret.
         let backup = Self::parse(record, &tree).ok().filter(is_whole).with_context(damaged);
-        let checked = backup.and_then(|it| it.check_keys().map(|()| it).with_context(damaged));
+        let checked =
+            backup.and_then(|backup| backup.check_keys().map(|()| backup).with_context(damaged));
         let backup = checked.hint("give a file that `bootkube backup` wrote")?;
         Ok(Self { snapshot_bytes, ..backup })
     }
 
-    /// An archive that was repacked has a good checksum, whatever it lacks.
+    /// A repacked archive has a valid checksum even if keys are missing from it.
     fn check_keys(&self) -> Result<()> {
         let tls = self.revision.private()?.current_tls()?;
         let containers = self.specs.0.values().flat_map(|spec| &spec.pod.containers);
-        let words = containers.flat_map(|it| it.command.iter().chain(&it.args).flatten());
+        let words = containers
+            .flat_map(|container| container.command.iter().chain(&container.args).flatten());
         for (_, value) in flags(words) {
             let name = value.strip_prefix(TLS).and_then(|rest| rest.strip_prefix('/'));
             if let Some(name) = name.filter(|name| !tls.contains_key(*name) && !name.contains(','))

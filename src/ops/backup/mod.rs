@@ -1,6 +1,6 @@
-//! Taking a backup: to a file, or to where the schedule says, which is then pruned.
+//! NewBackup a backup: to a file, or to where the schedule says, which is then pruned.
 //!
-//! The snapshot streams from etcd to its place, so it takes neither memory nor room on the way.
+//! The snapshot streams from etcd to its destination, so it needs neither memory nor temporary disk space.
 
 mod bucket;
 mod file;
@@ -29,21 +29,21 @@ use crate::util::hashing::Hashing;
 use crate::util::say;
 use crate::util::wait::off_thread;
 
-/// One that has begun.
-struct Taking {
+/// A backup that has begun: its snapshot's stream is open, and nothing is written yet.
+struct NewBackup {
     backup: Backup,
     snapshot: Option<(u64, Box<dyn Read + Send>)>,
     recipients: Vec<Recipient>,
 }
 
-/// It is not encrypted, whatever the schedule says.
+/// The file is not encrypted, whatever the schedule says.
 pub async fn to_file(path: &Path) -> Result<()> {
     let (host, _) = LocalHost::load_control_plane()?;
     let _only_one = host::await_lock(backups::LOCK).await?;
-    Taking::begin(&host, Vec::new()).await?.write_file(&host, path).await.map(drop)
+    NewBackup::begin(&host, Vec::new()).await?.write_file(&host, path).await.map(drop)
 }
 
-/// Returns where it is.
+/// Returns the new backup's location.
 pub async fn as_scheduled() -> Result<Location> {
     let (host, _) = LocalHost::load_control_plane()?;
     let schedule = backups::schedule()?.context("this cluster has no place for backups");
@@ -58,14 +58,14 @@ pub async fn as_scheduled() -> Result<Location> {
     let place = Place::new(&schedule.to, credentials)?;
     let present = place.list().await?;
     let name = names::new(&host.cluster, SystemTime::now(), !schedule.recipients.is_empty());
-    place.put(&name, &host, Taking::begin(&host, schedule.recipients).await?).await?;
+    place.put(&name, &host, NewBackup::begin(&host, schedule.recipients).await?).await?;
     for old in names::surplus(&present, &name, schedule.keep) {
         place.remove(old).await.context("the backup is taken, but an old one stays")?;
     }
     Ok(schedule.to.join(&name))
 }
 
-impl Taking {
+impl NewBackup {
     async fn begin(host: &LocalHost, recipients: Vec<Recipient>) -> Result<Self> {
         let backup = Backup::of(&Store::host(), host)?;
         if backup.revision.private()?.etcd.is_none() {
@@ -99,7 +99,7 @@ impl Taking {
         if keys.is_empty() {
             self.backup.write(&mut out, self.snapshot)?;
         } else {
-            let encryptor = age::Encryptor::with_recipients(keys.iter().map(|it| &**it as _))?;
+            let encryptor = age::Encryptor::with_recipients(keys.iter().map(|key| &**key as _))?;
             let mut sealed = encryptor.wrap_output(&mut out)?;
             self.backup.write(&mut sealed, self.snapshot)?;
             sealed.finish()?;
@@ -109,7 +109,7 @@ impl Taking {
     }
 }
 
-/// etcd must be left what it needs to defragment. Encrypted Secrets do not compress.
+/// Leaves etcd the disk space to defragment. The whole `size` counts, as encrypted Secrets do not compress.
 fn check_room(path: &Path, data: &Path, size: u64) -> Result<()> {
     let device = |path: &Path| Some(path.metadata().ok()?.dev());
     let needed = size + etcd::quota::spare_disk(size);

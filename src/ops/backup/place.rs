@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::bucket::Bucket;
-use super::{Taking, check_same};
+use super::{NewBackup, check_same};
 use crate::config::backups::Location;
 use crate::config::credentials::BucketCredentials;
 use crate::host::LocalHost;
@@ -36,18 +36,20 @@ impl Place {
             Self::Bucket(bucket) => bucket.list().await,
             Self::Disk(folder) if !folder.exists() => Ok(Vec::new()),
             Self::Disk(folder) => fs::read_dir(folder)
-                .and_then(|all| all.map(|it| Ok(it?.file_name().display().to_string())).collect())
+                .and_then(|dir| {
+                    dir.map(|file| Ok(file?.file_name().display().to_string())).collect()
+                })
                 .with_context(|| format!("cannot list {}", folder.display()))
                 .hint("make that a folder, or give another"),
         }
     }
 
-    /// Returns once the backup has been read back whole. One that is not does not stay.
-    pub(super) async fn put(&self, name: &str, host: &LocalHost, taking: Taking) -> Result<()> {
+    /// Writes the backup and reads it back. A backup that does not read back the same is deleted.
+    pub(super) async fn put(&self, name: &str, host: &LocalHost, backup: NewBackup) -> Result<()> {
         let mut read = Hashing::new(io::sink());
         match self {
             Self::Bucket(bucket) => {
-                let written = bucket.put(name, |out| taking.write(out)).await?;
+                let written = bucket.put(name, |out| backup.write(out)).await?;
                 let outcome = bucket.get(name, &mut read).await;
                 let outcome = outcome.and_then(|()| check_same(&written, read));
                 if outcome.is_err() {
@@ -56,12 +58,12 @@ impl Place {
                 outcome
             }
             Self::Disk(folder) => {
-                // Hosts may share the folder. Each clears away what a power cut has left of its own.
+                // Hosts may share the folder, so each clears only its own leftovers from a power cut.
                 let work =
                     folder.join(format!(".unfinished-{:.12}-{}", host.cluster, host.node.name));
                 files::remove(&work)?;
                 let put = async {
-                    let written = taking.write_file(host, &work.join(name)).await?;
+                    let written = backup.write_file(host, &work.join(name)).await?;
                     io::copy(&mut File::open(work.join(name))?, &mut read)?;
                     check_same(&written, read)?;
                     files::rename(work.join(name), folder.join(name))

@@ -15,7 +15,7 @@ use crate::host::backups::names;
 use crate::util::error::{Hint, problem, refuse};
 use crate::util::{files, say, text};
 
-/// Unlike /tmp, it is on a disk.
+/// Where a backup is downloaded to. Unlike /tmp, this is on a disk.
 const STAGING: &str = "/var/tmp";
 const AGE: &[u8] = b"age-encryption.org/";
 
@@ -53,7 +53,7 @@ impl StoredBackup {
             _ => place.list().await?,
         };
         let newest = names::newest(&present).with_context(|| location.to_string())?;
-        let location = newest.map_or(location.clone(), |it| location.join(it));
+        let location = newest.map_or(location.clone(), |name| location.join(name));
         let file = match &place {
             Place::Bucket(bucket) => {
                 say::step(format_args!("downloading {location}"));
@@ -61,12 +61,12 @@ impl StoredBackup {
                 bucket.get(newest.map_or("", String::as_str), &mut file).await?;
                 file
             }
-            Place::Disk(path) => open_file(&newest.map_or(path.clone(), |it| path.join(it)))?,
+            Place::Disk(path) => open_file(&newest.map_or(path.clone(), |name| path.join(name)))?,
         };
         Ok(Self { location, file, identities: identities.unwrap_or_default() })
     }
 
-    /// Reads and verifies all of it. The snapshot goes to `snapshot`, and is never held in memory.
+    /// Reads and verifies the whole backup. The snapshot streams to `snapshot`, and is never held in memory.
     pub fn read(&self, snapshot: &mut impl Write) -> Result<Backup> {
         let Self { location, identities, .. } = self;
         let mut file = BufReader::new(&self.file);
@@ -74,7 +74,7 @@ impl StoredBackup {
         if !file.fill_buf()?.starts_with(AGE) {
             return Backup::read(location, file, snapshot);
         }
-        let keys = identities.iter().map(|it| &**it as _);
+        let keys = identities.iter().map(|identity| &**identity as _);
         match Decryptor::new_buffered(file).and_then(|sealed| sealed.decrypt(keys)) {
             Ok(plain) => Backup::read(location, plain, snapshot),
             Err(DecryptError::NoMatchingKeys) => refuse!(
@@ -115,7 +115,7 @@ fn identities(path: &Path) -> Result<Vec<Box<dyn Identity + Send + Sync>>> {
         let lines = text::join(text::decode(&bytes).ok()?.lines().map(str::trim), "\n");
         IdentityFile::from_buffer(lines.as_bytes()).ok()?.into_identities().ok()
     };
-    parse().filter(|it| !it.is_empty()).ok_or_else(
+    parse().filter(|keys| !keys.is_empty()).ok_or_else(
         || problem!("{} is not a secret key of age", path.display(); "give the file that `age-keygen` wrote, with no passphrase"),
     )
 }

@@ -19,10 +19,10 @@ use crate::util::say;
 use crate::util::wait::{Deadline, within};
 
 /// How long a pod may go on failing. In that time the kubelet tries a pull or a start twice more.
-const GRACE: Duration = Duration::from_secs(30);
-/// A program with no probe is ready between its crashes.
-const STEADY: Duration = Duration::from_secs(5);
-const CALL: Duration = Duration::from_secs(10);
+const FAILURE_GRACE: Duration = Duration::from_secs(30);
+/// A container with no probe is ready between its crashes, so a restarted one must stay up this long.
+const MIN_UPTIME: Duration = Duration::from_secs(5);
+const API_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A node has this taint, and no address, until its cloud's controller manager runs.
 const AWAITS_CLOUD: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
@@ -41,22 +41,20 @@ struct Present<'a> {
 struct Trouble<'a> {
     of: &'a Present<'a>,
     cause: String,
-    /// Its pods crash or lack their image, and are not merely slow.
+    /// The add-on's pods crash or lack their image, and are not merely slow.
     is_failing: bool,
 }
 
 impl<'a> AddOns<'a> {
     pub fn of(client: &'a Client, manifests: &'a [Manifest]) -> Self {
         let present = ADD_ONS.iter().filter_map(|add_on| {
-            let is_it = |found: &&Manifest| found.is(add_on.kind, add_on.namespace, add_on.name);
-            let manifest = manifests.iter().find(is_it)?;
+            let is_add_on =
+                |found: &&Manifest| found.is(add_on.kind, add_on.namespace, add_on.name);
+            let manifest = manifests.iter().find(is_add_on)?;
             let selector =
                 manifest.typed::<LabelSelector>("/spec/selector").ok()?.try_into().ok()?;
-            (manifest.object["spec"]["replicas"] != 0).then_some(Present {
-                add_on,
-                manifest,
-                selector,
-            })
+            let is_wanted = manifest.object["spec"]["replicas"] != 0;
+            is_wanted.then_some(Present { add_on, manifest, selector })
         });
         Self { client, present: present.collect() }
     }
@@ -67,9 +65,8 @@ impl<'a> AddOns<'a> {
         let retry = async || {
             for present in self.present.iter().filter(|_| self.has(NETWORK)) {
                 let api = present.api::<Pod>(self.client);
-                for pod in
-                    present.pods(self.client).await?.iter().filter(|pod| pods::keeps_failing(pod))
-                {
+                let all = present.pods(self.client).await?;
+                for pod in all.iter().filter(|pod| pods::keeps_failing(pod)) {
                     k8s::gone(api.delete(&pod.name_any(), &DeleteParams::default()).await)?;
                 }
             }
@@ -78,10 +75,10 @@ impl<'a> AddOns<'a> {
         deadline.until("replacing the add-ons' failed pods", retry).await
     }
 
-    /// Waits until all work. One that rests on something that the user installs gets only a warning.
+    /// Waits until all add-ons work. One that depends on something that the user installs gets only a warning.
     pub async fn await_working(&self, deadline: Deadline) -> Result<()> {
         if !self.has(NETWORK) {
-            // Another's network may take any time, or be installed only later.
+            // A third-party network may take any time, or be installed only later.
             self.likeliest_trouble().await.iter().map(Trouble::warning).for_each(say::warning);
             return Ok(());
         }
@@ -92,16 +89,18 @@ impl<'a> AddOns<'a> {
             let name = trouble.of.add_on.name;
             failing = failing.filter(|(failed, _)| *failed == name);
             let has_failed = trouble.is_failing
-                && failing.get_or_insert((name, Instant::now())).1.elapsed() >= GRACE;
+                && failing.get_or_insert((name, Instant::now())).1.elapsed() >= FAILURE_GRACE;
             let is_over = has_failed || deadline.has_passed();
-            if (is_over || began.elapsed() >= GRACE) && self.rests_on_user(trouble.of).await {
+            if (is_over || began.elapsed() >= FAILURE_GRACE)
+                && self.depends_on_user(trouble.of).await
+            {
                 say::warning(trouble.warning());
                 break;
             }
             if is_over {
                 return Err(trouble.error());
             }
-            if said.is_none_or(|at| at.elapsed() >= GRACE) {
+            if said.is_none_or(|at| at.elapsed() >= FAILURE_GRACE) {
                 match said.replace(Instant::now()) {
                     None => say::step("waiting for the pod network and DNS"),
                     Some(_) => say::step(format_args!(
@@ -110,8 +109,8 @@ impl<'a> AddOns<'a> {
                     )),
                 }
             }
-            // A host that took long to come this far has little time to spare for our looks.
-            let pause = (deadline.elapsed() / 150).clamp(Duration::from_millis(200), STEADY);
+            // Poll less often on a host that was slow to get this far: it has little CPU to spare.
+            let pause = (deadline.elapsed() / 150).clamp(Duration::from_millis(200), MIN_UPTIME);
             tokio::time::sleep(pause).await;
         }
         Ok(())
@@ -121,9 +120,9 @@ impl<'a> AddOns<'a> {
         self.present.iter().any(|present| present.add_on.what == what)
     }
 
-    /// Whether it may be waiting for a Service proxy or a cloud's controller manager of the user's.
-    async fn rests_on_user(&self, present: &Present<'_>) -> bool {
-        let nodes = within(CALL, node::all(self.client)).await.unwrap_or_default();
+    /// Whether the add-on may be waiting for a Service proxy or cloud controller manager that the user installs.
+    async fn depends_on_user(&self, present: &Present<'_>) -> bool {
+        let nodes = within(API_CALL_TIMEOUT, node::all(self.client)).await.unwrap_or_default();
         let mut taints =
             nodes.iter().filter_map(|node| node.spec.as_ref()?.taints.as_ref()).flatten();
         let what = present.add_on.what;
@@ -140,7 +139,7 @@ impl<'a> AddOns<'a> {
         None
     }
 
-    /// For a single look, at which those that are merely late say little.
+    /// Prefers a failing add-on: in a single check, one that is merely late says little.
     async fn likeliest_trouble(&self) -> Option<Trouble<'_>> {
         let troubles = self.present.iter().map(|present| present.trouble(self.client));
         let troubles = futures::future::join_all(troubles).await;
@@ -150,13 +149,13 @@ impl<'a> AddOns<'a> {
 
 impl Present<'_> {
     async fn trouble(&self, client: &Client) -> Option<Trouble<'_>> {
-        let seen = within(CALL, self.examine(client)).await;
+        let seen = within(API_CALL_TIMEOUT, self.examine(client)).await;
         seen.unwrap_or_else(|error| {
             Some(Trouble { of: self, cause: describe(&error), is_failing: false })
         })
     }
 
-    /// As a DaemonSet is whose selector leaves out the first host.
+    /// Whether the add-on is a DaemonSet that wants no pod, as when its selector leaves out the first host.
     async fn is_for_other_nodes(&self, client: &Client) -> bool {
         let found = self.api::<DaemonSet>(client).get(self.add_on.name).await;
         let status = found.ok().and_then(|set| set.status).unwrap_or_default();
@@ -225,7 +224,7 @@ fn works(pod: &Pod) -> bool {
     let restarted = pods::containers(pod).filter(|container| container.restart_count > 0);
     let mut starts = restarted
         .filter_map(|container| container.state.as_ref()?.running.as_ref()?.started_at.as_ref());
-    pod::is_ready(pod) && starts.all(|start| k8s::age(start) >= STEADY)
+    pod::is_ready(pod) && starts.all(|start| k8s::age(start) >= MIN_UPTIME)
 }
 
 #[cfg(test)]
@@ -318,6 +317,6 @@ mod tests {
         };
         assert!(works(&ready_pod(0, Duration::ZERO)));
         assert!(!works(&ready_pod(2, Duration::ZERO)));
-        assert!(works(&ready_pod(2, STEADY)));
+        assert!(works(&ready_pod(2, MIN_UPTIME)));
     }
 }

@@ -25,8 +25,8 @@ pub fn check_data(private: &Private) -> Result<()> {
     private.etcd.iter().try_for_each(|pod| etcd::pod::check_owner(pod, &private.tls))
 }
 
-/// For the first host, which takes the virtual address whoever else has it. One that is off the link
-/// is left to the survey.
+/// The first host takes the virtual address even if another machine has it, so check before. An address
+/// on none of this host's links is reported by the preflight checks.
 pub async fn check_address_is_free(revision: &RevisionData) -> Result<()> {
     match revision.virtual_address.and_then(|address| Link::of(address).ok()) {
         Some(link) => link.check_is_free().await,
@@ -42,9 +42,9 @@ pub async fn found_etcd(private: &Private, host: &mut LocalHost) -> Result<()> {
     }
 }
 
-/// Starts the agent, which raises the temporary copies, and the kubelet, which runs them.
+/// Starts the agent, which writes the temporary copies' static pods, and the kubelet, which runs them.
 ///
-/// Those of an earlier run are restarted. A kubelet that has not reached the API yet never lets
+/// Both are restarted if an earlier run left them. A kubelet that has not reached the API yet never lets
 /// go of a static pod, and so would not start a corrected pod of the same name.
 pub fn launch(specs: &Specs, host: &LocalHost) -> Result<()> {
     specs.seed(&Store::host())?;
@@ -57,7 +57,7 @@ pub fn launch(specs: &Specs, host: &LocalHost) -> Result<()> {
     }
 }
 
-/// Makes it the cluster's. Over etcd data that holds another, it becomes the next one.
+/// Publishes `revision` as the cluster's. If etcd's data already holds one, this gets the next number.
 pub async fn publish(admin: &Client, revision: &RevisionData, deadline: Deadline) -> Result<()> {
     cluster::install(admin, deadline).await?;
     let attempt = async || {

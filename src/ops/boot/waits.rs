@@ -23,66 +23,67 @@ use crate::util::say;
 use crate::util::wait::{Deadline, within};
 
 /// A kubelet that has been refused for this long waits up to a minute before it calls again.
-const BACKED_OFF: Duration = Duration::from_secs(15);
+const KUBELET_BACKOFF_AFTER: Duration = Duration::from_secs(15);
 
-/// Returns the administrator's client.
+/// Waits until this host's API is ready, and returns the administrator's client.
 pub async fn api(host: &LocalHost, deadline: Deadline) -> Result<Client> {
     let client = k8s::local(ADMIN).await?;
     let began = Instant::now();
     let ask = async || {
         let request = http::Request::get("/readyz").body(Vec::new())?;
-        // The door holds this until a server is ready.
+        // The door holds this request until a server is ready.
         within(Duration::from_secs(2), client.request_text(request)).await
     };
     deadline.until("the API", async || ask().await.map_err(|_| why_no_api(host))).await?;
     say::step("the API is ready");
-    if host.own_kubelet && began.elapsed() > BACKED_OFF {
+    if host.own_kubelet && began.elapsed() > KUBELET_BACKOFF_AFTER {
         systemd::restart_soon(systemd::KUBELET)?;
     }
     Ok(client)
 }
 
 fn why_no_api(host: &LocalHost) -> anyhow::Error {
-    // A host that joins has none yet, and uses another's.
+    // A joining host has no etcd yet, and uses another host's.
     let has_etcd = etcd::pod::installed(host).is_ok();
     let etcd_is_up =
         Report::read_local().is_ok_and(|report| report.etcd.is_some_and(|etcd| etcd.healthy));
-    match has_etcd && !etcd_is_up {
-        true => trouble::of_static_pod("etcd-", "etcd", "static-manifests/etcd.yaml"),
-        false => copy_trouble(Component::ApiServer),
+    if has_etcd && !etcd_is_up {
+        return trouble::of_static_pod("etcd-", "etcd", "static-manifests/etcd.yaml");
     }
+    copy_trouble(Component::ApiServer)
 }
 
 fn copy_trouble(component: Component) -> anyhow::Error {
-    trouble::of_static_pod(
-        &component.temporary_name(),
-        component.name(),
-        &format!("manifests/{component}.yaml"),
-    )
+    let file = format!("manifests/{component}.yaml");
+    trouble::of_static_pod(&component.temporary_name(), component.name(), &file)
 }
 
-/// Until something serves for each component.
+/// Waits until each component is served, by its copy or by the self-hosted pod.
 pub async fn copies(deadline: Deadline) -> Result<()> {
-    let check =
-        async || match Report::read_local()?.components.iter().find(|it| it.mode == Mode::Down) {
-            Some(down) => Err(copy_trouble(down.name)),
-            None => Ok(()),
-        };
+    let check = async || check_none_down(&Report::read_local()?);
     deadline.until("the temporary control plane", check).await
 }
 
-/// Until `status` shows this host's agent, and all that it says is well, from anywhere.
-pub async fn record(client: &Client, host: &LocalHost, deadline: Deadline) -> Result<()> {
+fn check_none_down(report: &Report) -> Result<()> {
+    match report.components.iter().find(|component| component.mode == Mode::Down) {
+        Some(down) => Err(copy_trouble(down.name)),
+        None => Ok(()),
+    }
+}
+
+/// Waits until the Host object holds the agent's latest report, so that `status` is right from anywhere.
+pub async fn host_status(client: &Client, host: &LocalHost, deadline: Deadline) -> Result<()> {
     let check = async || {
         let status = Api::<Host>::all(client.clone()).get(&host.node.name).await?.status;
-        let status = status.filter(|it| !it.stopped).context("it has not reported")?;
+        let status = status.filter(|status| !status.stopped).context("it has not reported")?;
+        let mut learners = status.etcd_members.iter().filter(|member| member.learner);
         let is_current = status.report == Report::read_local().ok()
-            && status.etcd_members.iter().all(|it| !it.learner || it.name != host.node.name);
+            && learners.all(|learner| learner.name != host.node.name);
         ensure!(is_current, "its report is not the latest");
         Ok(())
     };
     let hint = "see `journalctl -u bootkube-agent`";
-    deadline.until("the agent's record", async || check().await.hint(hint)).await
+    deadline.until("the agent's report", async || check().await.hint(hint)).await
 }
 
 pub async fn control_plane_node(
@@ -93,16 +94,13 @@ pub async fn control_plane_node(
 ) -> Result<()> {
     let name = &host.node.name;
     let hint = "see `journalctl -u kubelet`";
-    deadline
-        .until(&format!("node {name}"), async || {
-            node::make_control_plane(client, name, taint).await.hint(hint)
-        })
-        .await?;
+    let label = async || node::make_control_plane(client, name, taint).await.hint(hint);
+    deadline.until(&format!("node {name}"), label).await?;
     say::step(format_args!("node {name} is a control-plane node"));
     Ok(())
 }
 
-/// Until the self-hosted components serve, nothing is left of their copies, and `logs` and `exec` work.
+/// Waits until the self-hosted components serve, their copies are gone, and `logs` and `exec` work.
 pub async fn handover(
     client: &Client,
     host: &LocalHost,
@@ -112,19 +110,14 @@ pub async fn handover(
     let mut pending = Component::ALL.to_vec();
     let check = async || {
         let report = Report::read_local().hint("see `journalctl -u bootkube-agent`")?;
-        for done in report
-            .components
-            .iter()
-            .filter(|it| it.mode == Mode::SelfHosted && pending.contains(&it.name))
-            .collect::<Vec<_>>()
-        {
-            say::step(format_args!("{} is self-hosted", done.name));
-            pending.retain(|&other| other != done.name);
+        for component in &report.components {
+            if component.mode == Mode::SelfHosted && pending.contains(&component.name) {
+                say::step(format_args!("{} is self-hosted", component.name));
+                pending.retain(|&other| other != component.name);
+            }
         }
-        if let Some(down) = report.components.iter().find(|it| it.mode == Mode::Down) {
-            return Err(copy_trouble(down.name));
-        }
-        if let Some(late) = report.components.iter().find(|it| it.mode != Mode::SelfHosted) {
+        check_none_down(&report)?;
+        if let Some(late) = report.components.iter().find(|part| part.mode != Mode::SelfHosted) {
             let name = late.name;
             let cause = late.cause.as_deref().unwrap_or_default();
             return Err(
@@ -147,7 +140,7 @@ async fn api_agrees(client: &Client, host: &LocalHost) -> Result<()> {
     let pods = pods::on_node(client, &host.node.name).await?;
     let in_api = Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM);
     for mirror in pods.iter().filter(|pod| pod.labels().contains_key(copy::LABEL)) {
-        // Its process has exited. The kubelet would take a few seconds more to say so.
+        // The copy has exited. The kubelet would take a few seconds more to delete its mirror pod.
         k8s::gone(
             in_api.delete(&mirror.name_any(), &DeleteParams::default().grace_period(0)).await,
         )?;
@@ -196,22 +189,15 @@ pub async fn required_pod(
     deadline: Deadline,
 ) -> Result<()> {
     let check = async || {
-        let mut pods = Api::<Pod>::namespaced(client.clone(), namespace)
-            .list(&ListParams::default())
-            .await?
-            .items;
+        let api = Api::<Pod>::namespaced(client.clone(), namespace);
+        let mut pods = api.list(&ListParams::default()).await?.items;
         pods.retain(|pod| pod.name_any().starts_with(prefix));
-        let has_succeeded =
-            |pod: &Pod| pod.status.as_ref().and_then(|it| it.phase.as_deref()) == Some("Succeeded");
-        if pods.iter().any(|pod| pod::is_ready(pod) || has_succeeded(pod)) {
+        if pods.iter().any(|pod| pod::is_ready(pod) || pod::phase(pod) == Some("Succeeded")) {
             return Ok(());
         }
         let pod = pods.first().context("there is no such pod")?;
-        bail!(
-            "{}: {}",
-            pod.name_any(),
-            pods::failure(pod).unwrap_or_else(|| "it is not ready".into())
-        )
+        let cause = pods::failure(pod).unwrap_or_else(|| "it is not ready".into());
+        bail!("{}: {cause}", pod.name_any())
     };
     deadline.until(&format!("the pod {namespace}/{prefix}"), check).await?;
     say::step(format_args!("{namespace}/{prefix} is ready"));

@@ -32,7 +32,7 @@ use crate::util::wait::{Deadline, unless_interrupted};
 use crate::util::{files::Tree, say};
 
 /// An agent that is up answers within a second or two.
-const KEYS: Span = Span(Duration::from_secs(60));
+const REPLY_TIMEOUT: Span = Span(Duration::from_secs(60));
 
 pub async fn join(
     asset_dir: &Path,
@@ -43,29 +43,24 @@ pub async fn join(
 ) -> Result<()> {
     let assets = Assets::read(asset_dir)?;
     let servers = servers(urls, &assets.facts.endpoint)?;
-    let right = Private::from_assets(&assets)?.current_tls()?;
+    let tls = Private::from_assets(&assets)?.current_tls()?;
 
     let _only_change = host::lock("command")?;
-    let earlier = earlier(&right, true)?;
+    let earlier = earlier(&tls, true)?;
     if has_joined(earlier.as_ref()) {
         return Ok(());
     }
-    let connect = async |server: &Endpoint| k8s::as_admin(server, &right).await;
+    let connect = async |server: &Endpoint| k8s::as_admin(server, &tls).await;
     let (endpoint, cluster, version) = greet_any(&servers, connect).await?;
     let revision = Revision::require(&cluster).await?.spec.revision;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
     let is_resumed = earlier.is_some();
-    let mut host = preflight::check_host(
-        options,
-        &revision.needs(&version, true),
-        earlier,
-        Problems::default(),
-    )
-    .await?;
+    let needs = revision.needs(&version, true);
+    let mut host = preflight::check_host(options, &needs, earlier, Problems::default()).await?;
     check_name(&cluster, options, &host, is_resumed).await?;
 
-    let admission = Admission { cluster: &cluster, right: &right, options, taint };
-    lock::queue(&endpoint, &right, "join", timeout, admission.run(&mut host, timeout)).await?;
+    let admission = Admission { cluster: &cluster, tls: &tls, options, taint };
+    lock::queue(&endpoint, &tls, "join", timeout, admission.run(&mut host, timeout)).await?;
     say::note(format_args!("Node {} has joined the control plane.", host.node.name));
     host.finish()
 }
@@ -74,24 +69,24 @@ pub async fn join(
 struct Admission<'a> {
     cluster: &'a Client,
     /// The keys that prove the right to join.
-    right: &'a Tree,
+    tls: &'a Tree,
     options: &'a NodeOptions,
     taint: bool,
 }
 
 impl Admission<'_> {
     async fn run(self, host: &mut LocalHost, timeout: Span) -> Result<()> {
-        let Self { cluster, right, options, taint } = self;
+        let Self { cluster, tls, options, taint } = self;
         let mut others = fleet::list(cluster).await?;
         others.retain(|other| other.name != host.node.name);
         fleet::check_none_outdated(&others)?;
         let specs = Specs::from_cluster(cluster)
             .await
             .hint("try again once `bootkube status` is healthy")?;
-        let revision = take_revision(cluster, host, right).await?;
+        let revision = take_revision(cluster, host, tls).await?;
         let private = revision.private()?;
         boot::check_data(private)?;
-        let peers = peers(cluster, host, right).await?;
+        let peers = peers(cluster, host, tls).await?;
         let etcd = Etcd::new(&private.current_tls()?, peers.clone())?;
         if let Some(pod) = &private.etcd {
             members::check_may_enter(&etcd, host, pod).await?;
@@ -115,7 +110,7 @@ impl Admission<'_> {
     }
 }
 
-/// The temporary copies run first, on the other hosts' etcd. That tries the keys, files and images.
+/// The temporary copies first run on the other hosts' etcd, which tests this host's keys, files and images.
 async fn enter(
     revision: &RevisionData,
     specs: &Specs,
@@ -135,10 +130,10 @@ async fn enter(
     }
     waits::control_plane_node(&client, host, taint, deadline).await?;
     waits::handover(&client, host, revision, deadline).await?;
-    waits::record(&client, host, deadline).await
+    waits::host_status(&client, host, deadline).await
 }
 
-/// A host that has not joined keeps no member, no Node and no pod. Its files stay for the next try.
+/// Undoes a failed join: removes the etcd member, the Node and the pods. The files stay for the next try.
 async fn withdraw(
     cluster: &Client,
     private: &Private,
@@ -155,42 +150,41 @@ async fn withdraw(
         etcd::pod::stop(host).await?;
         etcd::pod::set_data_aside(pod)?;
     }
-    // The endpoint may have led to this very host.
+    // Retried, as the endpoint may have led to this host, whose API has just stopped.
     let forget = async || leave::forget_node(cluster, &host.node.name).await;
-    Deadline::after(KEYS).until("removing this host's Node", forget).await
+    Deadline::after(REPLY_TIMEOUT).until("removing this host's Node", forget).await
 }
 
-/// First asks the agents to put into the revision any hand edit that all of their hosts have.
-async fn take_revision(cluster: &Client, host: &LocalHost, right: &Tree) -> Result<RevisionData> {
-    let records = Api::<Host>::all(cluster.clone());
+/// Fetches and decrypts the revision, once the agents have added any hand edit that all their hosts share.
+async fn take_revision(cluster: &Client, host: &LocalHost, tls: &Tree) -> Result<RevisionData> {
+    let hosts = Api::<Host>::all(cluster.clone());
     let name = format!("joining.{}", host.node.name);
-    let withdraw = async || gone(records.delete(&name, &DeleteParams::default()).await);
+    let withdraw = async || gone(hosts.delete(&name, &DeleteParams::default()).await);
     withdraw().await?;
-    let request = Host::claiming(&name, Claim::new(&host.node, right)?);
-    records.create(&PostParams::default(), &request).await?;
+    let request = Host::claiming(&name, Claim::new(&host.node, tls)?);
+    hosts.create(&PostParams::default(), &request).await?;
     let open = async || {
-        ensure!(records.get_opt(&name).await?.is_none(), "no agent has answered");
-        Revision::require(cluster).await?.spec.open(cluster, &ClusterKey::of(right)?).await
+        ensure!(hosts.get_opt(&name).await?.is_none(), "no agent has answered");
+        Revision::require(cluster).await?.spec.open(cluster, &ClusterKey::of(tls)?).await
     };
     let hint = "see `bootkube status`, and `journalctl -u bootkube-agent` on a control-plane host";
-    let revision =
-        Deadline::after(KEYS).until("the cluster's keys", async || open().await.hint(hint)).await;
+    let revision = Deadline::after(REPLY_TIMEOUT)
+        .until("the cluster's keys", async || open().await.hint(hint))
+        .await;
     withdraw().await?;
-    revision.inspect(|it| say::step(format_args!("took the cluster's revision {}", it.number)))
+    revision
+        .inspect(|taken| say::step(format_args!("took the cluster's revision {}", taken.number)))
 }
 
-/// Where to try etcd, which proves by its certificate that it is. Its members then say who the peers are.
-async fn peers(cluster: &Client, host: &LocalHost, right: &Tree) -> Result<Vec<IpAddr>> {
-    let claims = record::claims(&record::members(cluster).await?, right);
+/// Addresses to try etcd at. They need no trust: etcd's certificate is checked, and it lists the real peers.
+async fn peers(cluster: &Client, host: &LocalHost, tls: &Tree) -> Result<Vec<IpAddr>> {
+    let claims = record::claims(&record::members(cluster).await?, tls);
     let claimed =
         claims.iter().filter_map(|claim| Some((claim.name.clone(), *claim.addresses.first()?)));
     let labelled = node::control_plane(cluster).await?.into_iter().filter_map(|node| {
         Some((node.name_any(), node::internal_address(&node, host.node.address.is_ipv4())?))
     });
-    let others: std::collections::BTreeMap<_, _> = labelled.chain(claimed).collect();
-    Ok(others
-        .into_iter()
-        .filter(|(name, _)| *name != host.node.name)
-        .map(|(_, address)| address)
-        .collect())
+    let mut others: std::collections::BTreeMap<_, _> = labelled.chain(claimed).collect();
+    others.remove(&host.node.name);
+    Ok(others.into_values().collect())
 }

@@ -31,13 +31,13 @@ use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, within};
 
-/// The record of an earlier run, which must be for a cluster with a CA of `tls`. Only the cluster
-/// can tell its identity.
+/// The record that an earlier run left on this host, which must be for a cluster with one of the CAs in `tls`.
+/// CAs are compared because only the cluster can tell its identity.
 fn earlier(tls: &Tree, control_plane: bool) -> Result<Option<LocalHost>> {
     let given = pki::chain(tls, CA)?;
     let is_ours = |_: &LocalHost| match pki::chain(&host::read_tls()?, CA) {
         Ok(trusted) => Ok(trusted.iter().any(|ca| given.contains(ca))),
-        // That run ended before it had installed anything of its cluster.
+        // The earlier run ended before it installed any CA.
         Err(_) => Ok(true),
     };
     preflight::earlier(is_ours, control_plane)
@@ -51,7 +51,7 @@ fn has_joined(earlier: Option<&LocalHost>) -> bool {
     has_joined
 }
 
-/// Those of `urls` or, if there are none, the endpoint.
+/// The servers to join by: `urls` or, if there are none, the endpoint.
 pub fn servers(urls: &[String], endpoint: &Endpoint) -> Result<Vec<Endpoint>> {
     let parse = |url: &String| Endpoint::parse("--server", url);
     let mut servers: Vec<_> = urls.iter().map(parse).collect::<Result<_>>()?;
@@ -61,7 +61,7 @@ pub fn servers(urls: &[String], endpoint: &Endpoint) -> Result<Vec<Endpoint>> {
     servers.iter().try_for_each(Endpoint::check_others_can_join).map(|()| servers)
 }
 
-/// The first that answers, with its version. If none does, it is the first one's failure that is told.
+/// Returns the server that answers first, with its version. If none does, reports the first server's error.
 async fn greet_any(
     servers: &[Endpoint],
     connect: impl AsyncFn(&Endpoint) -> Result<Client>,
@@ -71,13 +71,13 @@ async fn greet_any(
         let version = greet(&client, server).await?;
         anyhow::Ok((server.clone(), client, version))
     };
-    let numbered = async |(place, server)| call(server).await.map_err(|error| (place, error));
+    let numbered = async |(index, server)| call(server).await.map_err(|error| (index, error));
     let mut calls: FuturesUnordered<_> = servers.iter().enumerate().map(numbered).collect();
     let mut failures = BTreeMap::new();
     while let Some(outcome) = calls.next().await {
         match outcome {
             Ok(greeted) => return Ok(greeted),
-            Err((place, error)) => drop(failures.insert(place, error)),
+            Err((index, error)) => drop(failures.insert(index, error)),
         }
     }
     Err(failures.into_values().next().context("there is no server to join by")?)
@@ -125,29 +125,29 @@ async fn check_name(
 ) -> Result<()> {
     let name = &host.node.name;
     if host.node.is_unnamed() && options.node_name.is_none() {
-        refuse!("this host is named {name}, as any other without a name is"; "name it with `hostnamectl set-hostname`, or give --node-name");
+        refuse!("this host is named {name}, which is not unique"; "name it with `hostnamectl set-hostname`, or give --node-name");
     }
     let nodes = Api::<Node>::all(client.clone());
     let Some(node) = nodes.get_opt(name).await? else { return Ok(()) };
     let is_elsewhere = node::internal_address(&node, host.node.address.is_ipv4())
-        .is_some_and(|it| it != host.node.address);
+        .is_some_and(|address| address != host.node.address);
     let is_worker = host.control_plane.is_none();
     if (is_elsewhere && node::is_alive(&node))
         || (is_worker && node.labels().contains_key(CONTROL_PLANE))
     {
         refuse!("the cluster has a node {name} already"; "give another --node-name, or if that host is gone: kubectl delete node {name}");
     }
-    // It is this host's earlier self, but a token gets no name that the cluster takes to be alive.
+    // The Node is left over from this host, but agents refuse a token the name of a Node that looks alive.
     if is_worker && node::is_alive(&node) && !(is_resumed && Path::new(CLIENT_CERTIFICATE).exists())
     {
-        say::step(format_args!("waiting until the cluster has missed the earlier node {name}"));
-        let is_missed = async || match nodes.get_opt(name).await? {
+        say::step(format_args!("waiting until the earlier node {name} is NotReady"));
+        let is_down = async || match nodes.get_opt(name).await? {
             Some(node) if node::is_alive(&node) => {
                 refuse!("it is alive"; "give another --node-name, or if that host is gone: kubectl delete node {name}")
             }
             _ => Ok(()),
         };
-        Deadline::after(Span(MISSED)).until(&format!("the earlier node {name}"), is_missed).await?;
+        Deadline::after(Span(MISSED)).until(&format!("the earlier node {name}"), is_down).await?;
     }
     Ok(())
 }

@@ -65,7 +65,7 @@ pub async fn join(
     prepare::run(options, &needs, &mut host).await?;
     revision.install_worker(&mut host, registration.into_extras())?;
     let server = match Upstreams::of(&published, endpoint.to_string()) {
-        Some(upstreams) => open(&upstreams).await.unwrap_or(endpoint),
+        Some(upstreams) => open_door(&upstreams).await.unwrap_or(endpoint),
         None => endpoint,
     };
     let bootstrap = kubeconfig::join("bootkube", &server, revision.trust.as_bytes(), &token)?;
@@ -81,7 +81,7 @@ pub async fn join(
         if revision.kubelet.parsed.server_tls_bootstrap {
             await_serving_certificate(deadline).await?;
         }
-        waits::record(&node, &host, deadline).await
+        waits::host_status(&node, &host, deadline).await
     };
     tokio::select! {
         joined = joined => joined?,
@@ -94,12 +94,15 @@ pub async fn join(
     host.finish()
 }
 
-/// A host whose port is taken can still be a worker.
-async fn open(upstreams: &Upstreams) -> Option<Endpoint> {
-    let opened = async { systemd::start(systemd::DOOR).map(|()| upstreams.open())?.await };
+/// Opens the door to the API servers. Failure is only a warning: a host whose port is taken can still join.
+async fn open_door(upstreams: &Upstreams) -> Option<Endpoint> {
+    let opened = async {
+        systemd::start(systemd::DOOR)?;
+        upstreams.open().await
+    };
     let warn = |error: &_| {
         say::warning(format_args!(
-            "this host has no door, and so needs that server: {}",
+            "this host has no door, so it depends on the server that it joins by: {}",
             describe(error)
         ));
     };
@@ -147,9 +150,8 @@ async fn await_serving_certificate(deadline: Deadline) -> Result<()> {
 async fn refusal(client: &Client, host: &LocalHost, earlier: &[(String, String)]) -> anyhow::Error {
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        if let Some((name, reason)) =
-            csr::refusals(client, &host.node.name).await.iter().find(|it| !earlier.contains(it))
-        {
+        let refusals = csr::refusals(client, &host.node.name).await;
+        if let Some((name, reason)) = refusals.iter().find(|refusal| !earlier.contains(refusal)) {
             return problem!(
                 "the kubelet's certificate is refused: {reason}";
                 "run `bootkube reset`, and join with another --node-name or --node-ip; or, if it is right: kubectl certificate approve {name}"

@@ -27,16 +27,16 @@ use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, within};
 
-const CALL: Duration = Duration::from_secs(10);
-/// How long a reset waits for a rollout to end.
-const QUEUE: Span = Span(Duration::from_secs(3600));
+const API_CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const ADDRESS_MOVE_TIMEOUT: Span = Span(Duration::from_secs(10));
+const ROLLOUT_LOCK_TIMEOUT: Span = Span(Duration::from_secs(3600));
 
 /// This host has left etcd, and these others carry on.
 pub struct Departure {
     peers: Vec<IpAddr>,
 }
 
-/// Does `work` under the lock on changes, through a host that stays. If none serves, no rollout runs either.
+/// Runs `work` under the rollout lock, taken through a host that stays. If none serves, no rollout can run.
 pub async fn between_rollouts(
     host: &LocalHost,
     work: impl Future<Output = Result<()>>,
@@ -45,25 +45,26 @@ pub async fn between_rollouts(
         for peer in Membership::load(&Store::host()).peers {
             if Prober::new().api_server((peer, plane.port).into()).await == Health::Ready {
                 let server = Endpoint { host: Name::Ip(peer), port: plane.port };
-                return lock::queue(&server, &tls, "reset", QUEUE, work).await;
+                return lock::queue(&server, &tls, "reset", ROLLOUT_LOCK_TIMEOUT, work).await;
             }
         }
     }
     work.await
 }
 
-/// The agent does not take the virtual address again until the file is dropped.
+/// Lets another host take the virtual address. The agent leaves it alone until the returned lock is dropped.
 pub async fn hand_address_on() -> Result<File> {
     let departing = host::await_lock(host::DEPARTURE).await?;
     let has_peers = !Membership::load(&Store::host()).is_alone();
-    if let Some(address) = virtual_address().filter(|&it| has_peers && addresses::is_own(it)) {
-        say::step(format_args!("handing {address} on"));
+    if let Some(address) = virtual_address().filter(|&ip| has_peers && addresses::is_own(ip)) {
+        say::step(format_args!("moving the virtual address {address} to another host"));
         let link = Link::of(address)?;
         let has_moved = async || {
             link.neighbours.ask(address, None)?;
             link.neighbours.listen().holder.context("no other host has taken it")
         };
-        if let Err(error) = Deadline::after(Span(CALL)).until("the address", has_moved).await {
+        let moved = Deadline::after(ADDRESS_MOVE_TIMEOUT).until("the address", has_moved).await;
+        if let Err(error) = moved {
             say::warning(describe(&error));
         }
     }
@@ -74,7 +75,7 @@ pub fn virtual_address() -> Option<IpAddr> {
     RevisionData::load(&Store::host()).ok()??.virtual_address
 }
 
-/// `None` if this host is a worker, or the cluster's only control-plane host.
+/// Takes this host out of etcd. `None` if it is a worker, or the cluster's only control-plane host.
 pub async fn depart(host: &LocalHost) -> Result<Option<Departure>> {
     let (Some(plane), mut peers) = (host.control_plane, Membership::load(&Store::host()).peers)
     else {
@@ -90,8 +91,8 @@ pub async fn depart(host: &LocalHost) -> Result<Option<Departure>> {
             Ok(all) => {
                 peers = all
                     .iter()
-                    .filter(|it| !is_ours(it) && !it.is_learner)
-                    .filter_map(|it| it.address())
+                    .filter(|member| !is_ours(member) && !member.is_learner)
+                    .filter_map(|member| member.address())
                     .collect();
                 if let Some(ours) = all.iter().find(is_ours).filter(|_| !peers.is_empty()) {
                     members::leave(&ask(&peers)?, ours).await?;
@@ -109,7 +110,7 @@ pub async fn depart(host: &LocalHost) -> Result<Option<Departure>> {
 }
 
 impl Departure {
-    /// For once the host's kubelet and agent have stopped, as they would put back what this removes.
+    /// Call this only once the kubelet and the agent have stopped, or they would put back what it removes.
     pub async fn finish(self, host: &LocalHost, etcd: Option<&Pod>) -> Result<()> {
         // A removed member's data can never start again.
         etcd.into_iter().try_for_each(local::set_data_aside)?;
@@ -119,7 +120,7 @@ impl Departure {
         let mut failure = String::new();
         for peer in self.peers {
             let client = k8s::as_admin(&Endpoint { host: Name::Ip(peer), port }, &tls).await?;
-            match within(CALL, forget_node(&client, name)).await {
+            match within(API_CALL_TIMEOUT, forget_node(&client, name)).await {
                 Ok(()) => return Ok(()),
                 Err(error) => failure = describe(&error),
             }
@@ -138,7 +139,7 @@ pub async fn remove_dead(name: &str) -> Result<()> {
     let ipv4 = host.node.address.is_ipv4();
     let no_quorum =
         "a host can be removed only while most are up; if they are lost, use `bootkube recover`";
-    let nodes = within(CALL, node::control_plane(&client))
+    let nodes = within(API_CALL_TIMEOUT, node::control_plane(&client))
         .await
         .context("the API does not answer")
         .hint(no_quorum)?;
@@ -160,7 +161,8 @@ pub async fn remove_dead(name: &str) -> Result<()> {
     let serves =
         Prober::new().api_server(SocketAddr::new(address, plane.port)).await == Health::Ready;
     if address == host.node.address
-        || (member.is_none_or(|it| !it.is_learner) && (serves || etcd.is_healthy(address).await))
+        || (member.is_none_or(|member| !member.is_learner)
+            && (serves || etcd.is_healthy(address).await))
     {
         refuse!("{name} is alive"; "run `bootkube reset` on that host");
     }
@@ -168,9 +170,10 @@ pub async fn remove_dead(name: &str) -> Result<()> {
         if let Some(member) = member {
             members::leave(&etcd, member).await?;
         }
-        within(CALL, forget_node(&client, name)).await.hint("run the command again")
+        within(API_CALL_TIMEOUT, forget_node(&client, name)).await.hint("run the command again")
     };
-    lock::queue(&Endpoint::local(plane.port), &host::read_tls()?, "reset", QUEUE, remove).await?;
+    let server = Endpoint::local(plane.port);
+    lock::queue(&server, &host::read_tls()?, "reset", ROLLOUT_LOCK_TIMEOUT, remove).await?;
     say::note(format_args!(
         "{name} is removed. Should it come back, run `bootkube reset` on it before it joins again."
     ));
@@ -180,18 +183,12 @@ pub async fn remove_dead(name: &str) -> Result<()> {
 /// Deletes a control-plane host's Node, and what its agent published.
 pub async fn forget_node(client: &Client, name: &str) -> Result<()> {
     let now = &DeleteParams::default();
-    gone(
-        Api::<EndpointSlice>::namespaced(client.clone(), "default")
-            .delete(&node::slice_name(name), now)
-            .await,
-    )?;
+    let slices = Api::<EndpointSlice>::namespaced(client.clone(), "default");
+    gone(slices.delete(&node::slice_name(name), now).await)?;
     gone(Api::<Host>::all(client.clone()).delete(name, now).await)?;
     gone(Api::<Node>::all(client.clone()).delete(name, now).await)?;
-    // Kubernetes would take a minute to collect them, and hold up any rollout until then.
+    // Kubernetes would take a minute to collect the node's pods, and any rollout would wait for that.
     let its_pods = ListParams::default().fields(&format!("spec.nodeName={name}"));
-    gone(
-        Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM)
-            .delete_collection(&now.clone().grace_period(0), &its_pods)
-            .await,
-    )
+    let pods = Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM);
+    gone(pods.delete_collection(&now.clone().grace_period(0), &its_pods).await)
 }

@@ -35,34 +35,26 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let _only_change = match args.node {
-        Some(name) => {
-            say::confirm(args.yes, &format!("This removes {name} from etcd and from the cluster."))
-                .await?;
-            return leave::remove_dead(&name).await;
-        }
-        None => {
-            host::require_root()?;
-            let data = if args.delete_data {
-                "etcd's data too"
-            } else {
-                "etcd's data is kept, but only your assets or a backup can decrypt it"
-            };
-            say::confirm(
-                args.yes,
-                &format!(
-                    "This removes every pod, key and setting that bootkube put on {}; {data}.",
-                    host::hostname()
-                ),
-            )
+    if let Some(name) = args.node {
+        say::confirm(args.yes, &format!("This removes {name} from etcd and from the cluster."))
             .await?;
-            // User data would set the host up again, and holds the lock while it tries.
-            systemd::disable(systemd::BOOT)?;
-            // If it never finished, its keys or its token are still there.
-            USER_DATA_SECRETS.into_iter().try_for_each(files::remove)?;
-            host::lock("command")?
-        }
+        return leave::remove_dead(&name).await;
+    }
+    host::require_root()?;
+    let data = if args.delete_data {
+        "etcd's data too"
+    } else {
+        "etcd's data is kept, but only your assets or a backup can decrypt it"
     };
+    let name = host::hostname();
+    let warning =
+        format!("This removes every pod, key and setting that bootkube put on {name}; {data}.");
+    say::confirm(args.yes, &warning).await?;
+    // The boot config's unit would set the host up again, and holds the lock while it tries.
+    systemd::disable(systemd::BOOT)?;
+    // If that unit never finished, its keys or its token are still on disk.
+    USER_DATA_SECRETS.into_iter().try_for_each(files::remove)?;
+    let _only_change = host::lock("command")?;
     let Some(host) = LocalHost::load()? else {
         if args.delete_data {
             etcd::pod::delete_data(ETCD_DATA.as_ref())?;
@@ -74,7 +66,7 @@ pub async fn run(args: Args) -> Result<()> {
         refuse!("a kubelet that bootkube did not install is running, and would start the pods again"; "stop it first");
     }
 
-    // A recovery that was cut short has none installed yet.
+    // An interrupted recovery may not have installed etcd's pod yet.
     let given = || RevisionData::load(&Store::host()).ok()??.private?.etcd;
     let pod = etcd::pod::installed(&host).ok().or_else(given);
     let depart = async {

@@ -28,7 +28,7 @@ const NFT_TABLES: [&str; 6] = [
     "ip6 flannel-ipv6",
 ];
 const CHAIN_PREFIXES: [&str; 4] = ["KUBE-", "FLANNEL-", "CNI-HOSTPORT-", "CNI-DN-"];
-/// kube-proxy picks its back end by itself, so it may not be the host's default.
+/// Every back end is cleaned: kube-proxy picks its own, which may not be the host's default.
 const IPTABLES: [&str; 6] = [
     "iptables-nft",
     "ip6tables-nft",
@@ -50,11 +50,11 @@ pub async fn remove() -> Result<()> {
     }
     match run("nft", &["list", "tables"]) {
         Ok(tables) => {
-            let ours = NFT_TABLES
-                .iter()
-                .filter(|table| tables.lines().any(|line| line == format!("table {table}")));
-            ours.into_iter()
-                .try_for_each(|table| run("nft", &[&format!("delete table {table}")]).map(drop))?;
+            for table in NFT_TABLES {
+                if tables.lines().any(|line| line == format!("table {table}")) {
+                    run("nft", &[&format!("delete table {table}")])?;
+                }
+            }
         }
         Err(_) => {
             say::warning("this host has no nft, so some packet rules may stay until it reboots")
@@ -68,12 +68,8 @@ async fn remove_link(name: &str) -> Result<()> {
     if let Ok(Some(link)) =
         netlink.link().get().match_name(name.to_owned()).execute().try_next().await
     {
-        netlink
-            .link()
-            .del(link.header.index)
-            .execute()
-            .await
-            .with_context(|| format!("cannot remove the link {name}"))?;
+        let removed = netlink.link().del(link.header.index).execute().await;
+        removed.with_context(|| format!("cannot remove the link {name}"))?;
     }
     Ok(())
 }

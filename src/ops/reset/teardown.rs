@@ -24,7 +24,7 @@ use crate::util::wait::Deadline;
 use crate::util::{files, say};
 
 /// The runtime refuses to remove a container that it is still starting.
-const STARTING: Span = Span(Duration::from_secs(60));
+const POD_REMOVAL_TIMEOUT: Span = Span(Duration::from_secs(60));
 
 /// What a kubelet makes in its folder. An operator's registry credentials may lie beside them.
 const KUBELET_MADE: [&str; 12] = [
@@ -46,7 +46,7 @@ const KUBELET_MADE: [&str; 12] = [
 pub async fn stop(host: &LocalHost) -> Result<()> {
     systemd::disable(systemd::AGENT)?;
     systemd::stop(systemd::DOOR)?;
-    if let Some(link) = leave::virtual_address().and_then(|it| Link::of(it).ok()) {
+    if let Some(link) = leave::virtual_address().and_then(|address| Link::of(address).ok()) {
         link.release().await?;
     }
     if host.own_kubelet {
@@ -59,7 +59,7 @@ pub async fn stop(host: &LocalHost) -> Result<()> {
     let runtime = Cri::connect(&kubelet::runtime_socket()).await;
     let runtime = runtime.hint("start the container runtime, and run the command again")?;
     let remove = async || runtime.remove_pods().await.hint("see the container runtime's log");
-    let removed = Deadline::after(STARTING).until("removing the pods", remove).await?;
+    let removed = Deadline::after(POD_REMOVAL_TIMEOUT).until("removing the pods", remove).await?;
     say::step(format_args!("removed {removed} pods"));
     Ok(())
 }
@@ -81,24 +81,20 @@ pub async fn remove(host: &LocalHost, audit_logs: bool) -> Result<()> {
     files::remove(host.static_pod_dir.join(RESTORE_MANIFEST))?;
     files::remove(KEYS)?;
     host.installed.iter().try_for_each(|path| install::undo(path))?;
-    for folder in host
-        .installed
-        .iter()
-        .flat_map(|path| path.ancestors().skip(1))
-        .filter(|it| it.starts_with("/etc/kubernetes"))
-    {
-        // This fails, rightly, if it still holds something.
+    let parents = host.installed.iter().flat_map(|path| path.ancestors().skip(1));
+    for folder in parents.filter(|folder| folder.starts_with("/etc/kubernetes")) {
+        // This fails, as it should, if the folder is not empty.
         let _ = fs::remove_dir(folder);
     }
     if host.own_kubelet {
         let _ = host
             .static_pod_dir
             .ancestors()
-            .take_while(|it| it.starts_with("/etc/kubernetes"))
+            .take_while(|folder| folder.starts_with("/etc/kubernetes"))
             .try_for_each(fs::remove_dir);
     }
     systemd::reload()?;
-    // Its configuration may be in any folder, and so may the files which that imports.
+    // containerd's configuration, and the files that it imports, may be in any folder.
     let is_of_containerd = |path: &PathBuf| {
         path.to_string_lossy().contains("containerd") || path.extension() == Some("toml".as_ref())
     };
@@ -106,11 +102,10 @@ pub async fn remove(host: &LocalHost, audit_logs: bool) -> Result<()> {
         systemd::restart(systemd::CONTAINERD)?;
         say::step("containerd has its earlier settings again");
     }
-    audit_logs
-        .then_some(AUDIT_LOGS)
-        .into_iter()
-        .chain([PODS_KUBECONFIG, STATE, RUN])
-        .try_for_each(files::remove)
+    if audit_logs {
+        files::remove(AUDIT_LOGS)?;
+    }
+    [PODS_KUBECONFIG, STATE, RUN].into_iter().try_for_each(files::remove)
 }
 
 pub fn remove_copies(host: &LocalHost) -> Result<()> {
@@ -124,13 +119,13 @@ fn unmount_under(folder: &Path) -> Result<()> {
     let unescaped = |path: PathBuf| PathBuf::from(path.to_string_lossy().replace(r"\040", " "));
     let mut points: Vec<_> = mounts
         .into_iter()
-        .map(|it| unescaped(it.mount_point))
-        .filter(|it| it.starts_with(&folder))
+        .map(|mount| unescaped(mount.mount_point))
+        .filter(|point| point.starts_with(&folder))
         .collect();
     points.sort();
     for point in points.iter().rev() {
         match unmount(point, UnmountFlags::DETACH) {
-            // A shared mount goes together with its twin.
+            // EINVAL: a shared mount was already unmounted together with its peer.
             Ok(()) | Err(rustix::io::Errno::INVAL) => {}
             Err(error) => {
                 return Err(error)

@@ -1,4 +1,4 @@
-//! Which backups the cluster has. One in a host's folder counts only while that host reports it.
+//! Which backups the cluster has. A backup on a host's disk counts only while that host reports it.
 
 use std::time::SystemTime;
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::cluster::backups::{Failure, Folder, Log, Taken};
 use crate::util::span::Span;
 
-/// A control-plane host that reports, with its folder unless it has said nothing of one.
+/// The name of a live control-plane host, and its backup folder if it has reported one.
 pub type HostFolder = (String, Option<Folder>);
 
 #[derive(Serialize)]
@@ -15,7 +15,7 @@ pub struct Backups {
     pub every: Span,
     pub last: Option<Taken>,
     pub failure: Option<Failure>,
-    /// The newest in each host's folder. It is empty with a bucket.
+    /// The newest backup on each host. Empty if backups go to a bucket.
     pub on_hosts: Vec<Taken>,
     #[serde(skip)]
     pub problems: Vec<String>,

@@ -9,25 +9,25 @@ use super::backups::Backups;
 use super::rollout::Unfinished;
 use crate::cluster::record::{EtcdMember, HostStatus, Role};
 use crate::config::CONTROL_PLANE;
-use crate::fallback::report::{Mode, Report};
+use crate::fallback::report::{ComponentReport, Mode, Report};
 use crate::revision::Rotation;
 
 /// All that the cluster, or the host itself, tells of one host.
 #[derive(Default)]
 pub struct Seen {
-    /// `None` if it has no record.
+    /// `None` if there is no Host object.
     pub role: Option<Role>,
     pub status: Option<HostStatus>,
     pub report: Option<Report>,
     pub kubelet: Option<String>,
     pub has_node: bool,
     pub is_labelled: bool,
-    /// Its kubelet reports, and so does its agent if it keeps a record.
+    /// The kubelet reports, and so does the agent if there is a Host object.
     pub is_alive: bool,
 }
 
 impl Seen {
-    /// One of the host's own, such as a full disk.
+    /// A local fault that keeps the host from following the revision, such as a full disk.
     fn fault(&self) -> Option<String> {
         let settings = self.status.as_ref().filter(|_| self.is_alive)?.settings.as_ref()?;
         settings.fault.as_deref().map(printable)
@@ -37,14 +37,14 @@ impl Seen {
 #[derive(Serialize)]
 pub struct Overview {
     pub healthy: bool,
-    /// Those of the control plane.
+    /// The control-plane hosts.
     pub hosts: Vec<ControlPlaneHost>,
-    /// Why it is not healthy, for people.
+    /// Why the cluster is not healthy, as text for people.
     pub problems: Vec<String>,
     pub workers: Vec<HostSummary>,
-    /// `None` if it is external, or no agent lists its members.
+    /// `None` if etcd is external, or no agent lists its members.
     pub etcd: Option<EtcdStatus>,
-    /// One that is under way.
+    /// The key rotation that is under way.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rotation: Option<Rotation>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -65,13 +65,13 @@ pub struct ControlPlaneHost {
 #[derive(Serialize)]
 pub struct HostSummary {
     pub node: String,
-    /// If false, all else is from before the host or its agent fell silent.
+    /// If false, the other fields are from before the host or its agent stopped reporting.
     pub reachable: bool,
     pub role: Role,
     pub revision: Option<u64>,
     pub kubelet: Option<String>,
     pub agent: Option<String>,
-    /// If this host holds it.
+    /// Set only on the host that holds the address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub virtual_address: Option<std::net::IpAddr>,
     pub warnings: Vec<String>,
@@ -94,19 +94,19 @@ pub struct MemberSummary {
 }
 
 impl Overview {
-    /// `silence` is why the API does not answer. Only one host is known then.
-    pub(super) fn judge(seen: BTreeMap<String, Seen>, silence: Option<String>) -> Self {
+    /// `api_error` is why the API does not answer. Only the local host is known then.
+    pub(super) fn judge(seen: BTreeMap<String, Seen>, api_error: Option<String>) -> Self {
         let listed = members(&seen);
         let mut problems: Vec<_> =
-            silence.iter().map(|why| format!("The API does not answer: {why}")).collect();
+            api_error.iter().map(|why| format!("The API does not answer: {why}")).collect();
         let mut hosts = Vec::new();
         let mut workers = Vec::new();
         for (node, seen) in seen {
-            // Its record has outlived it.
+            // Skip a Host object whose machine is gone.
             if !(seen.has_node
                 || seen.is_alive
-                || silence.is_some()
-                || listed.iter().any(|it| it.name == node))
+                || api_error.is_some()
+                || listed.iter().any(|member| member.name == node))
             {
                 continue;
             }
@@ -135,11 +135,11 @@ impl Overview {
             problems.push(format!("No node has the label {CONTROL_PLANE}."));
         }
         let etcd =
-            (!listed.is_empty() && silence.is_none()).then(|| EtcdStatus::of(listed, &hosts));
+            (!listed.is_empty() && api_error.is_none()).then(|| EtcdStatus::of(listed, &hosts));
         problems.extend(etcd.iter().flat_map(EtcdStatus::problems));
-        let all = hosts.iter().map(|it| &it.host).chain(&workers);
+        let all = hosts.iter().map(|plane| &plane.host).chain(&workers);
         let warnings =
-            all.flat_map(|it| it.warnings.iter().map(|text| format!("{}: {text}", it.node)));
+            all.flat_map(|host| host.warnings.iter().map(|text| format!("{}: {text}", host.node)));
         let warnings = warnings.collect();
         Self {
             healthy: problems.is_empty(),
@@ -155,18 +155,19 @@ impl Overview {
     }
 }
 
-/// A worker can say anything, and must not begin a line of its own.
+/// A worker's text is not trusted: with a newline, it could forge a line of the output.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-/// By the newest word of a control-plane host that is alive.
+/// etcd's members, according to the live control-plane host with the newest heartbeat.
 fn members(seen: &BTreeMap<String, Seen>) -> Vec<EtcdMember> {
-    let hosts = seen.values().filter(|it| it.is_alive && it.role == Some(Role::ControlPlane));
-    let lists = hosts.filter_map(|it| it.status.as_ref()).filter(|it| !it.etcd_members.is_empty());
-    lists
+    let hosts = seen.values().filter(|host| host.is_alive && host.role == Some(Role::ControlPlane));
+    hosts
+        .filter_map(|host| host.status.as_ref())
+        .filter(|status| !status.etcd_members.is_empty())
         .max_by_key(|status| &status.heartbeat)
-        .map(|it| it.etcd_members.clone())
+        .map(|status| status.etcd_members.clone())
         .unwrap_or_default()
 }
 
@@ -182,28 +183,25 @@ impl HostSummary {
             ),
             (
                 seen.is_alive && seen.status.is_none(),
-                "it keeps no record; to change that, run `bootkube agent --install` on it",
+                "no agent reports for it; to change that, run `bootkube agent --install` on it",
             ),
             (
                 is_worker && seen.is_labelled,
-                "it is labelled as a control-plane host, but is none; remove the label",
+                "it is labelled as a control-plane host, but is not one; remove the label",
             ),
         ];
         let ours = ours.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
         let status = seen.status.as_ref();
+        let reported = status.iter().flat_map(|status| status.warnings.values());
         Self {
             reachable: seen.is_alive && (is_worker || seen.report.is_some()),
-            revision: status.map(|it| it.revision).filter(|&number| number > 0),
+            revision: status.map(|status| status.revision).filter(|&number| number > 0),
             virtual_address: status
                 .filter(|_| seen.is_alive && !is_worker)
-                .and_then(|it| it.virtual_address),
+                .and_then(|status| status.virtual_address),
             kubelet: seen.kubelet.clone(),
-            agent: status.map(|it| printable(&it.agent.version)),
-            warnings: ours
-                .chain(
-                    status.iter().flat_map(|it| it.warnings.values().map(|text| printable(text))),
-                )
-                .collect(),
+            agent: status.map(|status| printable(&status.agent.version)),
+            warnings: ours.chain(reported.map(|text| printable(text))).collect(),
             node,
             role,
         }
@@ -230,22 +228,24 @@ impl ControlPlaneHost {
             )];
         }
         let mut problems = Vec::new();
-        for it in components.iter().filter(|it| matches!(it.mode, Mode::Temporary | Mode::Down)) {
-            let ways = [("to undo", &it.undo), ("if you mean it", &it.accept)].into_iter();
-            let undo: String = ways
+        for ComponentReport { name, mode, cause, undo, accept, .. } in components {
+            if !matches!(mode, Mode::Temporary | Mode::Down) {
+                continue;
+            }
+            let commands = [("to undo", undo), ("if you mean it", accept)].into_iter();
+            let undo: String = commands
                 .filter_map(|(why, how)| Some(format!("\n  {why}: {}", how.as_ref()?)))
                 .collect();
-            let cause = it.cause.as_deref().unwrap_or_default();
-            problems.push(format!("{} on {node} is {}: {cause}{undo}", it.name, it.mode));
+            let cause = cause.as_deref().unwrap_or_default();
+            problems.push(format!("{name} on {node} is {mode}: {cause}{undo}"));
         }
         let causes = etcd.iter().filter_map(|etcd| etcd.cause.as_ref());
         problems.extend(causes.map(|cause| format!("etcd on {node} is unhealthy: {cause}")));
         let has_passed =
             |date: &str| humantime::parse_rfc3339(date).is_ok_and(|date| date < SystemTime::now());
-        let expired = certificate.iter().filter(|it| has_passed(&it.expires));
-        problems.extend(
-            expired.map(|it| format!("The certificate {} on {node} has expired.", it.name)),
-        );
+        if let Some(expired) = certificate.as_ref().filter(|cert| has_passed(&cert.expires)) {
+            problems.push(format!("The certificate {} on {node} has expired.", expired.name));
+        }
         problems
     }
 }
@@ -253,21 +253,22 @@ impl ControlPlaneHost {
 impl EtcdStatus {
     fn of(listed: Vec<EtcdMember>, hosts: &[ControlPlaneHost]) -> Self {
         let status = |member: EtcdMember| {
-            let host = hosts.iter().find(|it| it.host.node == member.name);
-            let is_healthy =
-                |it: &ControlPlaneHost| it.report.etcd.as_ref().is_some_and(|it| it.healthy);
-            let healthy = host.is_some_and(|it| it.host.reachable && is_healthy(it));
+            let host = hosts.iter().find(|plane| plane.host.node == member.name);
+            let reachable = host.filter(|plane| plane.host.reachable);
+            let etcd = reachable.and_then(|plane| plane.report.etcd.as_ref());
+            let healthy = etcd.is_some_and(|etcd| etcd.healthy);
             MemberSummary { member, has_host: host.is_some(), healthy }
         };
         let members: Vec<_> = listed.into_iter().map(status).collect();
-        let voters = members.iter().filter(|it| !it.member.learner).count();
-        let healthy_voters = members.iter().filter(|it| !it.member.learner && it.healthy).count();
+        let voting = || members.iter().filter(|summary| !summary.member.learner);
+        let voters = voting().count();
+        let healthy_voters = voting().filter(|voter| voter.healthy).count();
         Self { has_quorum: healthy_voters > voters / 2, members, voters, healthy_voters }
     }
 
     fn problems(&self) -> impl Iterator<Item = String> {
-        self.members.iter().filter(|it| !it.has_host).map(|it| {
-            let name = &it.member.name;
+        self.members.iter().filter(|summary| !summary.has_host).map(|summary| {
+            let name = &summary.member.name;
             format!("etcd's member {name} has no host.\n  unless it is joining: bootkube reset --node {name}")
         })
     }

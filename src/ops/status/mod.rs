@@ -1,4 +1,4 @@
-//! The state of the whole cluster, put together from each agent's record.
+//! The state of the whole cluster, put together from its Nodes and Host objects.
 
 mod backups;
 mod judge;
@@ -27,7 +27,7 @@ use crate::pki::{self, table::CA};
 use crate::util::error::{Hint, describe};
 use crate::util::wait::within;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const API_CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Overview {
     /// On a control-plane host, this works while the API is down.
@@ -35,29 +35,32 @@ impl Overview {
         let config = access.config().await?;
         let here = LocalHost::load_control_plane().ok().filter(|_| is_of_this_host(&config));
         let client = k8s::client(config)?;
-        let published = within(PATIENCE, from_api(&client)).await;
-        let failure = if published.is_ok() { write::failure(&client).await } else { None };
-        let revision = match published {
-            Ok(_) => within(PATIENCE, Revision::fetch(&client)).await.ok().flatten(),
+        let seen_hosts = within(API_CALL_TIMEOUT, from_api(&client)).await;
+        let failure = if seen_hosts.is_ok() { write::failure(&client).await } else { None };
+        let revision = match seen_hosts {
+            Ok(_) => within(API_CALL_TIMEOUT, Revision::fetch(&client)).await.ok().flatten(),
             Err(_) => None,
         };
-        let planes = published.iter().flatten().filter(|it| it.1.role == Some(Role::ControlPlane));
-        let every =
-            planes.filter_map(|it| it.1.status.as_ref()?.backs_up_every).max_by_key(|it| it.0);
-        let holders = published.iter().flatten().filter_map(holder).collect();
-        let rollout = match published {
-            Ok(_) => within(PATIENCE, Unfinished::in_cluster(&client)).await.ok().flatten(),
+        let every = seen_hosts
+            .iter()
+            .flat_map(BTreeMap::values)
+            .filter(|seen| seen.role == Some(Role::ControlPlane))
+            .filter_map(|seen| seen.status.as_ref()?.backs_up_every)
+            .max_by_key(|every| every.0);
+        let folders = seen_hosts.iter().flatten().filter_map(backup_folder_of).collect();
+        let rollout = match seen_hosts {
+            Ok(_) => within(API_CALL_TIMEOUT, Unfinished::in_cluster(&client)).await.ok().flatten(),
             Err(_) => None,
         };
-        let mut overview = Self::with_this_host(here.map(|(host, _)| host), published)?;
-        overview.rotation = revision.and_then(|it| it.spec.revision.keys.underway);
+        let mut overview = Self::with_this_host(here.map(|(host, _)| host), seen_hosts)?;
+        overview.rotation = revision.and_then(|current| current.spec.revision.keys.underway);
         overview.problems.extend(rollout.as_ref().and_then(|rollout| rollout.problem.clone()));
         overview.rollout = rollout;
         overview.problems.splice(..0, failure);
         if let Some(every) = every
-            && let Ok(log) = within(PATIENCE, Log::fetch(&client)).await
+            && let Ok(log) = within(API_CALL_TIMEOUT, Log::fetch(&client)).await
         {
-            let backups = Backups::judge(every, log, holders, SystemTime::now());
+            let backups = Backups::judge(every, log, folders, SystemTime::now());
             overview.problems.extend(backups.problems.clone());
             overview.warnings.extend(backups.warning.clone());
             overview.backups = Some(backups);
@@ -68,14 +71,15 @@ impl Overview {
 
     fn with_this_host(
         here: Option<LocalHost>,
-        published: Result<BTreeMap<String, Seen>>,
+        seen_hosts: Result<BTreeMap<String, Seen>>,
     ) -> Result<Self> {
         let Some(here) = here else {
             let hint = "on a control-plane host, `sudo bootkube status` works without the API";
-            return Ok(Self::judge(published.context("the API does not answer").hint(hint)?, None));
+            let hosts = seen_hosts.context("the API does not answer").hint(hint)?;
+            return Ok(Self::judge(hosts, None));
         };
-        let silence = published.as_ref().err().map(describe);
-        let mut hosts = published.unwrap_or_default();
+        let api_error = seen_hosts.as_ref().err().map(describe);
+        let mut hosts = seen_hosts.unwrap_or_default();
         let own = hosts.entry(here.node.name).or_default();
         let status = HostStatus::read_local().ok();
         *own = Seen {
@@ -86,15 +90,15 @@ impl Overview {
             status,
             ..std::mem::take(own)
         };
-        Ok(Self::judge(hosts, silence))
+        Ok(Self::judge(hosts, api_error))
     }
 
     pub async fn of(client: &Client) -> Result<Self> {
-        Ok(Self::judge(within(PATIENCE, from_api(client)).await?, None))
+        Ok(Self::judge(within(API_CALL_TIMEOUT, from_api(client)).await?, None))
     }
 }
 
-fn holder((node, seen): (&String, &Seen)) -> Option<HostFolder> {
+fn backup_folder_of((node, seen): (&String, &Seen)) -> Option<HostFolder> {
     let counts = seen.is_alive && seen.role == Some(Role::ControlPlane);
     let status = seen.status.as_ref().filter(|_| counts)?;
     Some((node.clone(), status.backup_folder.clone()))
@@ -102,21 +106,22 @@ fn holder((node, seen): (&String, &Seen)) -> Option<HostFolder> {
 
 fn is_of_this_host(config: &kube::Config) -> bool {
     let ours = host::read_tls().and_then(|tls| pki::chain(&tls, CA)).unwrap_or_default();
-    config.root_cert.iter().flatten().any(|ca| ours.iter().any(|it| it.der == *ca))
+    config.root_cert.iter().flatten().any(|ca| ours.iter().any(|own| own.der == *ca))
 }
 
 async fn from_api(client: &Client) -> Result<BTreeMap<String, Seen>> {
-    let records = async {
+    let objects = async {
         match record::all(client).await {
             Err(error) if error.is::<NotServed>() => Ok((Vec::new(), SystemTime::now())),
             listed => listed,
         }
     };
-    let (nodes, (records, now)) = tokio::try_join!(node::all(client), records)?;
+    let (nodes, (objects, now)) = tokio::try_join!(node::all(client), objects)?;
     let mut hosts = BTreeMap::new();
     for node in nodes {
         let name = node.metadata.name.clone().unwrap_or_default();
-        let is_labelled = node.metadata.labels.iter().any(|it| it.contains_key(CONTROL_PLANE));
+        let is_labelled =
+            node.metadata.labels.iter().any(|labels| labels.contains_key(CONTROL_PLANE));
         let seen = Seen {
             kubelet: node::kubelet_version(&node).map(|version| version.to_string()),
             is_alive: node::is_alive(&node),
@@ -126,13 +131,13 @@ async fn from_api(client: &Client) -> Result<BTreeMap<String, Seen>> {
         };
         hosts.insert(name, seen);
     }
-    for record in records {
-        let Some(role) = record.role() else { continue };
-        let seen = hosts.entry(record.metadata.name.clone().unwrap_or_default()).or_default();
+    for host in objects {
+        let Some(role) = host.role() else { continue };
+        let seen = hosts.entry(host.metadata.name.clone().unwrap_or_default()).or_default();
         seen.role = Some(role);
-        seen.is_alive &= record.is_alive(now);
-        seen.report = record.status.as_ref().and_then(|status| status.report.clone());
-        seen.status = record.status;
+        seen.is_alive &= host.is_alive(now);
+        seen.report = host.status.as_ref().and_then(|status| status.report.clone());
+        seen.status = host.status;
     }
     Ok(hosts)
 }

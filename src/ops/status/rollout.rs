@@ -25,7 +25,7 @@ impl Unfinished {
         let journal = journal::load(client).await?;
         let Some(rollout) = &journal.unfinished else { return Ok(None) };
         let holder = Lock::on_changes(client).holder(record::all(client).await?.1).await?;
-        // It may have ended well between those two looks.
+        // The rollout may have finished between reading the journal and the lock, so read the journal again.
         let running = holder.as_ref() == Some(&journal.holder)
             || journal::load(client).await?.version != journal.version;
         Ok(Some(Self {

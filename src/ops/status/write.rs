@@ -1,4 +1,4 @@
-//! Whether a client's write would land, found by making one.
+//! Finds out whether the API accepts writes, by making one.
 
 use std::time::Duration;
 
@@ -18,11 +18,12 @@ use crate::util::wait::within;
 
 const NAME: &str = "bootkube-status";
 /// A webhook has ten seconds by default.
-const PATIENCE: Duration = Duration::from_secs(12);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(12);
 
-/// A refusal is about this caller or this object, and is no failure.
+/// Why writes fail, if they do. A 4xx is about this caller or this object, and does not count.
 pub async fn failure(client: &Client) -> Option<String> {
-    let outcomes = tokio::join!(within(PATIENCE, store(client)), within(PATIENCE, admit(client)));
+    let outcomes =
+        tokio::join!(within(WRITE_TIMEOUT, store(client)), within(WRITE_TIMEOUT, admit(client)));
     let mut errors = [outcomes.0, outcomes.1].into_iter().filter_map(Result::err);
     let error = errors.find(|error| k8s::status_of(error).is_none_or(|status| status >= 500))?;
     let cause = describe(&error);
@@ -36,7 +37,7 @@ async fn store(client: &Client) -> Result<()> {
     Ok(leases.patch(NAME, &PatchParams::apply(MANAGER), &lease).await.map(drop)?)
 }
 
-/// A dry run passes the webhooks, and stores nothing.
+/// A dry run goes through the webhooks, and stores nothing.
 async fn admit(client: &Client) -> Result<()> {
     let dry = PostParams { dry_run: true, field_manager: None };
     let map = ConfigMap { metadata: metadata(), ..ConfigMap::default() };
@@ -54,7 +55,7 @@ fn metadata() -> ObjectMeta {
     ObjectMeta { name: Some(NAME.into()), ..ObjectMeta::default() }
 }
 
-/// The API server gives both as a plain 500, with only words to tell them by.
+/// The API server reports both causes as a plain 500, so only the message tells them apart.
 fn cure(cause: &str) -> Option<String> {
     let cure = if cause.contains("database space exceeded") {
         quota::CURE

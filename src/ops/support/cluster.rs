@@ -10,30 +10,31 @@ use kube::api::{ListParams, LogParams};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
-use super::{LINES, SupportBundle};
+use super::{LOG_LINES, SupportBundle};
 use crate::cluster::published::Revision;
 use crate::cluster::record;
 use crate::config::KUBE_SYSTEM;
 use crate::k8s::{Access, Namespaced, pods};
 use crate::util::wait::within;
 
-const CALL: Duration = Duration::from_secs(10);
+const API_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const CONTROL_PLANE: &str = "tier=control-plane";
 
 pub async fn collect(bundle: &mut SupportBundle, access: &Access) -> Result<()> {
     let client = &access.client().await?;
-    let version = within(CALL, client.apiserver_version()).await;
+    let version = within(API_CALL_TIMEOUT, client.apiserver_version()).await;
     bundle.add_yaml("cluster/version", Ok(version.context("the API does not answer")?));
 
     let secrets =
         bundle.or_missing("the Secrets to hide", list::<Secret>(system(client), "").await);
-    for data in secrets.into_iter().flatten().filter_map(|it| it.data) {
+    for data in secrets.into_iter().flatten().filter_map(|secret| secret.data) {
         bundle.scrubber.learn_secret(&data);
     }
-    let records = within(CALL, record::all(client)).await;
-    bundle.add_yaml("cluster/hosts", records.map(|it| it.0));
-    let published = within(CALL, Revision::fetch(client)).await;
-    bundle.add_yaml("cluster/revision", published.map(|it| it.map(|it| it.spec.revision)));
+    let hosts = within(API_CALL_TIMEOUT, record::all(client)).await;
+    bundle.add_yaml("cluster/hosts", hosts.map(|(hosts, _)| hosts));
+    let published = within(API_CALL_TIMEOUT, Revision::fetch(client)).await;
+    let revision = published.map(|found| found.map(|current| current.spec.revision));
+    bundle.add_yaml("cluster/revision", revision);
     bundle.add_yaml("cluster/nodes", list::<Node>(Api::all(client.clone()), "").await);
     bundle.add_yaml("cluster/daemonsets", list::<DaemonSet>(system(client), "").await);
     bundle.add_yaml("cluster/deployments", list::<Deployment>(system(client), "").await);
@@ -52,11 +53,12 @@ async fn add_logs(bundle: &mut SupportBundle, client: &Client, pod: &Pod) {
         let pod = pod.name_any();
         let container = &status.name;
         let runs = [(false, "log"), (true, "previous.log")].into_iter();
-        for (previous, suffix) in runs.filter(|it| !it.0 || status.restart_count > 0) {
+        for (previous, suffix) in runs.filter(|(previous, _)| !previous || status.restart_count > 0)
+        {
             let container = Some(container.clone());
-            let tail_lines = Some(LINES.into());
+            let tail_lines = Some(LOG_LINES.into());
             let last = LogParams { container, previous, tail_lines, ..LogParams::default() };
-            let log = within(CALL, system::<Pod>(client).logs(&pod, &last)).await;
+            let log = within(API_CALL_TIMEOUT, system::<Pod>(client).logs(&pod, &last)).await;
             bundle.add(&format!("cluster/logs/{pod}/{}.{suffix}", status.name), log);
         }
     }
@@ -70,5 +72,5 @@ async fn list<K>(api: Api<K>, labels: &str) -> Result<Vec<K>>
 where
     K: Resource + Clone + Debug + DeserializeOwned,
 {
-    Ok(within(CALL, api.list(&ListParams::default().labels(labels))).await?.items)
+    Ok(within(API_CALL_TIMEOUT, api.list(&ListParams::default().labels(labels))).await?.items)
 }

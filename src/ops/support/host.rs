@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{LINES, SupportBundle};
+use super::{LOG_LINES, SupportBundle};
 use crate::cluster::record::HostStatus;
 use crate::config::flags::ETCD;
 use crate::config::{Component, KUBE_SYSTEM};
@@ -29,26 +29,29 @@ pub fn collect(bundle: &mut SupportBundle, here: &LocalHost) {
     bundle.or_missing("this host's secrets to hide", learnt);
     bundle.add_yaml("host/host", Ok(here));
     bundle.add_yaml("host/agent", HostStatus::read_local());
-    bundle.add_yaml("host/revision", RevisionData::load(store).map(|it| it.map(|it| it.public())));
+    let revision = RevisionData::load(store).map(|found| found.map(|revision| revision.public()));
+    bundle.add_yaml("host/revision", revision);
     bundle.add_yaml("host/kubelet-version", host::kubelet::own_version(here));
     for (name, arguments) in COMMANDS {
         bundle.add(&format!("host/{name}.txt"), program::run(name, arguments));
     }
     for unit in [AGENT, DOOR, BOOT, KUBELET, CONTAINERD] {
-        let last = ["--unit", unit, "--lines", &LINES.to_string(), "--output=short-iso-precise"];
+        let last =
+            ["--unit", unit, "--lines", &LOG_LINES.to_string(), "--output=short-iso-precise"];
         bundle.add(&format!("host/logs/{unit}.log"), program::run("journalctl", &last));
     }
     for (name, path) in logs::last_runs(KUBE_SYSTEM) {
-        if Component::ALL.map(Component::name).iter().chain(&[ETCD]).any(|it| name.contains(it)) {
-            bundle.add(&format!("host/logs/{name}"), logs::tail(&path, LINES.into()));
+        let components = Component::ALL.map(Component::name);
+        if components.iter().chain(&[ETCD]).any(|component| name.contains(component)) {
+            bundle.add(&format!("host/logs/{name}"), logs::tail(&path, LOG_LINES.into()));
         }
     }
     let Some(plane) = here.control_plane else { return };
     for component in Component::ALL {
         let specs = History { store, component }.fallback_specs();
-        let secrets = specs.iter().flatten().flat_map(|it| it.secrets.values());
+        let secrets = specs.iter().flatten().flat_map(|spec| spec.secrets.values());
         secrets.for_each(|data| bundle.scrubber.learn_secret(data));
-        let pods = specs.map(|all| all.into_iter().map(|it| it.pod).collect::<Vec<_>>());
+        let pods = specs.map(|all| all.into_iter().map(|spec| spec.pod).collect::<Vec<_>>());
         bundle.add_yaml(&format!("host/specs/{component}"), pods);
     }
     if plane.runs_etcd {

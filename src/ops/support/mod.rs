@@ -1,4 +1,4 @@
-//! `bootkube support`: all that can be had goes into one archive, and what cannot is named in it.
+//! `bootkube support`: collects all that it can into one archive, and lists the rest in `missing.txt`.
 
 mod cluster;
 mod host;
@@ -21,8 +21,7 @@ use crate::util::error::{Hint, describe, refuse};
 use crate::util::files::{self, PRIVATE};
 use crate::util::{say, yaml};
 
-/// Of each log.
-const LINES: u16 = 2000;
+const LOG_LINES: u16 = 2000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,7 +45,7 @@ pub async fn run(Args { output, access }: Args) -> Result<()> {
         refuse!("--output {} is not a file", output.display(); "give a path such as support.tar.gz");
     }
     let mut bundle = SupportBundle::default();
-    let here = LocalHost::load().and_then(|it| it.context("it is no host of a cluster"));
+    let here = LocalHost::load().and_then(|host| host.context("it is not part of a cluster"));
     let here = bundle.or_missing("this host", here);
     if let Some(here) = &here {
         host::collect(&mut bundle, here);
@@ -88,7 +87,7 @@ impl SupportBundle {
         self.add(&format!("{name}.yaml"), text);
     }
 
-    /// Texts are scrubbed only now, as any part may have told of a secret that another holds.
+    /// Scrubs only at the end, as a secret learnt from one file may also appear in an earlier one.
     fn write(&self, file: &mut std::fs::File) -> Result<()> {
         let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
         let scrub = self.scrubber.finish()?;
@@ -98,11 +97,8 @@ impl SupportBundle {
             header.set_size(text.len() as u64);
             header.set_mode(PRIVATE);
             header.set_mtime(std::time::UNIX_EPOCH.elapsed()?.as_secs());
-            archive.append_data(
-                &mut header,
-                format!("bootkube-support/{name}"),
-                text.as_bytes(),
-            )?;
+            let path = format!("bootkube-support/{name}");
+            archive.append_data(&mut header, path, text.as_bytes())?;
         }
         Ok(archive.into_inner()?.finish().map(drop)?)
     }

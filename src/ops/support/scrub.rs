@@ -1,4 +1,4 @@
-//! Keeps secrets out of a bundle: by where they stand, by their looks, and by knowing them.
+//! Keeps secrets out of a support bundle: by field name, by pattern, and by known value.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -12,14 +12,14 @@ use crate::fallback::Data;
 use crate::k8s::mask::{self, SECRET_NAMES};
 
 const HIDDEN: &str = "(hidden)";
-/// A shorter value, such as `true`, would take much else with it.
-const SHORTEST: usize = 6;
-/// Each may hold a copy of anything.
+/// A shorter value, such as `true`, would match too much other text.
+const MIN_SECRET_LENGTH: usize = 6;
+/// Fields that are left out, as each may hold a copy of any value.
 const DROPPED: [&str; 3] =
     ["managedFields", "kubectl.kubernetes.io/last-applied-configuration", "contents"];
 
-/// In each, all but the first group is secret.
-const LOOKS: [&str; 7] = [
+/// In each pattern, the first group is kept and the rest of the match is hidden.
+const PATTERNS: [&str; 7] = [
     r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\z)",
     r"()LS0tLS1CRUdJT[\w+/=]*",
     r"()eyJ[\w-]+\.[\w-]+\.[\w-]*",
@@ -38,17 +38,16 @@ impl Scrubber {
     pub fn learn_secret(&mut self, data: &Data) {
         // The rest of a join token's Secret is names and dates, which logs are full of.
         let is_token = data.contains_key("token-secret");
-        let secret = data
-            .iter()
-            .filter(|it| if is_token { it.0 == "token-secret" } else { it.0 != "namespace" });
-        for (_, value) in secret {
+        let is_secret =
+            |key: &str| if is_token { key == "token-secret" } else { key != "namespace" };
+        for (_, value) in data.iter().filter(|(key, _)| is_secret(key)) {
             self.learn(&BASE64_STANDARD.encode(&value.0));
             String::from_utf8_lossy(&value.0).lines().for_each(|line| self.learn(line));
             self.learn_file(&value.0);
         }
     }
 
-    /// Each word of it that might be one.
+    /// Learns each word or value in the file that might be a secret.
     pub fn learn_file(&mut self, bytes: &[u8]) {
         let text = String::from_utf8_lossy(bytes);
         let words = text.split(|c: char| c.is_whitespace() || "\"',=:".contains(c));
@@ -56,32 +55,34 @@ impl Scrubber {
             word.len() >= 12 && !word.contains('.') && word.contains(|c: char| c.is_ascii_digit())
         };
         words.filter(is_odd).for_each(|word| self.learn(word));
-        let values = text.lines().map(mask::split).filter(|it| mask::is_secret_name(it.0));
+        let values = text.lines().map(mask::split).filter(|(name, _)| mask::is_secret_name(name));
         values.for_each(|(_, value)| self.learn(value.trim_matches(['"', '\''])));
     }
 
     fn learn(&mut self, secret: &str) {
-        self.known.extend(Some(secret.trim().to_owned()).filter(|it| it.len() >= SHORTEST));
+        let secret = secret.trim();
+        if secret.len() >= MIN_SECRET_LENGTH {
+            self.known.insert(secret.to_owned());
+        }
     }
 
-    /// Takes the value of every variable out of objects.
+    /// Hides the value of every environment variable and HTTP header, and removes the [`DROPPED`] fields.
     pub fn prune(&mut self, value: &mut Value) {
         match value {
-            Value::Array(items) => items.iter_mut().for_each(|it| self.prune(it)),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.prune(item)),
             Value::Object(fields) => {
                 fields.retain(|name, _| !DROPPED.contains(&name.as_str()));
-                let lists = fields.iter_mut().filter(|it| it.0 == "env" || it.0 == "httpHeaders");
-                for variable in lists.filter_map(|it| it.1.as_array_mut()).flatten() {
+                let lists =
+                    fields.iter_mut().filter(|(key, _)| *key == "env" || *key == "httpHeaders");
+                for variable in lists.filter_map(|(_, list)| list.as_array_mut()).flatten() {
                     let is_secret = variable["name"].as_str().is_some_and(mask::is_secret_name);
-                    let given =
-                        variable.get_mut("value").map(|it| std::mem::replace(it, HIDDEN.into()));
-                    given
-                        .iter()
-                        .filter(|_| is_secret)
-                        .filter_map(Value::as_str)
-                        .for_each(|it| self.learn(it));
+                    let Some(value) = variable.get_mut("value") else { continue };
+                    if is_secret && let Some(secret) = value.as_str() {
+                        self.learn(secret);
+                    }
+                    *value = HIDDEN.into();
                 }
-                fields.values_mut().for_each(|it| self.prune(it));
+                fields.values_mut().for_each(|field| self.prune(field));
             }
             _ => {}
         }
@@ -93,17 +94,17 @@ impl Scrubber {
             SECRET_NAMES.join("|").replace("|key|", r"|(?:api|access|private|secret)[-_]?key|");
         let named =
             format!(r#"(?i)((?:{names})\\?["']?(?:=|: ?| = ))(?:\\?"[^"\n]*"|'[^'\n]*'|[^\s,]+)"#);
-        let looks =
-            LOOKS.into_iter().chain([&*named]).map(Regex::new).collect::<Result<Vec<_>, _>>()?;
+        let patterns =
+            PATTERNS.into_iter().chain([&*named]).map(Regex::new).collect::<Result<Vec<_>, _>>()?;
         let mut known = Vec::from_iter(&self.known);
-        known.sort_by_key(|it| Reverse(it.len()));
+        known.sort_by_key(|secret| Reverse(secret.len()));
         Ok(move |text: &str| {
-            let hide = |text: String, look: &Regex| {
-                look.replace_all(&text, format!("${{1}}{HIDDEN}")).into()
+            let hide = |text: String, pattern: &Regex| {
+                pattern.replace_all(&text, format!("${{1}}{HIDDEN}")).into()
             };
-            let text = looks.iter().fold(text.to_owned(), hide);
-            known.iter().fold(text, |text, it| {
-                if text.contains(*it) { text.replace(*it, HIDDEN) } else { text }
+            let text = patterns.iter().fold(text.to_owned(), hide);
+            known.iter().fold(text, |text, secret| {
+                if text.contains(*secret) { text.replace(*secret, HIDDEN) } else { text }
             })
         })
     }

@@ -20,7 +20,7 @@ pub struct Bundle(Vec<u8>);
 impl Bundle {
     /// `assets` are those that `tree` parses to.
     pub fn for_control_plane(mut tree: Tree, assets: &Assets) -> Result<Self> {
-        // What would stop `start` is better learnt here than on a host that nobody watches.
+        // Find what would stop `start` here, not on a host that nobody watches.
         Specs::from_assets(assets)?;
         Private::from_assets(assets)?.current_tls()?;
 
@@ -31,7 +31,7 @@ impl Bundle {
             if let Some(shorter) = is_manifest.then(|| shorten(bytes)).flatten() {
                 *bytes = shorter;
             } else if path == asset::JOIN_KUBECONFIG {
-                *bytes = naming_its_ca(bytes)?;
+                *bytes = with_ca_path(bytes)?;
             }
         }
         Self::pack(&tree)
@@ -56,7 +56,7 @@ impl Bundle {
         let mut archive = tar::Builder::new(Vec::new());
         let (encoded, plain): (Vec<_>, Vec<_>) =
             tree.iter().partition(|(path, _)| [asset::TLS, "auth"].contains(&folder(path)));
-        // YAML and base64 compress better apart, as each then gets a code of its own.
+        // YAML and base64 compress better apart, as each then gets its own Huffman code.
         for (path, bytes) in plain.into_iter().chain(encoded) {
             let mut header = tar::Header::new_gnu();
             header.set_size(bytes.len() as u64);
@@ -69,7 +69,7 @@ impl Bundle {
     }
 }
 
-/// A host issues its own leaves. It needs only the two certificates that record the names.
+/// A host issues its own leaf certificates, and needs only the two that record the alternative names.
 fn is_needed(path: &str, policy: &Policy) -> bool {
     match path.split_once('/') {
         Some((asset::TLS, file)) => {
@@ -82,14 +82,14 @@ fn is_needed(path: &str, policy: &Policy) -> bool {
     }
 }
 
-/// `None` if a line that looks like a comment is part of a value.
+/// Strips a manifest's comments. `None` if a line that looks like a comment is part of a value.
 fn shorten(manifest: &[u8]) -> Option<Vec<u8>> {
     let shorter = without_comments(str::from_utf8(manifest).ok()?).into_bytes();
     (yaml::documents(&shorter).ok()? == yaml::documents(manifest).ok()?).then_some(shorter)
 }
 
-/// A copy of the CA in base64 does not compress, and would cost 700 bytes.
-fn naming_its_ca(kubeconfig: &[u8]) -> Result<Vec<u8>> {
+/// Refers to the CA's file instead of embedding it: a base64 copy does not compress, and costs 700 bytes.
+fn with_ca_path(kubeconfig: &[u8]) -> Result<Vec<u8>> {
     let mut config: Value = yaml::parse(kubeconfig)?;
     if let Some(Value::Object(cluster)) = config.pointer_mut("/clusters/0/cluster") {
         cluster.remove("certificate-authority-data");

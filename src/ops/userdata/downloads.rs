@@ -72,8 +72,8 @@ impl Downloads {
         }
         warnings.extend(self.sources.warning().map(String::from));
         // The cluster may have been upgraded since the assets were rendered.
-        if let Some(version) =
-            self.sources.kubelet_version.as_ref().filter(|it| !it.may_serve_under(cluster))
+        if let Some(version) = &self.sources.kubelet_version
+            && !version.may_serve_under(cluster)
         {
             warnings
                 .push(format!("a kubelet of {version} may not run under the assets' {cluster}"));
@@ -81,7 +81,7 @@ impl Downloads {
         warnings
     }
 
-    /// It may hold a password, so no error repeats it.
+    /// The URL may hold a password, so no error quotes it.
     fn proxy(&self) -> Result<Option<&str>> {
         let Some(text) = self.http_proxy.as_deref().map(str::trim) else { return Ok(None) };
         let is_proxy = |url: Url| ["http", "https"].contains(&url.scheme()) && url.path() == "/";

@@ -1,4 +1,4 @@
-//! One boot, as cloud-init and as Ignition take it.
+//! Writes a boot config in the format of cloud-init or of Ignition.
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -18,7 +18,7 @@ pub enum Format {
     Ignition,
 }
 
-/// A file on its way to a host.
+/// A file as a boot config embeds it.
 struct Encoded {
     path: String,
     base64: String,
@@ -70,7 +70,7 @@ fn ignition(files: &[Encoded], unit: &str) -> String {
         json!({"path": file.path, "mode": PRIVATE, "contents": contents})
     });
     let config = json!({
-        // The newest that every supported Flatcar takes.
+        // The newest version that every supported Flatcar accepts.
         "ignition": {"version": "3.3.0"},
         "storage": {"files": files.collect::<Vec<_>>()},
         "systemd": {"units": [{"name": BOOT, "enabled": true, "contents": unit}]},

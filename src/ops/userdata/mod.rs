@@ -57,18 +57,18 @@ impl Boot {
         self.set("METADATA", &join(addresses, ","));
     }
 
-    /// Gives the script a variable. The unit would show it to every user of the host.
+    /// Sets a variable for the script in a private file. In the unit, every user of the host could read it.
     fn set(&mut self, name: &str, value: &str) {
         let line = format!("{name}={}\n", shell_quote(value));
         self.files.entry("boot.env".into()).or_default().extend(line.bytes());
     }
 }
 
-const ROUNDS: NonZero<u64> = NonZero::new(3).unwrap();
+const ZOPFLI_ROUNDS: NonZero<u64> = NonZero::new(3).unwrap();
 
-/// Zopfli's is a few hundred bytes smaller than zlib's, and AWS's limit leaves none to spare.
+/// Zopfli's output is a few hundred bytes smaller than zlib's, and AWS's limit leaves none to spare.
 pub fn gzip(bytes: &[u8]) -> Result<Vec<u8>> {
-    let options = zopfli::Options { iteration_count: ROUNDS, ..Default::default() };
+    let options = zopfli::Options { iteration_count: ZOPFLI_ROUNDS, ..Default::default() };
     let mut gzipped = Vec::new();
     zopfli::compress(options, zopfli::Format::Gzip, bytes, &mut gzipped)?;
     Ok(gzipped)
