@@ -12,11 +12,11 @@ use tracing::Instrument;
 pub use crate::util::failures::Failures;
 use crate::util::wait::within;
 
-/// The longest that one round may take. An API that changes hands fails for less long.
-const ROUND: Duration = Duration::from_secs(10);
+/// The default limit of a round. A handover of the API makes calls fail for less time than this.
+const ROUND_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 
-/// When to do the next round, if no input changes before.
+/// The delay before the next round, unless an input changes first. `None` waits for an input.
 pub type Again = Option<Duration>;
 
 pub struct Controller {
@@ -29,7 +29,7 @@ impl Controller {
     /// `duty` completes "cannot …".
     pub fn new(duty: impl Into<String>) -> Self {
         let inputs = stream::select_all([stream::pending().boxed_local()]);
-        Self { duty: duty.into(), inputs, limit: ROUND }
+        Self { duty: duty.into(), inputs, limit: ROUND_TIMEOUT }
     }
 
     pub fn on<T: 'static>(mut self, input: &watch::Receiver<T>) -> Self {
@@ -43,16 +43,16 @@ impl Controller {
         Self { limit, ..self }
     }
 
-    /// Never returns. A round that fails is done again, ever less often.
+    /// Never returns. A round that fails is retried with exponential back-off.
     pub async fn run(mut self, mut round: impl AsyncFnMut() -> Result<Again>) {
         let span = tracing::info_span!("controller", duty = self.duty);
-        let mut failures = Failures::new(&self.duty, ROUND);
+        let mut failures = Failures::new(&self.duty, ROUND_TIMEOUT);
         let mut retry = FIRST_RETRY;
         loop {
             while self.inputs.next().now_or_never().is_some() {}
             let outcome = within(self.limit, round()).instrument(span.clone()).await;
             let again = *outcome.as_ref().unwrap_or(&Some(retry));
-            retry = if outcome.is_ok() { FIRST_RETRY } else { (2 * retry).min(ROUND / 2) };
+            retry = if outcome.is_ok() { FIRST_RETRY } else { (2 * retry).min(ROUND_TIMEOUT / 2) };
             failures.note(outcome.map(drop));
             tokio::select! {
                 _ = self.inputs.next() => {}
@@ -62,7 +62,7 @@ impl Controller {
     }
 }
 
-/// Changes a shared value, and wakes its readers only if that made a difference.
+/// Changes a shared value, and wakes its receivers only if the value differs.
 pub fn update<T: Clone + PartialEq>(shared: &watch::Sender<T>, change: impl FnOnce(&mut T)) {
     shared.send_if_modified(|value| {
         let before = value.clone();

@@ -33,8 +33,8 @@ use crate::k8s::{self, cache, csr};
 use crate::pki::{Key, User};
 
 const JOINING_AT_ONCE: usize = 25;
-const LEASE: Duration = Duration::from_secs(10);
-/// Nothing is ever sent there.
+const LEASE_RENEWAL: Duration = Duration::from_secs(10);
+/// Nothing is ever sent to these addresses.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 
 pub async fn run(join_kubeconfig: PathBuf, count: u32) -> Result<()> {
@@ -107,7 +107,7 @@ async fn renew_lease(agent: &Agent) {
             json!({"holderIdentity": agent.name(), "renewTime": MicroTime(Timestamp::now())});
         let lease: Lease = from_value(json!({"metadata": {"name": agent.name()}, "spec": spec}))?;
         leases.patch(agent.name(), &PatchParams::apply("kubelet"), &Patch::Apply(lease)).await?;
-        Ok(Some(LEASE))
+        Ok(Some(LEASE_RENEWAL))
     };
     Controller::new("renew the Lease").run(round).await;
 }
@@ -115,16 +115,16 @@ async fn renew_lease(agent: &Agent) {
 async fn take_turns(agent: &Agent) {
     let round = async || {
         let Some(current) = cache::only(&agent.published).flatten() else { return Ok(None) };
-        let turn = cache::only(&agent.record).flatten().and_then(|record| record.spec.turn);
+        let turn = cache::only(&agent.record).flatten().and_then(|host| host.spec.turn);
         let revision = &turn.as_ref().map_or(&current.spec, |turn| &turn.spec).revision;
         control::update(&agent.status, |status| {
             let done =
-                turn.as_ref().map(|it| Progress { id: it.id.clone(), state: OrderState::Done });
+                turn.as_ref().map(|turn| Progress { id: turn.id.clone(), state: OrderState::Done });
             status.revision = revision.number;
             status.settings = Some(HostSettings {
                 fingerprint: Some(revision.fingerprint(false)),
                 own_kubelet: true,
-                turn: done.or(status.settings.take().and_then(|it| it.turn)),
+                turn: done.or(status.settings.take().and_then(|old| old.turn)),
                 ..HostSettings::default()
             });
         });

@@ -1,4 +1,4 @@
-//! Keeps this host's record: at once when its status changes, and otherwise as a sign of life.
+//! Writes this host's Host object: at once when its status changes, and otherwise as a heartbeat.
 
 use std::time::{Duration, SystemTime};
 
@@ -17,22 +17,22 @@ use crate::k8s::{MANAGER, cache};
 use crate::util::text;
 use crate::util::wait::within;
 
-/// A control-plane host keeps a record only while it has a `claim` to be one.
+/// A control-plane host writes its Host only while it has a `claim` to be one.
 pub async fn run(agent: &Agent, claim: watch::Receiver<Option<Claim>>) {
     let status = agent.status.subscribe();
     let beat = async || {
         let status = status.borrow().clone();
         let claim = claim.borrow().clone();
         let role = status.role;
-        let Some(record) = cache::only(&agent.record) else { return Ok(None) };
-        match (role, claim, record) {
+        let Some(host) = cache::only(&agent.record) else { return Ok(None) };
+        match (role, claim, host) {
             (Role::ControlPlane, None, _) => return Ok(None),
-            (_, Some(claim), record)
-                if record.as_ref().and_then(|it| it.spec.claim.as_ref()) != Some(&claim) =>
+            (_, Some(claim), host)
+                if host.as_ref().and_then(|host| host.spec.claim.as_ref()) != Some(&claim) =>
             {
-                let record = Patch::Apply(Host::claiming(agent.name(), claim));
-                records(agent)
-                    .patch(agent.name(), &PatchParams::apply(MANAGER).force(), &record)
+                let patch = Patch::Apply(Host::claiming(agent.name(), claim));
+                hosts(agent)
+                    .patch(agent.name(), &PatchParams::apply(MANAGER).force(), &patch)
                     .await?;
             }
             (Role::Worker, _, None) if !create(agent).await? => {
@@ -44,48 +44,45 @@ pub async fn run(agent: &Agent, claim: watch::Receiver<Option<Claim>>) {
         Ok(Some(role.heartbeat()))
     };
     let on_disk = async || {
-        let status = beating(status.borrow().clone());
+        let status = stamped(status.borrow().clone());
         status.write_local().map(|()| Some(status.role.heartbeat()))
     };
+    let controller = Controller::new("update this host's Host object").on(&status).on(&claim);
     tokio::join!(
-        Controller::new("keep this host's record")
-            .on(&status)
-            .on(&claim)
-            .on(&agent.record)
-            .run(beat),
+        controller.on(&agent.record).run(beat),
         Controller::new("write the status").on(&status).run(on_disk),
     );
 }
 
-/// So that `status` and `upgrade` need not wait for a heartbeat to be missed.
+/// Says that the agent has stopped, so that `status` and `upgrade` need not wait for a missed heartbeat.
 pub async fn last(agent: &Agent) {
     let status = HostStatus { stopped: true, ..agent.status.borrow().clone() };
     let _ = within(Duration::from_secs(1), write(agent, status)).await;
 }
 
-/// A worker's record goes with its Node. Says whether there is one.
+/// Creates a worker's Host, owned by its Node so that both are deleted together. False if there is no Node.
 async fn create(agent: &Agent) -> Result<bool> {
     let node = Api::<Node>::all(agent.client.clone()).get_opt(agent.name()).await?;
     let Some(owner) = node.and_then(|node| node.owner_ref(&())) else { return Ok(false) };
-    let mut record = Host::new(agent.name(), HostSpec::default());
-    record.metadata.owner_references = Some(vec![owner]);
-    records(agent).create(&PostParams::default(), &record).await?;
+    let mut host = Host::new(agent.name(), HostSpec::default());
+    host.metadata.owner_references = Some(vec![owner]);
+    hosts(agent).create(&PostParams::default(), &host).await?;
     Ok(true)
 }
 
 pub async fn write(agent: &Agent, status: HostStatus) -> Result<()> {
-    let status = beating(status);
+    let status = stamped(status);
     let whole = serde_json::from_value(json!([{"op": "add", "path": "/status", "value": status}]))?;
-    records(agent)
+    hosts(agent)
         .patch_status(agent.name(), &PatchParams::default(), &Patch::<()>::Json(whole))
         .await?;
     Ok(())
 }
 
-fn beating(status: HostStatus) -> HostStatus {
+fn stamped(status: HostStatus) -> HostStatus {
     HostStatus { heartbeat: text::date(SystemTime::now()), ..status }
 }
 
-fn records(agent: &Agent) -> Api<Host> {
+fn hosts(agent: &Agent) -> Api<Host> {
     Api::all(agent.client.clone())
 }

@@ -34,7 +34,7 @@ use crate::revision::RevisionData;
 use crate::{host, k8s};
 
 /// A thousand workers must not rush at an API that has just come back.
-const WORKERS_PAUSE: Duration = Duration::from_secs(10);
+const WORKER_WATCH_BACKOFF: Duration = Duration::from_secs(10);
 
 /// What every controller may use.
 pub struct Agent {
@@ -44,13 +44,13 @@ pub struct Agent {
     status: watch::Sender<HostStatus>,
     record: Cache<Host>,
     published: Cache<Revision>,
-    /// A worker's, once the kubelet may rely on it.
+    /// A worker's door, once the kubelet may rely on it.
     door: watch::Sender<Option<Endpoint>>,
-    /// That of this host's revision.
+    /// The virtual address of this host's revision.
     virtual_address: watch::Sender<Option<IpAddr>>,
 }
 
-/// Returns when it is told to stop, or has put a new program in its place.
+/// Returns on SIGTERM, or once the agent has put a new program in its place.
 pub async fn run(mut host: LocalHost) -> Result<()> {
     let mut stop = signal(SignalKind::terminate())?;
     if agent::is_on_trial() {
@@ -77,7 +77,7 @@ pub async fn run(mut host: LocalHost) -> Result<()> {
     outcome
 }
 
-/// With the agent's own identity, or on a worker with its kubelet's.
+/// A client with the agent's own identity, or on a worker with the kubelet's.
 pub fn client(host: &LocalHost) -> Client {
     match host.control_plane {
         Some(_) => k8s::renewing(AGENT, host::certificate_path(AGENT)),
@@ -107,7 +107,7 @@ impl Agent {
     fn with(host: LocalHost, client: Client, build: Build) -> Self {
         let (role, pause) = match host.control_plane {
             Some(_) => (Role::ControlPlane, Duration::from_secs(1)),
-            None => (Role::Worker, WORKERS_PAUSE),
+            None => (Role::Worker, WORKER_WATCH_BACKOFF),
         };
         let record = Watch::of(Api::<Host>::all(client.clone())).named(&host.node.name);
         let published = Watch::of(Api::all(client.clone())).named(published::NAME);
@@ -122,7 +122,7 @@ impl Agent {
         let revision = RevisionData::load(&store).ok().flatten();
         Self {
             door: watch::Sender::default(),
-            virtual_address: watch::Sender::new(revision.and_then(|it| it.virtual_address)),
+            virtual_address: watch::Sender::new(revision.and_then(|own| own.virtual_address)),
             record: record.trimmed(without_status).pausing_at_most(pause).start(),
             published: published.pausing_at_most(pause).start(),
             status: watch::Sender::new(status),
@@ -136,18 +136,18 @@ impl Agent {
         &self.host.node.name
     }
 
-    /// `start`, `join` or `recover` may still be at work, and has the say until it ends.
+    /// False while `start`, `join` or `recover` is still at work, and so in charge of the host.
     fn is_set_up(&self) -> Result<bool> {
         Ok(self.host.finished
             || self.store.load::<LocalHost>("host")?.is_some_and(|host| host.finished))
     }
 
-    /// Such an agent leaves the host's settings and specs alone, as the one before may come back.
+    /// A new agent on trial leaves the host's settings and specs alone, as the previous one may come back.
     fn is_on_trial(&self) -> bool {
         self.status.borrow().on_trial
     }
 
-    /// For `status` to show until it is taken back with `None`.
+    /// Sets a warning that `status` shows until it is cleared with `None`.
     fn warn(&self, subject: &str, warning: Option<String>) {
         control::update(&self.status, |status| status.warn(subject, warning));
     }
@@ -161,8 +161,8 @@ impl Agent {
     }
 }
 
-/// A heartbeat then wakes nobody.
-fn without_status(record: &mut Host) {
-    record.status = None;
-    record.metadata.resource_version = None;
+/// Trims a cached Host, so that a heartbeat wakes no controller.
+fn without_status(host: &mut Host) {
+    host.status = None;
+    host.metadata.resource_version = None;
 }

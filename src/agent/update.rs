@@ -1,4 +1,4 @@
-//! Replaces this agent's program when its record asks for that.
+//! Replaces this agent's program when the Host object asks for that.
 
 use std::io::{BufWriter, Write};
 use std::time::Duration;
@@ -15,9 +15,9 @@ use crate::k8s::cache;
 use crate::util::wait::off_thread;
 
 /// How long a new agent must last once it is ready.
-const TRIAL: Duration = Duration::from_secs(5);
-const DOWNLOAD: Duration = Duration::from_secs(300);
-/// The id of the last update that was switched to.
+const AGENT_TRIAL_TIME: Duration = Duration::from_secs(5);
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
+/// The record that holds the id of the last update that was switched to.
 const TRIED: &str = "update";
 
 /// Returns once a new program is in place, for systemd to start it.
@@ -25,7 +25,7 @@ pub async fn run(agent: &Agent) -> Result<()> {
     let switched = Notify::new();
     let round = async || {
         let own = agent.status.borrow().agent.clone();
-        let asked = cache::only(&agent.record).flatten().and_then(|record| record.spec.update);
+        let asked = cache::only(&agent.record).flatten().and_then(|host| host.spec.update);
         let asked = asked.filter(|update| update.build.sha256 != own.sha256);
         let tried = agent.store.load::<String>(TRIED)?;
         let has_failed = asked.as_ref().is_some_and(|update| Some(&update.id) == tried.as_ref());
@@ -33,11 +33,8 @@ pub async fn run(agent: &Agent) -> Result<()> {
             status.failed_update = tried.filter(|_| has_failed)
         });
         if let Some(update) = asked.filter(|_| !has_failed) {
-            ensure!(
-                update.build.architecture == own.architecture,
-                "it is for {}",
-                update.build.architecture
-            );
+            let architecture = &update.build.architecture;
+            ensure!(*architecture == own.architecture, "the new agent is built for {architecture}");
             switch(agent, &update).await?;
             switched.notify_one();
             std::future::pending::<()>().await;
@@ -45,7 +42,7 @@ pub async fn run(agent: &Agent) -> Result<()> {
         Ok(None)
     };
     let controller =
-        Controller::new("replace this agent").on(&agent.record).taking_at_most(DOWNLOAD);
+        Controller::new("replace this agent").on(&agent.record).taking_at_most(DOWNLOAD_TIMEOUT);
     tokio::select! { () = controller.run(round) => {}, () = switched.notified() => {} }
     Ok(())
 }
@@ -58,13 +55,13 @@ async fn switch(agent: &Agent, update: &Update) -> Result<()> {
     off_thread(move || program::stage(file.get_mut())).await?;
     let id = update.id.clone();
     agent.store.change(move |store| store.save(TRIED, &id)).await?;
-    tracing::info!("making way for the agent {}", update.build.version);
+    tracing::info!("switching to the agent {}", update.build.version);
     program::switch()
 }
 
 pub async fn pass_trial(agent: &Agent) {
     if agent.is_on_trial() {
-        tokio::time::sleep(TRIAL).await;
+        tokio::time::sleep(AGENT_TRIAL_TIME).await;
         Failures::new("end this agent's trial", Duration::ZERO).note(program::end_trial());
         control::update(&agent.status, |status| status.on_trial = false);
     }

@@ -1,4 +1,4 @@
-//! A worker's way to the API: its door, which leads to any control-plane host that is ready.
+//! A worker's upstreams: checks the control-plane hosts, and has the door lead to those that are ready.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -27,25 +27,25 @@ use crate::util::wait::within;
 const RECORD: &str = "way";
 /// The door itself notices a host that has died, so this can be rare enough for many workers.
 pub(super) const BETWEEN_CHECKS: Duration = Duration::from_secs(10);
-/// A door that has been restarted waits this long for its order.
-const REMINDER: Duration = Duration::from_secs(2);
+/// The order is repeated this often, as a restarted door has lost it.
+const ORDER_INTERVAL: Duration = Duration::from_secs(2);
 
-/// It is on disk, as it is needed to reach the API at all.
+/// Kept on disk, as a worker needs it to reach the API at all.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Upstreams {
     port: u16,
     servers: BTreeSet<IpAddr>,
-    /// These two are for when all of those have gone, or cannot be reached from here.
+    /// This and `joined_by` are fallbacks, for when all `servers` have gone or cannot be reached from here.
     endpoint: String,
     joined_by: String,
 }
 
-/// For how many surveys in a row a server has failed, if it has.
+/// How many checks in a row each server has failed; 0 if it is ready.
 type Failing = BTreeMap<SocketAddr, u32>;
 
 struct HealthChecker {
     prober: Prober,
-    /// They are looked up only once no host serves.
+    /// The fallbacks' addresses, which are resolved only once no host serves.
     others: Vec<SocketAddr>,
     failing: Failing,
     pool: Pool,
@@ -60,7 +60,7 @@ impl Upstreams {
         Some(Self { port, servers: spec.servers.clone(), endpoint, joined_by })
     }
 
-    /// For `join`, whose kubelet needs the door before there is an agent. Returns where that is.
+    /// Opens the door for `join`, whose kubelet needs it before there is an agent. Returns its address.
     pub async fn open(&self) -> Result<Endpoint> {
         self.save(&Store::host())?;
         let mut checker = HealthChecker::new();
@@ -86,13 +86,13 @@ impl Upstreams {
             let Endpoint { host, port } = Endpoint::parse("", url)?;
             let found = match host {
                 Name::Ip(address) => vec![address],
-                Name::Dns(name) => dns::resolve(name).await?.map(|it| it.ip()).collect(),
+                Name::Dns(name) => dns::resolve(name).await?.map(|found| found.ip()).collect(),
             };
             anyhow::Ok(found.into_iter().map(move |address| SocketAddr::new(address, port)))
         };
         let urls = [&self.endpoint, &self.joined_by];
         let found = join_all(urls.map(|url| within(PROBE, resolve(url)))).await;
-        found.into_iter().flatten().flatten().filter(|it| !it.ip().is_loopback()).collect()
+        found.into_iter().flatten().flatten().filter(|server| !server.ip().is_loopback()).collect()
     }
 }
 
@@ -108,7 +108,7 @@ pub(super) async fn run(agent: &Agent, is_steered: impl Fn()) {
     let mut checker = HealthChecker::new();
     let round = async || {
         if let Some(published) = cache::only(&agent.published).flatten() {
-            let joined_by = upstreams.as_ref().map(|it| it.joined_by.clone());
+            let joined_by = upstreams.as_ref().map(|old| old.joined_by.clone());
             let next = Upstreams::of(&published.spec, joined_by.map_or_else(kubelet::server, Ok)?);
             if let Some(next) = next.filter(|next| Some(next) != upstreams.as_ref()) {
                 next.save(&agent.store)?;
@@ -125,12 +125,12 @@ pub(super) async fn run(agent: &Agent, is_steered: impl Fn()) {
         let steered = upstreams.steer(&checker.pool).await;
         is_steered();
         let door = Some(steered?);
-        control::update(&agent.door, |it| *it = door);
+        control::update(&agent.door, |shared| *shared = door);
         if checker.checked.is_none_or(|at| at.elapsed() >= BETWEEN_CHECKS) {
             checker.check(upstreams).await;
             upstreams.steer(&checker.pool).await?;
         }
-        Ok(Some(REMINDER))
+        Ok(Some(ORDER_INTERVAL))
     };
     let controller = Controller::new("lead the door to the API").taking_at_most(5 * PROBE);
     controller.on(&agent.published).run(round).await;
@@ -150,7 +150,7 @@ impl HealthChecker {
             let found = upstreams.others().await;
             // A name server that is down must not end the connections that it led to.
             if !found.is_empty() {
-                self.others = found.into_iter().filter(|it| !hosts.contains(it)).collect();
+                self.others = found.into_iter().filter(|server| !hosts.contains(server)).collect();
             }
             failing.extend(self.probe(&self.others).await);
         }
@@ -161,7 +161,7 @@ impl HealthChecker {
     async fn probe(&self, servers: &[SocketAddr]) -> Failing {
         let probe = async |&server: &SocketAddr| match self.prober.api_server(server).await {
             Health::Ready => (server, 0),
-            // It ends its connections by itself, and more gently.
+            // A stopping server ends its connections by itself, and more gently than the door would.
             Health::Stopping => (server, 1),
             _ => (server, self.failing.get(&server).map_or(1, |count| count.saturating_add(1))),
         };
@@ -169,7 +169,7 @@ impl HealthChecker {
     }
 }
 
-/// No server is given up while none is better.
+/// No server is ranked bad unless another one is ready.
 fn rank(hosts: &[SocketAddr], others: &[SocketAddr], failing: &Failing) -> Pool {
     let is_served = failing.values().any(|&count| count == 0);
     let rank = |server| match failing.get(server) {

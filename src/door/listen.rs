@@ -13,8 +13,8 @@ use nix::sys::socket::{setsockopt, sockopt::AttachReusePortCbpf};
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-/// A server on the very same address would share the connections. But a filter can give them all
-/// to the second of the sockets there, which is one of these two whoever came first.
+/// Two sockets on one address. A server bound to that same address would share the connections, but a
+/// filter gives them all to the second socket there, which is one of these two whoever bound first.
 pub struct Listener([TcpListener; 2]);
 
 impl Listener {
@@ -27,11 +27,11 @@ impl Listener {
 
     pub async fn accept(&self) -> io::Result<TcpStream> {
         let [first, second] = &self.0;
-        Ok(tokio::select! { it = first.accept() => it, it = second.accept() => it }?.0)
+        Ok(tokio::select! { call = first.accept() => call, call = second.accept() => call }?.0)
     }
 
-    /// Closing would reset the connections that are halfway in. Tied to an interface that does
-    /// not exist, it finishes those, and new ones go to the server.
+    /// Closing would reset the connections that are halfway in. Bound to an interface that does
+    /// not exist, the listener finishes those, and new ones go to the server.
     pub fn withdraw(&self) -> io::Result<()> {
         let nowhere = NonZeroU32::new(i32::MAX.unsigned_abs());
         self.0.iter().try_for_each(|socket| SockRef::from(socket).bind_device_by_index_v4(nowhere))

@@ -1,7 +1,7 @@
 //! The door: takes a port over from the local server, without either of them losing a connection.
 //! A worker has no server, and its door leads to those of other hosts.
 //!
-//! It is a process of its own, so nothing that blocks or restarts the agent touches a connection.
+//! The door is a process of its own, so nothing that blocks or restarts the agent touches a connection.
 //! The agent gives it orders over a socket, and it keeps to the last one while the agent is away.
 
 mod listen;
@@ -29,9 +29,9 @@ use crate::util::files::{self, PRIVATE};
 use crate::util::wait::within;
 
 const SOCKET: &str = "/run/bootkube/door.sock";
-const CALL: Duration = Duration::from_secs(2);
-/// After this long with no order, it looks whether a newer program should take its place.
-const QUIET: Duration = Duration::from_secs(30);
+const ORDER_TIMEOUT: Duration = Duration::from_secs(2);
+/// After this long with no order, the door checks whether a newer program should take its place.
+const UPDATE_CHECK_AFTER: Duration = Duration::from_secs(30);
 
 /// One line of JSON. A door may be older or newer than its agent, so fields may only be added.
 #[derive(Serialize, Deserialize)]
@@ -41,10 +41,10 @@ struct DoorOrder {
     addresses: Vec<IpAddr>,
     /// `None` holds connections until there is somewhere to lead them.
     target: Option<SocketAddr>,
-    /// Its connections are refused rather than held.
+    /// A process whose connections are refused rather than held.
     #[serde(default)]
     spared: Option<Process>,
-    /// On a worker, in place of all three.
+    /// A worker's upstreams, which take the place of `server`, `target` and `spared`.
     #[serde(default)]
     pool: Option<Pool>,
 }
@@ -70,7 +70,7 @@ impl Door {
         self.send(DoorOrder { spared, ..self.order(addresses) }).await
     }
 
-    /// Takes loopback, and leads to other hosts.
+    /// Takes loopback, and spreads its connections over the servers in `pool`.
     pub async fn spread(&mut self, pool: Pool) -> Result<()> {
         self.send(DoorOrder { pool: Some(pool), ..self.order(&[LOCAL]) }).await
     }
@@ -87,11 +87,11 @@ impl Door {
             door.write_all(format!("{}\n", serde_json::to_string(&order)?).as_bytes()).await?;
             read_line::<Option<String>>(&mut door).await
         };
-        let failure = within(CALL, send).await.context("bootkube-door does not answer")?;
+        let failure = within(ORDER_TIMEOUT, send).await.context("bootkube-door does not answer")?;
         failure.map_or(Ok(()), |failure| Err(anyhow!(failure)))
     }
 
-    /// Connections that it has led somewhere stay as they are.
+    /// Established connections stay as they are.
     pub async fn close(&mut self) -> Result<()> {
         if !self.is_closed {
             self.open(&[], Some(self.server)).await?;
@@ -101,7 +101,7 @@ impl Door {
     }
 }
 
-/// Serves until the program has been replaced and nobody would notice, for systemd to start the new one.
+/// Serves until the program has been replaced and the door is idle. systemd then starts the new one.
 pub async fn run() -> Result<()> {
     files::remove(SOCKET)?;
     let orders =
@@ -110,9 +110,10 @@ pub async fn run() -> Result<()> {
     sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
     let mut proxies = HashMap::new();
     loop {
-        match tokio::time::timeout(QUIET, orders.accept()).await {
+        match tokio::time::timeout(UPDATE_CHECK_AFTER, orders.accept()).await {
             Ok(accepted) => {
-                let obeyed = within(CALL, async { obey(accepted?.0, &mut proxies).await }).await;
+                let obeyed =
+                    within(ORDER_TIMEOUT, async { obey(accepted?.0, &mut proxies).await }).await;
                 if let Err(error) = obeyed {
                     tracing::warn!("cannot take an order: {}", describe(&error));
                 }
@@ -126,7 +127,7 @@ pub async fn run() -> Result<()> {
 }
 
 async fn obey(mut agent: UnixStream, proxies: &mut HashMap<u16, Proxy>) -> Result<()> {
-    anyhow::ensure!(agent.peer_cred()?.uid() == 0, "it is not root's");
+    anyhow::ensure!(agent.peer_cred()?.uid() == 0, "the caller is not root");
     let DoorOrder { server, addresses, target, spared, pool } = read_line(&mut agent).await?;
     let proxy = proxies.entry(server.port()).or_insert_with(|| Proxy::new(server));
     proxy.spare(spared);

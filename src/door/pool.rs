@@ -20,22 +20,22 @@ use crate::config::timing::HOLD;
 const HEAD_START: Duration = Duration::from_millis(200);
 /// A host's kernel acknowledges sooner, however busy its server is. An idle connection is probed
 /// once a second, so it outlasts two lost probes in a row.
-const SILENCE: Duration = Duration::from_millis(3500);
+const DEAD_HOST_TIMEOUT: Duration = Duration::from_millis(3500);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pool(pub BTreeMap<SocketAddr, Rank>);
 
-/// In the order in which they are tried.
+/// Servers are tried in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Rank {
     Good,
     Doubtful,
-    /// Its connections are ended when it gets this rank.
+    /// A server's connections are ended when it gets this rank.
     Bad,
 }
 
 impl Pool {
-    /// All of them, with the good ones taking turns to be first.
+    /// All servers by rank, with the good ones taking turns to be first.
     fn in_order(&self, turn: usize) -> Vec<SocketAddr> {
         let mut servers: Vec<_> = self.0.keys().copied().collect();
         servers.sort_by_key(|server| self.0[server]);
@@ -44,7 +44,7 @@ impl Pool {
         servers
     }
 
-    fn welcomes(&self, server: SocketAddr) -> bool {
+    fn is_usable(&self, server: SocketAddr) -> bool {
         self.0.get(&server).is_some_and(|&rank| rank != Rank::Bad)
     }
 }
@@ -54,14 +54,14 @@ pub async fn lead(client: TcpStream, mut pool: watch::Receiver<Pool>) -> io::Res
     let servers = pool.borrow().in_order(TURN.fetch_add(1, Ordering::Relaxed));
     let upstream = connect(servers).await?;
     let server = upstream.peer_addr()?;
-    let until_dropped = async {
-        let mut was_welcome = false;
+    let until_unusable = async {
+        let mut was_usable = false;
         loop {
-            let (is_welcome, has_others) = {
+            let (is_usable, has_others) = {
                 let pool = pool.borrow_and_update();
-                (pool.welcomes(server), pool.0.len() > 1)
+                (pool.is_usable(server), pool.0.len() > 1)
             };
-            if std::mem::replace(&mut was_welcome, is_welcome) && !is_welcome {
+            if std::mem::replace(&mut was_usable, is_usable) && !is_usable {
                 return Ok(());
             }
             if has_others {
@@ -70,7 +70,7 @@ pub async fn lead(client: TcpStream, mut pool: watch::Receiver<Pool>) -> io::Res
             pool.changed().await.map_err(io::Error::other)?;
         }
     };
-    tokio::select! { it = relay::run(&client, &upstream) => it, it = until_dropped => it }
+    tokio::select! { ended = relay::run(&client, &upstream) => ended, ended = until_unusable => ended }
 }
 
 async fn connect(servers: Vec<SocketAddr>) -> io::Result<TcpStream> {
@@ -87,12 +87,12 @@ async fn connect(servers: Vec<SocketAddr>) -> io::Result<TcpStream> {
     Ok(select_ok(attempts).await?.0)
 }
 
-/// The kernel then finds a dead host by itself, with no call to its server and no agent.
+/// Sets keepalives, so that the kernel finds a dead host with no call to its server and no agent.
 fn end_on_silence(upstream: &TcpStream) -> io::Result<()> {
     let socket = SockRef::from(upstream);
     let second = Duration::from_secs(1);
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(second).with_interval(second))?;
-    socket.set_tcp_user_timeout(Some(SILENCE))
+    socket.set_tcp_user_timeout(Some(DEAD_HOST_TIMEOUT))
 }
 
 #[cfg(test)]

@@ -19,11 +19,11 @@ use crate::host::process::Process;
 use crate::util::error::Problems;
 
 /// A server on this link answers sooner, unless its host is off.
-const CONNECT: Duration = Duration::from_secs(2);
-/// Each takes two of the unit's 65,536 files. More wait in the kernel's queue.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// Each connection takes two of the unit's 65,536 file descriptors. More wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 15_000;
 /// How long a listener that takes no new connections is kept for handshakes under way.
-const DRAIN: Duration = Duration::from_secs(3);
+const DRAIN_TIME: Duration = Duration::from_secs(3);
 /// The server name with which an API server dials itself.
 const LOOPBACK_CLIENT: &[u8] = b"apiserver-loopback-client";
 
@@ -31,11 +31,11 @@ pub struct Proxy {
     /// Where the local server can always be reached.
     server: SocketAddr,
     course: watch::Sender<Course>,
-    /// Only on a worker.
+    /// Set only on a worker.
     pool: Option<watch::Sender<Pool>>,
     /// Dropping the sender closes that listener.
     listeners: HashMap<IpAddr, oneshot::Sender<()>>,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 #[derive(Clone, Copy)]
@@ -52,11 +52,11 @@ impl Proxy {
             course: watch::Sender::new(Course { target: Some(server), spared: None }),
             pool: None,
             listeners: HashMap::new(),
-            room: Semaphore::new(MAX_CONNECTIONS).into(),
+            permits: Semaphore::new(MAX_CONNECTIONS).into(),
         }
     }
 
-    /// Takes exactly `addresses`. Connections that it has led somewhere stay as they are.
+    /// Takes exactly `addresses`. Established connections stay as they are.
     pub fn open(&mut self, addresses: &[IpAddr], target: Option<SocketAddr>) -> Result<()> {
         self.course.send_modify(|course| course.target = target);
         self.listeners.retain(|address, _| addresses.contains(address));
@@ -68,7 +68,7 @@ impl Proxy {
         self.course.send_modify(|course| course.spared = process);
     }
 
-    /// Each open connection wakes at a change, and so at nothing less.
+    /// Every open connection wakes when the pool is sent, so an unchanged pool is not.
     pub fn spread(&mut self, pool: Pool) {
         let known = self.pool.get_or_insert_default();
         if *known.borrow() != pool {
@@ -78,7 +78,7 @@ impl Proxy {
 
     /// Every listener holds a permit too, while it waits for a connection.
     pub fn is_idle(&self) -> bool {
-        self.listeners.is_empty() && self.room.available_permits() == MAX_CONNECTIONS
+        self.listeners.is_empty() && self.permits.available_permits() == MAX_CONNECTIONS
     }
 
     fn take(&mut self, address: IpAddr) -> Result<()> {
@@ -94,14 +94,15 @@ impl Proxy {
         let (close, closed) = oneshot::channel();
         let server = self.server;
         let course = self.course.subscribe();
-        let room = self.room.clone();
+        let permits = self.permits.clone();
         match self.pool.as_ref().map(watch::Sender::subscribe) {
             Some(pool) => {
-                tokio::spawn(serve(listener, closed, room, move |it| pool::lead(it, pool.clone())))
+                let lead = move |client| pool::lead(client, pool.clone());
+                tokio::spawn(serve(listener, closed, permits, lead))
             }
             None => {
                 let lead = move |client| lead(client, server, course.clone());
-                tokio::spawn(serve(listener, closed, room, lead))
+                tokio::spawn(serve(listener, closed, permits, lead))
             }
         };
         self.listeners.insert(address, close);
@@ -112,11 +113,11 @@ impl Proxy {
 async fn serve<F: Future<Output = io::Result<()>> + Send + 'static>(
     listener: Listener,
     closed: oneshot::Receiver<()>,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     lead: impl Fn(TcpStream) -> F,
 ) {
     let accept = async {
-        while let Ok(permit) = room.clone().acquire_owned().await {
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok(client) => {
                     let led = lead(client);
@@ -130,7 +131,7 @@ async fn serve<F: Future<Output = io::Result<()>> + Send + 'static>(
     let drain = async {
         let _ = closed.await;
         if listener.withdraw().is_ok() {
-            sleep(DRAIN).await;
+            sleep(DRAIN_TIME).await;
         }
     };
     tokio::select! { () = accept => {}, () = drain => {} }
@@ -148,11 +149,11 @@ async fn lead(
     }
     let mut destination = server;
     if !is_server_dialling_itself(&client).await?
-        && let Ok(Ok(chosen)) = timeout(HOLD, course.wait_for(|it| it.target.is_some())).await
+        && let Ok(Ok(chosen)) = timeout(HOLD, course.wait_for(|now| now.target.is_some())).await
     {
         destination = chosen.target.unwrap_or(server);
     }
-    let upstream = match timeout(CONNECT, TcpStream::connect(destination)).await {
+    let upstream = match timeout(CONNECT_TIMEOUT, TcpStream::connect(destination)).await {
         Ok(Ok(upstream)) => upstream,
         _ => TcpStream::connect(server).await?,
     };
@@ -160,7 +161,7 @@ async fn lead(
 }
 
 fn is_calling(process: Process, from: SocketAddr) -> bool {
-    process.sockets().any(|socket| socket.local_addr().is_ok_and(|it| it.as_socket() == Some(from)))
+    process.sockets().any(|socket| socket.local_addr().is_ok_and(|at| at.as_socket() == Some(from)))
 }
 
 /// An API server becomes ready only by talking to itself on loopback, where the door may be.

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 /// How long one side may go on after the other has ended.
-const HALF_CLOSED: Duration = Duration::from_secs(60);
+const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(60);
 const CHUNK: usize = 64 << 10;
 
 pub async fn run(client: &TcpStream, server: &TcpStream) -> io::Result<()> {
@@ -22,7 +22,7 @@ pub async fn run(client: &TcpStream, server: &TcpStream) -> io::Result<()> {
     let answers = pin!(pass(server, client));
     let (ended, other) = future::select(requests, answers).await.factor_first();
     ended?;
-    timeout(HALF_CLOSED, other).await?
+    timeout(HALF_CLOSED_TIMEOUT, other).await?
 }
 
 async fn pass(from: &TcpStream, to: &TcpStream) -> io::Result<()> {

@@ -35,10 +35,9 @@ pub struct BridgeNetwork {
 pub fn trim(node: &mut Node) {
     (node.metadata.managed_fields, node.metadata.annotations, node.metadata.labels) =
         (None, None, None);
-    node.status = node
-        .status
-        .take()
-        .map(|status| NodeStatus { addresses: status.addresses, ..NodeStatus::default() });
+    if let Some(status) = node.status.take() {
+        node.status = Some(NodeStatus { addresses: status.addresses, ..NodeStatus::default() });
+    }
 }
 
 impl BridgeNetwork {
@@ -48,7 +47,7 @@ impl BridgeNetwork {
             node.spec
                 .iter()
                 .flat_map(|spec| spec.pod_cidrs.iter().flatten())
-                .filter_map(|it| it.parse().ok())
+                .filter_map(|cidr| cidr.parse().ok())
                 .collect()
         };
         let routes_to = |node: &Arc<Node>| -> Vec<PodRoute> {
@@ -72,10 +71,8 @@ impl BridgeNetwork {
 
     pub async fn apply(&self) -> Result<()> {
         if files::write(CNI_CONFIG, serde_json::to_vec_pretty(&self.cni_config())?, PUBLIC)? {
-            say::note(format_args!(
-                "pods on this node get addresses in {}",
-                join(&self.own_ranges, ", ")
-            ));
+            let ranges = join(&self.own_ranges, ", ");
+            say::note(format_args!("pods on this node get addresses in {ranges}"));
         }
         routes::set(&self.routes).await
     }
@@ -98,10 +95,7 @@ impl BridgeNetwork {
     fn mtu(&self) -> Option<u32> {
         let link =
             addresses::all().ok()?.into_iter().find(|link| Some(link.ip()) == self.own_address)?;
-        std::fs::read_to_string(format!("/sys/class/net/{}/mtu", link.name))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
+        let text = std::fs::read_to_string(format!("/sys/class/net/{}/mtu", link.name)).ok()?;
+        text.trim().parse().ok()
     }
 }

@@ -18,7 +18,7 @@ const PROTOCOL: RouteProtocol = RouteProtocol::Other(98);
 /// A pod range, and the address of its node.
 pub type PodRoute = (IpNetwork, IpAddr);
 
-/// Makes `wanted` the only routes of ours.
+/// Adds the `wanted` routes, and removes all others that are marked as ours.
 pub async fn set(wanted: &BTreeSet<PodRoute>) -> Result<()> {
     let netlink = host::netlink()?;
     let mut missing = wanted.clone();

@@ -1,4 +1,4 @@
-//! Approves kubelets' certificates: each one's first, which a join token asks for, and those it serves with.
+//! Approves kubelets' CSRs: the first client certificate, requested with a join token, and serving ones.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -23,10 +23,10 @@ use crate::pki::{self, table::API_SERVER};
 use crate::util::error::describe;
 
 /// A kubelet may ask before its Node shows its addresses.
-const YOUNG: Duration = Duration::from_secs(20);
-/// A refused request is looked at again after half its age, within these bounds.
-const SOONEST: Duration = Duration::from_millis(500);
-const LATEST: Duration = Duration::from_secs(60);
+const NODE_ADDRESS_WAIT: Duration = Duration::from_secs(20);
+/// A refused request is reviewed again after half its age, within these bounds.
+const MIN_REVIEW_DELAY: Duration = Duration::from_millis(500);
+const MAX_REVIEW_DELAY: Duration = Duration::from_secs(60);
 
 pub async fn run(plane: &Plane<'_>) {
     let watch = |signer| {
@@ -43,7 +43,7 @@ pub async fn run(plane: &Plane<'_>) {
     controller.run(async || round(plane, &caches, &mut due).await).await;
 }
 
-/// `due` says when each refused request is to be looked at again, so that those starve no new one.
+/// `due` holds each refused request's next review, so that old requests do not starve new ones.
 async fn round(
     plane: &Plane<'_>,
     caches: &[Cache<Request>],
@@ -61,7 +61,8 @@ async fn round(
         let known = known(plane)?;
         for request in pending {
             let age = request.creation_timestamp().as_ref().map(k8s::age).unwrap_or_default();
-            due.insert(request.name_any(), Instant::now() + (age / 2).clamp(SOONEST, LATEST));
+            let delay = (age / 2).clamp(MIN_REVIEW_DELAY, MAX_REVIEW_DELAY);
+            due.insert(request.name_any(), Instant::now() + delay);
             decide(plane, &request, &known, age).await?;
         }
     }
@@ -94,8 +95,8 @@ async fn decide(
             requests.patch_subresource("approval", &name, &PatchParams::default(), &patch).await?;
             tracing::info!("approved the certificate {name} of {node}");
         }
-        Err(reason) if reason.is::<NotYet>() && age < YOUNG => {}
-        // It is left pending rather than denied, so that an operator can still approve it.
+        Err(reason) if reason.is::<NotYet>() && age < NODE_ADDRESS_WAIT => {}
+        // The request is left pending rather than denied, so that an operator can still approve it.
         Err(reason) => {
             let reason = describe(&reason);
             if request.annotations().get(REFUSED) != Some(&reason) {
@@ -115,12 +116,14 @@ fn known(plane: &Plane) -> Result<KnownHosts> {
         plane.roster.borrow().clone().context("the control-plane hosts are not known yet")?;
     let labelled = cache::all(&plane.labelled).context("the Nodes are not listed yet")?;
     let mut api_names = pki::certificate(&host::read_tls()?, API_SERVER)?.names;
-    api_names
-        .extend(roster.iter().flat_map(|it| [Name::Dns(it.name.clone()), Name::Ip(it.address)]));
+    api_names.extend(
+        roster.iter().flat_map(|host| [Name::Dns(host.name.clone()), Name::Ip(host.address)]),
+    );
     let is_host = |node: &&Node| roster.iter().any(|host| host.name == node.name_any());
     api_names.extend(labelled.iter().filter(is_host).flat_map(review::names_of));
     // A host that is joining is no voter yet, but its name is spoken for.
-    let claims = cache::all(&plane.members).into_iter().flatten().filter_map(|it| it.spec.claim);
+    let claims =
+        cache::all(&plane.members).into_iter().flatten().filter_map(|host| host.spec.claim);
     let hosts: BTreeSet<_> = roster.into_iter().map(|host| host.name).collect();
     let awaits_kubelet = !agent.host.own_kubelet && !agent.is_set_up()?;
     Ok(KnownHosts {

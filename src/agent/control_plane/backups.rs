@@ -1,6 +1,6 @@
 //! Takes a backup when one is due: in the cluster's bucket, or else in this host's folder.
 //!
-//! A folder is judged by what is in it. So each host has backups of its own, and hosts that share a
+//! A folder's content decides when the next is due. So each host has backups of its own, and hosts that share a
 //! folder take one between them.
 
 use std::time::{Duration, SystemTime};
@@ -20,12 +20,12 @@ use crate::util::span::Span;
 use crate::util::wait::{Deadline, within};
 
 /// A backup that loses the API for longer is given up.
-const API_OUTAGE: Span = Span(Duration::from_secs(120));
-/// The clock may jump, the schedule may be edited, and a file may be deleted.
-const LONGEST_SLEEP: Duration = Duration::from_secs(30);
-const LONGEST_BACKUP: Duration = Duration::from_secs(3600);
-const NOTING: Span = Span(Duration::from_secs(60));
-const TURN: Duration = Duration::from_secs(1);
+const MAX_OUTAGE: Span = Span(Duration::from_secs(120));
+/// Bounds each sleep: the clock may jump, the schedule may be edited, and a file may be deleted.
+const MAX_SLEEP: Duration = Duration::from_secs(30);
+const BACKUP_TIMEOUT: Duration = Duration::from_secs(3600);
+const LOG_WRITE_TIMEOUT: Span = Span(Duration::from_secs(60));
+const DUE_POLL: Duration = Duration::from_secs(1);
 
 /// This host's own attempts under one schedule. Another host's success must not hide their failure.
 #[derive(Default)]
@@ -59,7 +59,7 @@ async fn round(plane: &Plane<'_>, attempts: &mut Attempts) -> Result<Again> {
         status.backup_folder.clone_from(&folder);
     });
     let Some((every, map)) = every.zip(cache::only(&plane.backups)) else {
-        return Ok(Some(LONGEST_SLEEP));
+        return Ok(Some(MAX_SLEEP));
     };
     let succeeded = attempts.succeeded;
     let wait = |log: &Log, folder: Option<&Folder>| {
@@ -72,31 +72,24 @@ async fn round(plane: &Plane<'_>, attempts: &mut Attempts) -> Result<Again> {
     let log = Log::of(map.as_ref());
     let left = wait(&log, folder.as_ref());
     if !left.is_zero() {
-        return Ok(Some(left.min(LONGEST_SLEEP)));
+        return Ok(Some(left.min(MAX_SLEEP)));
     }
     if !(plane.is_member() && agent.is_set_up()?) {
-        return Ok(Some(TURN));
+        return Ok(Some(DUE_POLL));
     }
     // When a command asks all hosts at once, those whose folder works go first.
     if folder.is_some_and(|folder| folder.failure.is_some()) {
-        sleep(2 * TURN).await;
+        sleep(2 * DUE_POLL).await;
     }
-    let take_if_due = async {
+    let if_due = async {
         let seen = Log::fetch(&plane.admin).await?;
         let is_due = wait(&seen, attempts.folder(plane).await.as_ref()).is_zero();
         if is_due { attempts.take(plane, &seen).await } else { Ok(()) }
     };
-    match lock::hold(
-        &Lock::on_backups(&plane.admin),
-        "backup",
-        IfHeld::Refuse,
-        API_OUTAGE,
-        async |_| take_if_due.await,
-    )
-    .await
-    {
+    let lock = Lock::on_backups(&plane.admin);
+    match lock::hold(&lock, "backup", IfHeld::Refuse, MAX_OUTAGE, async |_| if_due.await).await {
         Err(error) if !error.is::<Held>() => Err(error),
-        _ => Ok(Some(TURN)),
+        _ => Ok(Some(DUE_POLL)),
     }
 }
 
@@ -116,7 +109,7 @@ impl Attempts {
 
     async fn take(&mut self, plane: &Plane<'_>, seen: &Log) -> Result<()> {
         let node = plane.agent.name();
-        let ended = within(LONGEST_BACKUP, backups::take(&[])).await;
+        let ended = within(BACKUP_TIMEOUT, backups::take(&[])).await;
         let ended = ended.map_err(|error| describe(&error));
         let now = SystemTime::now();
         match &ended {
@@ -134,6 +127,6 @@ impl Attempts {
         control::update(&plane.agent.status, |status| status.backup_folder = folder);
         let ended = ended.as_deref().map_err(String::as_str);
         let note = |log: &mut Log| log.note(seen, node, now, ended);
-        Log::change(&plane.admin, Deadline::after(NOTING), note).await.map(drop)
+        Log::change(&plane.admin, Deadline::after(LOG_WRITE_TIMEOUT), note).await.map(drop)
     }
 }

@@ -23,9 +23,9 @@ use crate::util::text;
 use crate::util::wait::within;
 
 /// The local report must stay fresh while the API hangs.
-const GLANCE: Duration = Duration::from_secs(2);
-/// A rollout looks the same as a stuck one for this long, and on a slow host up to four times that.
-const STUCK: Duration = Duration::from_secs(30);
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(2);
+/// A healthy rollout looks like a stuck one for this long, and on a slow host up to four times as long.
+const STUCK_AFTER: Duration = Duration::from_secs(30);
 
 /// A component that is not self-hosted on this host.
 struct Case<'a> {
@@ -37,7 +37,7 @@ struct Case<'a> {
     kept: &'a Spec,
 }
 
-/// `None` until every guard has had its first look.
+/// `None` until every failover loop has run once.
 pub async fn report(plane: &Plane<'_>) -> Option<Report> {
     let view = plane.view.borrow().clone();
     let pods = cache::all(&plane.pods).filter(|_| view.api_is_up());
@@ -53,25 +53,25 @@ pub async fn report(plane: &Plane<'_>) -> Option<Report> {
     })
 }
 
-/// `pods` are those of this host, if the API has listed them.
+/// `pods` are this host's pods, if the API has listed them.
 async fn component(
     plane: &Plane<'_>,
     name: Component,
     view: &View,
     pods: Option<&[Pod]>,
 ) -> Option<ComponentReport> {
-    let kept = &standing_in(plane, name).unwrap_or_default();
+    let kept = &spec_of_copy(plane, name).unwrap_or_default();
     let state = view.components.get(&name)?;
     let pod = pods.and_then(|pods| pods::of(pods, name.name()));
     let case = Case { plane, name, state, standing: view.standings.get(&name), pod, kept };
     let is_ready = state.own == Health::Ready;
     let serving = pod.filter(|_| is_ready).and_then(|pod| pod.spec.clone()).map(Spec::new);
-    let version = serving.as_ref().unwrap_or(kept).version(name).map(|it| it.to_string());
+    let version = serving.as_ref().unwrap_or(kept).version(name).map(|version| version.to_string());
     let (cause, undo) = match state.mode {
         Mode::SelfHosted | Mode::Retired => (None, None),
         _ if is_ready => (Some("it is ready, and taking over".into()), None),
         _ if pods.is_none() => (Some(case.cause_without_api()), None),
-        _ => match within(GLANCE, case.cause_and_undo()).await {
+        _ => match within(DIAGNOSIS_TIMEOUT, case.cause_and_undo()).await {
             Ok((cause, undo)) => (Some(cause), undo),
             Err(_) => (Some(case.cause_without_api()), None),
         },
@@ -86,7 +86,7 @@ async fn component(
 }
 
 /// The spec that the copy is made from, or would be.
-fn standing_in(plane: &Plane, component: Component) -> Option<Spec> {
+fn spec_of_copy(plane: &Plane, component: Component) -> Option<Spec> {
     let fallback_specs = History { store: &plane.agent.store, component }.fallback_specs().ok()?;
     let copy_pod = CopyPod { host: &plane.agent.host, component };
     let spec_index = copy_pod.spec_index(&fallback_specs).unwrap_or_default();
@@ -94,7 +94,7 @@ fn standing_in(plane: &Plane, component: Component) -> Option<Spec> {
 }
 
 fn etcd(plane: &Plane, health: &Health, view: &View) -> EtcdReport {
-    let data = || etcd::pod::installed(&plane.agent.host).ok().map(|it| etcd::pod::data_dir(&it));
+    let data = || etcd::pod::installed(&plane.agent.host).ok().map(|pod| etcd::pod::data_dir(&pod));
     let cause = if *health == Health::Ready {
         view.etcd_is_full.then(|| format!("it is at its quota\n  to cure: {}", quota::CURE))
     } else if let Some(data) = data().filter(|data| host::is_disk_full(data)) {
@@ -117,7 +117,7 @@ fn nearest_expiry() -> Option<Expiry> {
 }
 
 impl Case<'_> {
-    /// With the command that would bring the self-hosted one back.
+    /// Why the self-hosted component does not serve, and the command that would bring it back.
     async fn cause_and_undo(&self) -> Result<(String, Option<String>)> {
         let name = self.name;
         let Some(daemon_set) = self.api::<DaemonSet>().get_opt(name.name()).await? else {
@@ -135,7 +135,7 @@ impl Case<'_> {
                 return Ok(("its pod is being replaced".into(), None));
             }
             Some(_) => self.verdict().or(failure).unwrap_or_else(|| self.state.own.to_string()),
-            None => match (waiting, self.what_keeps_the_pod(&daemon_set).await?) {
+            None => match (waiting, self.obstacle_to_pod(&daemon_set).await?) {
                 (Some(pod), _) => {
                     let why = pods::failure(&pod).unwrap_or("no scheduler has placed it".into());
                     format!("its pod is on no node: {why}")
@@ -160,27 +160,23 @@ impl Case<'_> {
         }
     }
 
-    /// A pod of its DaemonSet that still waits for a node.
+    /// A pod of the component's DaemonSet that is not scheduled yet.
     async fn unplaced(&self) -> Result<Option<Pod>> {
         let waiting = pods::on_node(&self.plane.admin, "").await?;
         Ok(pods::of(&waiting, self.name.name()).cloned())
     }
 
-    /// What no undo would help against.
-    async fn what_keeps_the_pod(&self, daemon_set: &DaemonSet) -> Result<Option<String>> {
-        let about = format!(
-            "reason=FailedCreate,involvedObject.uid={}",
-            daemon_set.uid().unwrap_or_default()
-        );
+    /// Why the DaemonSet has no pod here, if that is a cause that no undo would cure.
+    async fn obstacle_to_pod(&self, daemon_set: &DaemonSet) -> Result<Option<String>> {
+        let uid = daemon_set.uid().unwrap_or_default();
+        let about = format!("reason=FailedCreate,involvedObject.uid={uid}");
         let events = self.api::<Event>().list(&ListParams::default().fields(&about)).await?;
         let last = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
-        let is_of_now = |event: &Event| {
-            event
-                .last_timestamp
-                .as_ref()
-                .is_some_and(|at| age(at) <= self.state.since.elapsed() + STUCK)
+        let is_recent = |event: &Event| {
+            let at = event.last_timestamp.as_ref();
+            at.is_some_and(|at| age(at) <= self.state.since.elapsed() + STUCK_AFTER)
         };
-        if let Some(message) = last.filter(is_of_now).and_then(|event| event.message) {
+        if let Some(message) = last.filter(is_recent).and_then(|event| event.message) {
             return Ok(Some(format!("its pod cannot be made: {message}")));
         }
         let status = daemon_set.status.clone().unwrap_or_default();
@@ -231,10 +227,10 @@ impl Case<'_> {
 /// A host that took long to start the copy and end the old pod gets twice that for the new one.
 fn is_overdue(covered: Duration, pod_age: Option<Duration>) -> bool {
     let waited = pod_age.map_or(covered, |age| age.min(covered));
-    waited > (2 * (covered - waited)).clamp(STUCK, 4 * STUCK)
+    waited > (2 * (covered - waited)).clamp(STUCK_AFTER, 4 * STUCK_AFTER)
 }
 
-/// The last words of a container that keeps exiting.
+/// The last log line of a container that keeps exiting.
 fn last_line(pod: &str, container: &str) -> Option<String> {
     let mut words = logs::last_words(pod, container).filter(|words| words.restarts > 0)?;
     Some(format!("has exited; last line: {}", words.lines.pop()?))

@@ -21,14 +21,14 @@ use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::{self, MANAGER, node};
 
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
-/// How long another host must fail to answer. Its own agent puts the slice back once it serves.
-const GRACE: Duration = Duration::from_secs(5);
-const RECHECK: Duration = Duration::from_secs(3);
+/// How long another host must fail before its slice is removed. Its agent puts that back once it serves.
+const REMOVAL_DELAY: Duration = Duration::from_secs(5);
+const PEERS_POLL: Duration = Duration::from_secs(3);
 
 pub async fn run(plane: &Plane<'_>) {
     let slices = Api::namespaced(plane.agent.client.clone(), "default");
     let all = Watch::of(slices.clone()).labels(&format!("{MANAGED_BY}={MANAGER}")).start();
-    let controller = Controller::new("keep the kubernetes Service right").on(&all);
+    let controller = Controller::new("update the kubernetes Service's endpoints").on(&all);
     let controller = controller.on(&plane.view.subscribe()).on(&plane.claim.subscribe());
     let mut failing = HashMap::new();
     let round = async || round(plane, &slices, &all, &mut failing).await;
@@ -41,8 +41,8 @@ async fn round(
     all: &Cache<EndpointSlice>,
     failing: &mut HashMap<String, Instant>,
 ) -> Result<Again> {
-    let has_say = plane.is_member() && plane.view.borrow().api_is_up();
-    let Some(all) = cache::all(all).filter(|_| has_say) else { return Ok(None) };
+    let may_write = plane.is_member() && plane.view.borrow().api_is_up();
+    let Some(all) = cache::all(all).filter(|_| may_write) else { return Ok(None) };
     let name = node::slice_name(plane.agent.name());
     let own = SocketAddr::new(plane.agent.host.node.address, plane.settings.port);
     let (ours, others): (Vec<_>, Vec<_>) =
@@ -66,12 +66,13 @@ async fn round(
         join_all(others.iter().map(probe)).await.into_iter().flatten().collect();
     failing.retain(|name, _| silent.contains(name));
     for name in silent {
-        if failing.entry(name.clone()).or_insert_with(Instant::now).elapsed() >= GRACE {
+        if failing.entry(name.clone()).or_insert_with(Instant::now).elapsed() >= REMOVAL_DELAY {
             k8s::gone(slices.delete(&name, &DeleteParams::default()).await)?;
             tracing::info!("removed the EndpointSlice {name}, as that host does not answer");
         }
     }
-    Ok((!others.is_empty()).then_some(if failing.is_empty() { RECHECK } else { RECHECK / 3 }))
+    let pause = if failing.is_empty() { PEERS_POLL } else { PEERS_POLL / 3 };
+    Ok((!others.is_empty()).then_some(pause))
 }
 
 fn address(slice: &EndpointSlice) -> Option<SocketAddr> {
@@ -85,9 +86,7 @@ fn slice(name: &str, address: SocketAddr) -> EndpointSlice {
     EndpointSlice {
         metadata: ObjectMeta {
             name: Some(name.into()),
-            labels: Some(
-                labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
-            ),
+            labels: Some(labels.map(|(key, value)| (key.into(), value.into())).into()),
             ..ObjectMeta::default()
         },
         address_type: family(address.is_ipv4()).into(),

@@ -1,4 +1,4 @@
-//! Holds the rule for one component: look, decide, act, again.
+//! The failover loop of one component: observe, apply the rule, act, and repeat.
 
 use std::time::Duration;
 
@@ -14,24 +14,24 @@ use crate::fallback::Health;
 use crate::fallback::report::Mode;
 use crate::fallback::rule::{Observation, Route, Stance, next_stance};
 
-/// While a handover is under way, each look may be the one that ends it.
-const HANDOVER: Duration = Duration::from_millis(100);
-/// A kubelet that is still clearing up after one copy puts the next off for ten seconds.
-const CLEARING: Duration = Duration::from_millis(1500);
-/// A guard rests this many times as long as it has looked, which leaves a slow host its cores.
+/// The shortest pause during a handover, which any observation may end.
+const HANDOVER_POLL: Duration = Duration::from_millis(100);
+/// A kubelet that is still cleaning up after one copy delays the next by ten seconds.
+const KUBELET_CLEANUP_TIME: Duration = Duration::from_millis(1500);
+/// The loop pauses this many times as long as it has worked, which leaves a slow host its cores.
 const IDLE_SHARE: u32 = 4;
 
-/// All that a guard sees of its host, and does to it.
+/// All that a failover loop sees of its host, and does to it.
 pub trait ComponentHost {
     fn is_first_boot(&self) -> bool;
     fn is_retired(&self) -> bool;
-    /// What the self-hosted one answers, and then what that counts for.
+    /// Asks the self-hosted component. `judge` then weighs the answer against its process and its proof.
     async fn probe(&self, is_covered: bool) -> Health;
     async fn judge(&mut self, probed: Health, is_covered: bool) -> Health;
-    /// Returns the moment that the self-hosted one exits or, in a handover, is about to share its
+    /// Returns the moment that the self-hosted process exits or, in a handover, is about to share its
     /// port with a second one. Until that has been judged, it returns at once.
     fn alarm(&self, is_handing_over: bool) -> impl Future<Output = ()> + use<Self>;
-    /// Of the API server's copy. Whether a controller's runs is all that is known of it.
+    /// The health of the API server's copy. A controller's copy is not probed.
     async fn copy(&self) -> Health;
     /// Whether the copy's process is there. Unless `is_expected`, a new one is not looked for.
     async fn copy_runs(&mut self, is_expected: bool) -> bool;
@@ -47,13 +47,13 @@ struct Failover<S> {
     is_api_server: bool,
     stance: Stance,
     first_boot: bool,
-    /// What the last look saw of the self-hosted one, and since when each has seen that.
+    /// The self-hosted component's last health, and since when it has had that.
     own: (Health, Instant),
     copy_runs: bool,
-    /// When the copy was last raised, and last found ready. Neither is done again within [`LOOK`].
+    /// When the copy was last started, and last found ready. Neither is repeated within [`LOOK`].
     started_at: Option<Instant>,
     copy_ready: Option<Instant>,
-    /// When a copy that was lowered was last seen to run.
+    /// When a stopped copy's process was last seen running.
     lingered: Option<Instant>,
     cover_failures: Failures,
     door_failures: Failures,
@@ -66,7 +66,7 @@ pub async fn run(host: impl ComponentHost, component: Component, view: &watch::S
         let began = Instant::now();
         let standing = |view: &View| (view.leaving, view.standings.get(&component).cloned());
         let known = standing(&view.borrow());
-        let seen = failover.look_out(view).await;
+        let seen = failover.look_with_alarm(view).await;
         let is_led = failover.act(next_stance(failover.stance, &seen)).await;
         let mode = failover.mode(&seen.own, is_led);
         control::update(view, |view| view.note(component, mode, failover.stance.route, seen.own));
@@ -77,7 +77,7 @@ pub async fn run(host: impl ComponentHost, component: Component, view: &watch::S
             continue;
         }
         let pause =
-            if is_alert { (IDLE_SHARE * began.elapsed()).clamp(HANDOVER, LOOK) } else { LOOK };
+            if is_alert { (IDLE_SHARE * began.elapsed()).clamp(HANDOVER_POLL, LOOK) } else { LOOK };
         tokio::select! {
             _ = tokio::time::timeout(pause, changes.changed()) => {}
             () = failover.alarm() => {}
@@ -93,7 +93,7 @@ impl<S: ComponentHost> Failover<S> {
             stance: Stance { needs_copy, route: Route::Nowhere },
             first_boot: host.is_first_boot(),
             own: (Health::Absent, Instant::now()),
-            // The door may be leading to it, and must not close for want of one more look.
+            // After a restart of the agent the door may lead to the copy, and must not close on it.
             copy_runs: host.copy_runs(needs_copy).await,
             started_at: None,
             copy_ready: None,
@@ -112,8 +112,8 @@ impl<S: ComponentHost> Failover<S> {
         self.is_api_server && self.stance.route == Route::SelfHosted
     }
 
-    /// On a busy host a look takes longer than clients should be refused, so an alarm cuts it short.
-    async fn look_out(&mut self, view: &watch::Sender<View>) -> Observation {
+    /// On a busy host probing takes longer than clients should be refused, so an alarm interrupts it.
+    async fn look_with_alarm(&mut self, view: &watch::Sender<View>) -> Observation {
         let alarm = self.alarm();
         tokio::select! {
             biased;
@@ -130,7 +130,7 @@ impl<S: ComponentHost> Failover<S> {
     async fn look(&mut self, view: &watch::Sender<View>) -> Observation {
         let is_fresh = is_recent(self.copy_ready) && self.host.copy_runs(false).await;
         let copy = async {
-            // One that was lowered a moment ago may still be ready, but is about to end.
+            // A copy that was just stopped may still be ready, but is about to end.
             match self.is_api_server && self.stance.needs_copy && self.host.is_started() {
                 true if is_fresh => Health::Ready,
                 true => self.host.copy().await,
@@ -164,7 +164,7 @@ impl<S: ComponentHost> Failover<S> {
         }
     }
 
-    /// Says whether clients go where the stance has them go.
+    /// Returns whether the door has accepted the stance's route.
     async fn act(&mut self, stance: Stance) -> bool {
         let last = std::mem::replace(&mut self.stance, stance);
         self.first_boot &= stance.needs_copy || stance.route != Route::SelfHosted;
@@ -181,7 +181,7 @@ impl<S: ComponentHost> Failover<S> {
                 self.cover_failures.note(self.host.stop_copy());
             }
         } else if !is_recent(self.started_at)
-            && self.lingered.is_none_or(|at| at.elapsed() > CLEARING)
+            && self.lingered.is_none_or(|at| at.elapsed() > KUBELET_CLEANUP_TIME)
         {
             self.started_at = Some(Instant::now());
             self.cover_failures.note(self.host.start_copy().await);
@@ -218,8 +218,8 @@ mod tests {
     use super::*;
     use crate::config::timing::{PROBATION, PROBE};
 
-    /// How long this host's copy takes from being raised until it is ready.
-    const START: Duration = Duration::from_secs(4);
+    /// How long this host's copy takes from its start until it is ready.
+    const COPY_START_TIME: Duration = Duration::from_secs(4);
 
     /// A host whose self-hosted API server follows a script: each health from that second on.
     struct Scripted {
@@ -286,7 +286,7 @@ mod tests {
         }
         async fn copy(&self) -> Health {
             match self.started_at.get() {
-                Some(started_at) if started_at.elapsed() >= START => Health::Ready,
+                Some(started_at) if started_at.elapsed() >= COPY_START_TIME => Health::Ready,
                 Some(_) => Health::Unready("starting".into()),
                 None => Health::Absent,
             }
@@ -303,13 +303,13 @@ mod tests {
         async fn start_copy(&mut self) -> Result<()> {
             if !self.is_started() {
                 self.started_at.set(Some(Instant::now()));
-                self.note("raise");
+                self.note("start");
             }
             Ok(())
         }
         fn stop_copy(&mut self) -> Result<()> {
             self.started_at.set(None);
-            self.note("lower");
+            self.note("stop");
             Ok(())
         }
         async fn steer(&mut self, route: Route) -> Result<()> {
@@ -329,9 +329,9 @@ mod tests {
             (80, Health::Ready),
         ]);
         assert_eq!(host.watch_for(100).await, Mode::SelfHosted);
-        assert_eq!(host.events(), ["SelfHosted", "raise", "Copy", "SelfHosted", "lower"]);
+        assert_eq!(host.events(), ["SelfHosted", "start", "Copy", "SelfHosted", "stop"]);
         assert!(host.last("Copy").as_secs() < end);
-        assert!(host.last("lower") >= host.last("SelfHosted") + PROBATION);
+        assert!(host.last("stop") >= host.last("SelfHosted") + PROBATION);
     }
 
     #[tokio::test(start_paused = true)]
@@ -343,7 +343,7 @@ mod tests {
 
         let hung = Scripted::new(&[(0, Health::Ready), (10, Health::Slow)]);
         assert_eq!(hung.watch_for(60).await, Mode::Temporary);
-        assert_eq!(hung.events(), ["SelfHosted", "raise", "Copy"]);
+        assert_eq!(hung.events(), ["SelfHosted", "start", "Copy"]);
     }
 
     #[tokio::test(start_paused = true)]

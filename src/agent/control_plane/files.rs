@@ -1,5 +1,5 @@
-//! The components as readers of `files/` and of the keys. Each that names a changed file starts
-//! again, as all do for new keys, and its examiner has it prove itself.
+//! The handler for `files/` and the keys. Each component that names a changed file is restarted,
+//! as all are for new keys, and its verifier then runs the proof.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -30,13 +30,13 @@ use crate::util::layout::host::{FILES, TLS};
 use crate::util::layout::{ENCRYPTION, asset};
 use crate::util::wait::{off_thread, within};
 
-/// As long as an API server's hook may wait for its copy.
-const COPY: Duration = Duration::from_secs(600);
+/// As long as the API server's preStop hook may wait for the copy.
+const COPY_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Components<'a>(pub &'a Plane<'a>);
 
 impl Handler for Components<'_> {
-    /// Those that read a changed file, each with whether it served.
+    /// The components that read a changed file, each with whether it was serving.
     type Before = Vec<(Component, bool)>;
     const NAME: &'static str = "files";
     const STEADY: Duration = Duration::ZERO;
@@ -52,7 +52,7 @@ impl Handler for Components<'_> {
     async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, NotProved> {
         let trees = [read_tree(FILES, |_| true)?, subtree(&goal.parts, asset::FILES)];
         let has_keys = writes.keys().any(|path| path.starts_with(TLS));
-        let mut readers = Vec::new();
+        let mut affected = Vec::new();
         for component in Component::ALL {
             let kept = self.history(component).current()?.unwrap_or_default().pod;
             let pod = self.0.pod(component).and_then(|pod| pod.spec).unwrap_or(kept);
@@ -64,26 +64,26 @@ impl Handler for Components<'_> {
             let mentions = serde_json::to_string(&pod.containers).context("its pod")?;
             let mut named = trees.iter().flat_map(|tree| files::named_in(tree, mentions.clone()));
             if has_keys || named.any(|file| writes.contains_key(&Path::new(FILES).join(file))) {
-                readers.push((component, self.serves(component)));
+                affected.push((component, self.serves(component)));
             }
         }
-        Ok(readers)
+        Ok(affected)
     }
 
-    /// The copy starts first: a file that holds a key is not kept, and so it has the host's too.
-    async fn make_way(&self, readers: &Self::Before) -> Result<()> {
-        if readers.contains(&(Component::ApiServer, true)) && self.serves(Component::ApiServer) {
+    /// Starts the copy before any file changes: a kept spec has no key files, so the copy reads the host's.
+    async fn make_way(&self, affected: &Self::Before) -> Result<()> {
+        if affected.contains(&(Component::ApiServer, true)) && self.serves(Component::ApiServer) {
             self.delete_pod(Component::ApiServer).await?;
             let mut view = self.0.view.subscribe();
             let served = view.wait_for(|view: &View| view.api_route() == Some(Route::Copy));
-            within(COPY, served).await.context("the API server's copy has not started")?;
+            within(COPY_TIMEOUT, served).await.context("the API server's copy has not started")?;
         }
         Ok(())
     }
 
-    async fn restart(&self, readers: &Self::Before, since: SystemTime) -> Result<()> {
+    async fn restart(&self, affected: &Self::Before, since: SystemTime) -> Result<()> {
         off_thread(keys_apart::refresh).await?;
-        for &(component, _) in readers {
+        for &(component, _) in affected {
             let copy_pod = CopyPod { host: &self.0.agent.host, component };
             let process = copy_pod.self_hosted(&self.0.containers).await?.pop();
             let own = self.state(component).map(|state| state.own);
@@ -95,7 +95,7 @@ impl Handler for Components<'_> {
                 Some(pod) => containers::restart(&pod).await?,
                 None => {}
             }
-            // That verdict was on other files.
+            // The failed proof was made with other files.
             let history = self.history(component);
             if history.bar()?.is_some_and(|bar| bar.is_open_to_appeal) {
                 history.change(|history| history.set_bar(None)).await?;
@@ -104,20 +104,19 @@ impl Handler for Components<'_> {
         Ok(())
     }
 
-    async fn prove(&self, readers: &Self::Before, since: SystemTime) -> Result<(), NotProved> {
+    async fn prove(&self, affected: &Self::Before, since: SystemTime) -> Result<(), NotProved> {
         let mut not_proved = None;
-        for component in readers.iter().filter(|(_, served)| *served).map(|it| it.0) {
+        for &(component, _) in affected.iter().filter(|(_, served)| *served) {
             if let Some(bar) = self.history(component).bar()? {
                 return Err(NotProved::Failed(format!("{component} has failed: {}", bar.cause)));
             }
             if let Some(last_line) = self.gave_up(component, since).await? {
-                return Err(NotProved::Failed(format!(
-                    "{component} exits; last line: {last_line}"
-                )));
+                let cause = format!("{component} exits; last line: {last_line}");
+                return Err(NotProved::Failed(cause));
             }
             let standing = self.0.view.borrow().standings.get(&component).cloned();
             not_proved = not_proved.or(match standing {
-                Some(Standing::Cleared(it)) if it.started() >= Some(since) => {
+                Some(Standing::Cleared(process)) if process.started() >= Some(since) => {
                     (!self.serves(component)).then(|| format!("{component} is taking over"))
                 }
                 Some(Standing::OnProof(why)) => Some(format!("{component} is on proof: {why}")),
@@ -128,24 +127,23 @@ impl Handler for Components<'_> {
     }
 }
 
-/// A key that encrypts Secrets goes only once etcd has been seen to hold none that needs it.
+/// An encryption key is dropped only once a scan of etcd finds no Secret that needs it.
 async fn check_no_secret_is_lost(api_server: &Container, writes: &Writes) -> Result<(), NotProved> {
     let Some(next) = writes.get(&Path::new(TLS).join(ENCRYPTION)) else { return Ok(()) };
-    let next = next.iter().map(|it| (ENCRYPTION.into(), it.0.clone())).collect();
+    let next = next.iter().map(|file| (ENCRYPTION.into(), file.0.clone())).collect();
     let tls = host::read_tls()?;
     let marks = Encryption::of(&tls)?.lost_with(Encryption::of(&next)?)?;
     if !marks.is_empty()
         && let Some(key) = scan::find_secret(&tls, api_server, &marks).await?
     {
-        return Err(NotProved::Failed(format!(
-            "{key} in etcd still needs a key that would be dropped"
-        )));
+        let cause = format!("{key} in etcd still needs a key that would be dropped");
+        return Err(NotProved::Failed(cause));
     }
     Ok(())
 }
 
 impl Components<'_> {
-    /// Its last line, if it has exited as it does for a wrong file.
+    /// The component's last log line, if it exited right after starting, as it does for a bad file.
     async fn gave_up(&self, component: Component, since: SystemTime) -> Result<Option<String>> {
         let Some(pod) = self.0.pod(component) else { return Ok(None) };
         let run = containers::last_run(&pod.uid().unwrap_or_default(), component.name()).await?;
@@ -154,7 +152,7 @@ impl Components<'_> {
         Ok(failed.map(|_| last_line().unwrap_or_default()))
     }
 
-    /// That way it leaves only once its copy serves.
+    /// Unlike a restart of the container, a deletion lets the API server serve until its copy does.
     async fn delete_pod(&self, component: Component) -> Result<()> {
         let pod = self.0.pod(component).with_context(|| format!("{component} has no pod"))?;
         let pods = Api::<Pod>::namespaced(self.0.admin.clone(), KUBE_SYSTEM);

@@ -22,10 +22,10 @@ use crate::host::process::Process;
 use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::pod::find_flag;
 
-/// A healthy standby has long taken a lease that has not been renewed for this long.
-const VACANCY: Duration = LEASE.saturating_add(Duration::from_secs(15));
-const ALERT: Duration = Duration::from_millis(200);
-const CALM: Duration = Duration::from_secs(5);
+/// By the time a lease has gone unrenewed for this long, any healthy standby has taken it.
+const VACANT_AFTER: Duration = LEASE.saturating_add(Duration::from_secs(15));
+const FAST_POLL: Duration = Duration::from_millis(200);
+const SLOW_POLL: Duration = Duration::from_secs(5);
 
 pub struct Lease {
     pub component: Component,
@@ -37,13 +37,13 @@ pub struct Lease {
 
 #[derive(Default)]
 struct Memory {
-    /// A holder on this host, and the processes that could be it.
+    /// A holder's identity on this host, and the processes that could be that holder.
     suspects: Option<(String, Vec<Process>)>,
     /// The lease, and since when we have seen it like this without a break.
     unchanged: Option<(LeaseSpec, Instant)>,
 }
 
-/// Whether a controller with these flags uses the lease that we know of.
+/// Whether a controller with these flags uses the default lease.
 pub fn is_used_with<'a>(flag: impl Fn(&str) -> Option<&'a str>) -> bool {
     let moved = ["--leader-elect-resource-name", "--leader-elect-resource-namespace", "--config"];
     flag("--leader-elect") != Some("false") && moved.iter().all(|name| flag(name).is_none())
@@ -54,7 +54,7 @@ pub fn is_here(plane: &Plane, holder: &str) -> bool {
     is_of_host(holder, &host::hostname(), plane.agent.name(), plane.is_alone())
 }
 
-/// Whether [`is_here`] would know one that does.
+/// Whether [`is_here`] can recognise a holder on this host.
 pub fn is_traceable(plane: &Plane) -> bool {
     is_here(plane, &format!("{}_any", host::hostname()))
 }
@@ -65,7 +65,7 @@ fn is_of_host(holder: &str, hostname: &str, node: &str, is_alone: bool) -> bool 
         && holder.rsplit_once('_').is_some_and(|(name, _)| name == hostname)
 }
 
-/// Nothing says which process holds a lease. But it is one that had started by its last renewal.
+/// A lease does not name its holder's process, but that process had started by the last renewal.
 fn could_hold(started: Option<SystemTime>, renewed: SystemTime) -> bool {
     started.is_none_or(|started| started <= renewed + Duration::from_millis(100))
 }
@@ -73,9 +73,10 @@ fn could_hold(started: Option<SystemTime>, renewed: SystemTime) -> bool {
 /// Whether the self-hosted controller has had all that it needs, and the time, to take the lease.
 fn is_to_blame(view: &View, component: Component, unchanged: Duration) -> bool {
     let api_server = view.components.get(&Component::ApiServer);
-    unchanged > VACANCY
-        && view.alone_for(component).is_some_and(|alone| alone > VACANCY)
-        && api_server.is_some_and(|it| it.mode != Mode::Down && it.since.elapsed() > VACANCY)
+    unchanged > VACANT_AFTER
+        && view.alone_for(component).is_some_and(|alone| alone > VACANT_AFTER)
+        && api_server
+            .is_some_and(|api| api.mode != Mode::Down && api.since.elapsed() > VACANT_AFTER)
 }
 
 impl Lease {
@@ -89,8 +90,8 @@ impl Lease {
         cache::only(&self.cache)??.spec
     }
 
-    /// A controller that cannot reach the API, say for a wrong kubeconfig, still says it is healthy.
-    pub fn is_shunned(&self) -> bool {
+    /// Whether a running controller ignores the vacant lease. One that is cut off from the API looks healthy.
+    pub fn is_ignored(&self) -> bool {
         self.idlers.borrow().iter().any(|process| process.is_running())
     }
 
@@ -104,9 +105,9 @@ impl Lease {
     async fn round(&self, plane: &Plane<'_>, memory: &mut Memory) -> Result<Again> {
         let name = self.component.name();
         let before = memory.unchanged.take();
-        // A watch is as silent when the API is in trouble, which is not the controller's fault.
+        // A watch also falls silent when the API is in trouble, so ask before blaming the controller.
         let lease = match &before {
-            Some((_, since)) if since.elapsed() >= CALM => self.api.get_opt(name).await?,
+            Some((_, since)) if since.elapsed() >= SLOW_POLL => self.api.get_opt(name).await?,
             _ => cache::only(&self.cache).flatten(),
         };
         let Some(mut lease) = lease.filter(|_| plane.view.borrow().api_is_up()) else {
@@ -114,7 +115,7 @@ impl Lease {
         };
         let spec = lease.spec.get_or_insert_default();
         let since =
-            before.filter(|(before, _)| before == spec).map_or_else(Instant::now, |it| it.1);
+            before.filter(|(before, _)| before == spec).map_or_else(Instant::now, |(_, at)| at);
         memory.unchanged = Some((spec.clone(), since));
 
         if is_to_blame(&plane.view.borrow(), self.component, since.elapsed()) {
@@ -127,15 +128,12 @@ impl Lease {
         }
         if self.holder_has_exited(plane, memory, spec).await? {
             spec.holder_identity = Some(String::new());
-            // It carries its resource version, so this fails if anyone has renewed it meanwhile.
+            // The lease carries its resource version, so this fails if anyone has renewed it meanwhile.
             self.api.replace(name, &PostParams::default(), &lease).await?;
             tracing::info!("freed the lease of {name}, whose holder has exited");
         }
-        Ok(Some(if plane.view.borrow().is_changing() && since.elapsed() < CALM {
-            ALERT
-        } else {
-            CALM
-        }))
+        let is_alert = plane.view.borrow().is_changing() && since.elapsed() < SLOW_POLL;
+        Ok(Some(if is_alert { FAST_POLL } else { SLOW_POLL }))
     }
 
     async fn holder_has_exited(
@@ -183,7 +181,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_controller_is_blamed_for_a_vacant_lease_only_after_a_steady_time_alone() {
         let scheduler = Component::Scheduler;
-        let long = 2 * VACANCY;
+        let long = 2 * VACANT_AFTER;
         let mut view = View::default();
         let mut note = |component, mode| {
             view.note(component, mode, Route::SelfHosted, Health::Ready);
@@ -193,7 +191,8 @@ mod tests {
         let steady = note(scheduler, Mode::SelfHosted);
         assert!(!is_to_blame(&steady, scheduler, long));
         tokio::time::advance(long).await;
-        assert!(is_to_blame(&steady, scheduler, long) && !is_to_blame(&steady, scheduler, CALM));
+        assert!(is_to_blame(&steady, scheduler, long));
+        assert!(!is_to_blame(&steady, scheduler, SLOW_POLL));
         assert!(!is_to_blame(&note(Component::ApiServer, Mode::Temporary), scheduler, long));
     }
 }

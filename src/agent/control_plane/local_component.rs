@@ -1,4 +1,4 @@
-//! A guard's [`ComponentHost`] on the real host: probes, processes, the static pod and the door.
+//! [`ComponentHost`] on the real host: probes, processes, the static pod and the door.
 
 use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -21,7 +21,7 @@ use crate::host::{addresses, containers};
 use crate::k8s::pod::{find_flag, main_container};
 use crate::k8s::pods;
 
-/// Debian gives the host's own name the second of these.
+/// Debian resolves the host's own name to 127.0.1.1.
 const LOOPBACK: [IpAddr; 3] =
     [LOCAL, IpAddr::V4(Ipv4Addr::new(127, 0, 1, 1)), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
@@ -33,7 +33,7 @@ pub struct LocalComponent<'a> {
     copy: Option<Process>,
     /// The last copy that was seen to listen.
     listening: Cell<Option<Process>>,
-    /// How many specs the copy has given up on since it was raised.
+    /// How many specs the copy has failed with since it was started.
     spec_index: usize,
     /// The API server has the door, and a controller has a lease.
     door: Option<Door>,
@@ -58,7 +58,7 @@ impl<'a> LocalComponent<'a> {
         }
     }
 
-    /// A guard goes on by its probes alone while the runtime does not answer.
+    /// Empty while the runtime does not answer: the failover loop then relies on its probes alone.
     async fn self_hosted(&self) -> Vec<Process> {
         self.copy_pod.self_hosted(&self.plane.containers).await.unwrap_or_default()
     }
@@ -91,8 +91,9 @@ impl<'a> LocalComponent<'a> {
         if health != Health::Absent {
             return health;
         }
-        let port = |it: &Process| find_flag(&it.arguments(), "--secure-port")?.parse().ok();
-        match self.self_hosted().await.iter().filter_map(port).find(|it| ![0, usual].contains(it)) {
+        let port_of = |own: &Process| find_flag(&own.arguments(), "--secure-port")?.parse().ok();
+        let processes = self.self_hosted().await;
+        match processes.iter().filter_map(port_of).find(|port| ![0, usual].contains(port)) {
             Some(moved) => probe(moved).await,
             None => Health::Absent,
         }
@@ -120,7 +121,7 @@ impl<'a> ComponentHost for LocalComponent<'a> {
     async fn probe(&self, is_covered: bool) -> Health {
         match self.lease {
             None => self.api_server(is_covered).await,
-            Some(lease) if lease.is_shunned() => {
+            Some(lease) if lease.is_ignored() => {
                 Health::Unready("it runs, but does not take the lease".into())
             }
             Some(_) => self.controller().await,
@@ -152,7 +153,7 @@ impl<'a> ComponentHost for LocalComponent<'a> {
 
     async fn copy(&self) -> Health {
         let address = (TEMPORARY, self.plane.settings.port).into();
-        // Until it listens, the self-hosted server answers there.
+        // Until the copy listens, the self-hosted server answers at that address.
         if self.copy.is_some() && self.listening.get() != self.copy && is_listened_at(address) {
             self.listening.set(self.copy);
         }
@@ -172,7 +173,7 @@ impl<'a> ComponentHost for LocalComponent<'a> {
 
     async fn has_etcd(&self) -> bool {
         let is_elsewhere = !self.plane.settings.runs_etcd || self.plane.view.borrow().borrows_etcd;
-        is_elsewhere || self.plane.containers.named("etcd").await.is_ok_and(|it| !it.is_empty())
+        is_elsewhere || self.plane.containers.named("etcd").await.is_ok_and(|all| !all.is_empty())
     }
 
     fn is_started(&self) -> bool {
@@ -185,7 +186,8 @@ impl<'a> ComponentHost for LocalComponent<'a> {
             History { store: &self.plane.agent.store, component }.fallback_specs()?;
         let spec =
             |spec_index: usize| fallback_specs.get(spec_index.checked_rem(fallback_specs.len())?);
-        let main = spec(self.spec_index).and_then(|it| main_container(&it.pod, component.name()));
+        let main =
+            spec(self.spec_index).and_then(|spec| main_container(&spec.pod, component.name()));
         let main = main.context("this host has no spec to make a copy from")?;
         // An agent that was restarted must not take a copy that runs back to the first spec.
         if let Some(serving) = self.copy.and_then(|_| self.copy_pod.spec_index(&fallback_specs)) {
@@ -209,7 +211,7 @@ impl<'a> ComponentHost for LocalComponent<'a> {
         let everywhere = || -> Vec<IpAddr> {
             addresses::all().into_iter().flatten().map(|link| link.ip()).chain(LOOPBACK).collect()
         };
-        // With other hosts, clients from elsewhere are better refused, so that they try one of those.
+        // With several hosts, remote clients are better refused than held, so that they try another host.
         let held = || if plane.is_alone() { everywhere() } else { LOOPBACK.into() };
         match route {
             Route::SelfHosted | Route::Nowhere => door.close().await,
@@ -217,7 +219,7 @@ impl<'a> ComponentHost for LocalComponent<'a> {
             Route::Hold => door.hold(&held(), None).await,
             Route::HoldAllButKubelet => {
                 if !self.kubelet.is_some_and(Process::is_running) {
-                    // Finding it takes longer than clients should be refused.
+                    // Finding the kubelet takes longer than clients should be refused.
                     door.hold(&held(), None).await?;
                     self.kubelet = Process::daemon("kubelet");
                 }
@@ -231,12 +233,12 @@ impl<'a> ComponentHost for LocalComponent<'a> {
     }
 }
 
-/// The runtime is asked this often only while the API shows two pods.
+/// Returns once two self-hosted servers exist. Polls the runtime only while the API shows two pods.
 async fn until_doubled(plane: &Plane<'_>, copy_pod: CopyPod<'_>) -> Result<()> {
     let is_own = |pod: &&Pod| pods::is_of(pod, copy_pod.component.name());
-    let mut feed = plane.pods.clone();
+    let mut cache = plane.pods.clone();
     loop {
-        feed.wait_for(|pods| pods.iter().flatten().filter(is_own).count() > 1).await?;
+        cache.wait_for(|pods| pods.iter().flatten().filter(is_own).count() > 1).await?;
         if copy_pod.is_doubled(&plane.containers).await {
             return Ok(());
         }
@@ -245,6 +247,6 @@ async fn until_doubled(plane: &Plane<'_>, copy_pod: CopyPod<'_>) -> Result<()> {
 }
 
 fn is_listened_at(address: SocketAddr) -> bool {
-    let is_it = |it: &TcpNetEntry| it.state == TcpState::Listen && it.local_address == address;
-    procfs::net::tcp().is_ok_and(|sockets| sockets.iter().any(is_it))
+    let listens = |tcp: &TcpNetEntry| tcp.state == TcpState::Listen && tcp.local_address == address;
+    procfs::net::tcp().is_ok_and(|sockets| sockets.iter().any(listens))
 }

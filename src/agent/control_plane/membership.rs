@@ -17,9 +17,9 @@ use crate::host::membership::Membership;
 use crate::host::{self, LocalNode};
 use crate::k8s::cache;
 
-/// etcd has no watch of its members. Their hosts' records change with them, and that wakes this too.
-const RECHECK: Duration = Duration::from_secs(10);
-const SETTLING: Duration = Duration::from_millis(500);
+/// etcd has no watch of its members. Their Host objects change with them, which also starts a round.
+const MEMBERS_POLL: Duration = Duration::from_secs(10);
+const JOINING_POLL: Duration = Duration::from_millis(500);
 
 /// The hosts that hold the CA's key, this one included. `None` until that is known.
 pub type Roster = Option<Vec<Peer>>;
@@ -39,13 +39,15 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
     let agent = plane.agent;
     let own = &agent.host.node;
     let tls = host::read_tls()?;
-    let mut records = cache::all(&plane.members).unwrap_or_default();
-    records.retain(|record| record.role() == Some(Role::ControlPlane));
-    let claims = record::claims(&records, &tls);
+    let mut hosts = cache::all(&plane.members).unwrap_or_default();
+    hosts.retain(|host| host.role() == Some(Role::ControlPlane));
+    let claims = record::claims(&hosts, &tls);
     let roster = if plane.settings.runs_etcd {
         let known = [&[own.address], &plane.membership.borrow().peers[..]].concat();
         let members = Etcd::new(&tls, known)?.members().await?;
-        control::update(&agent.status, |it| it.etcd_members = members.iter().map(listed).collect());
+        control::update(&agent.status, |status| {
+            status.etcd_members = members.iter().map(listed).collect()
+        });
         voters(own, &members, &claims)
     } else {
         claimants(own, &claims)
@@ -54,8 +56,7 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
     let is_member = !ours.is_empty();
 
     let before = plane.membership.borrow().clone();
-    let retired = match cache::all(&plane.labelled).filter(|_| agent.is_set_up().is_ok_and(|it| it))
-    {
+    let retired = match cache::all(&plane.labelled).filter(|_| agent.is_set_up().unwrap_or(false)) {
         Some(nodes) => {
             let labelled: Vec<_> = nodes.iter().map(ResourceExt::name_any).collect();
             let heirs = heirs(&own.name, &labelled, &peers);
@@ -77,36 +78,37 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
         _ => {}
     }
     let claim = is_member.then(|| Claim::new(own, &tls)).transpose()?;
-    control::update(&plane.membership, |it| *it = membership);
-    control::update(&plane.roster, |it| *it = Some(roster));
-    control::update(&plane.claim, |it| *it = claim);
-    Ok(Some(if is_member || agent.is_set_up()? { RECHECK } else { SETTLING }))
+    control::update(&plane.membership, |shared| *shared = membership);
+    control::update(&plane.roster, |shared| *shared = Some(roster));
+    control::update(&plane.claim, |shared| *shared = claim);
+    Ok(Some(if is_member || agent.is_set_up()? { MEMBERS_POLL } else { JOINING_POLL }))
 }
 
 fn listed(member: &Member) -> EtcdMember {
     EtcdMember { name: member.label(), address: member.address(), learner: member.is_learner }
 }
 
-/// A member has its node's name and address, unless etcd's flags give it one of another kind.
+/// Matches members to hosts by name or by address, as etcd's flags may have changed either.
 fn voters(own: &LocalNode, members: &[Member], claims: &[Claim]) -> Vec<Peer> {
     let known = claimants(own, claims);
     let host_of = |member: &Member| {
-        let is_it =
+        let is_match =
             |host: &&Peer| host.name == member.name || Some(host.address) == member.address();
         let unclaimed = || Some(Peer { name: member.label(), address: member.address()? });
-        known.iter().find(is_it).cloned().or_else(unclaimed)
+        known.iter().find(is_match).cloned().or_else(unclaimed)
     };
     members.iter().filter(|member| !member.is_learner).filter_map(host_of).collect()
 }
 
 fn claimants(own: &LocalNode, claims: &[Claim]) -> Vec<Peer> {
     let others = claims.iter().filter(|claim| claim.name != own.name);
-    let others = others
-        .filter_map(|it| Some(Peer { name: it.name.clone(), address: *it.addresses.first()? }));
+    let others = others.filter_map(|claim| {
+        Some(Peer { name: claim.name.clone(), address: *claim.addresses.first()? })
+    });
     [Peer { name: own.name.clone(), address: own.address }].into_iter().chain(others).collect()
 }
 
-/// The peers that could take this host's place. None, while it has the label itself.
+/// The labelled peers that could take this host's place. Empty while this host has the label itself.
 fn heirs(own: &String, labelled: &[String], peers: &[&Peer]) -> Vec<IpAddr> {
     let heirs =
         peers.iter().filter(|peer| labelled.contains(&peer.name) && !labelled.contains(own));

@@ -1,6 +1,6 @@
 //! The controllers of a control-plane host.
 //!
-//! The [`failover`]s hold the rule, and depend on nothing but this host. No other controller can delay one.
+//! The [`failover`] loops apply the rule, and depend only on this host. No other controller can delay them.
 
 pub mod address;
 mod approve;
@@ -58,23 +58,23 @@ use crate::k8s::cache::{Cache, Watch};
 use crate::k8s::{self, pods};
 use crate::pki::table::{ADMIN, KUBELET};
 
-/// What these controllers share, beside what all do. Each channel has one writer, which is named.
+/// What the control plane's controllers share, beside [`Agent`]. Each channel's comment names its writer.
 struct Plane<'a> {
     agent: &'a Agent,
     settings: ControlPlane,
     prober: Prober,
     containers: Containers,
-    /// For what no lesser identity may do: the revision, putting back what was deleted, and evicting.
+    /// The administrator's client, for what the agent's identity may not do, such as publishing and evicting.
     admin: Client,
-    /// Each field names its own.
+    /// Each field of [`View`] names its own writer.
     view: watch::Sender<View>,
-    /// [`membership`], as are the next two.
+    /// Written by [`membership`], as are the next two.
     membership: watch::Sender<Membership>,
     roster: watch::Sender<Roster>,
     claim: watch::Sender<Option<Claim>>,
-    /// [`etcd`]. It is no part of the view, as it changes all the time.
+    /// Written by [`etcd`]. Kept out of the view, as it changes all the time.
     etcd_space: watch::Sender<Option<Space>>,
-    /// This host's in `kube-system`.
+    /// This host's pods in `kube-system`.
     pods: Cache<Pod>,
     labelled: Cache<Node>,
     members: Cache<Host>,
@@ -85,23 +85,29 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
     let plane = &Plane::new(agent, settings);
     // Certificates may have expired while the host was off, and nothing works until they are renewed.
     Failures::new("renew certificates", Duration::ZERO).note(renew::round(plane).await.map(drop));
-    Failures::new("lead pods to the door", Duration::ZERO)
+    Failures::new("write the pods' kubeconfig", Duration::ZERO)
         .note(upstreams::lead_pods(settings.port).map(drop));
     let leaders = [Component::ControllerManager, Component::Scheduler];
     let leases = leaders.map(|component| lease::Lease::watch(plane, component));
     let lease = |component| leases.iter().find(|lease| lease.component == component);
-    let failover = |it| failover::run(LocalComponent::new(plane, it, lease(it)), it, &plane.view);
-    let hangs = |it: Component| hangs::run(it.name(), move || plane.containers.named(it.name()));
+    let failover = |component| {
+        let host = LocalComponent::new(plane, component, lease(component));
+        failover::run(host, component, &plane.view)
+    };
+    let hangs = |component: Component| {
+        hangs::run(component.name(), move || plane.containers.named(component.name()))
+    };
+    let verify = |component| verify::run(plane, component, lease(component));
     // The kubelet's first connection must find the door.
     let come_up = async {
         let _ = plane.view.subscribe().wait_for(View::is_whole).await;
         agent.come_up().await;
     };
-    // Each is on the heap: as one value, they would fill the stack of a debug build.
+    // Each controller is boxed: as one future, they would overflow the stack of a debug build.
     let controllers = [
         boxed(join_all(Component::ALL.map(failover))),
-        boxed(join_all(Component::ALL.map(|it| verify::run(plane, it, lease(it))))),
-        boxed(join_all(Component::ALL.map(|it| readiness::run(plane, it)))),
+        boxed(join_all(Component::ALL.map(verify))),
+        boxed(join_all(Component::ALL.map(|component| readiness::run(plane, component)))),
         boxed(join_all(Component::ALL.map(hangs))),
         boxed(join_all(leases.iter().map(|lease| lease.run(plane)))),
         boxed(come_up),
@@ -160,12 +166,12 @@ impl<'a> Plane<'a> {
         }
     }
 
-    /// A host that is still joining, or has been removed, has a working API but no say.
+    /// A host that is still joining, or has been removed, has a working API but must not act for the cluster.
     fn is_member(&self) -> bool {
         self.claim.borrow().is_some()
     }
 
-    /// The component's newest on this host, as the API last showed it.
+    /// The component's newest pod on this host, as the API last showed it.
     fn pod(&self, component: Component) -> Option<Pod> {
         pods::of(self.pods.borrow().as_deref()?, component.name()).cloned()
     }
@@ -174,7 +180,7 @@ impl<'a> Plane<'a> {
         self.membership.borrow().is_alone()
     }
 
-    /// Asks etcd anew. A host is taken out of it just before its Node and its record are deleted.
+    /// Asks etcd again: a host is removed from etcd just before its Node and its Host are deleted.
     async fn is_still_member(&self) -> Result<bool> {
         membership::round(self).await.map(|_| self.is_member())
     }

@@ -15,7 +15,7 @@ const RECORD: &str = "node";
 
 pub async fn run(plane: &Plane<'_>) {
     let own = Watch::of(Api::all(plane.agent.client.clone())).named(plane.agent.name());
-    let own = own.trimmed(lasting).start();
+    let own = own.trimmed(keep_lasting_fields).start();
     let controller = Controller::new("keep this host's Node").on(&own).on(&plane.claim.subscribe());
     controller.run(async || round(plane, &own).await).await;
 }
@@ -47,7 +47,7 @@ fn is_labelled(node: &Node) -> bool {
 }
 
 /// Drops what the kubelet and the controllers would put back, or get wrong.
-fn lasting(node: &mut Node) {
+fn keep_lasting_fields(node: &mut Node) {
     let ObjectMeta { name, uid, labels, annotations, .. } = std::mem::take(&mut node.metadata);
     node.metadata = ObjectMeta { name, uid, labels, annotations, ..ObjectMeta::default() };
     node.status = None;

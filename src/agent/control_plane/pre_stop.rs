@@ -17,8 +17,8 @@ use crate::fallback::rule::Route;
 use crate::util::error::describe;
 use crate::util::wait::within;
 
-/// By then a server that was let go has had its signal, unless its kubelet has thought again.
-const LAPSE: Duration = Duration::from_secs(30);
+/// By this time after its hook, a server has had its SIGTERM, unless the kubelet no longer means to stop it.
+const LEAVING_EXPIRY: Duration = Duration::from_secs(30);
 
 pub async fn run(plane: &Plane<'_>) {
     let round = async || {
@@ -26,25 +26,25 @@ pub async fn run(plane: &Plane<'_>) {
         let listener = TcpListener::bind(address).await;
         serve(listener.with_context(|| format!("cannot listen at {address}"))?, &plane.view).await
     };
-    Controller::new("answer the API server's hook").taking_at_most(Duration::MAX).run(round).await;
+    Controller::new("answer the preStop hook").taking_at_most(Duration::MAX).run(round).await;
 }
 
 async fn serve<T>(listener: TcpListener, view: &watch::Sender<View>) -> Result<T> {
     loop {
-        let Ok(accepted) = tokio::time::timeout(LAPSE, listener.accept()).await else {
+        let Ok(accepted) = tokio::time::timeout(LEAVING_EXPIRY, listener.accept()).await else {
             control::update(view, |view| view.leaving = None);
             continue;
         };
         if let Err(error) = answer(accepted?.0, view).await {
-            tracing::warn!("a call for leave has failed: {}", describe(&error));
+            tracing::warn!("cannot answer a preStop hook: {}", describe(&error));
         }
     }
 }
 
 async fn answer(mut call: TcpStream, view: &watch::Sender<View>) -> Result<()> {
     let caller = call.peer_addr()?;
-    let is_roots = |it: &procfs::net::TcpNetEntry| it.local_address == caller && it.uid == 0;
-    ensure!(procfs::net::tcp()?.iter().any(is_roots), "it is not root's");
+    let is_roots = |tcp: &procfs::net::TcpNetEntry| tcp.local_address == caller && tcp.uid == 0;
+    ensure!(procfs::net::tcp()?.iter().any(is_roots), "the caller is not root");
     within(Duration::from_secs(2), call.read(&mut [0; 4096])).await?;
 
     let asked = Some(SystemTime::now());
@@ -53,12 +53,12 @@ async fn answer(mut call: TcpStream, view: &watch::Sender<View>) -> Result<()> {
     Ok(call.write_all(b"HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n").await?)
 }
 
-/// Whether its guard knows, and leads clients elsewhere.
+/// Whether the failover loop has seen the hook, and leads clients elsewhere.
 fn may_leave(view: &View) -> bool {
     let state = view.components.get(&Component::ApiServer);
-    state.is_some_and(|it| match it.own {
+    state.is_some_and(|api| match api.own {
         Health::Ready => false,
-        Health::Absent => it.route != Route::SelfHosted,
-        _ => matches!(it.route, Route::Copy | Route::Peer),
+        Health::Absent => api.route != Route::SelfHosted,
+        _ => matches!(api.route, Route::Copy | Route::Peer),
     })
 }

@@ -15,10 +15,10 @@ use crate::k8s::{cache, gone};
 use crate::revision::RevisionData;
 
 /// `files/` may be large.
-const LONGEST_ROUND: Duration = Duration::from_secs(120);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub async fn run(plane: &Plane<'_>) {
-    let controller = Controller::new("publish the revision").taking_at_most(LONGEST_ROUND);
+    let controller = Controller::new("publish the revision").taking_at_most(ROUND_TIMEOUT);
     let controller =
         controller.on(&plane.agent.published).on(&plane.members).on(&plane.claim.subscribe());
     controller.run(async || round(plane).await).await;
@@ -30,16 +30,16 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
     let Some(current) = current else { return publish_own(plane, None).await.map(|()| None) };
     let tls = host::read_tls()?;
 
-    let is_joining = |record: &&Host| {
-        record.role().is_none() && record.spec.claim.iter().any(|claim| claim.is_proved(&tls))
+    let is_joining = |host: &&Host| {
+        host.role().is_none() && host.spec.claim.iter().any(|claim| claim.is_proved(&tls))
     };
     if let Some(joining) = members.iter().find(is_joining) {
         if all_hosts_are_alike(plane, &current.spec.revision).await? {
             publish_own(plane, Some(&current)).await?;
         }
         // This tells the joining host that the revision is ready for it.
-        let records = Api::<Host>::all(plane.admin.clone());
-        return gone(records.delete(&joining.name_any(), &DeleteParams::default()).await)
+        let hosts = Api::<Host>::all(plane.admin.clone());
+        return gone(hosts.delete(&joining.name_any(), &DeleteParams::default()).await)
             .map(|()| None);
     }
     let servers = record::servers(&members, &tls);
@@ -51,7 +51,7 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
     Ok(None)
 }
 
-/// The revision as it is on this host, hand edits included.
+/// Publishes the revision as it is on this host, hand edits included.
 async fn publish_own(plane: &Plane<'_>, current: Option<&Revision>) -> Result<()> {
     let own = RevisionData::installed(&plane.agent.store, &plane.agent.host)?;
     // The first revision is for `start` to publish.

@@ -9,8 +9,8 @@ use crate::agent::control::{Again, Controller};
 use crate::host::{self, certificates};
 use crate::pki::{self, Renew};
 
-/// The clock may jump, so the agent never sleeps through to the day.
-const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+/// The clock may jump, so the agent never sleeps all the way to the due date.
+const MAX_SLEEP: Duration = Duration::from_secs(60);
 
 pub async fn run(plane: &Plane<'_>) {
     Controller::new("renew certificates").run(async || round(plane).await).await;
@@ -23,6 +23,6 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
     }
     let all = pki::certificates(&host::read_tls()?)?;
     let left =
-        all.iter().filter_map(|(_, it)| it.due().duration_since(SystemTime::now()).ok()).min();
-    Ok(Some(left.unwrap_or(LONGEST_SLEEP).clamp(Duration::from_secs(1), LONGEST_SLEEP)))
+        all.iter().filter_map(|(_, cert)| cert.due().duration_since(SystemTime::now()).ok()).min();
+    Ok(Some(left.unwrap_or(MAX_SLEEP).clamp(Duration::from_secs(1), MAX_SLEEP)))
 }

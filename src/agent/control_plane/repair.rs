@@ -14,13 +14,13 @@ use crate::util::span::Span;
 use crate::util::wait::Deadline;
 
 /// There are many of these watches, and none is urgent while the API is away.
-const PAUSE: Duration = Duration::from_secs(5);
+const MAX_WATCH_BACKOFF: Duration = Duration::from_secs(5);
 
 pub async fn run(plane: &Plane<'_>, objects: Vec<Manifest>) {
     let caches: Vec<_> = objects.into_iter().map(|object| watch(plane, &object)).collect();
     let controller = Controller::new("keep bootkube's own objects").on(&plane.view.subscribe());
     let controller = caches.iter().fold(controller, Controller::on);
-    // Those that are there may be of another release.
+    // Apply once even if nothing is missing: the objects may be from another release.
     let mut is_applied = false;
     let round = async || {
         let is_missing = |cache| matches!(cache::only(cache), Some(None));
@@ -44,6 +44,6 @@ fn watch(plane: &Plane, object: &Manifest) -> Cache<DynamicObject> {
     Watch::of_kind(api, kind)
         .named(object.name())
         .trimmed(cache::name_only)
-        .pausing_at_most(PAUSE)
+        .pausing_at_most(MAX_WATCH_BACKOFF)
         .start()
 }

@@ -1,4 +1,4 @@
-//! Says what the guards do and why: in the log, in Events, and in the report that `status` reads.
+//! Reports what the failover loops do and why: in the log, in Events, and in the report that `status` reads.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,12 +14,12 @@ use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::report::{ComponentReport, Mode};
 
 /// While something is covered, its cause may change with no sign in what is watched.
-const COVERING: Duration = Duration::from_secs(2);
-/// Certificates are renewed with none either.
-const CALM: Duration = Duration::from_secs(10);
+const POLL_WHILE_COVERING: Duration = Duration::from_secs(2);
+/// No watch shows a renewed certificate either.
+const IDLE_POLL: Duration = Duration::from_secs(10);
 const MAX_UNSENT_EVENTS: usize = 30;
-/// The API takes no longer one.
-const LONGEST_NOTE: usize = 1024;
+/// The API's limit on an Event's note.
+const MAX_NOTE_BYTES: usize = 1024;
 
 /// An Event about a component's DaemonSet, which waits here while the API is down.
 #[derive(Clone)]
@@ -43,7 +43,7 @@ async fn report(plane: &Plane<'_>, events: &watch::Sender<VecDeque<Unsent>>) {
         let last = status.borrow().report.clone();
         for now in &report.components {
             let before =
-                last.iter().flat_map(|last| &last.components).find(|it| it.name == now.name);
+                last.iter().flat_map(|last| &last.components).find(|old| old.name == now.name);
             if let Some(event) = event(&report.node, before, now) {
                 tracing::info!("{}", event.note);
                 events.send_modify(|events| {
@@ -54,7 +54,7 @@ async fn report(plane: &Plane<'_>, events: &watch::Sender<VecDeque<Unsent>>) {
         }
         let is_covering = report.components.iter().any(is_covered);
         control::update(status, |status| status.report = Some(report));
-        Ok(Some(if is_covering { COVERING } else { CALM }))
+        Ok(Some(if is_covering { POLL_WHILE_COVERING } else { IDLE_POLL }))
     };
     Controller::new("report").on(&plane.view.subscribe()).on(&plane.pods).run(round).await;
 }
@@ -67,18 +67,17 @@ fn event(node: &str, before: Option<&ComponentReport>, now: &ComponentReport) ->
     let name = now.name;
     let covering =
         format!("a temporary {name} runs on {node}: {}", now.cause.as_deref().unwrap_or_default());
-    let is_new_failure = now.undo.is_some() && before.is_none_or(|it| it.cause != now.cause);
+    let is_new_failure = now.undo.is_some() && before.is_none_or(|old| old.cause != now.cause);
     let (kind, reason, note) = match (before.is_some_and(is_covered), is_covered(now)) {
         (_, true) if is_new_failure => (EventType::Warning, "Covering", covering),
         (false, true) => (EventType::Normal, "Covering", covering),
         (true, false) if now.mode == Mode::Retired => {
-            (EventType::Normal, "Retired", format!("{node} covers {name} no more"))
+            (EventType::Normal, "Retired", format!("{node} no longer covers {name}"))
         }
-        (true, false) => (
-            EventType::Normal,
-            "HandedOver",
-            format!("the self-hosted {name} has taken over on {node}"),
-        ),
+        (true, false) => {
+            let note = format!("the self-hosted {name} has taken over on {node}");
+            (EventType::Normal, "HandedOver", note)
+        }
         _ => return None,
     };
     Some(Unsent { about: name, kind, reason, note })
@@ -96,7 +95,7 @@ async fn send(plane: &Plane<'_>, events: &watch::Sender<VecDeque<Unsent>>) {
             let mut daemon_set = daemon_sets.get_opt(about.name()).await?.unwrap_or_default();
             daemon_set.metadata.name = Some(about.to_string());
             daemon_set.metadata.namespace = Some(KUBE_SYSTEM.into());
-            note.truncate(note.floor_char_boundary(LONGEST_NOTE));
+            note.truncate(note.floor_char_boundary(MAX_NOTE_BYTES));
             let event = Event {
                 type_: kind,
                 reason: reason.into(),
@@ -104,16 +103,13 @@ async fn send(plane: &Plane<'_>, events: &watch::Sender<VecDeque<Unsent>>) {
                 action: reason.into(),
                 secondary: None,
             };
-            // A recorder counts events of one reason as one, though each has a cause of its own.
+            // A new recorder each time: one would merge events of the same reason, though their causes differ.
             let recorder = Recorder::new(client.clone(), reporter.clone());
             recorder.publish(&event, &daemon_set.object_ref(&())).await?;
             events.send_modify(|events| drop(events.pop_front()));
         }
         Ok(None)
     };
-    Controller::new("send Events")
-        .on(&events.subscribe())
-        .on(&plane.view.subscribe())
-        .run(round)
-        .await;
+    let controller = Controller::new("send Events").on(&events.subscribe());
+    controller.on(&plane.view.subscribe()).run(round).await;
 }

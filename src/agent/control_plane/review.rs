@@ -11,16 +11,16 @@ use crate::config::{CONTROL_PLANE, Name};
 use crate::k8s::csr::{Parsed, SERVING};
 use crate::k8s::node;
 
-/// What the control plane knows of itself. No Node's label or status is behind `hosts`.
+/// What the control plane knows of itself. `hosts` relies on no Node's label or status, which others can set.
 #[derive(Default)]
 pub struct KnownHosts {
     /// The hosts that hold the CA's key.
     pub hosts: BTreeSet<String>,
-    /// Their names, and those of hosts that are about to be one.
+    /// The names of those hosts, and of hosts that are joining them.
     pub taken: BTreeSet<String>,
     /// The names under which clients trust an API server.
     pub api_names: BTreeSet<Name>,
-    /// This host, while it is being set up around a kubelet of the operator's that has only a token.
+    /// This host's name, while it is being set up with the operator's own kubelet, which has only a token.
     pub awaited: Option<String>,
 }
 
@@ -29,7 +29,7 @@ pub struct KnownHosts {
 #[error("{0} is not an address of the node")]
 pub struct NotYet(Name);
 
-/// `node` is the one that the request names.
+/// `node` is the Node that the request names.
 pub fn review(
     request: &Request,
     parsed: &Parsed,
@@ -74,25 +74,25 @@ fn serving(
     let is_host = known.hosts.contains(&parsed.node);
     for name in &parsed.names {
         let text = name.to_string();
-        let is_every_servers = name.is_loopback()
+        let is_reserved = name.is_loopback()
             || text.starts_with('*')
             || text == "kubernetes"
             || text.starts_with("kubernetes.default");
         let is_harmless = match is_host {
-            // It may be named localhost, and holds the API's key in any case.
-            true => !is_every_servers || text == parsed.node,
-            false => !is_every_servers && !known.api_names.contains(name),
+            // A control-plane host may be named localhost, and holds the API server's key in any case.
+            true => !is_reserved || text == parsed.node,
+            false => !is_reserved && !known.api_names.contains(name),
         };
         ensure!(is_harmless, "{name} could pass for the API server");
     }
-    // A node writes its own addresses, so this alone would stop nothing.
+    // A node writes its own addresses, so this check alone would stop no attacker.
     let own = node.map(names_of).unwrap_or_default();
     let stranger = parsed.names.iter().find(|name| !own.contains(name));
     stranger.map_or(Ok(()), |name| Err(NotYet(name.clone()))).context("it asks for too much")
 }
 
 pub fn names_of(node: &Node) -> BTreeSet<Name> {
-    node::addresses(node).filter_map(|it| Name::parse("", &it.address).ok()).collect()
+    node::addresses(node).filter_map(|entry| Name::parse("", &entry.address).ok()).collect()
 }
 
 #[cfg(test)]

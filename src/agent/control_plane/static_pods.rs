@@ -1,4 +1,4 @@
-//! The user's static pods as readers: each that has changed must start, and not fail.
+//! The handler for the user's static pods: each that has changed must start, and not fail.
 
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -16,7 +16,7 @@ use crate::revision::parts::Part;
 pub struct StaticPods<'a>(pub &'a LocalHost);
 
 impl Handler for StaticPods<'_> {
-    /// Their files.
+    /// The manifests that change.
     type Before = Vec<PathBuf>;
     const NAME: &'static str = "static pods";
     const STEADY: Duration = Duration::from_secs(3);
@@ -29,7 +29,7 @@ impl Handler for StaticPods<'_> {
         Ok(writes.keys().cloned().collect())
     }
 
-    /// A kubelet replaces all but those that name their uid.
+    /// A kubelet replaces a changed pod by itself, unless the manifest sets a uid.
     async fn restart(&self, paths: &Self::Before, _: SystemTime) -> Result<()> {
         for uid in present(paths).filter_map(|pod| pod.uid()) {
             containers::restart(&uid).await?;
@@ -42,9 +42,8 @@ impl Handler for StaticPods<'_> {
             let mut runs = containers::runs_in(&format!("{name}-{}", self.0.node.name)).await?;
             runs.retain(|run| run.started() >= since);
             if let Some(status) = runs.iter().map(|run| run.exit_code).find(|&status| status != 0) {
-                return Err(NotProved::Failed(format!(
-                    "the static pod {name} exits with status {status}"
-                )));
+                let cause = format!("the static pod {name} exits with status {status}");
+                return Err(NotProved::Failed(cause));
             }
             if runs.is_empty() {
                 return Err(NotProved::Pending(format!("the static pod {name} has not started")));

@@ -1,4 +1,4 @@
-//! What the guards see, for the other controllers to act on.
+//! What the failover loops see, for the other controllers to act on.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -11,26 +11,26 @@ use crate::fallback::rule::Route;
 use crate::fallback::{Bar, Health};
 use crate::host::process::Process;
 
-/// For this long after a change the agent looks often, as more changes tend to follow.
-const ALERT: Duration = Duration::from_secs(30);
+/// For this long after a change the agent polls faster, as more changes tend to follow.
+const FAST_POLL_WINDOW: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default, PartialEq)]
 pub struct View {
-    /// From the guards.
+    /// Written by the failover loops.
     pub components: BTreeMap<Component, ComponentState>,
     api_up_since: Option<SystemTime>,
-    /// From the examiners.
+    /// Written by the verifiers.
     pub standings: BTreeMap<Component, Standing>,
-    /// When the API server asked for leave, while that holds; and when one last did.
+    /// When the API server's preStop hook called. `leaving` expires, and `last_pre_stop` does not.
     pub leaving: Option<SystemTime>,
     pub last_pre_stop: Option<SystemTime>,
-    /// The rest is from etcd's controllers.
+    /// This field and the rest are written by etcd's controllers.
     pub etcd: Option<Health>,
     etcd_ready_since: Option<SystemTime>,
     /// This host's member is not well, and the door leads to another.
     pub borrows_etcd: bool,
     pub etcd_is_full: bool,
-    /// While it is being defragmented.
+    /// Set while the member is being defragmented.
     pub etcd_pauses_until: Option<Instant>,
 }
 
@@ -46,14 +46,14 @@ pub enum Standing {
 #[derive(Clone, PartialEq)]
 pub struct ComponentState {
     pub mode: Mode,
-    /// When it came into that mode.
+    /// When the component entered that mode.
     pub since: Instant,
     pub route: Route,
     pub own: Health,
 }
 
 impl View {
-    /// Whether every guard has had its first look.
+    /// Whether every failover loop has run once.
     pub fn is_whole(&self) -> bool {
         self.components.len() == Component::ALL.len()
     }
@@ -70,7 +70,7 @@ impl View {
         (self.etcd, self.borrows_etcd) = (Some(health), is_borrowed);
     }
 
-    /// What a probe's answer counts for. One that nothing is known of is not covered for that alone.
+    /// Weighs a probe's answer against the proof. A missing standing alone never starts a copy.
     pub fn judge(
         &self,
         component: Component,
@@ -95,7 +95,7 @@ impl View {
         }
     }
 
-    /// Since when all that a component depends on has been well. Of an external etcd that is not known.
+    /// Since when all that a component depends on has been healthy. An external etcd's health is unknown.
     pub fn steady_since(&self, component: Component) -> Option<SystemTime> {
         let etcd = self.etcd_ready_since.filter(|_| !self.etcd_is_full);
         match component {
@@ -125,7 +125,7 @@ impl View {
     }
 
     pub fn is_changing(&self) -> bool {
-        self.components.values().any(|state| state.since.elapsed() < ALERT)
+        self.components.values().any(|state| state.since.elapsed() < FAST_POLL_WINDOW)
     }
 }
 
@@ -151,7 +151,7 @@ mod tests {
 
         view.standings.insert(api, Standing::Cleared(this.unwrap()));
         view.leaving = Some(SystemTime::UNIX_EPOCH);
-        assert_eq!(judge(&view), [Health::Ready, Health::Ready], "an earlier one asked for leave");
+        assert_eq!(judge(&view), [Health::Ready, Health::Ready], "an earlier server's hook");
         view.leaving = Some(SystemTime::now() + Duration::from_secs(1));
         assert_eq!(judge(&view), [Health::Stopping, Health::Stopping]);
     }

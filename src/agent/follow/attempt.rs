@@ -1,4 +1,4 @@
-//! Changes the files of one reader: stage, switch, prove, and keep or go back.
+//! Changes the files of one handler: stage, switch, prove, and keep or go back.
 //!
 //! Both sides of the change are on disk before it begins, so it ends after any power cut, with no API.
 
@@ -22,41 +22,41 @@ use crate::util::files::{self, Tree};
 use crate::util::span::Span;
 use crate::util::text::sha256;
 
-/// The folder of their records.
+/// The folder that holds a record of each attempt under way.
 const ATTEMPTS: &str = "attempts";
 /// A slow host takes minutes to start an API server.
-const PATIENCE: Duration = Duration::from_secs(300);
-const POLL: Duration = Duration::from_millis(300);
-const CALL: Duration = Duration::from_secs(20);
-/// The times of files and of processes are both coarse.
-const SLACK: Duration = Duration::from_millis(100);
+const PROOF_TIMEOUT: Duration = Duration::from_secs(300);
+const PROOF_POLL: Duration = Duration::from_millis(300);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(20);
+/// File times and process start times are both coarse.
+const CLOCK_SLACK: Duration = Duration::from_millis(100);
 
-/// The program, or programs, that read some parts of a revision.
+/// Restarts and proves the programs that read some parts of a revision.
 pub trait Handler {
-    /// What was so before the change, and must be after it.
+    /// The state before the change, which the proof compares with.
     type Before: Serialize + DeserializeOwned;
     const NAME: &'static str;
-    /// How long its proof must go on holding.
+    /// How long the proof must keep passing.
     const STEADY: Duration;
 
     fn reads(part: Part) -> bool;
 
-    /// Adds what changes beside the parts.
+    /// Adds the files that change beside the revision's parts.
     async fn complete(&self, _: &Goal, _: &mut Writes) -> Result<()> {
         Ok(())
     }
 
-    /// Checks and downloads all that it can while nothing has changed. An open doubt makes it wait.
+    /// Checks and downloads all that it can before anything changes. Pending or inconclusive means a retry.
     async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, NotProved>;
 
     async fn make_way(&self, _: &Self::Before) -> Result<()> {
         Ok(())
     }
 
-    /// Has whatever runs since before `since` read its files again.
+    /// Makes whatever started before `since` read its files again.
     async fn restart(&self, before: &Self::Before, since: SystemTime) -> Result<()>;
 
-    /// [`NotProved::Inconclusive`] says that the settings before would do no better, and stops the clock.
+    /// [`NotProved::Inconclusive`] says that the old settings would do no better, and resets the timeout.
     async fn prove(&self, before: &Self::Before, since: SystemTime) -> Result<(), NotProved>;
 
     /// Whether going back would do harm by now.
@@ -78,29 +78,29 @@ struct Attempt<B> {
     began: SystemTime,
     forth: Writes,
     back: Writes,
-    /// This host's, once the change is kept.
+    /// What this host will have been given, once the change is kept.
     given: Given,
     before: B,
-    /// Set when it turns back.
+    /// Set once the attempt is going back.
     failure: Option<String>,
-    /// Set once going back would do harm. The reader may be unable to tell that later.
+    /// Set once going back would do harm. The handler may be unable to tell that later.
     #[serde(default)]
     is_final: bool,
 }
 
 /// Ends any attempt that was interrupted, and then makes the one that `goal` calls for.
-pub async fn run<R: Handler>(
+pub async fn run<H: Handler>(
     machine: &impl Machine,
-    handler: &R,
+    handler: &H,
     goal: Option<&Goal>,
 ) -> Result<()> {
-    if let Some(attempt) = machine.load(&record::<R>())? {
+    if let Some(attempt) = machine.load(&record::<H>())? {
         carry_out(machine, handler, attempt).await?;
     }
     let Some(goal) = goal else { return Ok(()) };
     let mut given = rule::given(machine)?;
     let mut forth = Writes::new();
-    let names = given.parts.keys().chain(goal.parts.keys()).filter(|name| R::reads(Part::of(name)));
+    let names = given.parts.keys().chain(goal.parts.keys()).filter(|name| H::reads(Part::of(name)));
     for name in names.cloned().collect::<BTreeSet<_>>() {
         let part = Part::of(&name);
         if must_write(&name, &mut given, machine.part(part)?, &goal.parts, goal.force) {
@@ -113,7 +113,7 @@ pub async fn run<R: Handler>(
         return machine.save(GIVEN, &given).await;
     }
 
-    say_working(machine, &goal.order, format!("it gets ready to change {}", R::NAME));
+    say_working(machine, &goal.order, format!("it is preparing to change {}", H::NAME));
     let before = match handler.stage(goal, &forth).await {
         Ok(before) => before,
         Err(NotProved::Failed(cause)) => return refuse(machine, &goal.order, cause).await,
@@ -129,8 +129,8 @@ pub async fn run<R: Handler>(
     let (order, began) = (goal.order.clone(), machine.now());
     let attempt =
         Attempt { order, began, forth, back, given, before, failure: None, is_final: false };
-    machine.save(&record::<R>(), &attempt).await?;
-    tracing::info!("changing {}", R::NAME);
+    machine.save(&record::<H>(), &attempt).await?;
+    tracing::info!("changing {}", H::NAME);
     carry_out(machine, handler, attempt).await
 }
 
@@ -154,10 +154,10 @@ fn must_write(
     found != wanted && (force || found == written)
 }
 
-async fn carry_out<R: Handler>(
+async fn carry_out<H: Handler>(
     machine: &impl Machine,
-    handler: &R,
-    mut attempt: Attempt<R::Before>,
+    handler: &H,
+    mut attempt: Attempt<H::Before>,
 ) -> Result<()> {
     let mut late_failure = None;
     if attempt.failure.is_none()
@@ -170,43 +170,43 @@ async fn carry_out<R: Handler>(
             tracing::warn!("going back, because {cause}");
             (attempt.failure, attempt.began) = (Some(cause), machine.now());
             // On a full disk the files must go back all the same.
-            let _ = machine.save(&record::<R>(), &attempt).await;
+            let _ = machine.save(&record::<H>(), &attempt).await;
         }
     }
     if attempt.failure.is_none() {
         machine.save(GIVEN, &attempt.given).await?;
     } else if let Err(error) = switch(machine, handler, &mut attempt).await {
         write(machine, &attempt.back).await?;
-        tracing::warn!("{} is as it was, but {}", R::NAME, describe(&error));
+        tracing::warn!("{} is as it was, but {}", H::NAME, describe(&error));
     }
     handler.finish(&attempt.before, attempt.failure.is_none()).await?;
     let outcome = match attempt.failure.or(late_failure) {
         Some(cause) => refuse(machine, &attempt.order, cause).await,
         None => Ok(()),
     };
-    machine.remove(&record::<R>()).await?;
+    machine.remove(&record::<H>()).await?;
     outcome
 }
 
-/// Writes one side, and returns once that has proved itself.
-async fn switch<R: Handler>(
+/// Writes the new files, or the old ones after a failure, and returns once they have proved themselves.
+async fn switch<H: Handler>(
     machine: &impl Machine,
-    handler: &R,
-    attempt: &mut Attempt<R::Before>,
+    handler: &H,
+    attempt: &mut Attempt<H::Before>,
 ) -> Result<()> {
-    // Where a file is written only to have it read again, the files do not tell how far this got.
-    let is_fresh = attempt.forth == attempt.back;
+    // If a file is rewritten only to force a restart, its content does not show how far the attempt got.
+    let is_rewrite = attempt.forth == attempt.back;
     let is_going_back = attempt.failure.is_some();
     let writes = if is_going_back { &attempt.back } else { &attempt.forth };
     let is_there = |(path, content): (&PathBuf, &Option<ByteString>)| {
         machine.read(path).is_ok_and(|found| found.map(ByteString) == *content)
     };
-    if !is_going_back && (is_fresh || !writes.iter().all(is_there)) {
+    if !is_going_back && (is_rewrite || !writes.iter().all(is_there)) {
         handler.make_way(&attempt.before).await?;
     }
     write(machine, writes).await?;
     let written = writes.keys().filter_map(|path| machine.modified(path));
-    let since = written.fold(attempt.began, SystemTime::max) - SLACK;
+    let since = written.fold(attempt.began, SystemTime::max) - CLOCK_SLACK;
 
     let order = attempt.order.clone();
     let mut is_restarted = false;
@@ -217,20 +217,20 @@ async fn switch<R: Handler>(
         }
         if !is_going_back && !attempt.is_final && handler.is_final(&attempt.before).await {
             attempt.is_final = true;
-            machine.save(&record::<R>(), attempt).await?;
+            machine.save(&record::<H>(), attempt).await?;
         }
         match handler.prove(&attempt.before, since).await {
-            // What failed may be seen to fail for a moment longer.
+            // The failure that caused the way back may still show for a moment.
             Err(NotProved::Failed(cause)) if is_going_back => Err(NotProved::Pending(cause)),
             outcome => outcome,
         }
     };
-    let lead = if is_going_back { "it goes back: " } else { "" };
-    hold(R::STEADY, check, |not_proved| say_working(machine, &order, format!("{lead}{not_proved}")))
-        .await
+    let prefix = if is_going_back { "it goes back: " } else { "" };
+    let tell = |cause: &str| say_working(machine, &order, format!("{prefix}{cause}"));
+    hold(H::STEADY, check, tell).await
 }
 
-/// Until `check` has passed for all of `steady`.
+/// Returns once `check` has passed without a break for `steady`.
 async fn hold(
     steady: Duration,
     mut check: impl AsyncFnMut() -> Result<(), NotProved>,
@@ -239,13 +239,13 @@ async fn hold(
     let mut began = Instant::now();
     let mut passed = None;
     loop {
-        let outcome = tokio::time::timeout(CALL, check()).await;
+        let outcome = tokio::time::timeout(CHECK_TIMEOUT, check()).await;
         match outcome.unwrap_or_else(|_| Err(NotProved::Pending("it has not answered".into()))) {
             Ok(()) if passed.get_or_insert_with(Instant::now).elapsed() >= steady => return Ok(()),
             Ok(()) => {}
             Err(NotProved::Failed(cause)) => return Err(anyhow!(cause)),
-            Err(NotProved::Pending(cause)) if began.elapsed() > PATIENCE => {
-                return Err(anyhow!("after {}, {cause}", Span(PATIENCE)));
+            Err(NotProved::Pending(cause)) if began.elapsed() > PROOF_TIMEOUT => {
+                return Err(anyhow!("after {}, {cause}", Span(PROOF_TIMEOUT)));
             }
             Err(NotProved::Pending(cause)) => {
                 passed = None;
@@ -256,7 +256,7 @@ async fn hold(
                 tell(&cause);
             }
         }
-        sleep(POLL).await;
+        sleep(PROOF_POLL).await;
     }
 }
 
@@ -267,14 +267,14 @@ async fn write(machine: &impl Machine, writes: &Writes) -> Result<()> {
     Ok(())
 }
 
-/// For a host whose files are about to be replaced whole. Its agent must not be running.
+/// Drops all attempts and outcomes, before a host's files are replaced whole. The agent must not be running.
 pub fn forget_all(store: &Store) -> Result<()> {
     files::remove(store.0.join(ATTEMPTS))?;
     store.remove(rule::OUTCOMES)
 }
 
-fn record<R: Handler>() -> String {
-    format!("{ATTEMPTS}/{}", R::NAME.replace(' ', "-"))
+fn record<H: Handler>() -> String {
+    format!("{ATTEMPTS}/{}", H::NAME.replace(' ', "-"))
 }
 
 #[cfg(test)]

@@ -29,26 +29,27 @@ impl Watched {
     }
 
     pub async fn run(&self) {
-        let stamp = |path: &PathBuf| path.metadata().ok().map(|it| (it.ctime(), it.ctime_nsec()));
+        let stamp =
+            |path: &PathBuf| path.metadata().ok().map(|file| (file.ctime(), file.ctime_nsec()));
         loop {
-            control::update(&self.stamps, |it| {
-                *it = self.paths.borrow().iter().map(stamp).collect()
+            control::update(&self.stamps, |stamps| {
+                *stamps = self.paths.borrow().iter().map(stamp).collect()
             });
             tokio::time::sleep(LOOK).await;
         }
     }
 
-    /// Also has `status` warn of them, and watches these parts from now on.
+    /// Returns the hand edits, warns of them in `status`, and watches the given parts from now on.
     pub fn edits(
         &self,
         agent: &Agent,
         given: &Given,
-        reader: Option<&String>,
+        recipient: Option<&String>,
     ) -> Result<Option<Edits>> {
         let Agent { store, host, .. } = agent;
         let path = |name: &String| Part::of(name).path(host);
         self.paths.replace(given.parts.keys().map(path).collect());
-        // Until then its files are still being written.
+        // Until the host is set up, its files are still being written.
         let found = if agent.is_set_up()? { given.edits(host)? } else { Default::default() };
         let paths = join(found.keys().map(|name| path(name).display().to_string()), ", ");
         let warning = format!("edited by hand: {paths}; see `bootkube diff`");
@@ -57,6 +58,6 @@ impl Watched {
             return Ok(None);
         }
         let installed = host.control_plane.and_then(|_| RevisionData::installed(store, host).ok());
-        Edits::new(found, installed.map(|revision| revision.private_digest), reader).map(Some)
+        Edits::new(found, installed.map(|revision| revision.private_digest), recipient).map(Some)
     }
 }

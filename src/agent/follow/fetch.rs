@@ -1,4 +1,4 @@
-//! Downloads a kubelet when this host's record asks for that, ahead of its turn.
+//! Downloads a kubelet when the Host object asks for one, ahead of this host's turn.
 
 use std::time::Duration;
 
@@ -12,25 +12,22 @@ use crate::util::error::describe;
 pub async fn run(agent: &Agent) {
     let mut done = None;
     let round = async || {
-        let asked = cache::only(&agent.record).flatten().and_then(|record| record.spec.fetch);
-        if let Some(fetch) = asked.filter(|it| done.replace(it.id.clone()).as_ref() != Some(&it.id))
-        {
+        let asked = cache::only(&agent.record).flatten().and_then(|host| host.spec.fetch);
+        if let Some(fetch) = asked.filter(|fetch| done.as_ref() != Some(&fetch.id)) {
+            done = Some(fetch.id.clone());
             let say = |state| {
                 let progress = Some(Progress { id: fetch.id.clone(), state });
-                control::update(&agent.status, |it| {
-                    it.settings.get_or_insert_default().fetch = progress
+                control::update(&agent.status, |status| {
+                    status.settings.get_or_insert_default().fetch = progress
                 });
             };
-            say(OrderState::Working("it downloads the kubelet".into()));
+            say(OrderState::Working("it is downloading the kubelet".into()));
             let outcome = next_kubelet::fetch(&fetch.release).await;
             say(outcome
                 .map_or_else(|error| OrderState::Failed(describe(&error)), |()| OrderState::Done));
         }
         Ok(None)
     };
-    Controller::new("fetch a kubelet")
-        .on(&agent.record)
-        .taking_at_most(Duration::MAX)
-        .run(round)
-        .await;
+    let controller = Controller::new("fetch a kubelet").taking_at_most(Duration::MAX);
+    controller.on(&agent.record).run(round).await;
 }

@@ -35,7 +35,7 @@ impl Rekey {
             Policy::of(&tls)?.adopt(&tls, shared, SystemTime::now())
         };
         Ok(Self {
-            tls: shared.map(|it| adopt(&it.tls)).transpose()?,
+            tls: shared.map(|private| adopt(&private.tls)).transpose()?,
             trust: (keys.kubelets != own.kubelets).then(|| revision.trust.clone()),
             signer: keys.signer.clone(),
         })
@@ -53,16 +53,14 @@ impl Rekey {
         self.trust.is_some()
     }
 
-    /// They change all at once, as each renewal brings them into line with each other.
+    /// Adds all changed keys to one attempt, as any renewal in between would bring them into line again.
     pub fn add_keys(&self, writes: &mut Writes) -> Result<()> {
         let Some(wanted) = &self.tls else { return Ok(()) };
         let found = host::read_tls()?;
         for file in found.keys().chain(wanted.keys()).collect::<BTreeSet<_>>() {
             if found.get(file) != wanted.get(file) {
-                writes.insert(
-                    format!("{TLS}/{file}").into(),
-                    wanted.get(file).cloned().map(ByteString),
-                );
+                let content = wanted.get(file).cloned().map(ByteString);
+                writes.insert(format!("{TLS}/{file}").into(), content);
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! The kubelet as a reader: its Node must be as ready as before, and the pods that ran must run.
+//! The handler for the kubelet: its Node must be as ready as before, and the pods that ran must run.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -31,7 +31,7 @@ use crate::util::layout::{asset, host::kubeconfig};
 use crate::util::wait::{off_thread, within};
 use crate::util::yaml;
 
-const CALL: Duration = Duration::from_secs(10);
+const API_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Kubelet<'a> {
     pub agent: &'a Agent,
@@ -77,20 +77,18 @@ impl Handler for Kubelet<'_> {
         {
             next_kubelet::fetch(release).await?;
         }
-        let (node, pods) = within(CALL, self.listed()).await?;
-        let config = goal.parts.get(asset::KUBELET_CONFIG).map(|it| yaml::parse::<Value>(it));
-        let most =
-            config.transpose()?.and_then(|it| it["maxPods"].as_u64()).filter(|&most| most > 0);
-        // It would end the others, and going back would not bring those back.
-        if let Some(most) = most.filter(|&most| pods.len() as u64 > most) {
-            return Err(NotProved::Failed(format!(
-                "maxPods is {most}, and it runs {} pods",
-                pods.len()
-            )));
+        let (node, pods) = within(API_CALL_TIMEOUT, self.listed()).await?;
+        let config = goal.parts.get(asset::KUBELET_CONFIG).map(|file| yaml::parse::<Value>(file));
+        let max_pods = config.transpose()?.and_then(|config| config["maxPods"].as_u64());
+        // The kubelet would end the pods over the limit, and going back would not restore them.
+        if let Some(max_pods) = max_pods.filter(|&max| max > 0 && pods.len() as u64 > max) {
+            let cause = format!("maxPods is {max_pods}, and it runs {} pods", pods.len());
+            return Err(NotProved::Failed(cause));
         }
-        let lasts =
-            |it: &&Pod| it.spec.iter().any(|it| it.restart_policy.as_deref() == Some("Always"));
-        let ready = pods.iter().filter(lasts).filter(|it| pod::is_ready(it));
+        let lasts = |pod: &&Pod| {
+            pod.spec.iter().any(|spec| spec.restart_policy.as_deref() == Some("Always"))
+        };
+        let ready = pods.iter().filter(lasts).filter(|pod| pod::is_ready(pod));
         Ok(KubeletBefore {
             was_ready: node::is_ready(&node),
             ready_pods: ready.filter_map(ResourceExt::uid).collect(),
@@ -105,10 +103,9 @@ impl Handler for Kubelet<'_> {
             == kubelet::environment_with(next_kubelet::PATH.as_ref())?.into_bytes();
         if let Some(saved) = before.state_files.as_ref().filter(|_| !is_on_trial) {
             off_thread(|| systemd::stop(KUBELET)).await?;
-            state_files()?
-                .keys()
-                .filter(|it| !saved.contains_key(*it))
-                .try_for_each(files::remove)?;
+            for path in state_files()?.keys().filter(|path| !saved.contains_key(*path)) {
+                files::remove(path)?;
+            }
             for (path, content) in saved {
                 files::write(path, &content.0, PRIVATE)?;
             }
@@ -120,23 +117,22 @@ impl Handler for Kubelet<'_> {
     }
 
     async fn prove(&self, before: &KubeletBefore, since: SystemTime) -> Result<(), NotProved> {
-        let open = |not_proved: String| Err(NotProved::Pending(not_proved));
+        let pending = |not_proved: String| Err(NotProved::Pending(not_proved));
         let exits = exits().await?;
         let started = started().await?;
-        if keeps_exiting(before.exits, exits, started.and_then(|it| it.elapsed().ok())) {
+        if keeps_exiting(before.exits, exits, started.and_then(|at| at.elapsed().ok())) {
             let last_line = off_thread(|| Ok(systemd::last_lines(KUBELET).pop())).await?;
             let last_line = last_line.unwrap_or_default();
-            return Err(NotProved::Failed(format!(
-                "the kubelet keeps exiting; last line: {last_line}"
-            )));
+            let cause = format!("the kubelet keeps exiting; last line: {last_line}");
+            return Err(NotProved::Failed(cause));
         }
         let Some(started) = started.filter(|&started| started >= since) else {
-            return open("the kubelet has not started".into());
+            return pending("the kubelet has not started".into());
         };
         let leases = Api::<Lease>::namespaced(self.as_kubelet.clone(), "kube-node-lease");
         let ask =
             async { anyhow::Ok((leases.get_opt(self.agent.name()).await?, self.listed().await?)) };
-        let (lease, (node, pods)) = within(CALL, ask).await.map_err(|error| {
+        let (lease, (node, pods)) = within(API_CALL_TIMEOUT, ask).await.map_err(|error| {
             // On a control-plane host it may be this very kubelet that keeps the API away.
             let not_proved = if self.agent.host.control_plane.is_some() {
                 NotProved::Pending
@@ -145,21 +141,22 @@ impl Handler for Kubelet<'_> {
             };
             not_proved(format!("the API does not answer: {}", describe(&error)))
         })?;
-        if lease.and_then(|it| Some(SystemTime::from(it.spec?.renew_time?.0))) < Some(started) {
-            return open("the kubelet has not reported".into());
+        if lease.and_then(|lease| Some(SystemTime::from(lease.spec?.renew_time?.0))) < Some(started)
+        {
+            return pending("the kubelet has not reported".into());
         }
         if before.was_ready && !node::is_ready(&node) {
-            return open("its Node is not ready".into());
+            return pending("its Node is not ready".into());
         }
-        let ran = |it: &&Pod| it.uid().is_some_and(|uid| before.ready_pods.contains(&uid));
-        for it in pods.iter().filter(ran).filter(|it| it.metadata.deletion_timestamp.is_none()) {
-            if !pod::is_ready(it) {
-                return open(format!("the pod {} is not ready", it.name_any()));
+        let ran = |pod: &&Pod| pod.uid().is_some_and(|uid| before.ready_pods.contains(&uid));
+        for pod in pods.iter().filter(ran).filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+            if !pod::is_ready(pod) {
+                return pending(format!("the pod {} is not ready", pod.name_any()));
             }
             if before.renews_tokens
-                && !kubelet::has_token_since(&it.uid().unwrap_or_default(), since)
+                && !kubelet::has_token_since(&pod.uid().unwrap_or_default(), since)
             {
-                return open(format!("the pod {} has no new token", it.name_any()));
+                return pending(format!("the pod {} has no new token", pod.name_any()));
             }
         }
         Ok(())
@@ -177,7 +174,7 @@ impl Handler for Kubelet<'_> {
 }
 
 impl Kubelet<'_> {
-    /// Its Node, and its pods that have not ended.
+    /// This host's Node, and its pods that have not ended.
     async fn listed(&self) -> Result<(Node, Vec<Pod>)> {
         let client = &self.as_kubelet;
         let name = self.agent.name();
@@ -187,7 +184,7 @@ impl Kubelet<'_> {
     }
 }
 
-/// A restart that meets systemd's own leaves the count as it is, so only a young kubelet is blamed for it.
+/// A restart that coincides with systemd's own does not reset the count, so only a young kubelet is blamed.
 fn keeps_exiting(exits_before: i32, exits: i32, age: Option<Duration>) -> bool {
     exits > 1 && exits != exits_before && age < Some(Kubelet::STEADY)
 }

@@ -22,7 +22,7 @@ pub trait Machine {
 
     /// This host's turn, and the cluster's revision. `None` until both have been read.
     fn orders(&self) -> Option<(Option<Turn>, RevisionSpec)>;
-    /// Changes what this host's record says.
+    /// Changes the status of this host's Host object.
     fn tell(&self, change: impl FnOnce(&mut HostStatus));
 
     fn load<T: DeserializeOwned>(&self, record: &str) -> Result<Option<T>>;
@@ -41,15 +41,15 @@ pub trait Machine {
     /// A part as it is now, in the form that a revision has it.
     fn part(&self, part: Part) -> Result<Option<Vec<u8>>>;
     fn path_of(&self, part: Part) -> PathBuf;
-    /// The file that holds `content` as this part, with what is this host's own.
+    /// The file for this part: `content`, with this host's own values filled in.
     fn file_for(&self, part: Part, content: &[u8]) -> Result<Vec<u8>>;
 
     /// Whether the kubelet calls another server than `revision` would have it call.
     fn has_wrong_server(&self, revision: &RevisionData) -> Result<bool>;
-    /// A revision in this host's terms. An error that has `Failed` refuses it.
+    /// Works out what a revision means for this host. A `Failed` error refuses the revision.
     async fn goal(&self, spec: &RevisionSpec, own: Option<&RevisionData>) -> Result<Goal>;
-    /// Has each reader end what was interrupted, and then make the attempt that `goal` calls for.
+    /// Has each handler finish any interrupted attempt, and then make the one that `goal` calls for.
     async fn attempt(&self, goal: Option<&Goal>) -> Result<()>;
-    /// What is left to do once every reader has kept its change.
+    /// Runs once every handler has kept its change.
     async fn finish(&self, goal: &Goal) -> Result<()>;
 }

@@ -1,6 +1,6 @@
 //! The second rule: this host runs the revision of its turn, or else the cluster's current one.
 //!
-//! It keeps a change only once that has proved itself here. [`rule`] and [`attempt`] see to that, and
+//! A change is kept only once it has proved itself here. [`rule`] and [`attempt`] see to that, and
 //! reach the host only through [`Machine`], so the simulator can stand in for it.
 
 pub mod attempt;
@@ -30,7 +30,7 @@ use crate::revision::RevisionData;
 use crate::revision::parts::Given;
 use crate::util::files::Tree;
 
-/// While `start`, `join` or `recover` is at work.
+/// The poll interval while `start`, `join` or `recover` is at work, or the agent is on trial.
 const SET_UP_POLL: Duration = Duration::from_millis(500);
 
 /// A revision, in this host's terms.
@@ -39,9 +39,9 @@ pub struct Goal {
     pub force: bool,
     pub revision: RevisionData,
     pub parts: Tree,
-    /// If this host's is older.
+    /// The kubelet to install, if this host's is older.
     pub kubelet: Option<KubeletRelease>,
-    /// If its kubelet calls another.
+    /// The API server for the kubelet, if it now calls another.
     pub server: Option<String>,
     pub rekey: Rekey,
 }

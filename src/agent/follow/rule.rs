@@ -1,4 +1,4 @@
-//! Which revision this host takes, and what it says of that.
+//! Decides which revision this host takes, and reports the outcome.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -26,7 +26,7 @@ type Outcomes = BTreeMap<String, Option<String>>;
 #[error("it has refused a change")]
 pub struct Refused;
 
-/// A turn goes by its own id, and the cluster's revision by its fingerprint.
+/// A revision to take. Its `id` is the turn's id, or the fingerprint of the cluster's revision.
 struct Target {
     id: String,
     spec: RevisionSpec,
@@ -74,13 +74,14 @@ async fn obey(machine: &impl Machine) -> Result<()> {
     machine.save(OUTCOMES, &outcomes).await?;
 
     let own = machine.revision()?;
-    let current = Some(current)
-        .filter(|it| why_it_holds_still(machine, own.as_ref(), &it.spec.revision).is_none());
+    let current = Some(current).filter(|target| {
+        why_it_holds_still(machine, own.as_ref(), &target.spec.revision).is_none()
+    });
     let has_failed = |order: &Target| matches!(outcomes.get(&order.id), Some(Some(_)));
     let Some(mut order) = turn.into_iter().chain(current).find(|order| !has_failed(order)) else {
         return Ok(());
     };
-    // An edit that is made afterwards stays.
+    // Force applies only once, so a later hand edit stays.
     order.force &= !outcomes.contains_key(&order.id);
     let fingerprint = order.spec.revision.fingerprint(machine.on_control_plane());
     take(machine, &order, &fingerprint, own).await?;
@@ -96,7 +97,7 @@ fn why_it_holds_still(
     current: &RevisionData,
 ) -> Option<String> {
     if own.is_some_and(|own| own.number > current.number) {
-        // As a worker is, after the cluster was recovered from an older backup.
+        // This happens to a worker after the cluster was recovered from an older backup.
         let number = current.number;
         return Some(format!(
             "it is ahead of the cluster's revision {number}, and holds still until `bootkube apply`"
@@ -117,9 +118,8 @@ async fn take(
     if let Some(own) = own.as_ref().filter(|_| runs_it && !order.force)
         && !machine.has_wrong_server(public)?
     {
-        return machine
-            .save_revision(&RevisionData { private: own.private.clone(), ..public.clone() })
-            .await;
+        let revision = RevisionData { private: own.private.clone(), ..public.clone() };
+        return machine.save_revision(&revision).await;
     }
     let mut goal = match machine.goal(&order.spec, own.as_ref()).await {
         Err(error) if error.is::<Failed>() => {
@@ -163,10 +163,9 @@ pub fn report(machine: &impl Machine) -> Result<()> {
         turn.into_iter().chain(current).find_map(|order| outcomes.get(&order.id)?.as_ref());
     let warning = match (failure, turn, current) {
         (Some(cause), ..) => Some(format!("it has gone back from a change: {cause}")),
-        (_, Some(_), _) => Some("it tries a change that is not the cluster's yet".into()),
-        (_, _, current) => {
-            current.and_then(|it| why_it_holds_still(machine, own.as_ref(), &it.spec.revision))
-        }
+        (_, Some(_), _) => Some("it is trying a change that is not the cluster's yet".into()),
+        (_, _, current) => current
+            .and_then(|target| why_it_holds_still(machine, own.as_ref(), &target.spec.revision)),
     };
     let ended = turn.and_then(|turn| {
         let state = outcomes.get(&turn.id)?.clone().map_or(OrderState::Done, OrderState::Failed);
@@ -182,9 +181,9 @@ pub fn report(machine: &impl Machine) -> Result<()> {
     Ok(())
 }
 
-/// A full or read-only disk, for one. An API that is away is not this host's fault.
+/// Whether the error is local, such as a full or read-only disk. An unreachable API is not.
 fn is_own_fault(error: &anyhow::Error) -> bool {
-    let is_from = |is_it: fn(&(dyn std::error::Error + 'static)) -> bool| error.chain().any(is_it);
+    let is_from = |test: fn(&(dyn std::error::Error + 'static)) -> bool| error.chain().any(test);
     is_from(|cause| cause.is::<io::Error>()) && !is_from(|cause| cause.is::<kube::Error>())
 }
 
@@ -193,12 +192,8 @@ pub(super) fn given(machine: &impl Machine) -> Result<Given> {
 }
 
 async fn set_fingerprint(machine: &impl Machine, fingerprint: Option<&str>) -> Result<()> {
-    machine
-        .save(
-            parts::GIVEN,
-            &Given { fingerprint: fingerprint.map(String::from), ..given(machine)? },
-        )
-        .await
+    let given = Given { fingerprint: fingerprint.map(String::from), ..given(machine)? };
+    machine.save(parts::GIVEN, &given).await
 }
 
 pub(super) async fn refuse(machine: &impl Machine, order: &str, cause: String) -> Result<()> {
@@ -208,7 +203,7 @@ pub(super) async fn refuse(machine: &impl Machine, order: &str, cause: String) -
     Err(Refused.into())
 }
 
-/// For the command that waits for this host.
+/// Reports progress to the command that waits for this host.
 pub(super) fn say_working(machine: &impl Machine, order: &str, on: String) {
     let progress = Progress { id: order.into(), state: OrderState::Working(on) };
     machine.tell(|status| status.settings.get_or_insert_default().turn = Some(progress));

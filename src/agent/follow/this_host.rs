@@ -27,7 +27,7 @@ use crate::revision::parts::Part;
 use crate::util::files::{self, PRIVATE};
 use crate::util::wait::{failed, off_thread};
 
-/// The readers that a host has beside its kubelet. A worker has none, which is `()`.
+/// The handlers that a host has beside the kubelet's. A worker has none, which is `()`.
 pub trait Handlers {
     async fn attempt(&self, machine: &impl Machine, goal: Option<&Goal>) -> Result<()>;
 }
@@ -38,18 +38,18 @@ impl Handlers for () {
     }
 }
 
-pub struct ThisHost<'a, R> {
+pub struct ThisHost<'a, H> {
     pub(super) agent: &'a Agent,
     pub(super) kubelet: Kubelet<'a>,
-    pub(super) handlers: R,
+    pub(super) handlers: H,
 }
 
-impl<R: Handlers> ThisHost<'_, R> {
-    /// What the host's record says of its settings, beside the revision.
+impl<H: Handlers> ThisHost<'_, H> {
+    /// Reports this host's settings and hand edits in its Host object.
     pub(super) fn report(&self, watched: &Watched) -> Result<()> {
         let agent = self.agent;
-        let reader = self.orders().map(|(_, current)| current.reader);
-        let edits = watched.edits(agent, &rule::given(self)?, reader.as_ref())?;
+        let recipient = self.orders().map(|(_, current)| current.reader);
+        let edits = watched.edits(agent, &rule::given(self)?, recipient.as_ref())?;
         let mirror = host::prepare::remembered_mirror().unwrap_or_default();
         let address = self.revision()?.and_then(|own| own.virtual_address);
         control::update(&agent.virtual_address, |held| *held = address);
@@ -74,7 +74,7 @@ impl<R: Handlers> ThisHost<'_, R> {
     }
 }
 
-impl<R: Handlers> Machine for ThisHost<'_, R> {
+impl<H: Handlers> Machine for ThisHost<'_, H> {
     fn name(&self) -> &str {
         self.agent.name()
     }
@@ -88,7 +88,7 @@ impl<R: Handlers> Machine for ThisHost<'_, R> {
     }
 
     fn orders(&self) -> Option<(Option<Turn>, RevisionSpec)> {
-        let turn = cache::only(&self.agent.record)?.and_then(|record| record.spec.turn);
+        let turn = cache::only(&self.agent.record)?.and_then(|host| host.spec.turn);
         Some((turn, cache::only(&self.agent.published)??.spec))
     }
 
@@ -202,7 +202,7 @@ impl<R: Handlers> Machine for ThisHost<'_, R> {
         attempt::run(self, &self.kubelet, goal).await
     }
 
-    /// The host's certificates get the revision's names and lifetime.
+    /// Gives the host's certificates the revision's names and lifetime.
     async fn finish(&self, goal: &Goal) -> Result<()> {
         let Some(private) = &goal.revision.private else { return Ok(()) };
         let Policy { subjects, lifetime, .. } = private.policy()?;
@@ -214,7 +214,7 @@ impl<R: Handlers> Machine for ThisHost<'_, R> {
     }
 }
 
-/// It must be on this host's link, and free unless another of the cluster's hosts has taken it.
+/// The address must be on this host's link, and free unless another of the cluster's hosts holds it.
 async fn check_address(address: IpAddr, port: u16) -> Result<()> {
     let in_use = Link::of(address)?.check_is_free().await;
     let is_ours = async { Prober::new().api_server((address, port).into()).await == Health::Ready };

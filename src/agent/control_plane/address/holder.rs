@@ -1,4 +1,4 @@
-//! Plays this host's part in the election, on a thread of its own: the address lapses if that is held up.
+//! Runs this host's side of the election, on a thread of its own: the address expires unless renewed in time.
 
 use std::cell::Cell;
 use std::net::{IpAddr, SocketAddr};
@@ -17,14 +17,14 @@ use crate::host::virtual_address::{Link, Mac};
 use crate::host::{self, addresses};
 
 const TICK: Duration = Duration::from_millis(200);
-/// In seconds. It outlasts a restart of the agent.
+/// The address's lifetime in the kernel, in seconds. Long enough to outlast a restart of the agent.
 const LIFETIME: u32 = 3;
-const RENEWAL: Duration = Duration::from_millis(700);
-/// How long a holder may refuse connections, and how long it may say that it is not ready.
-const REFUSING: Duration = Duration::from_secs(1);
-const UNREADY: Duration = Duration::from_secs(5);
+const RENEWAL_INTERVAL: Duration = Duration::from_millis(700);
+/// How long a holder may refuse connections, or answer "not ready", before it is replaced.
+const MAX_REFUSING: Duration = Duration::from_secs(1);
+const MAX_UNREADY: Duration = Duration::from_secs(5);
 /// Time for one lost packet to be sent again.
-const CONNECT: Duration = Duration::from_millis(1200);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1200);
 
 #[derive(Clone, PartialEq)]
 pub struct Inputs {
@@ -33,14 +33,14 @@ pub struct Inputs {
 }
 
 pub struct Holder {
-    /// This host's API.
+    /// This host's API server.
     pub own: SocketAddr,
     pub inputs: watch::Receiver<Inputs>,
     pub holds: watch::Sender<Option<IpAddr>>,
 }
 
 impl Holder {
-    /// Returns once the brief has no writer. The address then stays until it lapses.
+    /// Returns once the sender of `inputs` is dropped. The address then stays until it expires.
     pub async fn run(mut self) {
         let mut failures = Failures::new("hold the virtual address", LOOK);
         while self.inputs.has_changed().is_ok() {
@@ -49,7 +49,7 @@ impl Holder {
                 continue;
             };
             let outcome = self.stand_for(address, &mut failures).await;
-            control::update(&self.holds, |it| *it = None);
+            control::update(&self.holds, |held| *held = None);
             if outcome.is_err() {
                 sleep(LOOK).await;
             }
@@ -81,23 +81,23 @@ impl Holder {
                     if self.holds.borrow().is_some() {
                         link.release().await?;
                     }
-                } else if renewed.is_none_or(|at| at.elapsed() >= RENEWAL) {
+                } else if renewed.is_none_or(|at| at.elapsed() >= RENEWAL_INTERVAL) {
                     link.hold((!candidacy.is_alone).then_some(LIFETIME)).await?;
                     renewed = Some(Instant::now());
                     failing.set(None);
                 }
-                control::update(&self.holds, |it| *it = election.held.map(|_| address));
+                control::update(&self.holds, |held| *held = election.held.map(|_| address));
                 failures.note(speak(&link, &election, candidacy.is_alone).await);
                 sleep(TICK).await;
             }
             Ok(())
         };
-        control::update(&self.holds, |it| *it = Some(address).filter(|&it| addresses::is_own(it)));
+        control::update(&self.holds, |held| *held = addresses::is_own(address).then_some(address));
         let judge = self.judge(SocketAddr::new(address, self.own.port()), &holder, &failing);
         tokio::select! { outcome = elect => outcome, () = judge => Ok(()) }
     }
 
-    /// Names a holder that has not served for too long, while this host's own API was ready.
+    /// Sets `failing` to a holder that has not served for too long, while this host's own API was ready.
     async fn judge(
         &self,
         api: SocketAddr,
@@ -110,20 +110,20 @@ impl Holder {
             sleep(LOOK).await;
             failing.set(None);
             let Some(holder) = holder.get() else { continue };
-            let since = first_failure.take().filter(|&(of, _)| of == holder).map(|it| it.1);
-            let patience = tokio::select! {
+            let since = first_failure.take().filter(|&(of, _)| of == holder).map(|(_, at)| at);
+            let tolerated = tokio::select! {
                 health = prober.api_server(api) => match health {
                     Health::Ready | Health::Stopping => continue,
-                    Health::Absent => REFUSING,
+                    Health::Absent => MAX_REFUSING,
                     Health::Slow => SILENCE,
-                    _ => UNREADY,
+                    _ => MAX_UNREADY,
                 },
                 () = unreachable(api) => Duration::ZERO,
             };
             if prober.api_server(self.own).await == Health::Ready {
                 let since = since.unwrap_or_else(Instant::now);
                 first_failure = Some((holder, since));
-                failing.set((since.elapsed() >= patience).then_some(holder));
+                failing.set((since.elapsed() >= tolerated).then_some(holder));
             }
         }
     }
@@ -139,10 +139,10 @@ async fn speak(link: &Link, election: &Election, is_alone: bool) -> Result<()> {
     if election.needs_witnesses() && !is_alone { link.call_witnesses().await } else { Ok(()) }
 }
 
-/// Returns only if not even its kernel answers, which no load explains.
+/// Returns only if not even the holder's kernel answers, which load cannot explain.
 async fn unreachable(api: SocketAddr) {
     sleep(2 * TICK).await;
-    if timeout(CONNECT, TcpStream::connect(api)).await.is_ok() {
+    if timeout(CONNECT_TIMEOUT, TcpStream::connect(api)).await.is_ok() {
         std::future::pending().await
     }
 }

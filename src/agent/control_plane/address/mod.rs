@@ -1,4 +1,4 @@
-//! Has one control-plane host hold the virtual address: if any can serve, one that does.
+//! Elects one control-plane host to hold the virtual address, preferring a host that serves the API.
 
 mod holder;
 mod rule;
@@ -26,7 +26,7 @@ pub(super) async fn run(plane: &Plane<'_>) {
         let inputs = inputs(plane)?;
         let is_set_up = inputs.candidacy.may_hold || plane.membership.borrow().retired;
         match &input_sender {
-            Some(input_sender) => control::update(input_sender, |it| *it = inputs),
+            Some(input_sender) => control::update(input_sender, |sent| *sent = inputs),
             // Most clusters never need the thread.
             None if inputs.address.is_none() => return Ok(None),
             None => input_sender = Some(spawn(plane, inputs, holds.clone())?),
@@ -37,10 +37,10 @@ pub(super) async fn run(plane: &Plane<'_>) {
             (Some(address), None) => tracing::info!("this host has let go of {address}"),
             _ => {}
         }
-        control::update(&agent.status, |it| it.virtual_address = held);
+        control::update(&agent.status, |status| status.virtual_address = held);
         Ok((!is_set_up).then_some(LOOK))
     };
-    Controller::new("stand for the virtual address")
+    Controller::new("take part in the virtual address's election")
         .on(&agent.virtual_address.subscribe())
         .on(&plane.view.subscribe())
         .on(&plane.membership.subscribe())
@@ -49,7 +49,7 @@ pub(super) async fn run(plane: &Plane<'_>) {
         .await;
 }
 
-/// For a planned stop. Another host then has it within a second or two.
+/// Releases the address on a planned stop, so that another host has it within a second or two.
 pub async fn let_go(agent: &Agent) -> Result<()> {
     let address = *agent.virtual_address.borrow();
     match address.filter(|_| !Membership::load(&agent.store).is_alone()) {

@@ -5,34 +5,34 @@
 
 use crate::host::virtual_address::{Heard, Mac};
 
-/// After this many questions with no answer, the address has no holder.
+/// After this many unanswered ARP or NDP requests, the address counts as having no holder.
 const LOST: u32 = 4;
-/// Each host waits this much longer than the one before it.
+/// Each host waits this many ticks longer than the host ranked before it.
 const STAGGER: u32 = 2;
-/// A host that could not serve waits this much longer again.
+/// A host that is not eligible waits this many ticks more.
 const LAST_RESORT: u32 = 15;
-/// A new holder does not heed the one that it has replaced, and then for a while only a lower rival.
-const GRACE: u32 = 3;
-const NEW: u32 = 10;
-/// A host that has heard nobody for this long calls for witnesses, and then for this long is cut off.
+/// A new holder ignores all rivals at first, and then, while it is new, yields only to a lower MAC address.
+const IGNORE_RIVALS: u32 = 3;
+const NEW_HOLDER: u32 = 10;
+/// Ticks of silence on the link after which a host solicits replies, and after which it counts as cut off.
 const QUIET: u32 = 2;
 const CUT_OFF: u32 = 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Candidacy {
     pub is_alone: bool,
-    /// It is neither joining, nor leaving, nor retired.
+    /// This host is not joining, leaving or retired.
     pub may_hold: bool,
-    /// Its API server and its etcd are up.
+    /// This host's API server and etcd are up.
     pub is_eligible: bool,
     pub rank: u32,
 }
 
 pub struct Election {
     own: Mac,
-    /// For how long this host has held it.
+    /// For how many ticks this host has held the address.
     pub held: Option<u32>,
-    /// The last other holder, and for how long none has been heard.
+    /// The last other holder that was heard, and the ticks since then.
     holder: Option<Mac>,
     unanswered: u32,
     quiet: u32,
@@ -53,20 +53,20 @@ impl Election {
             _ if candidacy.is_alone => true,
             _ if !candidacy.may_hold => false,
             Some(held) => {
-                // Whoever has taken it from an old holder had a reason.
-                let wins = |rival| held > NEW || (held > GRACE && rival < self.own);
+                // A rival that takes the address from an established holder has seen that holder fail.
+                let wins = |rival| held > NEW_HOLDER || (held > IGNORE_RIVALS && rival < self.own);
                 !heard.holder.is_some_and(wins) && self.quiet < CUT_OFF
             }
             None if failing.is_some() && failing == heard.holder => true,
             None => {
-                let unfit = if candidacy.is_eligible { 0 } else { LAST_RESORT };
-                self.unanswered >= LOST + STAGGER * candidacy.rank + unfit && self.quiet <= QUIET
+                let penalty = if candidacy.is_eligible { 0 } else { LAST_RESORT };
+                self.unanswered >= LOST + STAGGER * candidacy.rank + penalty && self.quiet <= QUIET
             }
         };
         self.held = holds.then(|| self.held.map_or(0, |held| held.saturating_add(1)));
     }
 
-    /// The other host that has just answered.
+    /// The other host that holds the address, if it answered in the last tick.
     pub fn holder(&self) -> Option<Mac> {
         self.holder.filter(|_| self.held.is_none() && self.unanswered == 0)
     }
@@ -76,7 +76,7 @@ impl Election {
     }
 
     pub fn must_announce(&self) -> bool {
-        self.held.is_some_and(|held| held <= NEW || held % (2 * NEW) == 0)
+        self.held.is_some_and(|held| held <= NEW_HOLDER || held % (2 * NEW_HOLDER) == 0)
     }
 }
 
@@ -151,7 +151,7 @@ mod tests {
         link.after(50);
         (link.hosts[0].1.is_eligible, link.failing) = (false, Some(Mac([0; 6])));
         assert_eq!(link.after(2), [1, 2]);
-        assert_eq!(link.after(GRACE + 1), [1]);
+        assert_eq!(link.after(IGNORE_RIVALS + 1), [1]);
         assert_eq!(link.after(100), [1]);
     }
 

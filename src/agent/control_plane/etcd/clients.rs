@@ -12,16 +12,16 @@ use crate::config::{ETCD_CLIENT_PORT, LOCAL};
 use crate::host::process::Process;
 
 const PORT: SocketAddr = SocketAddr::new(LOCAL, ETCD_CLIENT_PORT);
-/// For the calls under way to be answered.
-const DRAIN: Duration = Duration::from_millis(700);
-/// For a member to tell its clients, once it has closed their listener.
-const FAREWELL: Duration = Duration::from_millis(100);
-const PARTING: Duration = Duration::from_secs(30);
+/// Time for the calls under way to be answered.
+const DRAIN_TIME: Duration = Duration::from_millis(700);
+/// Time for a member to tell its clients to go, once it has closed their listener.
+const GOAWAY_TIME: Duration = Duration::from_millis(100);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An API server would wait on them for 40 s before it dials again, and so finds the door.
+/// Ends the member's client connections. An API server would wait 40 s before it redials and finds the door.
 pub fn cut(member: Process) {
-    // It can only fail because the connection has just ended.
-    of(member).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+    // A shutdown fails only if the connection has just ended.
+    connections(member).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
 }
 
 /// Keeps new calls from a member that is about to stop.
@@ -31,23 +31,24 @@ pub fn cut(member: Process) {
 pub async fn drain(member: Process) {
     // The kernel cuts each segment down to its header, so answers are still acknowledged.
     let headers_only = [SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 1)];
-    of(member).for_each(|socket| drop(socket.attach_filter(&headers_only)));
-    sleep(DRAIN).await;
-    tokio::spawn(timeout(PARTING, see_off(member)));
+    connections(member).for_each(|socket| drop(socket.attach_filter(&headers_only)));
+    sleep(DRAIN_TIME).await;
+    tokio::spawn(timeout(SHUTDOWN_TIMEOUT, cut_during_shutdown(member)));
 }
 
 /// A member that stops closes one listener, tells its clients to go, and waits for their watches to
-/// end. Those of its other listener would hear nothing before it is killed.
-async fn see_off(member: Process) {
+/// end. The clients of its other listener would hear nothing before it is killed.
+async fn cut_during_shutdown(member: Process) {
     while member.is_running() {
-        let listeners = member.sockets().filter(|it| it.is_listener().is_ok_and(|it| it));
-        let open: Vec<_> = listeners.filter_map(|it| plain(it.local_addr())).collect();
+        let listeners = member.sockets().filter(|socket| socket.is_listener().unwrap_or(false));
+        let open: Vec<_> = listeners.filter_map(|socket| plain(socket.local_addr())).collect();
         let is_open = |near: SocketAddr| {
             open.iter()
-                .any(|it| *it == near || (it.ip().is_unspecified() && it.port() == near.port()))
+                .any(|end| *end == near || (end.ip().is_unspecified() && end.port() == near.port()))
         };
-        sleep(FAREWELL).await;
-        let told = of(member).filter(|it| ends(it).is_some_and(|(near, _)| !is_open(near)));
+        sleep(GOAWAY_TIME).await;
+        let told = connections(member)
+            .filter(|socket| ends(socket).is_some_and(|(near, _)| !is_open(near)));
         told.for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
     }
 }
@@ -60,28 +61,28 @@ pub fn cut_gateway(member: Process) {
 
 /// A connection that the member has yet to accept looks astray too, and is dialled again as well.
 fn cut_astray(member: Process, port: SocketAddr) {
-    let served: Vec<_> = member.sockets().filter_map(|it| ends(&it)).map(|(_, far)| far).collect();
+    let served: Vec<_> = member.sockets().filter_map(|socket| Some(ends(&socket)?.1)).collect();
     let is_astray = |(near, far)| far == port && !served.contains(&near);
-    let astray = member.sockets().filter(|it| ends(it).is_some_and(is_astray));
-    // Go takes a dial for unfinished if both ends have closed before it looks, and waits 20 s.
+    let astray = member.sockets().filter(|socket| ends(socket).is_some_and(is_astray));
+    // Only the read side: if both have closed before Go looks, it takes the dial for unfinished and waits 20 s.
     astray.for_each(|socket| drop(socket.shutdown(Shutdown::Read)));
 }
 
-/// Another host's API server stays with this member once its door has led it here.
-fn of(member: Process) -> impl Iterator<Item = Socket> {
-    let own: Vec<_> = member.sockets().filter_map(|it| ends(&it)).map(|(near, _)| near).collect();
+/// The member's client connections, including those of other hosts' API servers that a door has led here.
+fn connections(member: Process) -> impl Iterator<Item = Socket> {
+    let own: Vec<_> = member.sockets().filter_map(|socket| Some(ends(&socket)?.0)).collect();
     let is_client =
         move |(near, far): (SocketAddr, _)| near.port() == PORT.port() && !own.contains(&far);
-    member.sockets().filter(move |it| ends(it).is_some_and(&is_client))
+    member.sockets().filter(move |socket| ends(socket).is_some_and(&is_client))
 }
 
-/// The near one and the far one.
+/// The local and the remote address.
 fn ends(socket: &Socket) -> Option<(SocketAddr, SocketAddr)> {
     plain(socket.local_addr()).zip(plain(socket.peer_addr()))
 }
 
 fn plain(end: io::Result<SockAddr>) -> Option<SocketAddr> {
-    end.ok()?.as_socket().map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()))
+    end.ok()?.as_socket().map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()))
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
-//! Gives this member's unused pages back: one member at a time, and the leader last.
+//! Defragments this host's etcd member: one member at a time, and the leader last.
 //!
-//! The members' own answers set the order, as a full etcd would take no lock. One that is at it gives none.
+//! The members' statuses set the order, as a full etcd would take no lock. One that is defragmenting is silent.
 
 use std::time::Duration;
 
@@ -20,13 +20,13 @@ use crate::host::{self, backups};
 use crate::k8s;
 use crate::util::error::describe;
 
-/// After one that has failed, or has left as much to do.
-const REST: Duration = Duration::from_secs(600);
-/// For the member before this one to catch up, and its host's clients with it.
-const GAP: Duration = Duration::from_secs(10);
+/// The wait after a defragmentation that has failed, or has freed too little.
+const RETRY_DELAY: Duration = Duration::from_secs(600);
+/// Time for the previous member to catch up, and its host's clients with it.
+const BETWEEN_MEMBERS: Duration = Duration::from_secs(10);
 
-/// For so long its clients are left to wait, as cutting them off would fail their calls.
-const PAUSE: Duration = Duration::from_secs(30);
+/// How long clients are left waiting on this member, as cutting them off would fail their calls.
+const MAX_CLIENT_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Defragmenter<'a> {
     plane: &'a Plane<'a>,
@@ -40,7 +40,7 @@ impl<'a> Defragmenter<'a> {
         Self { plane, turn: None, tried: None }
     }
 
-    /// Says whether it has tried.
+    /// Returns whether a defragmentation was attempted.
     pub async fn run_if_due(
         &mut self,
         etcd: &Etcd,
@@ -54,22 +54,23 @@ impl<'a> Defragmenter<'a> {
             self.tried = None;
             return Ok(false);
         }
-        let is_resting = self.tried.is_some_and(|it| it.elapsed() < REST);
+        let is_resting = self.tried.is_some_and(|at| at.elapsed() < RETRY_DELAY);
         if is_resting || !self.is_next(own, space.quota, stake).await? {
             return Ok(false);
         }
         if stake != Stake::Nothing {
             let since = *self.turn.insert(turn.unwrap_or_else(Instant::now));
-            if since.elapsed() < GAP || self.is_rolling().await? {
+            if since.elapsed() < BETWEEN_MEMBERS || self.is_rolling().await? {
                 return Ok(false);
             }
         }
-        // It would wait for a snapshot's end, and keep every call waiting with it.
+        // A defragmentation would wait for a snapshot to end, and block every call meanwhile.
         let Ok(_no_backup) = host::lock(backups::LOCK) else { return Ok(false) };
         let after = self.defragment(etcd, space).await;
-        let has_helped = after.as_ref().is_ok_and(|it| !it.is_worth_defragmenting(stake));
+        let has_helped = after.as_ref().is_ok_and(|space| !space.is_worth_defragmenting(stake));
         self.tried = (!has_helped).then(Instant::now);
-        let warning = after.err().map(|it| format!("cannot defragment etcd: {}", describe(&it)));
+        let warning =
+            after.err().map(|error| format!("cannot defragment etcd: {}", describe(&error)));
         self.plane.agent.warn("defragmenting", warning);
         Ok(true)
     }
@@ -88,8 +89,9 @@ impl<'a> Defragmenter<'a> {
         let peers = self.plane.membership.borrow().peers.clone();
         let ask = async |peer| Etcd::new(&tls, vec![peer])?.status().await;
         let others = try_join_all(peers.into_iter().map(ask)).await?;
-        let is_due = |it: &&MemberStatus| it.space(quota).is_worth_defragmenting(stake);
-        Ok(others.iter().filter(is_due).all(|it| (own.leads, &own.member) < (it.leads, &it.member)))
+        let is_due = |peer: &&MemberStatus| peer.space(quota).is_worth_defragmenting(stake);
+        let mut due = others.iter().filter(is_due);
+        Ok(due.all(|peer| (own.leads, &own.member) < (peer.leads, &peer.member)))
     }
 
     async fn is_rolling(&self) -> Result<bool> {
@@ -99,7 +101,8 @@ impl<'a> Defragmenter<'a> {
             return Ok(true);
         }
         let daemon_sets = Api::<DaemonSet>::namespaced(admin.clone(), KUBE_SYSTEM);
-        let all = try_join_all(Component::ALL.map(|it| daemon_sets.get(it.name()))).await?;
+        let all =
+            try_join_all(Component::ALL.map(|component| daemon_sets.get(component.name()))).await?;
         Ok(!all.iter().all(k8s::is_rolled_out))
     }
 
@@ -108,14 +111,10 @@ impl<'a> Defragmenter<'a> {
         let view = &self.plane.view;
         let data = etcd::pod::data_dir(&etcd::pod::installed(host)?);
         let needed = quota::spare_disk(space.used);
-        ensure!(
-            host::free_space(&data)? >= needed,
-            "free {} MiB on the disk of {}",
-            needed >> 20,
-            data.display()
-        );
+        let fits = host::free_space(&data)? >= needed;
+        ensure!(fits, "free {} MiB on the disk of {}", needed >> 20, data.display());
         let began = Instant::now();
-        control::update(view, |view| view.etcd_pauses_until = Some(began + PAUSE));
+        control::update(view, |view| view.etcd_pauses_until = Some(began + MAX_CLIENT_WAIT));
         let outcome = etcd.defragment(host.node.address).await;
         control::update(view, |view| view.etcd_pauses_until = None);
         outcome?;

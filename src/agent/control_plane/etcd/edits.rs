@@ -1,4 +1,4 @@
-//! Has an edit of etcd's pod take effect, which its kubelet leaves to us.
+//! Restarts etcd after an edit of its static pod, which the kubelet does not do for a pod with a fixed uid.
 
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
@@ -17,16 +17,16 @@ use crate::host::{containers, static_pod};
 use crate::k8s::pod::main_container_mut;
 
 /// An editor's scratch file can make the kubelet end the pod itself, this long after at most.
-const AFTERMATH: Duration = Duration::from_secs(10);
+const EDIT_WINDOW: Duration = Duration::from_secs(10);
 
 pub async fn run(plane: &Plane<'_>) {
     let path = etcd::pod::manifest_path(&plane.agent.host);
     let mut running = as_running(plane, &path).await;
-    let mut dealt_with = None;
+    let mut handled = None;
     let mut edited: Option<Instant> = None;
     let round = async || -> Result<_> {
         let written = modified(&path);
-        if written.is_some() && written != dealt_with {
+        if written.is_some() && written != handled {
             let pod = static_pod::read(&path)?;
             if let Some(before) = running.as_mut().filter(|before| before.spec != pod.spec) {
                 if before.metadata.uid.is_none() {
@@ -36,10 +36,10 @@ pub async fn run(plane: &Plane<'_>) {
                 static_pod::take_effect(&path, before, &pod).await?;
                 edited = Some(Instant::now());
             }
-            (running, dealt_with) = (Some(pod), written);
+            (running, handled) = (Some(pod), written);
         }
         let uid = running.as_ref().and_then(|pod| pod.metadata.uid.as_ref());
-        if let Some(uid) = uid.filter(|_| edited.is_some_and(|at| at.elapsed() < AFTERMATH)) {
+        if let Some(uid) = uid.filter(|_| edited.is_some_and(|at| at.elapsed() < EDIT_WINDOW)) {
             start_again_if_ended(uid).await?;
         }
         Ok(Some(LOOK / 2))
@@ -47,7 +47,7 @@ pub async fn run(plane: &Plane<'_>) {
     Controller::new("follow the edits of etcd's pod").run(round).await;
 }
 
-/// A run that has failed by itself keeps its trace, which the proof looks for.
+/// A container that has failed by itself is left in place, as the proof looks for it.
 async fn start_again_if_ended(pod: &str) -> Result<()> {
     match containers::last_run(pod, ETCD).await? {
         Some(run) if !crash::gave_up_at_once(&run) => containers::end_back_off(pod).await,
@@ -55,9 +55,9 @@ async fn start_again_if_ended(pod: &str) -> Result<()> {
     }
 }
 
-/// If it was edited while no agent ran, the process tells what its flags were.
+/// The pod as etcd runs it. If the file was edited while no agent ran, the flags come from the process.
 async fn as_running(plane: &Plane<'_>, path: &Path) -> Option<Pod> {
-    let process = super::process(plane).await.filter(|it| modified(path) > it.started());
+    let process = super::process(plane).await.filter(|etcd| modified(path) > etcd.started());
     let mut pod = static_pod::read(path).ok()?;
     let main = main_container_mut(pod.spec.as_mut()?, ETCD)?;
     if let Some(words) = process.map(Process::arguments)

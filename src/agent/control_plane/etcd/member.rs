@@ -1,4 +1,4 @@
-//! This host's member as a reader: it must come back with the same data, in a quorum, and take a write.
+//! The handler for etcd: the member must come back with the same data, in a quorum, and take a write.
 
 use std::time::{Duration, SystemTime};
 
@@ -28,18 +28,18 @@ use crate::util::layout::host::BEFORE_ETCD_UPGRADE;
 use crate::util::wait::within;
 use crate::util::{files, yaml};
 
-const TIDYING: Duration = Duration::from_secs(30);
+const MIRROR_POD_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct EtcdHandler<'a>(pub &'a Plane<'a>);
 
 #[derive(Serialize, Deserialize)]
 pub struct MemberBefore {
-    /// `None` if it was down.
+    /// `None` if the member was down.
     #[serde(rename = "standing")]
     status: Option<MemberStatus>,
-    /// A new label restarts nothing.
+    /// False if only the pod's metadata changes.
     restarts: bool,
-    /// Nothing in its pod has changed, so nothing else restarts it.
+    /// New CAs change nothing in the pod, so the handler must restart etcd itself.
     #[serde(default)]
     has_new_cas: bool,
 }
@@ -54,7 +54,7 @@ impl Handler for EtcdHandler<'_> {
     }
 
     async fn complete(&self, goal: &Goal, writes: &mut Writes) -> Result<()> {
-        // As a new pod it would wait a minute for calls about its mirror pod.
+        // Keep the running uid: as a new pod, etcd would wait a minute for calls about its mirror pod.
         if let Some(Some(file)) = writes.get_mut(&etcd::pod::manifest_path(&self.0.agent.host))
             && self.uid().is_ok_and(|uid| uid.is_empty())
             && let Some(uid) = super::running_uid(self.0).await
@@ -63,7 +63,7 @@ impl Handler for EtcdHandler<'_> {
             pod.metadata.uid = Some(uid);
             file.0 = yaml::to_string(&pod)?.into();
         }
-        // It reads its own certificates for each connection, and its CAs only when it starts.
+        // etcd reads its own certificates for each connection, but its CAs only when it starts.
         let path = host::certificate_path(ETCD_CA);
         if goal.rekey.has_keys() && self.runs_with_old_cas().await {
             writes.insert(path.clone(), Some(ByteString(files::read(path)?)));
@@ -79,7 +79,7 @@ impl Handler for EtcdHandler<'_> {
             return Err(NotProved::Failed("etcd's data is in another folder there".into()));
         }
         let client = self.client()?;
-        // Asked as its guard asks, so that a member which is well is never taken for one that is down.
+        // The health loop's verdict is used, so that a healthy member is never taken for one that is down.
         let is_up = self.0.view.borrow().etcd == Some(Health::Ready);
         let status = if is_up { Some(client.status().await?) } else { None };
         if is_up {
@@ -90,8 +90,8 @@ impl Handler for EtcdHandler<'_> {
         if is_up && etcd::pod::image(&present) != etcd::pod::image(&next) {
             etcd::upgrade::prepare(&client, &present, &next).await?;
             let taken = backups::take(&["--output", BEFORE_ETCD_UPGRADE]).await;
-            taken.map_err(|it| {
-                NotProved::Failed(format!("the backup has failed: {}", describe(&it)))
+            taken.map_err(|error| {
+                NotProved::Failed(format!("the backup has failed: {}", describe(&error)))
             })?;
         }
         let has_new_cas = writes.contains_key(&host::certificate_path(ETCD_CA));
@@ -101,7 +101,7 @@ impl Handler for EtcdHandler<'_> {
     async fn make_way(&self, before: &MemberBefore) -> Result<()> {
         let is_done = before.has_new_cas && !self.runs_with_old_cas().await;
         if let Some(member) = super::process(self.0).await.filter(|_| before.restarts && !is_done) {
-            let _ = within(TIDYING, self.await_tidy_kubelet()).await;
+            let _ = within(MIRROR_POD_TIMEOUT, self.await_mirror_pods_gone()).await;
             super::clients::drain(member).await;
             if before.status.is_some() {
                 members::relieve(&self.client()?, self.0.agent.host.node.address).await;
@@ -110,7 +110,7 @@ impl Handler for EtcdHandler<'_> {
         Ok(())
     }
 
-    /// It is an edit of its pod like any other, but for the back-off after a crash.
+    /// `edits` restarts a changed pod. That leaves new CAs, and the kubelet's back-off after a crash.
     async fn restart(&self, before: &MemberBefore, _: SystemTime) -> Result<()> {
         if before.has_new_cas && self.runs_with_old_cas().await {
             return containers::restart(&self.uid()?).await;
@@ -121,22 +121,17 @@ impl Handler for EtcdHandler<'_> {
     async fn prove(&self, before: &MemberBefore, since: SystemTime) -> Result<(), NotProved> {
         let run = containers::last_run(&self.uid()?, ETCD).await?;
         if run.is_some_and(|run| run.started() >= since && crash::gave_up_at_once(&run)) {
-            let words = logs::last_words("etcd-", ETCD).and_then(|mut it| it.lines.pop());
-            return Err(NotProved::Failed(format!(
-                "etcd exits; last line: {}",
-                words.unwrap_or_default()
-            )));
+            let words = logs::last_words("etcd-", ETCD).and_then(|mut log| log.lines.pop());
+            let last_line = words.unwrap_or_default();
+            return Err(NotProved::Failed(format!("etcd exits; last line: {last_line}")));
         }
         let started = super::process(self.0).await.and_then(Process::started);
         if before.restarts && started < Some(since) {
             return Err(NotProved::Pending("etcd is starting again".into()));
         }
         let now = self.client()?.status().await?;
-        if before
-            .status
-            .as_ref()
-            .is_some_and(|it| it.cluster != now.cluster || it.revision > now.revision)
-        {
+        let old = before.status.as_ref();
+        if old.is_some_and(|old| old.cluster != now.cluster || old.revision > now.revision) {
             return Err(NotProved::Failed("etcd has come up with other data".into()));
         }
         if self.0.view.borrow().etcd != Some(Health::Ready) {
@@ -148,7 +143,8 @@ impl Handler for EtcdHandler<'_> {
 
     /// Once the next minor version has served, it may have moved the data on.
     async fn is_final(&self, before: &MemberBefore) -> bool {
-        let minor = |it: &MemberStatus| it.version.split('.').take(2).collect::<Vec<_>>().join(".");
+        let minor =
+            |status: &MemberStatus| status.version.split('.').take(2).collect::<Vec<_>>().join(".");
         let now = async { self.client()?.status().await }.await.ok();
         before.status.as_ref().zip(now).is_some_and(|(before, now)| minor(before) != minor(&now))
     }
@@ -157,12 +153,12 @@ impl Handler for EtcdHandler<'_> {
 impl EtcdHandler<'_> {
     /// A kubelet starts nothing, etcd included, while it waits for the API to delete the mirror pod of
     /// a copy that has gone.
-    async fn await_tidy_kubelet(&self) -> Result<()> {
+    async fn await_mirror_pods_gone(&self) -> Result<()> {
         let is_left_over = |pod: &Pod| {
             let mut alone = Component::ALL
                 .into_iter()
-                .filter(|&it| self.0.view.borrow().alone_for(it).is_some());
-            alone.any(|it| pod.name_any().starts_with(&it.temporary_name()))
+                .filter(|&component| self.0.view.borrow().alone_for(component).is_some());
+            alone.any(|component| pod.name_any().starts_with(&component.temporary_name()))
         };
         while cache::all(&self.0.pods).is_some_and(|pods| pods.iter().any(is_left_over)) {
             tokio::time::sleep(LOOK / 4).await;
@@ -171,7 +167,7 @@ impl EtcdHandler<'_> {
     }
 
     async fn runs_with_old_cas(&self) -> bool {
-        let written = host::certificate_path(ETCD_CA).metadata().and_then(|it| it.modified());
+        let written = host::certificate_path(ETCD_CA).metadata().and_then(|file| file.modified());
         let started = super::process(self.0).await.and_then(Process::started);
         started.zip(written.ok()).is_some_and(|(started, written)| started < written)
     }

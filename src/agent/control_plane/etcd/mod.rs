@@ -1,4 +1,4 @@
-//! Looks after this host's etcd member. While it is not well, the API server is led to another.
+//! Looks after this host's etcd member. While that is unhealthy, a door leads the API server to another.
 
 mod clients;
 mod defragment;
@@ -40,13 +40,13 @@ async fn lead_to_healthy_member(plane: &Plane<'_>) {
     let mut door = Door::new(own);
     let mut watchdog = Watchdog::default();
     let round = async || {
-        if plane.view.borrow().etcd_pauses_until.is_some_and(|it| Instant::now() < it) {
+        if plane.view.borrow().etcd_pauses_until.is_some_and(|end| Instant::now() < end) {
             return Ok(Some(LOOK / 4));
         }
         let probe = async |member| plane.prober.etcd(member).await;
         let health = probe(own).await;
         let is_ready = health == Health::Ready;
-        // One that does not listen is starting, or is sending its clients away by itself.
+        // A member that does not listen is starting, or is disconnecting its clients by itself.
         let sick = if is_ready || health == Health::Absent { None } else { process(plane).await };
         watchdog.check("etcd", sick.filter(|_| health == Health::Slow));
 
@@ -61,8 +61,10 @@ async fn lead_to_healthy_member(plane: &Plane<'_>) {
             Some(peer) => door.open(&[LOCAL], Some(peer)).await?,
             None => door.close().await?,
         }
-        // Calls that are under way fail then, so one slow answer is not enough.
-        sick.into_iter().filter(|_| was_led_away && peer.is_some()).for_each(clients::cut);
+        // Cutting fails the calls under way, so it takes two bad probes in a row.
+        if was_led_away && peer.is_some() {
+            sick.into_iter().for_each(clients::cut);
+        }
         Ok(Some(if is_ready { LOOK } else { LOOK / 4 }))
     };
     Controller::new("lead to another etcd member").run(round).await;

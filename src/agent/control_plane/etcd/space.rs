@@ -1,4 +1,4 @@
-//! Watches this member's space: it warns, has the member defragmented, and ends a space alarm.
+//! Watches the size of etcd's database: warns, defragments, and clears a NOSPACE alarm.
 
 use std::time::Duration;
 
@@ -11,10 +11,10 @@ use crate::etcd::{self, Etcd, MemberStatus, quota};
 use crate::fallback::Health;
 use crate::host;
 
-const CALM: Duration = Duration::from_secs(20);
-const FULL: Duration = Duration::from_secs(2);
+const SPACE_POLL: Duration = Duration::from_secs(20);
+const SPACE_POLL_WHILE_FULL: Duration = Duration::from_secs(2);
 /// A defragmentation copies the whole database.
-const LONGEST: Duration = Duration::from_secs(600);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(600);
 const CURE: &str =
     "delete objects, or render with a higher --extra-arg etcd=--quota-backend-bytes=N and apply";
 
@@ -26,7 +26,7 @@ struct SpaceKeeper<'a> {
 
 pub async fn run(plane: &Plane<'_>) {
     let mut keeper = SpaceKeeper { plane, defragmenter: Defragmenter::new(plane), compacted: 0 };
-    let controller = Controller::new("look after etcd's space").taking_at_most(LONGEST);
+    let controller = Controller::new("look after etcd's space").taking_at_most(ROUND_TIMEOUT);
     controller.on(&plane.view.subscribe()).run(async || keeper.round().await).await;
 }
 
@@ -61,14 +61,15 @@ impl SpaceKeeper<'_> {
         } else if self.defragmenter.run_if_due(&etcd, &own, space).await? {
             return Ok(Some(Duration::ZERO));
         }
-        Ok(Some(if full.is_empty() { CALM } else { FULL }))
+        Ok(Some(if full.is_empty() { SPACE_POLL } else { SPACE_POLL_WHILE_FULL }))
     }
 }
 
 async fn clear_alarms(etcd: &Etcd, own: &MemberStatus, full: &[String]) -> Result<()> {
-    // A backup carries the alarms of members that are no more.
+    // A restored backup carries the alarms of members that no longer exist.
     let members = etcd.members().await?;
-    let is_ours = |id: &&String| **id == own.member || members.iter().all(|it| it.id != **id);
+    let is_ours =
+        |id: &&String| **id == own.member || members.iter().all(|member| member.id != **id);
     for id in full.iter().filter(is_ours) {
         etcd.clear_alarm(id).await?;
         tracing::info!("cleared etcd's space alarm, as there is room again");

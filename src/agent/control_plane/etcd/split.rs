@@ -1,6 +1,6 @@
 //! Notices a member that takes itself for the only voter, and so accepts writes that no other gets.
 //!
-//! Its list of members looks right, and it is healthy. It shows by leading while the others do not follow.
+//! Such a member is healthy and lists the right members. The only sign: it leads, and the others do not follow.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::host;
 use crate::k8s::cache;
 
 /// A leader that has lost its quorum steps down well within this time.
-const BETWEEN_LOOKS: Duration = Duration::from_secs(10);
+const LEADER_POLL: Duration = Duration::from_secs(10);
 
 pub async fn run(plane: &Plane<'_>) {
     let own = plane.agent.host.node.address;
@@ -42,7 +42,7 @@ pub async fn run(plane: &Plane<'_>) {
             status.leads_etcd_alone = was_suspect && is_suspect
         });
         was_suspect = is_suspect;
-        Ok(Some(BETWEEN_LOOKS))
+        Ok(Some(LEADER_POLL))
     };
     Controller::new("check whom etcd's members follow").run(round).await;
 }

@@ -1,4 +1,4 @@
-//! Lets in whoever may get the API server's own `/metrics`.
+//! Authorizes a scrape: the caller must be allowed to get the API server's own `/metrics`.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -19,10 +19,10 @@ use crate::pki::table::CA;
 use crate::util::text;
 use crate::util::wait::within;
 
-const FRESH: Duration = Duration::from_secs(60);
-/// While the API gives no answer, which is when metrics matter most.
-const GRACE: Duration = Duration::from_secs(3600);
-const CALL: Duration = Duration::from_secs(3);
+const CACHE_TTL: Duration = Duration::from_secs(60);
+/// How long an allowed token stays so while the API gives no answer, which is when metrics matter most.
+const OUTAGE_CACHE_TTL: Duration = Duration::from_secs(3600);
+const API_CALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Authorizer {
     api_port: u16,
@@ -37,7 +37,7 @@ impl Authorizer {
 
     pub async fn judge(&self, headers: &HeaderMap) -> StatusCode {
         match headers.get(AUTHORIZATION) {
-            Some(token) => self.recall(token, within(CALL, self.ask(token))).await,
+            Some(token) => self.recall(token, within(API_CALL_TIMEOUT, self.ask(token))).await,
             None => StatusCode::UNAUTHORIZED,
         }
     }
@@ -48,16 +48,18 @@ impl Authorizer {
         ask: impl Future<Output = Result<StatusCode>>,
     ) -> StatusCode {
         let key = text::sha256(token);
-        let allowed = || self.allowed.lock().unwrap_or_else(|it| it.into_inner());
-        allowed().retain(|_, at| at.elapsed() < GRACE);
+        let allowed = || self.allowed.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        allowed().retain(|_, at| at.elapsed() < OUTAGE_CACHE_TTL);
         let age = allowed().get(&key).map(Instant::elapsed);
-        if age.is_some_and(|age| age < FRESH) {
+        if age.is_some_and(|age| age < CACHE_TTL) {
             return StatusCode::OK;
         }
         match ask.await {
             Ok(verdict) => {
                 allowed().remove(&key);
-                allowed().extend(verdict.is_success().then(|| (key, Instant::now())));
+                if verdict.is_success() {
+                    allowed().insert(key, Instant::now());
+                }
                 verdict
             }
             Err(_) if age.is_some() => StatusCode::OK,
@@ -65,7 +67,7 @@ impl Authorizer {
         }
     }
 
-    /// With the caller's own token, and no certificate, so that one call checks both who and what.
+    /// Uses the caller's token and no certificate, so that one call both authenticates and authorizes.
     async fn ask(&self, token: &HeaderValue) -> Result<StatusCode> {
         let review =
             json!({"spec": {"nonResourceAttributes": {"verb": "get", "path": "/metrics"}}});
@@ -82,7 +84,7 @@ impl Authorizer {
         }
         let review: SelfSubjectAccessReview =
             serde_json::from_slice(&answer.collect().await?.to_bytes())?;
-        let is_allowed = review.status.is_some_and(|it| it.allowed);
+        let is_allowed = review.status.is_some_and(|status| status.allowed);
         Ok(if is_allowed { StatusCode::OK } else { StatusCode::FORBIDDEN })
     }
 }

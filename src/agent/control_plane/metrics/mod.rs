@@ -34,10 +34,10 @@ use crate::pki::table::{ADMIN, API_SERVER, CA, ETCD_CLIENT};
 use crate::util::error::describe;
 use crate::util::wait::within;
 
-/// With these, callers that never speak cost the guards little.
-const AT_ONCE: usize = 32;
-const HANDSHAKE: Duration = Duration::from_secs(5);
-const SCRAPE: Duration = Duration::from_secs(20);
+/// With these limits, callers that never speak cost the failover loops little.
+const MAX_CONNECTIONS: usize = 32;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Reply = Response<Either<Full<Bytes>, Incoming>>;
 
@@ -61,21 +61,23 @@ impl MetricsServer<'_> {
     async fn listen(&self, address: SocketAddr) -> Result<Again> {
         let listener = TcpListener::bind(address).await;
         let listener = listener.with_context(|| format!("cannot listen at {address}"))?;
-        let calls = stream::unfold(listener, async |it| Some((it.accept().await.ok()?.0, it)));
+        let calls =
+            stream::unfold(listener, async |socket| Some((socket.accept().await.ok()?.0, socket)));
         // A call that breaks off is the caller's to report.
-        calls.for_each_concurrent(AT_ONCE, async |call| drop(self.serve(call).await)).await;
-        Ok(Some(HANDSHAKE))
+        calls.for_each_concurrent(MAX_CONNECTIONS, async |call| drop(self.serve(call).await)).await;
+        Ok(Some(HANDSHAKE_TIMEOUT))
     }
 
     async fn serve(&self, call: TcpStream) -> Result<()> {
         let tls = self.tls.get(async { https::acceptor(&host::read_tls()?, API_SERVER) }).await?;
-        let call = TokioIo::new(within(HANDSHAKE, tls.accept(call)).await?);
+        let call = TokioIo::new(within(HANDSHAKE_TIMEOUT, tls.accept(call)).await?);
         let answer = async |request| {
             let failed = |error| text(StatusCode::SERVICE_UNAVAILABLE, describe(&error));
             Ok::<_, Infallible>(self.answer(request).await.unwrap_or_else(failed))
         };
         let mut http = http1::Builder::new();
-        within(SCRAPE, http.keep_alive(false).serve_connection(call, service_fn(answer))).await
+        let served = http.keep_alive(false).serve_connection(call, service_fn(answer));
+        within(SCRAPE_TIMEOUT, served).await
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Result<Reply> {
@@ -91,7 +93,7 @@ impl MetricsServer<'_> {
                 let member = (self.plane.agent.host.node.address, ETCD_CLIENT_PORT);
                 (ETCD_TRUST, ETCD_CLIENT, member.into())
             }
-            // They let `system:masters` in without asking the API, which may be down.
+            // The controllers admit `system:masters` without asking the API, which may be down.
             Some(MANAGER) => (CA, ADMIN, self.address_of(Component::ControllerManager)),
             Some(SCHEDULER) => (CA, ADMIN, self.address_of(Component::Scheduler)),
             _ => return Ok(text(StatusCode::NOT_FOUND, "there are no such metrics here".into())),

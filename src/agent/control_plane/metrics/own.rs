@@ -22,10 +22,11 @@ pub fn text(plane: &Plane) -> Result<String> {
     let page = MetricsPage::default();
     let status = plane.agent.status.borrow().clone();
     page.add_host(&status)?;
-    page.add_components(status.report.as_ref().map_or(&[], |it| &it.components))?;
+    page.add_components(status.report.as_ref().map_or(&[], |report| &report.components))?;
     page.add_certificates()?;
-    let current = cache::only(&plane.agent.published).flatten().map(|it| it.spec.revision.number);
-    page.one("cluster_revision", "The cluster's revision", current.map(|it| it as f64))?;
+    let current = cache::only(&plane.agent.published).flatten();
+    let number = current.map(|current| current.spec.revision.number as f64);
+    page.one("cluster_revision", "The cluster's revision", number)?;
 
     let route = plane.view.borrow().api_route().map(|route| match route {
         Route::SelfHosted | Route::Nowhere => "closed",
@@ -33,11 +34,12 @@ pub fn text(plane: &Plane) -> Result<String> {
         Route::Copy => "copy",
         Route::Peer => "peer",
     });
-    let routes = ["closed", "holding", "copy", "peer"].map(|it| ([it.into()], route == Some(it)));
+    let routes =
+        ["closed", "holding", "copy", "peer"].map(|name| ([name.into()], route == Some(name)));
     page.many("door_route", "Where the door leads the API's clients", ["route"], routes)?;
 
-    let etcd = status.report.and_then(|it| it.etcd);
-    page.one("etcd_healthy", "Whether this host's member serves", etcd.map(|it| it.healthy))?;
+    let etcd = status.report.and_then(|report| report.etcd);
+    page.one("etcd_healthy", "Whether this host's member serves", etcd.map(|etcd| etcd.healthy))?;
     if let Some(space) = *plane.etcd_space.borrow() {
         page.one("etcd_size_bytes", "The size of its database", Some(space.size as f64))?;
         page.one("etcd_used_bytes", "What is in use of that", Some(space.used as f64))?;
@@ -48,8 +50,8 @@ pub fn text(plane: &Plane) -> Result<String> {
             (Some(folder), _) => (folder.newest, folder.failure),
             (None, log) => (log.last, log.failure),
         };
-        let last = last.map(|it| seconds(it.at));
-        let failures = failure.map_or(0, |it| it.count);
+        let last = last.map(|backup| seconds(backup.at));
+        let failures = failure.map_or(0, |failure| failure.count);
         page.one("backup_interval_seconds", "How often one is due", Some(every.0.as_secs_f64()))?;
         page.one(
             "backup_last_success_timestamp_seconds",
@@ -73,28 +75,28 @@ impl MetricsPage {
     }
 
     fn add_components(&self, all: &[ComponentReport]) -> Result<()> {
-        let states = all.iter().flat_map(|it| {
-            MODES.map(|mode| ([it.name.to_string(), mode.to_string()], it.mode == mode))
+        let states = all.iter().flat_map(|report| {
+            MODES.map(|mode| ([report.name.to_string(), mode.to_string()], report.mode == mode))
         });
         self.many("component_state", "Who serves it", ["component", "state"], states)?;
-        let causes = all.iter().filter_map(|it| {
-            Some(([it.name.to_string(), format!("{:.200}", it.cause.as_ref()?)], 1))
+        let causes = all.iter().filter_map(|report| {
+            Some(([report.name.to_string(), format!("{:.200}", report.cause.as_ref()?)], 1))
         });
         self.many("component_cause", "Why it is not self-hosted", ["component", "cause"], causes)?;
-        let failed = all.iter().map(|it| ([it.name.to_string()], it.undo.is_some()));
+        let failed = all.iter().map(|report| ([report.name.to_string()], report.undo.is_some()));
         self.many("component_edit_failed", "Whether `status` offers an undo", ["component"], failed)
     }
 
     fn add_certificates(&self) -> Result<()> {
         let all = pki::certificates(&host::read_tls()?)?;
-        let ends = all.iter().map(|(name, it)| ([name.clone()], seconds(it.not_after)));
+        let ends = all.iter().map(|(name, cert)| ([name.clone()], seconds(cert.not_after)));
         self.many("certificate_expiry_timestamp_seconds", "When it ends", ["name"], ends)?;
-        let lives = all.iter().map(|(name, it)| ([name.clone()], it.lifetime().as_secs_f64()));
+        let lives = all.iter().map(|(name, cert)| ([name.clone()], cert.lifetime().as_secs_f64()));
         self.many("certificate_lifetime_seconds", "How long it was issued for", ["name"], lives)
     }
 
     fn one(&self, name: &str, help: &str, value: Option<impl Into<f64>>) -> Result<()> {
-        self.many(name, help, [], value.map(|it| ([], it)))
+        self.many(name, help, [], value.map(|value| ([], value)))
     }
 
     fn many<const N: usize>(

@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::k8s::pods;
 
-/// On the pod that stays, so that all agents share it, and it ends with that pod.
+/// Holds an [`Eviction`]. Set on the pod that stays, so that all agents share it and it ends with that pod.
 pub const ANNOTATION: &str = "bootkube.io/spread";
 
 pub struct Crowd {
     pub node: String,
-    /// The oldest. Every agent picks the same two, so several cannot evict all of them.
+    /// The oldest pod. Every agent picks the same two, so several agents cannot evict all pods between them.
     pub stays: Pod,
-    /// The newest.
+    /// The newest pod.
     pub leaves: Pod,
 }
 
@@ -44,7 +44,7 @@ impl Crowd {
         })
     }
 
-    /// The nodes that an eviction has been in vain for. One that did not take place counts for nothing.
+    /// The nodes that an earlier eviction failed to reach. An eviction that never happened does not count.
     pub fn tried(&self) -> BTreeSet<String> {
         let note = self.stays.annotations().get(ANNOTATION);
         let attempt = note.and_then(|note| serde_json::from_str::<Eviction>(note).ok());

@@ -1,4 +1,4 @@
-//! Whether the scheduler could put a pod on a node, as far as that is plain from the two.
+//! Whether the scheduler could put a pod on a node, as far as the Pod and the Node show.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use kube_quantity::ParsedQuantity;
 
 use crate::k8s::node;
 
-/// A taint that only says `PreferNoSchedule` counts too, because it outweighs the wish to spread.
+/// A `PreferNoSchedule` taint counts too, because it outweighs the pod's preferred anti-affinity.
 pub fn admits(node: &Node, pod: &PodSpec) -> bool {
     let spec = node.spec.clone().unwrap_or_default();
     let is_tolerated =

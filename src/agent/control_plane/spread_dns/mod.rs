@@ -25,18 +25,18 @@ use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::gone;
 
 const DNS_PODS: &str = "k8s-app=kube-dns";
-/// Room on a node comes free with no sign in what is watched.
-const LONGEST_WAIT_SECONDS: u32 = 60;
-const LONGEST_ROUND: Duration = Duration::from_secs(120);
+/// Room on a node can come free with no change to the Node, so the watch is bounded.
+const NODE_WATCH_SECONDS: u32 = 60;
+const ROUND_TIMEOUT: Duration = Duration::from_secs(120);
 /// Nodes are read a few at a time, and the less often the more there are.
-const PAGE: u32 = 20;
+const PAGE_SIZE: u32 = 20;
 const PAUSE_PER_NODE: Duration = Duration::from_millis(200);
-const WHILE_LOCKED: Duration = Duration::from_secs(5);
+const LOCK_POLL: Duration = Duration::from_secs(5);
 
-/// What one look at all nodes has found.
+/// The result of one pass over all nodes.
 #[derive(Default)]
 struct Search {
-    /// The nodes that have not been tried, and that nothing speaks against.
+    /// The nodes that have not been tried, and that admit the pod.
     candidates: BTreeSet<String>,
     /// Whoever has cordoned the crowded node may be evicting the other pod.
     is_draining: bool,
@@ -47,7 +47,7 @@ struct Search {
 pub async fn run(plane: &Plane<'_>) {
     let api = Api::namespaced(plane.agent.client.clone(), KUBE_SYSTEM);
     let pods = Watch::of(api).labels(DNS_PODS).start();
-    let controller = Controller::new("spread CoreDNS").taking_at_most(LONGEST_ROUND);
+    let controller = Controller::new("spread CoreDNS").taking_at_most(ROUND_TIMEOUT);
     let controller = controller.on(&pods).on(&plane.claim.subscribe());
     controller.run(async || round(plane, &pods).await).await;
 }
@@ -73,7 +73,7 @@ async fn round(plane: &Plane<'_>, watched: &Cache<Pod>) -> Result<Again> {
     }
     // An upgrade drains one node after another, and would take the pod that stays.
     match lock::check_is_free(&Lock::on_changes(&plane.admin)).await {
-        Err(error) if error.is::<Held>() => return Ok(Some(WHILE_LOCKED)),
+        Err(error) if error.is::<Held>() => return Ok(Some(LOCK_POLL)),
         free => drop(free?),
     }
     evict(&api, &crowd, search.candidates).await.map(|()| None)
@@ -84,7 +84,7 @@ async fn search(plane: &Plane<'_>, crowd: &Crowd) -> Result<Search> {
     let pod = crowd.leaves.spec.clone().unwrap_or_default();
     let tried = crowd.tried();
     let mut search = Search::default();
-    let mut params = ListParams::default().limit(PAGE);
+    let mut params = ListParams::default().limit(PAGE_SIZE);
     loop {
         let page = nodes.list(&params).await?;
         for node in &page.items {
@@ -113,15 +113,15 @@ async fn pods_on(plane: &Plane<'_>, node: &str) -> Result<Vec<Pod>> {
     Ok(Api::all(plane.admin.clone()).list(&ListParams::default().fields(&running)).await?.items)
 }
 
-/// Returns after a while if none does.
+/// Also returns when the watch times out.
 async fn a_node_changes(plane: &Plane<'_>, since: &str) -> Result<()> {
     let nodes = Api::<Node>::all(plane.agent.client.clone());
-    let params = WatchParams::default().timeout(LONGEST_WAIT_SECONDS).disable_bookmarks();
+    let params = WatchParams::default().timeout(NODE_WATCH_SECONDS).disable_bookmarks();
     pin!(nodes.watch(&params, since).await?).next().await;
     Ok(())
 }
 
-/// The note goes first, so that no failure can lead to one eviction after another.
+/// The annotation is written first, so that no failure can lead to one eviction after another.
 async fn evict(api: &Api<Pod>, crowd: &Crowd, candidates: BTreeSet<String>) -> Result<()> {
     let evicted = crowd.leaves.name_any();
     let nodes = crowd.tried().into_iter().chain(candidates).collect();

@@ -14,19 +14,19 @@ use crate::pki::table::KUBELET;
 use crate::util::error::describe;
 
 impl Verifier<'_> {
-    pub(super) async fn keep_in_time(&self, candidate: &mut Candidate) -> Result<Again> {
+    pub(super) async fn keep_once_alone(&self, candidate: &mut Candidate) -> Result<Again> {
         let component = self.component;
         if self.plane.view.borrow().alone_for(component).is_none() {
             return Ok(None);
         }
         let mut spec = candidate.spec.clone();
-        // A node may read just what its own pods use.
+        // Read as the kubelet, which may get only what this node's pods use.
         let used = spec.fetch_references(&k8s::local(KUBELET).await?).await?;
         let kept = self.history.current()?;
         let obstacle = obstacle(component, &spec, kept.as_ref(), &used, candidate.started);
         let warning = obstacle
             .as_ref()
-            .map(|it| format!("its copy of {component} is of an older spec: {it}"));
+            .map(|why| format!("its copy of {component} uses an older spec: {why}"));
         self.plane.agent.warn(component.name(), warning);
         if obstacle.is_none() && self.history.change(move |history| history.keep(&spec)).await? {
             tracing::info!("kept revision {} of {component}", candidate.revision());
@@ -46,10 +46,10 @@ fn obstacle(
     used: &[ObjectMeta],
     started: SystemTime,
 ) -> Option<String> {
-    let is_known =
-        kept.is_some_and(|it| it.secrets == spec.secrets && it.config_maps == spec.config_maps);
+    let is_known = kept
+        .is_some_and(|kept| kept.secrets == spec.secrets && kept.config_maps == spec.config_maps);
     // The container has not started with what such an object holds now, which may well be wrong.
-    if let Some(edited) = used.iter().find(|it| !is_known && has_new_data(it, started)) {
+    if let Some(edited) = used.iter().find(|object| !is_known && has_new_data(object, started)) {
         let name = edited.name.as_deref().unwrap_or_default();
         return Some(format!("{name} has changed since the pod started, so restart the DaemonSet"));
     }

@@ -29,12 +29,12 @@ use crate::k8s::{cache, pods};
 use crate::util::error::describe;
 use crate::util::layout::host::FILES;
 
-/// How long a proof must go on failing, as a server's caches may lag.
-const PATIENCE: Duration = Duration::from_secs(4);
+/// How long a proof must keep failing before it counts, as a server's caches may lag.
+const MIN_FAILING: Duration = Duration::from_secs(4);
 /// How long an API server waits for a working copy to be compared with. There may never be one.
-const COMPARISON: Duration = Duration::from_secs(60);
-const SOON: Again = Some(Duration::from_millis(500));
-const LATER: Again = Some(Duration::from_secs(2));
+const COPY_WAIT: Duration = Duration::from_secs(60);
+const RETRY_SOON: Again = Some(Duration::from_millis(500));
+const RETRY_LATER: Again = Some(Duration::from_secs(2));
 
 struct Verifier<'a> {
     plane: &'a Plane<'a>,
@@ -53,16 +53,16 @@ struct Candidate {
     process: Process,
     started: SystemTime,
     pod: Pod,
-    /// Without its Secrets and ConfigMaps.
+    /// The pod's spec, without the content of its Secrets and ConfigMaps.
     spec: Spec,
     stage: CandidateStage,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum CandidateStage {
-    /// Since when it has been ready, and since when it has failed.
+    /// Since when the candidate has been ready, and since when its proof has been failing.
     OnProof(Option<Instant>, Option<Instant>),
-    /// It is a controller, and can show the rest only once it leads.
+    /// A controller, which can finish its proof only once it leads.
     MustLead,
     Proved,
     Kept,
@@ -79,7 +79,7 @@ pub async fn run(plane: &Plane<'_>, component: Component, lease: Option<&Lease>)
         component,
         lease,
     };
-    Controller::new(format!("examine {component}"))
+    Controller::new(format!("verify {component}"))
         .on(&plane.pods)
         .on(&plane.view.subscribe())
         .taking_at_most(4 * proof::controller::TRIAL)
@@ -90,20 +90,20 @@ pub async fn run(plane: &Plane<'_>, component: Component, lease: Option<&Lease>)
 impl Verifier<'_> {
     async fn round(&mut self) -> Result<Again> {
         self.stage_copy()?;
-        if let Some(ended) = self.candidate.take_if(|it| !it.process.is_running()) {
+        if let Some(ended) = self.candidate.take_if(|run| !run.process.is_running()) {
             self.announce(None);
             self.note_exit(&ended).await?;
         }
         if let Some(bar) = self.history.bar()? {
             if self.uphold(bar).await? {
-                return Ok(LATER);
+                return Ok(RETRY_LATER);
             }
             self.history.change(|history| history.set_bar(None)).await?;
             self.announce(None);
         }
         let Some(mut candidate) = self.take_candidate().await? else {
             self.announce(None);
-            return Ok(self.is_waiting().then_some(SOON).flatten());
+            return Ok(if self.own() == Some(Health::Unproved) { RETRY_SOON } else { None });
         };
         let outcome = self.advance(&mut candidate).await;
         self.candidate = Some(candidate);
@@ -113,12 +113,12 @@ impl Verifier<'_> {
     fn stage_copy(&self) -> Result<()> {
         let Some(spec) = self.history.fallback_specs()?.into_iter().next() else { return Ok(()) };
         let failure = self.copy_pod.stage(&spec).err();
-        let warning = failure.map(|it| format!("no copy lies ready: {}", describe(&it)));
+        let warning = failure.map(|error| format!("no copy lies ready: {}", describe(&error)));
         self.plane.agent.warn(&format!("copy of {}", self.component), warning);
         Ok(())
     }
 
-    /// Says whether it still holds. If so, what it bars is ended as soon as the copy serves.
+    /// Returns whether the bar still holds. If so, the barred process is ended as soon as the copy serves.
     async fn uphold(&mut self, bar: Bar) -> Result<bool> {
         self.announce(Some(Standing::Barred(bar.clone())));
         self.candidate = None;
@@ -128,14 +128,15 @@ impl Verifier<'_> {
         }
         let state = self.plane.view.borrow().components.get(&self.component).cloned();
         let is_covered = |route| self.lease.is_some() || route == Route::Copy;
-        if state.is_some_and(|it| it.mode == Mode::Temporary && is_covered(it.route)) {
-            // It must not lead, keep its clients, or let the rollout go on to the next host.
+        if state.is_some_and(|state| state.mode == Mode::Temporary && is_covered(state.route)) {
+            // A barred process must not lead, keep its clients, or let the rollout go on to the next host.
             let running = self.copy_pod.self_hosted(&self.plane.containers).await?.pop();
             // A second signal would cut its requests short.
-            running
-                .filter(|&it| self.ended.replace(it) != Some(it))
-                .into_iter()
-                .for_each(Process::terminate);
+            if let Some(process) = running
+                && self.ended.replace(process) != Some(process)
+            {
+                process.terminate();
+            }
         }
         if let Some(pod) = pod.filter(|_| bar.is_open_to_appeal)
             && self.is_approved(&bar.revision).await?
@@ -150,14 +151,14 @@ impl Verifier<'_> {
         if let Some(known) = self.candidate.take() {
             return Ok(Some(known));
         }
-        // With two, there is no telling which one answers.
+        // With two processes, there is no telling which one answers.
         let [process] = self.copy_pod.self_hosted(&self.plane.containers).await?[..] else {
             return Ok(None);
         };
         let uid = self.plane.containers.pod_of(process).await;
         let pods = cache::all(&self.plane.pods).unwrap_or_default();
         let Some((pod, started)) =
-            pods.into_iter().find(|it| it.uid() == uid).zip(process.started())
+            pods.into_iter().find(|pod| pod.uid() == uid).zip(process.started())
         else {
             return Ok(None);
         };
@@ -201,24 +202,24 @@ impl Verifier<'_> {
                 self.history.change(|history| history.set_bar(Some(bar))).await?;
                 Ok(Some(Duration::ZERO))
             }
-            Err(_) if candidate.stage == CandidateStage::MustLead => Ok(LATER),
+            Err(_) if candidate.stage == CandidateStage::MustLead => Ok(RETRY_LATER),
             Err(
                 NotProved::Pending(cause)
                 | NotProved::Inconclusive(cause)
                 | NotProved::Failed(cause),
             ) => {
                 self.announce(Some(Standing::OnProof(cause)));
-                Ok(SOON)
+                Ok(RETRY_SOON)
             }
-            Ok(()) if self.plane.agent.is_on_trial() => Ok(SOON),
+            Ok(()) if self.plane.agent.is_on_trial() => Ok(RETRY_SOON),
             Ok(()) if candidate.stage == CandidateStage::Proved => {
-                self.keep_in_time(candidate).await
+                self.keep_once_alone(candidate).await
             }
             Ok(()) => Ok(None),
         }
     }
 
-    /// All that it can show while its copy serves.
+    /// Runs the part of the proof that is possible while the copy serves.
     async fn prove(&self, candidate: &mut Candidate) -> Result<(), NotProved> {
         let revision = candidate.revision().to_owned();
         let CandidateStage::OnProof(ready, failing) = &mut candidate.stage else { return Ok(()) };
@@ -227,20 +228,18 @@ impl Verifier<'_> {
         let outcome = if is_approved { Ok(()) } else { self.checks(&candidate.spec, waited).await };
         match outcome {
             Err(NotProved::Failed(cause)) => {
-                let has_lasted = failing.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
-                return Err(if has_lasted {
-                    NotProved::Failed(cause)
-                } else {
-                    NotProved::Pending(cause)
-                });
+                if failing.get_or_insert_with(Instant::now).elapsed() < MIN_FAILING {
+                    return Err(NotProved::Pending(cause));
+                }
+                return Err(NotProved::Failed(cause));
             }
-            Err(open) => {
+            Err(not_proved) => {
                 *failing = None;
-                return Err(open);
+                return Err(not_proved);
             }
             Ok(()) => {}
         }
-        // On a full disk this costs `revert` a little of its aim, and must not cost more.
+        // A full disk must not fail the proof. Without this note, `revert` only picks its spec less exactly.
         let _ = self.history.change(|history| history.admit(Some(revision))).await;
         let must_lead = self.lease.is_some() && !is_approved;
         candidate.stage = if must_lead { CandidateStage::MustLead } else { CandidateStage::Proved };
@@ -257,16 +256,13 @@ impl Verifier<'_> {
         }
         let at = |address| (address, self.plane.settings.port).into();
         let copy_serves = self.plane.view.borrow().api_route() == Some(Route::Copy);
-        let compared = match copy_serves {
-            true => {
-                proof::api_server::prove(&node.name, at(SELF_HOSTED), Some(at(TEMPORARY))).await
-            }
-            false => {
-                Err(NotProved::Inconclusive("it waits for its copy, to be compared with".into()))
-            }
+        let compared = if copy_serves {
+            proof::api_server::prove(&node.name, at(SELF_HOSTED), Some(at(TEMPORARY))).await
+        } else {
+            Err(NotProved::Inconclusive("it waits for its copy, to be compared with".into()))
         };
         match compared {
-            Err(NotProved::Inconclusive(_)) if waited >= COMPARISON => {
+            Err(NotProved::Inconclusive(_)) if waited >= COPY_WAIT => {
                 proof::api_server::prove(&node.name, at(SELF_HOSTED), None).await
             }
             outcome => outcome,
@@ -283,10 +279,6 @@ impl Verifier<'_> {
 
     fn is_ready(&self) -> bool {
         matches!(self.own(), Some(Health::Ready | Health::Unproved))
-    }
-
-    fn is_waiting(&self) -> bool {
-        self.own() == Some(Health::Unproved)
     }
 
     fn announce(&self, standing: Option<Standing>) {

@@ -1,4 +1,4 @@
-//! Goes back from a spec that was let serve, and then keeps crashing.
+//! Goes back from a spec that was cleared to serve, and then keeps crashing.
 
 use std::time::{Duration, SystemTime};
 
@@ -15,9 +15,9 @@ use crate::k8s::pods::OUT_OF_MEMORY;
 use crate::util::error::describe;
 
 /// Two crashes within this time are no accident.
-const WINDOW: Duration = Duration::from_secs(600);
+const CRASH_WINDOW: Duration = Duration::from_secs(600);
 /// The runtime learns of an exit a moment after it.
-const REAPING: Duration = Duration::from_millis(500);
+const RUNTIME_EXIT_LAG: Duration = Duration::from_millis(500);
 
 /// The pod that crashed last, and when.
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub struct Crashes(Option<(String, SystemTime)>);
 impl Crashes {
     fn is_second(&mut self, pod: String, at: SystemTime) -> bool {
         let last = self.0.replace((pod.clone(), at));
-        last.is_some_and(|(last, before)| last == pod && at < before + WINDOW)
+        last.is_some_and(|(last, before)| last == pod && at < before + CRASH_WINDOW)
     }
 }
 
@@ -37,7 +37,7 @@ impl Verifier<'_> {
         let Some((main, pod)) = main.zip(ended.pod.uid()).filter(|_| has_served) else {
             return Ok(());
         };
-        tokio::time::sleep(REAPING).await;
+        tokio::time::sleep(RUNTIME_EXIT_LAG).await;
         let Some(run) = containers::last_run(&pod, &main.name).await? else { return Ok(()) };
         let words = logs::last_words(&ended.pod.name_any(), &main.name);
         // A pod that is deleted ends only once.

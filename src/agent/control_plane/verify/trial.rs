@@ -13,8 +13,8 @@ use crate::fallback::proof::{self, NotProved};
 use crate::k8s;
 use crate::k8s::pod::{Flags, main_container};
 
-/// Many a bad flag ends a controller in its first moments as the leader.
-const STEADY: Duration = Duration::from_secs(3);
+/// Many bad flags end a controller only in its first moments as the leader.
+const MIN_LEAD_TIME: Duration = Duration::from_secs(3);
 
 impl Verifier<'_> {
     /// One host's trial counts for all.
@@ -24,13 +24,8 @@ impl Verifier<'_> {
         if !self.is_approved(candidate.revision()).await? {
             let waits = || NotProved::Pending("it has not led yet".into());
             let term = self.term(candidate).await?.ok_or_else(waits)?;
-            let outcome = proof::controller::prove(
-                admin,
-                component,
-                &candidate.spec,
-                self.plane.agent.name(),
-            );
-            let outcome = outcome.await;
+            let node = self.plane.agent.name();
+            let outcome = proof::controller::prove(admin, component, &candidate.spec, node).await;
             if self.term(candidate).await? != Some(term) {
                 return Err(waits());
             }
@@ -41,7 +36,7 @@ impl Verifier<'_> {
         Ok(())
     }
 
-    /// Stays the same for as long as the candidate leads, with no copy beside it and a steady API.
+    /// Identifies the candidate's term: constant while it leads, with no copy beside it and a steady API.
     async fn term(&self, candidate: &Candidate) -> anyhow::Result<Option<(String, SystemTime)>> {
         let name = self.component.name();
         let steady = {
@@ -50,17 +45,17 @@ impl Verifier<'_> {
         };
         let Some(steady) = steady else { return Ok(None) };
         let main = main_container(&candidate.spec.pod, name);
-        let lease =
-            self.lease.filter(|_| main.is_some_and(|it| lease::is_used_with(|f| it.flag(f))));
+        let uses_lease = main.is_some_and(|main| lease::is_used_with(|name| main.flag(name)));
+        let lease = self.lease.filter(|_| uses_lease);
         let holder = match lease {
-            Some(lease) => lease.spec().and_then(|it| steady_holder(it, SystemTime::now())),
+            Some(lease) => lease.spec().and_then(|spec| steady_holder(spec, SystemTime::now())),
             None => Some(String::new()),
         };
         let Some(holder) = holder else { return Ok(None) };
         let leads = if lease.is_some() && lease::is_traceable(self.plane) {
             lease::is_here(self.plane, &holder)
         } else {
-            // Whichever leads then runs the same spec.
+            // The leader cannot be traced, but once the DaemonSet is rolled out, any leader runs this spec.
             let daemon_sets = Api::<DaemonSet>::namespaced(self.plane.admin.clone(), KUBE_SYSTEM);
             self.plane.is_alone() || k8s::is_rolled_out(&daemon_sets.get(name).await?)
         };
@@ -72,7 +67,7 @@ impl Verifier<'_> {
 fn steady_holder(lease: LeaseSpec, now: SystemTime) -> Option<String> {
     let renewed = SystemTime::from(lease.renew_time?.0);
     let held = renewed.duration_since(lease.acquire_time?.0.into()).ok()?;
-    let is_steady = held >= STEADY && now < renewed + 2 * STEADY;
+    let is_steady = held >= MIN_LEAD_TIME && now < renewed + 2 * MIN_LEAD_TIME;
     lease.holder_identity.filter(|holder| !holder.is_empty() && is_steady)
 }
 
