@@ -1,4 +1,4 @@
-//! How backups have gone, from which follows when the next is due, and on which host.
+//! The history of backups, which decides when the next is due, and on which host.
 //!
 //! The [`Log`] is the cluster's, and times the backups to a bucket. A [`Folder`] is one host's.
 
@@ -18,25 +18,25 @@ use crate::util::wait::Deadline;
 
 pub const NAME: &str = "bootkube-backups";
 const KEY: &str = "log.json";
-/// Of a new cluster. A wrong bucket then shows while the operator is still there.
-const FIRST: Duration = Duration::from_secs(60);
+/// A new cluster backs up this soon, so that a wrong bucket shows while the operator is still there.
+const FIRST_BACKUP_DELAY: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 const LONGEST_RETRY: Duration = Duration::from_secs(600);
-/// The host that took the last one has this head start, so that not all reach for the lock at once.
+/// One host gets this head start, so that not all reach for the lock at once.
 const HEAD_START: Duration = Duration::from_secs(3);
-/// One may meet a restart of etcd.
-const FAILING: u32 = 2;
-const LATE: Duration = Duration::from_secs(600);
+/// A single failure may be due to a restart of etcd.
+const FAILURES_TO_REPORT: u32 = 2;
+const TIME_TOLERANCE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Log {
     pub last: Option<Taken>,
-    /// The newest since then.
+    /// The newest failure since the last success.
     pub failure: Option<Failure>,
-    /// A command that wants one now counts this up.
+    /// A command increments this to ask for a backup now.
     pub asked: u64,
-    /// What that was when the newest attempt began.
+    /// The value of `asked` when the newest attempt began.
     pub answered: u64,
 }
 
@@ -45,7 +45,7 @@ pub struct Log {
 #[serde(default)]
 pub struct Folder {
     pub newest: Option<Taken>,
-    /// This host's newest since then.
+    /// This host's newest failure since that backup.
     pub failure: Option<Failure>,
 }
 
@@ -63,7 +63,7 @@ pub struct Failure {
     pub at: SystemTime,
     pub node: String,
     pub cause: String,
-    /// How many there have been in a row.
+    /// The number of failures in a row.
     pub count: u32,
 }
 
@@ -72,7 +72,7 @@ impl Log {
         Api::namespaced(client.clone(), KUBE_SYSTEM)
     }
 
-    /// One that is missing or damaged only makes a backup due.
+    /// A missing or damaged log counts as empty, which only makes a backup due.
     pub fn of(map: Option<&ConfigMap>) -> Self {
         let read = || serde_json::from_str(map?.data.as_ref()?.get(KEY)?).ok();
         read().unwrap_or_default()
@@ -82,7 +82,7 @@ impl Log {
         Ok(Self::of(Self::api(client).get_opt(NAME).await?.as_ref()))
     }
 
-    /// Returns it as it then is.
+    /// Returns the changed log.
     pub async fn change(
         admin: &Client,
         deadline: Deadline,
@@ -105,7 +105,7 @@ impl Log {
         deadline.until("the log of backups", attempt).await
     }
 
-    /// Notes how an attempt has ended that began with `seen` as the log: with a location, or a cause.
+    /// Notes how an attempt ended: with a location, or a cause. `seen` is the log from when it began.
     pub fn note(&mut self, seen: &Self, node: &str, at: SystemTime, ended: Result<&str, &str>) {
         self.failure =
             ended.err().map(|cause| Failure::after(seen.failure.as_ref(), node, at, cause));
@@ -120,19 +120,19 @@ impl Log {
         self.asked > self.answered
     }
 
-    /// How long `node`, which was set up at `born`, has until it takes one.
+    /// How long until `node`, which was set up at `born`, takes its next backup.
     pub fn wait(&self, every: Duration, node: &str, born: SystemTime, now: SystemTime) -> Duration {
         let (since, pause, goes_first) = match (&self.failure, &self.last) {
             _ if self.is_asked() => return Duration::ZERO,
-            (Some(it), _) => (it.at, it.pause(), it.node != node),
-            (None, Some(it)) => (it.at, every, it.node == node),
-            (None, None) => (born, FIRST, true),
+            (Some(failure), _) => (failure.at, failure.pause(), failure.node != node),
+            (None, Some(last)) => (last.at, every, last.node == node),
+            (None, None) => (born, FIRST_BACKUP_DELAY, true),
         };
         let delay = if goes_first { Duration::ZERO } else { HEAD_START };
         left_of(pause.min(every) + delay, since, now)
     }
 
-    /// What is wrong with a cluster that should take one `every` so often.
+    /// What is wrong, given that a backup is due `every` so often.
     pub fn problem(&self, every: Duration, now: SystemTime) -> Option<String> {
         let lateness = || self.last.as_ref()?.lateness("", every, now);
         self.failure.as_ref().and_then(Failure::problem).or_else(lateness)
@@ -140,27 +140,28 @@ impl Log {
 }
 
 impl Folder {
-    /// A backup that is newer than `failure`, as one taken by hand, ends that.
+    /// A backup that is newer than `failure`, such as one taken by hand, clears the failure.
     pub fn of(
         present: impl Iterator<Item = Taken>,
         failure: Option<Failure>,
         now: SystemTime,
     ) -> Self {
-        // One from a clock that was far ahead would be the newest for a long time.
-        let newest = present.filter(|taken| taken.at <= now + LATE).max_by_key(|taken| taken.at);
+        // A backup dated by a clock that was far ahead would stay the newest for a long time.
+        let newest =
+            present.filter(|taken| taken.at <= now + TIME_TOLERANCE).max_by_key(|taken| taken.at);
         let is_current = |failure: &Failure| newest.iter().all(|taken| taken.at < failure.at);
         Self { failure: failure.filter(is_current), newest }
     }
 
-    /// How long its host has until it takes one. `rested` is when that was set up, or last took one:
-    /// a folder that is emptied as soon as it is filled must not keep it busy.
+    /// How long until the host takes its next backup. `rested` is when it was set up or last took one:
+    /// a folder that is emptied as soon as it is filled must not keep the host busy.
     pub fn wait(&self, every: Duration, rested: SystemTime, now: SystemTime) -> Duration {
         let scheduled = match (&self.failure, &self.newest) {
             (Some(failure), _) => return left_of(failure.pause().min(every), failure.at, now),
             (None, Some(newest)) => left_of(every, newest.at, now),
             (None, None) => Duration::ZERO,
         };
-        scheduled.max(left_of(FIRST.min(every), rested, now))
+        scheduled.max(left_of(FIRST_BACKUP_DELAY.min(every), rested, now))
     }
 
     pub fn problem(&self, every: Duration, now: SystemTime) -> Option<String> {
@@ -174,8 +175,10 @@ impl Folder {
 
 /// A date from a clock that was far ahead must not hold backups up until then.
 fn left_of(pause: Duration, since: SystemTime, now: SystemTime) -> Duration {
-    let is_wrong = since > now + LATE;
-    (since + pause).duration_since(now).ok().filter(|_| !is_wrong).unwrap_or_default()
+    if since > now + TIME_TOLERANCE {
+        return Duration::ZERO;
+    }
+    (since + pause).duration_since(now).unwrap_or_default()
 }
 
 impl Failure {
@@ -190,7 +193,7 @@ impl Failure {
 
     fn problem(&self) -> Option<String> {
         let Self { node, cause, count, .. } = self;
-        (*count >= FAILING)
+        (*count >= FAILURES_TO_REPORT)
             .then(|| format!("Backups are failing, {count} times so far. On {node}: {cause}"))
     }
 }
@@ -204,10 +207,10 @@ impl Taken {
         matches!(self.location.clone().try_into(), Ok(Location::Bucket { .. }))
     }
 
-    /// Says so if two turns have been missed since this one.
+    /// A warning if two scheduled backups have been missed since this one.
     fn lateness(&self, place: &str, every: Duration, now: SystemTime) -> Option<String> {
         let (age, period) = (self.age(now), Span(every));
-        (self.at + 2 * every + LATE < now).then(|| {
+        (self.at + 2 * every + TIME_TOLERANCE < now).then(|| {
             format!("No backup was taken{place} for {age}, and one is due every {period}.")
         })
     }

@@ -1,4 +1,4 @@
-//! Bytes that are too many for one object, as numbered chunks. Only an administrator can write one.
+//! Data that is too large for one object, stored as numbered chunks. Only an administrator can write it.
 
 use std::io::Write;
 
@@ -12,7 +12,7 @@ use crate::k8s::gone;
 use crate::util::hashing::Hashing;
 use crate::util::text::sha256;
 
-/// In base64, it stays well within etcd's limit of 1.5 MiB.
+/// Even in base64, a chunk stays well within etcd's limit of 1.5 MiB.
 const CHUNK: usize = 768 << 10;
 
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ impl Blob {
         Self { sha256: sha256(bytes), chunks: bytes.len().div_ceil(CHUNK) }
     }
 
-    /// Safe to do again after any failure.
+    /// Safe to repeat after any failure.
     pub async fn put(admin: &Client, bytes: &[u8]) -> Result<Self> {
         let blob = Self::of(bytes);
         for (name, data) in blob.names().zip(bytes.chunks(CHUNK)) {
@@ -45,7 +45,7 @@ impl Blob {
         Ok(blob)
     }
 
-    /// What it has written counts only if it succeeds.
+    /// After an error, discard what was written to `out`: the checksum is verified last.
     pub async fn get(&self, client: &Client, out: &mut impl Write) -> Result<()> {
         let mut out = Hashing::new(out);
         for name in self.names() {

@@ -1,4 +1,4 @@
-//! What follows from the CA's key: the key that opens the revision, and a host's proof that it has it.
+//! What is derived from the CA's key: the key that opens the revision, and each host's claim.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
@@ -31,7 +31,7 @@ impl ClusterKey {
         Self::derived(&proving_key(tls, CA)?)
     }
 
-    /// Its public half, and during a rotation that of the other CA's as well.
+    /// The public key for each CA: one, or two during a rotation.
     pub fn recipients(tls: &Tree) -> Result<BTreeSet<String>> {
         proving_keys(tls).map(|key| Ok(Self::derived(&key)?.recipient())).collect()
     }
@@ -92,7 +92,7 @@ fn proving_keys(tls: &Tree) -> impl Iterator<Item = hmac::Key> {
 pub fn seal<'a>(plain: &[u8], recipients: impl IntoIterator<Item = &'a String>) -> Result<Vec<u8>> {
     let parsed = recipients.into_iter().map(|text| text.parse().map_err(|why| anyhow!("{why}")));
     let recipients: Vec<Recipient> = parsed.collect::<Result<_>>()?;
-    let sealer = age::Encryptor::with_recipients(recipients.iter().map(|it| it as _))?;
+    let sealer = age::Encryptor::with_recipients(recipients.iter().map(|key| key as _))?;
     let mut sealed = sealer.wrap_output(Vec::new())?;
     sealed.write_all(plain)?;
     Ok(sealed.finish()?)

@@ -24,14 +24,14 @@ use crate::util::random;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, Failed, failed, within};
 
-const RENEWAL: Duration = Duration::from_secs(1);
-/// After so many looks with no renewal, its holder counts as killed.
-const LOOKS: u32 = 10;
-/// So a holder that has not renewed for this long may have lost the lock.
-pub const LAPSE: Duration = RENEWAL.saturating_mul(LOOKS);
-const LEASE_CALL: Duration = Duration::from_secs(15);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
+/// After this many polls with no renewal, the holder counts as dead.
+const POLLS_TO_TAKE_OVER: u32 = 10;
+/// A holder that has not renewed for this long may have lost the lock.
+pub const LAPSE: Duration = RENEWAL_INTERVAL.saturating_mul(POLLS_TO_TAKE_OVER);
+const LEASE_CALL_TIMEOUT: Duration = Duration::from_secs(15);
 /// A lock that cannot be released this soon is left to lapse.
-const RELEASE: Duration = Duration::from_secs(3);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A Lease as it was last read.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,7 +43,7 @@ pub struct LeaseState {
 /// Where a lock is kept.
 pub trait LeaseStore {
     async fn lease(&self) -> Result<Option<LeaseState>>;
-    /// Fails if the Lease is no longer as it was `before`.
+    /// Fails if the Lease has changed since it was read as `before`.
     async fn set_lease(&self, holder: &str, before: Option<&LeaseState>) -> Result<()>;
     async fn delete_lease(&self, before: &LeaseState) -> Result<()>;
 }
@@ -54,20 +54,20 @@ pub enum IfHeld {
     Wait,
 }
 
-/// Another has the lock.
+/// Another command holds the lock.
 #[derive(Debug, thiserror::Error)]
 #[error("{0} is running")]
 pub struct Held(String);
 
-/// Does `work` as the lock's only holder, whose name it is given.
+/// Runs `work` under the lock, and passes it the holder's name.
 ///
-/// Whenever the lock may have lapsed, as after a laptop's sleep or while the API is away, the work
-/// stands still until the Lease shows whose it is. `patience` bounds that, and any wait for the lock.
+/// Whenever the lock may have lapsed, as after a laptop's sleep or while the API is down, the work
+/// pauses until the Lease shows who holds it. `timeout` bounds that pause, and any wait for the lock.
 pub async fn hold<T>(
     store: &impl LeaseStore,
     command: &str,
     if_held: IfHeld,
-    patience: Span,
+    timeout: Span,
     work: impl AsyncFnOnce(&str) -> Result<T>,
 ) -> Result<T> {
     let holder = &format!("bootkube {command} on {} ({})", host::hostname(), random::hex::<3>()?);
@@ -77,7 +77,7 @@ pub async fn hold<T>(
             let unless_held =
                 |error: anyhow::Error| if error.is::<Held>() { error } else { failed(error) };
             let try_to_take = async || take(store, holder).await.map_err(unless_held);
-            Deadline::after(patience).patiently("the lock", try_to_take).await?
+            Deadline::after(timeout).patiently("the lock", try_to_take).await?
         }
     });
     let mut work = pin!(work(holder));
@@ -87,22 +87,22 @@ pub async fn hold<T>(
     });
     let outcome = tokio::select! {
         biased;
-        lost = keep(store, holder, renewed, patience) => return Err(lost),
+        lost = keep(store, holder, renewed, timeout) => return Err(lost),
         outcome = while_certain => outcome,
     };
     // If this fails, the next holder waits a moment longer.
-    let _ = within(LEASE_CALL, release(store, holder)).await;
+    let _ = within(LEASE_CALL_TIMEOUT, release(store, holder)).await;
     outcome
 }
 
 /// Waits for the lock on changes, and holds it while `work` runs.
 ///
-/// A thread of its own renews it, as work on a host may block for minutes, on a package manager for one.
+/// A separate thread renews the lock, as work on a host, such as a package manager, may block for minutes.
 pub async fn queue<T>(
     server: &Endpoint,
     tls: &Tree,
     command: &'static str,
-    patience: Span,
+    timeout: Span,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let (server, tls) = (server.clone(), tls.clone());
@@ -117,7 +117,7 @@ pub async fn queue<T>(
         };
         ended.send(runtime.block_on(async {
             let lock = Lock::on_changes(&k8s::as_admin(&server, &tls).await?);
-            hold(&lock, command, IfHeld::Wait, patience, until_done).await
+            hold(&lock, command, IfHeld::Wait, timeout, until_done).await
         }))
     });
     let Ok(busy) = is_taken.await else {
@@ -125,19 +125,19 @@ pub async fn queue<T>(
     };
     let outcome = Box::pin(work).await;
     drop(busy);
-    let _ = within(RELEASE, has_ended).await;
+    let _ = within(RELEASE_TIMEOUT, has_ended).await;
     outcome
 }
 
-/// Fails with [`Held`] while it is renewed. Otherwise it returns what a killed holder has left.
+/// Fails with [`Held`] if the Lease is being renewed. Otherwise returns any Lease that a dead holder left.
 pub async fn check_is_free(store: &impl LeaseStore) -> Result<Option<LeaseState>> {
     let look = async || {
-        let found = within(LEASE_CALL, store.lease()).await;
+        let found = within(LEASE_CALL_TIMEOUT, store.lease()).await;
         found.context("the API does not answer").hint("see `bootkube status`")
     };
     let Some(first) = look().await? else { return Ok(None) };
-    for _ in 0..LOOKS {
-        sleep(RENEWAL).await;
+    for _ in 0..POLLS_TO_TAKE_OVER {
+        sleep(RENEWAL_INTERVAL).await;
         match look().await? {
             Some(now) if now == first => {}
             Some(now) => return Err(Held(now.holder)).hint("wait for it to end"),
@@ -150,10 +150,11 @@ pub async fn check_is_free(store: &impl LeaseStore) -> Result<Option<LeaseState>
 async fn take(store: &impl LeaseStore, holder: &str) -> Result<Moment> {
     let left = check_is_free(store).await?;
     let asked = Moment::now();
-    let Err(error) = within(LEASE_CALL, store.set_lease(holder, left.as_ref())).await else {
+    let Err(error) = within(LEASE_CALL_TIMEOUT, store.set_lease(holder, left.as_ref())).await
+    else {
         return Ok(asked);
     };
-    match within(LEASE_CALL, store.lease()).await {
+    match within(LEASE_CALL_TIMEOUT, store.lease()).await {
         // Only the answer was lost.
         Ok(Some(now)) if now.holder == holder => Ok(asked),
         Ok(Some(now)) if Some(&now) != left.as_ref() => {
@@ -168,7 +169,7 @@ async fn keep(
     store: &impl LeaseStore,
     holder: &str,
     renewed: &Cell<Moment>,
-    patience: Span,
+    timeout: Span,
 ) -> anyhow::Error {
     let renew = async || {
         let asked = Moment::now();
@@ -183,10 +184,10 @@ async fn keep(
     };
     loop {
         if !renewed.get().has_lapsed() {
-            sleep(RENEWAL).await;
+            sleep(RENEWAL_INTERVAL).await;
         }
         if let Err(error) =
-            Deadline::after(patience).gently("the API, to renew the lock", renew).await
+            Deadline::after(timeout).gently("the API, to renew the lock", renew).await
         {
             return problem!("{error}"; "see `bootkube status`, and run the command again");
         }
@@ -200,7 +201,7 @@ async fn release(store: &impl LeaseStore, holder: &str) -> Result<()> {
     }
 }
 
-/// By two clocks, as the steady one stands still while the machine sleeps.
+/// A time by two clocks, as the monotonic one stands still while the machine sleeps.
 #[derive(Clone, Copy)]
 struct Moment(Instant, SystemTime);
 
@@ -229,7 +230,7 @@ impl Lock {
         Self { name: "bootkube-backup", ..Self::on_changes(client) }
     }
 
-    /// Whoever has renewed it lately. `now` is by an API server's clock.
+    /// The holder, if it has renewed the lock lately. `now` is by an API server's clock.
     pub async fn holder(&self, now: SystemTime) -> Result<Option<String>> {
         let Some(lease) = self.leases.get_opt(self.name).await? else { return Ok(None) };
         let writes = lease.metadata.managed_fields.into_iter().flatten();

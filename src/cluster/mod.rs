@@ -1,4 +1,4 @@
-//! What bootkube keeps in the cluster: the revision, a record of each host, and the rules for both.
+//! What bootkube keeps in the cluster: the revision, a Host object for each host, and the rules for both.
 
 pub mod backups;
 pub mod blob;
@@ -21,7 +21,7 @@ pub fn own_objects() -> Result<Vec<Manifest>> {
     Manifest::parse("bootkube's own objects", include_bytes!("../../templates/host/cluster.yaml"))
 }
 
-/// Applies them, which changes nothing if they are there.
+/// Applies [`own_objects`], which changes nothing if they exist.
 pub async fn install(admin: &Client, deadline: Deadline) -> Result<()> {
     let applier = Applier::new(admin.clone(), deadline, true);
     let objects = own_objects()?;

@@ -22,9 +22,9 @@ pub const NAME: &str = "current";
 pub struct RevisionSpec {
     pub revision: RevisionData,
     pub sealed: Blob,
-    /// The keys that open it: one for each CA.
+    /// The public keys that `sealed` is encrypted to: one for each CA.
     pub recipients: BTreeSet<String>,
-    /// Of those, the key of the CA that signs.
+    /// The recipient that belongs to the signing CA.
     pub reader: String,
     /// The control-plane hosts, for workers' doors.
     #[serde(default)]
@@ -36,7 +36,7 @@ impl Revision {
         Ok(Api::all(client.clone()).get_opt(NAME).await?)
     }
 
-    /// For a command that cannot go on without it.
+    /// Like [`Self::fetch`], but a missing revision is an error.
     pub async fn require(client: &Client) -> Result<Self> {
         let found = Api::all(client.clone()).get(NAME).await;
         found.context("cannot read the cluster's revision").hint(
@@ -46,7 +46,7 @@ impl Revision {
 }
 
 impl RevisionSpec {
-    /// Also returns the content of its blob, which is for the caller to upload.
+    /// Also returns the content of the blob, which the caller must upload.
     pub async fn seal(admin: &Client, revision: &RevisionData) -> Result<(Self, Vec<u8>)> {
         let private = revision.private()?.shared()?;
         let reader = ClusterKey::of(&private.tls)?.recipient();
@@ -57,7 +57,7 @@ impl RevisionSpec {
         Ok((Self { revision, sealed, recipients, reader, servers }, content))
     }
 
-    /// The whole revision.
+    /// Downloads and decrypts the private part, and returns the whole revision.
     pub async fn open(&self, client: &Client, key: &ClusterKey) -> Result<RevisionData> {
         let mut sealed = Vec::new();
         self.sealed.get(client, &mut sealed).await?;
@@ -66,15 +66,15 @@ impl RevisionSpec {
         Ok(RevisionData { private: Some(private), ..self.revision.clone() }.with_its_etcd_image())
     }
 
-    /// Makes it the cluster's in place of `before`, unless another has meanwhile. Returns its number.
+    /// Replaces `before` as the cluster's revision, by compare-and-swap. Returns the new number.
     pub async fn commit(&self, admin: &Client, before: Option<&Revision>) -> Result<u64> {
         let revision = &self.revision;
         let number =
-            before.map_or(revision.number.max(1), |it| revision.number_after(&it.spec.revision));
+            before.map_or(revision.number.max(1), |old| revision.number_after(&old.spec.revision));
         let mut published = Revision::new(NAME, self.clone());
         published.spec.revision.number = number;
         published.metadata.resource_version =
-            before.and_then(|it| it.metadata.resource_version.clone());
+            before.and_then(|old| old.metadata.resource_version.clone());
         let revisions = Api::all(admin.clone());
         match before {
             Some(_) => revisions.replace(NAME, &PostParams::default(), &published).await?,
@@ -93,13 +93,13 @@ pub async fn publish(
     let (spec, content) = RevisionSpec::seal(admin, revision).await?;
     Blob::put(admin, &content).await?;
     let committed = spec.commit(admin, before).await;
-    // After a failure that is no refusal, there is no telling which of the two is in use.
+    // Unless the API refused the write, a failure leaves it unknown which of the two blobs is in use.
     let unused = match committed.as_ref().map_err(k8s::status_of) {
         Ok(_) => before.map(|before| &before.spec.sealed),
         Err(status) => status.is_some_and(|status| status < 500).then_some(&spec.sealed),
     };
     if let Some(unused) = unused {
-        // All that a failure leaves is a chunk that nobody reads.
+        // If this fails, it only leaves chunks that nobody reads.
         let _ = unused.delete(admin).await;
     }
     committed

@@ -1,4 +1,4 @@
-//! A host's record in the cluster. Its agent writes the status, and only an administrator the spec.
+//! The kind `Host`. A host's agent writes the status, and only an administrator the spec.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -19,9 +19,9 @@ use crate::util::files::{self, PUBLIC, Tree};
 use crate::util::layout::host::RUN;
 use crate::util::span::Span;
 
-/// The label of a record with a claim, so that agents can watch those alone.
+/// The label of a Host with a claim, so that agents can watch only those.
 pub const MEMBER: &str = "bootkube.io/member";
-/// It goes up whenever commands come to need something new of the agents.
+/// Increase this whenever commands need something new from the agents.
 pub const PROTOCOL: u32 = 1;
 const LOCAL: &str = "status.json";
 
@@ -29,7 +29,7 @@ const LOCAL: &str = "status.json";
 #[kube(group = "bootkube.io", version = "v1", kind = "Host", status = "HostStatus")]
 #[kube(schema = "disabled", derive = "PartialEq")]
 pub struct HostSpec {
-    /// Of a control-plane host, or of one that is about to join as one.
+    /// Set for a control-plane host, and for one that is about to join as one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<Claim>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -40,7 +40,7 @@ pub struct HostSpec {
     pub fetch: Option<Fetch>,
 }
 
-/// What a rollout asks of one host. Each kind has a field of the record.
+/// What a rollout asks of one host. Each variant has a field in [`HostSpec`].
 #[derive(Clone)]
 pub enum Order {
     Turn(Box<Turn>),
@@ -65,43 +65,43 @@ impl HostSpec {
 /// Asks an agent to replace itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Update {
-    /// An agent tries each once.
+    /// An agent tries each id once.
     pub id: String,
     pub build: Build,
     /// The program, gzipped.
     pub program: Blob,
 }
 
-/// All that an agent says. Each of its controllers keeps its own fields current.
+/// All that an agent reports. Each of its controllers keeps its own fields current.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct HostStatus {
     pub role: Role,
     pub revision: u64,
-    /// `None` until the agent has looked at them.
+    /// `None` until the agent has inspected the host's settings.
     pub settings: Option<HostSettings>,
     pub agent: Build,
     /// The [`PROTOCOL`] of that agent.
     pub protocol: u32,
-    /// It is new, and would still give way to the one before.
+    /// The agent is new, and the previous one would come back if it failed.
     pub on_trial: bool,
-    /// The id of an update that did not come up.
+    /// The id of an update whose agent did not come up.
     pub failed_update: Option<String>,
     pub heartbeat: String,
     pub stopped: bool,
     pub report: Option<Report>,
-    /// As this host last saw them.
+    /// etcd's members, as this host last saw them.
     pub etcd_members: Vec<EtcdMember>,
     pub leads_etcd: bool,
-    /// Its member leads with no quorum behind it.
+    /// This host's etcd member is the leader, but has no quorum.
     pub leads_etcd_alone: bool,
-    /// `None` if it takes none.
+    /// `None` if this host takes no backups.
     pub backs_up_every: Option<Span>,
-    /// `None` unless they go to a folder.
+    /// `None` unless backups go to a folder.
     pub backup_folder: Option<Folder>,
-    /// While this host holds it.
+    /// Set while this host holds the virtual address.
     pub virtual_address: Option<IpAddr>,
-    /// By subject.
+    /// Keyed by subject.
     pub warnings: BTreeMap<String, String>,
 }
 
@@ -115,7 +115,7 @@ pub enum Role {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EtcdMember {
-    /// Its address, until it has started.
+    /// The member's address stands in until it has started.
     pub name: String,
     pub address: Option<IpAddr>,
     pub learner: bool,
@@ -127,20 +127,20 @@ impl Role {
     }
 
     /// An agent that is silent for longer counts as dead.
-    fn patience(self) -> Duration {
+    fn heartbeat_timeout(self) -> Duration {
         4 * self.heartbeat()
     }
 }
 
 impl Host {
-    /// The record of a control-plane host has its name. One that is about to join has another.
+    /// A control-plane host's Host has the name in its claim. A host that is still joining uses another name.
     pub fn claiming(name: &str, claim: Claim) -> Self {
-        let mut record = Self::new(name, HostSpec { claim: Some(claim), ..HostSpec::default() });
-        record.metadata.labels = Some([(MEMBER.into(), String::new())].into());
-        record
+        let mut host = Self::new(name, HostSpec { claim: Some(claim), ..HostSpec::default() });
+        host.metadata.labels = Some([(MEMBER.into(), String::new())].into());
+        host
     }
 
-    /// Going by the spec: a worker can say anything in its status.
+    /// Taken from the spec, as a worker can put anything in its status. `None` for a host that is joining.
     pub fn role(&self) -> Option<Role> {
         match &self.spec.claim {
             Some(claim) if Some(&claim.name) != self.metadata.name.as_ref() => None,
@@ -158,14 +158,14 @@ impl Host {
         let writes = self.metadata.managed_fields.iter().flatten();
         let beats = writes.filter(|write| write.subresource.as_deref() == Some("status"));
         let last = beats.filter_map(|beat| Some(SystemTime::from(beat.time.as_ref()?.0))).max();
-        let patience = self.role().unwrap_or_default().patience();
+        let timeout = self.role().unwrap_or_default().heartbeat_timeout();
         self.status.as_ref().is_some_and(|status| !status.stopped)
-            && last.is_some_and(|last| now <= last + patience)
+            && last.is_some_and(|last| now <= last + timeout)
     }
 }
 
 impl HostStatus {
-    /// For `status` to show until it is taken back with `None`.
+    /// Sets a warning for `bootkube status` to show. `None` clears it.
     pub fn warn(&mut self, subject: &str, warning: Option<String>) {
         match warning {
             Some(warning) if self.warnings.get(subject) != Some(&warning) => {
@@ -177,15 +177,15 @@ impl HostStatus {
         }
     }
 
-    /// What this host's agent says, with no API.
+    /// Reads this host's status from its file, with no API.
     pub fn read_local() -> Result<Self> {
         Ok(serde_json::from_slice(&files::read(format!("{RUN}/{LOCAL}"))?)?)
     }
 
-    /// By this host's clock, so for a local one alone.
+    /// Uses this host's clock, so it is valid only for the local status.
     pub fn is_stale(&self) -> bool {
         let beat = humantime::parse_rfc3339(&self.heartbeat);
-        beat.is_ok_and(|beat| beat + self.role.patience() < SystemTime::now())
+        beat.is_ok_and(|beat| beat + self.role.heartbeat_timeout() < SystemTime::now())
     }
 
     pub fn write_local(&self) -> Result<()> {
@@ -193,7 +193,7 @@ impl HostStatus {
     }
 }
 
-/// Every record, and the API server's time.
+/// Every Host, and the API server's time.
 pub async fn all(client: &Client) -> Result<(Vec<Host>, SystemTime)> {
     let request =
         kube::core::Request::new(Host::url_path(&(), None)).list(&ListParams::default())?;
@@ -215,7 +215,7 @@ pub async fn all(client: &Client) -> Result<(Vec<Host>, SystemTime)> {
 #[error("the cluster has no kind Host")]
 pub struct NotServed;
 
-/// A worker can put anything in its status, which must not hide the other records.
+/// A Host that is not parsed yet: a worker can put anything in its status, which must not hide the others.
 #[derive(Clone, Deserialize)]
 struct Loose(serde_json::Value);
 
@@ -232,14 +232,14 @@ pub async fn members(client: &Client) -> Result<Vec<Host>> {
     Ok(Api::all(client.clone()).list(&ListParams::default().labels(MEMBER)).await?.items)
 }
 
-/// Those that were made with the CA's key in `tls`.
-pub fn claims<'a>(records: impl IntoIterator<Item = &'a Host>, tls: &Tree) -> Vec<Claim> {
-    let claims = records.into_iter().filter_map(|record| record.spec.claim.clone());
+/// The claims that were made with a CA's key in `tls`.
+pub fn claims<'a>(hosts: impl IntoIterator<Item = &'a Host>, tls: &Tree) -> Vec<Claim> {
+    let claims = hosts.into_iter().filter_map(|host| host.spec.claim.clone());
     claims.filter(|claim| claim.is_proved(tls)).collect()
 }
 
-/// The address of each control-plane host among `records` whose claim holds.
-pub fn servers(records: &[Host], tls: &Tree) -> BTreeSet<IpAddr> {
-    let hosts: Vec<_> = records.iter().filter(|it| it.role().is_some()).cloned().collect();
-    claims(&hosts, tls).iter().filter_map(|claim| claim.addresses.first().copied()).collect()
+/// The address of each control-plane host whose claim is valid.
+pub fn servers(hosts: &[Host], tls: &Tree) -> BTreeSet<IpAddr> {
+    let joined = hosts.iter().filter(|host| host.role().is_some());
+    claims(joined, tls).iter().filter_map(|claim| claim.addresses.first().copied()).collect()
 }

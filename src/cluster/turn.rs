@@ -1,4 +1,4 @@
-//! What a command asks of one host's agent, and what that says of its host's settings.
+//! What a command asks of one host's agent, and what the agent reports about its host's settings.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,16 +11,16 @@ use super::{ClusterKey, key};
 use crate::host::prepare::KubeletRelease;
 use crate::util::text::printable;
 
-/// They travel with every heartbeat.
+/// Bounds the contents of hand edits, which travel with every heartbeat.
 const LARGEST_EDITS: usize = 32 << 10;
 
-/// While its record holds one, a host runs this revision in place of the cluster's.
+/// While its Host has a turn, a host runs this revision in place of the cluster's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Turn {
-    /// An agent tries each once.
+    /// An agent tries each id once.
     pub id: String,
     pub spec: RevisionSpec,
-    /// Hand edits give way to it.
+    /// Overwrite hand edits.
     pub force: bool,
 }
 
@@ -34,14 +34,14 @@ pub struct Fetch {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct HostSettings {
-    /// Of the revision that it runs. `None` while it is between two.
+    /// The fingerprint of the revision that the host runs. `None` while it is between two.
     pub fingerprint: Option<String>,
     /// False if the operator runs the kubelet.
     pub own_kubelet: bool,
-    /// Whether the `--mirror` that it was installed with is one over plain HTTP.
+    /// Whether the host was installed with a `--mirror` over plain HTTP.
     pub has_http_mirror: bool,
     pub edits: Option<Edits>,
-    /// What keeps it from following a revision, such as a full disk.
+    /// What keeps the host from following a revision, such as a full disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
     pub turn: Option<Progress>,
@@ -52,9 +52,9 @@ pub struct HostSettings {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Edits {
     pub names: BTreeSet<String>,
-    /// The same on control-plane hosts that were edited alike.
+    /// Equal on control-plane hosts that have the same edits.
     pub digest: Option<String>,
-    /// What the small ones hold now, sealed, as any node can read a record.
+    /// The current content of the small parts. Sealed, as any node can read a Host.
     contents: Option<ByteString>,
 }
 
@@ -67,7 +67,7 @@ pub struct Progress {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum OrderState {
-    /// With what it waits for.
+    /// The text says what the agent is waiting for.
     Working(String),
     Done,
     Failed(String),
@@ -99,11 +99,11 @@ impl Edits {
             }
         }
         let plain = serde_json::to_vec(&contents)?;
-        let contents = reader.map(|it| key::seal(&plain, [it]).map(ByteString)).transpose()?;
+        let contents = reader.map(|to| key::seal(&plain, [to]).map(ByteString)).transpose()?;
         Ok(Self { names: found.into_keys().collect(), digest, contents })
     }
 
-    /// A worker can put anything there, which then counts as nothing.
+    /// Contents that cannot be opened count as empty, as a worker can put anything there.
     pub fn contents(&self, key: &ClusterKey) -> BTreeMap<String, ByteString> {
         let plain = self.contents.as_ref().and_then(|sealed| key.open(&sealed.0).ok());
         plain.and_then(|plain| serde_json::from_slice(&plain).ok()).unwrap_or_default()
@@ -116,7 +116,7 @@ mod tests {
     use crate::cluster::key::tests::any_key;
 
     #[test]
-    fn a_record_shows_what_was_edited_but_not_how() {
+    fn a_host_object_shows_what_was_edited_but_not_how() {
         let key = any_key();
         let found = [("files/large", vec![0; 1 << 20]), ("files/small", b"dawn".into())];
         let found = found.map(|(name, content)| (name.into(), Some(content))).into();

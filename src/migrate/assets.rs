@@ -8,7 +8,7 @@ use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
 use crate::util::yaml;
 
-/// Gives a cluster the record of its defaults, with those of the release that first rendered it.
+/// Records a cluster's defaults, filling in those of the release that first rendered it.
 pub fn convert(mut secrets: Tree) -> Result<Tree> {
     let tls = files::subtree(&secrets, asset::TLS);
     if pki::cluster_id(&tls).is_err() {
@@ -20,10 +20,10 @@ pub fn convert(mut secrets: Tree) -> Result<Tree> {
         "kubernetes-version": "v1.34.3",
         "network-provider": "flannel",
         "no-network-policies": true,
-        // Other resources would stop a single host's etcd for a minute.
+        // A different CPU request would stop a single host's etcd for a minute.
         "etcd-cpu": if tls.contains_key(KEYS_APART) { "150m" } else { "200m" },
     });
-    // Before there was a record, the saved settings had the same keys.
+    // Before the defaults had a file of their own, the saved settings held the same keys.
     let record =
         [asset::DEFAULTS, asset::SETTINGS].into_iter().find(|&path| secrets.contains_key(path));
     if let Some(path) = record {

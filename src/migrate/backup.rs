@@ -1,4 +1,4 @@
-//! The record in a backup of an earlier release.
+//! Converts the record in a backup that an earlier release took.
 
 use anyhow::Result;
 use serde::Deserialize;
@@ -11,7 +11,7 @@ use crate::host::ControlPlane;
 use crate::revision::parts::Part;
 use crate::util::files::Tree;
 
-/// Gives `record` a whole revision. `tls` and `files` are the backup's folders.
+/// Gives `record` a complete revision. `tls` and `files` are the backup's folders.
 pub fn convert(record: &mut Value, tls: &Tree, files: &Tree) -> Result<()> {
     if record.get("revision").is_none() {
         let specs = Specs::deserialize(&record["specs"])?;

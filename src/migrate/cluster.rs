@@ -1,4 +1,4 @@
-//! What earlier releases have left in a cluster that runs.
+//! Converts what earlier releases have left in a running cluster.
 
 use std::time::Duration;
 
@@ -28,18 +28,18 @@ use crate::rollout::live::fleet;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
 
-/// The ConfigMap from which workers of format 1 joined. It goes last, once all else is converted.
+/// The ConfigMap from which workers of format 1 joined. It is deleted last, once all else is converted.
 const JOIN_SETTINGS: &str = "kubelet";
 /// With this binding, Kubernetes itself gives a join token any node's certificate.
 const BLANKET_APPROVAL: &str = "bootkube:approve-node-client";
-/// `files/` may be large.
-const LONGEST_ROUND: Span = Span(Duration::from_secs(120));
+/// Generous, as `files/` may be large.
+const CONVERSION_TIMEOUT: Span = Span(Duration::from_secs(120));
 const AGENTS_POLL: Duration = Duration::from_secs(5);
 
 /// Never returns.
 pub(super) async fn run(here: &LocalHost) {
     let admin = &k8s::renewing(ADMIN, host::certificate_path(ADMIN));
-    let converter = Controller::new("convert the cluster").taking_at_most(LONGEST_ROUND.0);
+    let converter = Controller::new("convert the cluster").taking_at_most(CONVERSION_TIMEOUT.0);
     tokio::join!(
         converter.run(async || convert(admin, here).await),
         withdraw_blanket_approval(admin),
@@ -52,7 +52,7 @@ async fn convert(admin: &Client, here: &LocalHost) -> Result<Again> {
     if !LocalHost::load()?.is_some_and(|host| host.finished) {
         return Ok(Some(LOOK));
     }
-    let deadline = Deadline::after(LONGEST_ROUND);
+    let deadline = Deadline::after(CONVERSION_TIMEOUT);
     bind_administrators(admin, deadline).await?;
     let store = &Store::host();
     if let Some(own) = RevisionData::load(store)?.filter(|own| own.number == 0) {
@@ -72,7 +72,7 @@ async fn convert(admin: &Client, here: &LocalHost) -> Result<Again> {
     delete_old_objects(admin).await.map(|()| None)
 }
 
-/// A revision that was made of format 1 gets the endpoint, which only the cluster has kept.
+/// Fills in the endpoint of a revision converted from format 1, which kept it only in the cluster.
 pub async fn with_endpoint(admin: &Client, revision: &RevisionData) -> Result<RevisionData> {
     let mut revision = revision.clone();
     if revision.number == 0
@@ -116,7 +116,7 @@ async fn delete_old_objects(admin: &Client) -> Result<()> {
     Ok(())
 }
 
-/// Assets of format 1 bring it back whenever they are applied.
+/// Applying assets of format 1 brings the binding back, so it is watched for good.
 async fn withdraw_blanket_approval(admin: &Client) {
     let bindings = Api::<ClusterRoleBinding>::all(admin.clone());
     let binding = Watch::of(bindings.clone()).named(BLANKET_APPROVAL).start();
@@ -130,7 +130,7 @@ async fn withdraw_blanket_approval(admin: &Client) {
     Controller::new("withdraw the blanket approval").on(&binding).run(round).await;
 }
 
-/// Only `start` gives a rendered token its expiry, and in assets of format 1 the token works without.
+/// Deletes rendered tokens that were applied again: only `start` adds an expiry, and format 1 works without.
 async fn withdraw_revived_tokens(admin: &Client) {
     let kind = ApiResource::erase::<Secret>(&());
     let secrets = Api::<DynamicObject>::namespaced_with(admin.clone(), KUBE_SYSTEM, &kind);

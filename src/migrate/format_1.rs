@@ -1,4 +1,4 @@
-//! Format 1 had no revision. This makes one of what it kept on a host and in a backup.
+//! Format 1 had no revision. This builds one from what that format kept on a host or in a backup.
 
 use std::collections::BTreeMap;
 

@@ -18,9 +18,9 @@ use crate::revision::parts::Given;
 use crate::revision::{self, Leaves, RevisionData};
 use crate::util::files::Tree;
 
-/// Of format 1: what a revision now holds.
+/// The record of format 1 whose content is now in the revision.
 const SHARED: &str = "shared";
-/// Of format 2: a control-plane host's own key to the revision.
+/// The record of format 2 that held a control-plane host's own key to the revision.
 const KEY: &str = "key";
 /// A worker may be converted before its control plane is.
 const REVISION_POLL: Duration = Duration::from_secs(2);
@@ -38,7 +38,7 @@ pub fn add_revision(here: &LocalHost) -> Result<()> {
     revision_of(here, settings, &Specs::load(store)?, host::read_tls()?)?.save(store)
 }
 
-/// [`RevisionData::installed`] reads `files/`, and the names that the host's certificates share, by itself.
+/// Leaves out `files/` and the certificates' API names, which [`RevisionData::installed`] reads itself.
 fn revision_of(
     here: &LocalHost,
     settings: StoredSettings,

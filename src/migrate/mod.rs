@@ -12,8 +12,8 @@ pub mod host;
 use crate::config::timing::LOOK;
 use crate::host::{LocalHost, agent};
 
-/// Never returns. It begins only once the agent has proved itself, as the agent before may come back
-/// until then, and must find all as it left it.
+/// Never returns. Conversion waits until the agent has proved itself: until then the previous agent may
+/// come back, and must find everything as it left it.
 pub async fn beside_the_agent(here: &LocalHost) {
     while agent::is_on_trial() {
         tokio::time::sleep(LOOK).await;

@@ -5,16 +5,14 @@ use crate::rollout::fleet::FleetHost;
 use crate::rollout::{Plan, Step};
 use crate::util::say;
 
-/// The control plane goes first.
+/// Control-plane hosts go first.
 pub fn plan<'a>(fleet: &[FleetHost], build: &Build, program: &'a [u8]) -> Plan<'a> {
     let due = in_order(fleet).filter(|host| obstacle(host, build).is_none());
     let hosts: Vec<_> = due.map(|host| host.name.clone()).collect();
     let mut plan = Plan::new("upgrade --agents");
-    plan.steps.extend((!hosts.is_empty()).then(|| Step::Agents {
-        hosts,
-        build: build.clone(),
-        program,
-    }));
+    if !hosts.is_empty() {
+        plan.steps.push(Step::Agents { hosts, build: build.clone(), program });
+    }
     plan
 }
 
@@ -40,7 +38,7 @@ fn in_order(fleet: &[FleetHost]) -> impl Iterator<Item = &FleetHost> {
         .flat_map(|role| fleet.iter().filter(move |host| host.on_control_plane == role))
 }
 
-/// Why this host does not get `ours`.
+/// Why this host does not get the build `ours`, or `None` if it does.
 fn obstacle(host: &FleetHost, ours: &Build) -> Option<String> {
     Some(match &host.agent {
         Some(theirs) if theirs.sha256 == ours.sha256 && !host.is_on_trial => "has it".into(),

@@ -20,7 +20,7 @@ use crate::util::error::Hint;
 pub struct Found {
     pub published: RevisionSpec,
     pub fleet: Vec<FleetHost>,
-    /// Those of [`Workload::own`] that the cluster has, in that order.
+    /// The workloads of [`Workload::own`] that the cluster has, in that order.
     pub workloads: Vec<RunningWorkload>,
     pub journal: Journal,
 }
@@ -37,7 +37,7 @@ impl Found {
         self.workloads.iter().find(|running| running.workload == *workload)
     }
 
-    /// That of the API server's DaemonSet.
+    /// The Kubernetes version of the API server's DaemonSet.
     pub fn version(&self) -> Result<Version> {
         let is_api =
             |running: &&RunningWorkload| running.workload.component() == Some(Component::ApiServer);
@@ -49,7 +49,7 @@ impl Found {
             .hint("give it a tag such as v1.34.3")
     }
 
-    /// The workers that a rotation under way goes on without.
+    /// The workers that the current rotation leaves out.
     pub fn left_out(&self) -> BTreeSet<String> {
         self.published.revision.keys.left_out()
     }
@@ -78,7 +78,7 @@ pub fn hosts_step<'a>(
     Step::Hosts(Box::new(HostsChange { subject, revision: to.clone(), force, no_way_back }))
 }
 
-/// The check that goes before `changes`, as a pod that is replaced must be able to come back.
+/// The admission check to run before `changes`: a pod that is replaced must be able to come back.
 pub fn check_admission<'a>(changes: &[Step]) -> Step<'a> {
     let replaced = changes.iter().flat_map(|step| match step {
         Step::Workload(change) => vec![change.workload.clone()],

@@ -25,7 +25,7 @@ impl KubeletSource {
         Sources { mirror: self.mirror.clone(), ..Sources::default() }.mirror().map(drop)
     }
 
-    /// `None` if no host that could take `version` needs to be told to.
+    /// The release that hosts must fetch. `None` if no host needs to be told about `version`.
     pub fn release(
         &self,
         version: &Version,
@@ -33,17 +33,17 @@ impl KubeletSource {
         fleet: &[FleetHost],
     ) -> Option<KubeletRelease> {
         let last = current.kubelet_release.as_ref();
-        let same = last.filter(|it| it.version == *version);
-        let is_due = |it: &FleetHost| {
-            it.owns_kubelet() && it.is_behind(version) && (it.can_change() || same.is_none())
+        let same = last.filter(|release| release.version == *version);
+        let is_due = |host: &FleetHost| {
+            host.owns_kubelet() && host.is_behind(version) && (host.can_change() || same.is_none())
         };
-        // The last host may have taken it just before the command was killed.
-        let is_trying = |it: &FleetHost| {
-            let release =
-                it.orders.turn.as_ref().and_then(|it| it.spec.revision.kubelet_release.as_ref());
-            release.is_some_and(|it| it.version == *version && same.is_none())
+        // The last host may have taken the release just before the command was killed.
+        let is_trying = |host: &FleetHost| {
+            let turn = host.orders.turn.as_ref();
+            let release = turn.and_then(|turn| turn.spec.revision.kubelet_release.as_ref());
+            release.is_some_and(|release| release.version == *version && same.is_none())
         };
-        fleet.iter().any(|it| is_due(it) || is_trying(it)).then(|| KubeletRelease {
+        fleet.iter().any(|host| is_due(host) || is_trying(host)).then(|| KubeletRelease {
             version: version.clone(),
             mirror: self.mirror.clone().or_else(|| last?.mirror.clone()),
             sha256: self.kubelet_sha256.clone().or_else(|| same?.sha256.clone()),
@@ -51,15 +51,15 @@ impl KubeletSource {
     }
 }
 
-/// Of each kubelet that is behind, but is the operator's.
+/// A warning for each kubelet that is behind `version`, but that the operator runs.
 pub fn left_alone(fleet: &[FleetHost], version: &Version) -> Vec<String> {
     let theirs = fleet
         .iter()
-        .filter(|it| it.settings.is_some() && !it.owns_kubelet() && it.is_behind(version));
-    theirs.map(|it| format!("the kubelet of {} is older than {version}, and is left alone, as bootkube does not run it", it.name)).collect()
+        .filter(|host| host.settings.is_some() && !host.owns_kubelet() && host.is_behind(version));
+    theirs.map(|host| format!("the kubelet of {} is older than {version}, and is left alone, as bootkube does not run it", host.name)).collect()
 }
 
-/// All that can be checked before a kubelet changes.
+/// The steps before any kubelet changes: check the disruption budgets, and download the release.
 pub fn preparation(release: &KubeletRelease, fleet: &[FleetHost]) -> [Step<'static>; 2] {
     let drained =
         fleet.iter().filter(|host| host.can_change() && host.needs_drain(&release.version));

@@ -1,4 +1,4 @@
-//! `rotate`: each phase is a revision, with a gate before it, and the assets follow each.
+//! `rotate`: each phase is a gate and then a revision, after which the assets get its keys.
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
@@ -20,21 +20,21 @@ use crate::rollout::{BackupPurpose, Plan, Step, Task, WorkloadChange};
 use crate::util::error::refuse;
 use crate::util::text::sha256;
 
-/// On the pod template of an add-on: the number of the rotation whose CA its pods know.
+/// On an add-on's pod template: the number of the rotation whose CA its pods trust.
 const KNOWS_CA: &str = "bootkube.io/ca";
 
 pub struct RotateRequest {
-    /// `None` for all.
+    /// `None` rotates everything.
     pub subject: Option<Subject>,
     pub own_ca: Option<Pair>,
-    /// Nothing that still needs an old key is waited for.
+    /// Do not wait for anything that still needs an old key.
     pub now: bool,
     /// Workers that may be locked out.
     pub without: BTreeSet<String>,
     pub backs_up: bool,
 }
 
-/// What is left of a rotation.
+/// The remaining phases of a rotation.
 pub struct Phases {
     pub subjects: BTreeSet<Subject>,
     /// The revision that each phase leads to.
@@ -58,18 +58,18 @@ impl RotateRequest {
         current.keys.next_phase(&subjects).map(|phase| (subjects, phase))
     }
 
-    /// Makes every revision now, so that no phase fails for what is known already. `begun` is one
-    /// that an earlier run had given to some hosts, who then need not restart for other new keys.
+    /// Makes every revision up front, so that a foreseeable error comes before any change. `begun` is a
+    /// revision that an earlier run gave to some hosts: reusing its keys spares them another restart.
     pub fn phases(&self, current: &RevisionData, begun: Option<RevisionData>) -> Result<Phases> {
         let (subjects, first) = self.place(current)?;
         self.check_own_ca(current, first)?;
         let is_as_wanted = |begun: &RevisionData| {
             let rotation = begun.keys.underway.as_ref();
             first == Phase::Trust
-                && rotation.is_some_and(|it| {
-                    it.phase == first
-                        && it.subjects == subjects
-                        && it.left_out.is_superset(&self.without)
+                && rotation.is_some_and(|rotation| {
+                    rotation.phase == first
+                        && rotation.subjects == subjects
+                        && rotation.left_out.is_superset(&self.without)
                 })
                 && self.check_own_ca(begun, Phase::Spread).is_ok()
         };
@@ -128,7 +128,7 @@ impl RotateRequest {
         to.with(private.shared()?)
     }
 
-    /// `current` is the cluster's revision, whole.
+    /// `current` is the cluster's revision, with its private part.
     pub fn plan(
         &self,
         found: &Found,
@@ -149,9 +149,8 @@ impl RotateRequest {
         let mut from = current;
         for &(phase, ref to) in &phases.revisions {
             if phase > Phase::Spread && std::mem::take(&mut restarts_add_ons) {
-                steps.extend(
-                    found.workloads.iter().filter_map(|it| restart(it, found, to.keys.rotations)),
-                );
+                let restart = |running| restart(running, found, to.keys.rotations);
+                steps.extend(found.workloads.iter().filter_map(restart));
             }
             let gate = Gate {
                 phase,
@@ -164,7 +163,7 @@ impl RotateRequest {
             if phase == Phase::Begin && self.backs_up {
                 steps.push(Step::Task(Task::BackUp(BackupPurpose::BeforeChange)));
             }
-            // Hosts use a key only from the phase after the one that brings it, so it is kept by then.
+            // Hosts use a new key only from the next phase on, so the assets have it by then.
             steps.extend([hosts_step("the keys", from, to, false), keep(to)]);
             from = to;
         }
@@ -180,12 +179,13 @@ fn restart(running: &RunningWorkload, found: &Found, rotation: u32) -> Option<St
     };
     let (present, wanted) = (running.annotations.get(KNOWS_CA), rotation.to_string());
     let is_due = present != Some(&wanted) || found.journal.is_changing(&running.workload);
-    (is_due && running.workload.component().is_none()).then(|| {
-        Step::Workload(WorkloadChange {
-            workload: running.workload.clone(),
-            write: mark(Some(&wanted)),
-            before: Some(mark(present)),
-            was_well: running.is_well,
-        })
-    })
+    if !is_due || running.workload.component().is_some() {
+        return None;
+    }
+    Some(Step::Workload(WorkloadChange {
+        workload: running.workload.clone(),
+        write: mark(Some(&wanted)),
+        before: Some(mark(present)),
+        was_well: running.is_well,
+    }))
 }

@@ -25,14 +25,14 @@ const COREDNS: &str = "coredns";
 
 pub struct UpgradeRequest<'a> {
     pub target: Version,
-    /// With this, etcd, CoreDNS and the kubelets are upgraded too.
+    /// If set, etcd, CoreDNS and the kubelets are upgraded too.
     pub kubelets: Option<&'a KubeletSource>,
     pub backs_up: bool,
 }
 
 pub struct Upgrade {
     pub plan: Plan<'static>,
-    /// What changes, from what and to what.
+    /// The text that shows each old and new version.
     pub tables: String,
     pub warnings: Vec<String>,
 }
@@ -100,12 +100,11 @@ impl UpgradeRequest<'_> {
                 steps.extend(kubelets::preparation(&release, fleet));
                 let next = RevisionData { kubelet_release: Some(release), ..revision.clone() };
                 changes.push(hosts_step("the kubelet", &revision, &next, false));
-                program_rows.extend(behind().filter(|host| host.owns_kubelet()).filter_map(
-                    |host| {
-                        let from = host.kubelet.as_ref()?.to_string();
-                        Some([format!("kubelet of {}", host.name), from, target.to_string()])
-                    },
-                ));
+                for host in behind().filter(|host| host.owns_kubelet()) {
+                    let Some(from) = &host.kubelet else { continue };
+                    let program = format!("kubelet of {}", host.name);
+                    program_rows.push([program, from.to_string(), target.to_string()]);
+                }
             }
         }
         steps.push(Step::Task(Task::PullImages(images)));
@@ -166,8 +165,8 @@ pub fn check_skew(current: &Version, target: &Version, fleet: &[FleetHost]) -> R
         );
     }
     for host in fleet {
-        if let Some(version) =
-            host.kubelet.as_ref().filter(|kubelet| !kubelet.may_serve_under(target))
+        if let Some(version) = &host.kubelet
+            && !version.may_serve_under(target)
         {
             refuse!("the kubelet of {} is {version}, which may not run under {target}", host.name; "upgrade that kubelet first");
         }

@@ -19,10 +19,10 @@ use crate::util::layout::host::{self as paths, FILES, TLS};
 pub const BOOTSTRAP: &str = "bootstrap";
 
 impl RevisionData {
-    /// All but etcd's pod, which depends on the other members.
+    /// Installs everything but etcd's pod, which depends on the other members.
     pub fn install_control_plane(&self, host: &mut LocalHost) -> Result<()> {
         let private = self.private()?;
-        let port = host.control_plane.context("this is a control-plane host")?.port;
+        let port = host.control_plane.context("this is not a control-plane host")?.port;
         let mut install = Install::default();
         install.add_tree(TLS, &certificates(private, host)?);
         install.add_tree(FILES, &private.files);
@@ -36,7 +36,7 @@ impl RevisionData {
         keys_apart::refresh()
     }
 
-    /// All but the content of the [`BOOTSTRAP`] kubeconfig, which depends on the door.
+    /// Installs everything but the content of the [`BOOTSTRAP`] kubeconfig, which depends on the door.
     pub fn install_worker(&self, host: &mut LocalHost, mut extras: kubelet::Extras) -> Result<()> {
         let path = paths::kubeconfig(BOOTSTRAP);
         extras.flags.push(format!("--bootstrap-kubeconfig={path}"));
@@ -64,7 +64,7 @@ impl RevisionData {
     }
 }
 
-/// The host's own, with its name and addresses. Those of an earlier run are kept if they fit.
+/// Issues the host's certificates, for its name and addresses. Still valid ones of an earlier run are kept.
 fn certificates(private: &Private, host: &LocalHost) -> Result<Tree> {
     let mut policy = private.policy()?;
     policy.subjects.add_host(&host.node.name, &host.node.addresses());

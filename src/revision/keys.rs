@@ -1,4 +1,4 @@
-//! What a revision says in public of its keys. Until the first rotation it says nothing.
+//! The public facts about a revision's keys. They are empty until the first rotation.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -13,26 +13,26 @@ use crate::util::text::join;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Keys {
-    /// How many have begun.
+    /// How many rotations have begun.
     pub rotations: u32,
     pub underway: Option<Rotation>,
     /// A rotation of the CA whose last phase waits for old pods, while another is under way.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Rotation>,
-    /// Whenever it changes, each kubelet starts again, with the revision's CAs and new tokens.
+    /// When this changes, each kubelet restarts, with the revision's CAs and new tokens.
     pub kubelets: Option<String>,
-    /// The certificate of the CA that must have signed a kubelet's.
+    /// The certificate of the CA that must have signed each kubelet's certificate.
     pub signer: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rotation {
     pub subjects: BTreeSet<Subject>,
-    /// The last that is done.
+    /// The last phase that is done.
     pub phase: Phase,
-    /// A pod that was made later knows the new CA.
+    /// When the new CA had spread: a pod that was made later trusts it.
     pub spread: Option<SystemTime>,
-    /// The workers that it goes on without. They hold still until it has ended.
+    /// The workers that the rotation leaves out. They take no revision until it has ended.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub left_out: BTreeSet<String>,
 }
@@ -43,7 +43,7 @@ impl Keys {
     }
 
     pub fn phase(&self) -> Option<Phase> {
-        self.underway.as_ref().map(|it| it.phase)
+        self.underway.as_ref().map(|rotation| rotation.phase)
     }
 
     pub fn left_out(&self) -> BTreeSet<String> {
@@ -56,7 +56,7 @@ impl Keys {
         if rotation.subjects == *subjects {
             return Ok(rotation.phase.next().unwrap_or(Phase::End));
         }
-        // The first phase changes no key, and so binds nobody.
+        // The first phase changes no key, so another rotation may still take its place.
         if rotation.phase == Phase::Begin
             || (rotation.only_waits() && !subjects.contains(&Subject::Ca))
         {
@@ -66,7 +66,7 @@ impl Keys {
         refuse!("{rotation}"; "finish that first: bootkube rotate {}", named.map_or("all".into(), Subject::to_string))
     }
 
-    /// Once a rotation of `subjects` has done `phase`, without these further workers.
+    /// The keys once a rotation of `subjects` has done `phase`. `without` adds to the workers left out.
     pub fn after(
         &self,
         subjects: &BTreeSet<Subject>,
@@ -87,18 +87,20 @@ impl Keys {
         keys
     }
 
-    /// Takes the time of the spread from `current`, as a plan is made before that time is known.
-    /// Returns the rotation if it still lacks one, and so is spreading its keys just now.
+    /// Copies the time of the spread from `current`, as a plan is made before that time is known.
+    /// Returns the rotation if it still has no such time, which means that it is spreading its keys now.
     pub fn lacks_time_of_spread(&mut self, current: &Self) -> Option<&mut Rotation> {
-        let rotation =
-            self.underway.as_mut().filter(|it| it.phase >= Phase::Spread && it.spread.is_none())?;
+        let rotation = self.underway.as_mut()?;
+        if rotation.phase < Phase::Spread || rotation.spread.is_some() {
+            return None;
+        }
         rotation.spread = current.underway.as_ref().and_then(|current| current.spread);
         rotation.spread.is_none().then_some(rotation)
     }
 }
 
 impl Rotation {
-    /// Its old keys are refused already. What is left may wait days for pods to be replaced.
+    /// Whether the old keys are refused already, and only the wait for old pods is left. That may take days.
     fn only_waits(&self) -> bool {
         self.phase == Phase::Revoke && self.subjects.contains(&Subject::Ca)
     }

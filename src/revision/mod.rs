@@ -1,4 +1,4 @@
-//! The revision: all that makes a machine a host of one cluster, but for what is its own.
+//! The revision: all that makes a machine a host of one cluster, except what is specific to that machine.
 //!
 //! It is made from assets, kept in the cluster and on each host, and carried by a backup. A host's
 //! name, addresses and certificates follow from it and from that host.
@@ -34,11 +34,11 @@ pub const RECORD: &str = "revision";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RevisionData {
-    /// 0 until the cluster has it.
+    /// 0 until the revision is published.
     pub number: u64,
     pub cluster: String,
     pub endpoint: String,
-    /// One control-plane host holds it.
+    /// The address that one control-plane host at a time holds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub virtual_address: Option<IpAddr>,
     /// The certificates of the CAs that a host trusts.
@@ -49,17 +49,17 @@ pub struct RevisionData {
     /// A host whose kubelet is older takes this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubelet_release: Option<KubeletRelease>,
-    /// It overrides the one in etcd's pod, so that an upgrade needs no key.
+    /// Overrides the image in etcd's pod, so that an upgrade need not open the private part.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub etcd_image: Option<String>,
     /// The parts that are not from assets, but as they were found on a host.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub adopted: BTreeSet<String>,
     pub network: NetworkNeeds,
-    /// Of the control plane's images.
+    /// The registry of the control plane's images.
     pub registry: Option<String>,
     pub control_plane: ControlPlane,
-    /// Differs if anything in [`Private`] does that hosts share.
+    /// The checksum of what hosts share of [`Private`].
     pub private_digest: String,
     /// Only on a control-plane host and in a backup. The cluster has it sealed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -92,7 +92,7 @@ impl RevisionData {
         public.with(private)
     }
 
-    /// The same but for its private part.
+    /// Replaces the private part, and the public fields that follow from it.
     pub fn with(self, private: Private) -> Result<Self> {
         Ok(Self {
             etcd_image: private.etcd.as_ref().and_then(etcd::pod::image).cloned(),
@@ -102,7 +102,7 @@ impl RevisionData {
         })
     }
 
-    /// The one that this host was given.
+    /// Loads the revision that this host was given.
     pub fn load(store: &Store) -> Result<Option<Self>> {
         store.load(RECORD)
     }
@@ -116,9 +116,9 @@ impl RevisionData {
         Self { private: self.private.as_ref().map(Private::without_files), ..self.public() }
     }
 
-    /// As it is on this control-plane host now, hand edits included.
+    /// The revision as it is on this control-plane host now, hand edits included.
     pub fn installed(store: &Store, host: &LocalHost) -> Result<Self> {
-        let given = Self::load(store)?.context("this host was never set up whole")?;
+        let given = Self::load(store)?.context("this host's setup was never completed")?;
         let private = given.private()?.as_installed(host, &given.endpoint)?;
         let mut installed = Self { trust: pki::trust(&private.tls, CA)?, ..given }.with(private)?;
         let written = Given::load(store)?.unwrap_or_default().parts;
@@ -141,7 +141,7 @@ impl RevisionData {
         Self { private: None, ..self.clone() }
     }
 
-    /// With its own image in etcd's pod, which an upgrade changes without opening the private part.
+    /// Writes `etcd_image` into etcd's pod: an upgrade changes it without opening the private part.
     pub fn with_its_etcd_image(mut self) -> Self {
         let pod = self.private.as_mut().and_then(|private| private.etcd.as_mut());
         if let Some((pod, image)) = pod.zip(self.etcd_image.as_ref()) {
@@ -150,29 +150,29 @@ impl RevisionData {
         self
     }
 
-    /// The number that it gets as the successor of `before`.
+    /// The number that this revision gets as the successor of `before`.
     pub fn number_after(&self, before: &Self) -> u64 {
         if before.is_alike(self) { before.number } else { before.number.max(self.number) + 1 }
     }
 
-    /// Whether both may have one number.
+    /// Whether both ask the same of hosts, and so may share a number.
     pub fn is_alike(&self, other: &Self) -> bool {
-        let asked = |it: &Self| Self { number: 0, adopted: BTreeSet::new(), ..it.public() };
+        let asked = |data: &Self| Self { number: 0, adopted: BTreeSet::new(), ..data.public() };
         asked(self) == asked(other)
     }
 
-    /// Differs if it asks anything else of a host in that role.
+    /// A checksum of all that the revision asks of a host in that role.
     pub fn fingerprint(&self, on_control_plane: bool) -> String {
-        let kubelet = self.kubelet_release.as_ref().map(|it| &it.version);
+        let kubelet = self.kubelet_release.as_ref().map(|release| &release.version);
         let of_role = match on_control_plane {
             true => json!([self.private_digest, self.etcd_image, self.virtual_address]),
             false => json!(self.door().is_none().then_some(&self.endpoint)),
         };
         let keys = match on_control_plane {
             true => Some(json!(self.keys)).filter(|_| !self.keys.are_the_first()),
-            false => self.keys.kubelets.as_ref().map(|it| json!(it)),
+            false => self.keys.kubelets.as_ref().map(|mark| json!(mark)),
         };
-        // So that each host gets a turn, and checks its kernel, before the add-on is added.
+        // Included so that each host gets a turn, and checks its kernel, before the add-on is added.
         let queue = self.network.nftables_queue.then(|| json!("queue"));
         let asked =
             [json!(self.kubelet), json!(kubelet), of_role].into_iter().chain(keys).chain(queue);
@@ -181,13 +181,13 @@ impl RevisionData {
 
     /// The port of a worker's door. On 443 that would be in the way of an ingress, so there is none.
     pub fn door(&self) -> Option<u16> {
-        let is_needed = Endpoint::parse("", &self.endpoint).is_ok_and(|it| it.host.is_loopback());
+        let is_needed = Endpoint::parse("", &self.endpoint).is_ok_and(|url| url.host.is_loopback());
         Some(self.control_plane.port).filter(|&port| port != 443 || is_needed)
     }
 
-    /// The kubelet that takes the place of one of that version, if any does.
+    /// The release that replaces a kubelet of `version`, if any does.
     pub fn kubelet_after(&self, version: &Version) -> Option<&KubeletRelease> {
-        self.kubelet_release.as_ref().filter(|it| version.is_behind(&it.version))
+        self.kubelet_release.as_ref().filter(|release| version.is_behind(&release.version))
     }
 
     /// `version` is the API server's, which an upgrade changes without a new revision.

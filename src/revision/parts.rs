@@ -18,7 +18,7 @@ use crate::util::{text, yaml};
 
 pub const ETCD: &str = "static-manifests/etcd.yaml";
 pub const GIVEN: &str = "given";
-/// A kubelet reads these only when it registers, and a worker has its own.
+/// A kubelet reads its taints only when it registers, and a worker has its own.
 const TAINTS: &str = "registerWithTaints";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,9 +33,9 @@ pub enum Part<'a> {
 /// What revisions have written on this host. Whatever differs from it is a hand edit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Given {
-    /// Of the revision that it runs. `None` while it is between two.
+    /// The fingerprint of the revision that the host runs. `None` while it is between two.
     pub fingerprint: Option<String>,
-    /// Each one's SHA-256.
+    /// The SHA-256 of each part, by name.
     pub parts: BTreeMap<String, String>,
 }
 
@@ -64,19 +64,19 @@ impl<'a> Part<'a> {
         }
     }
 
-    /// As it is on this host now.
+    /// Reads the part from this host, in its normal form.
     pub fn read(self, host: &LocalHost) -> Result<Option<Vec<u8>>> {
         let found = files::read_if_present(self.path(host))?;
         Ok(found.map(|bytes| self.normal(&bytes).unwrap_or(bytes)))
     }
 
-    /// The file that makes [`Self::read`] give `content`, and keeps what is this host's own.
+    /// The file to write so that [`Self::read`] gives `content`. It keeps this host's own settings.
     pub fn file(self, host: &LocalHost, content: &[u8]) -> Result<Vec<u8>> {
         Ok(match self {
             Self::Etcd => yaml::to_string(&etcd::pod::successor(host, &yaml::parse(content)?)?)?,
             Self::KubeletConfig => {
                 let mut config: Map<String, Value> = yaml::parse(content)?;
-                let present = files::read(self.path(host)).and_then(|it| yaml::parse(&it));
+                let present = files::read(self.path(host)).and_then(|bytes| yaml::parse(&bytes));
                 let mut present: Map<String, Value> = present.unwrap_or_default();
                 config.extend(present.remove_entry(TAINTS));
                 yaml::to_string(&config)?
@@ -86,7 +86,7 @@ impl<'a> Part<'a> {
         .into())
     }
 
-    /// Without comments, the order of keys, and what each host adds.
+    /// The form in which parts are compared: with no comments, sorted keys, and nothing that a host adds.
     fn normal(self, bytes: &[u8]) -> Result<Vec<u8>> {
         Ok(match self {
             Self::Etcd => yaml::to_string(&etcd::pod::portable(yaml::parse(bytes)?))?,
@@ -104,7 +104,7 @@ impl<'a> Part<'a> {
 }
 
 impl RevisionData {
-    /// Without its private part, only the kubelet's.
+    /// Every part, by name. A revision without its private part has only the kubelet's.
     pub fn parts(&self) -> Result<Tree> {
         let config = Part::KubeletConfig.normal(self.kubelet.config.as_bytes())?;
         let mut parts = Tree::from([
@@ -123,7 +123,7 @@ impl RevisionData {
         Ok(parts)
     }
 
-    /// As [`Part::read`] finds them on a host that runs it. `kubelet` is `None` for the operator's.
+    /// The parts as [`Part::read`] would find them on `host`. `kubelet` is `None` if the operator runs it.
     pub fn parts_on(&self, host: &LocalHost, kubelet: Option<&Version>) -> Result<Tree> {
         let mut parts = self.parts()?;
         match kubelet {
@@ -139,10 +139,10 @@ impl RevisionData {
 }
 
 impl Given {
-    /// For a host that is taken to have been given all of `revision`.
+    /// The record of a host that is assumed to have been given all of `revision`.
     pub fn all_of(revision: &RevisionData, host: &LocalHost) -> Result<Self> {
         let kubelet = kubelet::own_version(host)?;
-        let is_behind = kubelet.as_ref().is_some_and(|it| revision.kubelet_after(it).is_some());
+        let is_behind = kubelet.as_ref().is_some_and(|old| revision.kubelet_after(old).is_some());
         let parts = revision.parts_on(host, kubelet.as_ref())?;
         Ok(Self {
             fingerprint: (!is_behind).then(|| revision.fingerprint(host.control_plane.is_some())),
@@ -158,7 +158,7 @@ impl Given {
         store.save(GIVEN, self).map(drop)
     }
 
-    /// The parts that were edited by hand, each as it is now unless it was deleted.
+    /// The parts that were edited by hand, each with its current content, or `None` if it was deleted.
     pub fn edits(&self, host: &LocalHost) -> Result<BTreeMap<String, Option<Vec<u8>>>> {
         let mut edits = BTreeMap::new();
         for (name, digest) in &self.parts {

@@ -20,7 +20,7 @@ use crate::util::{text, yaml};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Private {
-    /// The shared keys. Assets and backups also have one host's leaves, which their first host takes.
+    /// The shared keys. Assets and backups also hold one host's leaf certificates, for their first host.
     #[serde(with = "base64_tree")]
     pub tls: Tree,
     #[serde(with = "base64_tree")]
@@ -28,7 +28,7 @@ pub struct Private {
     pub leaves: Leaves,
     /// `None` if etcd is external.
     pub etcd: Option<Pod>,
-    /// The user's own, as files for the kubelet's folder.
+    /// The user's own static pods, by file name in the kubelet's folder.
     pub static_pods: BTreeMap<String, String>,
 }
 
@@ -57,7 +57,7 @@ impl Private {
         })
     }
 
-    /// Without the names that the host has added to its certificates for itself.
+    /// The private part as it is on `host`, without the names that the host added to its own certificates.
     pub(super) fn as_installed(&self, host: &LocalHost, endpoint: &str) -> Result<Self> {
         let tls = host::read_tls()?;
         let mut leaves = Leaves::of(&Policy::of(&tls)?);
@@ -97,14 +97,14 @@ impl Private {
         Ok(Policy { subjects, algorithm: *algorithm, lifetime: *lifetime })
     }
 
-    /// Certificates that are valid now, however long ago the revision was made.
+    /// `tls` with expired certificates reissued, as the revision may have been made long ago.
     pub fn current_tls(&self) -> Result<Tree> {
         let mut tls = self.tls.clone();
         self.policy()?.issue(&mut tls, Renew::Expired, SystemTime::now())?;
         Ok(tls)
     }
 
-    /// Without any host's leaves, so that each further host makes its own keys.
+    /// Drops every host's leaf certificates and their keys, so that each further host makes its own.
     pub fn shared(&self) -> Result<Self> {
         let mut policy = self.policy()?;
         policy.subjects.add_host("any", &[]);
@@ -139,7 +139,7 @@ impl Leaves {
         }
     }
 
-    /// With the lifetime of `next`, and its names as well: a client may still use one of these.
+    /// Takes the lifetime of `next`, and adds its names. Old names stay, as a client may still use one.
     pub fn followed_by(&self, next: &Self) -> Self {
         let api_names = self.api_names.union(&next.api_names).cloned().collect();
         Self { api_names, lifetime: next.lifetime, ..self.clone() }

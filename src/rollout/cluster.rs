@@ -1,4 +1,4 @@
-//! All that the runner can see of a cluster, and all that it can do to one.
+//! The runner's interface to a cluster.
 
 use anyhow::Result;
 
@@ -12,8 +12,8 @@ use crate::cluster::published::{Revision, RevisionSpec};
 use crate::cluster::record::Order;
 use crate::revision::RevisionData;
 
-/// Any call may fail or hang, and a write may have happened though it failed. A write that takes
-/// what was read before fails if that has changed since.
+/// Any call may fail or hang, and a write that failed may still have happened. A write that is given
+/// an object read earlier is a compare-and-swap.
 pub trait ClusterApi: LeaseStore {
     async fn journal(&self) -> Result<Journal>;
     async fn save_journal(&self, journal: &Journal) -> Result<()>;
@@ -21,13 +21,13 @@ pub trait ClusterApi: LeaseStore {
     async fn hosts(&self) -> Result<Vec<FleetHost>>;
     async fn order(&self, host: &FleetHost, order: &Order) -> Result<()>;
     async fn withdraw_orders(&self, host: &FleetHost) -> Result<()>;
-    /// Cordons a worker and evicts its pods. It fails until they are gone.
+    /// Cordons a worker and evicts its pods. Fails until they are gone.
     async fn drain(&self, host: &FleetHost) -> Result<()>;
-    /// Ends a cordon of ours, if there is one.
+    /// Lifts the cordon, if bootkube set it.
     async fn uncordon(&self, host: &FleetHost) -> Result<()>;
 
     async fn published(&self) -> Result<Revision>;
-    /// `revision` in the form that hosts read, and the content of its blob if that is new.
+    /// Returns `revision` in the form that hosts read, and the content of its blob if that is new.
     async fn seal(&self, revision: &RevisionData, current: &RevisionSpec) -> Result<Sealed>;
     async fn publish(&self, next: &RevisionSpec, before: &Revision) -> Result<()>;
     async fn upload(&self, content: &[u8]) -> Result<()>;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::cluster::record::{HostSpec, Order};
-use crate::cluster::turn::{HostSettings, OrderState, Progress};
+use crate::cluster::turn::{Edits, HostSettings, OrderState, Progress};
 use crate::config::Version;
 use crate::etcd::members;
 use crate::host::agent::Build;
@@ -14,7 +14,7 @@ const LARGEST_BATCH: usize = 50;
 #[derive(Clone, Default)]
 pub struct FleetHost {
     pub name: String,
-    /// Of its record.
+    /// The resource version of its Host object.
     pub version: Option<String>,
     pub on_control_plane: bool,
     pub agent_reports: bool,
@@ -22,12 +22,12 @@ pub struct FleetHost {
     pub kubelet: Option<Version>,
     pub leads_etcd: bool,
     pub is_cordoned_by_us: bool,
-    /// `None` if it has no agent that could change them.
+    /// `None` if the host has no agent that could change its settings.
     pub settings: Option<HostSettings>,
     pub agent: Option<Build>,
-    /// Its agent lacks something that this program needs, or it has none.
+    /// The host has no agent, or one of an older protocol than this program needs.
     pub is_outdated: bool,
-    /// Its agent is new, and would still give way to the one before.
+    /// The agent is new, and the previous one would come back if it failed.
     pub is_on_trial: bool,
     /// The id of an update whose agent did not come up.
     pub failed_update: Option<String>,
@@ -35,32 +35,36 @@ pub struct FleetHost {
 }
 
 impl FleetHost {
-    /// A worker that is off is missed sooner by its kubelet, unless a hand edit has stopped that.
+    /// A worker that is off shows first by its silent kubelet, unless a hand edit may have stopped that.
     pub fn can_change(&self) -> bool {
-        let is_missed = |settings: &HostSettings| !self.kubelet_reports && settings.edits.is_none();
-        self.agent_reports
-            && self.settings.as_ref().is_some_and(|it| self.on_control_plane || !is_missed(it))
+        let Some(settings) = &self.settings else { return false };
+        let seems_off = !self.kubelet_reports && settings.edits.is_none();
+        self.agent_reports && (self.on_control_plane || !seems_off)
     }
 
     pub fn runs(&self, revision: &RevisionData) -> bool {
         self.fingerprint() == Some(&revision.fingerprint(self.on_control_plane))
     }
 
-    /// `None` while it is between two revisions.
+    /// `None` while the host is between two revisions.
     fn fingerprint(&self) -> Option<&String> {
         self.settings.as_ref()?.fingerprint.as_ref()
     }
 
-    /// Whether it may yet begin a turn that it was given earlier.
+    /// Whether the host was given a turn that it has not finished.
     pub fn has_open_turn(&self) -> bool {
+        let Some(turn) = &self.orders.turn else { return false };
         let answer = self.settings.as_ref().and_then(|settings| settings.turn.as_ref());
-        self.orders.turn.as_ref().is_some_and(|turn| {
-            answer.is_none_or(|it| it.id != turn.id || matches!(it.state, OrderState::Working(_)))
-        })
+        let answer = answer.filter(|answer| answer.id == turn.id);
+        answer.is_none_or(|answer| matches!(answer.state, OrderState::Working(_)))
+    }
+
+    pub fn edits(&self) -> Option<&Edits> {
+        self.settings.as_ref()?.edits.as_ref()
     }
 
     pub fn is_edited(&self) -> bool {
-        self.settings.as_ref().is_some_and(|settings| settings.edits.is_some())
+        self.edits().is_some()
     }
 
     pub fn owns_kubelet(&self) -> bool {
@@ -71,13 +75,13 @@ impl FleetHost {
         self.kubelet.as_ref().is_some_and(|kubelet| kubelet.is_behind(version))
     }
 
-    /// A worker is emptied for a kubelet of the next minor version.
+    /// A worker is drained before it gets a kubelet of a newer minor version.
     pub fn needs_drain(&self, version: &Version) -> bool {
         let is_older = self.kubelet.as_ref().is_some_and(|kubelet| kubelet.minor < version.minor);
         is_older && self.owns_kubelet() && !self.on_control_plane
     }
 
-    /// `None` until it has begun.
+    /// `None` until the host has begun `order`.
     pub fn progress_of(&self, order: &Order) -> Option<OrderState> {
         let answer = |progress: &Option<Progress>, id: &String| {
             Some(progress.as_ref().filter(|progress| progress.id == *id)?.state.printable())
@@ -101,7 +105,7 @@ impl FleetHost {
         }
     }
 
-    /// Why a change passes it over.
+    /// Why a change skips this host, if it does.
     pub fn warning(&self) -> Option<String> {
         let why = match self.settings {
             None => "its agent cannot change it; run `bootkube agent --install` on it",
@@ -118,8 +122,8 @@ pub fn etcd_may_roll(fleet: &[FleetHost]) -> bool {
     members::may_rest(up.saturating_sub(1), members.len())
 }
 
-/// The hosts whose turn it is to take `revision`. Control-plane hosts go first and singly: one that is
-/// at work already, and etcd's leader last. Then comes one worker, and then a tenth of them at a time.
+/// The next hosts to take `revision`. Control-plane hosts go first, one at a time: any that is already
+/// changing first, and etcd's leader last. Then comes one worker, and then a tenth of them at a time.
 pub fn next_batch<'a>(
     fleet: &'a [FleetHost],
     visited: &BTreeSet<String>,

@@ -1,4 +1,4 @@
-//! The steps that hosts' agents carry out: each gets an order in its record, and answers in its status.
+//! The steps that agents carry out: each finds an order in its Host's spec, and answers in the status.
 
 use std::collections::BTreeSet;
 
@@ -55,7 +55,7 @@ impl<C: ClusterApi> Runner<'_, C> {
             .spec)
     }
 
-    /// Until every host that is there has been seen to run `spec`. One that is off catches up later.
+    /// Gives turns until every reachable host runs `spec`. A host that is off catches up later.
     async fn take_turns(
         &self,
         subject: &str,
@@ -73,22 +73,18 @@ impl<C: ClusterApi> Runner<'_, C> {
             let names: Names = batch.iter().map(|host| host.name.clone()).collect();
             say::step(format_args!("changing {subject} on {}", join(&names, ", ")));
             let release = spec.revision.kubelet_release.as_ref();
-            let drained =
-                batch.iter().filter(|host| release.is_some_and(|to| host.needs_drain(&to.version)));
-            let drained: Names = drained.map(|host| host.name.clone()).collect();
+            let mut drained = batch.clone();
+            drained.retain(|host| release.is_some_and(|to| host.needs_drain(&to.version)));
             let turn = Turn { id: random::hex::<8>()?, spec: spec.clone(), force };
-            let each = async {
-                try_join_all(
-                    batch.iter().filter(|it| drained.contains(&it.name)).map(|it| self.drain(it)),
-                )
-                .await?;
+            let change = async {
+                try_join_all(drained.iter().map(|host| self.drain(host))).await?;
                 self.ask(&names, &Order::Turn(Box::new(turn))).await
             };
-            let outcome = each.await;
+            let outcome = change.await;
             self.for_each_host(
-                "the end of the cordons",
-                |it| it.is_cordoned_by_us,
-                async |it| self.cluster.uncordon(it).await,
+                "uncordoning the nodes",
+                |host| host.is_cordoned_by_us,
+                async |host| self.cluster.uncordon(host).await,
             )
             .await?;
             outcome?;
@@ -154,31 +150,31 @@ impl<C: ClusterApi> Runner<'_, C> {
 
     /// Gives these hosts an order, and waits until each has answered or has turned out to be off.
     async fn ask(&self, names: &Names, order: &Order) -> Result<()> {
-        let lacks_it = |host: &FleetHost| names.contains(&host.name) && !host.orders.has(order);
+        let lacks_order = |host: &FleetHost| names.contains(&host.name) && !host.orders.has(order);
         let give = async |host: &FleetHost| self.cluster.order(host, order).await;
-        self.for_each_host("the hosts' records", lacks_it, give).await?;
+        self.for_each_host("the Host objects", lacks_order, give).await?;
 
         let all_have_ended = async || {
             let mut asked = self.cluster.hosts().await?;
             asked.retain(|host| names.contains(&host.name));
-            // Those that are still at work end first, so that an undo meets none halfway.
+            // Wait for the hosts that are still at work, so that an undo finds none halfway.
             asked.iter().map(|host| answer(host, order)).collect::<Result<Vec<_>>>()
         };
         let answers = self.deadline().gently("the change", all_have_ended).await?;
         answers.into_iter().find_map(|answer| answer.0).map_or(Ok(()), Err)
     }
 
-    /// Each host then follows the cluster's revision again.
+    /// Withdraws all orders and cordons, so that each host follows the cluster's revision again.
     pub(super) async fn release_hosts(&self) -> Result<()> {
         let is_held = |host: &FleetHost| host.orders.has_any() || host.is_cordoned_by_us;
-        self.for_each_host("the hosts' records", is_held, async |host| {
+        self.for_each_host("the Host objects", is_held, async |host| {
             self.cluster.withdraw_orders(host).await?;
             self.cluster.uncordon(host).await
         })
         .await
     }
 
-    /// Writes to each host that is due, as the lock's holder, and to no newer record than it has seen.
+    /// Calls `write` for each host that is due. The lock is checked between reading the Hosts and writing.
     async fn for_each_host(
         &self,
         what: &str,
@@ -208,7 +204,7 @@ impl<C: ClusterApi> Runner<'_, C> {
     }
 }
 
-/// How an order has ended on one host: with the error, if not well.
+/// How an order ended on one host: `Some` holds its error.
 struct Answer(Option<anyhow::Error>);
 
 /// Fails while the host is still at work.
@@ -222,7 +218,7 @@ fn answer(host: &FleetHost, order: &Order) -> Result<Answer> {
         Some(OrderState::Failed(cause)) => {
             Ok(Answer(Some(Failed(format!("on {name}, {cause}")).into())))
         }
-        // It may be this very change that has brought it down.
+        // This very change may have brought the worker down.
         Some(OrderState::Working(_)) if is_gone => {
             Ok(Answer(Some(anyhow!("{name} has stopped reporting"))))
         }

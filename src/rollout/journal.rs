@@ -14,13 +14,13 @@ use crate::util::error::refuse;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Journal {
-    /// Of the object that it was read from.
+    /// The resource version of the Secret that the journal was read from.
     #[serde(skip)]
     pub version: Option<String>,
-    /// Who last took the lock. Any other holder has lost it, and stops when it sees that here.
+    /// Who last took the lock. Any earlier holder stops when it sees another name here.
     pub holder: String,
     pub unfinished: Option<Rollout>,
-    /// What a rollout has uploaded or is replacing. It deletes those that the cluster's revision does not need.
+    /// Blobs that a rollout has uploaded or is replacing. At its end it deletes all but the revision's.
     pub blobs: Vec<Blob>,
     /// The control plane was upgraded to this version without the kubelets.
     pub kubelets_held_behind: Option<Version>,
@@ -29,11 +29,11 @@ pub struct Journal {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rollout {
     pub command: String,
-    /// The last that it began.
+    /// The last step that was begun.
     pub step: String,
-    /// What puts back the steps that are not final yet, in the order in which those began.
+    /// How to undo the steps that are not final yet, in the order in which they began.
     pub restores: Vec<Restore>,
-    /// Set once it turns back.
+    /// The cause, once the undo has begun.
     pub failure: Option<String>,
     pub left_out: BTreeSet<String>,
 }
@@ -53,7 +53,7 @@ pub enum Restore {
 }
 
 impl Journal {
-    /// Refuses `command` while another's rollout has something that it may have to put back.
+    /// Refuses `command` while another command's rollout has steps that it may have to undo.
     pub fn check_may_begin(&self, command: &str) -> Result<()> {
         match &self.unfinished {
             Some(other) if other.command != command && !other.restores.is_empty() => {
@@ -63,7 +63,7 @@ impl Journal {
         }
     }
 
-    /// Whether a rollout has begun to change this workload, so that it may not be what it seems.
+    /// Whether an unfinished rollout has begun to change this workload, which may thus be half changed.
     pub fn is_changing(&self, workload: &Workload) -> bool {
         let mut restores = self.unfinished.iter().flat_map(|rollout| &rollout.restores);
         restores.any(|restore| restore.workload() == Some(workload))
@@ -88,7 +88,7 @@ impl fmt::Display for Rollout {
 }
 
 impl Restore {
-    /// `None` if it is of the hosts.
+    /// `None` for [`Self::Hosts`].
     pub fn workload(&self) -> Option<&Workload> {
         match self {
             Self::Hosts { .. } => None,

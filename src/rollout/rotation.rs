@@ -1,4 +1,4 @@
-//! What must be so before a phase of a rotation, or it would lock somebody out.
+//! The conditions for a phase of a rotation, without which it would lock somebody out.
 
 use std::collections::BTreeSet;
 
@@ -16,9 +16,9 @@ use crate::util::wait::failed;
 pub struct Gate {
     pub phase: Phase,
     pub subjects: BTreeSet<Subject>,
-    /// The shared keys, as the phase before leaves them.
+    /// The shared keys, as the previous phase leaves them.
     pub tls: Tree,
-    /// Nothing that still needs an old key is waited for.
+    /// Do not wait for anything that still needs an old key.
     pub now: bool,
     pub left_out: BTreeSet<String>,
 }
@@ -28,12 +28,12 @@ impl Gate {
         self.subjects.contains(&subject)
     }
 
-    /// Whether API servers show the new CA as signed by the old, for clients that know only that.
+    /// Whether the new CA is cross-signed by the old one, for clients that trust only the old.
     pub fn is_crossed(&self) -> bool {
         self.rotates(Subject::Ca) && self.tls.contains_key(CA_CROSS)
     }
 
-    /// Whether this phase cuts off every client that trusts only the old CA, and none before it did.
+    /// Whether this is the phase that cuts off every client that trusts only the old CA.
     pub fn switches_ca_at_once(&self) -> bool {
         self.phase == Phase::Use && self.rotates(Subject::Ca) && !self.is_crossed()
     }
@@ -69,7 +69,7 @@ impl Gate {
         match names(&|host| is_behind(host) && (host.on_control_plane || is_at_stake(host))) {
             Some(late) => bail!(problem!(
                 "{late} has not caught up with the last phase";
-                "see `bootkube status`; `bootkube apply` has it try again, and --without NAME leaves a worker out"
+                "see `bootkube status`; `bootkube apply` makes the host try again, and --without NAME leaves a worker out"
             )),
             None => Ok(()),
         }

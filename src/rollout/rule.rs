@@ -4,18 +4,18 @@ use super::journal::{Restore, Rollout};
 use super::step::{Plan, Step, Undo};
 use crate::util::wait::Failed;
 
-/// What follows from a step that did not succeed.
+/// What the runner does after a step has failed.
 #[derive(Debug, PartialEq)]
 pub enum OnFailure {
-    /// All that is not final yet is put back.
+    /// Undo every step that is not final yet.
     Undo,
-    /// The step may yet come right, or has left hosts between two states. The journal stays open.
+    /// The step may still succeed, or has left hosts between two states. The journal stays open.
     Pause,
     /// Nothing is halfway, so the rollout ends here.
     Stop,
 }
 
-/// The last change of an earlier run that this plan does not take up again, and so must put back.
+/// The last change of an earlier run that this plan does not resume, and so must undo.
 pub fn abandoned<'a>(unfinished: Option<&'a Rollout>, plan: &Plan) -> Option<&'a Restore> {
     let restores = &unfinished?.restores;
     restores.iter().rfind(|restore| !plan.steps.iter().any(|step| takes_up(step, restore)))
@@ -29,7 +29,7 @@ pub fn begin(unfinished: Option<Rollout>, plan: &Plan, step: &Step) -> Option<Ro
         Undo::None(_) => None,
     };
     let mut restores = unfinished.map(|earlier| earlier.restores).unwrap_or_default();
-    // What an earlier run noted was so before any of this began. What the plan saw may be halfway.
+    // Keep an earlier run's undo: it has the original state, while this plan may have seen a half-changed one.
     let is_noted = restores.iter().any(|earlier| takes_up(step, earlier));
     restores.extend(restore.filter(|_| !is_noted));
     Some(Rollout {
@@ -41,7 +41,7 @@ pub fn begin(unfinished: Option<Rollout>, plan: &Plan, step: &Step) -> Option<Ro
     })
 }
 
-/// The steps that become final when the one at `index` has succeeded.
+/// The steps that become final once the step at `index` has succeeded.
 pub fn made_final<'a, 'b>(plan: &'a Plan<'b>, index: usize) -> &'a [Step<'b>] {
     let (done, later) = plan.steps.split_at(index + 1);
     match done.iter().rev().take_while(|step| step.is_of_control_plane()).count() {
@@ -60,7 +60,7 @@ pub fn takes_up(step: &Step, restore: &Restore) -> bool {
 }
 
 pub fn after_failure(step: &Step, error: &anyhow::Error) -> OnFailure {
-    // A component that is late has a temporary pod serving in its place, which must not last.
+    // While a component is late, its temporary copy serves in its place, and that must not last.
     let is_hopeless = error.is::<Failed>() || step.is_of_control_plane();
     match (step.undo(), step) {
         (Undo::By(_), _) if is_hopeless => OnFailure::Undo,

@@ -16,18 +16,18 @@ use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, Failed, telling};
 
-const CORRECT: &str = "correct that, and run the command again";
+const RETRY_HINT: &str = "correct that, and run the command again";
 
 /// Exists only while its command holds the lock.
 pub struct Runner<'a, C> {
     pub(super) cluster: &'a C,
-    /// For each host, and for each pod.
+    /// Bounds the wait for each host, and for each pod.
     timeout: Span,
     journal: RefCell<Journal>,
     ousted: Notify,
 }
 
-/// Does a command's work as the only one that changes the cluster, until `interrupted` says why not.
+/// Runs a command's `work` under the lock on changes. It stops early if `interrupted` yields an error.
 pub async fn hold<C: ClusterApi, T>(
     cluster: &C,
     command: &str,
@@ -67,8 +67,8 @@ impl<C: ClusterApi> Runner<'_, C> {
         self.journal.borrow().clone()
     }
 
-    /// Finishes an undo that an earlier command began. It goes before a plan is made, so that the plan
-    /// sees what that leaves. Returns the earlier command's error.
+    /// Finishes an undo that an earlier command began, and returns that command's error.
+    /// Call it before planning, so that the plan sees the state after the undo.
     pub async fn finish_undo(&self) -> Result<Option<anyhow::Error>> {
         let Some(Rollout { step, failure: Some(cause), .. }) = self.unfinished() else {
             return Ok(None);
@@ -146,11 +146,11 @@ impl<C: ClusterApi> Runner<'_, C> {
                 problem!("{step} is paused: {}", describe(&error); "{hint}")
             }
             OnFailure::Stop => {
-                let is_unchanged =
-                    plan.steps[..=index].iter().all(|it| matches!(it.undo(), Undo::Needless));
-                // What an earlier run left is still unfinished.
-                let may_end =
-                    self.unfinished().is_none_or(|it| it.restores.is_empty() && !is_unchanged);
+                let taken = &plan.steps[..=index];
+                let is_unchanged = taken.iter().all(|step| matches!(step.undo(), Undo::Needless));
+                // A rollout that an earlier run left unfinished must stay in the journal.
+                let is_over = |rollout: Rollout| rollout.restores.is_empty() && !is_unchanged;
+                let may_end = self.unfinished().is_none_or(is_over);
                 if may_end && let Err(unended) = self.end().await {
                     say::warning(describe(&unended));
                 }
@@ -159,18 +159,20 @@ impl<C: ClusterApi> Runner<'_, C> {
         }
     }
 
-    /// Puts back all that is not final, the last first. The error says how that went.
+    /// Undoes every step that is not final, the last first. The returned error says how that went.
     async fn undo(&self, step: &str, cause: &str) -> anyhow::Error {
         let all = async {
             let turn_back = |rollout: &mut Rollout| rollout.failure = Some(cause.into());
             self.note(|journal| journal.unfinished.iter_mut().for_each(turn_back)).await?;
             let mut unwell = None;
-            while let Some(restore) = self.unfinished().and_then(|mut it| it.restores.pop()) {
+            while let Some(restore) =
+                self.unfinished().and_then(|mut rollout| rollout.restores.pop())
+            {
                 unwell = unwell.or(self.put_back(&restore).await?);
             }
             self.end().await.map(|()| unwell)
         };
-        let said = |cause: String| Problem { cause, hint: CORRECT.into() };
+        let said = |cause: String| Problem { cause, hint: RETRY_HINT.into() };
         match all.await {
             Ok(None) => said(format!("{step} was undone, because {cause}")).into(),
             Ok(Some(unwell)) => {
@@ -182,7 +184,7 @@ impl<C: ClusterApi> Runner<'_, C> {
         }
     }
 
-    /// Returns what is still wrong, if that is nothing which another try would mend.
+    /// Undoes one step. Returns what is still wrong afterwards, if trying again would not fix it.
     async fn put_back(&self, restore: &Restore) -> Result<Option<String>> {
         let left_out = &self.unfinished().map(|rollout| rollout.left_out).unwrap_or_default();
         let subject = restore.subject();
@@ -213,7 +215,7 @@ impl<C: ClusterApi> Runner<'_, C> {
         self.deadline().until(&workload.name, once).await
     }
 
-    /// Leaves nothing of the rollout in the cluster.
+    /// Removes the rollout's orders, cordons, uploads and journal entry.
     async fn end(&self) -> Result<()> {
         self.release_hosts().await?;
         for blob in self.journal().blobs {
@@ -266,8 +268,8 @@ impl<C: ClusterApi> Runner<'_, C> {
         Ok(())
     }
 
-    /// Never returns to a holder that has lost the lock. Called between reading an object and
-    /// writing to that version of it, it keeps such a holder from overwriting its successor's work.
+    /// Never returns if the lock was lost. Call it between reading an object and writing to that version,
+    /// so that a former holder cannot overwrite its successor's work.
     pub(super) async fn check_is_holder(&self) -> Result<Journal> {
         let stored = self.cluster.journal().await.context("cannot read the journal")?;
         if stored.holder != self.journal.borrow().holder {

@@ -17,10 +17,10 @@ use crate::revision::RevisionData;
 use crate::util::text::join;
 
 pub struct Plan<'a> {
-    /// What to type to go on with it, after `bootkube`.
+    /// The command that resumes this plan, without the leading `bootkube`.
     pub command: String,
     pub steps: Vec<Step<'a>>,
-    /// The workers that it neither changes nor waits for.
+    /// The workers that the plan neither changes nor waits for.
     pub left_out: BTreeSet<String>,
 }
 
@@ -36,9 +36,9 @@ pub enum Step<'a> {
         build: Build,
         program: &'a [u8],
     },
-    /// Waits for what must be so before a phase of a rotation.
+    /// Waits until the next phase of a rotation is safe.
     Gate(Box<Gate>),
-    /// Tells a later `apply` that the kubelets are meant to stay behind this version, or no longer.
+    /// Tells a later `apply` that the kubelets are meant to stay behind this version. `None` ends that.
     HoldKubelets(Option<Version>),
     Task(Task<'a>),
 }
@@ -46,36 +46,36 @@ pub enum Step<'a> {
 pub struct HostsChange {
     /// What is changed, for messages.
     pub subject: &'static str,
-    /// Without its private part, it keeps the cluster's.
+    /// If this has no private part, the cluster's is kept.
     pub revision: RevisionData,
-    /// Hand edits give way to it.
+    /// Overwrite hand edits.
     pub force: bool,
-    /// Why a host that has taken it cannot go back.
+    /// Why a host that has taken the revision cannot go back.
     pub no_way_back: Option<&'static str>,
 }
 
 pub struct WorkloadChange {
     pub workload: Workload,
     pub write: Write,
-    /// What puts it back. `None` if it is new.
+    /// The write that undoes the change. `None` if the workload is new.
     pub before: Option<Write>,
-    /// Whether all of its pods were ready.
+    /// Whether all of its pods were ready before the change.
     pub was_well: bool,
 }
 
-/// A step that the cluster's API carries out whole, and that is safe to repeat.
+/// A step that the runner hands whole to `ClusterApi::perform`, and that is safe to repeat.
 pub enum Task<'a> {
     /// Every control-plane host is either off, or has an agent that covers it.
     CheckAgents,
-    /// The API would admit a pod of each of these, so that one which is replaced comes back.
+    /// The API would admit a pod of each workload, so a pod that is replaced can come back.
     CheckAdmission(BTreeSet<Workload>),
     /// No disruption budget would hold up a drain of these workers for good.
     CheckBudgets(Vec<String>),
     PullImages(Images),
     BackUp(BackupPurpose),
-    /// Saves the ledger, in which the objects that are about to change are no longer as applied.
+    /// Saves the inventory, with the objects that are about to change marked as changing.
     OpenInventory(Inventory),
-    /// Notes in the ledger that these are applied.
+    /// Notes in the inventory that these objects are applied.
     CloseInventory(&'a [Object]),
     Apply(Vec<&'a Manifest>),
     DefineCharts(Vec<&'a Release>),
@@ -85,7 +85,7 @@ pub enum Task<'a> {
     },
     UpgradeChart(&'a ChartChange<'a>),
     Prune(&'a [Leftover]),
-    /// What a [`Gate`] needs of other objects than hosts.
+    /// A [`Gate`]'s checks of everything but hosts.
     PassGate(&'a Gate),
     /// Gives the operator's assets the keys of this revision.
     KeepKeys(Box<RevisionData>),
@@ -94,7 +94,7 @@ pub enum Task<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum BackupPurpose {
     BeforeChange,
-    /// To show that new settings for backups work.
+    /// Shows that new backup settings work.
     Trial,
 }
 
@@ -102,7 +102,7 @@ pub enum Undo {
     /// The step changes nothing that runs.
     Needless,
     By(Restore),
-    /// With what happens instead.
+    /// The step has no undo. The text says what happens instead.
     None(&'static str),
 }
 
@@ -130,14 +130,14 @@ impl Step<'_> {
             Self::Agents { .. } => Undo::None("a host whose new agent fails keeps the one before"),
             Self::Task(Task::UpgradeChart(_)) => Undo::None("Helm rolls it back if it fails"),
             Self::Task(Task::Apply(_) | Task::DefineCharts(_) | Task::InstallCharts { .. }) => {
-                Undo::None("what the API has taken stays")
+                Undo::None("objects that were applied stay")
             }
             Self::Task(Task::Prune(_)) => Undo::None("what is deleted is gone"),
             _ => Undo::Needless,
         }
     }
 
-    /// The three components stand or fall together, as none may be newer than the API server.
+    /// The three components are undone together, as none may be newer than the API server.
     pub fn is_of_control_plane(&self) -> bool {
         matches!(self, Self::Workload(change) if change.workload.component().is_some())
     }
@@ -153,7 +153,7 @@ impl fmt::Display for Step<'_> {
             }
             Self::Agents { hosts, .. } => write!(f, "the new agent for {}", join(hosts, ", ")),
             Self::Gate(gate) => write!(f, "the checks before {}", gate.phase),
-            Self::HoldKubelets(_) => f.write_str("the note on the kubelets"),
+            Self::HoldKubelets(_) => f.write_str("recording whether the kubelets stay behind"),
             Self::Task(task) => task.fmt(f),
         }
     }

@@ -46,7 +46,7 @@ pub enum Kind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Write {
-    /// Applies its ConfigMaps and Secrets, and then the workload, which is the last.
+    /// The manifests to apply: the ConfigMaps and Secrets, and last the workload.
     Objects(Vec<Manifest>),
     /// A strategic merge into the pod template, which keeps every other edit.
     Template(Value),
@@ -55,14 +55,14 @@ pub enum Write {
 /// What counts as rolled out.
 #[derive(Clone, Copy)]
 pub struct Expectation<'a> {
-    /// A pod that no node can take yet is no fault, as before a network's chart is installed.
+    /// An unschedulable pod counts as ready, as it must before a network's chart is installed.
     pub may_wait_for_room: bool,
-    /// Nodes whose pods do not count, beside those that are dead.
+    /// Nodes whose pods do not count. Dead nodes never count.
     pub left_out: &'a BTreeSet<String>,
 }
 
 impl Workload {
-    /// The workloads that the cluster itself rests on, in the order of an upgrade.
+    /// The workloads that the cluster itself depends on, in the order of an upgrade.
     pub fn own() -> impl Iterator<Item = Self> {
         let components =
             Component::ALL.map(|component| ("DaemonSet", KUBE_SYSTEM, component.name()));

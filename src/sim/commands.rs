@@ -1,4 +1,4 @@
-//! The commands, each as its real planner and the real runner, and a check of what it says.
+//! The commands, each run by its real planner and the real runner, and a check of what each reports.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::desk::{self, Assets, Connection, WORKLOADS};
+use super::operator::{self, Assets, Connection, WORKLOADS};
 use super::rules;
 use super::world::{Shared, World};
 use crate::config::Version;
@@ -150,7 +150,7 @@ impl Command {
         }
     }
 
-    /// `upgrade` changes images behind the ledger's back, which `apply` rightly shows.
+    /// `upgrade` changes images without updating the inventory, which `apply` rightly shows as an edit.
     fn follows_upgrade(&self, objects: &[Object]) -> bool {
         let image =
             |object: &Value| object.pointer("/spec/template/spec/containers/0/image").cloned();
@@ -203,7 +203,7 @@ fn phases(request: &rotate::RotateRequest, current: &RevisionData) -> Result<rot
         {
             keys.kubelets = Some(rules::level(&keys).to_string());
         }
-        revisions.push((phase, desk::with_keys(from, keys)));
+        revisions.push((phase, operator::with_keys(from, keys)));
     }
     Ok(rotate::Phases { subjects, revisions })
 }

@@ -1,4 +1,4 @@
-//! A host as plain values, and its agent: the real rule and attempts, with readers that only pretend.
+//! A host as plain values, and its agent: the real rule and attempts, with fake handlers.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::desk::BAD;
+use super::operator::BAD;
 use super::rules;
 use super::world::{Shared, Stored, World};
 use crate::agent::follow::attempt::{self, Handler, Writes};
@@ -32,18 +32,18 @@ use crate::util::files::Tree;
 use crate::util::layout::asset;
 use crate::util::text::sha256;
 
-const START: Duration = Duration::from_millis(500);
-/// How long the cluster takes to miss a host that is off.
-const MISSED: Duration = Duration::from_secs(8);
+const RESTART_TIME: Duration = Duration::from_millis(500);
+/// How long the cluster takes to notice that a host is off.
+const NOT_READY_DELAY: Duration = Duration::from_secs(8);
 
 pub struct SimHost {
     pub name: String,
     pub on_control_plane: bool,
-    /// Since when.
+    /// When the host was powered off, if it is off.
     pub off: Option<Instant>,
-    /// How many more effects it has before its power fails.
+    /// How many more effects the host has before its power fails.
     pub fuse: Option<usize>,
-    /// Every change fails on it, as on a worker whose disk is read-only or whose identity is stolen.
+    /// Every change fails on this host, as on a worker whose disk is read-only or whose identity is stolen.
     pub is_hostile: bool,
     pub files: Tree,
     pub records: BTreeMap<String, Value>,
@@ -52,7 +52,7 @@ pub struct SimHost {
     pub kubelet: Version,
     /// The newest minor version of etcd that has served here, and so may have moved the data on.
     pub etcd_data: u32,
-    /// `None` while its member cannot start.
+    /// `None` while the host's etcd member cannot start.
     etcd_serves_from: Option<Instant>,
     agent: Option<AbortHandle>,
     news: Rc<Notify>,
@@ -94,10 +94,10 @@ impl SimHost {
         self.off.is_none() && self.etcd_serves_from.is_some_and(|from| from <= Instant::now())
     }
 
-    /// Starts its member anew, from the pod on its disk.
+    /// Restarts the host's etcd member from the pod on its disk.
     fn start_etcd(&mut self) {
         let is_bad = self.files.get(parts::ETCD).is_some_and(|pod| holds_bad(pod));
-        self.etcd_serves_from = (!is_bad).then(|| Instant::now() + START);
+        self.etcd_serves_from = (!is_bad).then(|| Instant::now() + RESTART_TIME);
     }
 
     pub fn wake(&self) {
@@ -112,7 +112,7 @@ impl SimHost {
 
     pub fn as_listed(&self, etcd: &Stored) -> fleet::FleetHost {
         let (orders, version) = etcd.records[&self.name].clone();
-        let reports = self.off.is_none_or(|since| since.elapsed() < MISSED);
+        let reports = self.off.is_none_or(|since| since.elapsed() < NOT_READY_DELAY);
         let mut settings = self.status.settings.clone();
         if let Some((settings, fetch)) =
             settings.as_mut().zip(orders.fetch.as_ref().filter(|_| self.off.is_none()))
@@ -146,7 +146,7 @@ fn holds_bad(content: &[u8]) -> bool {
     String::from_utf8_lossy(content).contains(BAD)
 }
 
-/// Powers a host on, or gives one that has joined its agent.
+/// Powers a host on, or starts the agent of one that has just joined.
 pub fn boot(shared: &Shared, index: usize) {
     let host = &mut shared.borrow_mut().hosts[index];
     if host.agent.is_some() {
@@ -338,7 +338,7 @@ struct Member<'a>(&'a Agent);
 struct Kubelet<'a>(&'a Agent);
 
 impl Agent {
-    /// Whether its programs fail with what it has now, or by chance.
+    /// Fails if a file that the handler reads is bad, or by chance.
     fn verdict(&self, reads: fn(Part) -> bool) -> Result<(), NotProved> {
         let world = &mut *self.world.borrow_mut();
         let host = &world.hosts[self.index];
@@ -362,7 +362,7 @@ impl Handler for Components<'_> {
     }
 
     async fn restart(&self, (): &(), _: SystemTime) -> Result<()> {
-        sleep(START).await;
+        sleep(RESTART_TIME).await;
         Ok(())
     }
 
@@ -372,10 +372,10 @@ impl Handler for Components<'_> {
 }
 
 impl Handler for Member<'_> {
-    /// The minor version of its data.
+    /// The minor version of etcd's data.
     type Before = u32;
     const NAME: &'static str = "etcd";
-    const STEADY: Duration = START;
+    const STEADY: Duration = RESTART_TIME;
 
     fn reads(part: Part) -> bool {
         part == Part::Etcd
@@ -416,7 +416,7 @@ impl Handler for Member<'_> {
         self.0.verdict(Self::reads)
     }
 
-    /// Like the real one, it can tell only while the member answers.
+    /// Like the real handler, this can tell only while the member answers.
     async fn is_final(&self, before: &u32) -> bool {
         let host = &mut self.0.world.borrow_mut().hosts[self.0.index];
         if host.etcd_serves() {
@@ -427,7 +427,7 @@ impl Handler for Member<'_> {
 }
 
 impl Handler for Kubelet<'_> {
-    /// Its next version.
+    /// The kubelet's next version.
     type Before = Option<Version>;
     const NAME: &'static str = "the kubelet";
     const STEADY: Duration = Duration::ZERO;
@@ -444,7 +444,7 @@ impl Handler for Kubelet<'_> {
     }
 
     async fn restart(&self, _: &Self::Before, _: SystemTime) -> Result<()> {
-        sleep(START).await;
+        sleep(RESTART_TIME).await;
         Ok(())
     }
 

@@ -4,8 +4,8 @@
 //! `SIM_SEED=N cargo test sim::` replays one seed and prints its story. `SIM_SEEDS=N` runs that many.
 
 mod commands;
-mod desk;
 mod host;
+mod operator;
 mod rules;
 mod story;
 mod world;
@@ -15,14 +15,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::util::say;
 
 const SEEDS: u64 = 1000;
-/// As much as the program's main thread has.
+/// As large as the stack of the program's main thread.
 const STACK: usize = 8 << 20;
 
 fn number(variable: &str) -> Option<u64> {
     Some(std::env::var(variable).ok()?.parse().expect("a number"))
 }
 
-/// The rule that the seed breaks, with all that was said on the way.
+/// On failure, returns the rule that the seed breaks, and all the output up to then.
 fn run(seed: u64) -> Result<(), (String, String)> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::desk::{BAD, WORKLOADS};
+use super::operator::{BAD, WORKLOADS};
 use super::world::World;
 use crate::pki::rotation::{PHASES, Phase, Subject};
 use crate::revision::{Keys, parts};
@@ -21,7 +21,7 @@ pub fn has_bad_flag(workload: &Value) -> bool {
     workload["spec"]["template"]["spec"]["containers"][0]["args"][0] == BAD
 }
 
-/// After a command has changed the cluster.
+/// Checked after each change that a command makes to the cluster.
 pub fn after_change(world: &mut World, holder: &str, what: &str) {
     // `recover` takes no lock.
     let holds_lock =
@@ -33,7 +33,7 @@ pub fn after_change(world: &mut World, holder: &str, what: &str) {
     let is_in_skew = others
         .iter()
         .chain(world.hosts.iter().map(|host| &host.kubelet))
-        .all(|it| it.minor <= api.minor);
+        .all(|client| client.minor <= api.minor);
     world.require(is_in_skew, || "no step without an undo is crossed backwards, but the API server is older than a client".into());
 }
 
@@ -48,8 +48,8 @@ pub fn before_etcd_restarts(world: &mut World, at: usize) {
     let name = host.name.clone();
     let can_read_its_data = etcd_minor(&host.files[parts::ETCD]) >= host.etcd_data;
     // A member that is going back has failed, which is a fault.
-    let is_going_back =
-        host.records.get("attempts/etcd").is_some_and(|it| !it["failure"].is_null());
+    let attempt = host.records.get("attempts/etcd");
+    let is_going_back = attempt.is_some_and(|attempt| !attempt["failure"].is_null());
     let keeps_quorum =
         world.has_one_member() || !world.has_quorum() || world.has_quorum_without(Some(at));
     world.require(can_read_its_data, || format!("no step without an undo is crossed backwards, but {name} runs an older etcd than its data"));
@@ -90,7 +90,7 @@ pub fn after_kept(world: &mut World, at: usize) {
     });
 }
 
-/// Once the faults have ended, and the last command has been run again.
+/// Checked once the faults have ended, and the last command has been run again.
 pub fn at_the_end(world: &mut World) {
     let (etcd, revision) = (&world.etcd, &world.etcd.published.spec.revision);
     let astray =

@@ -7,8 +7,8 @@ use anyhow::Result;
 use tokio::time::{sleep, timeout};
 
 use super::commands::{Command, TIMEOUT};
-use super::desk::{Assets, BAD, Connection, WORKLOADS};
 use super::host::{self, SimHost};
+use super::operator::{Assets, BAD, Connection, WORKLOADS};
 use super::rules;
 use super::world::{Shared, World};
 use crate::config::Version;
@@ -17,12 +17,12 @@ use crate::revision::parts;
 use crate::rollout;
 use crate::util::error::describe;
 
-/// Long enough for hosts to catch up, and for the cluster to miss one that is off.
-const REST: Duration = Duration::from_secs(12);
+/// Long enough for hosts to catch up, and for the cluster to notice that one is off.
+const CATCH_UP_TIME: Duration = Duration::from_secs(12);
 
 struct Story {
     world: Shared,
-    /// The last that were meant to work.
+    /// The last assets that were meant to work.
     assets: Assets,
 }
 
@@ -41,7 +41,7 @@ pub async fn tell(seed: u64) -> Result<(), String> {
     let last = story.pick_command();
     story.settle(&last).await;
     story.end().await;
-    // Each agent holds the world, which holds the agent.
+    // Break the cycle: each agent holds the world, which holds the agent.
     story.roll(|world| world.hosts.iter_mut().for_each(SimHost::cut_power));
     story.roll(|world| world.broken.take()).map_or(Ok(()), Err)
 }
@@ -125,7 +125,7 @@ impl Story {
             4 => {
                 self.roll(|world| world.hosts[at].cut_power());
                 self.roll(|world| world.narrate(format_args!("{} is off", world.hosts[at].name)));
-                sleep(REST).await;
+                sleep(CATCH_UP_TIME).await;
                 let _ = run.await;
             }
             5 => {
@@ -145,14 +145,14 @@ impl Story {
         }
         self.roll(|world| world.hosts.iter_mut().for_each(|host| host.fuse = None));
         self.boot_all();
-        sleep(REST).await;
+        sleep(CATCH_UP_TIME).await;
     }
 
     /// A worker takes no lock, and so joins in the middle of anything.
     async fn join(&self, when: Duration) {
         sleep(when).await;
         self.roll(|world| {
-            // In an upgrade that may yet be undone, it brings the older kubelet.
+            // During an upgrade that may yet be undone, the worker brings the older kubelet.
             let oldest = world.hosts.iter().map(|host| host.kubelet.clone()).min();
             if world.etcd.published.spec.revision.keys.underway.is_none() {
                 world.narrate("a worker joins");
@@ -183,10 +183,10 @@ impl Story {
             })
         });
         let Some(restored) = restored else { return };
-        // Its agent obeys no order until `recover` has ended.
+        // The host's agent obeys no order until `recover` has ended.
         let ended = rollout::abandon(&Connection::to(&self.world), TIMEOUT).await;
         self.boot_all();
-        sleep(REST).await;
+        sleep(CATCH_UP_TIME).await;
         self.roll(|world| {
             let stays =
                 ended.is_ok() && rules::etcd_minor(&world.hosts[0].files[parts::ETCD]) == restored;
@@ -235,7 +235,7 @@ impl Story {
         })
     }
 
-    /// Does as the journal says, if another command's rollout is in the way.
+    /// Runs the command that the journal names, if its rollout is unfinished.
     async fn finish_unfinished(&self) {
         let Some(unfinished) = self.roll(|world| world.etcd.journal.unfinished.clone()) else {
             return;
@@ -258,7 +258,7 @@ impl Story {
         Assets { version: self.roll(|world| world.version_of(WORKLOADS[0])), ..self.assets.clone() }
     }
 
-    /// The operator mends the hostile workers, and applies the last good assets.
+    /// The operator repairs the hostile workers, and applies the last good assets.
     async fn end(&mut self) {
         self.roll(|world| world.hosts.iter_mut().for_each(|host| host.is_hostile = false));
         self.finish_unfinished().await;
@@ -269,7 +269,7 @@ impl Story {
             let rotate = Command::Rotate { subject, without: Default::default() };
             outcome = outcome.and(rotate.run(&self.world, Duration::ZERO).await);
         }
-        sleep(REST).await;
+        sleep(CATCH_UP_TIME).await;
         self.roll(|world| {
             let said = outcome.as_ref().map_err(describe).err();
             world.require(said.is_none(), || {

@@ -10,8 +10,8 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::desk::Assets;
 use super::host::SimHost;
+use super::operator::Assets;
 use crate::cluster::blob::Blob;
 use crate::cluster::lock::LeaseState;
 use crate::cluster::published::{self, Revision, RevisionSpec};
@@ -38,9 +38,9 @@ pub struct World {
     pub etcd: Stored,
     /// The keys of the last phase that the operator's assets were given.
     pub kept_keys: Keys,
-    /// What each blob holds, also once it is deleted.
+    /// The content of each blob, kept even after the blob is deleted.
     pub sealed: Vec<(Blob, Private)>,
-    /// What the last host to take one had in its backup before an upgrade of etcd.
+    /// The latest backup that a host took before an upgrade of etcd.
     pub backup: Option<(Stored, RevisionData)>,
 }
 
@@ -52,7 +52,7 @@ pub struct Stored {
     pub inventory: Inventory,
     pub published: Revision,
     pub blobs: Vec<Blob>,
-    /// By host: its orders, and the version of its record.
+    /// By host: its orders, and the resource version of its Host object.
     pub records: BTreeMap<String, (HostSpec, String)>,
     pub cordoned: BTreeSet<String>,
     pub workloads: BTreeMap<Workload, Value>,
@@ -73,8 +73,8 @@ impl World {
         };
         let mut inventory = Inventory::default();
         inventory.note(assets.manifests().iter());
-        let workloads =
-            assets.manifests().into_iter().filter_map(|it| Some((Workload::of(&it)?, it.object)));
+        let manifests = assets.manifests().into_iter();
+        let workloads = manifests.filter_map(|given| Some((Workload::of(&given)?, given.object)));
         let etcd = Stored {
             lease: None,
             journal: Journal::default(),
@@ -104,7 +104,7 @@ impl World {
         world
     }
 
-    /// As `join` leaves it: on the cluster's revision.
+    /// Adds a host as `join` leaves it: on the cluster's revision.
     pub fn add_host(&mut self, on_control_plane: bool, kubelet: Version) {
         let name = format!("{}{}", if on_control_plane { "cp" } else { "w" }, self.hosts.len());
         let revision = self.open(&self.etcd.published.spec).with_its_etcd_image();

@@ -1,4 +1,4 @@
-//! `diff` and `apply`: the assets against the cluster and its hosts. Comparing them writes nothing.
+//! `diff` and `apply`: compares the assets with the cluster and its hosts. The comparison writes nothing.
 
 mod refusals;
 mod settings;
@@ -41,7 +41,7 @@ use crate::util::span::Span;
 use crate::util::text::join;
 use crate::util::wait::Deadline;
 
-const DRY_RUNS: Span = Span(Duration::from_secs(15));
+const DRY_RUN_TIMEOUT: Span = Span(Duration::from_secs(15));
 
 pub struct Comparison<'a> {
     assets: &'a Assets,
@@ -60,7 +60,7 @@ impl<'a> Comparison<'a> {
         let settings =
             SettingsChange { current, given, kubelet: kubelet_release(source, &version, &found) };
 
-        let applier = &Applier::new(client.clone(), Deadline::after(DRY_RUNS), true);
+        let applier = &Applier::new(client.clone(), Deadline::after(DRY_RUN_TIMEOUT), true);
         let manifests = assets.manifests.iter().filter(|manifest| !is_token(manifest)).cloned();
         let mut objects = Object::inspect_all(applier, manifests, MANAGER).await?;
         let leftovers = Leftover::all(applier, assets, &mut inventory).await?;
@@ -91,10 +91,10 @@ impl<'a> Comparison<'a> {
 
     /// Leftovers count only if they are to be pruned.
     pub fn has_changes(&self, prune: bool) -> bool {
-        let is_left_over = |it: &Difference| {
-            matches!(it.origin, Origin::Leftover | Origin::Disowned | Origin::Spared)
+        let is_left_over = |diff: &Difference| {
+            matches!(diff.origin, Origin::Leftover | Origin::Disowned | Origin::Spared)
         };
-        self.differences.iter().any(|it| prune || !is_left_over(it))
+        self.differences.iter().any(|diff| prune || !is_left_over(diff))
             || !self.unfinished().is_empty()
     }
 
@@ -116,8 +116,8 @@ impl<'a> Comparison<'a> {
     }
 
     pub fn check_no_edit(&self) -> Result<()> {
-        let edited: Vec<_> =
-            self.differences.iter().filter(|it| it.is_edit()).map(|it| &it.subject).collect();
+        let edits = self.differences.iter().filter(|diff| diff.is_edit());
+        let edited: Vec<_> = edits.map(|diff| &diff.subject).collect();
         if !edited.is_empty() {
             refuse!(
                 "this would overwrite edits, so nothing was changed: {}", join(edited, ", ");
@@ -127,7 +127,7 @@ impl<'a> Comparison<'a> {
         Ok(())
     }
 
-    /// What the upgrades of charts need of this machine.
+    /// Checks that this machine has what chart upgrades need: each chart's archive, and Helm 3.
     pub fn check_helm(&self) -> Result<()> {
         for chart in self.changes.charts.iter().filter(|chart| chart.needs_helm()) {
             chart.release.archive()?;
@@ -136,7 +136,7 @@ impl<'a> Comparison<'a> {
         Ok(())
     }
 
-    /// The differences, and the steps of `plan` that would end them.
+    /// The differences, and the steps of `plan` that resolve them.
     pub fn text(&self, plan: &Plan) -> Result<String> {
         let Changes { found, settings, objects, leftovers, charts, .. } = &self.changes;
         let mut text: String =
@@ -146,8 +146,9 @@ impl<'a> Comparison<'a> {
             let workloads = (objects.iter())
                 .chain(charts.iter().flat_map(ChartChange::changing))
                 .chain(leftovers.iter().map(|leftover| &leftover.object));
+            let restarted = workloads.filter(|object| object.restarts());
             let mut restarts: BTreeSet<_> =
-                workloads.filter(|it| it.restarts()).map(|it| it.given.name().to_owned()).collect();
+                restarted.map(|object| object.given.name().to_owned()).collect();
             restarts.extend(settings.restarts(self.assets, &found.fleet)?);
             let restarts =
                 if restarts.is_empty() { "nothing".into() } else { join(restarts, ", ") };
@@ -178,7 +179,7 @@ pub fn kubelet_release(
     source.release(version, &found.published.revision, &found.fleet).filter(|_| !is_held)
 }
 
-/// Tells each object whether a difference can be the assets', and readies the ledger for their change.
+/// Marks which objects are unchanged in the assets since the last apply, and prepares the inventory.
 pub fn compare_with_inventory(
     objects: &mut [Object],
     inventory: &mut Inventory,
@@ -186,7 +187,7 @@ pub fn compare_with_inventory(
 ) {
     for object in &mut *objects {
         object.is_under_way =
-            Workload::of(&object.given).is_some_and(|it| journal.is_changing(&it));
+            Workload::of(&object.given).is_some_and(|workload| journal.is_changing(&workload));
         object.is_as_applied =
             inventory.has(&object.given) && !object.is_under_way && !has_stranded_keys(object);
         object.live.iter().for_each(|live| inventory.record_found(&object.given, live));
@@ -236,15 +237,22 @@ fn has_stranded_keys(object: &Object) -> bool {
     live.is_some_and(|live| !secret::stranded_keys(live, &object.given, MANAGER).is_empty())
 }
 
-/// A custom object may be of a definition that changes with it, so only the API can tell.
+/// Reports the dry run's rejections. Those of custom objects are ignored if their CRD may change too.
 fn check_accepted(objects: &[Object], releases: &[ChartChange]) -> Result<()> {
-    let defines = objects.iter().any(|it| it.given.defined_group().is_some() && it.differs())
-        || releases.iter().any(|it| it.changing().next().is_some());
-    let rejected = objects.iter().filter(|it| it.given.is_built_in() || !defines).filter_map(|it| {
-        let given = &it.given;
-        let why = it.rejection.as_ref()?;
-        let other_cure = if it.live.is_some() { "; to change what is immutable, delete the object first" } else { "" };
-        Some(problem!("the API would reject {given}: {why}"; "correct {}{other_cure}", given.file))
-    });
-    Problems(rejected.collect()).finish()
+    let defines =
+        objects.iter().any(|object| object.given.defined_group().is_some() && object.differs())
+            || releases.iter().any(|chart| chart.changing().next().is_some());
+    let mut problems = Problems::default();
+    for object in objects.iter().filter(|object| object.given.is_built_in() || !defines) {
+        let Object { given, live, rejection: Some(why), .. } = object else { continue };
+        let other_cure = if live.is_some() {
+            "; to change what is immutable, delete the object first"
+        } else {
+            ""
+        };
+        problems.0.push(
+            problem!("the API would reject {given}: {why}"; "correct {}{other_cure}", given.file),
+        );
+    }
+    problems.finish()
 }

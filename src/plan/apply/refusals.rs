@@ -1,4 +1,4 @@
-//! What cannot change safely in a cluster that runs.
+//! Refuses the changes that are not safe in a running cluster.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ use crate::rollout::live::{Leftover, Object};
 use crate::util::error::{Problems, problem, refuse};
 use crate::util::text::join;
 
-const CURE: &str = "put it back in the assets; only a new cluster can have another";
+const CURE: &str = "put it back in the assets; only a new cluster can have another value";
 const CHANGED_MEGABYTES: usize = 8;
 const NETWORKS: [&str; 2] = ["bridge", "flannel"];
 
@@ -25,11 +25,11 @@ pub fn of_settings(settings: &SettingsChange) -> Result<()> {
     let SettingsChange { current, given, .. } = settings;
     let mut problems = Problems::default();
     type Value = fn(&RevisionData) -> String;
-    let ranges = |it: &RevisionData| join(&it.network.ranges, ",");
-    let domain = |it: &RevisionData| it.kubelet.parsed.cluster_domain.clone();
-    let port = |it: &RevisionData| it.control_plane.port.to_string();
-    let data = |it: &RevisionData| {
-        let pod = it.private.as_ref().and_then(|it| it.etcd.as_ref());
+    let ranges = |revision: &RevisionData| join(&revision.network.ranges, ",");
+    let domain = |revision: &RevisionData| revision.kubelet.parsed.cluster_domain.clone();
+    let port = |revision: &RevisionData| revision.control_plane.port.to_string();
+    let data = |revision: &RevisionData| {
+        let pod = revision.private.as_ref().and_then(|private| private.etcd.as_ref());
         pod.map_or("an external etcd".into(), |pod| etcd::pod::data_dir(pod).display().to_string())
     };
     let fixed: [(_, Value, _); 4] = [
@@ -45,9 +45,10 @@ pub fn of_settings(settings: &SettingsChange) -> Result<()> {
     for (from, to) in current.etcd_image.iter().zip(&given.etcd_image) {
         problems.check(etcd::version::check_step(from, to));
     }
-    let launches = |it: &RevisionData| {
-        let pod = it.private.as_ref().and_then(|it| it.etcd.clone()?.spec);
-        [Some(Launch::of_kubelet(&it.kubelet.unit)), pod.and_then(|pod| Launch::new(ETCD, "", pod))]
+    let launches = |revision: &RevisionData| {
+        let pod = revision.private.as_ref().and_then(|private| private.etcd.clone()?.spec);
+        let etcd = pod.and_then(|pod| Launch::new(ETCD, "", pod));
+        [Some(Launch::of_kubelet(&revision.kubelet.unit)), etcd]
     };
     for pair in launches(current).into_iter().zip(launches(given)) {
         if let (Some(old), Some(new)) = pair {
@@ -68,20 +69,16 @@ pub fn of_objects(
 ) -> Result<()> {
     let mut problems = Problems::default();
     for object in objects {
-        let Some((old, new)) =
-            object.as_live().and_then(|it| Launch::of(&it)).zip(Launch::of(&object.given))
-        else {
-            continue;
-        };
-        // Going back from an edit is no change.
+        let old = object.as_live().and_then(|live| Launch::of(&live));
+        let Some((old, new)) = old.zip(Launch::of(&object.given)) else { continue };
+        // Reverting a hand edit may change a fixed flag.
         if !object.is_as_applied {
             fixed_flags(&old, &new, &mut problems);
         }
-        if object.given.is("DaemonSet", KUBE_SYSTEM, Component::ApiServer.name()) {
-            let running = old.container.image.as_deref().and_then(Version::of_image);
-            problems.check(
-                running.map_or(Ok(()), |it| check_version(&it, &assets.facts.version, fleet)),
-            );
+        if object.given.is("DaemonSet", KUBE_SYSTEM, Component::ApiServer.name())
+            && let Some(running) = old.container.image.as_deref().and_then(Version::of_image)
+        {
+            problems.check(check_version(&running, &assets.facts.version, fleet));
         }
     }
     let is_network = |object: &&Object| {
@@ -109,7 +106,7 @@ fn fixed_flags(old: &Launch, new: &Launch, problems: &mut Problems) {
         for flag in
             old.given(pattern).into_iter().chain(new.given(pattern)).collect::<BTreeSet<_>>()
         {
-            let [from, to] = [old, new].map(|it| it.value(&flag).unwrap_or("its default"));
+            let [from, to] = [old, new].map(|launch| launch.value(&flag).unwrap_or("its default"));
             problems.check(check_same(&format!("{flag} of {}", old.program), from, to, why));
         }
     }

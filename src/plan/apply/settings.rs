@@ -22,16 +22,16 @@ use crate::util::yaml;
 
 pub struct SettingsChange {
     pub current: RevisionData,
-    /// Of the assets alone.
+    /// The revision that the assets alone make.
     pub given: RevisionData,
-    /// If kubelets are to be upgraded. Their settings then go with them, as they may suit no other.
+    /// Set if kubelets are to be upgraded. Their new settings go with that, as an old one may reject them.
     pub kubelet: Option<KubeletRelease>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
     Files,
-    /// Apart from the rest, as it may have to wait, and no undo may cross an upgrade of it.
+    /// A stage of its own, as etcd may have to wait, and no undo may cross an etcd upgrade.
     Etcd,
     Kubelets,
     Prune,
@@ -48,7 +48,7 @@ impl Stage {
 }
 
 impl SettingsChange {
-    /// `from`, with what that stage changes.
+    /// Returns `from` with the changes of `stage`.
     pub fn after(&self, stage: Stage, from: &RevisionData) -> Result<RevisionData> {
         let given = self.given.private()?;
         let wanted = self.given.parts()?;
@@ -78,8 +78,8 @@ impl SettingsChange {
                 private.static_pods.retain(|file, _| stays(asset::STATIC_MANIFESTS, file));
             }
         }
-        let of_kubelet = if self.kubelet.is_some() { Stage::Kubelets } else { Stage::Files };
-        if stage == of_kubelet && from.public().parts()? != self.given.public().parts()? {
+        let kubelet_stage = if self.kubelet.is_some() { Stage::Kubelets } else { Stage::Files };
+        if stage == kubelet_stage && from.public().parts()? != self.given.public().parts()? {
             to.kubelet = self.given.kubelet.clone();
         }
         if &private == from.private()? { Ok(to) } else { to.with(private) }
@@ -89,7 +89,8 @@ impl SettingsChange {
     pub fn changes_backups(&self) -> Result<bool> {
         let old = &self.current.private()?.files;
         let new = &self.given.private()?.files;
-        let differs = |file: &str| new.get(file).is_some_and(|it| old.get(file) != Some(it));
+        let differs =
+            |file: &str| new.get(file).is_some_and(|content| old.get(file) != Some(content));
         Ok(old.contains_key(SCHEDULE) && differs(SCHEDULE) || differs(CREDENTIALS))
     }
 
@@ -104,7 +105,7 @@ impl SettingsChange {
             (old != new).then(|| Difference { subject, source: source.into(), old, new, origin })
         };
         let of_part = |name: &String, origin| {
-            let [old, new] = [&old, &new].map(|it| it.get(name).cloned().unwrap_or_default());
+            let [old, new] = [&old, &new].map(|parts| parts.get(name).cloned().unwrap_or_default());
             Difference {
                 subject: format!("the hosts' {name}"),
                 source: name.clone(),
@@ -134,11 +135,11 @@ impl SettingsChange {
             after?,
             Origin::Assets,
         ));
-        if let Some(to) = self.kubelet.as_ref().map(|it| &it.version) {
-            let behind = fleet.iter().filter(|it| it.owns_kubelet() && it.is_behind(to));
-            let lines = |(host, from)| [from, to].map(|it| format!("{host}: {it}\n"));
+        if let Some(to) = self.kubelet.as_ref().map(|release| &release.version) {
+            let behind = fleet.iter().filter(|host| host.owns_kubelet() && host.is_behind(to));
+            let lines = |(host, from)| [from, to].map(|version| format!("{host}: {version}\n"));
             let (old, new): (String, String) = behind
-                .filter_map(|it| Some(lines((&it.name, it.kubelet.as_ref()?)).into()))
+                .filter_map(|host| Some(lines((&host.name, host.kubelet.as_ref()?)).into()))
                 .unzip();
             all.extend(difference(
                 "the kubelets".into(),
@@ -149,17 +150,16 @@ impl SettingsChange {
             ));
         }
 
-        for host in fleet.iter().filter(|it| it.can_change()) {
-            let Some(edits) = host.settings.as_ref().and_then(|it| it.edits.as_ref()) else {
-                continue;
-            };
+        for host in fleet.iter().filter(|host| host.can_change()) {
+            let Some(edits) = host.edits() else { continue };
             let mut contents = edits.contents(key);
             for name in &edits.names {
-                let found =
-                    contents.remove(name).map_or_else(|| "(too large to show)\n".into(), |it| it.0);
+                let found = contents
+                    .remove(name)
+                    .map_or_else(|| "(too large to show)\n".into(), |bytes| bytes.0);
                 let wanted = new.get(name).or(old.get(name)).cloned().unwrap_or_default();
-                let [found, wanted] = [found, wanted].map(|it| without_host_keys(name, it));
-                // An edit that the assets have taken over is none.
+                let [found, wanted] = [found, wanted].map(|bytes| without_host_keys(name, bytes));
+                // An edit that the assets now contain too is no longer a difference.
                 if found != wanted || old.get(name) == new.get(name) {
                     let subject = format!("{name} on {}", host.name);
                     let origin = Origin::Edit("on that host".into());
@@ -178,8 +178,9 @@ impl SettingsChange {
 
     pub fn restarts(&self, assets: &Assets, fleet: &[FleetHost]) -> Result<Vec<String>> {
         let mut names = self.changed()?;
-        let edits = fleet.iter().filter_map(|it| it.settings.as_ref()?.edits.as_ref());
-        names.extend(edits.flat_map(|it| it.names.clone()));
+        names.extend(
+            fleet.iter().filter_map(FleetHost::edits).flat_map(|edits| edits.names.clone()),
+        );
         let components: Vec<_> = assets.manifests.iter().filter_map(Launch::of).collect();
         let mut restarts = Vec::from_iter(self.kubelet.as_ref().map(|_| "the kubelet".to_owned()));
         for name in &names {
@@ -188,11 +189,10 @@ impl SettingsChange {
                 Part::KubeletConfig | Part::KubeletUnit => restarts.push("the kubelet".into()),
                 Part::StaticPod(file) => restarts.push(format!("the static pod of {file}")),
                 Part::File(file) => {
-                    for it in &components {
-                        if named_in(&assets.files, serde_json::to_string(&it.pod.containers)?)
-                            .contains(file)
-                        {
-                            restarts.push(it.program.into());
+                    for component in &components {
+                        let containers = serde_json::to_string(&component.pod.containers)?;
+                        if named_in(&assets.files, containers).contains(file) {
+                            restarts.push(component.program.into());
                         }
                     }
                 }
@@ -201,11 +201,11 @@ impl SettingsChange {
         Ok(restarts)
     }
 
-    /// A host keeps both sides of a change in one record.
+    /// This size is limited, as a host keeps both sides of a change in one record.
     pub fn bytes_of_changed_files(&self) -> Result<usize> {
         let size = |private: &Private, name: &str| {
-            let file = name.strip_prefix(asset::FILES).and_then(|it| it.strip_prefix('/'));
-            file.and_then(|it| private.files.get(it)).map_or(0, |it| it.len())
+            let file = name.strip_prefix(asset::FILES).and_then(|rest| rest.strip_prefix('/'));
+            file.and_then(|file| private.files.get(file)).map_or(0, Vec::len)
         };
         let old = self.current.private()?;
         let new = self.given.private()?;
@@ -215,30 +215,23 @@ impl SettingsChange {
 
     fn changed(&self) -> Result<BTreeSet<String>> {
         let old = self.current.parts()?;
-        Ok(self
-            .given
-            .parts()?
-            .into_iter()
-            .filter(|(name, it)| old.get(name) != Some(it))
-            .map(|it| it.0)
-            .collect())
+        let mut parts = self.given.parts()?;
+        parts.retain(|name, content| old.get(name) != Some(&*content));
+        Ok(parts.into_keys().collect())
     }
 
-    /// What was found on a host, and never was in any assets, is the operator's.
+    /// The parts that the assets no longer have. An adopted part is the operator's, and so never a leftover.
     fn leftovers(&self, of: &RevisionData) -> Result<BTreeSet<String>> {
         let given: Tree = self.given.parts()?;
-        Ok(of
-            .parts()?
-            .into_keys()
-            .filter(|it| !given.contains_key(it) && !of.adopted.contains(it))
-            .collect())
+        let names = of.parts()?.into_keys();
+        Ok(names.filter(|name| !given.contains_key(name) && !of.adopted.contains(name)).collect())
     }
 }
 
 fn summary(revision: &RevisionData) -> Result<Vec<u8>> {
     let endpoint = &revision.endpoint;
     let leaves = &revision.private()?.leaves;
-    let held = join(revision.virtual_address.map(|it| format!("virtual-address: {it}\n")), "");
+    let held = join(revision.virtual_address.map(|ip| format!("virtual-address: {ip}\n")), "");
     Ok(format!("api-servers: {endpoint}\n{held}{leaves}").into())
 }
 
@@ -248,7 +241,7 @@ fn without_host_keys(name: &str, content: Vec<u8>) -> Vec<u8> {
         config.retain(|key, _| !HOST_KEYS.contains(&key.as_str()));
         yaml::to_string(&config).ok().map(Vec::from)
     };
-    (name == asset::KUBELET_CONFIG).then(strip).flatten().unwrap_or(content)
+    if name == asset::KUBELET_CONFIG { strip().unwrap_or(content) } else { content }
 }
 
 #[cfg(test)]

@@ -16,13 +16,13 @@ use crate::rollout::{BackupPurpose, Plan, Step, Task};
 
 pub const COMMAND: &str = "apply";
 
-/// The assets against the cluster and its hosts.
+/// The assets, compared with the cluster and its hosts.
 pub struct Changes<'a> {
     pub found: Found,
-    /// Of the assets.
+    /// The Kubernetes version of the assets.
     pub version: Version,
     pub settings: SettingsChange,
-    /// As it must be saved before the first change.
+    /// The inventory to save before the first change.
     pub inventory: Inventory,
     pub objects: Vec<Object>,
     /// What was applied once, and is no longer in the assets.
@@ -34,7 +34,7 @@ pub struct Changes<'a> {
 #[derive(Clone, Copy, Default)]
 pub struct Options {
     pub prune: bool,
-    /// Edits give way.
+    /// Overwrite hand edits.
     pub force: bool,
     pub backs_up: bool,
 }
@@ -69,16 +69,16 @@ impl Changes<'_> {
             last: self.settings.current.clone(),
             force: options.force,
         };
-        let others =
-            self.objects.iter().filter(|it| it.differs() && !units.iter().any(|unit| unit.has(it)));
+        let in_unit = |object| units.iter().any(|unit| unit.has(object));
+        let others = self.objects.iter().filter(|&object| object.differs() && !in_unit(object));
         let (foundations, others): (Vec<_>, Vec<_>) =
             others.partition(|object| object.is_foundation());
         let apply = |objects: Vec<&'a Object>| {
-            (!objects.is_empty())
-                .then(|| Step::Task(Task::Apply(objects.iter().map(|it| &it.wanted).collect())))
+            let manifests: Vec<_> = objects.iter().map(|object| &object.wanted).collect();
+            (!manifests.is_empty()).then_some(Step::Task(Task::Apply(manifests)))
         };
         let new: Vec<_> =
-            self.charts.iter().filter(|it| it.is_new()).map(|chart| chart.release).collect();
+            self.charts.iter().filter(|chart| chart.is_new()).map(|chart| chart.release).collect();
         let upgraded = self.charts.iter().filter(|chart| chart.needs_upgrade());
 
         // A flag may name a new file, so files go first. An etcd that must wait holds up nothing else.
@@ -98,19 +98,19 @@ impl Changes<'_> {
         steps.extend(hosts.take(Stage::Kubelets)?);
         steps.extend(hosts.take(Stage::Etcd)?);
         if options.prune {
-            steps.extend(
-                (!self.leftovers.is_empty()).then_some(Step::Task(Task::Prune(&self.leftovers))),
-            );
+            if !self.leftovers.is_empty() {
+                steps.push(Step::Task(Task::Prune(&self.leftovers)));
+            }
             steps.extend(hosts.take(Stage::Prune)?);
         }
         let left_out = self.found.left_out();
-        let is_astray = |host: &FleetHost| {
+        let needs_turn = |host: &FleetHost| {
             !left_out.contains(&host.name)
                 && (!host.runs(&hosts.last) || (options.force && host.is_edited()))
         };
         let has_hosts_step = steps.iter().any(|step| matches!(step, Step::Hosts(_)));
         if !has_hosts_step
-            && self.found.fleet.iter().any(|host| host.can_change() && is_astray(host))
+            && self.found.fleet.iter().any(|host| host.can_change() && needs_turn(host))
         {
             steps.push(hosts_step(Stage::Files.subject(), &hosts.last, &hosts.last, options.force));
         }
@@ -135,7 +135,7 @@ struct HostSteps<'a> {
 }
 
 impl HostSteps<'_> {
-    /// `None` if that stage changes nothing.
+    /// `None` if `stage` changes nothing.
     fn take(&mut self, stage: Stage) -> Result<Option<Step<'static>>> {
         let next = self.settings.after(stage, &self.last)?;
         let step =

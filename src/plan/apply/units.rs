@@ -1,4 +1,4 @@
-//! The workloads that the cluster itself rests on, each with the ConfigMaps and Secrets that it uses.
+//! The workloads that the cluster itself depends on, each with its inputs: its ConfigMaps and Secrets.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::PodSpec;
@@ -18,7 +18,7 @@ use crate::util::text::sha256;
 const INPUTS: &str = "bootkube.io/inputs";
 
 pub struct Unit<'a> {
-    /// Of `object`, among all objects.
+    /// The position of `object` among all objects.
     index: usize,
     object: &'a Object,
     inputs: Vec<&'a Object>,
@@ -35,27 +35,27 @@ pub fn changing(objects: &[Object]) -> Vec<Unit<'_>> {
 /// In the order of an upgrade.
 fn all(objects: &[Object]) -> impl Iterator<Item = Unit<'_>> {
     Workload::own().filter_map(|workload| {
-        let index =
-            objects.iter().position(|it| Workload::of(&it.given).as_ref() == Some(&workload))?;
+        let is_workload = |object: &Object| Workload::of(&object.given).as_ref() == Some(&workload);
+        let index = objects.iter().position(is_workload)?;
         let object = &objects[index];
         let pod: PodSpec = object.given.typed("/spec/template/spec").unwrap_or_default();
         let used = Spec::new(pod.clone()).inputs();
-        let is_used = |it: &&Object| {
-            used.iter().any(|(kind, name)| it.given.is(kind, &workload.namespace, name))
+        let is_used = |input: &&Object| {
+            used.iter().any(|(kind, name)| input.given.is(kind, &workload.namespace, name))
         };
         let inputs = objects.iter().filter(is_used).collect();
         Some(Unit { index, object, inputs, workload, pod })
     })
 }
 
-/// Has a workload restart with a changed input. A kubelet would slip that under its pods, unproved.
+/// Restarts each workload whose inputs change. Otherwise the kubelet would update running pods, unproved.
 pub async fn mark(applier: &Applier, objects: &mut [Object]) -> Result<()> {
     let mark_of = |unit: Unit| {
         let live = unit.object.live.as_ref()?;
         let present = live["spec"]["template"]["metadata"]["annotations"][INPUTS].as_str();
         // A run that was cut short may have written the inputs, and not yet the workload.
         let changes = unit.inputs.iter().any(|input| input.differs() || unit.object.is_under_way);
-        // With the workload's generation, going back from an edit of an input restarts it too.
+        // The generation is in the checksum, so that reverting a hand edit of an input restarts the pods too.
         let inputs: Vec<_> = unit.inputs.iter().map(|input| &input.given.object).collect();
         let fresh =
             || sha256(json!([inputs, live["metadata"]["generation"]]).to_string())[..16].to_owned();
@@ -100,7 +100,7 @@ impl Unit<'_> {
         }
     }
 
-    /// The inputs first.
+    /// The inputs, and then the workload.
     fn objects(&self) -> impl Iterator<Item = &Object> {
         self.inputs.iter().copied().chain([self.object])
     }

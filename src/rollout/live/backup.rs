@@ -1,4 +1,4 @@
-//! Has the agents take a backup, in a cluster that takes any.
+//! Asks the agents for a backup, if the cluster takes backups at all.
 
 use anyhow::{Context, Result, ensure};
 use kube::Client;
@@ -12,12 +12,11 @@ use crate::util::wait::Deadline;
 
 pub async fn take(client: &Client, purpose: BackupPurpose, deadline: Deadline) -> Result<()> {
     let (failure, cure) = match purpose {
-        BackupPurpose::BeforeChange => (
-            "no backup could be taken first",
-            "mend that, or give --no-backup to go on without one",
-        ),
+        BackupPurpose::BeforeChange => {
+            ("no backup could be taken first", "fix that, or give --no-backup to go on without one")
+        }
         BackupPurpose::Trial => (
-            "the assets are applied, but a backup by them fails",
+            "the assets are applied, but a backup with their settings fails",
             "correct the backup settings, and apply again",
         ),
     };
@@ -25,21 +24,22 @@ pub async fn take(client: &Client, purpose: BackupPurpose, deadline: Deadline) -
 }
 
 async fn ask(client: &Client, deadline: Deadline, cure: &str) -> Result<()> {
-    let (records, now) = deadline.until("the hosts", async || record::all(client).await).await?;
-    if !records.iter().any(|it| it.is_alive(now) && it.backs_up_every().is_some()) {
+    let (hosts, now) = deadline.until("the hosts", async || record::all(client).await).await?;
+    if !hosts.iter().any(|host| host.is_alive(now) && host.backs_up_every().is_some()) {
         return Ok(());
     }
     let asked = Log::change(client, deadline, |log| log.asked = log.answered + 1).await?.asked;
     let answer = async || {
         let log = Log::fetch(client).await?;
-        ensure!(log.answered >= asked, "no host has ended one");
+        ensure!(log.answered >= asked, "no host has finished a backup");
         Ok(log)
     };
-    match deadline.gently("a backup", async || answer().await.hint(cure)).await? {
-        Log { failure: Some(it), .. } => refuse!("on {}: {}", it.node, it.cause; "{cure}"),
-        Log { last, .. } => last.iter().for_each(|it| {
-            say::step(format_args!("{} has backed up to {}", it.node, it.location));
-        }),
+    let log = deadline.gently("a backup", async || answer().await.hint(cure)).await?;
+    if let Some(failure) = log.failure {
+        refuse!("on {}: {}", failure.node, failure.cause; "{cure}");
+    }
+    if let Some(last) = log.last {
+        say::step(format_args!("{} has backed up to {}", last.node, last.location));
     }
     Ok(())
 }

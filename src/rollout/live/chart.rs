@@ -1,4 +1,4 @@
-//! A Helm release against its record in the cluster, and its upgrade by the real `helm`.
+//! Compares a Helm release with its record in the cluster, and upgrades it with the real `helm`.
 
 use std::collections::BTreeSet;
 
@@ -25,24 +25,24 @@ use crate::util::span::Span;
 use crate::util::wait::Deadline;
 use crate::util::{say, yaml};
 
-/// On the record that an upgrade of ours starts from, so that a pending one after it is known for ours.
+/// Marks the record that our upgrade starts from, so that a pending record after it is known to be ours.
 const UPGRADING: &str = "bootkube.io/upgrading";
 
 pub struct ChartChange<'a> {
     pub release: &'a Release,
-    /// `None` if it is new.
-    deployed: Option<Host>,
-    /// Why it needs an upgrade.
+    /// `None` if the release is new.
+    deployed: Option<HelmRecord>,
+    /// Why the release needs an upgrade, if it does.
     origin: Option<Origin>,
     pub objects: Vec<Object>,
-    /// Those of its record that the assets lack.
+    /// The objects in Helm's record that the assets no longer have.
     dropped: Vec<Object>,
-    /// The user's own, to which a dropped object may have moved.
+    /// The user's own manifests, to which a dropped object may have moved.
     manifests: &'a [Manifest],
 }
 
-/// One revision of a release.
-struct Host {
+/// One revision of a release, as Helm stores it.
+struct HelmRecord {
     secret: Secret,
     content: Value,
 }
@@ -54,17 +54,17 @@ impl<'a> ChartChange<'a> {
         release: &'a Release,
         manifests: &'a [Manifest],
     ) -> Result<Self> {
-        let mut records = Host::all(client, release).await?;
-        let is_pending = records.last().is_some_and(|it| it.status().starts_with("pending"));
+        let mut records = HelmRecord::all(client, release).await?;
+        let is_pending = records.last().is_some_and(HelmRecord::is_pending);
         let has_any = !records.is_empty();
-        let deployed = records.extract_if(.., |it| it.status() == "deployed").last();
-        if has_any && deployed.as_ref().is_none_or(|it| is_pending && it.mark(UPGRADING).is_none())
-        {
+        let deployed = records.extract_if(.., |record| record.status() == "deployed").last();
+        let is_busy = |deployed: &HelmRecord| is_pending && deployed.mark(UPGRADING).is_none();
+        if has_any && deployed.as_ref().is_none_or(is_busy) {
             let name = &release.name;
             let namespace = release.namespace();
             refuse!("Helm has not finished with release {name}"; "see `helm -n {namespace} history {name}`; wait for it, or roll it back");
         }
-        let marked = release.objects.iter().map(|it| record::marked(release, it));
+        let marked = release.objects.iter().map(|object| record::marked(release, object));
         let mut objects =
             Object::inspect_all(applier, release.crds.iter().cloned().chain(marked), HELM).await?;
         let mut origin = Some(Origin::Assets);
@@ -73,17 +73,17 @@ impl<'a> ChartChange<'a> {
             origin = deployed.reason_to_upgrade(release)?;
             let recorded = release.read(deployed.manifest())?;
             for (secret, keys) in dropped_keys(&recorded, &release.objects) {
-                let is_it = |object: &&mut Object| object.given.identity() == secret.identity();
-                if let Some(object) = objects.iter_mut().find(is_it) {
+                let is_same = |object: &&mut Object| object.given.identity() == secret.identity();
+                if let Some(object) = objects.iter_mut().find(is_same) {
                     secret::remove_keys(&mut object.next, keys);
                 }
             }
             let is_dropped =
-                |it: &Manifest| release.manifests().all(|kept| kept.identity() != it.identity());
-            for manifest in recorded.into_iter().filter(|it| origin.is_some() && is_dropped(it)) {
+                |old: &Manifest| release.manifests().all(|kept| kept.identity() != old.identity());
+            for manifest in recorded.into_iter().filter(|old| origin.is_some() && is_dropped(old)) {
                 dropped.push(Object::find(applier, manifest).await?);
             }
-            dropped.retain(|it| it.live.is_some());
+            dropped.retain(|object| object.live.is_some());
         }
         Ok(Self { release, deployed, origin, objects, dropped, manifests })
     }
@@ -92,7 +92,7 @@ impl<'a> ChartChange<'a> {
         self.deployed.is_none()
     }
 
-    /// Also if only an edit of one of its objects is to be overwritten.
+    /// Also true if only a hand edit of one of its objects is to be overwritten.
     pub fn needs_upgrade(&self) -> bool {
         self.needs_helm() || (!self.is_new() && self.changing().next().is_some())
     }
@@ -101,17 +101,16 @@ impl<'a> ChartChange<'a> {
         !self.is_new() && self.origin.is_some()
     }
 
-    /// Without a change of the release, a difference is of what Helm minted or an operator wrote.
+    /// If the release is unchanged, only kubectl's edits count: Helm or an operator wrote the rest.
     pub fn changing(&self) -> impl Iterator<Item = &Object> {
-        self.objects
-            .iter()
-            .filter(|it| it.differs() && (self.origin.is_some() || by_kubectl(it).is_some()))
+        let counts = |object: &Object| self.origin.is_some() || by_kubectl(object).is_some();
+        self.objects.iter().filter(move |object| object.differs() && counts(object))
     }
 
     pub fn differences(&self) -> Result<Vec<Difference>> {
         let name = &self.release.name;
         let whole = self.origin.clone().map(|origin| {
-            let number = self.deployed.as_ref().map(Host::number);
+            let number = self.deployed.as_ref().map(HelmRecord::number);
             let line = |number: u64| format!("revision {number}\n").into();
             let old = number.map(line).unwrap_or_default();
             let new = line(number.unwrap_or_default() + 1);
@@ -123,13 +122,10 @@ impl<'a> ChartChange<'a> {
                 origin,
             })
         });
-        let changed =
-            self.changing().map(|it| it.difference(by_kubectl(it).unwrap_or(Origin::Assets)));
-        let dropped = self
-            .dropped
-            .iter()
-            .filter(|it| !self.must_stay(it))
-            .map(|it| it.difference(Origin::Dropped));
+        let origin = |object| by_kubectl(object).unwrap_or(Origin::Assets);
+        let changed = self.changing().map(|object| object.difference(origin(object)));
+        let deleted = self.dropped.iter().filter(|object| !self.must_stay(object));
+        let dropped = deleted.map(|object| object.difference(Origin::Dropped));
         whole.into_iter().chain(changed).chain(dropped).collect()
     }
 
@@ -142,28 +138,26 @@ impl<'a> ChartChange<'a> {
         let release = self.release;
         let applier = Applier::new(client.clone(), Deadline::after(timeout), true);
         let Some(deployed) = self.deployed.as_ref().filter(|_| self.origin.is_some()) else {
-            return applier.apply(self.changing().map(|it| &it.wanted), HELM).await.map(drop);
+            let edited = self.changing().map(|object| &object.wanted);
+            return applier.apply(edited, HELM).await.map(drop);
         };
         say::step(format_args!("upgrading release {}", release.name));
         let watched = self.well_workloads(client).await?;
         applier.apply(&release.crds, HELM).await?;
         let spared: Vec<_> =
-            self.dropped.iter().filter(|it| self.must_stay(it)).map(spared).collect();
+            self.dropped.iter().filter(|object| self.must_stay(object)).map(spared).collect();
         applier.apply(&spared, &format!("{MANAGER}-charts")).await?;
         for pending in
-            Host::all(client, release).await?.iter().filter(|it| it.status().starts_with("pending"))
+            HelmRecord::all(client, release).await?.into_iter().filter(HelmRecord::is_pending)
         {
-            gone(
-                secrets(client, release)
-                    .delete(&pending.secret.name_any(), &DeleteParams::default())
-                    .await,
-            )?;
+            let name = pending.secret.name_any();
+            gone(secrets(client, release).delete(&name, &DeleteParams::default()).await)?;
         }
         deployed
             .patch(client, release, json!({"metadata": {"annotations": {UPGRADING: ""}}}))
             .await?;
 
-        let live = |wanted: &Manifest| self.surveyed(wanted)?.live.as_ref();
+        let live = |wanted: &Manifest| self.object_for(wanted)?.live.as_ref();
         let alterations = Alterations::of(release, live)?;
         let upgraded =
             self.try_upgrade(client, helm, timeout, &alterations, &watched, deployed.number());
@@ -203,7 +197,7 @@ impl<'a> ChartChange<'a> {
         own_hooks(PRE_UPGRADE).await?;
         let upgraded = helm.upgrade(release, alterations, !runs_own_hooks, timeout).await;
         // With the overrides in its record, Helm would take them away at the next upgrade or rollback.
-        let newest = Host::newest(client, release).await?;
+        let newest = HelmRecord::newest(client, release).await?;
         if newest.number() > from && !alterations.is_empty() {
             let manifest = alterations.reversed().carry(newest.manifest())?;
             newest.set_manifest(client, release, manifest).await?;
@@ -216,35 +210,35 @@ impl<'a> ChartChange<'a> {
         own_hooks(POST_UPGRADE).await
     }
 
-    /// Helm goes from one record to another, and knows no override. So for as long as that takes,
-    /// the two hold what has really been written, and what really ran.
+    /// Helm rolls back from one record to another, and knows nothing of our overrides. So during the
+    /// rollback the failed record holds what was really written, and the deployed one what really ran.
     async fn roll_back(
         &self,
         client: &Client,
         helm: &HelmClient<'_>,
         timeout: Span,
         alterations: &Alterations,
-        deployed: &Host,
+        deployed: &HelmRecord,
     ) -> Result<()> {
         let release = self.release;
-        let failed = Host::newest(client, release).await?;
+        let failed = HelmRecord::newest(client, release).await?;
         if failed.number() == deployed.number() {
             return Ok(());
         }
-        // Helm refuses to go back to an object that is there, but not in the record that it leaves.
-        let kept = self.dropped.iter().map(|it| format!("\n---\n{}\n", it.given.object));
+        // Helm refuses to restore an object that exists, but is missing from the failed record.
+        let kept = self.dropped.iter().map(|object| format!("\n---\n{}\n", object.given.object));
         let written = [alterations.carry(failed.manifest())?].into_iter().chain(kept).collect();
         failed.set_manifest(client, release, written).await?;
 
-        let as_it_ran = |recorded: Manifest| match self.surveyed(&recorded) {
-            Some(it) if it.differs() => it.as_live().unwrap_or(recorded).object,
-            Some(it) => it.wanted.object.clone(),
+        let as_it_ran = |recorded: Manifest| match self.object_for(&recorded) {
+            Some(found) if found.differs() => found.as_live().unwrap_or(recorded).object,
+            Some(found) => found.wanted.object.clone(),
             None => recorded.object,
         };
         let ran: Vec<_> = release.read(deployed.manifest())?.into_iter().map(as_it_ran).collect();
         deployed.set_manifest(client, release, yaml::to_documents(&ran)?).await?;
         let rolled = helm.roll_back(release, deployed.number(), timeout).await;
-        for record in Host::all(client, release).await? {
+        for record in HelmRecord::all(client, release).await? {
             if record.number() == deployed.number() || record.number() > failed.number() {
                 record.set_manifest(client, release, deployed.manifest().into()).await?;
             }
@@ -252,12 +246,12 @@ impl<'a> ChartChange<'a> {
         rolled
     }
 
-    /// Helm takes a key out of `stringData`, where the API keeps none, so it stays in `data`.
-    async fn remove_dropped_keys(&self, client: &Client, before: &Host) -> Result<()> {
+    /// Helm removes a key only from `stringData`, which the API never stores, so the key would stay in `data`.
+    async fn remove_dropped_keys(&self, client: &Client, before: &HelmRecord) -> Result<()> {
         let release = self.release;
         let old = release.read(before.manifest())?;
-        // What Helm really rendered may have more keys than the assets, by `lookup`.
-        let mut new = release.read(Host::newest(client, release).await?.manifest())?;
+        // Through `lookup`, Helm may have rendered more keys than the assets have.
+        let mut new = release.read(HelmRecord::newest(client, release).await?.manifest())?;
         new.extend(release.objects.iter().cloned());
         for (secret, keys) in dropped_keys(&old, &new) {
             let nulls: Map<_, _> = keys.into_iter().map(|key| (key.clone(), Value::Null)).collect();
@@ -279,19 +273,16 @@ impl<'a> ChartChange<'a> {
         given.holds_data() || self.manifests.iter().any(|own| own.identity() == given.identity())
     }
 
-    fn surveyed(&self, manifest: &Manifest) -> Option<&Object> {
-        self.objects.iter().find(|it| it.given.identity() == manifest.identity())
+    fn object_for(&self, manifest: &Manifest) -> Option<&Object> {
+        self.objects.iter().find(|object| object.given.identity() == manifest.identity())
     }
 
     async fn well_workloads(&self, client: &Client) -> Result<Vec<Workload>> {
         let mut well = Vec::new();
-        for workload in
-            self.objects.iter().filter(|it| it.restarts()).filter_map(|it| Workload::of(&it.given))
-        {
-            if Pods::of(client, &workload, &BTreeSet::new())
-                .await
-                .is_ok_and(|pods| pods.are_all_ready())
-            {
+        let restarted = self.objects.iter().filter(|object| object.restarts());
+        for workload in restarted.filter_map(|object| Workload::of(&object.given)) {
+            let pods = Pods::of(client, &workload, &BTreeSet::new()).await;
+            if pods.is_ok_and(|pods| pods.are_all_ready()) {
                 well.push(workload);
             }
         }
@@ -299,15 +290,15 @@ impl<'a> ChartChange<'a> {
     }
 }
 
-impl Host {
-    /// The oldest first.
+impl HelmRecord {
+    /// Every record of `release`, the oldest first.
     async fn all(client: &Client, release: &Release) -> Result<Vec<Self>> {
         let listed = secrets(client, release)
             .list(&ListParams::default().labels(&record::selector(release)))
             .await?;
         let read = |secret: Secret| {
             let encoded = secret.data.as_ref().and_then(|data| data.get("release"));
-            let content = encoded.context("it is empty").and_then(|it| record::decode(&it.0));
+            let content = encoded.context("it is empty").and_then(|bytes| record::decode(&bytes.0));
             Ok(Self {
                 content: content
                     .with_context(|| format!("cannot read Helm's record {}", secret.name_any()))?,
@@ -320,7 +311,7 @@ impl Host {
     }
 
     async fn newest(client: &Client, release: &Release) -> Result<Self> {
-        Self::all(client, release).await?.pop().context("Helm's records of it are gone")
+        Self::all(client, release).await?.pop().context("Helm has no record of the release")
     }
 
     fn reason_to_upgrade(&self, release: &Release) -> Result<Option<Origin>> {
@@ -362,6 +353,10 @@ impl Host {
         self.content["info"]["status"].as_str().unwrap_or_default()
     }
 
+    fn is_pending(&self) -> bool {
+        self.status().starts_with("pending")
+    }
+
     fn mark(&self, name: &str) -> Option<&str> {
         self.secret.annotations().get(name).map(String::as_str)
     }
@@ -369,10 +364,10 @@ impl Host {
 
 async fn mark_newest(client: &Client, release: &Release, digest: &str) -> Result<()> {
     let marks = json!({"metadata": {"annotations": {APPLIED: digest, UPGRADING: null}}});
-    Host::newest(client, release).await?.patch(client, release, marks).await
+    HelmRecord::newest(client, release).await?.patch(client, release, marks).await
 }
 
-/// Each Secret that both have, with the keys of its old `stringData` that it no longer has.
+/// Each Secret that is in both `old` and `new`, with the keys of its old `stringData` that it has lost.
 fn dropped_keys<'a>(old: &'a [Manifest], new: &[Manifest]) -> Vec<(&'a Manifest, Vec<&'a String>)> {
     let of_secret = |secret: &'a Manifest| {
         let same: Vec<_> = new.iter().filter(|new| new.identity() == secret.identity()).collect();
@@ -383,13 +378,13 @@ fn dropped_keys<'a>(old: &'a [Manifest], new: &[Manifest]) -> Vec<(&'a Manifest,
     old.iter().filter(|manifest| manifest.is_secret()).filter_map(of_secret).collect()
 }
 
-/// A chart's operator writes to its objects too, and that is no edit.
+/// Only kubectl's writes count as hand edits, as a chart's operator writes to its objects too.
 fn by_kubectl(object: &Object) -> Option<Origin> {
-    let editor = object.editors().into_iter().find(|it| it.starts_with("kubectl"))?;
+    let editor = object.editors().into_iter().find(|name| name.starts_with("kubectl"))?;
     Some(Origin::Edit(format!("in the cluster, by {editor}")))
 }
 
-/// The mark for which Helm leaves an object that its chart has dropped.
+/// The annotation that keeps Helm from deleting an object that its chart has dropped.
 fn spared(object: &Object) -> Manifest {
     let mut marked = object.given.name_only();
     marked.object["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep"});

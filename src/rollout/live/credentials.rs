@@ -17,13 +17,13 @@ use crate::util::error::refuse;
 use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
 
-/// No phase takes longer. The key of such a certificate is never written down.
-const PHASE: Duration = Duration::from_secs(24 * 3600);
+/// Longer than any phase takes. The certificate's key is never written to disk.
+const CERTIFICATE_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Copy)]
 pub enum Credentials<'a> {
     Kubeconfig(&'a Access),
-    /// `auth/kubeconfig` may have leaked, and so have lost its rights.
+    /// Signs in with the CA, as `auth/kubeconfig` may have leaked and had its rights revoked.
     Ca(&'a KeyFolders),
     /// The administrator of the control-plane host that the command runs on.
     ThisHost,
@@ -77,7 +77,7 @@ impl KeyFolders {
         assets::adopt_keys(&dirs, &revision.private()?.tls, SystemTime::now())
     }
 
-    /// With a new certificate from the CA that the assets now have.
+    /// Issues a new client certificate from the CA that the assets have now.
     pub async fn sign_in(&self) -> Result<Config> {
         let tls = self.tls()?;
         let now = SystemTime::now();
@@ -89,9 +89,8 @@ impl KeyFolders {
             }
         };
         let user = User::master("bootkube:rotate")?;
-        let ca = pki::signer(&tls, CA)?;
-        let certificate =
-            user.certify(&ca.into_authority(now).context("tls/ca.crt")?, now, PHASE)?;
+        let ca = pki::signer(&tls, CA)?.into_authority(now).context("tls/ca.crt")?;
+        let certificate = user.certify(&ca, now, CERTIFICATE_LIFETIME)?;
         let config = kubeconfig::of_user(&endpoint, &pki::trust(&tls, CA)?, &user, &certificate)?;
         let config = k8s::configure(Kubeconfig::from_yaml(&config)?, None).await?;
         k8s::check_same_cluster(&config, format!("the folder {}", self.assets.display())).await?;

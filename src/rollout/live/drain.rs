@@ -1,4 +1,4 @@
-//! Empties a worker by eviction, for a kubelet of the next minor version.
+//! Drains a worker before it gets a kubelet of a newer minor version.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use crate::k8s::{gone, pod, pods};
 use crate::rollout::fleet::FleetHost;
 use crate::util::error::{Problems, describe, problem};
 
-/// The label of a Node that we have cordoned. The operator's cordons are left as they are.
+/// The label of a Node that bootkube has cordoned. The operator's cordons are left as they are.
 pub(super) const CORDONED: &str = "bootkube.io/cordoned";
 
 /// Refuses the budgets that would hold up a drain of these nodes for good.
@@ -30,13 +30,15 @@ pub async fn check_budgets(client: &Client, nodes: &[String]) -> Result<()> {
             .await?
             .items;
         all.retain(|pod| {
-            is_evicted(pod) && pods::node(pod).is_some_and(|it| nodes.iter().any(|node| node == it))
+            is_evicted(pod)
+                && pods::node(pod).is_some_and(|name| nodes.iter().any(|node| node == name))
         });
-        let here: Vec<_> =
-            budgets.iter().filter(|it| it.namespace().as_ref() == Some(&namespace)).collect();
+        let in_namespace =
+            |budget: &&PodDisruptionBudget| budget.namespace().as_ref() == Some(&namespace);
+        let here: Vec<_> = budgets.iter().filter(in_namespace).collect();
         let obstacles: BTreeSet<_> = all.iter().filter_map(|pod| obstacle(pod, &here)).collect();
-        problems.0.extend(obstacles.iter().map(|it| {
-            problem!("in {namespace}, {it}, so a worker could not be drained"; "add a replica or loosen the budget, and run the command again")
+        problems.0.extend(obstacles.iter().map(|obstacle| {
+            problem!("in {namespace}, {obstacle}, so a worker could not be drained"; "add a replica or loosen the budget, and run the command again")
         }));
     }
     problems.finish()
@@ -45,9 +47,8 @@ pub async fn check_budgets(client: &Client, nodes: &[String]) -> Result<()> {
 fn obstacle(pod: &Pod, budgets: &[&PodDisruptionBudget]) -> Option<String> {
     let covers = |budget: &&&PodDisruptionBudget| {
         let selector = budget.spec.as_ref().and_then(|spec| spec.selector.clone());
-        selector
-            .and_then(|it| Selector::try_from(it).ok())
-            .is_some_and(|it| it.matches(pod.labels()))
+        let selector = selector.and_then(|selector| Selector::try_from(selector).ok());
+        selector.is_some_and(|selector| selector.matches(pod.labels()))
     };
     match budgets.iter().filter(covers).collect::<Vec<_>>()[..] {
         [] => None,
@@ -89,15 +90,15 @@ async fn set_cordon(nodes: &Api<Node>, node: &str, is_on: bool) -> Result<()> {
     gone(nodes.patch(node, &PatchParams::default(), &Patch::Merge(patch)).await)
 }
 
-/// One pod of each owner at a time, so that one with no budget, as DNS, is not stopped whole.
+/// Evicts one pod of each owner at a time, so that a workload with no budget, such as DNS, keeps running.
 async fn evict(client: &Client, node: &str) -> Result<()> {
     let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
     let mut left = Api::<Pod>::all(client.clone()).list(&here).await?.items;
     left.retain(is_evicted);
     left.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
     let mut owners = BTreeSet::new();
-    let mut not_proved = None;
-    for pod in left.iter().filter(|pod| owners.insert(owner(pod).map(|it| it.uid.clone()))) {
+    let mut waiting_for = None;
+    for pod in left.iter().filter(|pod| owners.insert(owner(pod).map(|owner| owner.uid.clone()))) {
         let namespace = pod.namespace().unwrap_or_default();
         let name = pod.name_any();
         let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
@@ -105,19 +106,20 @@ async fn evict(client: &Client, node: &str) -> Result<()> {
             Some(_) => None,
             None => gone(pods.evict(&name, &EvictParams::default()).await).err(),
         };
-        let why = why.map_or_else(|| "it is ending".into(), |error| describe(&error));
-        not_proved = Some(format!("{namespace}/{name}: {why}"));
+        let why = why.map_or_else(|| "it is terminating".into(), |error| describe(&error));
+        waiting_for = Some(format!("{namespace}/{name}: {why}"));
     }
-    not_proved.map_or(Ok(()), |not_proved| bail!(not_proved))
+    waiting_for.map_or(Ok(()), |pod| bail!(pod))
 }
 
-/// A pod with no owner would be lost, so it stays as a DaemonSet's or a static one does.
+/// A pod with no owner would be lost for good, so it stays, like a DaemonSet's pod or a static pod.
 fn is_evicted(pod: &Pod) -> bool {
-    !pod::has_ended(pod) && owner(pod).is_some_and(|it| !["DaemonSet", "Node"].contains(&&*it.kind))
+    let is_movable = |owner: &OwnerReference| !["DaemonSet", "Node"].contains(&&*owner.kind);
+    !pod::has_ended(pod) && owner(pod).is_some_and(is_movable)
 }
 
 fn owner(pod: &Pod) -> Option<&OwnerReference> {
-    pod.owner_references().iter().find(|it| it.controller == Some(true))
+    pod.owner_references().iter().find(|owner| owner.controller == Some(true))
 }
 
 #[cfg(test)]

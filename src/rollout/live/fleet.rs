@@ -1,4 +1,4 @@
-//! Reads the hosts from their Nodes and records, and writes their orders.
+//! Reads the hosts from their Nodes and Host objects, and writes their orders.
 
 use std::collections::BTreeMap;
 
@@ -19,36 +19,36 @@ use crate::util::span::Span;
 use crate::util::wait::{Deadline, failed};
 
 pub async fn list(client: &Client) -> Result<Vec<FleetHost>> {
-    let (nodes, (records, now)) = tokio::try_join!(node::all(client), record::all(client))?;
-    let mut records: BTreeMap<_, _> = records.into_iter().map(|it| (it.name_any(), it)).collect();
-    let host = |node: &Node| {
+    let (nodes, (hosts, now)) = tokio::try_join!(node::all(client), record::all(client))?;
+    let mut hosts: BTreeMap<_, _> = hosts.into_iter().map(|host| (host.name_any(), host)).collect();
+    let fleet_host = |node: &Node| {
         let name = node.name_any();
-        let record = records.remove(&name);
-        let status = record.as_ref().and_then(|record| record.status.clone()).unwrap_or_default();
+        let host = hosts.remove(&name);
+        let status = host.as_ref().and_then(|host| host.status.clone()).unwrap_or_default();
         FleetHost {
-            version: record.as_ref().and_then(ResourceExt::resource_version),
-            on_control_plane: match &record {
-                Some(record) => record.role() == Some(Role::ControlPlane),
+            version: host.as_ref().and_then(ResourceExt::resource_version),
+            on_control_plane: match &host {
+                Some(host) => host.role() == Some(Role::ControlPlane),
                 None => node.labels().contains_key(CONTROL_PLANE),
             },
-            agent_reports: record.as_ref().is_some_and(|record| record.is_alive(now)),
+            agent_reports: host.as_ref().is_some_and(|host| host.is_alive(now)),
             kubelet_reports: node::is_alive(node),
             kubelet: node::kubelet_version(node),
             leads_etcd: status.leads_etcd,
             is_cordoned_by_us: node.labels().contains_key(CORDONED),
             settings: status.settings,
-            agent: record.as_ref().and_then(|record| Some(record.status.as_ref()?.agent.clone())),
+            agent: host.as_ref().and_then(|host| Some(host.status.as_ref()?.agent.clone())),
             is_outdated: status.protocol < PROTOCOL,
             is_on_trial: status.on_trial,
             failed_update: status.failed_update,
-            orders: record.map(|record| record.spec).unwrap_or_default(),
+            orders: host.map(|host| host.spec).unwrap_or_default(),
             name,
         }
     };
-    Ok(nodes.iter().map(host).collect())
+    Ok(nodes.iter().map(fleet_host).collect())
 }
 
-/// A control-plane host must be either off, or there with an agent that covers it and can change it.
+/// Each control-plane host must either be off, or have a current agent that can cover it and change it.
 pub async fn check_agents(client: &Client) -> Result<()> {
     let is_clear = async || {
         let mut hosts = list(client).await?;
@@ -91,12 +91,8 @@ pub async fn order(client: &Client, host: &FleetHost, order: &Order) -> Result<(
 
 pub async fn withdraw_orders(client: &Client, host: &FleetHost) -> Result<()> {
     let spec = json!({"turn": null, "fetch": null, "update": null});
-    patch(
-        client,
-        host,
-        Patch::Merge(json!({"metadata": {"resourceVersion": host.version}, "spec": spec})),
-    )
-    .await
+    let merge = json!({"metadata": {"resourceVersion": host.version}, "spec": spec});
+    patch(client, host, Patch::Merge(merge)).await
 }
 
 async fn patch(client: &Client, host: &FleetHost, patch: Patch<serde_json::Value>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! What a rotation's gates need of other objects than hosts: ConfigMaps, Secrets and pods.
+//! A rotation gate's checks of ConfigMaps, Secrets and pods.
 
 use std::time::{Duration, SystemTime};
 
@@ -28,10 +28,10 @@ use crate::util::text::some_of;
 use crate::util::wait::{Deadline, telling};
 
 /// Kubernetes' clients read their token again each minute.
-const TOKENS: Duration = Duration::from_secs(70);
+const TOKEN_RELOAD_WAIT: Duration = Duration::from_secs(70);
 /// Where the controllers and aggregated API servers find the CAs of their clients.
 const EXTENSIONS: &str = "extension-apiserver-authentication";
-const THEIR_CAS: [(&str, &str); 2] =
+const EXTENSION_CAS: [(&str, &str); 2] =
     [("client-ca-file", CA), ("requestheader-client-ca-file", FRONT_PROXY_CA)];
 
 #[derive(Debug, thiserror::Error)]
@@ -75,8 +75,10 @@ impl Checks<'_> {
             .into_iter()
             .flat_map(|spec| spec.template.spec)
             .flat_map(|pod| pod.containers);
-        let words: Vec<_> =
-            containers.flat_map(|it| it.command.into_iter().chain(it.args)).flatten().collect();
+        let words: Vec<_> = containers
+            .flat_map(|container| container.command.into_iter().chain(container.args))
+            .flatten()
+            .collect();
         let bundle = format!("{TLS}/{CA}.crt");
         if pod::flags(&words).any(|(flag, file)| flag.ends_with("-cert-file") && file == bundle) {
             refuse!(
@@ -89,17 +91,18 @@ impl Checks<'_> {
 
     async fn check_spread(&self) -> Result<()> {
         let holds = |map: &ConfigMap, key: &str, ca| {
-            let text = map.data.as_ref().and_then(|it| it.get(key)).cloned().unwrap_or_default();
+            let text =
+                map.data.as_ref().and_then(|data| data.get(key)).cloned().unwrap_or_default();
             let told = pki::Certificate::parse_all(text.as_bytes()).unwrap_or_default();
             let name = format!("{}/{}", map.namespace().unwrap_or_default(), map.name_any());
             ensure!(
-                pki::chain(&self.gate.tls, ca)?.iter().all(|it| told.contains(it)),
-                "the ConfigMap {name} lacks one"
+                pki::chain(&self.gate.tls, ca)?.iter().all(|cert| told.contains(cert)),
+                "the ConfigMap {name} lacks a new CA"
             );
             Ok(())
         };
         let extensions = self.maps().get(EXTENSIONS).await?;
-        THEIR_CAS.iter().try_for_each(|(key, ca)| holds(&extensions, key, ca))?;
+        EXTENSION_CAS.iter().try_for_each(|(key, ca)| holds(&extensions, key, ca))?;
         let of_pods = ListParams::default().fields("metadata.name=kube-root-ca.crt");
         let of_pods = Api::<ConfigMap>::all(self.client.clone()).list(&of_pods).await?;
         of_pods.iter().try_for_each(|map| holds(map, "ca.crt", CA))
@@ -107,7 +110,7 @@ impl Checks<'_> {
 
     async fn outlive_old_keys(&self) -> Result<()> {
         let client = self.client;
-        let tokens_are_read = Instant::now() + TOKENS;
+        let tokens_are_read = Instant::now() + TOKEN_RELOAD_WAIT;
         if self.gate.rotates(Subject::ServiceAccount) {
             secrets::outlive_tokens(
                 client,
@@ -125,7 +128,7 @@ impl Checks<'_> {
             let line = || format!("pods have {} s more to read their new tokens", left());
             telling(line, sleep_until(tokens_are_read)).await;
         }
-        // The next revision is sealed, and leads workers, only to hosts whose claim it can check.
+        // The next revision lists as servers only the hosts whose claims it can verify.
         let mut next = self.gate.tls.clone();
         next.remove(&format!("{}.key", spare(CA)));
         let are_claimed = async || {
@@ -137,11 +140,12 @@ impl Checks<'_> {
         self.deadline().gently("the hosts' claims", are_claimed).await
     }
 
-    /// API servers only ever add to this, so the old administrator would go on being let in there.
+    /// API servers only ever add CAs to this ConfigMap, so extensions would go on accepting the old ones.
     async fn tell_extensions(&self) -> Result<()> {
         let trusted =
             |(key, ca): (&str, _)| Ok((key.into(), pki::trust(&self.gate.tls, ca)?.into()));
-        let data: Map<String, Value> = THEIR_CAS.into_iter().map(trusted).collect::<Result<_>>()?;
+        let data: Map<String, Value> =
+            EXTENSION_CAS.into_iter().map(trusted).collect::<Result<_>>()?;
         let patch = Patch::Merge(json!({"data": data}));
         let tell = async || {
             k8s::gone(self.maps().patch(EXTENSIONS, &PatchParams::default(), &patch).await)
@@ -158,11 +162,11 @@ impl Checks<'_> {
         };
         let running = ListParams::default().fields("status.phase=Running");
         let pods = Api::<Pod>::all(self.client.clone()).list(&running).await?;
-        let old = pods.iter().filter(counts).filter(|it| may_trust_only_the_old_ca(it, spread));
-        let old = some_of(
-            old.map(|it| format!("{}/{}", it.namespace().unwrap_or_default(), it.name_any())),
-        );
-        old.map_or(Ok(()), |names| Err(anyhow!(OldPods { phase: self.gate.phase, names }))).hint(
+        let old = pods.iter().filter(counts).filter(|pod| may_trust_only_the_old_ca(pod, spread));
+        let name =
+            |pod: &Pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+        let Some(names) = some_of(old.map(name)) else { return Ok(()) };
+        Err(anyhow!(OldPods { phase: self.gate.phase, names })).hint(
             "replace them, and run the command again. If the old CA's key has leaked, give --now: such a pod then reaches the API only once it has restarted",
         )
     }
@@ -178,8 +182,8 @@ impl Checks<'_> {
 
 /// Kubernetes' clients read the CA only when they start.
 fn may_trust_only_the_old_ca(pod: &Pod, spread: Option<SystemTime>) -> bool {
-    let volumes = pod.spec.iter().flat_map(|it| it.volumes.iter().flatten());
+    let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
     let mut uses = volumes.flat_map(uses::projections);
-    pod.creation_timestamp().map(|it| SystemTime::from(it.0)) <= spread
-        && uses.any(|it| it.name == "kube-root-ca.crt")
+    pod.creation_timestamp().map(|time| SystemTime::from(time.0)) <= spread
+        && uses.any(|source| source.name == "kube-root-ca.crt")
 }

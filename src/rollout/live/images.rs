@@ -27,7 +27,7 @@ pub struct Images {
 }
 
 impl Images {
-    /// For the nodes of a DaemonSet. They are pulled with the Secrets of `pod`.
+    /// Adds `images` for the nodes of a DaemonSet. They are pulled with the pull Secrets of `pod`.
     pub fn add<'a>(
         &mut self,
         running: &RunningWorkload,
@@ -65,10 +65,10 @@ impl Images {
         }
         let check = async || {
             let nodes = node::all(client).await?;
-            let alive: BTreeSet<_> =
-                nodes.iter().filter(|it| node::is_alive(it)).map(ResourceExt::name_any).collect();
+            let alive = nodes.iter().filter(|node| node::is_alive(node));
+            let alive: BTreeSet<_> = alive.map(ResourceExt::name_any).collect();
             let mut pullers = api.list(&ours).await?.items;
-            pullers.retain(|pod| pods::node(pod).is_some_and(|it| alive.contains(it)));
+            pullers.retain(|pod| pods::node(pod).is_some_and(|node| alive.contains(node)));
             progress(&pullers)
         };
         let outcome = deadline.gently("the images", check).await;
@@ -77,7 +77,7 @@ impl Images {
     }
 }
 
-/// A pod whose containers are those images.
+/// A pod with one container for each image, so that the kubelet pulls them.
 fn puller(node: &str, images: &BTreeSet<String>, secrets: &[LocalObjectReference]) -> Pod {
     let container = |(number, image): (usize, &String)| Container {
         name: format!("image-{number}"),
@@ -107,7 +107,7 @@ fn puller(node: &str, images: &BTreeSet<String>, secrets: &[LocalObjectReference
     }
 }
 
-/// Fails while a pod is still at it.
+/// Fails while a pod is still pulling.
 fn progress(pullers: &[Pod]) -> Result<()> {
     let node = |pod| pods::node(pod).unwrap_or_default();
     for pod in pullers {
@@ -129,8 +129,8 @@ fn progress(pullers: &[Pod]) -> Result<()> {
     }
 }
 
-/// For a missing program containerd makes a container that cannot start, but CRI-O makes none, and so
-/// gives no image id. A kubelet tries to make one only after the pull.
+/// If the program is missing, containerd makes a container that cannot start. CRI-O makes none, and so
+/// gives no image id; but the kubelet tries to make a container only after the pull.
 fn has_image(container: &ContainerStatus) -> bool {
     let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref());
     let reason = waiting.and_then(|waiting| waiting.reason.as_deref());

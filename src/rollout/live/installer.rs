@@ -19,14 +19,14 @@ use crate::util::wait::Deadline;
 
 /// Under any other field manager, a server-side `helm upgrade` would conflict with our fields.
 pub const HELM: &str = "helm";
-/// Tells the Job or Pod of an interrupted run from one of another event, or from before an edit.
+/// Identifies a hook's run, to tell an interrupted one from that of another event or an older manifest.
 const RUN: &str = "bootkube.io/hook-run";
 
 pub struct Installer<'a> {
     client: Client,
     applier: Applier,
     deadline: Deadline,
-    /// Those of which Helm has no record.
+    /// The releases of which Helm has no record.
     missing: Vec<&'a Release>,
 }
 
@@ -54,7 +54,7 @@ impl<'a> Installer<'a> {
     /// Creates the namespaces and CRDs of all releases, which the user's manifests may need too.
     pub async fn define(&self) -> Result<()> {
         for &release in &self.missing {
-            // A manager of its own: under another, this would drop the labels that that one set.
+            // A separate field manager: reusing one would drop the labels that it had set on the namespace.
             self.applier.apply([&release.namespace_object()], &format!("{MANAGER}-charts")).await?;
             self.applier.apply(&release.crds, HELM).await?;
             self.apply_objects(release, |phase| phase == ApplyPhase::Definitions).await?;
@@ -64,7 +64,7 @@ impl<'a> Installer<'a> {
 
     pub async fn take(&self, steps: &[InstallStep<'_>]) -> Result<()> {
         for &(release, stage) in steps {
-            if self.missing.iter().any(|it| it.name == release.name) {
+            if self.missing.iter().any(|missing| missing.name == release.name) {
                 let taken = self.take_one(release, stage).await;
                 taken.with_context(|| format!("release {} is not installed", release.name))?;
             }
@@ -98,10 +98,10 @@ impl<'a> Installer<'a> {
         release: &Release,
         wanted: impl Fn(ApplyPhase) -> bool,
     ) -> Result<()> {
-        let objects = release.objects.iter().filter(|it| wanted(ApplyPhase::of(it)));
+        let objects = release.objects.iter().filter(|object| wanted(ApplyPhase::of(object)));
         let (custom, built_in): (Vec<_>, Vec<_>) = objects
-            .map(|it| record::marked(release, it))
-            .partition(|it| ApplyPhase::of(it) == ApplyPhase::Custom);
+            .map(|object| record::marked(release, object))
+            .partition(|object| ApplyPhase::of(object) == ApplyPhase::Custom);
         // An operator among the workloads may be what defines the custom kinds.
         self.applier.apply(&built_in, HELM).await?;
         self.applier.await_kinds(&custom).await?;
@@ -140,8 +140,8 @@ impl<'a> Installer<'a> {
 
         let earlier =
             self.deadline.until(&what, async || self.applier.get(&manifest).await).await?;
-        let is_under_way = earlier.is_some_and(|it| {
-            it["metadata"]["annotations"][RUN] == run && HookState::of(&it) != HookState::Failed
+        let is_under_way = earlier.is_some_and(|live| {
+            live["metadata"]["annotations"][RUN] == run && HookState::of(&live) != HookState::Failed
         });
         if !is_under_way {
             self.applier.delete(&manifest).await?;
@@ -157,15 +157,15 @@ impl<'a> Installer<'a> {
     }
 
     async fn clean_up(&self, hook: Hook<'_>, policy: &str) -> Result<()> {
-        // Deleting a CRD or a namespace would take all that is in it along.
+        // Deleting a CRD or a namespace would delete everything in it.
         let may_go = ApplyPhase::of(hook.0) != ApplyPhase::Definitions;
-        if may_go && hook.delete_policies().iter().any(|it| it == policy) {
+        if may_go && hook.delete_policies().iter().any(|listed| listed == policy) {
             self.applier.delete(hook.0).await?;
         }
         Ok(())
     }
 
-    /// What the hook's pods say for themselves.
+    /// Why the hook's pods fail, or else the command that shows more.
     async fn trouble(&self, Hook(hook): Hook<'_>) -> String {
         let its_pods = match hook.kind() {
             "Job" => ListParams::default().labels(&format!("job-name={}", hook.name())),

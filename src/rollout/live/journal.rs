@@ -1,4 +1,4 @@
-//! The journal, as a Secret: what an undo needs may hold one.
+//! Stores the journal in a Secret, as the data for an undo may include Secrets.
 
 use anyhow::{Context, Result};
 use k8s_openapi::ByteString;
@@ -12,7 +12,7 @@ use crate::rollout::journal::Journal;
 use crate::util::error::Hint;
 use crate::util::wait::failed;
 
-/// In `kube-system`, as whoever writes it chooses what an undo runs.
+/// The Secret is in `kube-system`, as whoever writes it chooses what an undo runs.
 const NAME: &str = "bootkube-rollout";
 const KEY: &str = "journal";
 

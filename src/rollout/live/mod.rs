@@ -1,4 +1,4 @@
-//! The real cluster, behind its API.
+//! [`ClusterApi`] for a real cluster.
 
 mod backup;
 mod chart;
@@ -41,10 +41,10 @@ use crate::util::span::Span;
 use crate::util::wait::{Deadline, interruption};
 
 pub struct Live<'a> {
-    /// A rotation signs in anew as the CA changes.
+    /// Replaced during a rotation, which signs in again as the CA changes.
     client: RefCell<Client>,
     credentials: Credentials<'a>,
-    /// For each host, and for each pod.
+    /// Bounds the wait for each host, and for each pod.
     timeout: Span,
 }
 
@@ -53,7 +53,7 @@ impl<'a> Live<'a> {
         Self { client: RefCell::new(client), credentials, timeout }
     }
 
-    /// Does a command's work as the only one that changes the cluster.
+    /// Runs a command's `work` under the lock on changes.
     pub async fn hold<T>(
         &self,
         command: &str,
@@ -190,13 +190,8 @@ impl ClusterApi for Live<'_> {
                 Installer::of(client, new.clone(), deadline).take(order).await
             }
             Task::UpgradeChart(chart) => {
-                chart
-                    .upgrade(
-                        client,
-                        &helm::HelmClient(self.credentials.kubeconfig()?),
-                        self.timeout,
-                    )
-                    .await
+                let helm = helm::HelmClient(self.credentials.kubeconfig()?);
+                chart.upgrade(client, &helm, self.timeout).await
             }
             Task::PassGate(gate) => gates::pass(client, gate, self.timeout).await,
             Task::KeepKeys(revision) => {

@@ -23,23 +23,23 @@ use crate::util::span::Span;
 use crate::util::text::join;
 use crate::util::wait::{Deadline, Failed};
 
-/// A program with no probe is ready until it has crashed.
-const STEADY: Duration = Duration::from_secs(3);
-/// A controller's trial begins once its copy has gone. A spec that cannot be kept is let pass after this.
-const TRIAL: Duration = Duration::from_secs(45);
+/// A container with no probe counts as ready until it crashes.
+const MIN_HEALTHY_TIME: Duration = Duration::from_secs(3);
+/// A controller's proof begins once its copy has stopped. After this long, an unkept spec is accepted.
+const PROOF_WAIT: Duration = Duration::from_secs(45);
 
 #[derive(Default)]
 pub struct Pods {
     wanted: usize,
-    /// Those of its latest template. A newer controller may hash the same one differently.
+    /// The hashes of the latest template. A newer controller may hash the same template differently.
     hashes: BTreeSet<String>,
-    /// A DaemonSet's pod with this number has that template, whatever its hash.
+    /// A DaemonSet's pod of this generation has the latest template, whatever its hash.
     generation: Option<String>,
     new: Vec<Pod>,
     old: Vec<Pod>,
     /// A dead node counts as unavailable, and so stops the DaemonSet's controller.
     is_blocked: bool,
-    /// Its controller replaces a pod only once somebody has deleted that.
+    /// The update strategy is `OnDelete`: a pod is replaced only once somebody deletes it.
     is_manual: bool,
 }
 
@@ -56,7 +56,7 @@ enum PodsProgress {
     Whole,
 }
 
-/// `timeout` is for each pod.
+/// `timeout` bounds the wait for each pod.
 pub async fn await_rollout(
     client: &Client,
     workload: &Workload,
@@ -89,7 +89,7 @@ impl PodsWatch {
         let reports = reports(client, workload).await?;
         let barred = reports
             .iter()
-            .find(|(_, it)| it.barred.as_ref().is_some_and(|hash| hashes.contains(hash)));
+            .find(|(_, report)| report.barred.as_ref().is_some_and(|hash| hashes.contains(hash)));
         let barred = barred.map(|(node, report)| {
             format!("{node}: {}", report.cause.as_deref().unwrap_or_default())
         });
@@ -107,48 +107,45 @@ impl PodsWatch {
         }
         let awaited =
             new.iter().chain(old).filter(|pod| !counts(pod)).filter_map(pods::node).take(5);
-        let awaited =
-            Some(join(awaited.collect::<BTreeSet<_>>(), ", ")).filter(|nodes| !nodes.is_empty());
+        let nodes = join(awaited.collect::<BTreeSet<_>>(), ", ");
         let on_hosts =
-            awaited.map(|nodes| format!("; it is not ready on {nodes}")).unwrap_or_default();
+            if nodes.is_empty() { nodes } else { format!("; it is not ready on {nodes}") };
         let progress = format!("{ready} of {wanted} pods are replaced{on_hosts}");
         ensure!(ready >= *wanted || (*is_blocked && found.are_all_ready()), progress);
         if let Some((node, _)) =
-            reports.iter().find(|(_, it)| matches!(it.mode, Mode::Temporary | Mode::Down))
+            reports.iter().find(|(_, report)| matches!(report.mode, Mode::Temporary | Mode::Down))
         {
             bail!("its temporary copy still runs on {node}");
         }
         self.well_since = Some(well_since);
-        ensure!(well_since.elapsed() >= STEADY, "it has only just become healthy");
+        ensure!(well_since.elapsed() >= MIN_HEALTHY_TIME, "it has only just become healthy");
         if let Some(next) = old.first().filter(|_| ready < *wanted) {
             self.well_since = None;
-            gone(
-                api::<Pod>(client, workload)
-                    .delete(&next.name_any(), &DeleteParams::default())
-                    .await,
-            )?;
+            let pods = api::<Pod>(client, workload);
+            gone(pods.delete(&next.name_any(), &DeleteParams::default()).await)?;
             bail!(progress);
         }
-        match reports
-            .iter()
-            .find(|(_, it)| it.kept.as_ref().is_some_and(|hash| !hashes.contains(hash)))
-        {
-            Some((node, _)) if well_since.elapsed() < TRIAL => bail!("it is on trial on {node}"),
+        let is_old = |hash: &String| !hashes.contains(hash);
+        match reports.iter().find(|(_, report)| report.kept.as_ref().is_some_and(is_old)) {
+            Some((node, _)) if well_since.elapsed() < PROOF_WAIT => {
+                bail!("it is on trial on {node}")
+            }
             _ => Ok(PodsProgress::Whole),
         }
     }
 }
 
-/// What each agent that is alive says of a component, by host.
+/// Each live agent's report on the workload, by host. Empty unless the workload is a component.
 async fn reports(client: &Client, workload: &Workload) -> Result<Vec<(String, ComponentReport)>> {
     let Some(component) = workload.component() else { return Ok(Vec::new()) };
-    let (mut records, now) = record::all(client).await?;
-    records.retain(|record| record.role() == Some(Role::ControlPlane) && record.is_alive(now));
-    let report = |record: record::Host| {
-        let name = record.name_any();
-        Some((name, record.status?.report?.components.into_iter().find(|it| it.name == component)?))
+    let (mut hosts, now) = record::all(client).await?;
+    hosts.retain(|host| host.role() == Some(Role::ControlPlane) && host.is_alive(now));
+    let report = |host: record::Host| {
+        let name = host.name_any();
+        let mut reports = host.status?.report?.components.into_iter();
+        Some((name, reports.find(|report| report.name == component)?))
     };
-    Ok(records.into_iter().filter_map(report).collect())
+    Ok(hosts.into_iter().filter_map(report).collect())
 }
 
 impl Pods {

@@ -18,31 +18,34 @@ use crate::util::wait::Deadline;
 
 const AT_ONCE: usize = 8;
 
-/// A write that changes nothing still replaces a value that has an old key.
+/// Re-encrypts every Secret. Even an empty patch rewrites a value that is stored under an old key.
 pub async fn rewrite(client: &Client, timeout: Span) -> Result<()> {
     let list = async || {
         Ok(Api::<Secret>::all(client.clone()).list_metadata(&ListParams::default()).await?)
     };
     let all = Deadline::after(timeout).gently("the list of Secrets", list).await?.items;
     say::step(format_args!("encrypting {} Secrets with the new key", all.len()));
-    let each = async |it: ObjectMeta| {
-        let write = async || patch(client, &it, json!({})).await;
-        Deadline::after(timeout).gently(&format!("the Secret {}", name(&it)), write).await
+    let each = async |secret: ObjectMeta| {
+        let write = async || patch(client, &secret, json!({})).await;
+        Deadline::after(timeout).gently(&format!("the Secret {}", name(&secret)), write).await
     };
-    stream::iter(all).map(|it| each(it.metadata)).buffer_unordered(AT_ONCE).try_collect().await
+    let writes = stream::iter(all).map(|secret| each(secret.metadata));
+    writes.buffer_unordered(AT_ONCE).try_collect().await
 }
 
-/// A token in a Secret is most often in use outside the cluster, where nothing renews it.
+/// Refuses tokens of the old key in Secrets, or with `now` replaces them. Nothing else renews those.
 pub async fn outlive_tokens(client: &Client, signer: &Key, now: bool) -> Result<()> {
     let of_accounts = ListParams::default().fields("type=kubernetes.io/service-account-token");
     let mut old = Api::<Secret>::all(client.clone()).list(&of_accounts).await?.items;
     let id = signer.id();
-    old.retain(|it| signer_of(it).is_some_and(|header| header["kid"] != id));
-    let Some(names) = some_of(old.iter().map(|it| name(&it.metadata))) else { return Ok(()) };
+    old.retain(|secret| signer_of(secret).is_some_and(|header| header["kid"] != id));
+    let Some(names) = some_of(old.iter().map(|secret| name(&secret.metadata))) else {
+        return Ok(());
+    };
     if !now {
         refuse!(
             "these Secrets hold a token of the old key: {names}";
-            "make each anew, hand its token out, and run the command again. If the key has leaked, give --now, which replaces their tokens"
+            "recreate each Secret, hand out its new token, and run the command again. If the key has leaked, give --now, which replaces their tokens"
         );
     }
     for secret in &old {
@@ -52,7 +55,7 @@ pub async fn outlive_tokens(client: &Client, signer: &Key, now: bool) -> Result<
     Ok(())
 }
 
-/// The header of its token.
+/// The JWT header of the Secret's token, which names the signing key.
 fn signer_of(secret: &Secret) -> Option<Value> {
     let token = &secret.data.as_ref()?.get("token")?.0;
     let header = BASE64_URL_SAFE_NO_PAD.decode(token.split(|&byte| byte == b'.').next()?).ok()?;
@@ -61,11 +64,11 @@ fn signer_of(secret: &Secret) -> Option<Value> {
 
 async fn patch(client: &Client, secret: &ObjectMeta, change: Value) -> Result<()> {
     let [namespace, name] =
-        [&secret.namespace, &secret.name].map(|it| it.as_deref().unwrap_or_default());
+        [&secret.namespace, &secret.name].map(|field| field.as_deref().unwrap_or_default());
     let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
     k8s::gone(secrets.patch_metadata(name, &PatchParams::default(), &Patch::Merge(change)).await)
 }
 
 fn name(secret: &ObjectMeta) -> String {
-    [&secret.namespace, &secret.name].map(|it| it.as_deref().unwrap_or_default()).join("/")
+    [&secret.namespace, &secret.name].map(|field| field.as_deref().unwrap_or_default()).join("/")
 }

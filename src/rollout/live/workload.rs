@@ -19,22 +19,22 @@ use crate::util::error::Hint;
 use crate::util::wait::{Deadline, failed, within};
 
 /// A webhook may take 30 s to time out.
-const ADMISSION: Duration = Duration::from_secs(40);
+const ADMISSION_TIMEOUT: Duration = Duration::from_secs(40);
 
 /// A workload as it is now.
 pub struct RunningWorkload {
     pub workload: Workload,
     pub pod: PodSpec,
-    /// Of its pod template.
+    /// The annotations of its pod template.
     pub annotations: BTreeMap<String, String>,
-    /// Those that are alive, and have one of its pods.
+    /// The live nodes that have one of its pods.
     pub nodes: Vec<String>,
     /// Whether all of its pods are ready.
     pub is_well: bool,
 }
 
 impl RunningWorkload {
-    /// Each with the name of its list in the pod.
+    /// Each container, with the name of the pod's field that lists it.
     pub fn containers(&self) -> impl Iterator<Item = (&'static str, &Container)> {
         let init = self
             .pod
@@ -50,7 +50,7 @@ impl RunningWorkload {
     }
 }
 
-/// Those of [`Workload::own`] that the cluster has.
+/// The workloads of [`Workload::own`] that the cluster has.
 pub async fn own(client: &Client) -> Result<Vec<RunningWorkload>> {
     let running = async |workload: Workload| {
         let Some(template) = template(client, &workload).await? else { return anyhow::Ok(None) };
@@ -70,7 +70,7 @@ pub async fn own(client: &Client) -> Result<Vec<RunningWorkload>> {
     Ok(try_join_all(Workload::own().map(running)).await?.into_iter().flatten().collect())
 }
 
-/// Has the API try to make a pod of each, so that a webhook which would refuse the real one does so
+/// Creates a pod of each workload as a dry run, so that a webhook that would refuse the real pod does so
 /// while the old one still runs.
 pub async fn check_admission(client: &Client, workloads: &BTreeSet<Workload>) -> Result<()> {
     let check = async |workload: &Workload| {
@@ -81,11 +81,11 @@ pub async fn check_admission(client: &Client, workloads: &BTreeSet<Workload>) ->
         pod.metadata.generate_name = Some(format!("{}-", workload.name));
         let pods = Api::namespaced(client.clone(), &workload.namespace);
         let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-        match within(ADMISSION, pods.create(&dry_run, &pod)).await {
+        match within(ADMISSION_TIMEOUT, pods.create(&dry_run, &pod)).await {
             // Any other refusal may be of the very template that is about to be corrected.
             Err(error) if format!("{error:#}").contains("webhook") => Err(error)
                 .with_context(|| format!("a pod of {} could not be replaced", workload.name))
-                .hint("mend that webhook, or have it leave out the namespaces of the control plane and its add-ons"),
+                .hint("fix that webhook, or have it leave out the namespaces of the control plane and its add-ons"),
             _ => Ok(()),
         }
     };
@@ -97,7 +97,7 @@ pub async fn version_of(client: &Client, workload: &Workload) -> Result<Option<S
     Ok(found.and_then(|found| found.metadata.resource_version))
 }
 
-/// Fails if the workload is no longer of that `version`. Any other refusal has `Failed`.
+/// Fails if the workload no longer has `version`. A refusal that a retry cannot fix is marked `Failed`.
 pub async fn write(
     client: &Client,
     workload: &Workload,

@@ -8,7 +8,7 @@ use crate::k8s::mask::Mask;
 use crate::util::text::printable;
 
 pub struct Difference {
-    /// What it is in the cluster, and where it is in the assets.
+    /// The name in the cluster. `source` is the place in the assets.
     pub subject: String,
     pub source: String,
     pub old: Vec<u8>,
@@ -19,7 +19,7 @@ pub struct Difference {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Origin {
     Assets,
-    /// With where it was made.
+    /// A hand edit. The text says where it was made.
     Edit(String),
     Missing,
     /// No longer in the assets, and made by bootkube.
@@ -28,7 +28,7 @@ pub enum Origin {
     Disowned,
     /// No longer in the assets, but neither to be deleted nor changed.
     Spared,
-    /// By a chart.
+    /// No longer in its chart.
     Dropped,
 }
 

@@ -1,5 +1,5 @@
-//! What bootkube has applied: by this an edit is told from a change, a removal is noticed, and an
-//! object that bootkube made is told from one that it only set fields of.
+//! The inventory of what bootkube has applied. It tells a hand edit from a change of the assets, shows
+//! what has left the assets, and tells objects that bootkube made from those that it only set fields of.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,11 +21,11 @@ use crate::util::span::Span;
 use crate::util::text::sha256;
 use crate::util::wait::Deadline;
 
-/// In `kube-system`, as whoever writes it chooses what is deleted, and what an undo runs.
+/// The Secret is in `kube-system`, as whoever writes it chooses what `--prune` deletes.
 const NAME: &str = "bootkube-applied";
 const KEY: &str = "ledger";
-/// The API may be changing hands just then.
-const PATIENCE: Span = Span(Duration::from_secs(60));
+/// Long enough for a handover of the API server.
+const SAVE_TIMEOUT: Span = Span(Duration::from_secs(60));
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Inventory {
@@ -41,16 +41,16 @@ impl Inventory {
     pub async fn load(client: &Client) -> Result<Self> {
         let secret =
             secrets(client).get_opt(NAME).await.hint("give an administrator's kubeconfig")?;
-        let Some(encoded) = secret.and_then(|it| it.data?.remove(KEY)) else {
+        let Some(encoded) = secret.and_then(|secret| secret.data?.remove(KEY)) else {
             return Ok(Self::default());
         };
-        let inventory = decode(&encoded.0).ok().and_then(|it| serde_json::from_value(it).ok());
+        let inventory = decode(&encoded.0).ok().and_then(|json| serde_json::from_value(json).ok());
         inventory
             .with_context(|| format!("the Secret {NAME} in {KUBE_SYSTEM} is damaged"))
             .hint("delete it")
     }
 
-    /// The API stores nothing if that is no change.
+    /// If nothing has changed, the API stores nothing.
     pub async fn save(&self, client: &Client) -> Result<()> {
         let encoded = encode(&serde_json::to_value(self)?)?;
         let secret = Patch::Apply(Secret {
@@ -61,11 +61,11 @@ impl Inventory {
         let save = async || {
             Ok(secrets(client).patch(NAME, &PatchParams::apply(MANAGER).force(), &secret).await?)
         };
-        Deadline::after(PATIENCE).until("the record of what is applied", save).await.map(drop)
+        Deadline::after(SAVE_TIMEOUT).until("the record of what is applied", save).await.map(drop)
     }
 
     pub fn note<'a>(&mut self, applied: impl Iterator<Item = &'a Manifest>) {
-        self.objects.extend(applied.map(|it| (key(it), entry(it))));
+        self.objects.extend(applied.map(|manifest| (key(manifest), entry(manifest))));
     }
 
     /// Lists objects before they are applied, so that a command that dies midway loses none.
@@ -76,8 +76,8 @@ impl Inventory {
         }
     }
 
-    /// These are about to change. Until that is noted as done, what they hold may be bootkube's own
-    /// write, and so is no hand edit.
+    /// Marks objects that are about to change. Until they are noted as applied, a difference may be
+    /// bootkube's own write, and so is no hand edit.
     pub fn mark_changing<'a>(&mut self, manifests: impl Iterator<Item = &'a Manifest>) {
         for manifest in manifests {
             self.objects.entry(key(manifest)).and_modify(|(_, checksum)| checksum.clear());
@@ -96,7 +96,7 @@ impl Inventory {
         was_applied && managers::is_only_author(live, MANAGER)
     }
 
-    /// Settles whose an object is before we apply to it, which may take all fields from their author.
+    /// Records who made an object before we apply to it, which may take all fields from their author.
     pub fn record_found(&mut self, manifest: &Manifest, live: &Value) {
         let is_ours = self.is_ours(manifest, live);
         self.makers.insert(key(manifest), (short_uid(live).into(), is_ours));
@@ -111,7 +111,7 @@ impl Inventory {
         }
     }
 
-    /// For one object that two manifests name differently.
+    /// Moves an entry, when two manifests name the same object differently.
     pub fn rename(&mut self, old: &Manifest, new: &Manifest) {
         if let Some(entry) = self.objects.remove(&key(old)) {
             self.objects.entry(key(new)).or_insert(entry);
@@ -126,12 +126,12 @@ impl Inventory {
         self.makers.remove(&key(manifest));
     }
 
-    /// Whether it is just as it was last applied.
+    /// Whether `manifest` is exactly as it was last applied.
     pub fn has(&self, manifest: &Manifest) -> bool {
         self.objects.get(&key(manifest)) == Some(&entry(manifest))
     }
 
-    /// Each with no more than its name.
+    /// Every listed object, as a manifest with only its kind and name.
     pub fn all(&self) -> impl Iterator<Item = Manifest> {
         self.objects.iter().filter_map(|(key, (version, _))| {
             let [_, kind, namespace, name] =
@@ -155,7 +155,7 @@ fn entry(manifest: &Manifest) -> (String, String) {
     (manifest.api_version().into(), sha256(sorted.to_string())[..16].into())
 }
 
-/// Enough to tell apart the objects that have had one name. The ledger must fit in a Secret.
+/// Enough to tell apart objects that have had the same name. The inventory must fit in a Secret.
 fn short_uid(live: &Value) -> &str {
     let uid = live["metadata"]["uid"].as_str().unwrap_or_default();
     uid.get(..8).unwrap_or(uid)

@@ -25,14 +25,14 @@ pub struct Leftover {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fate {
     Delete,
-    /// It stays, without the fields that we set.
+    /// The object stays, without the fields that we set.
     Disown,
-    /// It stays as it is.
+    /// The object stays as it is.
     Spare,
 }
 
 impl Leftover {
-    /// Drops from the ledger what is gone, and renames in it what the assets have under another name.
+    /// Also updates the inventory: drops what is gone, and renames what the assets have under another name.
     pub async fn all(
         applier: &Applier,
         assets: &Assets,
@@ -72,7 +72,7 @@ impl Leftover {
             match applier.dry_run(&self.object.given.name_only(), MANAGER).await {
                 Ok(next) if self.would_cut_traffic(&next) => self.fate = Fate::Spare,
                 Ok(next) => self.object.next = next,
-                // It cannot do without our fields, as a Deployment cannot without its selector.
+                // The object is invalid without our fields, as a Deployment is without its selector.
                 Err(error) if matches!(k8s::status_of(&error), Some(400 | 403 | 422)) => {
                     self.fate = Fate::Spare;
                 }
@@ -122,7 +122,7 @@ fn by_key<'a>(manifests: impl IntoIterator<Item = &'a Manifest>) -> HashMap<Stri
     manifests.into_iter().map(|manifest| (inventory::key(manifest), manifest)).collect()
 }
 
-/// The manifest that means the same object. The API ignores the namespace of a cluster-wide one.
+/// The manifest for the same object as `entry`. The API ignores the namespace of a cluster-wide object.
 fn namesake<'a>(
     entry: &Manifest,
     live: &Value,
@@ -135,7 +135,7 @@ fn namesake<'a>(
     manifests.values().copied().find(|other| (other.group(), other.kind(), other.name()) == name)
 }
 
-/// `None` if nothing of it is ours.
+/// `None` if neither the object nor any of its fields is ours.
 fn fate(entry: &Manifest, live: &Value, is_ours: bool) -> Option<Fate> {
     if !is_ours || belongs_to_kubernetes(entry) {
         managers::has_applied(live, MANAGER).then_some(Fate::Disown)
@@ -146,7 +146,7 @@ fn fate(entry: &Manifest, live: &Value, is_ours: bool) -> Option<Fate> {
     }
 }
 
-/// Kubernetes makes these itself and pods rest on them, even if our manifest happened to come first.
+/// Kubernetes makes these objects itself and pods depend on them, even if our manifest came first.
 fn belongs_to_kubernetes(entry: &Manifest) -> bool {
     matches!(
         (entry.group(), entry.kind(), entry.name()),

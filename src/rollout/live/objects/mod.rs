@@ -42,7 +42,7 @@ pub async fn note_applied(client: &Client, objects: &[Object], deadline: Deadlin
     inventory.save(client).await
 }
 
-/// Webhooks first, and accounts last.
+/// Prunes in the reverse order of applying: webhooks first, and accounts last.
 pub async fn prune(client: &Client, leftovers: &[Leftover], timeout: Span) -> Result<()> {
     let mut inventory = load_inventory(client, Deadline::after(timeout)).await?;
     let mut leftovers: Vec<_> = leftovers.iter().collect();
@@ -54,7 +54,7 @@ pub async fn prune(client: &Client, leftovers: &[Leftover], timeout: Span) -> Re
     inventory.save(client).await
 }
 
-/// The API may be changing hands just then.
+/// Retries, as the API server may be in a handover.
 async fn load_inventory(client: &Client, deadline: Deadline) -> Result<Inventory> {
     deadline.until("the record of what is applied", async || Inventory::load(client).await).await
 }

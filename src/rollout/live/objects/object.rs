@@ -17,15 +17,15 @@ use crate::util::yaml;
 
 pub struct Object {
     pub given: Manifest,
-    /// The same, but for a mark that restarts its pods.
+    /// `given`, plus any annotation that restarts its pods.
     pub wanted: Manifest,
     pub live: Option<Value>,
     pub next: Value,
-    /// Why the API would not take it.
+    /// Why the API refused the dry run.
     pub rejection: Option<String>,
-    /// The assets are as they were last applied, so a difference is not theirs.
+    /// The manifest is as it was last applied, so a difference does not come from the assets.
     pub is_as_applied: bool,
-    /// A command that was killed has begun to change it.
+    /// An unfinished rollout has begun to change this object.
     pub is_under_way: bool,
 }
 
@@ -36,7 +36,7 @@ impl Object {
         manager: &str,
     ) -> Result<Vec<Self>> {
         stream::iter(manifests)
-            .map(|it| Self::inspect(applier, it, manager))
+            .map(|manifest| Self::inspect(applier, manifest, manager))
             .buffered(AT_ONCE)
             .try_collect()
             .await
@@ -47,7 +47,7 @@ impl Object {
         object.dry_run(applier, manager).await.map(|()| object)
     }
 
-    /// With nothing asked of it.
+    /// Reads the live object, with no dry run.
     pub async fn find(applier: &Applier, given: Manifest) -> Result<Self> {
         let live = applier.find(&given).await.hint("see `bootkube status`")?;
         Ok(Self::new(given, live))
@@ -100,11 +100,11 @@ impl Object {
             return BTreeSet::new();
         };
         let stays = |write: &&Value| {
-            after.iter().any(|it| ["manager", "fieldsV1"].iter().all(|key| it[key] == write[key]))
+            after.iter().any(|new| ["manager", "fieldsV1"].iter().all(|key| new[key] == write[key]))
         };
-        // The status may have moved between the two looks.
-        let edits = before.iter().filter(|it| it["subresource"] != "status" && !stays(it));
-        edits.filter_map(|it| it["manager"].as_str()).collect()
+        // The status may have changed between the read and the dry run.
+        let edits = before.iter().filter(|old| old["subresource"] != "status" && !stays(old));
+        edits.filter_map(|write| write["manager"].as_str()).collect()
     }
 
     pub fn origin(&self) -> Origin {
@@ -147,18 +147,18 @@ impl Object {
         ApplyPhase::of(&self.given) <= ApplyPhase::Foundations && self.given.is_built_in()
     }
 
-    /// What it is now, as a manifest.
+    /// The live object, as a manifest.
     pub fn as_live(&self) -> Option<Manifest> {
         Some(Manifest { file: "the cluster".into(), object: plain(self.live.as_ref()?) })
     }
 }
 
-/// Only `start` and `token create` make one, so that none comes back to life.
+/// `apply` skips join tokens, so that an expired one never comes back. `start` and `token create` make them.
 pub fn is_token(manifest: &Manifest) -> bool {
     manifest.kind() == "Secret" && manifest.text("/type") == Some(token::SECRET_TYPE)
 }
 
-/// Without what the API server and the controllers keep in it.
+/// `object` without the fields that the API server and the controllers maintain.
 fn plain(object: &Value) -> Value {
     let theirs = json!({"status": null, "metadata": {
         "creationTimestamp": null, "generation": null, "managedFields": null, "resourceVersion": null, "uid": null,

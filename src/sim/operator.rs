@@ -1,4 +1,4 @@
-//! The operator's side: assets that are only a few values, and a command's way to the cluster.
+//! The operator's machine: assets that are only a few values, and a command's connection to the cluster.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -29,13 +29,13 @@ use crate::rollout::{ClusterApi, Task};
 use crate::util::files::Tree;
 use crate::util::wait::Failed;
 
-/// As a file's content or a flag, it fails wherever it runs.
+/// A file or a flag with this value fails wherever it is used.
 pub const BAD: &str = "bad";
 pub const WORKLOADS: [&str; 4] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"];
-/// In `files/`: it stands for the keys, so that each phase has others.
+/// The file in `files/` that stands for the keys, so that they differ in each phase.
 const KEYS: &str = "keys";
-const LATENCY: Duration = Duration::from_millis(20);
+const API_LATENCY: Duration = Duration::from_millis(20);
 
 static KUBELET: LazyLock<KubeletFiles> =
     LazyLock::new(|| KubeletFiles::new("{}".into(), String::new()).unwrap());
@@ -46,7 +46,7 @@ pub struct Assets {
     pub etcd_minor: u32,
     pub etcd_flag: String,
     pub file: String,
-    /// By workload.
+    /// One flag for each workload.
     pub flags: BTreeMap<&'static str, String>,
     pub setting: String,
 }
@@ -138,7 +138,7 @@ fn manifest(version: &str, kind: &str, name: &str, mut object: Value) -> Manifes
 /// One run of a command. Its calls take time, and may fail before or after they have had their effect.
 pub struct Connection {
     pub world: Shared,
-    /// The name under which it has tried to take the lock.
+    /// The name under which the command has tried to take the lock.
     holder: RefCell<String>,
 }
 
@@ -148,7 +148,7 @@ impl Connection {
     }
 
     pub async fn call<T>(&self, effect: impl FnOnce(&mut World) -> Result<T>) -> Result<T> {
-        sleep(LATENCY).await;
+        sleep(API_LATENCY).await;
         let world = &mut *self.world.borrow_mut();
         ensure!(world.has_quorum() && !world.fault(0.003), "the API does not answer");
         let answer = effect(world);
@@ -179,11 +179,11 @@ impl Connection {
         .await
     }
 
-    async fn edit_record(&self, host: &FleetHost, edit: impl FnOnce(&mut HostSpec)) -> Result<()> {
+    async fn edit_orders(&self, host: &FleetHost, edit: impl FnOnce(&mut HostSpec)) -> Result<()> {
         self.change("an order", |world| {
             let next = world.next_version();
             let (orders, version) = world.etcd.records.get_mut(&host.name).unwrap();
-            ensure!(Some(&*version) == host.version.as_ref(), "the record has changed");
+            ensure!(Some(&*version) == host.version.as_ref(), "the Host has changed");
             edit(orders);
             *version = next;
             world.hosts.iter().for_each(super::host::SimHost::wake);
@@ -234,7 +234,7 @@ impl ClusterApi for Connection {
     }
 
     async fn order(&self, host: &FleetHost, order: &Order) -> Result<()> {
-        self.edit_record(host, |orders| match order.clone() {
+        self.edit_orders(host, |orders| match order.clone() {
             Order::Turn(turn) => orders.turn = Some(*turn),
             Order::Fetch(fetch) => orders.fetch = Some(fetch),
             Order::Update(update) => orders.update = Some(update),
@@ -243,7 +243,7 @@ impl ClusterApi for Connection {
     }
 
     async fn withdraw_orders(&self, host: &FleetHost) -> Result<()> {
-        self.edit_record(host, |orders| *orders = HostSpec::default()).await
+        self.edit_orders(host, |orders| *orders = HostSpec::default()).await
     }
 
     async fn drain(&self, host: &FleetHost) -> Result<()> {
@@ -334,8 +334,8 @@ impl ClusterApi for Connection {
                 self.tell(|world| world.etcd.inventory = inventory.clone()).await
             }
             Task::CloseInventory(objects) => {
-                self.tell(|world| world.etcd.inventory.note(objects.iter().map(|it| &it.given)))
-                    .await
+                let applied = objects.iter().map(|object| &object.given);
+                self.tell(|world| world.etcd.inventory.note(applied)).await
             }
             Task::Apply(manifests) => {
                 self.change("objects", |world| {
