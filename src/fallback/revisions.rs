@@ -31,7 +31,7 @@ impl Revisions {
     }
 
     /// The command that undoes all edits since the revision which a host has kept, if there were any.
-    pub fn way_back(&self, kept: Option<&str>) -> Option<String> {
+    pub fn undo_command(&self, kept: Option<&str>) -> Option<String> {
         let name = self.component;
         let undo = format!("kubectl -n {KUBE_SYSTEM} rollout undo daemonset/{name}");
         let Some(kept) = kept else { return (self.all.len() > 1).then_some(undo) };
@@ -78,19 +78,22 @@ mod tests {
 
     #[test]
     fn the_way_back_is_to_the_kept_revision_or_to_the_manifest_if_that_is_gone() {
-        let way_back = |hashes: &[&str], kept| {
+        let undo_command = |hashes: &[&str], kept| {
             let all =
                 hashes.iter().zip(1..).map(|(it, number)| revision(it, number, it, json!({})));
-            Revisions { component: Component::Scheduler, all: all.collect() }.way_back(kept)
+            Revisions { component: Component::Scheduler, all: all.collect() }.undo_command(kept)
         };
         let undo = "kubectl -n kube-system rollout undo daemonset/kube-scheduler";
         let replace = "kubectl replace -f assets/manifests/kube-scheduler.yaml";
-        assert_eq!(way_back(&["a", "b", "c"], Some("a")), Some(format!("{undo} --to-revision=1")));
-        assert_eq!(way_back(&["a", "b"], Some("b")), None);
-        assert_eq!(way_back(&["b"], Some("a")).unwrap(), replace);
-        assert_eq!(way_back(&["b", "c"], Some("a")).unwrap(), replace);
-        assert_eq!(way_back(&["a", "b"], None).unwrap(), undo);
-        assert_eq!(way_back(&["a"], None), None);
+        assert_eq!(
+            undo_command(&["a", "b", "c"], Some("a")),
+            Some(format!("{undo} --to-revision=1"))
+        );
+        assert_eq!(undo_command(&["a", "b"], Some("b")), None);
+        assert_eq!(undo_command(&["b"], Some("a")).unwrap(), replace);
+        assert_eq!(undo_command(&["b", "c"], Some("a")).unwrap(), replace);
+        assert_eq!(undo_command(&["a", "b"], None).unwrap(), undo);
+        assert_eq!(undo_command(&["a"], None), None);
     }
 
     #[test]

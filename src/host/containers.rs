@@ -20,7 +20,7 @@ use crate::util::wait::within;
 pub const UNMIRRORED: &str = "bootkube-unmirrored";
 
 /// How long a list of containers is cached.
-pub const FRESH: Duration = Duration::from_millis(80);
+pub const CACHE_TTL: Duration = Duration::from_millis(80);
 const LIST_TIMEOUT: Duration = Duration::from_secs(3);
 /// Given longer, etcd would wait seven seconds for its watches, and serve nobody meanwhile.
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -56,7 +56,7 @@ impl Containers {
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<Vec<Process>> {
         let mut cache = self.0.lock().await;
-        if cache.listed.is_none_or(|at| at.elapsed() > FRESH) {
+        if cache.listed.is_none_or(|at| at.elapsed() > CACHE_TTL) {
             within(LIST_TIMEOUT, cache.refresh()).await.context("cannot list the containers")?;
         }
         let matching = cache.running.values().filter(|(container, process)| {
@@ -149,7 +149,7 @@ async fn stays_empty(runtime: &Cri, pod: &str) -> Result<bool> {
         if began.elapsed() > KUBELET_REACTION_TIME {
             return Ok(true);
         }
-        tokio::time::sleep(FRESH).await;
+        tokio::time::sleep(CACHE_TTL).await;
     }
     Ok(false)
 }

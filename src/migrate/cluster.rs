@@ -12,7 +12,7 @@ use kube::{Api, Client, ResourceExt};
 use crate::agent::control::{Again, Controller};
 use crate::cluster;
 use crate::cluster::published::{self, Revision};
-use crate::config::timing::LOOK;
+use crate::config::timing::PROBE_INTERVAL;
 use crate::config::token::{SECRET_TYPE, TTL_ANNOTATION};
 use crate::config::{BOOTKUBE, KUBE_SYSTEM};
 use crate::host::store::Store;
@@ -50,7 +50,7 @@ pub(super) async fn run(here: &LocalHost) {
 async fn convert(admin: &Client, here: &LocalHost) -> Result<Again> {
     // `recover` still needs what the restored cluster has.
     if !LocalHost::load()?.is_some_and(|host| host.finished) {
-        return Ok(Some(LOOK));
+        return Ok(Some(PROBE_INTERVAL));
     }
     let deadline = Deadline::after(CONVERSION_TIMEOUT);
     bind_administrators(admin, deadline).await?;

@@ -9,14 +9,14 @@ pub mod cluster;
 mod format_1;
 pub mod host;
 
-use crate::config::timing::LOOK;
+use crate::config::timing::PROBE_INTERVAL;
 use crate::host::{LocalHost, agent};
 
 /// Never returns. Conversion waits until the agent has proved itself: until then the previous agent may
 /// come back, and must find everything as it left it.
 pub async fn beside_the_agent(here: &LocalHost) {
     while agent::is_on_trial() {
-        tokio::time::sleep(LOOK).await;
+        tokio::time::sleep(PROBE_INTERVAL).await;
     }
     match here.control_plane {
         Some(_) => drop(tokio::join!(host::run(here), cluster::run(here))),

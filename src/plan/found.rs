@@ -75,7 +75,15 @@ pub fn hosts_step<'a>(
     } else {
         None
     };
-    Step::Hosts(Box::new(HostsChange { subject, revision: to.clone(), force, no_way_back }))
+    let skips_workers =
+        from.etcd_image != to.etcd_image && from.fingerprint(false) == to.fingerprint(false);
+    Step::Hosts(Box::new(HostsChange {
+        subject,
+        revision: to.clone(),
+        force,
+        skips_workers,
+        no_way_back,
+    }))
 }
 
 /// The admission check to run before `changes`: a pod that is replaced must be able to come back.

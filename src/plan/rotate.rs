@@ -13,6 +13,7 @@ use crate::pki::rotation::{Maker, Phase, Subject};
 use crate::pki::table::CA;
 use crate::pki::{self, Pair};
 use crate::revision::RevisionData;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::live::workload::RunningWorkload;
 use crate::rollout::rotation::Gate;
 use crate::rollout::workload::Write;
@@ -146,6 +147,16 @@ impl RotateRequest {
         let mut restarts_add_ons = phases.subjects.contains(&Subject::Ca);
         // The assets may be a phase behind, after a command that was cut short.
         let mut steps = Vec::from_iter(current.keys.underway.is_some().then(|| keep(current)));
+        // A host that has failed to follow the last phase by itself tries again only in a turn.
+        let is_behind = |host: &FleetHost| {
+            host.can_change()
+                && host.orders.turn.is_none()
+                && !host.runs(current)
+                && !left_out.contains(&host.name)
+        };
+        if current.keys.underway.is_some() && found.fleet.iter().any(is_behind) {
+            steps.push(hosts_step("the keys", current, current, false));
+        }
         let mut from = current;
         for &(phase, ref to) in &phases.revisions {
             if phase > Phase::Spread && std::mem::take(&mut restarts_add_ons) {

@@ -33,7 +33,13 @@ impl<C: ClusterApi> Runner<'_, C> {
             self.note(|journal| journal.blobs.push(current.sealed.clone())).await?;
             self.upload("the revision", &content).await?;
         }
-        self.take_turns(change.subject, &spec, change.force, left_out).await?;
+        let mut left_out = left_out.clone();
+        if change.skips_workers {
+            let workers =
+                self.fleet(&left_out).await?.into_iter().filter(|host| !host.on_control_plane);
+            left_out.extend(workers.map(|worker| worker.name));
+        }
+        self.take_turns(change.subject, &spec, change.force, &left_out).await?;
         let publish = async || {
             let before = self.cluster.published().await?;
             self.check_is_holder().await?;
@@ -81,13 +87,10 @@ impl<C: ClusterApi> Runner<'_, C> {
                 self.ask(&names, &Order::Turn(Box::new(turn))).await
             };
             let outcome = change.await;
-            self.for_each_host(
-                "uncordoning the nodes",
-                |host| host.is_cordoned_by_us,
-                async |host| self.cluster.uncordon(host).await,
-            )
-            .await?;
-            outcome?;
+            let uncordon = async |host: &FleetHost| self.cluster.uncordon(host).await;
+            let is_cordoned = |host: &FleetHost| host.is_cordoned_by_us;
+            outcome
+                .and(self.for_each_host("uncordoning the nodes", is_cordoned, uncordon).await)?;
             visited.extend(names);
         }
     }

@@ -46,7 +46,7 @@ impl Gate {
         };
         if let Some(off) = names(&|host| host.on_control_plane && !host.can_change()) {
             return Err(failed(problem!(
-                "a rotation needs every control-plane host, and there is no word from {off}";
+                "a rotation needs every control-plane host, and {off} does not report";
                 "bring it back, or go on without it: bootkube reset --node NAME"
             )));
         }

@@ -50,6 +50,8 @@ pub struct HostsChange {
     pub revision: RevisionData,
     /// Overwrite hand edits.
     pub force: bool,
+    /// It is about etcd, so a worker that is behind for reasons of its own must not hold it up.
+    pub skips_workers: bool,
     /// Why a host that has taken the revision cannot go back.
     pub no_way_back: Option<&'static str>,
 }

@@ -351,7 +351,7 @@ impl Agent {
 impl Handler for Components<'_> {
     type Before = ();
     const NAME: &'static str = "files";
-    const STEADY: Duration = Duration::ZERO;
+    const MIN_PASSING_TIME: Duration = Duration::ZERO;
 
     fn reads(part: Part) -> bool {
         matches!(part, Part::File(_))
@@ -375,7 +375,7 @@ impl Handler for Member<'_> {
     /// The minor version of etcd's data.
     type Before = u32;
     const NAME: &'static str = "etcd";
-    const STEADY: Duration = RESTART_TIME;
+    const MIN_PASSING_TIME: Duration = RESTART_TIME;
 
     fn reads(part: Part) -> bool {
         part == Part::Etcd
@@ -430,7 +430,7 @@ impl Handler for Kubelet<'_> {
     /// The kubelet's next version.
     type Before = Option<Version>;
     const NAME: &'static str = "the kubelet";
-    const STEADY: Duration = Duration::ZERO;
+    const MIN_PASSING_TIME: Duration = Duration::ZERO;
 
     fn reads(part: Part) -> bool {
         part.is_of_kubelet()

@@ -18,7 +18,7 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 /// After this long, a wait checks less often.
 const LONG_WAIT: Duration = Duration::from_secs(20);
 /// The manual promises a line of output every 10 s.
-const LONGEST_SILENCE: Duration = Duration::from_secs(9);
+pub const MAX_SILENCE: Duration = Duration::from_secs(9);
 
 /// Marks an error that waiting will not cure. Any other error of a check only means "not yet".
 #[derive(Debug, thiserror::Error)]
@@ -109,7 +109,7 @@ pub async fn telling<T>(line: impl Fn() -> String, work: impl Future<Output = T>
     let tell = async {
         loop {
             let silence = say::last_said().map_or(began.elapsed(), |at| at.elapsed());
-            match LONGEST_SILENCE.checked_sub(silence).filter(|left| !left.is_zero()) {
+            match MAX_SILENCE.checked_sub(silence).filter(|left| !left.is_zero()) {
                 Some(left) => sleep(left).await,
                 // A wait that has only just begun has nothing to report yet.
                 None if began.elapsed() < SLOW_CHECK_INTERVAL => sleep(SLOW_CHECK_INTERVAL).await,

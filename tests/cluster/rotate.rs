@@ -130,7 +130,7 @@ fn three_hosts_rotate_too_and_none_that_is_off_is_locked_out_unasked() {
     off[0].lab("halt", &[]).ok();
     on[0].until(&format!("bootkube status | grep '{leader} does not report'"));
     let refused = project.run(&format!("bootkube {ROTATE} all"));
-    refused.fails_with(&[&format!("no word from {leader}")]);
+    refused.fails_with(&[&format!("{leader} does not report")]);
     off[0].lab("boot", &[]).ok();
     on[0].settle();
     replace_old_pods_and_end(&project, &first, "all");

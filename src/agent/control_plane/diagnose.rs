@@ -190,7 +190,7 @@ impl Case<'_> {
 
     async fn undo(&self) -> Result<Option<String>> {
         let revisions = Revisions::of(&self.plane.admin, self.name).await?;
-        Ok(revisions.way_back(self.kept.revision.as_deref()).or_else(|| self.restore_file()))
+        Ok(revisions.undo_command(self.kept.revision.as_deref()).or_else(|| self.restore_file()))
     }
 
     fn restore_file(&self) -> Option<String> {
@@ -207,7 +207,7 @@ impl Case<'_> {
             standing => matches!(standing, Standing::OnProof(_)),
         };
         let revision = pods::revision(self.pod?).filter(|_| is_open)?;
-        Some(proof::command_to_vouch(self.name, revision))
+        Some(proof::command_to_approve(self.name, revision))
     }
 
     fn cause_without_api(&self) -> String {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::view::View;
 use crate::agent::control::{self, Failures};
 use crate::config::Component;
-use crate::config::timing::LOOK;
+use crate::config::timing::PROBE_INTERVAL;
 use crate::fallback::Health;
 use crate::fallback::report::Mode;
 use crate::fallback::rule::{Observation, Route, Stance, next_stance};
@@ -50,7 +50,7 @@ struct Failover<S> {
     /// The self-hosted component's last health, and since when it has had that.
     own: (Health, Instant),
     copy_runs: bool,
-    /// When the copy was last started, and last found ready. Neither is repeated within [`LOOK`].
+    /// When the copy was last started, and last found ready. Neither is repeated within [`PROBE_INTERVAL`].
     started_at: Option<Instant>,
     copy_ready: Option<Instant>,
     /// When a stopped copy's process was last seen running.
@@ -76,8 +76,11 @@ pub async fn run(host: impl ComponentHost, component: Component, view: &watch::S
         if standing(&view.borrow()) != known {
             continue;
         }
-        let pause =
-            if is_alert { (IDLE_SHARE * began.elapsed()).clamp(HANDOVER_POLL, LOOK) } else { LOOK };
+        let pause = if is_alert {
+            (IDLE_SHARE * began.elapsed()).clamp(HANDOVER_POLL, PROBE_INTERVAL)
+        } else {
+            PROBE_INTERVAL
+        };
         tokio::select! {
             _ = tokio::time::timeout(pause, changes.changed()) => {}
             () = failover.alarm() => {}
@@ -99,7 +102,7 @@ impl<S: ComponentHost> Failover<S> {
             copy_ready: None,
             lingered: None,
             cover_failures: Failures::new(&format!("cover {component}"), Duration::ZERO),
-            door_failures: Failures::new("steer the door", LOOK),
+            door_failures: Failures::new("steer the door", PROBE_INTERVAL),
             host,
         }
     }
@@ -208,7 +211,7 @@ impl<S: ComponentHost> Failover<S> {
 }
 
 fn is_recent(moment: Option<Instant>) -> bool {
-    moment.is_some_and(|moment| moment.elapsed() < LOOK)
+    moment.is_some_and(|moment| moment.elapsed() < PROBE_INTERVAL)
 }
 
 #[cfg(test)]

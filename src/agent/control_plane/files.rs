@@ -39,7 +39,7 @@ impl Handler for Components<'_> {
     /// The components that read a changed file, each with whether it was serving.
     type Before = Vec<(Component, bool)>;
     const NAME: &'static str = "files";
-    const STEADY: Duration = Duration::ZERO;
+    const MIN_PASSING_TIME: Duration = Duration::ZERO;
 
     fn reads(part: Part) -> bool {
         matches!(part, Part::File(_))

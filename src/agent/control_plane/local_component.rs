@@ -242,7 +242,7 @@ async fn until_doubled(plane: &Plane<'_>, copy_pod: CopyPod<'_>) -> Result<()> {
         if copy_pod.is_doubled(&plane.containers).await {
             return Ok(());
         }
-        tokio::time::sleep(containers::FRESH).await;
+        tokio::time::sleep(containers::CACHE_TTL).await;
     }
 }
 

@@ -19,7 +19,7 @@ impl Handler for StaticPods<'_> {
     /// The manifests that change.
     type Before = Vec<PathBuf>;
     const NAME: &'static str = "static pods";
-    const STEADY: Duration = Duration::from_secs(3);
+    const MIN_PASSING_TIME: Duration = Duration::from_secs(3);
 
     fn reads(part: Part) -> bool {
         matches!(part, Part::StaticPod(_))

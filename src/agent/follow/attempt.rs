@@ -37,7 +37,7 @@ pub trait Handler {
     type Before: Serialize + DeserializeOwned;
     const NAME: &'static str;
     /// How long the proof must keep passing.
-    const STEADY: Duration;
+    const MIN_PASSING_TIME: Duration;
 
     fn reads(part: Part) -> bool;
 
@@ -227,7 +227,7 @@ async fn switch<H: Handler>(
     };
     let prefix = if is_going_back { "it goes back: " } else { "" };
     let tell = |cause: &str| say_working(machine, &order, format!("{prefix}{cause}"));
-    hold(H::STEADY, check, tell).await
+    hold(H::MIN_PASSING_TIME, check, tell).await
 }
 
 /// Returns once `check` has passed without a break for `steady`.

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use crate::agent::{Agent, control};
 use crate::cluster::turn::Edits;
-use crate::config::timing::LOOK;
+use crate::config::timing::PROBE_INTERVAL;
 use crate::revision::RevisionData;
 use crate::revision::parts::{Given, Part};
 use crate::util::text::join;
@@ -35,7 +35,7 @@ impl Watched {
             control::update(&self.stamps, |stamps| {
                 *stamps = self.paths.borrow().iter().map(stamp).collect()
             });
-            tokio::time::sleep(LOOK).await;
+            tokio::time::sleep(PROBE_INTERVAL).await;
         }
     }
 

@@ -53,7 +53,7 @@ impl Handler for Kubelet<'_> {
     type Before = KubeletBefore;
     const NAME: &'static str = "the kubelet";
     /// A kubelet that has just started has not judged its pods yet.
-    const STEADY: Duration = Duration::from_secs(5);
+    const MIN_PASSING_TIME: Duration = Duration::from_secs(5);
 
     fn reads(part: Part) -> bool {
         part.is_of_kubelet()
@@ -186,7 +186,7 @@ impl Kubelet<'_> {
 
 /// A restart that coincides with systemd's own does not reset the count, so only a young kubelet is blamed.
 fn keeps_exiting(exits_before: i32, exits: i32, age: Option<Duration>) -> bool {
-    exits > 1 && exits != exits_before && age < Some(Kubelet::STEADY)
+    exits > 1 && exits != exits_before && age < Some(Kubelet::MIN_PASSING_TIME)
 }
 
 async fn exits() -> Result<i32> {

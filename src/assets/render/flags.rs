@@ -7,7 +7,7 @@ use crate::config::{
 use crate::pki::CA_SIGNER;
 use crate::pki::table::{CONTROLLER_MANAGER, SCHEDULER};
 use crate::util::layout::ENCRYPTION;
-use crate::util::layout::host::{self, AUDIT_LOGS, ETCD_DATA, FILES, TLS};
+use crate::util::layout::host::{self, AUDIT_LOGS, ETCD_DATA, FILES, PODS_KUBECONFIG, TLS};
 use crate::util::text::join;
 
 macro_rules! flags {
@@ -138,7 +138,7 @@ fn proxy(cluster: &Cluster) -> Vec<String> {
     let mode =
         if cluster.settings.proxy_mode == ProxyMode::Nftables { "nftables" } else { "iptables" };
     let mut flags = flags![
-        "--kubeconfig=/run/bootkube.kubeconfig",
+        "--kubeconfig={PODS_KUBECONFIG}",
         "--hostname-override=$(NODE_NAME)",
         "--proxy-mode={mode}"
     ];

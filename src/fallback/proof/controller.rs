@@ -19,7 +19,7 @@ use crate::k8s;
 use crate::util::span::Span;
 
 /// How long the leader has to act on the proof's object.
-pub const TRIAL: Duration = Duration::from_secs(30);
+pub const PROOF_TIMEOUT: Duration = Duration::from_secs(30);
 const PROOF_POLL: Duration = Duration::from_millis(250);
 
 pub async fn prove(
@@ -42,7 +42,7 @@ pub async fn prove(
         (is_seen(&daemon_set), "acted on no DaemonSet")
     };
     if !has_acted {
-        let cause = format!("as the leader, it {failure} within {}", Span(TRIAL));
+        let cause = format!("as the leader, it {failure} within {}", Span(PROOF_TIMEOUT));
         return Err(NotProved::Failed(cause));
     }
     Ok(())
@@ -84,7 +84,7 @@ fn for_no_node(metadata: ObjectMeta, pod: PodSpec) -> DaemonSet {
     DaemonSet { metadata, spec: Some(spec), status: None }
 }
 
-/// Creates `object`, waits up to [`TRIAL`] for `is_done`, deletes it, and returns its last state.
+/// Creates `object`, waits up to [`PROOF_TIMEOUT`] for `is_done`, deletes it, and returns its last state.
 async fn try_out<K>(admin: &Client, mut object: K, is_done: impl Fn(&K) -> bool) -> Result<K>
 where
     K: k8s::Namespaced + Clone + Debug + Serialize + DeserializeOwned,
@@ -96,7 +96,7 @@ where
     delete().await?;
     api.create(&PostParams::default(), &object).await.context("the proof cannot be set up")?;
     // Counting polls rather than time gives a slow API longer.
-    for _ in 0..TRIAL.div_duration_f32(PROOF_POLL) as u32 {
+    for _ in 0..PROOF_TIMEOUT.div_duration_f32(PROOF_POLL) as u32 {
         tokio::time::sleep(PROOF_POLL).await;
         object = api.get(&name).await?;
         if is_done(&object) {

@@ -40,14 +40,14 @@ pub async fn is_approved(admin: &Client, component: Component, revision: &str) -
     Ok(marks.any(|value| value == "true"))
 }
 
-pub async fn vouch_for(admin: &Client, component: Component, revision: &str) -> Result<()> {
+pub async fn approve(admin: &Client, component: Component, revision: &str) -> Result<()> {
     let mark = Patch::Merge(json!({"metadata": {"annotations": {APPROVED: "true"}}}));
     let name = revisions::name(component, revision);
     Ok(revisions::api(admin).patch(&name, &PatchParams::default(), &mark).await.map(drop)?)
 }
 
 /// The command with which an operator approves a revision.
-pub fn command_to_vouch(component: Component, revision: &str) -> String {
+pub fn command_to_approve(component: Component, revision: &str) -> String {
     let name = revisions::name(component, revision);
     format!("kubectl -n {KUBE_SYSTEM} annotate controllerrevision {name} {APPROVED}=true")
 }

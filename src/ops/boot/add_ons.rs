@@ -16,7 +16,7 @@ use crate::k8s::{self, node, pod, pods};
 use crate::rollout::workload::{ADD_ONS, AddOn, NETWORK, PROXY};
 use crate::util::error::{describe, problem};
 use crate::util::say;
-use crate::util::wait::{Deadline, within};
+use crate::util::wait::{Deadline, MAX_SILENCE, within};
 
 /// How long a pod may go on failing. In that time the kubelet tries a pull or a start twice more.
 const FAILURE_GRACE: Duration = Duration::from_secs(30);
@@ -100,7 +100,7 @@ impl<'a> AddOns<'a> {
             if is_over {
                 return Err(trouble.error());
             }
-            if said.is_none_or(|at| at.elapsed() >= FAILURE_GRACE) {
+            if said.is_none_or(|at| at.elapsed() >= MAX_SILENCE) {
                 match said.replace(Instant::now()) {
                     None => say::step("waiting for the pod network and DNS"),
                     Some(_) => say::step(format_args!(

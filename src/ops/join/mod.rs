@@ -18,7 +18,7 @@ use rustls::CertificateError::*;
 pub use self::control_plane::join as control_plane;
 pub use self::registration::Registration;
 pub use self::worker::join as worker;
-use crate::config::timing::MISSED;
+use crate::config::timing::NOT_READY_AFTER;
 use crate::config::{CONTROL_PLANE, Endpoint, Version};
 use crate::host::kubelet::CLIENT_CERTIFICATE;
 use crate::host::preflight::{self, NodeOptions};
@@ -147,7 +147,9 @@ async fn check_name(
             }
             _ => Ok(()),
         };
-        Deadline::after(Span(MISSED)).until(&format!("the earlier node {name}"), is_down).await?;
+        Deadline::after(Span(NOT_READY_AFTER))
+            .until(&format!("the earlier node {name}"), is_down)
+            .await?;
     }
     Ok(())
 }

@@ -143,7 +143,10 @@ pub async fn remove_dead(name: &str) -> Result<()> {
         .await
         .context("the API does not answer")
         .hint(no_quorum)?;
-    let node = nodes.iter().find(|node| node.name_any() == name);
+    let has_that_address =
+        |node| node::internal_address(node, ipv4).is_some_and(|own| name.parse() == Ok(own));
+    let node = nodes.iter().find(|node| node.name_any() == name || has_that_address(node));
+    let name = &node.map_or(name.into(), ResourceExt::name_any);
     let etcd = Etcd::new(
         &host::read_tls()?,
         [&[host.node.address], &Membership::load(&Store::host()).peers[..]].concat(),
@@ -152,7 +155,7 @@ pub async fn remove_dead(name: &str) -> Result<()> {
     let address = node.and_then(|node| node::internal_address(node, ipv4)).or(name.parse().ok());
     let member = all
         .iter()
-        .find(|member| member.name == name || (address.is_some() && member.address() == address));
+        .find(|member| member.name == *name || (address.is_some() && member.address() == address));
     let Some(address) =
         member.and_then(|member| member.address()).or(address.filter(|_| node.is_some()))
     else {

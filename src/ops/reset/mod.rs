@@ -50,6 +50,10 @@ pub async fn run(args: Args) -> Result<()> {
     let warning =
         format!("This removes every pod, key and setting that bootkube put on {name}; {data}.");
     say::confirm(args.yes, &warning).await?;
+    if LocalHost::load()?.is_some_and(|host| !host.own_kubelet) && RunningKubelet::find().is_some()
+    {
+        refuse!("a kubelet that bootkube did not install is running, and would start the pods again"; "stop it first");
+    }
     // The boot config's unit would set the host up again, and holds the lock while it tries.
     systemd::disable(systemd::BOOT)?;
     // If that unit never finished, its keys or its token are still on disk.
@@ -62,9 +66,6 @@ pub async fn run(args: Args) -> Result<()> {
         say::note("This host is not part of a cluster.");
         return Ok(());
     };
-    if !host.own_kubelet && RunningKubelet::find().is_some() {
-        refuse!("a kubelet that bootkube did not install is running, and would start the pods again"; "stop it first");
-    }
 
     // An interrupted recovery may not have installed etcd's pod yet.
     let given = || RevisionData::load(&Store::host()).ok()??.private?.etcd;

@@ -108,9 +108,9 @@ impl Changes<'_> {
             !left_out.contains(&host.name)
                 && (!host.runs(&hosts.last) || (options.force && host.is_edited()))
         };
-        let has_hosts_step = steps.iter().any(|step| matches!(step, Step::Hosts(_)));
-        if !has_hosts_step
-            && self.found.fleet.iter().any(|host| host.can_change() && needs_turn(host))
+        let visits_all =
+            steps.iter().any(|step| matches!(step, Step::Hosts(change) if !change.skips_workers));
+        if !visits_all && self.found.fleet.iter().any(|host| host.can_change() && needs_turn(host))
         {
             steps.push(hosts_step(Stage::Files.subject(), &hosts.last, &hosts.last, options.force));
         }

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::drain::CORDONED;
 use crate::cluster::record::{self, Host, Order, PROTOCOL, Role};
 use crate::config::CONTROL_PLANE;
-use crate::config::timing::MISSED;
+use crate::config::timing::NOT_READY_AFTER;
 use crate::k8s::{gone, node};
 use crate::rollout::fleet::FleetHost;
 use crate::util::error::refuse;
@@ -60,7 +60,7 @@ pub async fn check_agents(client: &Client) -> Result<()> {
         }
         Ok(())
     };
-    Deadline::after(Span(MISSED)).gently("the control plane's agents", is_clear).await
+    Deadline::after(Span(NOT_READY_AFTER)).gently("the control plane's agents", is_clear).await
 }
 
 /// A host that is off takes part in nothing, so its agent does not count.

@@ -72,8 +72,7 @@ impl Images {
             progress(&pullers)
         };
         let outcome = deadline.gently("the images", check).await;
-        remove().await?;
-        outcome
+        outcome.and(remove().await.map(drop).map_err(Into::into))
     }
 }
 

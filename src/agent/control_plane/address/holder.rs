@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::rule::{Candidacy, Election};
 use crate::agent::control::{self, Failures};
-use crate::config::timing::{LOOK, SILENCE};
+use crate::config::timing::{PROBE_INTERVAL, SILENCE};
 use crate::fallback::{Health, Prober};
 use crate::host::virtual_address::{Link, Mac};
 use crate::host::{self, addresses};
@@ -42,7 +42,7 @@ pub struct Holder {
 impl Holder {
     /// Returns once the sender of `inputs` is dropped. The address then stays until it expires.
     pub async fn run(mut self) {
-        let mut failures = Failures::new("hold the virtual address", LOOK);
+        let mut failures = Failures::new("hold the virtual address", PROBE_INTERVAL);
         while self.inputs.has_changed().is_ok() {
             let Some(address) = self.inputs.borrow_and_update().address else {
                 let _ = self.inputs.changed().await;
@@ -51,7 +51,7 @@ impl Holder {
             let outcome = self.stand_for(address, &mut failures).await;
             control::update(&self.holds, |held| *held = None);
             if outcome.is_err() {
-                sleep(LOOK).await;
+                sleep(PROBE_INTERVAL).await;
             }
             failures.note(outcome);
         }
@@ -107,7 +107,7 @@ impl Holder {
         let prober = Prober::new();
         let mut first_failure = None;
         loop {
-            sleep(LOOK).await;
+            sleep(PROBE_INTERVAL).await;
             failing.set(None);
             let Some(holder) = holder.get() else { continue };
             let since = first_failure.take().filter(|&(of, _)| of == holder).map(|(_, at)| at);

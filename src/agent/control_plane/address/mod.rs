@@ -13,7 +13,7 @@ use self::rule::Candidacy;
 use super::Plane;
 use crate::agent::Agent;
 use crate::agent::control::{self, Controller};
-use crate::config::timing::LOOK;
+use crate::config::timing::PROBE_INTERVAL;
 use crate::fallback::Health;
 use crate::host::membership::Membership;
 use crate::host::virtual_address::Link;
@@ -38,7 +38,7 @@ pub(super) async fn run(plane: &Plane<'_>) {
             _ => {}
         }
         control::update(&agent.status, |status| status.virtual_address = held);
-        Ok((!is_set_up).then_some(LOOK))
+        Ok((!is_set_up).then_some(PROBE_INTERVAL))
     };
     Controller::new("take part in the virtual address's election")
         .on(&agent.virtual_address.subscribe())

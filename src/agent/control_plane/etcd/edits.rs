@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::agent::control::Controller;
 use crate::agent::control_plane::Plane;
 use crate::config::flags::ETCD;
-use crate::config::timing::LOOK;
+use crate::config::timing::PROBE_INTERVAL;
 use crate::etcd;
 use crate::fallback::crash;
 use crate::host::process::Process;
@@ -42,7 +42,7 @@ pub async fn run(plane: &Plane<'_>) {
         if let Some(uid) = uid.filter(|_| edited.is_some_and(|at| at.elapsed() < EDIT_WINDOW)) {
             start_again_if_ended(uid).await?;
         }
-        Ok(Some(LOOK / 2))
+        Ok(Some(PROBE_INTERVAL / 2))
     };
     Controller::new("follow the edits of etcd's pod").run(round).await;
 }

@@ -14,7 +14,7 @@ use crate::agent::follow::attempt::{Handler, Writes};
 use crate::agent::heartbeat;
 use crate::config::Component;
 use crate::config::flags::ETCD;
-use crate::config::timing::LOOK;
+use crate::config::timing::PROBE_INTERVAL;
 use crate::etcd::{self, Etcd, MemberStatus, members};
 use crate::fallback::proof::NotProved;
 use crate::fallback::{Health, crash};
@@ -47,7 +47,7 @@ pub struct MemberBefore {
 impl Handler for EtcdHandler<'_> {
     type Before = MemberBefore;
     const NAME: &'static str = ETCD;
-    const STEADY: Duration = Duration::from_secs(3);
+    const MIN_PASSING_TIME: Duration = Duration::from_secs(3);
 
     fn reads(part: Part) -> bool {
         part == Part::Etcd
@@ -161,7 +161,7 @@ impl EtcdHandler<'_> {
             alone.any(|component| pod.name_any().starts_with(&component.temporary_name()))
         };
         while cache::all(&self.0.pods).is_some_and(|pods| pods.iter().any(is_left_over)) {
-            tokio::time::sleep(LOOK / 4).await;
+            tokio::time::sleep(PROBE_INTERVAL / 4).await;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 pub use self::member::EtcdHandler;
 use super::{Plane, hangs};
 use crate::agent::control::{self, Controller};
-use crate::config::timing::LOOK;
+use crate::config::timing::PROBE_INTERVAL;
 use crate::config::{ETCD_CLIENT_PORT, LOCAL};
 use crate::door::Door;
 use crate::etcd;
@@ -41,7 +41,7 @@ async fn lead_to_healthy_member(plane: &Plane<'_>) {
     let mut watchdog = Watchdog::default();
     let round = async || {
         if plane.view.borrow().etcd_pauses_until.is_some_and(|end| Instant::now() < end) {
-            return Ok(Some(LOOK / 4));
+            return Ok(Some(PROBE_INTERVAL / 4));
         }
         let probe = async |member| plane.prober.etcd(member).await;
         let health = probe(own).await;
@@ -65,7 +65,7 @@ async fn lead_to_healthy_member(plane: &Plane<'_>) {
         if was_led_away && peer.is_some() {
             sick.into_iter().for_each(clients::cut);
         }
-        Ok(Some(if is_ready { LOOK } else { LOOK / 4 }))
+        Ok(Some(if is_ready { PROBE_INTERVAL } else { PROBE_INTERVAL / 4 }))
     };
     Controller::new("lead to another etcd member").run(round).await;
 }

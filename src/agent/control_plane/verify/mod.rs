@@ -82,7 +82,7 @@ pub async fn run(plane: &Plane<'_>, component: Component, lease: Option<&Lease>)
     Controller::new(format!("verify {component}"))
         .on(&plane.pods)
         .on(&plane.view.subscribe())
-        .taking_at_most(4 * proof::controller::TRIAL)
+        .taking_at_most(4 * proof::controller::PROOF_TIMEOUT)
         .run(async || verifier.round().await)
         .await;
 }

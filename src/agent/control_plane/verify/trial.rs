@@ -30,7 +30,7 @@ impl Verifier<'_> {
                 return Err(waits());
             }
             outcome?;
-            proof::vouch_for(admin, component, candidate.revision()).await?;
+            proof::approve(admin, component, candidate.revision()).await?;
         }
         candidate.stage = CandidateStage::Proved;
         Ok(())
