@@ -110,7 +110,7 @@ fn soak(hosts: &[Host], url: &str, plan: Vec<Vec<Step>>) {
         }
         first.until("test -z \"$(systemctl list-units --state running --no-legend 'command-*')\"");
         first
-            .sh("journalctl --unit 'command-*' --cursor-file /cursor -o cat")
+            .sh("journalctl --unit 'command-*' --cursor-file /cursor -o cat || true")
             .lines()
             .for_each(|line| println!("{line}"));
         heal(first);
