@@ -25,7 +25,7 @@ fn broken() -> [(&'static str, Value, &'static str); 3] {
             json!({"kind": "Policy", "patch": {"rules": [{"level": "Loud"}]}}),
             "kube-apiserver exits",
         ),
-        ("extra-arg", json!("etcd=--no-such-flag=1"), "etcd exits"),
+        ("extra-arg", json!("etcd=--max-wals=bad-value"), "etcd exits"),
     ]
 }
 
@@ -405,7 +405,7 @@ fn what_is_broken_is_undone_unattended_when_the_power_is_cut_midway() {
     let mut project = Project::new(&lab, 3, &first.url());
     project.boot(&first, "", &[worker]);
     for ((key, change, cause), word) in
-        broken().into_iter().zip(["eventBurst", "Loud", "no-such-flag"])
+        broken().into_iter().zip(["eventBurst", "Loud", "bad-value"])
     {
         let is_there = format!(
             "grep -rqs {word} /etc/kubernetes/files /etc/kubernetes/kubelet /etc/kubernetes/manifests/etcd.yaml"
@@ -457,7 +457,7 @@ fn a_failing_chart_flag_or_corefile_is_put_back_and_a_static_pod_comes_and_goes(
 
     let corefile = json!({"kind": "ConfigMap", "name": "coredns", "patch": {"data": {"Corefile": "cluster.local:53 {\n nonsense\n}"}}});
     for (key, change, words) in [
-        ("extra-arg", json!("kube-scheduler=--no-such-flag=1"), "unknown flag"),
+        ("extra-arg", json!("kube-scheduler=--v=bad-value"), "invalid argument"),
         ("extra-arg", json!("kube-apiserver=--runtime-config=apps/v1=false"), "failed its proof"),
         ("patches", corefile, "coredns did not become healthy"),
     ] {

@@ -276,7 +276,7 @@ fn the_users_manifests_go_in_whatever_their_order_and_a_rejected_one_is_reported
 fn start_reports_every_problem_of_a_host_and_finishes_after_any_failure() {
     let lab = Lab::new();
     let host = lab.host(2);
-    host.render("--pod-cidr 10.2.0.0/16 --extra-arg kube-apiserver=--enable-swagger-ui");
+    host.render("--pod-cidr 10.2.0.0/16 --extra-arg kube-apiserver=--event-ttl=never");
     host.sh(
         "systemctl stop containerd; mv /usr/local/bin/kubelet /; ip addr add 10.2.3.4/32 dev eth0
         systemd-run --unit squatter python3 -m http.server --bind 127.0.0.1 6443",
@@ -295,10 +295,10 @@ fn start_reports_every_problem_of_a_host_and_finishes_after_any_failure() {
     host.run("bootkube start --timeout 1s").fails_with(&["gave up on the API after 1s"]);
     eventually("start names the bad flag", || {
         let failed = host.run("bootkube start --timeout 2s").stderr;
-        failed.contains("unknown flag: --enable-swagger-ui")
+        failed.contains("invalid duration")
             && failed.contains("correct manifests/kube-apiserver.yaml")
     });
-    host.sh("sed -i /swagger/d assets/manifests/kube-apiserver.yaml");
+    host.sh("sed -i /event-ttl/d assets/manifests/kube-apiserver.yaml");
     for (signal, step) in
         [("KILL", "starting the agent"), ("INT", "the API is ready"), ("KILL", "applied")]
     {

@@ -29,11 +29,11 @@ fn await_background_apply(project: &Project) -> String {
 
 fn what_was_unready_is_put_back_too(project: &mut Project, host: &Host) {
     write_own_objects(project, "blue");
-    project.push("extra-arg", json!("kube-scheduler=--no-such-flag"));
+    project.push("extra-arg", json!("kube-scheduler=--v=bad-value"));
     project.render();
     host.kubectl("-n kube-system delete pod -l k8s-app=kube-scheduler --wait=false");
-    project.run("bootkube apply --yes").fails_with(&["was undone", "no-such-flag"]);
-    assert!(!host.kubectl("-n kube-system get ds kube-scheduler -o yaml").contains("no-such-flag"));
+    project.run("bootkube apply --yes").fails_with(&["was undone", "bad-value"]);
+    assert!(!host.kubectl("-n kube-system get ds kube-scheduler -o yaml").contains("bad-value"));
 
     write_own_objects(project, "red");
     project.pop("extra-arg");
