@@ -40,6 +40,8 @@ struct Cli {
 enum Command {
     /// Check the settings, issue certificates and write an asset directory
     Render(Box<config::RenderArgs>),
+    /// Print the JSON Schema of the config file, for editors
+    Schema,
     /// Boot the cluster on its first control-plane host
     Start(start::Args),
     /// Show what `apply` would change; exits 0 for nothing, 1 for changes and 2 for an error
@@ -112,6 +114,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Apply(args) => block_on(apply::run(args)),
         Command::PostRender { alterations } => apply::post_render(&alterations),
         Command::Render(args) => render::run(args.settings(matches)?),
+        Command::Schema => say::json(&crate::config::schema::of_config()),
         Command::Start(args) => block_on(start::run(args)),
         Command::Images(args) => images::run(&args),
         Command::Userdata(args) => userdata::run(&args),

@@ -13,6 +13,11 @@ impl ExtraArgs {
         given.iter().map(|text| parse_one(text)).collect::<Result<_>>().map(Self)
     }
 
+    /// Each program and flag, in the order given.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(program, flag)| (program.as_str(), flag.as_str()))
+    }
+
     /// Our flags for `program`, less those that the user replaces, and then the user's.
     pub fn merge(&self, program: &str, mut ours: Vec<String>) -> Vec<String> {
         let given = self.0.iter().filter(|(name, _)| name == program).map(|(_, flag)| flag);

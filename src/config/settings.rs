@@ -3,19 +3,21 @@
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use super::additions::or_empty;
 use super::releases::DEFAULT_VERSION;
-use super::{ChartSetting, Patch};
+use super::{ChartSetting, Patch, SourceFile};
 use crate::util::format::FORMAT;
 use crate::util::span::Span;
 
-#[derive(Clone, Debug, Parser, Serialize, Deserialize)]
+#[derive(Clone, Debug, Parser, Serialize, Deserialize, JsonSchema)]
 #[command(about = None, long_about = None)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
+    /// The format of saved settings; leave it out of your own file
     #[arg(skip = FORMAT)]
     pub format: u32,
 
@@ -139,6 +141,7 @@ pub struct Settings {
     #[arg(long, value_name = "NAME", default_value = "bootkube", help_heading = "Cluster")]
     pub cluster_name: String,
 
+    /// The version of the control plane and kube-proxy
     #[arg(
         long,
         value_name = "VERSION",
@@ -165,6 +168,7 @@ pub struct Settings {
 
     /// How long the join token works, counted from the first boot; 0 for ever
     #[arg(long, value_name = "DURATION", default_value = "24h", help_heading = "Cluster")]
+    #[schemars(with = "String")]
     pub token_ttl: Span,
 
     /// More names for the API server's certificate: IP=ADDRESS, DNS=NAME, or either bare
@@ -188,10 +192,12 @@ pub struct Settings {
 
     /// How long certificates last; CAs last ten years
     #[arg(long, value_name = "DURATION", default_value = "365d", help_heading = "Certificates")]
+    #[schemars(with = "String")]
     pub cert_lifetime: Span,
 
     /// How often the cluster backs itself up; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "12h", help_heading = "Backups")]
+    #[schemars(with = "String")]
     pub backup_every: Span,
 
     /// How many of those backups to keep
@@ -233,13 +239,20 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub etcd_private_key_path: Option<PathBuf>,
 
+    /// Changes to the rendered objects and configuration files, in order
     #[arg(skip)]
     #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
     pub patches: Vec<Patch>,
 
+    /// Helm releases
     #[arg(skip)]
     #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
     pub charts: Vec<ChartSetting>,
+
+    /// The config file, so that an error can name a line of it.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub source: SourceFile,
 }
 
 impl Default for Settings {
@@ -268,7 +281,7 @@ impl Settings {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ProxyMode {
     Iptables,
@@ -276,7 +289,7 @@ pub enum ProxyMode {
     None,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize, JsonSchema)]
 pub enum KeyAlgorithm {
     #[serde(rename = "ecdsa-p256")]
     EcdsaP256,

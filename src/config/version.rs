@@ -31,6 +31,11 @@ impl Version {
         self.to_string().replace('+', "_")
     }
 
+    /// Whether it is a candidate, or a distribution's build.
+    pub fn has_suffix(&self) -> bool {
+        !self.suffix.is_empty()
+    }
+
     pub fn release(&self) -> &'static KubernetesRelease {
         KubernetesRelease::of(self.minor)
     }

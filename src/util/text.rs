@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use crate::util::error::refuse;
+use crate::util::error::{nearest, refuse};
 
 /// Reads UTF-8, or the UTF-16 that PowerShell writes, without byte-order mark or CRLF line ends.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
@@ -79,6 +79,23 @@ pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> Option<String>
     }
 }
 
+/// The nearest of `choices`, if `word` could be a slip for it: a few letters differ, or a part is left out.
+pub fn likely_meant<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let letters = |text: &str| text.to_lowercase().replace(['-', '_'], "");
+    let written = letters(word);
+    let is_close = |choice: &&str| {
+        let choice = letters(choice);
+        let is_part = written.len() * 3 > choice.len() && choice.contains(&written);
+        is_part || strsim::osa_distance(&written, &choice) <= written.len().div_ceil(4)
+    };
+    nearest(word, choices.into_iter().filter(is_close))
+}
+
+/// The name that `word` starts with. What follows may be a secret, as in `password:hunter2`.
+pub fn leading_name(word: &str) -> &str {
+    word.split(|c: char| !c.is_alphanumeric() && !"-_./".contains(c)).next().unwrap_or_default()
+}
+
 /// Blanks control characters in untrusted text, such as a worker's status.
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', " ")
@@ -101,6 +118,16 @@ mod tests {
             assert_eq!(decode(saved).unwrap(), "a: é\n");
         }
         assert!(decode(b"a: \xe9").is_err());
+    }
+
+    #[test]
+    fn only_a_close_word_is_offered() {
+        let keys = ["etcd-ca-path", "image-registry", "kubernetes-version", "pod-cidr", "kind"];
+        let offered = ["podCIDR", "knid", "version", "registry-auth", "id", ""];
+        assert_eq!(
+            offered.map(|word| likely_meant(word, keys)),
+            [Some("pod-cidr"), Some("kind"), Some("kubernetes-version"), None, None, None]
+        );
     }
 
     #[test]

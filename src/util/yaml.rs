@@ -1,12 +1,15 @@
 //! YAML as kubectl reads it, within limits.
 
+mod lines;
+
 use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Options};
 
-use crate::util::error::{Hint, nearest, problem};
+pub use self::lines::line_of;
+use crate::util::error::{Hint, problem};
 use crate::util::text;
 
 fn options() -> Options {
@@ -90,11 +93,13 @@ fn explain(error: &serde_saphyr::Error, text: &str) -> anyhow::Error {
     let line = error.location().map_or(0, |location| location.line());
     match error {
         AliasError { error, .. } => explain(error, text),
-        SerdeUnknownField { field, expected, .. } => match nearest(field, expected.iter().copied())
-        {
-            Some(key) => problem!("line {line}: unknown key `{field}`"; "did you mean `{key}`?"),
-            None => problem!("line {line}: unknown key `{field}`"; "remove it"),
-        },
+        SerdeUnknownField { field, expected, .. } => {
+            let hint = match text::likely_meant(field, expected.iter().copied()) {
+                Some(key) => format!("did you mean `{key}`?"),
+                None => "remove it, or check its indentation".into(),
+            };
+            problem!("line {line}: unknown key `{}`", text::leading_name(field); "{hint}")
+        }
         // The parser's message quotes the value, and a password in hex can look like such a number.
         serde_saphyr::Error::NonFiniteFloat { .. } => {
             problem!("line {line}: a value reads as a number that is not finite"; "put it in quotes")

@@ -347,12 +347,13 @@ fn a_patch_can_delete_an_object() {
 
 #[test]
 fn a_flag_that_drops_items_of_the_config_file_names_them() {
-    let (sandbox, run) =
-        render("extra-arg: [etcd=--password=hunter2, kubelet=--v=2]\napi-server-alt-names: a.test");
+    let (sandbox, run) = render(
+        "extra-arg: [etcd=--auth-token=hunter2, kubelet=--v=2]\napi-server-alt-names: a.test",
+    );
     assert_eq!(run.ok().stderr, "");
     let flags = "--extra-arg kubelet=--v=4 --api-server-alt-names b.test";
     let run = sandbox.run(&format!("render --config cluster.yaml {flags}")).ok();
-    assert_has(&run.stderr, &["drops etcd=--password;", "drops a.test;"]);
+    assert_has(&run.stderr, &["drops etcd=--auth-token;", "drops a.test;"]);
     assert!(!sandbox.read(&file(ETCD)).contains("--password"));
 }
 

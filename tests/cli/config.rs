@@ -43,6 +43,12 @@ fn a_misspelt_key_is_refused_with_its_line_and_the_nearest_key() {
 }
 
 #[test]
+fn a_key_that_is_like_no_other_gets_no_guess() {
+    let said = render("registry-auth: a").1.fails_with(&["unknown key `registry-auth`"]).stderr;
+    assert!(!said.contains("did you mean"), "{said}");
+}
+
+#[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let text = "\u{feff}---\r\npod-cidr: 10.8.0.0/16 # mine\r\n---\r\n";
     let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();

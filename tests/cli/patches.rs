@@ -67,7 +67,8 @@ fn patches_apply_in_order_and_text_stays_text() {
 
 #[test]
 fn a_patch_that_matches_nothing_is_refused_with_what_would() {
-    let cases: [(&str, &[&str]); 5] = [
+    let cases: [(&str, &[&str]); 6] = [
+        ("kind: DaemonSet, name: ingress", &["give `name`", "kube-proxy"]),
         ("kind: Deamonset, name: kube-proxy", &["did you mean DaemonSet?"]),
         ("kind: DaemonSet, name: kubeproxy", &["did you mean kube-proxy?"]),
         ("kind: DaemonSet", &["give `name`", "kube-scheduler"]),
@@ -98,7 +99,24 @@ fn a_patch_that_does_not_fit_is_refused() {
     ];
     for (patch, word) in cases {
         let config = format!("patches: [{{kind: Pod, name: etcd, patch: {patch}}}]");
-        assert_refused(&config, &["static-manifests/etcd.yaml", word]);
+        let said = render(config).1.fails_with(&["cluster.yaml: line 1", "Pod", word]).stderr;
+        assert!(!said.contains("static-manifests"), "{said}");
+    }
+}
+
+#[test]
+fn a_path_that_leads_nowhere_is_refused_at_its_line_with_what_is_there() {
+    for (operation, words) in [
+        ("op: replace, path: /spec/hostnetwork, value: true", "did you mean `hostNetwork`?"),
+        ("op: copy, from: /spec/volume, path: /spec/initContainers", "did you mean `volumes`?"),
+        ("op: add, path: /spec/containers/3/tty, value: true", "a number below 1"),
+        ("op: add, path: /spec/affinity/nodeAffinity, value: {}", "add it first"),
+        ("op: test, path: /kind, value: Job", "did not match"),
+    ] {
+        let config = format!(
+            "patches:\n- kind: Pod\n  name: etcd\n  patch:\n  - {{op: test, path: /kind, value: Pod}}\n  - {{{operation}}}"
+        );
+        assert_refused(&config, &["cluster.yaml: line 6", words]);
     }
 }
 
@@ -106,5 +124,18 @@ fn a_patch_that_does_not_fit_is_refused() {
 fn a_patch_that_contradicts_another_file_is_refused() {
     let patch =
         "patches: [{kind: Service, name: kube-dns, patch: {spec: {clusterIP: 10.99.0.10}}}]";
-    assert_refused(patch, &["10.99.0.10", "outside the service range"]);
+    assert_refused(patch, &["10.99.0.10", "outside the service range", "cluster.yaml: line 1"]);
+}
+
+#[test]
+fn an_error_about_a_patched_file_leads_to_the_patch() {
+    for patch in [
+        "{kind: KubeletConfiguration, patch: {clusterDNS: [dns.test]}}",
+        "{kind: Policy, patch: {$patch: delete}}",
+        "{kind: DaemonSet, name: kube-scheduler, patch: {$patch: delete}}",
+    ] {
+        let config =
+            format!("patches:\n- {{kind: ConfigMap, name: coredns, patch: {{}}}}\n- {patch}");
+        assert_refused(&config, &["hint: correct the patch at cluster.yaml: line 3\n"]);
+    }
 }

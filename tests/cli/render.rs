@@ -296,7 +296,7 @@ fn awkward_text_stays_text() {
         ["a: b # c", "\"'\\", "<a&b>", "{{domain}}", "*x, &y [z]", "yes", "0644", " é\u{2028}🙂 "]
     {
         let sandbox = Sandbox::new();
-        let flag = format!("--note={text}\n- --injected");
+        let flag = format!("--version={text}\n- --injected");
         let mut command = sandbox.command();
         command.args(["render", "--cluster-name", text]);
         for program in ["kube-apiserver", "kube-proxy", "etcd", "kubelet"] {
@@ -316,11 +316,11 @@ fn awkward_text_stays_text() {
 #[test]
 fn dollars_survive_the_kubelet_and_systemd_but_a_pod_may_name_its_variables() {
     let sandbox = Sandbox::rendered(
-        "--cluster-name $(HOST_IP) --extra-arg etcd=--note=pa$$word --extra-arg kubelet=--note=5%$A \
+        "--cluster-name $(HOST_IP) --extra-arg etcd=--auth-token=pa$$word --extra-arg kubelet=--note=5%$A \
          --extra-arg kube-apiserver=--external-hostname=$(HOST_IP)",
     );
     assert_flags(&sandbox.command_line(MANAGER), &["--cluster-name=$$(HOST_IP)"]);
-    assert_flags(&sandbox.command_line(ETCD), &["--note=pa$$$$word"]);
+    assert_flags(&sandbox.command_line(ETCD), &["--auth-token=pa$$$$word"]);
     assert_flags(&sandbox.command_line(API_SERVER), &["--external-hostname=$(HOST_IP)"]);
     assert_has(&sandbox.read(UNIT), &["\"--note=5%%$$A\""]);
 }

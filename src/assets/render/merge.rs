@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::util::error::refuse;
 
-const DIRECTIVE: &str = "$patch";
+pub const DIRECTIVE: &str = "$patch";
 
 pub fn strategic(target: &mut Value, patch: &Value) -> Result<()> {
     merge(target, patch, "")
@@ -93,7 +93,7 @@ pub fn deletes(patch: &Value) -> bool {
 }
 
 /// Whether `item` is the marker that asks for its list to be replaced.
-fn is_marker(item: &Value) -> bool {
+pub fn is_marker(item: &Value) -> bool {
     *item == json!({DIRECTIVE: "replace"})
 }
 

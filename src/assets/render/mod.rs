@@ -1,10 +1,12 @@
 //! Turns a checked cluster into the files of an asset directory, in memory.
 
 mod backups;
+mod blame;
 pub mod defaults;
 mod fix_up;
 mod flags;
 mod merge;
+mod mistakes;
 mod own;
 mod patches;
 mod pinned;
@@ -17,7 +19,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use crate::assets::charts;
+use crate::assets::{Assets, charts};
 use crate::config::Cluster;
 use crate::util::files::Tree;
 use crate::util::layout::asset;
@@ -31,10 +33,16 @@ pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree
     let mut own = own::read(&cluster.settings, &tree)?;
     // A patch for a file that is replaced must fail, rather than vanish.
     tree.retain(|path, _| !own.contains_key(path));
-    patches::apply(&mut tree, &cluster.settings.patches)?;
+    let patched = patches::apply(&mut tree, &cluster.settings)?;
+    mistakes::check(cluster, &tree, &patched, &own)?;
     tree.append(&mut own);
     fix_up::apply(&mut tree, cluster)?;
     tree.insert(asset::SETTINGS.into(), saved::text(&cluster.settings)?.into());
     tree.insert(asset::DEFAULTS.into(), defaults::text(&cluster.defaults)?.into());
+    // Only here is it known which patch changed which file.
+    if !patched.is_empty() {
+        Assets::parse(&tree)
+            .map_err(|error| blame::on_patches(error, &cluster.settings, &patched))?;
+    }
     Ok(tree)
 }

@@ -41,6 +41,15 @@ pub fn read(settings: &Settings, rendered: &Tree) -> Result<Tree> {
     Ok(tree)
 }
 
+/// The user's file that [`read`] copied to `files/NAME`.
+pub fn original(settings: &Settings, name: &str) -> PathBuf {
+    let mut candidates = settings.files.iter().map(|source| match source.is_dir() {
+        true => source.join(name),
+        false => source.clone(),
+    });
+    candidates.find(|path| path.ends_with(name) && path.is_file()).unwrap_or_else(|| name.into())
+}
+
 /// Reads one file under its own name, or all the files of a folder.
 fn read_one(folder: &str, source: &Path) -> Result<Tree> {
     let is_wanted = |path: &str| folder != asset::MANIFESTS || Manifest::is_manifest(path);

@@ -10,7 +10,7 @@ use clap::parser::ValueSource;
 use serde_json::{Value, json};
 
 use crate::assets::render::saved;
-use crate::config::Settings;
+use crate::config::{Settings, SourceFile};
 use crate::util::error::{Hint, refuse};
 use crate::util::format::{self, FORMAT};
 use crate::util::{files, yaml};
@@ -51,12 +51,13 @@ impl RenderArgs {
         dropped::warn_of_replaced_lists(&file, &flags, &path);
         let mut merged = serde_json::to_value(file)?;
         let flags = serde_json::to_value(flags)?;
-        for key in given {
-            if let Some(value) = flags.get(&key) {
+        for key in &given {
+            if let Some(value) = flags.get(key) {
                 merged[key] = value.clone();
             }
         }
-        Ok(serde_json::from_value(merged)?)
+        let source = SourceFile::new(&path, &bytes).overridden_by(given);
+        Ok(Settings { source, ..serde_json::from_value(merged)? })
     }
 }
 
