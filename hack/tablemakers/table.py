@@ -14,8 +14,10 @@ class Table:
 
     def add(self, section: str, rows: Iterable[str], release: Release, is_patched: bool) -> None:
         self.is_patched[release] = is_patched or self.is_patched.get(release, False)
+        # A type with no fields gets a section too.
+        known = self.sections[section]
         for row in rows:
-            self.sections[section][row].add(release)
+            known[row].add(release)
 
     def text(self, command: str) -> str:
         lines = [f"# Made by `{command}`. table.rs describes the format.", "releases"]
