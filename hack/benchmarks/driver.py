@@ -25,6 +25,7 @@ HOSTS = [
     # bootkube applies manifests while it boots, so a thousand more would distort the rest.
     ("bootkube", ["render", "dry-run", "start", "flag-change", "power-cut", "diff"]),
     ("bootkube", ["apply"]),
+    ("bootkube", ["prune"]),
     ("bootkube", ["idle"]),
     # kubectl too meets an API server that has only just become ready.
     ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply", "diff"]),

@@ -23,6 +23,7 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
     "power-cut": live.after_power_cut,
     "apply": live.apply,
     "diff": live.diff,
+    "prune": live.prune,
     "invite": blackout.invite,
     "join": blackout.join,
     "blackout": blackout.watch,

@@ -1,6 +1,7 @@
 """The benchmarks of a cluster."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 from . import Figures
 from .api import Client
 from .manifests import RESOLVED, RESOLVER, write_config_maps
-from .system import edit, run, until
+from .system import cost, edit, run, until
 from .tools import Tool
 
 
@@ -88,7 +89,7 @@ def diff(tool: Tool) -> Figures:
     folder = "/assets/manifests/extra"
     write_config_maps(folder, 1_000)
     apply_them, diff_them = tool.apply_and_diff(folder)
-    run(apply_them)
+    applied = cost([apply_them])
     for number in range(10):
         edit(f"{folder}/{number}.yaml", "setting-00: value", "setting-00: changed")
     began = time.monotonic()
@@ -96,4 +97,20 @@ def diff(tool: Tool) -> Figures:
     took = time.monotonic() - began
     if shown.returncode != 1 or shown.stdout.count("setting-00: changed") != 10:
         sys.exit(f"`{diff_them}` did not show the ten changes:\n{shown.stdout}")
-    return {"diff_s": took}
+    return {"diff_s": took, "change_many_s": applied.milliseconds / 1000}
+
+
+def prune(tool: Tool) -> Figures:
+    """Applies 10,000 manifests, compares them, and prunes them again."""
+    boot(tool)
+    folder = "/assets/manifests/extra"
+    write_config_maps(folder, 10_000)
+    applied, compared = cost(["bootkube apply --yes"]), cost(["bootkube diff"])
+    shutil.rmtree(folder)
+    pruned = cost(["bootkube apply --yes --prune"])
+    return {
+        "apply_all_s": applied.milliseconds / 1000,
+        "diff_all_s": compared.milliseconds / 1000,
+        "prune_all_s": pruned.milliseconds / 1000,
+        "all_mb": max(it.megabytes for it in [applied, compared, pruned]),
+    }

@@ -37,8 +37,17 @@ ROWS = {
         Row("change_s", "… until the new server is alone", "s"),
         Row("outage_s", "… from the first failure to the last", "s"),
     ],
-    "apply": [Row("apply_s", "apply 1,000 manifests, against `kubectl apply --server-side`", "s")],
-    "diff": [Row("diff_s", "diff 1,000 manifests, against `kubectl diff --server-side`", "s")],
+    "apply": [Row("apply_s", "`start` applies 1,000 manifests, against `kubectl apply --server-side`", "s")],
+    "diff": [
+        Row("change_many_s", "`apply` 1,000 new manifests to a running cluster, against kubectl", "s"),
+        Row("diff_s", "… `diff` ten changes, against `kubectl diff --server-side`", "s"),
+    ],
+    "prune": [
+        Row("apply_all_s", "`apply` 10,000 new manifests", "s"),
+        Row("diff_all_s", "… `diff` them", "s"),
+        Row("prune_all_s", "… prune them", "s"),
+        Row("all_mb", "… peak memory of the three", "MB", 0),
+    ],
     "backup": [
         Row("backup_s", "back up a 1 GB etcd, against `etcdctl snapshot save` and `gzip -1`", "s"),
         Row("backup_mb", "… peak memory", "MB"),

@@ -2,6 +2,7 @@
 
 pub mod charts;
 mod check;
+mod checkout;
 pub mod etcd_flags;
 mod facts;
 mod kubelet;
@@ -18,6 +19,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
 use self::charts::Release;
+pub use self::checkout::Checkout;
 pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
 pub use self::launch::Launch;
@@ -40,6 +42,8 @@ pub struct Assets {
     pub files: Tree,
     pub kubelet: KubeletFiles,
     pub facts: Facts,
+    /// The text of `defaults.yaml`, which older assets lack.
+    pub defaults: Option<String>,
     /// Things that may work, but are likely mistakes.
     pub warnings: Vec<String>,
 }
@@ -59,7 +63,8 @@ impl Assets {
                 .flatten()
                 .collect()
         };
-        let manifests = objects_in(asset::MANIFESTS);
+        let mut manifests = objects_in(asset::MANIFESTS);
+        manifests.iter_mut().for_each(Manifest::drop_servers_fields);
         let static_pods = objects_in(asset::STATIC_MANIFESTS);
         problems.finish()?;
 
@@ -77,6 +82,7 @@ impl Assets {
             manifests,
             static_pods,
             kubelet,
+            defaults: text(asset::DEFAULTS).ok(),
             warnings: Vec::new(),
         };
         assets.warnings = check::all(&assets)?;
@@ -91,6 +97,12 @@ impl Assets {
     /// `None` if etcd is external.
     pub fn etcd(&self) -> Result<Option<Pod>> {
         etcd(&self.static_pods).map(|manifest| manifest.typed("")).transpose()
+    }
+
+    /// Whether the manifests or a release have this object.
+    pub fn has(&self, object: &Manifest) -> bool {
+        let of_charts = self.releases.iter().flat_map(Release::without_hooks);
+        self.manifests.iter().chain(of_charts).any(|own| own.identity() == object.identity())
     }
 
     pub fn install_order(&self) -> charts::InstallOrder<'_> {
@@ -126,7 +138,7 @@ pub fn read_files(dir: &Path) -> Result<Tree> {
         Some((folder, _)) => {
             [asset::TLS, asset::FILES, "auth", "kubelet", charts::FOLDER].contains(&folder)
         }
-        None => path == asset::SETTINGS,
+        None => path == asset::SETTINGS || path == asset::DEFAULTS,
     })?;
     check_format(&tree)?;
     Ok(tree)

@@ -25,8 +25,8 @@ pub struct Rewrite<'a> {
     dir: &'a Path,
     writes: Tree,
     obsolete: Vec<String>,
-    /// The paths that change, appear or go. `None` if this is the folder's first render.
-    pub changed: Option<Vec<String>>,
+    /// Each path that is "changed", "added" or "removed". `None` if this is the folder's first render.
+    pub changed: Option<Vec<(&'static str, String)>>,
 }
 
 impl<'a> Rewrite<'a> {
@@ -34,7 +34,8 @@ impl<'a> Rewrite<'a> {
         let earlier = read_checksums(dir)?;
         let checksums: Checksums =
             rendered.iter().map(|(path, bytes)| (path.clone(), sha256(bytes))).collect();
-        let [mut changed, mut edited, mut lost, mut obsolete] = Default::default();
+        let [mut edited, mut lost, mut obsolete] = Default::default();
+        let mut changed = Vec::new();
         for path in checksums.keys().chain(earlier.keys()).collect::<BTreeSet<_>>() {
             let present = files::read_if_present(dir.join(path))?.map(sha256);
             let note = |list: &mut Vec<String>| list.push(path.clone());
@@ -52,7 +53,12 @@ impl<'a> Rewrite<'a> {
                 (_, _, None) => note(&mut obsolete),
                 _ => {}
             }
-            note(&mut changed);
+            let verb = match (present, checksums.get(path)) {
+                (None, _) => "added",
+                (_, None) => "removed",
+                _ => "changed",
+            };
+            changed.push((verb, path.clone()));
         }
         if !lost.is_empty() {
             refuse!(
@@ -71,6 +77,13 @@ impl<'a> Rewrite<'a> {
         }
         let changed = (!earlier.is_empty()).then_some(changed);
         Ok(Self { dir, writes: rendered, obsolete, changed })
+    }
+
+    /// What carrying it out would make of the folder's files.
+    pub fn outcome(mut self, mut present: Tree) -> Tree {
+        present.retain(|path, _| !self.obsolete.contains(path));
+        present.append(&mut self.writes);
+        present
     }
 
     pub fn carry_out(&self) -> Result<()> {

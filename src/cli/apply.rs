@@ -1,37 +1,29 @@
-//! `bootkube diff` and `bootkube apply`, and the post-renderer that `apply` has Helm run.
+//! `bootkube apply`, and the post-renderer that it has Helm run.
 
 use std::io;
-use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use kube::Client;
 
+use super::assets_and_cluster::AssetsAndCluster;
 use super::backup_first::BackupFirst;
-use crate::assets::Assets;
+use super::config::Config;
+use super::diff;
+use super::render::{self, Rendered};
 use crate::assets::charts::alter::Alterations;
-use crate::k8s::{self, Access};
+use crate::assets::charts::helm::HelmClient;
+use crate::cluster::history::Entry;
+use crate::k8s;
 use crate::plan::apply::{COMMAND, Comparison, Options};
 use crate::plan::kubelets::KubeletSource;
+use crate::rollout::Runner;
 use crate::rollout::live::{Credentials, Live, fleet};
-use crate::rollout::{Plan, Runner};
 use crate::util::error::{describe, refuse};
-use crate::util::layout::asset;
 use crate::util::span::Span;
 use crate::util::text::some_of;
+use crate::util::wait::Deadline;
 use crate::util::{files, say};
-
-#[derive(clap::Args)]
-#[command(about = None, long_about = None)]
-#[command(mut_arg("kubeconfig", |arg| arg.help("The kubeconfig to use [default: $KUBECONFIG, a control-plane host's own, or the assets']")))]
-pub struct AssetsAndCluster {
-    /// The rendered assets
-    #[arg(long, value_name = "DIR", default_value = "assets")]
-    asset_dir: PathBuf,
-
-    #[command(flatten)]
-    access: Access,
-}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,11 +34,11 @@ pub struct Args {
     #[arg(long, short)]
     yes: bool,
 
-    /// Delete what bootkube made and the assets no longer have, but no Node, Namespace, CRD or volume; of others' objects, remove only the fields that the assets set
+    /// Delete what bootkube made or installed and the assets no longer have, but no Node, Namespace, CRD or volume; of others' objects, remove only the fields that the assets set
     #[arg(long)]
     prune: bool,
 
-    /// Overwrite edits that were made in the cluster or on a host
+    /// Overwrite edits that were made in the cluster or on a host, and changes that these assets have never seen
     #[arg(long)]
     force: bool,
 
@@ -61,49 +53,52 @@ pub struct Args {
     timeout: Span,
 }
 
-impl AssetsAndCluster {
-    async fn open(self) -> Result<(Assets, Access, Client)> {
-        let assets = Assets::read(&self.asset_dir)?;
-        assets.warnings.iter().for_each(say::warning);
-        let access = self.access.or(self.asset_dir.join(asset::ADMIN_KUBECONFIG));
-        let client = k8s::greeted(access.config().await?).await?;
-        Ok((assets, access, client))
-    }
-}
-
-/// Returns whether there are changes.
-pub async fn diff(target: AssetsAndCluster) -> Result<bool> {
-    let (assets, _, client) = target.open().await?;
-    let comparison = Comparison::of(&client, &assets, &KubeletSource::default()).await?;
-    show(&comparison, &comparison.changes.plan(Options::default())?)?;
-    Ok(comparison.has_changes(true))
-}
-
-/// Exits as `kubectl diff` does: 0 for no changes, 1 for changes and 2 for an error.
-pub fn exit_status(has_changes: Result<bool>) -> ExitCode {
-    has_changes.inspect_err(say::error).map_or(2, u8::from).into()
-}
-
 pub async fn run(args: Args) -> Result<()> {
-    let Args { target, yes, prune, force, source, backup_first, timeout } = args;
+    let Args { mut target, yes, prune, force, source, backup_first, timeout } = args;
     source.check()?;
-    let (assets, access, client) = &target.open().await?;
+    let is_rendered = target.read_config()?.map(render_first).transpose()?.is_some();
+    let (assets, mut desk) = target.read_assets()?;
+    assets.warnings.iter().filter(|_| !is_rendered).for_each(say::warning);
+    let access = &target.access;
+    let client = &k8s::greeted(access.config().await?).await?;
+    let helm = &HelmClient(access);
+    let compare = async || Comparison::of(client, helm, &assets, &source).await;
     let work = async |runner: &Runner<Live>| {
         if let Some(earlier) = runner.finish_undo().await? {
             say::warning(describe(&earlier));
         }
         runner.journal().check_may_begin(COMMAND)?;
-        let comparison = Comparison::of(client, assets, &source).await?;
+        let comparison = compare().await?;
         let plan =
             comparison.changes.plan(Options { prune, force, backs_up: backup_first.backs_up() })?;
-        show(&comparison, &plan)?;
+        diff::show(&comparison, &plan)?;
         if !force {
+            comparison.stale(prune, &desk).check()?;
             comparison.check_no_edit()?;
         }
-        comparison.check_helm().context("nothing was changed")?;
+        comparison.check_releases(prune).context("nothing was changed")?;
         let has_changes = comparison.has_changes(prune);
         say::confirm(yes || !has_changes, "This changes the cluster as shown.").await?;
-        runner.run(&plan).await?;
+
+        let entry =
+            Entry::new(client, COMMAND, desk.checkout.as_ref(), comparison.subjects(prune)).await?;
+        let outcome = match has_changes {
+            true => runner.run_as(entry.clone(), &plan).await,
+            false => runner.run(&plan).await,
+        };
+        drop(plan);
+        let record = async {
+            let differs = match outcome {
+                Ok(()) => comparison.left_over(prune),
+                // Some steps may be done all the same.
+                Err(_) => compare().await?.subjects(true).collect(),
+            };
+            let applied = comparison.into_record(&entry, &differs, &mut desk);
+            applied.save(client, Deadline::after(timeout)).await
+        };
+        let recorded = record.await;
+        desk.save().unwrap_or_else(|error| say::warning(describe(&error)));
+        outcome.and(recorded)?;
         check_no_host_is_edited(client).await?;
         say::note(if has_changes {
             "The assets are applied."
@@ -113,6 +108,18 @@ pub async fn run(args: Args) -> Result<()> {
         Ok(())
     };
     Live::new(client.clone(), Credentials::Kubeconfig(access), timeout).hold(COMMAND, work).await
+}
+
+fn render_first(config: Config) -> Result<()> {
+    let present = render::secrets(&config.settings)?;
+    if !render::has_keys(&present) {
+        let folder = config.settings.secrets_dir.as_ref().unwrap_or(&config.settings.asset_dir);
+        refuse!(
+            "{} has no keys of a cluster", folder.display();
+            "put that folder in place; for a new cluster, run `bootkube render` and `bootkube start`"
+        );
+    }
+    Rendered::new(config, present)?.write().map(drop)
 }
 
 /// Catches a hand edit that was made after planning, or that the plan had no change for.
@@ -130,9 +137,4 @@ async fn check_no_host_is_edited(client: &Client) -> Result<()> {
 pub fn post_render(alterations: &Path) -> Result<()> {
     let alterations: Alterations = serde_json::from_slice(&files::read(alterations)?)?;
     say::data(alterations.carry(&io::read_to_string(io::stdin())?)?)
-}
-
-fn show(comparison: &Comparison, plan: &Plan) -> Result<()> {
-    comparison.warnings().iter().for_each(say::warning);
-    say::data(comparison.text(plan)?)
 }

@@ -2,11 +2,14 @@
 
 mod agent;
 mod apply;
+mod assets_and_cluster;
 mod backup;
 mod backup_first;
 mod bridge;
 mod certs;
 mod config;
+mod diff;
+mod history;
 mod images;
 mod join;
 mod kubeconfig;
@@ -45,9 +48,11 @@ enum Command {
     /// Boot the cluster on its first control-plane host
     Start(start::Args),
     /// Show what `apply` would change; exits 0 for nothing, 1 for changes and 2 for an error
-    Diff(apply::AssetsAndCluster),
+    Diff(assets_and_cluster::AssetsAndCluster),
     /// Bring the cluster and its hosts to the assets; undoes a step that fails
     Apply(apply::Args),
+    /// List the last 100 changes by `apply`, `upgrade` and `rotate`: who made each, and how it ended
+    History(history::Args),
     /// List every image that the assets use
     Images(images::Args),
     /// Print a cloud-init or Ignition config for a host
@@ -110,10 +115,11 @@ pub fn run() -> Result<ExitCode> {
     let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let (_, matches) = matches.subcommand().context("a command is required")?;
     let outcome = match command {
-        Command::Diff(target) => return Ok(apply::exit_status(block_on(apply::diff(target)))),
+        Command::Diff(target) => return Ok(diff::exit_status(block_on(diff::run(target)))),
         Command::Apply(args) => block_on(apply::run(args)),
+        Command::History(args) => block_on(history::run(args)),
         Command::PostRender { alterations } => apply::post_render(&alterations),
-        Command::Render(args) => render::run(args.settings(matches)?),
+        Command::Render(args) => render::run(args.config(matches)?),
         Command::Schema => say::json(&crate::config::schema::of_config()),
         Command::Start(args) => block_on(start::run(args)),
         Command::Images(args) => images::run(&args),

@@ -5,8 +5,9 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
+use super::config::Config;
 use crate::assets::charts::Release;
-use crate::assets::{Assets, Rewrite, render, secrets_dir};
+use crate::assets::{self, Assets, Checkout, Rewrite, render, secrets_dir};
 use crate::config::{Cluster, Settings};
 use crate::util::files::{self, Tree};
 use crate::util::layout::{ENCRYPTION, asset};
@@ -14,43 +15,85 @@ use crate::util::say;
 use crate::util::text::{join, shell_quote};
 use crate::{migrate, pki};
 
-pub fn run(settings: Settings) -> Result<()> {
-    let present = migrate::assets::convert(secrets_dir::read(&settings)?)?;
-    let cluster = Cluster::new(settings, render::defaults::read(&present)?)?;
-    cluster.warnings.iter().for_each(say::warning);
-    let dir = &cluster.settings.asset_dir;
-    let force = cluster.settings.force;
+/// A render that is checked, and not written yet.
+pub struct Rendered {
+    cluster: Cluster,
+    /// The secrets that it builds on.
+    present: Tree,
+    tree: Tree,
+    pub assets: Assets,
+    checkout: Option<Checkout>,
+}
 
-    let rendered = render::render(&cluster, &present, SystemTime::now())?;
-    // An extra flag or a patch can contradict other settings. Find that out here, not on a host.
-    let parsed = Assets::parse(&rendered)?;
-    parsed.releases.iter().try_for_each(Release::check_size)?;
-    parsed.warnings.iter().for_each(say::warning);
-    parsed.install_order().warnings.iter().for_each(say::warning);
-
-    let new_keys = new_keys(&present, &rendered);
-    let may_be_running = pki::cluster_id(&files::subtree(&present, asset::TLS)).ok()
-        == pki::cluster_id(&parsed.tls).ok();
-    let secrets = cluster.settings.secrets_dir.as_ref();
-    let secrets =
-        secrets.map(|dir| Rewrite::new(dir, secrets_dir::part_of(&rendered), force)).transpose()?;
-    let rewrite = Rewrite::new(dir, rendered, force)?;
-    // The `secrets-dir` is written first, so that the assets never hold a key that it lacks.
-    secrets.iter().chain([&rewrite]).try_for_each(Rewrite::carry_out)?;
-
-    let changed = match rewrite.changed {
-        Some(paths) if paths.is_empty() => vec!["nothing".into()],
-        paths => paths.unwrap_or_default(),
-    };
-    let news = new_keys.into_iter().map(|key| ("keys made", key));
-    let news = news.chain(changed.into_iter().map(|path| ("changed", path)));
-    let mut text = summary(&cluster, news);
-    let dir = shell_quote(&dir.to_string_lossy());
+pub fn run(config: Config) -> Result<()> {
+    let dir = shell_quote(&config.settings.asset_dir.to_string_lossy());
+    let present = secrets(&config.settings)?;
+    let rendered = Rendered::new(config, present)?;
+    let may_be_running = pki::cluster_id(&files::subtree(&rendered.present, asset::TLS)).ok()
+        == pki::cluster_id(&rendered.assets.tls).ok();
+    let mut text = rendered.write()?;
     text += &format!("Next, as root on the first host: bootkube start --asset-dir {dir}\n");
     if may_be_running {
         text += &format!("Or, if the cluster runs already: bootkube apply --asset-dir {dir}\n");
     }
     say::data(text)
+}
+
+/// The secrets of earlier renders.
+pub fn secrets(settings: &Settings) -> Result<Tree> {
+    migrate::assets::convert(secrets_dir::read(settings)?)
+}
+
+/// Whether a render that builds on these secrets is of a cluster that there may be already.
+pub fn has_keys(secrets: &Tree) -> bool {
+    pki::cluster_id(&files::subtree(secrets, asset::TLS)).is_ok()
+}
+
+impl Rendered {
+    pub fn new(Config { settings, checkout }: Config, present: Tree) -> Result<Self> {
+        let cluster = Cluster::new(settings, render::defaults::read(&present)?)?;
+        cluster.warnings.iter().for_each(say::warning);
+        let tree = render::render(&cluster, &present, SystemTime::now())?;
+        // An extra flag or a patch can contradict other settings. Find that out here, not on a host.
+        let assets = Assets::parse(&tree)?;
+        assets.releases.iter().try_for_each(Release::check_size)?;
+        assets.warnings.iter().for_each(say::warning);
+        assets.install_order().warnings.iter().for_each(say::warning);
+        let checkout = checkout.map(|checkout| checkout.rendered_to(&tree));
+        Ok(Self { cluster, present, tree, assets, checkout })
+    }
+
+    /// Returns a summary for the user.
+    pub fn write(self) -> Result<String> {
+        let Settings { asset_dir, secrets_dir, force, .. } = &self.cluster.settings;
+        let new_keys = new_keys(&self.present, &self.tree);
+        let secrets = secrets_dir.as_ref();
+        let secrets = secrets
+            .map(|dir| Rewrite::new(dir, secrets_dir::part_of(&self.tree), *force))
+            .transpose()?;
+        let rewrite = Rewrite::new(asset_dir, self.tree, *force)?;
+        // The `secrets-dir` is written first, so that the assets never hold a key that it lacks.
+        secrets.iter().chain([&rewrite]).try_for_each(Rewrite::carry_out)?;
+        Checkout::save(self.checkout.as_ref(), asset_dir)?;
+
+        let changed = match rewrite.changed {
+            Some(paths) if paths.is_empty() => vec![("changed", "nothing".into())],
+            paths => paths.unwrap_or_default(),
+        };
+        let news = new_keys.into_iter().map(|key| ("keys made", key));
+        Ok(summary(&self.cluster, news.chain(changed)))
+    }
+
+    /// The assets as [`Self::write`] would leave them, with the files that the user has put among them.
+    pub fn as_if_written(self) -> Result<(Assets, Option<Checkout>)> {
+        let Settings { asset_dir, force, .. } = &self.cluster.settings;
+        if !asset_dir.join(asset::MANIFESTS).is_dir() {
+            return Ok((self.assets, self.checkout));
+        }
+        let tree =
+            Rewrite::new(asset_dir, self.tree, *force)?.outcome(assets::read_files(asset_dir)?);
+        Ok((Assets::parse(&tree)?, self.checkout.map(|checkout| checkout.with_assets(&tree))))
+    }
 }
 
 fn new_keys(present: &Tree, rendered: &Tree) -> Vec<String> {

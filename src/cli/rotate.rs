@@ -103,7 +103,7 @@ pub async fn run(args: Args) -> Result<()> {
         let listed = join(phases.revisions.iter().map(|(phase, _)| format!("  {phase}\n")), "");
         say::data(format!("Rotate {}:\n{listed}", join(&phases.subjects, ", ")))?;
         say::confirm(args.yes, "Whatever the old keys have signed will be refused.").await?;
-        let outcome = runner.run(&plan).await;
+        let outcome = runner.run_in_history(&plan).await;
         let old_pods = outcome
             .as_ref()
             .err()

@@ -108,7 +108,7 @@ async fn upgrade_kubernetes(
     warnings.iter().for_each(say::warning);
     say::data(tables)?;
     let Some(runner) = runner else { return say::data(plan.to_string()) };
-    runner.run(&plan).await?;
+    runner.run_in_history(&plan).await?;
     say::data(what_is_left(client, &request.target).await?)
 }
 
@@ -121,7 +121,7 @@ async fn replace_agents(client: &Client, runner: Option<&Runner<'_, Live<'_>>>) 
     if agents::is_due(&hosts, &build) {
         io::copy(&mut File::open(THIS_PROGRAM)?, &mut program)?;
     }
-    runner.run(&agents::plan(&hosts, &build, &program.finish()?)).await
+    runner.run_in_history(&agents::plan(&hosts, &build, &program.finish()?)).await
 }
 
 async fn check_healthy(client: &Client) -> Result<()> {

@@ -2,6 +2,7 @@
 
 pub mod backups;
 pub mod blob;
+pub mod history;
 pub mod key;
 pub mod lock;
 pub mod published;
@@ -16,6 +17,10 @@ use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
 use crate::k8s::manifest::{ApplyPhase, Manifest};
 use crate::util::wait::Deadline;
+
+/// The hint for a user who may not read what bootkube keeps in the cluster.
+pub const NEEDS_READER: &str =
+    "have an administrator bind this user to the ClusterRole bootkube:reader";
 
 pub fn own_objects() -> Result<Vec<Manifest>> {
     Manifest::parse("bootkube's own objects", include_bytes!("../../templates/host/cluster.yaml"))

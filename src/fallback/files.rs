@@ -7,10 +7,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use k8s_openapi::ByteString;
-use k8s_openapi::api::core::v1::Container;
+use k8s_openapi::api::core::v1::{Container, PodSpec};
 
 use crate::k8s::pod::Flags;
 use crate::util::files::{self, Tree};
+use crate::util::layout::host::FILES;
 
 /// Every file by its path. A file with no content is not kept: a copy reads the host's current one.
 pub type Files = BTreeMap<String, Option<ByteString>>;
@@ -62,6 +63,18 @@ pub fn named_in(tree: &Tree, mut mentions: String) -> BTreeSet<String> {
     named
 }
 
+/// The files that a static pod reads: those that it mounts and names, and all of a subfolder that it mounts.
+pub fn read_by_pod(tree: &Tree, pod: &PodSpec) -> BTreeSet<String> {
+    let named = named_in(tree, serde_json::to_string(pod).unwrap_or_default());
+    let mounts = || pod.volumes.iter().flatten().filter_map(|volume| volume.host_path.as_ref());
+    let is_read = |file: &&String| {
+        let path = Path::new(FILES).join(file);
+        let mut holding = mounts().filter(|mount| path.starts_with(&mount.path));
+        holding.any(|mount| named.contains(*file) || !Path::new(FILES).starts_with(&mount.path))
+    };
+    tree.keys().filter(is_read).cloned().collect()
+}
+
 /// Drops the content of files that the server may have reloaded, so that a copy reads the host's.
 pub fn follow_reloads(files: &mut Files, main: &Container) {
     for (path, content) in files {
@@ -94,6 +107,21 @@ mod tests {
 
     fn with_content(files: &Files) -> Vec<&str> {
         files.iter().filter(|(_, it)| it.is_some()).map(|(path, _)| path.as_str()).collect()
+    }
+
+    #[test]
+    fn a_static_pod_reads_what_it_mounts_and_names_and_all_of_a_subfolder() {
+        let tree = ["a.conf", "ca.crt", "web/b", "web/c"].map(|file| (file.into(), vec![])).into();
+        let read = |mounted: &str| {
+            let container = serde_json::json!({"name": "x", "args": ["/in/a.conf", "/tls/ca.crt"]});
+            let volume = serde_json::json!({"name": "x", "hostPath": {"path": mounted}});
+            let pod = serde_json::json!({"containers": [container], "volumes": [volume]});
+            Vec::from_iter(read_by_pod(&tree, &serde_json::from_value(pod).unwrap()))
+        };
+        assert_eq!(read("/etc/kubernetes/tls"), [""; 0]);
+        assert_eq!(read("/etc/kubernetes/files/a.conf"), ["a.conf"]);
+        assert_eq!(read("/etc/kubernetes/files/web/"), ["web/b", "web/c"]);
+        assert_eq!(read("/etc/kubernetes/files")[..2], ["a.conf", "ca.crt"]);
     }
 
     #[test]

@@ -111,6 +111,13 @@ pub async fn restart(pod: &str) -> Result<()> {
     remove(pod, |_| true).await
 }
 
+/// Like [`restart`], for the pods of that name.
+pub async fn restart_named(pod: &str) -> Result<()> {
+    let (_, containers) = list(|container| container.label("pod.name") == pod).await?;
+    let uids: HashSet<_> = containers.iter().map(|container| container.label(POD_UID)).collect();
+    try_join_all(uids.into_iter().map(restart)).await.map(drop)
+}
+
 /// Like [`restart`], for a spec that has just been written. A busy kubelet may still hold the old spec,
 /// and would start that at its next sync.
 pub async fn restart_as_written(pod: &str) -> Result<()> {

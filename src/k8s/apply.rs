@@ -12,9 +12,9 @@ use kube::core::Status;
 use serde_json::{Map, Value, json};
 use tokio::sync::Mutex;
 
-use super::gone;
 use super::redact::Redactor;
-use crate::k8s::manifest::{ApplyPhase, Manifest, secret};
+use super::{gone, managers};
+use crate::k8s::manifest::{ApplyPhase, Manifest, secret, strategy};
 use crate::util::error::{Hint, Problems};
 use crate::util::wait::{Deadline, within};
 
@@ -142,7 +142,10 @@ impl Applier {
 
     async fn apply_once(&self, manifest: &Manifest, manager: &str) -> Result<Value> {
         let options = || PatchParams::apply(manager);
-        let (object, stranded) = self.prepare(manifest, manager).await?;
+        let (mut object, stranded) = self.prepare(manifest, manager).await?;
+        if let Some((field, _)) = self.strategy_in_the_way(manifest).await? {
+            self.switch_strategy(manifest, field, &mut object).await?;
+        }
         if !stranded.is_empty() {
             // The API removes only keys that we own, so we take them first.
             let mut with_stranded = object.clone();
@@ -155,9 +158,16 @@ impl Applier {
     /// The object as applying would leave it.
     pub async fn dry_run(&self, manifest: &Manifest, manager: &str) -> Result<Value> {
         let dry_run = async {
-            let (object, stranded) = self.prepare(manifest, manager).await?;
+            let (mut object, stranded) = self.prepare(manifest, manager).await?;
+            let in_the_way = self.strategy_in_the_way(manifest).await?;
+            if let Some((field, rolling)) = &in_the_way {
+                object["spec"][field] = rolling.clone();
+            }
             let mut next =
                 self.patch(manifest, &object, PatchParams::apply(manager).dry_run()).await?;
+            if let Some((field, _)) = in_the_way {
+                next["spec"][field] = manifest.object["spec"][field].clone();
+            }
             if !stranded.is_empty() {
                 secret::remove_keys(&mut next, stranded.keys());
             }
@@ -178,6 +188,45 @@ impl Applier {
         let object = secret::as_data(manifest)?;
         let live = self.get(manifest).await?.unwrap_or_default();
         Ok((object, secret::stranded_keys(&live, manifest, manager)))
+    }
+
+    /// The field and the value of a live strategy that the manifest's cannot be applied over.
+    async fn strategy_in_the_way(
+        &self,
+        manifest: &Manifest,
+    ) -> Result<Option<(&'static str, Value)>> {
+        let Some(field) = strategy::other_than_rolling(manifest) else { return Ok(None) };
+        let live = self.get(manifest).await?.unwrap_or_default()["spec"][field].clone();
+        Ok((live["type"] == "RollingUpdate").then_some((field, live)))
+    }
+
+    /// Changes the strategy alone, and leaves it to no manager, so that the apply of `object` owns it.
+    async fn switch_strategy(
+        &self,
+        manifest: &Manifest,
+        field: &str,
+        object: &mut Value,
+    ) -> Result<()> {
+        const SWITCHER: &str = "bootkube-strategy";
+        let options =
+            PatchParams { field_manager: Some(SWITCHER.into()), ..PatchParams::default() };
+        let merge = async |patch: Value| {
+            let request = self.request(manifest).await?.patch(
+                manifest.name(),
+                &options,
+                &Patch::Merge(patch),
+            )?;
+            anyhow::Ok(self.client.request::<Value>(request).await?)
+        };
+        let version =
+            object["metadata"].as_object_mut().and_then(|it| it.remove("resourceVersion"));
+        let strategy = json!({"type": object["spec"][field]["type"], "rollingUpdate": null});
+        let live =
+            merge(json!({"metadata": {"resourceVersion": version}, "spec": {field: strategy}}))
+                .await?;
+        let others: Vec<_> =
+            managers::writes(&live).filter(|write| write["manager"] != SWITCHER).collect();
+        merge(json!({"metadata": {"managedFields": others}})).await.map(drop)
     }
 
     async fn patch(
@@ -232,10 +281,12 @@ impl Applier {
         let delete = async || {
             let answer = async {
                 let request = self.request(manifest).await?.delete(manifest.name(), &options)?;
-                anyhow::Ok(self.client.request_text(request).await?)
+                anyhow::Ok(self.client.request(request).await?)
             };
             let answer = answer.await.map_err(|error| redacted(error, manifest));
-            if self.exists(manifest, uid).await? {
+            // For an object that lingers, the answer is that object.
+            let is_gone = answer.as_ref().is_ok_and(|answer: &Value| answer["kind"] == "Status");
+            if !is_gone && self.exists(manifest, uid).await? {
                 answer?;
                 bail!("it is still there");
             }

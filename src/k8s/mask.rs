@@ -17,6 +17,8 @@ const OPEN_KINDS: [&str; 8] = [
     "TracingConfiguration",
 ];
 
+pub const HIDDEN: &str = "(hidden)";
+
 #[derive(Default)]
 pub struct Mask(Vec<String>);
 
@@ -33,6 +35,16 @@ impl Mask {
             is_open.then(|| mask.hide(&text))
         };
         Some([hide(old)?, hide(new)?])
+    }
+
+    /// Masks a text that is kept, and compared with others later. Its secrets have no numbers.
+    pub fn alone(source: &str, content: &[u8]) -> Option<String> {
+        let [_, masked] = Self::both(source, b"", content)?;
+        let plain = |line: &str| match line.rsplit_once("(hidden ") {
+            Some((start, _)) => format!("{start}{HIDDEN}\n"),
+            None => format!("{line}\n"),
+        };
+        Some(masked.lines().map(plain).collect())
     }
 
     fn hide(&mut self, text: &str) -> String {

@@ -22,6 +22,7 @@ use crate::host::process::Process;
 use crate::host::store::Store;
 use crate::host::{self, LocalHost, addresses, prepare, systemd};
 use crate::k8s::node;
+use crate::migrate;
 use crate::ops::backup::{Backup, BackupAccess, StoredBackup};
 use crate::ops::boot::{self, waits};
 use crate::ops::reset::leave;
@@ -35,7 +36,6 @@ use crate::util::say;
 use crate::util::span::Span;
 use crate::util::text::some_of;
 use crate::util::wait::{Deadline, within};
-use crate::{migrate, rollout};
 
 /// The record of an unfinished recovery: the date of the backup that this host's etcd data is from.
 const RECOVERY: &str = "recovery";
@@ -111,8 +111,7 @@ pub async fn run(args: Args) -> Result<()> {
     let whole = async || migrate::cluster::with_endpoint(&client, revision).await;
     boot::publish(&client, &deadline.until("the endpoint", whole).await?, deadline).await?;
     // End the backup's rollout now: the agent follows no turn until this command has ended.
-    rollout::abandon(&Live::new(client.clone(), Credentials::ThisHost, args.timeout), args.timeout)
-        .await?;
+    Live::new(client.clone(), Credentials::ThisHost, args.timeout).abandon().await?;
     waits::handover(&client, &host, revision, deadline).await?;
     waits::host_status(&client, &host, deadline).await?;
     let ipv4 = host.node.address.is_ipv4();

@@ -22,6 +22,7 @@ use crate::k8s::{self, MANAGER};
 use crate::pki::table::ADMIN;
 use crate::pki::{self, Renew};
 use crate::revision::{Private, RevisionData};
+use crate::rollout::live::applied::Applied;
 use crate::rollout::live::{Installer, Inventory, is_token};
 use crate::util::error::{Problems, describe, refuse};
 use crate::util::layout::host::kubeconfig;
@@ -136,7 +137,8 @@ pub async fn run(args: Args) -> Result<()> {
     }
     // Checked first, as an add-on may be waiting for a rejected object.
     check_none_rejected(rejected)?;
-    add_ons.await_working(deadline).await?;
+    let applied = Applied::of_start(&assets, &revision, &inventory)?;
+    tokio::try_join!(add_ons.await_working(deadline), applied.save(&client, deadline))?;
     host.finish()?;
     say::note(format_args!(
         "The cluster is up. On this host: export KUBECONFIG={}",

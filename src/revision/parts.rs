@@ -123,6 +123,13 @@ impl RevisionData {
         Ok(parts)
     }
 
+    /// What can change beside the parts, as text to compare.
+    pub fn summary(&self) -> Result<String> {
+        let held = self.virtual_address.map(|ip| format!("virtual-address: {ip}\n"));
+        let leaves = &self.private()?.leaves;
+        Ok(format!("api-servers: {}\n{}{leaves}", self.endpoint, held.unwrap_or_default()))
+    }
+
     /// The parts as [`Part::read`] would find them on `host`. `kubelet` is `None` if the operator runs it.
     pub fn parts_on(&self, host: &LocalHost, kubelet: Option<&Version>) -> Result<Tree> {
         let mut parts = self.parts()?;

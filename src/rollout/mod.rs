@@ -15,5 +15,5 @@ mod step;
 pub mod workload;
 
 pub use self::cluster::ClusterApi;
-pub use self::runner::{Runner, abandon, hold};
+pub use self::runner::{Runner, Undone, abandon, hold};
 pub use self::step::{BackupPurpose, HostsChange, Plan, Step, Task, WorkloadChange};

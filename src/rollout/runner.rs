@@ -18,6 +18,18 @@ use crate::util::wait::{Deadline, Failed, telling};
 
 const RETRY_HINT: &str = "correct that, and run the command again";
 
+/// Marks the error of a step that has failed, and was undone.
+#[derive(Debug, thiserror::Error)]
+#[error("was undone")]
+pub struct Undone;
+
+impl Undone {
+    pub fn because(what: &str, cause: &str) -> anyhow::Error {
+        let cause = format!("{what} {}, because {cause}", Self);
+        anyhow::Error::new(Self).context(Problem { cause, hint: RETRY_HINT.into() })
+    }
+}
+
 /// Exists only while its command holds the lock.
 pub struct Runner<'a, C> {
     pub(super) cluster: &'a C,
@@ -172,11 +184,10 @@ impl<C: ClusterApi> Runner<'_, C> {
             }
             self.end().await.map(|()| unwell)
         };
-        let said = |cause: String| Problem { cause, hint: RETRY_HINT.into() };
         match all.await {
-            Ok(None) => said(format!("{step} was undone, because {cause}")).into(),
+            Ok(None) => Undone::because(step, cause),
             Ok(Some(unwell)) => {
-                said(format!("{step} has failed, because {cause}; {unwell}")).into()
+                problem!("{step} has failed, because {cause}; {unwell}"; "{RETRY_HINT}")
             }
             Err(error) => {
                 self.left_unfinished(error.context(format!("{step} has failed, because {cause}")))

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::journal::Restore;
 use super::live::images::Images;
-use super::live::{ChartChange, Inventory, Leftover, Object};
+use super::live::{ChartChange, Inventory, Leftover, LeftoverRelease, Object};
 use super::rotation::Gate;
 use super::workload::{Workload, Write};
 use crate::assets::charts::{self, Release};
@@ -82,10 +82,11 @@ pub enum Task<'a> {
     Apply(Vec<&'a Manifest>),
     DefineCharts(Vec<&'a Release>),
     InstallCharts {
-        new: Vec<&'a Release>,
+        new: Vec<&'a ChartChange<'a>>,
         order: Vec<charts::InstallStep<'a>>,
     },
     UpgradeChart(&'a ChartChange<'a>),
+    UninstallChart(&'a LeftoverRelease),
     Prune(&'a [Leftover]),
     /// A [`Gate`]'s checks of everything but hosts.
     PassGate(&'a Gate),
@@ -131,11 +132,24 @@ impl Step<'_> {
             },
             Self::Agents { .. } => Undo::None("a host whose new agent fails keeps the one before"),
             Self::Task(Task::UpgradeChart(_)) => Undo::None("Helm rolls it back if it fails"),
-            Self::Task(Task::Apply(_) | Task::DefineCharts(_) | Task::InstallCharts { .. }) => {
+            Self::Task(Task::InstallCharts { .. }) => Undo::None("one that fails is removed again"),
+            Self::Task(Task::Apply(_) | Task::DefineCharts(_)) => {
                 Undo::None("objects that were applied stay")
             }
-            Self::Task(Task::Prune(_)) => Undo::None("what is deleted is gone"),
+            Self::Task(Task::UninstallChart(leftover)) if !leftover.is_ours => Undo::Needless,
+            Self::Task(Task::Prune(_) | Task::UninstallChart(_)) => {
+                Undo::None("what is deleted is gone")
+            }
             _ => Undo::Needless,
+        }
+    }
+
+    /// What the step changes, for the history.
+    pub fn subject(&self) -> String {
+        match self {
+            Self::Hosts(change) => change.subject.into(),
+            Self::Workload(change) => change.workload.name.clone(),
+            _ => self.to_string(),
         }
     }
 
@@ -176,6 +190,9 @@ impl fmt::Display for Task<'_> {
             Self::DefineCharts(_) => f.write_str("the definitions of new releases"),
             Self::InstallCharts { .. } => f.write_str("the installation of new releases"),
             Self::UpgradeChart(chart) => write!(f, "the upgrade of release {}", chart.release.name),
+            Self::UninstallChart(leftover) => {
+                write!(f, "the removal of release {}", leftover.name.name)
+            }
             Self::Prune(leftovers) => write!(f, "the pruning of {} objects", leftovers.len()),
             Self::PassGate(gate) => write!(f, "the checks before {}", gate.phase),
             Self::KeepKeys(_) => f.write_str("the new keys of the assets"),

@@ -1,4 +1,4 @@
-//! A DaemonSet or a Deployment, and what a rollout writes to one.
+//! A DaemonSet, Deployment or StatefulSet, and what a rollout writes to one.
 
 use std::collections::BTreeSet;
 
@@ -41,6 +41,7 @@ pub struct Workload {
 pub enum Kind {
     DaemonSet,
     Deployment,
+    StatefulSet,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,6 +76,7 @@ impl Workload {
         let kind = match kind {
             "DaemonSet" => Kind::DaemonSet,
             "Deployment" => Kind::Deployment,
+            "StatefulSet" => Kind::StatefulSet,
             _ => return None,
         };
         Some(Self { kind, namespace: namespace.into(), name: name.into() })

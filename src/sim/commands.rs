@@ -124,6 +124,7 @@ impl Command {
                     objects,
                     leftovers,
                     charts,
+                    leftover_releases: Vec::new(),
                     install_order,
                 };
                 runner.run(&changes.plan(Options::default())?).await

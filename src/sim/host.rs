@@ -351,7 +351,10 @@ impl Agent {
 impl Handler for Components<'_> {
     type Before = ();
     const NAME: &'static str = "files";
-    const MIN_PASSING_TIME: Duration = Duration::ZERO;
+
+    fn min_passing_time(_: &Self::Before) -> Duration {
+        Duration::ZERO
+    }
 
     fn reads(part: Part) -> bool {
         matches!(part, Part::File(_))
@@ -375,7 +378,10 @@ impl Handler for Member<'_> {
     /// The minor version of etcd's data.
     type Before = u32;
     const NAME: &'static str = "etcd";
-    const MIN_PASSING_TIME: Duration = RESTART_TIME;
+
+    fn min_passing_time(_: &Self::Before) -> Duration {
+        RESTART_TIME
+    }
 
     fn reads(part: Part) -> bool {
         part == Part::Etcd
@@ -430,7 +436,10 @@ impl Handler for Kubelet<'_> {
     /// The kubelet's next version.
     type Before = Option<Version>;
     const NAME: &'static str = "the kubelet";
-    const MIN_PASSING_TIME: Duration = Duration::ZERO;
+
+    fn min_passing_time(_: &Self::Before) -> Duration {
+        Duration::ZERO
+    }
 
     fn reads(part: Part) -> bool {
         part.is_of_kubelet()

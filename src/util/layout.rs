@@ -2,6 +2,7 @@
 
 /// Paths in an asset directory.
 pub mod asset {
+    pub const USUAL_DIR: &str = "assets";
     pub const SETTINGS: &str = "cluster.yaml";
     pub const DEFAULTS: &str = "defaults.yaml";
     pub const ADMIN_KUBECONFIG: &str = "auth/kubeconfig";
@@ -15,6 +16,10 @@ pub mod asset {
     pub const KUBELET_UNIT: &str = "kubelet/kubelet.service";
     /// The checksum of every file as it was rendered, which is how a hand edit is noticed.
     pub const CHECKSUMS: &str = ".rendered";
+    /// The git commit that the assets were rendered from.
+    pub const CHECKOUT: &str = ".checkout";
+    /// The changes of the cluster that these assets have made or seen.
+    pub const SEEN: &str = ".seen";
 }
 
 /// Paths on a host.

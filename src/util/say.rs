@@ -1,6 +1,6 @@
 //! The one place that prints: data to stdout, everything else to stderr.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
@@ -15,8 +15,7 @@ static FIRST_STEP: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 thread_local! {
     static LAST_SAID: Cell<Option<tokio::time::Instant>> = const { Cell::new(None) };
-    #[cfg(test)]
-    static OVERHEARD: std::cell::RefCell<Option<String>> = const { std::cell::RefCell::new(None) };
+    static OVERHEARD: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
 pub fn data(bytes: impl AsRef<[u8]>) -> Result<()> {
@@ -46,7 +45,6 @@ pub fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> Strin
 
 pub fn note(message: impl Display) {
     LAST_SAID.set(Some(tokio::time::Instant::now()));
-    #[cfg(test)]
     if OVERHEARD
         .with_borrow_mut(|said| said.as_mut().map(|said| *said += &format!("{message}\n")))
         .is_some()
@@ -62,7 +60,6 @@ pub fn last_said() -> Option<tokio::time::Instant> {
 }
 
 /// Returns what `work` says, instead of printing it.
-#[cfg(test)]
 pub fn overhear<T>(work: impl FnOnce() -> T) -> (T, String) {
     LAST_SAID.take();
     OVERHEARD.set(Some(String::new()));

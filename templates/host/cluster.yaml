@@ -55,6 +55,20 @@ spec:
     storage: true
     schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: histories.bootkube.io
+spec:
+  group: bootkube.io
+  scope: Cluster
+  names: {kind: History, plural: histories}
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -168,3 +182,15 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "bootkube:joining-host"}
 subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:bootkube"}
+---
+# For `status`, `history` and `diff`. Nobody is bound to it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: bootkube:reader
+rules:
+- {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+- {apiGroups: [bootkube.io], resources: [hosts, revisions, histories], verbs: [get, list]}
+- {apiGroups: [bootkube.io], resources: [chunks], verbs: [get]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [bootkube-backups], verbs: [get]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [bootkube-change], verbs: [get]}

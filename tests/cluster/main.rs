@@ -21,6 +21,7 @@ mod space;
 mod stays_up;
 mod stock;
 mod support;
+mod team;
 mod three_hosts;
 mod trust;
 mod upgrades;

@@ -94,8 +94,7 @@ fn settings([first, worker, _]: [Host; 3]) -> [String; 2] {
 }
 
 fn an_agent_that_is_put_back_finds_its_records(host: &Host, only_of_old: &str) {
-    let records =
-        format!("cd /var/lib/bootkube; sha256sum {only_of_old}.json specs/*");
+    let records = format!("cd /var/lib/bootkube; sha256sum {only_of_old}.json specs/*");
     host.until_kept(API_SERVER, "revision");
     let before = host.sh(&records);
     host.run(

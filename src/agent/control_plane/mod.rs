@@ -5,11 +5,11 @@
 pub mod address;
 mod approve;
 mod backups;
+mod components;
 mod diagnose;
 mod endpoints;
 mod etcd;
 mod failover;
-mod files;
 mod hangs;
 mod lease;
 mod local_component;
@@ -18,6 +18,7 @@ mod metrics;
 mod node;
 mod pre_stop;
 mod publisher;
+mod readers;
 mod readiness;
 mod renew;
 mod repair;
@@ -134,7 +135,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
 
 impl Handlers for &Plane<'_> {
     async fn attempt(&self, machine: &impl Machine, goal: Option<&Goal>) -> Result<()> {
-        attempt::run(machine, &files::Components(self), goal).await?;
+        attempt::run(machine, &readers::Readers(self), goal).await?;
         attempt::run(machine, &static_pods::StaticPods(&self.agent.host), goal).await?;
         attempt::run(machine, &etcd::EtcdHandler(self), goal).await
     }

@@ -1,6 +1,6 @@
 //! The handler for the user's static pods: each that has changed must start, and not fail.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
@@ -19,7 +19,10 @@ impl Handler for StaticPods<'_> {
     /// The manifests that change.
     type Before = Vec<PathBuf>;
     const NAME: &'static str = "static pods";
-    const MIN_PASSING_TIME: Duration = Duration::from_secs(3);
+
+    fn min_passing_time(_: &Self::Before) -> Duration {
+        Duration::from_secs(3)
+    }
 
     fn reads(part: Part) -> bool {
         matches!(part, Part::StaticPod(_))
@@ -39,7 +42,7 @@ impl Handler for StaticPods<'_> {
 
     async fn prove(&self, paths: &Self::Before, since: SystemTime) -> Result<(), NotProved> {
         for name in present(paths).map(|pod| pod.name_any()) {
-            let mut runs = containers::runs_in(&format!("{name}-{}", self.0.node.name)).await?;
+            let mut runs = containers::runs_in(&self.running_name(&name)).await?;
             runs.retain(|run| run.started() >= since);
             if let Some(status) = runs.iter().map(|run| run.exit_code).find(|&status| status != 0) {
                 let cause = format!("the static pod {name} exits with status {status}");
@@ -50,6 +53,21 @@ impl Handler for StaticPods<'_> {
             }
         }
         Ok(())
+    }
+}
+
+impl StaticPods<'_> {
+    /// Restarts a pod whose manifest is unchanged, unless it has started since `since`.
+    pub async fn restart_unchanged(&self, path: &Path, since: SystemTime) -> Result<()> {
+        let name = self.running_name(&static_pod::read(path)?.name_any());
+        if containers::runs_in(&name).await?.iter().any(|run| run.started() < since) {
+            containers::restart_named(&name).await?;
+        }
+        Ok(())
+    }
+
+    fn running_name(&self, name: &str) -> String {
+        format!("{name}-{}", self.0.node.name)
     }
 }
 

@@ -36,8 +36,9 @@ pub trait Handler {
     /// The state before the change, which the proof compares with.
     type Before: Serialize + DeserializeOwned;
     const NAME: &'static str;
+
     /// How long the proof must keep passing.
-    const MIN_PASSING_TIME: Duration;
+    fn min_passing_time(before: &Self::Before) -> Duration;
 
     fn reads(part: Part) -> bool;
 
@@ -208,7 +209,7 @@ async fn switch<H: Handler>(
     let written = writes.keys().filter_map(|path| machine.modified(path));
     let since = written.fold(attempt.began, SystemTime::max) - CLOCK_SLACK;
 
-    let order = attempt.order.clone();
+    let (order, steady) = (attempt.order.clone(), H::min_passing_time(&attempt.before));
     let mut is_restarted = false;
     let check = async || {
         if !is_restarted {
@@ -227,7 +228,7 @@ async fn switch<H: Handler>(
     };
     let prefix = if is_going_back { "it goes back: " } else { "" };
     let tell = |cause: &str| say_working(machine, &order, format!("{prefix}{cause}"));
-    hold(H::MIN_PASSING_TIME, check, tell).await
+    hold(steady, check, tell).await
 }
 
 /// Returns once `check` has passed without a break for `steady`.

@@ -33,6 +33,8 @@ use crate::util::yaml;
 
 const API_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
+const MIN_PASSING_TIME: Duration = Duration::from_secs(5);
+
 pub struct Kubelet<'a> {
     pub agent: &'a Agent,
     pub as_kubelet: Client,
@@ -53,7 +55,10 @@ impl Handler for Kubelet<'_> {
     type Before = KubeletBefore;
     const NAME: &'static str = "the kubelet";
     /// A kubelet that has just started has not judged its pods yet.
-    const MIN_PASSING_TIME: Duration = Duration::from_secs(5);
+
+    fn min_passing_time(_: &Self::Before) -> Duration {
+        MIN_PASSING_TIME
+    }
 
     fn reads(part: Part) -> bool {
         part.is_of_kubelet()
@@ -186,7 +191,7 @@ impl Kubelet<'_> {
 
 /// A restart that coincides with systemd's own does not reset the count, so only a young kubelet is blamed.
 fn keeps_exiting(exits_before: i32, exits: i32, age: Option<Duration>) -> bool {
-    exits > 1 && exits != exits_before && age < Some(Kubelet::MIN_PASSING_TIME)
+    exits > 1 && exits != exits_before && age < Some(MIN_PASSING_TIME)
 }
 
 async fn exits() -> Result<i32> {

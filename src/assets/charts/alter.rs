@@ -20,19 +20,13 @@ pub struct Alterations {
 }
 
 impl Alterations {
-    /// `live` finds an object in the cluster.
-    pub fn of<'a>(
-        release: &Release,
-        live: impl Fn(&Manifest) -> Option<&'a Value>,
-    ) -> Result<Self> {
+    /// From Helm's output for the release to `objects`.
+    pub fn of(release: &Release, objects: Vec<Manifest>) -> Result<Self> {
         let mut plain = release.read(&release.origin.output)?;
         plain.retain(|made| !Hook::is_hook(&made.object));
         let mut pairs = Vec::new();
-        for mut wanted in release.objects.iter().cloned() {
+        for wanted in objects {
             let made = plain.extract_if(.., |made| made.identity() == wanted.identity()).next();
-            if let Some(live) = live(&wanted) {
-                drop_overrides(&mut wanted, live);
-            }
             pairs.push([made.map(|made| made.object), Some(wanted.object)]);
         }
         pairs.extend(plain.into_iter().map(|made| [Some(made.object), None]));
@@ -86,14 +80,14 @@ pub fn has_altered_hooks(release: &Release) -> Result<bool> {
         .any(|event| objects(&plain, event) != objects(&release.hooks, event)))
 }
 
-pub(super) fn read(text: &str, namespace: &str) -> Result<Vec<Manifest>> {
+pub fn read(text: &str, namespace: &str) -> Result<Vec<Manifest>> {
     let mut all = Manifest::parse_generated(FILE, text.as_bytes())?;
     all.iter_mut().for_each(|manifest| manifest.default_namespace(namespace));
     Ok(all)
 }
 
 /// Sets overrides that are no longer wanted to null. Helm's record lacks them, so only a null removes one.
-fn drop_overrides(wanted: &mut Manifest, live: &Value) {
+pub fn drop_overrides(wanted: &mut Manifest, live: &Value) {
     let writes = live["metadata"]["managedFields"].as_array().into_iter().flatten();
     let by_others: String =
         writes.filter(|write| write["manager"] != "helm").map(Value::to_string).collect();
@@ -125,9 +119,9 @@ mod tests {
         release.origin.namespace = "ns".into();
         release.origin.output = daemon_set(json!({"minted": 1})).to_string();
         let object = daemon_set(json!({"minted": 1, "hostNetwork": true}));
-        release.objects = vec![Manifest { file: String::new(), object }];
-        let live = daemon_set(json!({"nodeSelector": {"was": "overridden"}}));
-        let alterations = Alterations::of(&release, |_| Some(&live)).unwrap();
+        let mut wanted = Manifest { file: String::new(), object };
+        drop_overrides(&mut wanted, &daemon_set(json!({"nodeSelector": {"was": "overridden"}})));
+        let alterations = Alterations::of(&release, vec![wanted]).unwrap();
 
         let anew = daemon_set(json!({"minted": 2}));
         let altered = alterations.carry(&anew.to_string()).unwrap();

@@ -4,22 +4,26 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::Release;
 use super::alter::Alterations;
 use super::record::BY_US;
+use super::{Release, ReleaseName};
 use crate::config::ChartSetting;
 use crate::k8s::Access;
+use crate::k8s::manifest::Manifest;
 use crate::k8s::redact::Redactor;
 use crate::util::error::{Hint, refuse};
 use crate::util::files::{self, PRIVATE};
 use crate::util::span::Span;
 use crate::util::wait::off_thread;
 use crate::util::{text, yaml};
+
+const DRY_RUN_TIMEOUT: Span = Span(Duration::from_secs(60));
 
 /// Runs Helm for one release, with no access to the user's cluster.
 pub struct Helm<'a> {
@@ -101,15 +105,8 @@ impl HelmClient<'_> {
         timeout: Span,
     ) -> Result<()> {
         let scratch = scratch()?;
-        let put = |name: &str, bytes: &[u8]| {
-            let path = scratch.path().join(name);
-            files::write(&path, bytes, PRIVATE).map(|_| path)
-        };
-        let mut command = self.command("upgrade", release, timeout);
-        command.arg("--reset-values").arg(format!("--description=Upgraded {BY_US}"));
-        command
-            .arg("--values")
-            .arg(put("values.json", release.origin.values.to_string().as_bytes())?);
+        let put = |name: &str, bytes: &[u8]| put(&scratch, name, bytes);
+        let mut command = self.command("upgrade", release.namespace(), timeout);
         command.args((!hooks).then_some("--no-hooks"));
         if !alterations.is_empty() {
             let program = std::env::current_exe()?;
@@ -131,21 +128,39 @@ impl HelmClient<'_> {
                     .env("HELM_PLUGINS", scratch.path().join("plugins"));
             }
         }
-        command.args(["--", &release.name]).arg(put("chart.tgz", release.archive()?)?);
-        run_on(release, command).await
+        upgrade(release, command, &scratch).await.map(drop)
+    }
+
+    /// What the chart renders in an upgrade of this cluster, without its hooks. It changes nothing.
+    pub async fn try_upgrade(&self, release: &Release) -> Result<String> {
+        let mut command = self.command("upgrade", release.namespace(), DRY_RUN_TIMEOUT);
+        command.args(["--dry-run=server", "--no-hooks", "--output=json"]);
+        let output = upgrade(release, command, &scratch()?).await?;
+        let record: Value = serde_json::from_str(&output).ok().context("helm printed no JSON")?;
+        Ok(record["manifest"].as_str().unwrap_or_default().into())
     }
 
     pub async fn roll_back(&self, release: &Release, revision: u64, timeout: Span) -> Result<()> {
-        let mut command = self.command("rollback", release, timeout);
+        let mut command = self.command("rollback", release.namespace(), timeout);
         command.args(["--", &release.name, &revision.to_string()]);
-        run_on(release, command).await
+        run_on(release, command).await.map(drop)
     }
 
-    fn command(&self, verb: &str, release: &Release, timeout: Span) -> Command {
+    pub async fn uninstall(
+        &self,
+        release: &ReleaseName,
+        objects: &[Manifest],
+        timeout: Span,
+    ) -> Result<()> {
+        let mut command = self.command("uninstall", &release.namespace, timeout);
+        command.args(["--", &release.name]);
+        let redactor = Redactor::of(objects);
+        off_thread(move || run_redacted(&mut command, &redactor).map(drop)).await
+    }
+
+    fn command(&self, verb: &str, namespace: &str, timeout: Span) -> Command {
         let mut command = helm(verb);
-        command
-            .args(["--namespace", release.namespace()])
-            .arg(format!("--timeout={}s", timeout.0.as_secs()));
+        command.args(["--namespace", namespace]).arg(format!("--timeout={}s", timeout.0.as_secs()));
         command.args(
             self.0.file().iter().flat_map(|file| ["--kubeconfig".as_ref(), file.as_os_str()]),
         );
@@ -153,6 +168,20 @@ impl HelmClient<'_> {
         command.args(self.0.server.iter().map(|url| format!("--kube-apiserver={url}")));
         command
     }
+}
+
+/// Gives `helm upgrade` the release's values and chart, and runs it.
+async fn upgrade(release: &Release, mut command: Command, scratch: &TempDir) -> Result<String> {
+    command.arg("--reset-values").arg(format!("--description=Upgraded {BY_US}"));
+    let values = release.origin.values.to_string();
+    command.arg("--values").arg(put(scratch, "values.json", values.as_bytes())?);
+    command.args(["--", &release.name]).arg(put(scratch, "chart.tgz", release.archive()?)?);
+    run_on(release, command).await
+}
+
+fn put(scratch: &TempDir, name: &str, bytes: &[u8]) -> Result<PathBuf> {
+    let path = scratch.path().join(name);
+    files::write(&path, bytes, PRIVATE).map(|_| path)
 }
 
 fn scratch() -> Result<TempDir> {
@@ -168,9 +197,9 @@ fn helm(verb: &str) -> Command {
     command
 }
 
-async fn run_on(release: &Release, mut command: Command) -> Result<()> {
+async fn run_on(release: &Release, mut command: Command) -> Result<String> {
     let redactor = Redactor::of(release.manifests()).with_values(&release.origin.values);
-    off_thread(move || run_redacted(&mut command, &redactor).map(drop)).await
+    off_thread(move || run_redacted(&mut command, &redactor)).await
 }
 
 fn run(command: &mut Command) -> Result<String> {

@@ -20,6 +20,7 @@ use serde_json::{Value, json};
 pub use self::hook::{Hook, HookState, POST_UPGRADE, PRE_UPGRADE};
 pub use self::order::{InstallOrder, InstallStage, InstallStep};
 pub use self::render::render;
+use super::Assets;
 use crate::k8s::manifest::Manifest;
 use crate::util::error::{Hint, refuse};
 use crate::util::files::Tree;
@@ -43,6 +44,12 @@ pub struct Release {
     pub objects: Vec<Manifest>,
     pub hooks: Vec<Manifest>,
     archive: Option<Vec<u8>>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct ReleaseName {
+    pub namespace: String,
+    pub name: String,
 }
 
 /// What Helm was given and what it gave back, before any override or patch.
@@ -85,6 +92,17 @@ impl Release {
 
     pub fn namespace(&self) -> &str {
         &self.origin.namespace
+    }
+
+    pub fn full_name(&self) -> ReleaseName {
+        ReleaseName { namespace: self.namespace().into(), name: self.name.clone() }
+    }
+
+    /// The chart's version, and its values.
+    pub fn inputs(&self) -> (String, Value) {
+        record::inputs_of(
+            &json!({"chart": {"metadata": self.origin.chart["metadata"]}, "config": self.origin.values}),
+        )
     }
 
     pub fn namespace_object(&self) -> Manifest {
@@ -134,6 +152,20 @@ impl ChartOrigin {
 /// Whether a second render builds on this file of `charts/`.
 pub fn is_origin(relative: &str) -> bool {
     name_in(&format!("{FOLDER}/{relative}")).is_some()
+}
+
+/// Whether these objects of a release may be the pod network: the assets have none of ours, and one of
+/// them installs a CNI plugin, or is an operator that runs before there is a network.
+pub fn is_network(objects: &[Manifest], assets: &Assets) -> bool {
+    let brings_network = |manifest: &Manifest| {
+        let Some(pod) = manifest.pod_spec() else { return false };
+        let mut volumes = pod["volumes"].as_array().into_iter().flatten();
+        let is_of_cni = |volume: &Value| {
+            volume["hostPath"]["path"].as_str().is_some_and(|it| it.contains("/cni"))
+        };
+        volumes.any(is_of_cni) || (manifest.kind() == "Deployment" && pod["hostNetwork"] == true)
+    };
+    !assets.facts.network().cni_plugins && objects.iter().any(brings_network)
 }
 
 /// Refuses an object that two owners claim: uninstalling one would take it from the other.

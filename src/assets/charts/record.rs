@@ -19,6 +19,8 @@ use crate::util::{text, yaml};
 const SECRET_LIMIT: usize = 1 << 20;
 /// An annotation on a record's Secret: the [`Release::digest`] of the assets that were applied.
 pub const APPLIED: &str = "bootkube.io/applied";
+/// A label of the records of a release that bootkube has installed.
+pub const INSTALLED: &str = "bootkube.io/installed";
 /// The end of the description of each Helm revision that bootkube makes.
 pub const BY_US: &str = "by bootkube";
 
@@ -40,7 +42,7 @@ pub fn secret(release: &Release, now: SystemTime) -> Result<Manifest> {
         "metadata": {
             "name": format!("sh.helm.release.v1.{name}.v1"),
             "namespace": release.namespace(),
-            "labels": {"owner": "helm", "name": name, "status": "deployed", "version": "1", "createdAt": created},
+            "labels": {"owner": "helm", "name": name, "status": "deployed", "version": "1", "createdAt": created, INSTALLED: "true"},
             "annotations": {APPLIED: release.digest()},
         },
         "data": {"release": BASE64_STANDARD.encode(encoded)},
@@ -60,12 +62,11 @@ pub fn decode(encoded: &[u8]) -> Result<Value> {
     serde_json::from_slice(&json).ok().context("it is not JSON")
 }
 
-/// Whether Helm was given this release's chart version and values.
-pub fn has_inputs_of(record: &Value, release: &Release) -> bool {
-    let origin = &release.origin;
-    let none = json!({});
-    record["chart"]["metadata"]["version"] == origin.chart["metadata"]["version"]
-        && record.get("config").filter(|map| !map.is_null()).unwrap_or(&none) == &origin.values
+/// The chart's version and the values that Helm was given.
+pub fn inputs_of(record: &Value) -> (String, Value) {
+    let version = record["chart"]["metadata"]["version"].as_str().unwrap_or_default();
+    let values = record["config"].as_object().cloned().unwrap_or_default();
+    (version.into(), values.into())
 }
 
 pub fn has_output_of(record: &Value, release: &Release) -> Result<bool> {
@@ -74,8 +75,15 @@ pub fn has_output_of(record: &Value, release: &Release) -> Result<bool> {
 }
 
 /// Selects the records of all revisions, since Helm prunes the oldest.
-pub fn selector(release: &Release) -> String {
-    format!("owner=helm,name={}", release.name)
+pub fn selector(release: &str) -> String {
+    format!("owner=helm,name={release}")
+}
+
+/// Whether a live object has what [`marked`] adds.
+pub fn is_marked(release: &Release, live: &Value) -> bool {
+    let annotations = &live["metadata"]["annotations"];
+    annotations["meta.helm.sh/release-name"] == release.name
+        && annotations["meta.helm.sh/release-namespace"] == release.namespace()
 }
 
 /// Adds the label and annotations without which Helm refuses to touch an object.

@@ -14,6 +14,7 @@ pub mod saved;
 mod secrets;
 pub mod sources;
 mod templates;
+pub mod throwaway;
 
 use std::time::SystemTime;
 

@@ -9,6 +9,7 @@ use clap::ArgMatches;
 use clap::parser::ValueSource;
 use serde_json::{Value, json};
 
+use crate::assets::Checkout;
 use crate::assets::render::saved;
 use crate::config::{Settings, SourceFile};
 use crate::util::error::{Hint, refuse};
@@ -25,16 +26,43 @@ pub struct RenderArgs {
     flags: Settings,
 }
 
+/// What to render, and the commit that it is from.
+pub struct Config {
+    pub settings: Settings,
+    pub checkout: Option<Checkout>,
+}
+
 impl RenderArgs {
+    pub fn config(self, matches: &ArgMatches) -> Result<Config> {
+        let given = matches
+            .ids()
+            // A group of flags has an id too, which is the name of its type.
+            .filter(|id| id.as_str().starts_with(char::is_lowercase))
+            .filter(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine))
+            .map(|id| id.as_str().replace('_', "-"));
+        self.with_flags(given.collect())
+    }
+
+    /// `given` names the flags that are on the command line.
+    fn with_flags(self, given: Vec<String>) -> Result<Config> {
+        let only_says_where = |flag: &String| {
+            ["config", "force"].contains(&&**flag)
+                || flag.ends_with("-dir")
+                || flag.ends_with("-path")
+        };
+        let is_all_in_file = given.iter().all(only_says_where);
+        let path = self.config.clone();
+        let settings = self.settings(given)?;
+        let checkout = path.and_then(|path| Checkout::of_config(&path, &settings));
+        let checkout =
+            checkout.map(|it| Checkout { is_exact: it.is_exact && is_all_in_file, ..it });
+        Ok(Config { settings, checkout })
+    }
+
     /// Makes the input paths absolute, so that the saved settings work from any folder.
-    pub fn settings(self, matches: &ArgMatches) -> Result<Settings> {
+    fn settings(self, given: Vec<String>) -> Result<Settings> {
         let mut flags = self.flags;
         resolve_paths(&mut flags, Path::new("."))?;
-        let given: Vec<_> = matches
-            .ids()
-            .filter(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine))
-            .map(|id| id.as_str().replace('_', "-"))
-            .collect();
         let Some(path) = self.config else {
             dropped::check_flags_alone(&flags, &given)?;
             return Ok(flags);
@@ -58,6 +86,15 @@ impl RenderArgs {
         }
         let source = SourceFile::new(&path, &bytes).overridden_by(given);
         Ok(Settings { source, ..serde_json::from_value(merged)? })
+    }
+}
+
+impl Config {
+    pub fn of_file(path: &Path, asset_dir: Option<PathBuf>) -> Result<Self> {
+        let given = asset_dir.iter().map(|_| "asset-dir".into()).collect();
+        let mut flags = Settings::default();
+        flags.asset_dir = asset_dir.unwrap_or(flags.asset_dir);
+        RenderArgs { config: Some(path.into()), flags }.with_flags(given)
     }
 }
 

@@ -28,7 +28,7 @@ use crate::pki::renewing::Renewing;
 use crate::pki::table::{ADMIN, CA};
 use crate::util::error::Hint;
 use crate::util::files::{PRIVATE, Tree};
-use crate::util::layout::host;
+use crate::util::layout::{asset, host};
 use crate::util::text;
 use crate::util::wait::within;
 
@@ -38,7 +38,7 @@ const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(15);
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Access {
-    /// The kubeconfig to use [default: $KUBECONFIG, a control-plane host's own, or ~/.kube/config]
+    /// The kubeconfig to use [default: $KUBECONFIG, a control-plane host's own, the assets', or ~/.kube/config]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
 
@@ -50,6 +50,10 @@ pub struct Access {
     #[arg(long, value_name = "URL")]
     pub server: Option<String>,
 
+    /// The folders that may hold the assets' kubeconfig.
+    #[arg(skip = vec![PathBuf::from(asset::USUAL_DIR)])]
+    pub asset_dirs: Vec<PathBuf>,
+
     /// A copy in memory of a kubeconfig that came by a pipe, which nobody can read a second time.
     #[arg(skip)]
     piped: OnceLock<File>,
@@ -60,12 +64,6 @@ impl Access {
         client(self.config().await?)
     }
 
-    /// Falls back to `file`, if it exists, instead of ~/.kube/config.
-    pub fn or(self, file: PathBuf) -> Self {
-        let is_settled = self.is_named() || self.is_of_this_host() || !file.exists();
-        Self { kubeconfig: self.kubeconfig.or((!is_settled).then_some(file)), ..self }
-    }
-
     /// The kubeconfig to pass to another program; `None` if that would find the same one by itself.
     pub fn file(&self) -> Option<PathBuf> {
         let piped =
@@ -73,6 +71,12 @@ impl Access {
         piped
             .or_else(|| self.kubeconfig.clone())
             .or_else(|| self.is_of_this_host().then(|| host::kubeconfig(ADMIN).into()))
+            .or_else(|| self.of_assets())
+    }
+
+    fn of_assets(&self) -> Option<PathBuf> {
+        let mut files = self.asset_dirs.iter().map(|dir| dir.join(asset::ADMIN_KUBECONFIG));
+        files.find(|file| !self.is_named() && file.exists())
     }
 
     fn is_named(&self) -> bool {

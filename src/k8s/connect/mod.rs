@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use http::Uri;
+use http::header::{HeaderValue, USER_AGENT};
 use hyper::rt::{Read, Write};
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::connect::dns::Name;
@@ -22,6 +23,7 @@ use super::resend::Resend;
 use crate::util::dns;
 use crate::util::error::{Hint, refuse};
 
+const OUR_USER_AGENT: &str = concat!("bootkube/", env!("CARGO_PKG_VERSION"));
 const SOCKS_PORT: u16 = 1080;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than any watch of ours stays silent.
@@ -73,6 +75,7 @@ where
     T::Future: Send,
     T::Error: std::error::Error + Send + Sync,
 {
+    config.headers.push((USER_AGENT, HeaderValue::from_static(OUR_USER_AGENT)));
     let token_file = TokenFile::take_from(&mut config.auth_info)?;
     let mut tls = TimeoutConnector::new(config.rustls_https_connector_with_connector(transport)?);
     tls.set_connect_timeout(Some(CONNECT_TIMEOUT));

@@ -3,6 +3,7 @@
 mod phase;
 pub mod secret;
 mod sources;
+pub mod strategy;
 
 use std::fmt;
 
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 
 pub use self::phase::ApplyPhase;
 use crate::util::error::{Hint, problem, refuse};
+use crate::util::text::sha256;
 use crate::util::yaml;
 
 /// The built-in kinds that live in no namespace, beside those of [`CLUSTER_GROUPS`].
@@ -33,6 +35,8 @@ const CLUSTER_GROUPS: [&str; 4] = [
     "apiregistration.k8s.io",
     "flowcontrol.apiserver.k8s.io",
 ];
+const SERVERS_FIELDS: [&str; 6] =
+    ["creationTimestamp", "generation", "managedFields", "resourceVersion", "selfLink", "uid"];
 
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Manifest {
@@ -133,6 +137,38 @@ impl Manifest {
         let object =
             json!({"apiVersion": self.api_version(), "kind": self.kind(), "metadata": metadata});
         Self { file: self.file.clone(), object }
+    }
+
+    /// Drops what the API server had set, if the manifest was exported from a cluster.
+    pub fn drop_servers_fields(&mut self) {
+        if let Some(metadata) = self.object["metadata"].as_object_mut() {
+            metadata.retain(|field, value| value.is_null() || !SERVERS_FIELDS.contains(&&**field));
+        }
+    }
+
+    /// Whether Kubernetes deletes the object by itself, once it has served its purpose.
+    pub fn expires(&self) -> bool {
+        match (self.group(), self.kind()) {
+            ("batch", "Job") => !self.object["spec"]["ttlSecondsAfterFinished"].is_null(),
+            ("certificates.k8s.io", "CertificateSigningRequest")
+            | ("" | "events.k8s.io", "Event") => true,
+            _ => false,
+        }
+    }
+
+    /// Its kind and name, as `diff` and the history give them.
+    pub fn subject(&self) -> String {
+        match self.identity() {
+            [_, kind, "", name] => format!("{kind} {name}"),
+            [_, kind, namespace, name] => format!("{kind} {namespace}/{name}"),
+        }
+    }
+
+    /// The same for any order of its keys.
+    pub fn checksum(&self) -> String {
+        let mut sorted = self.object.clone();
+        sorted.sort_all_objects();
+        sha256(sorted.to_string())[..16].into()
     }
 
     /// Whether other objects, or stored data, would be deleted with it.

@@ -55,6 +55,12 @@ pub fn as_data(secret: &Manifest) -> Result<Value, Malformed> {
     Ok(object.into())
 }
 
+/// Any manifest as the API gets it, unless it is malformed.
+pub fn as_sent(manifest: &Manifest) -> Value {
+    let sent = manifest.is_secret().then(|| as_data(manifest).ok());
+    sent.flatten().unwrap_or_else(|| manifest.object.clone())
+}
+
 /// The keys that `manager` once applied as `stringData` and that `wanted` lacks, with their values.
 ///
 /// `managedFields` lists only the last such apply, so every key that no other manager owns counts.

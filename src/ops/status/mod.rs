@@ -8,7 +8,7 @@ mod write;
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kube::Client;
 
 pub use self::backups::Backups;
@@ -16,6 +16,7 @@ use self::backups::HostFolder;
 use self::judge::Seen;
 pub use self::judge::{HostSummary, Overview};
 use self::rollout::Unfinished;
+use crate::cluster::NEEDS_READER;
 use crate::cluster::backups::Log;
 use crate::cluster::published::Revision;
 use crate::cluster::record::{self, HostStatus, NotServed, Role};
@@ -24,7 +25,7 @@ use crate::fallback::report::Report;
 use crate::host::{self, LocalHost, systemd};
 use crate::k8s::{self, Access, node};
 use crate::pki::{self, table::CA};
-use crate::util::error::{Hint, describe};
+use crate::util::error::{describe, hint_of, problem};
 use crate::util::wait::within;
 
 const API_CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -74,9 +75,7 @@ impl Overview {
         seen_hosts: Result<BTreeMap<String, Seen>>,
     ) -> Result<Self> {
         let Some(here) = here else {
-            let hint = "on a control-plane host, `sudo bootkube status` works without the API";
-            let hosts = seen_hosts.context("the API does not answer").hint(hint)?;
-            return Ok(Self::judge(hosts, None));
+            return Ok(Self::judge(seen_hosts.map_err(explain)?, None));
         };
         let api_error = seen_hosts.as_ref().err().map(describe);
         let mut hosts = seen_hosts.unwrap_or_default();
@@ -95,6 +94,17 @@ impl Overview {
 
     pub async fn of(client: &Client) -> Result<Self> {
         Ok(Self::judge(within(API_CALL_TIMEOUT, from_api(client)).await?, None))
+    }
+}
+
+fn explain(error: anyhow::Error) -> anyhow::Error {
+    let cause = describe(&error);
+    match k8s::status_of(&error) {
+        Some(403) => problem!("{cause}"; "{NEEDS_READER}"),
+        _ => problem!(
+            "the API does not answer: {cause}"; "{}",
+            hint_of(&error).unwrap_or("on a control-plane host, `sudo bootkube status` works without the API")
+        ),
     }
 }
 

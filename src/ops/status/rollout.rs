@@ -4,8 +4,10 @@ use anyhow::Result;
 use kube::Client;
 use serde::Serialize;
 
+use crate::cluster::history::{History, Outcome};
 use crate::cluster::lock::Lock;
 use crate::cluster::record;
+use crate::k8s;
 use crate::rollout::live::journal;
 
 #[derive(Serialize)]
@@ -22,7 +24,12 @@ pub struct Unfinished {
 
 impl Unfinished {
     pub async fn in_cluster(client: &Client) -> Result<Option<Self>> {
-        let journal = journal::load(client).await?;
+        let journal = match journal::load(client).await {
+            Err(error) if k8s::status_of(&error) == Some(403) => {
+                return Self::in_history(client).await;
+            }
+            journal => journal?,
+        };
         let Some(rollout) = &journal.unfinished else { return Ok(None) };
         let holder = Lock::on_changes(client).holder(record::all(client).await?.1).await?;
         // The rollout may have finished between reading the journal and the lock, so read the journal again.
@@ -34,6 +41,26 @@ impl Unfinished {
             undoing: rollout.failure.is_some(),
             running,
             problem: (!running).then(|| format!("{rollout}.\n  {}", rollout.way_on())),
+        }))
+    }
+
+    /// For a user who may not read the journal, which is a Secret.
+    async fn in_history(client: &Client) -> Result<Option<Self>> {
+        let last = async || anyhow::Ok(History::fetch(client).await?.spec.entries.pop());
+        let Some(entry) = last().await?.filter(|entry| entry.outcome == Outcome::Unfinished) else {
+            return Ok(None);
+        };
+        let holder = Lock::on_changes(client).holder(record::all(client).await?.1).await?;
+        let running = holder.is_some() || last().await?.as_ref() != Some(&entry);
+        let command = entry.command;
+        let problem = format!("`bootkube {command}` is unfinished.\n  to go on, run it again");
+        let step = "a step that only an administrator can see".into();
+        Ok(Some(Self {
+            command,
+            step,
+            undoing: false,
+            running,
+            problem: (!running).then_some(problem),
         }))
     }
 }

@@ -28,7 +28,9 @@ impl Bundle {
         tree.retain(|path, _| is_needed(path, &policy));
         for (path, bytes) in &mut tree {
             let is_manifest = [asset::MANIFESTS, asset::STATIC_MANIFESTS].contains(&folder(path));
-            if let Some(shorter) = is_manifest.then(|| shorten(bytes)).flatten() {
+            if let Some(shorter) =
+                (is_manifest || path == asset::DEFAULTS).then(|| shorten(bytes)).flatten()
+            {
                 *bytes = shorter;
             } else if path == asset::JOIN_KUBECONFIG {
                 *bytes = with_ca_path(bytes)?;

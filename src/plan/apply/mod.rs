@@ -1,7 +1,9 @@
 //! `diff` and `apply`: compares the assets with the cluster and its hosts. The comparison writes nothing.
 
+mod preview;
 mod refusals;
 mod settings;
+mod stale;
 mod steps;
 mod units;
 
@@ -12,15 +14,19 @@ use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use kube::Client;
 
+pub use self::preview::Preview;
 #[cfg(test)]
 pub use self::refusals::check_version;
 pub use self::settings::SettingsChange;
+use self::stale::Stale;
 pub use self::steps::{COMMAND, Changes, Options};
 use super::Found;
 use super::kubelets::{self, KubeletSource};
 use crate::assets::Assets;
-use crate::assets::charts::helm;
+use crate::assets::charts::ReleaseName;
+use crate::assets::charts::helm::HelmClient;
 use crate::cluster::ClusterKey;
+use crate::cluster::history::Entry;
 use crate::config::Version;
 use crate::fallback::Specs;
 use crate::host::prepare::KubeletRelease;
@@ -32,13 +38,15 @@ use crate::revision::RevisionData;
 use crate::rollout::Plan;
 use crate::rollout::fleet::FleetHost;
 use crate::rollout::journal::Journal;
+use crate::rollout::live::applied::item::{self, Items};
+use crate::rollout::live::applied::{Achieved, Applied, Desk};
 use crate::rollout::live::{
-    ChartChange, Difference, Inventory, Leftover, Object, Origin, is_token,
+    ChartChange, Difference, Inventory, Leftover, LeftoverRelease, Object, is_token,
 };
 use crate::rollout::workload::Workload;
 use crate::util::error::{Hint, Problems, problem, refuse};
 use crate::util::span::Span;
-use crate::util::text::join;
+use crate::util::text::{join, some_of};
 use crate::util::wait::Deadline;
 
 const DRY_RUN_TIMEOUT: Span = Span(Duration::from_secs(15));
@@ -47,27 +55,45 @@ pub struct Comparison<'a> {
     assets: &'a Assets,
     pub changes: Changes<'a>,
     differences: Vec<Difference>,
+    items: Items<'a>,
+    applied: Applied,
 }
 
 impl<'a> Comparison<'a> {
-    pub async fn of(client: &Client, assets: &'a Assets, source: &KubeletSource) -> Result<Self> {
+    pub async fn of(
+        client: &Client,
+        helm: &HelmClient<'_>,
+        assets: &'a Assets,
+        source: &KubeletSource,
+    ) -> Result<Self> {
         let given = RevisionData::from_assets(assets, &Specs::from_assets(assets)?)?;
         let key = ClusterKey::of(&assets.tls)?;
-        let (found, mut inventory) =
-            tokio::try_join!(Found::in_cluster(client), Inventory::load(client))?;
+        let (found, mut inventory, mut applied, leftover_releases) = tokio::try_join!(
+            Found::in_cluster(client),
+            Inventory::load(client),
+            Applied::load(client),
+            LeftoverRelease::all(client, assets),
+        )?;
         let current = open_revision(client, assets, &found, &key).await?;
+        let items = item::all_of(assets, &given)?;
+        applied.adopt_all(&inventory, &current, &items)?;
         let version = assets.facts.version.clone();
         let settings =
             SettingsChange { current, given, kubelet: kubelet_release(source, &version, &found) };
 
         let applier = &Applier::new(client.clone(), Deadline::after(DRY_RUN_TIMEOUT), true);
         let manifests = assets.manifests.iter().filter(|manifest| !is_token(manifest)).cloned();
-        let mut objects = Object::inspect_all(applier, manifests, MANAGER).await?;
+        let mut objects = Object::inspect_all(applier, manifests, MANAGER, &applied).await?;
         let leftovers = Leftover::all(applier, assets, &mut inventory).await?;
         compare_with_inventory(&mut objects, &mut inventory, &found.journal);
         units::mark(applier, &mut objects).await?;
-        let chart = |release| ChartChange::of(client, applier, release, &assets.manifests);
+        let chart = |release| ChartChange::of(client, applier, helm, release, assets, &applied);
         let charts = try_join_all(assets.releases.iter().map(chart)).await?;
+        for (subject, deployed) in
+            charts.iter().filter_map(|it| Some((it.subject(), it.deployed_item()?)))
+        {
+            applied.adopt(subject, &deployed.checksum(), &items);
+        }
 
         let mut problems = Problems::default();
         problems.check(refusals::of_settings(&settings));
@@ -84,18 +110,62 @@ impl<'a> Comparison<'a> {
             objects,
             leftovers,
             charts,
+            leftover_releases,
             install_order,
         };
-        Ok(Self { assets, differences: differences(&changes, &key)?, changes })
+        Ok(Self { assets, differences: differences(&changes, &key)?, changes, items, applied })
+    }
+
+    pub fn has_changes(&self, prune: bool) -> bool {
+        self.to_resolve(prune).next().is_some() || !self.unfinished().is_empty()
     }
 
     /// Leftovers count only if they are to be pruned.
-    pub fn has_changes(&self, prune: bool) -> bool {
-        let is_left_over = |diff: &Difference| {
-            matches!(diff.origin, Origin::Leftover | Origin::Disowned | Origin::Spared)
-        };
-        self.differences.iter().any(|diff| prune || !is_left_over(diff))
-            || !self.unfinished().is_empty()
+    fn to_resolve(&self, prune: bool) -> impl Iterator<Item = &Difference> {
+        self.differences.iter().filter(move |diff| prune || !diff.is_left_over())
+    }
+
+    /// What `apply` would change.
+    pub fn subjects(&self, prune: bool) -> impl Iterator<Item = String> {
+        self.to_resolve(prune).map(|diff| diff.subject.clone())
+    }
+
+    /// What still differs after an `apply`.
+    pub fn left_over(&self, prune: bool) -> BTreeSet<String> {
+        let left = self.differences.iter().filter(|diff| !prune && diff.is_left_over());
+        left.map(|diff| diff.subject.clone()).collect()
+    }
+
+    pub fn stale(&self, prune: bool, desk: &Desk) -> Stale {
+        Stale::among(self.to_resolve(prune), &self.items, &self.applied, desk)
+    }
+
+    /// The record of what is applied, after a run that has left the subjects in `differs` unresolved.
+    pub fn into_record(
+        mut self,
+        entry: &Entry,
+        differs: &BTreeSet<String>,
+        desk: &mut Desk,
+    ) -> Applied {
+        let differed = &self.subjects(true).collect();
+        self.applied.record(&self.items, &Achieved { entry, differed, differs }, desk);
+        self.applied.defaults = self.assets.defaults.clone().or(self.applied.defaults);
+        self.applied
+    }
+
+    /// Says which fields of the assets are left to controllers.
+    pub fn taken_fields(&self) -> Option<String> {
+        let Changes { objects, charts, .. } = &self.changes;
+        let all = objects.iter().chain(charts.iter().flat_map(|chart| &chart.objects));
+        let fields = all.flat_map(|object| {
+            let subject = object.given.subject();
+            object
+                .taken
+                .iter()
+                .map(move |field| format!("{} of {subject} ({})", field.pointer, field.manager))
+        });
+        some_of(fields)
+            .map(|fields| format!("These fields stay as controllers have set them: {fields}"))
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -127,11 +197,21 @@ impl<'a> Comparison<'a> {
         Ok(())
     }
 
-    /// Checks that this machine has what chart upgrades need: each chart's archive, and Helm 3.
-    pub fn check_helm(&self) -> Result<()> {
+    /// Checks that the releases can be changed as planned, and that this machine has what that needs.
+    pub fn check_releases(&self, prune: bool) -> Result<()> {
         for chart in self.changes.charts.iter().filter(|chart| chart.needs_helm()) {
             chart.release.archive()?;
-            helm::HelmClient::is_version_3()?;
+            HelmClient::is_version_3()?;
+        }
+        for leftover in self.changes.leftover_releases.iter().filter(|it| prune && it.is_ours) {
+            if leftover.is_network {
+                let ReleaseName { namespace, name } = &leftover.name;
+                refuse!(
+                    "release {name} is the pod network, and without it the pods that run would be cut off";
+                    "put it back in the config; if you are sure, run `helm -n {namespace} uninstall {name}` yourself"
+                );
+            }
+            HelmClient::is_version_3()?;
         }
         Ok(())
     }
@@ -209,6 +289,7 @@ fn differences(changes: &Changes, key: &ClusterKey) -> Result<Vec<Difference>> {
     for leftover in &changes.leftovers {
         all.push(leftover.difference()?);
     }
+    all.extend(changes.leftover_releases.iter().map(LeftoverRelease::difference));
     Ok(all)
 }
 

@@ -5,19 +5,19 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde_json::{Map, Value};
 
-use crate::assets::{Assets, Launch};
+use crate::assets::{self, Assets, Launch};
 use crate::cluster::ClusterKey;
 use crate::config::backups::{CREDENTIALS, SCHEDULE};
-use crate::fallback::files::named_in;
+use crate::fallback::files::{named_in, read_by_pod};
 use crate::host::kubelet::HOST_KEYS;
 use crate::host::prepare::KubeletRelease;
 use crate::revision::parts::{self, Part};
 use crate::revision::{Private, RevisionData};
 use crate::rollout::fleet::FleetHost;
+use crate::rollout::live::applied::item;
 use crate::rollout::live::{Difference, Origin};
 use crate::util::files::Tree;
 use crate::util::layout::asset;
-use crate::util::text::join;
 use crate::util::yaml;
 
 pub struct SettingsChange {
@@ -106,13 +106,7 @@ impl SettingsChange {
         };
         let of_part = |name: &String, origin| {
             let [old, new] = [&old, &new].map(|parts| parts.get(name).cloned().unwrap_or_default());
-            Difference {
-                subject: format!("the hosts' {name}"),
-                source: name.clone(),
-                old,
-                new,
-                origin,
-            }
+            Difference { subject: item::part_subject(name), source: name.clone(), old, new, origin }
         };
         let mut all: Vec<_> = self
             .changed()?
@@ -127,12 +121,12 @@ impl SettingsChange {
         );
 
         let next = self.after(Stage::Files, &self.current)?;
-        let [before, after] = [&self.current, &next].map(summary);
+        let [before, after] = [&self.current, &next].map(RevisionData::summary);
         all.extend(difference(
-            "the hosts' certificates and endpoint".into(),
+            item::CERTIFICATES.into(),
             asset::SETTINGS,
-            before?,
-            after?,
+            before?.into(),
+            after?.into(),
             Origin::Assets,
         ));
         if let Some(to) = self.kubelet.as_ref().map(|release| &release.version) {
@@ -195,6 +189,14 @@ impl SettingsChange {
                             restarts.push(component.program.into());
                         }
                     }
+                    for manifest in &assets.static_pods {
+                        if read_by_pod(&assets.files, &manifest.typed("/spec")?).contains(file) {
+                            restarts.push(match assets::is_etcd(manifest) {
+                                true => "etcd".into(),
+                                false => format!("the static pod {}", manifest.name()),
+                            });
+                        }
+                    }
                 }
             }
         }
@@ -228,13 +230,6 @@ impl SettingsChange {
     }
 }
 
-fn summary(revision: &RevisionData) -> Result<Vec<u8>> {
-    let endpoint = &revision.endpoint;
-    let leaves = &revision.private()?.leaves;
-    let held = join(revision.virtual_address.map(|ip| format!("virtual-address: {ip}\n")), "");
-    Ok(format!("api-servers: {endpoint}\n{held}{leaves}").into())
-}
-
 fn without_host_keys(name: &str, content: Vec<u8>) -> Vec<u8> {
     let strip = || {
         let mut config: Map<String, Value> = yaml::parse(&content).ok()?;
@@ -250,6 +245,7 @@ mod tests {
     use crate::cluster::key::tests::any_key;
     use crate::etcd;
     use crate::revision::tests::sample;
+    use crate::util::text::join;
 
     fn changed(kubelet: Option<KubeletRelease>) -> SettingsChange {
         let mut given = sample();

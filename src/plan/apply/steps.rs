@@ -11,7 +11,7 @@ use crate::plan::{Found, kubelets};
 use crate::revision::RevisionData;
 use crate::rollout::fleet::{self, FleetHost};
 use crate::rollout::live::images::Images;
-use crate::rollout::live::{ChartChange, Inventory, Leftover, Object};
+use crate::rollout::live::{ChartChange, Inventory, Leftover, LeftoverRelease, Object};
 use crate::rollout::{BackupPurpose, Plan, Step, Task};
 
 pub const COMMAND: &str = "apply";
@@ -28,6 +28,7 @@ pub struct Changes<'a> {
     /// What was applied once, and is no longer in the assets.
     pub leftovers: Vec<Leftover>,
     pub charts: Vec<ChartChange<'a>>,
+    pub leftover_releases: Vec<LeftoverRelease>,
     pub install_order: Vec<charts::InstallStep<'a>>,
 }
 
@@ -77,8 +78,8 @@ impl Changes<'_> {
             let manifests: Vec<_> = objects.iter().map(|object| &object.wanted).collect();
             (!manifests.is_empty()).then_some(Step::Task(Task::Apply(manifests)))
         };
-        let new: Vec<_> =
-            self.charts.iter().filter(|chart| chart.is_new()).map(|chart| chart.release).collect();
+        let new: Vec<_> = self.charts.iter().filter(|chart| chart.is_new()).collect();
+        let releases = new.iter().map(|chart| chart.release).collect();
         let upgraded = self.charts.iter().filter(|chart| chart.needs_upgrade());
 
         // A flag may name a new file, so files go first. An etcd that must wait holds up nothing else.
@@ -86,7 +87,7 @@ impl Changes<'_> {
         if fleet::etcd_may_roll(&self.found.fleet) {
             steps.extend(hosts.take(Stage::Etcd)?);
         }
-        steps.extend((!new.is_empty()).then(|| Step::Task(Task::DefineCharts(new.clone()))));
+        steps.extend((!new.is_empty()).then_some(Step::Task(Task::DefineCharts(releases))));
         steps.extend(apply(foundations));
         steps.extend(units.iter().map(|unit| unit.step(&self.found)));
         steps.extend(upgraded.map(|chart| Step::Task(Task::UpgradeChart(chart))));
@@ -101,6 +102,8 @@ impl Changes<'_> {
             if !self.leftovers.is_empty() {
                 steps.push(Step::Task(Task::Prune(&self.leftovers)));
             }
+            // Later than the objects, which may need a release's operator in order to go.
+            steps.extend(self.leftover_releases.iter().map(Task::UninstallChart).map(Step::Task));
             steps.extend(hosts.take(Stage::Prune)?);
         }
         let left_out = self.found.left_out();

@@ -1,13 +1,14 @@
 //! [`ClusterApi`] for a real cluster.
 
+pub mod applied;
 mod backup;
-mod chart;
+mod charts;
 mod credentials;
 mod drain;
 pub mod fleet;
 mod gates;
+mod history;
 pub mod images;
-mod installer;
 pub mod journal;
 mod objects;
 mod pods;
@@ -20,25 +21,27 @@ use std::time::Duration;
 use anyhow::Result;
 use kube::Client;
 
-pub use self::chart::ChartChange;
+pub use self::charts::{ChartChange, Installer, LeftoverRelease};
 pub use self::credentials::{Credentials, KeyFolders};
 pub use self::gates::OldPods;
-pub use self::installer::Installer;
 pub use self::objects::{Difference, Inventory, Leftover, Object, Origin, is_token};
 use super::cluster::Sealed;
 use super::fleet::FleetHost;
 use super::journal::Journal;
 use super::workload::{Expectation, Workload, Write};
 use super::{ClusterApi, Runner, Task};
-use crate::assets::charts::helm;
+use crate::assets::charts::helm::HelmClient;
 use crate::cluster::blob::Blob;
+use crate::cluster::history::{History, HistorySpec};
 use crate::cluster::lock::{LeaseState, LeaseStore, Lock};
 use crate::cluster::published::{Revision, RevisionSpec};
 use crate::cluster::record::{self, Order};
 use crate::k8s;
 use crate::revision::RevisionData;
 use crate::util::span::Span;
-use crate::util::wait::{Deadline, interruption};
+use crate::util::wait::{Deadline, interruption, within};
+
+const TIDY_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Live<'a> {
     /// Replaced during a rotation, which signs in again as the CA changes.
@@ -59,11 +62,33 @@ impl<'a> Live<'a> {
         command: &str,
         work: impl AsyncFnOnce(&Runner<Self>) -> Result<T>,
     ) -> Result<T> {
+        let work = async |runner: &Runner<Self>| {
+            let outcome = work(runner).await;
+            if runner.journal().unfinished.is_none() {
+                // If this fails, the next command does it.
+                let _ = within(TIDY_TIMEOUT, self.end_history()).await;
+            }
+            outcome
+        };
         super::hold(self, command, self.timeout, interruption(), work).await
+    }
+
+    /// Ends whatever rollout a recovered cluster holds from its backup.
+    pub async fn abandon(&self) -> Result<()> {
+        super::abandon(self, self.timeout).await?;
+        self.end_history().await
+    }
+
+    async fn end_history(&self) -> Result<()> {
+        History::change(&self.client(), HistorySpec::end_unfinished).await
     }
 
     pub fn client(&self) -> Client {
         self.client.borrow().clone()
+    }
+
+    fn helm(&self) -> Result<HelmClient<'_>> {
+        self.credentials.kubeconfig().map(HelmClient)
     }
 
     fn deadline(&self) -> Deadline {
@@ -187,11 +212,11 @@ impl ClusterApi for Live<'_> {
             Task::Prune(leftovers) => objects::prune(client, leftovers, self.timeout).await,
             Task::DefineCharts(new) => Installer::of(client, new.clone(), deadline).define().await,
             Task::InstallCharts { new, order } => {
-                Installer::of(client, new.clone(), deadline).take(order).await
+                charts::install(client, new, order, self.timeout).await
             }
-            Task::UpgradeChart(chart) => {
-                let helm = helm::HelmClient(self.credentials.kubeconfig()?);
-                chart.upgrade(client, &helm, self.timeout).await
+            Task::UpgradeChart(chart) => chart.upgrade(client, &self.helm()?, self.timeout).await,
+            Task::UninstallChart(leftover) => {
+                leftover.prune(client, &self.helm()?, self.timeout).await
             }
             Task::PassGate(gate) => gates::pass(client, gate, self.timeout).await,
             Task::KeepKeys(revision) => {

@@ -5,8 +5,11 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::future::try_join_all;
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::apps::v1::{ControllerRevision, DaemonSet, Deployment, ReplicaSet};
+use k8s_openapi::api::apps::v1::{
+    ControllerRevision, DaemonSet, Deployment, ReplicaSet, StatefulSet,
+};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::api::{DeleteParams, ListParams};
@@ -27,6 +30,8 @@ use crate::util::wait::{Deadline, Failed};
 const MIN_HEALTHY_TIME: Duration = Duration::from_secs(3);
 /// A controller's proof begins once its copy has stopped. After this long, an unkept spec is accepted.
 const PROOF_WAIT: Duration = Duration::from_secs(45);
+/// With the kubelet's back-off, this is over a minute.
+const FIRST_CRASHES: i32 = 3;
 
 #[derive(Default)]
 pub struct Pods {
@@ -39,13 +44,23 @@ pub struct Pods {
     old: Vec<Pod>,
     /// A dead node counts as unavailable, and so stops the DaemonSet's controller.
     is_blocked: bool,
-    /// The update strategy is `OnDelete`: a pod is replaced only once somebody deletes it.
+    /// Its pods are replaced only once somebody acts, as with the strategy `OnDelete`.
     is_manual: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Patience {
+    #[default]
+    Usual,
+    /// For a chart's workload that is new, or was not well. It may crash a few times while what it needs
+    /// comes up, and may lack room for all pods but one.
+    FirstStart,
 }
 
 /// How far a wait has come.
 #[derive(Default)]
 struct PodsWatch {
+    patience: Patience,
     most_ready: usize,
     well_since: Option<Instant>,
 }
@@ -63,16 +78,41 @@ pub async fn await_rollout(
     expected: Expectation<'_>,
     timeout: Span,
 ) -> Result<()> {
-    let mut watch = PodsWatch::default();
-    loop {
-        let look = async || watch.look(client, workload, expected).await;
-        if Deadline::after(timeout).gently(&workload.name, look).await? == PodsProgress::Whole {
-            return Ok(());
-        }
-    }
+    PodsWatch::default().run(client, workload, expected, timeout).await
+}
+
+/// Waits for the workloads of a release, side by side.
+pub async fn await_all(
+    client: &Client,
+    workloads: &[(Workload, Patience)],
+    timeout: Span,
+) -> Result<()> {
+    let one = async |&(ref workload, patience): &(Workload, Patience)| {
+        let may_wait_for_room = patience == Patience::FirstStart;
+        let expected = Expectation { may_wait_for_room, left_out: &BTreeSet::new() };
+        PodsWatch { patience, ..PodsWatch::default() }
+            .run(client, workload, expected, timeout)
+            .await
+    };
+    try_join_all(workloads.iter().map(one)).await.map(drop)
 }
 
 impl PodsWatch {
+    async fn run(
+        mut self,
+        client: &Client,
+        workload: &Workload,
+        expected: Expectation<'_>,
+        timeout: Span,
+    ) -> Result<()> {
+        loop {
+            let look = async || self.look(client, workload, expected).await;
+            if Deadline::after(timeout).gently(&workload.name, look).await? == PodsProgress::Whole {
+                return Ok(());
+            }
+        }
+    }
+
     /// Fails for as long as nothing has moved.
     async fn look(
         &mut self,
@@ -93,8 +133,15 @@ impl PodsWatch {
         let barred = barred.map(|(node, report)| {
             format!("{node}: {}", report.cause.as_deref().unwrap_or_default())
         });
-        if let Some(failure) = new.iter().find_map(lasting_failure).or(barred) {
+        if let Some(failure) =
+            new.iter().find_map(|pod| self.patience.lasting_failure(pod)).or(barred)
+        {
             bail!(Failed(format!("{} did not become healthy on {failure}", workload.name)));
+        }
+
+        if self.patience == Patience::FirstStart && *wanted > 0 && !new.iter().any(pod::is_ready) {
+            let why = new.iter().find_map(pods::failure).map(|why| format!(": {why}"));
+            bail!("none of its pods is ready{}", why.unwrap_or_default());
         }
 
         let counts = |pod: &&Pod| {
@@ -159,6 +206,7 @@ impl Pods {
         let (mut found, selector, label) = match workload.kind {
             Kind::DaemonSet => Self::of_daemon_set(client, workload, &dead).await?,
             Kind::Deployment => Self::of_deployment(client, workload).await?,
+            Kind::StatefulSet => Self::of_stateful_set(client, workload).await?,
         };
         let dead: BTreeSet<_> = dead.iter().map(ResourceExt::name_any).collect();
         let (mut all, on_dead): (Vec<_>, Vec<_>) =
@@ -240,7 +288,27 @@ impl Pods {
         let hash =
             latest.and_then(|latest| latest.labels().get(HASH)).context("it has no ReplicaSet")?;
         let wanted = usize::try_from(spec.replicas.unwrap_or(1))?;
-        Ok((Self { wanted, hashes: [hash.clone()].into(), ..Self::default() }, spec.selector, HASH))
+        let (hashes, is_manual) = ([hash.clone()].into(), spec.paused == Some(true));
+        Ok((Self { wanted, hashes, is_manual, ..Self::default() }, spec.selector, HASH))
+    }
+
+    async fn of_stateful_set(
+        client: &Client,
+        workload: &Workload,
+    ) -> Result<(Self, LabelSelector, &'static str)> {
+        let StatefulSet { metadata, spec, status } =
+            api(client, workload).get(&workload.name).await?;
+        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        ensure!(status.observed_generation >= metadata.generation, "no controller has acted on it");
+        let strategy = spec.update_strategy.unwrap_or_default();
+        let partition = strategy.rolling_update.and_then(|rolling| rolling.partition);
+        let pods = Self {
+            wanted: usize::try_from(spec.replicas.unwrap_or(1))?,
+            hashes: status.update_revision.into_iter().collect(),
+            is_manual: strategy.type_.as_deref() == Some("OnDelete") || partition > Some(0),
+            ..Self::default()
+        };
+        Ok((pods, spec.selector, "controller-revision-hash"))
     }
 }
 
@@ -267,9 +335,14 @@ fn is_unschedulable(pod: &Pod) -> bool {
     conditions.any(|condition| condition.reason.as_deref() == Some("Unschedulable"))
 }
 
-fn lasting_failure(pod: &Pod) -> Option<String> {
-    if !pods::keeps_failing(pod) || pod.metadata.deletion_timestamp.is_some() {
-        return None;
+impl Patience {
+    fn lasting_failure(self, pod: &Pod) -> Option<String> {
+        let is_early = self == Self::FirstStart
+            && pods::containers(pod)
+                .all(|it| it.restart_count <= FIRST_CRASHES && !pods::lacks_image(it));
+        if is_early || !pods::keeps_failing(pod) || pod.metadata.deletion_timestamp.is_some() {
+            return None;
+        }
+        Some(format!("{}: {}", pods::node(pod)?, pods::failure(pod)?))
     }
-    Some(format!("{}: {}", pods::node(pod)?, pods::failure(pod)?))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec};
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
 use kube::{Api, Client};
@@ -142,6 +142,7 @@ fn api(client: &Client, workload: &Workload) -> Api<DynamicObject> {
     let resource = match workload.kind {
         Kind::DaemonSet => ApiResource::erase::<DaemonSet>(&()),
         Kind::Deployment => ApiResource::erase::<Deployment>(&()),
+        Kind::StatefulSet => ApiResource::erase::<StatefulSet>(&()),
     };
     Api::namespaced_with(client.clone(), &workload.namespace, &resource)
 }

@@ -1,14 +1,17 @@
 //! The handler for etcd: the member must come back with the same data, in a quorum, and take a write.
 
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use futures::{StreamExt, stream};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use crate::agent::control_plane::Plane;
+use crate::agent::control_plane::readers::changed_files_of;
 use crate::agent::follow::Goal;
 use crate::agent::follow::attempt::{Handler, Writes};
 use crate::agent::heartbeat;
@@ -42,12 +45,25 @@ pub struct MemberBefore {
     /// New CAs change nothing in the pod, so the handler must restart etcd itself.
     #[serde(default)]
     has_new_cas: bool,
+    /// The changed files that etcd reads, for which the same holds.
+    #[serde(default)]
+    files: Vec<PathBuf>,
+}
+
+impl MemberBefore {
+    fn new_files(&self) -> impl Iterator<Item = PathBuf> {
+        let cas = self.has_new_cas.then(|| host::certificate_path(ETCD_CA));
+        self.files.iter().cloned().chain(cas)
+    }
 }
 
 impl Handler for EtcdHandler<'_> {
     type Before = MemberBefore;
     const NAME: &'static str = ETCD;
-    const MIN_PASSING_TIME: Duration = Duration::from_secs(3);
+
+    fn min_passing_time(_: &Self::Before) -> Duration {
+        Duration::from_secs(3)
+    }
 
     fn reads(part: Part) -> bool {
         part == Part::Etcd
@@ -65,7 +81,7 @@ impl Handler for EtcdHandler<'_> {
         }
         // etcd reads its own certificates for each connection, but its CAs only when it starts.
         let path = host::certificate_path(ETCD_CA);
-        if goal.rekey.has_keys() && self.runs_with_old_cas().await {
+        if goal.rekey.has_keys() && self.is_older_than(&path).await {
             writes.insert(path.clone(), Some(ByteString(files::read(path)?)));
         }
         Ok(())
@@ -95,11 +111,14 @@ impl Handler for EtcdHandler<'_> {
             })?;
         }
         let has_new_cas = writes.contains_key(&host::certificate_path(ETCD_CA));
-        Ok(MemberBefore { status, restarts: has_new_cas || present.spec != next.spec, has_new_cas })
+        let files = changed_files_of(&present, goal, writes);
+        let restarts = has_new_cas || !files.is_empty() || present.spec != next.spec;
+        Ok(MemberBefore { status, restarts, has_new_cas, files })
     }
 
     async fn make_way(&self, before: &MemberBefore) -> Result<()> {
-        let is_done = before.has_new_cas && !self.runs_with_old_cas().await;
+        let is_done =
+            before.new_files().next().is_some() && !self.runs_with_old_files(before).await;
         if let Some(member) = super::process(self.0).await.filter(|_| before.restarts && !is_done) {
             let _ = within(MIRROR_POD_TIMEOUT, self.await_mirror_pods_gone()).await;
             super::clients::drain(member).await;
@@ -110,9 +129,9 @@ impl Handler for EtcdHandler<'_> {
         Ok(())
     }
 
-    /// `edits` restarts a changed pod. That leaves new CAs, and the kubelet's back-off after a crash.
+    /// `edits` restarts a changed pod. That leaves new CAs and files, and the kubelet's back-off after a crash.
     async fn restart(&self, before: &MemberBefore, _: SystemTime) -> Result<()> {
-        if before.has_new_cas && self.runs_with_old_cas().await {
+        if self.runs_with_old_files(before).await {
             return containers::restart(&self.uid()?).await;
         }
         containers::end_back_off(&self.uid()?).await
@@ -166,10 +185,14 @@ impl EtcdHandler<'_> {
         Ok(())
     }
 
-    async fn runs_with_old_cas(&self) -> bool {
-        let written = host::certificate_path(ETCD_CA).metadata().and_then(|file| file.modified());
+    async fn runs_with_old_files(&self, before: &MemberBefore) -> bool {
+        stream::iter(before.new_files()).any(async |path| self.is_older_than(&path).await).await
+    }
+
+    async fn is_older_than(&self, file: &Path) -> bool {
+        let written = file.metadata().and_then(|file| file.modified());
         let started = super::process(self.0).await.and_then(Process::started);
-        started.zip(written.ok()).is_some_and(|(started, written)| started < written)
+        started.is_some_and(|started| written.is_ok_and(|written| started < written))
     }
 
     fn client(&self) -> Result<Etcd> {

@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 
 use tokio::time::Instant;
 
-pub use self::member::EtcdHandler;
+pub use self::member::{EtcdHandler, MemberBefore};
 use super::{Plane, hangs};
 use crate::agent::control::{self, Controller};
 use crate::config::timing::PROBE_INTERVAL;

@@ -30,11 +30,18 @@ pub enum Origin {
     Spared,
     /// No longer in its chart.
     Dropped,
+    /// No longer in the assets. What becomes of it is not known.
+    Removed,
 }
 
 impl Difference {
     pub fn is_edit(&self) -> bool {
         matches!(self.origin, Origin::Edit(_))
+    }
+
+    /// Whether only `--prune` resolves it.
+    pub fn is_left_over(&self) -> bool {
+        matches!(self.origin, Origin::Leftover | Origin::Disowned | Origin::Spared)
     }
 
     pub fn text(&self) -> String {
@@ -48,6 +55,7 @@ impl Difference {
                 "no longer in the assets; it is not bootkube's, so --prune keeps it, and gives up only the fields that the assets set".into()
             }
             Origin::Dropped => "no longer in its chart, so Helm deletes it".into(),
+            Origin::Removed => "no longer in the assets".into(),
             Origin::Spared => {
                 "no longer in the assets; --prune leaves it to you, and forgets it".into()
             }

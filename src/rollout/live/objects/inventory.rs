@@ -17,8 +17,8 @@ use crate::config::KUBE_SYSTEM;
 use crate::k8s::manifest::Manifest;
 use crate::k8s::{MANAGER, managers};
 use crate::util::error::Hint;
+use crate::util::random;
 use crate::util::span::Span;
-use crate::util::text::sha256;
 use crate::util::wait::Deadline;
 
 /// The Secret is in `kube-system`, as whoever writes it chooses what `--prune` deletes.
@@ -35,10 +35,27 @@ pub struct Inventory {
     /// By [`key`]: the [`short_uid`] of the object that was seen there, and whether we made it.
     #[serde(default)]
     makers: BTreeMap<String, (String, bool)>,
+    /// Salts the checksums of what is applied, as those are kept where a reader sees them.
+    #[serde(default)]
+    pub salt: String,
 }
 
 impl Inventory {
     pub async fn load(client: &Client) -> Result<Self> {
+        let mut inventory = Self::read(client).await?;
+        if inventory.salt.is_empty() {
+            inventory.salt = random::hex::<16>()?;
+        }
+        Ok(inventory)
+    }
+
+    /// False for a user who may read no Secret.
+    pub async fn is_readable(client: &Client) -> bool {
+        let found = secrets(client).get_metadata_opt(NAME).await;
+        !matches!(found, Err(kube::Error::Api(status)) if status.code == 403)
+    }
+
+    async fn read(client: &Client) -> Result<Self> {
         let secret =
             secrets(client).get_opt(NAME).await.hint("give an administrator's kubeconfig")?;
         let Some(encoded) = secret.and_then(|secret| secret.data?.remove(KEY)) else {
@@ -131,6 +148,11 @@ impl Inventory {
         self.objects.get(&key(manifest)) == Some(&entry(manifest))
     }
 
+    /// The checksum of the manifest that the object was last applied from, if that is known.
+    pub fn checksum_of(&self, manifest: &Manifest) -> Option<&str> {
+        self.objects.get(&key(manifest)).map(|(_, sum)| sum.as_str()).filter(|sum| !sum.is_empty())
+    }
+
     /// Every listed object, as a manifest with only its kind and name.
     pub fn all(&self) -> impl Iterator<Item = Manifest> {
         self.objects.iter().filter_map(|(key, (version, _))| {
@@ -150,9 +172,7 @@ pub fn key(manifest: &Manifest) -> String {
 }
 
 fn entry(manifest: &Manifest) -> (String, String) {
-    let mut sorted = manifest.object.clone();
-    sorted.sort_all_objects();
-    (manifest.api_version().into(), sha256(sorted.to_string())[..16].into())
+    (manifest.api_version().into(), manifest.checksum())
 }
 
 /// Enough to tell apart objects that have had the same name. The inventory must fit in a Secret.

@@ -99,7 +99,7 @@ impl Leftover {
 
     /// Touches only the very object that the plan showed, and none that has taken its name since.
     pub async fn prune(&self, applier: &Applier) -> Result<()> {
-        let subject = self.object.subject();
+        let subject = self.object.given.subject();
         let uid = self.object.uid().with_context(|| format!("{subject} has no uid"))?;
         // An earlier step may have changed its CRD.
         let manifest = || applier.as_served(self.object.given.clone());

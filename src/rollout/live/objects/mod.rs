@@ -5,9 +5,10 @@ mod inventory;
 mod leftover;
 mod object;
 
-use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use anyhow::Result;
+use futures::{StreamExt, TryStreamExt, stream};
 use kube::Client;
 
 pub use self::difference::{Difference, Origin};
@@ -15,11 +16,14 @@ pub use self::inventory::Inventory;
 pub use self::leftover::Leftover;
 pub use self::object::{Object, is_token};
 use crate::k8s::MANAGER;
-use crate::k8s::apply::Applier;
+use crate::k8s::apply::{AT_ONCE, Applier};
 use crate::k8s::manifest::{ApplyPhase, Manifest};
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
+
+/// `--timeout` bounds the pruning of this many objects.
+const PRUNE_BATCH: usize = 500;
 
 pub async fn apply(client: &Client, manifests: &[&Manifest], deadline: Deadline) -> Result<()> {
     let applier = Applier::new(client.clone(), deadline, false);
@@ -45,11 +49,15 @@ pub async fn note_applied(client: &Client, objects: &[Object], deadline: Deadlin
 /// Prunes in the reverse order of applying: webhooks first, and accounts last.
 pub async fn prune(client: &Client, leftovers: &[Leftover], timeout: Span) -> Result<()> {
     let mut inventory = load_inventory(client, Deadline::after(timeout)).await?;
-    let mut leftovers: Vec<_> = leftovers.iter().collect();
-    leftovers.sort_by_key(|leftover| Reverse(ApplyPhase::of(&leftover.object.given)));
+    let mut phases = BTreeMap::<_, Vec<_>>::new();
     for leftover in leftovers {
-        leftover.prune(&Applier::new(client.clone(), Deadline::after(timeout), true)).await?;
-        inventory.forget(&leftover.object.given);
+        phases.entry(ApplyPhase::of(&leftover.object.given)).or_default().push(leftover);
+    }
+    for batch in phases.values().rev().flat_map(|phase| phase.chunks(PRUNE_BATCH)) {
+        let applier = &Applier::new(client.clone(), Deadline::after(timeout), true);
+        let each = stream::iter(batch).map(|leftover| leftover.prune(applier));
+        each.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        batch.iter().for_each(|leftover| inventory.forget(&leftover.object.given));
     }
     inventory.save(client).await
 }

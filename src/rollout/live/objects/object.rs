@@ -9,16 +9,21 @@ use serde_json::{Value, json};
 use super::difference::{Difference, Origin};
 use crate::config::token;
 use crate::k8s::apply::{AT_ONCE, Applier, UnknownKind};
-use crate::k8s::manifest::{ApplyPhase, Manifest};
+use crate::k8s::managers::{self, TakenField};
+use crate::k8s::manifest::{ApplyPhase, Manifest, secret};
 use crate::k8s::{self, MANAGER};
+use crate::rollout::live::applied::Applied;
+use crate::rollout::workload::Workload;
 use crate::util::error::{Hint, describe};
 use crate::util::text::join;
 use crate::util::yaml;
 
 pub struct Object {
     pub given: Manifest,
-    /// `given`, plus any annotation that restarts its pods.
+    /// `given`, without the fields that are `taken`, and with any annotation that restarts its pods.
     pub wanted: Manifest,
+    /// The fields that are left to controllers.
+    pub taken: Vec<TakenField>,
     pub live: Option<Value>,
     pub next: Value,
     /// Why the API refused the dry run.
@@ -34,17 +39,44 @@ impl Object {
         applier: &Applier,
         manifests: impl Iterator<Item = Manifest>,
         manager: &str,
+        applied: &Applied,
     ) -> Result<Vec<Self>> {
         stream::iter(manifests)
-            .map(|manifest| Self::inspect(applier, manifest, manager))
+            .map(|manifest| Self::inspect(applier, manifest, manager, applied))
             .buffered(AT_ONCE)
             .try_collect()
             .await
     }
 
-    async fn inspect(applier: &Applier, given: Manifest, manager: &str) -> Result<Self> {
+    async fn inspect(
+        applier: &Applier,
+        given: Manifest,
+        manager: &str,
+        applied: &Applied,
+    ) -> Result<Self> {
         let mut object = Self::find(applier, given).await?;
+        object.leave_to_controllers(manager, applied);
         object.dry_run(applier, manager).await.map(|()| object)
+    }
+
+    /// A field that a controller has taken stays its own until the assets change it, and an autoscaler's
+    /// even then.
+    fn leave_to_controllers(&mut self, manager: &str, applied: &Applied) {
+        let Some(live) = self.live.as_ref().filter(|_| !self.is_component()) else { return };
+        let mut sent = secret::as_sent(&self.given);
+        self.taken = managers::taken_fields(&sent, live, manager);
+        self.taken.retain(|field| {
+            field.is_by_autoscaler || applied.has_field_of(&self.given, field.pointer.as_str())
+        });
+        if !self.taken.is_empty() {
+            self.taken.iter().for_each(|field| drop(field.pointer.delete(&mut sent)));
+            self.wanted.object = sent;
+        }
+    }
+
+    /// Nothing but a person has any business with the three components.
+    fn is_component(&self) -> bool {
+        Workload::of(&self.given).is_some_and(|workload| workload.component().is_some())
     }
 
     /// Reads the live object, with no dry run.
@@ -58,6 +90,7 @@ impl Object {
         Self {
             given,
             wanted,
+            taken: Vec::new(),
             live,
             next,
             rejection: None,
@@ -82,7 +115,10 @@ impl Object {
     }
 
     pub fn differs(&self) -> bool {
-        self.live.as_ref().is_none_or(|live| plain(live) != plain(&self.next))
+        match &self.live {
+            Some(live) => plain(live) != plain(&self.next),
+            None => !(self.is_as_applied && self.given.expires()),
+        }
     }
 
     /// Whether its pods would be replaced.
@@ -91,7 +127,7 @@ impl Object {
         live.is_some_and(|live| live["spec"]["template"] != self.next["spec"]["template"])
     }
 
-    /// The field managers that would lose a field.
+    /// The people's tools that would lose a field.
     pub fn editors(&self) -> BTreeSet<&str> {
         let writes =
             |object| Value::pointer(object, "/metadata/managedFields").and_then(Value::as_array);
@@ -104,7 +140,8 @@ impl Object {
         };
         // The status may have changed between the read and the dry run.
         let edits = before.iter().filter(|old| old["subresource"] != "status" && !stays(old));
-        edits.filter_map(|write| write["manager"].as_str()).collect()
+        let names = edits.filter_map(|write| write["manager"].as_str());
+        names.filter(|name| managers::is_tool(name) || self.is_component()).collect()
     }
 
     pub fn origin(&self) -> Origin {
@@ -124,19 +161,12 @@ impl Object {
         let text = |object: &Value| yaml::to_string(&plain(object));
         let is_gone = matches!(origin, Origin::Leftover | Origin::Dropped);
         Ok(Difference {
-            subject: self.subject(),
+            subject: self.given.subject(),
             source: self.given.file.clone(),
             old: self.live.as_ref().map(text).transpose()?.unwrap_or_default().into(),
             new: if is_gone { Vec::new() } else { text(&self.next)?.into() },
             origin,
         })
-    }
-
-    pub fn subject(&self) -> String {
-        match self.given.identity() {
-            [_, kind, "", name] => format!("{kind} {name}"),
-            [_, kind, namespace, name] => format!("{kind} {namespace}/{name}"),
-        }
     }
 
     pub fn uid(&self) -> Option<&str> {
@@ -192,16 +222,7 @@ mod tests {
         let origin = |live: Option<Value>, is_as_applied| {
             let given = Manifest { file: String::new(), object: Value::Null };
             let next = with(&[(MANAGER, "f:a"), ("kubectl-label", "f:labels")]);
-            Object {
-                wanted: given.clone(),
-                given,
-                live,
-                next,
-                rejection: None,
-                is_as_applied,
-                is_under_way: false,
-            }
-            .origin()
+            Object { next, is_as_applied, ..Object::new(given, live) }.origin()
         };
         let ours = with(&[(MANAGER, "f:b"), ("kubectl-label", "f:labels")]);
         assert_eq!(origin(Some(ours.clone()), false), Origin::Assets);
@@ -210,6 +231,7 @@ mod tests {
             origin(Some(with(&[("kubectl-edit", "f:a")])), false),
             Origin::Edit("in the cluster, by kubectl-edit".into())
         );
+        assert_eq!(origin(Some(with(&[("an-operator", "f:a")])), false), Origin::Assets);
         let mut status = with(&[("kube-controller-manager", "f:status")]);
         status["metadata"]["managedFields"][0]["subresource"] = "status".into();
         assert_eq!(origin(Some(status), false), Origin::Assets);

@@ -2,6 +2,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: greeter}
 spec:
+  replicas: 1
   selector: {matchLabels: {app: greeter}}
   template:
     metadata: {labels: {app: greeter}}
@@ -10,7 +11,7 @@ spec:
       nodeSelector: {kubernetes.io/os: none}
       containers:
       - name: web
-        image: docker.io/lab/busybox:1
+        image: {{ .Values.image }}
         command: [{{ .Values.program }}, -f]
         env: [{name: GREETING, value: {{ .Values.greeting }}}]
         readinessProbe: {tcpSocket: {port: 80}, periodSeconds: 1}

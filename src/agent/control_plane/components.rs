@@ -1,5 +1,5 @@
-//! The handler for `files/` and the keys. Each component that names a changed file is restarted,
-//! as all are for new keys, and its verifier then runs the proof.
+//! Restarts each component that names a changed file, and all of them for new keys. Its verifier then
+//! runs the proof.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -12,7 +12,7 @@ use kube::{Api, ResourceExt};
 use super::Plane;
 use super::view::{ComponentState, Standing, View};
 use crate::agent::follow::Goal;
-use crate::agent::follow::attempt::{Handler, Writes};
+use crate::agent::follow::attempt::Writes;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd::scan;
 use crate::fallback::proof::NotProved;
@@ -24,7 +24,6 @@ use crate::host::{self, containers, keys_apart, logs};
 use crate::k8s::gone;
 use crate::k8s::pod::main_container;
 use crate::pki::Encryption;
-use crate::revision::parts::Part;
 use crate::util::files::{read_tree, subtree};
 use crate::util::layout::host::{FILES, TLS};
 use crate::util::layout::{ENCRYPTION, asset};
@@ -35,21 +34,15 @@ const COPY_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Components<'a>(pub &'a Plane<'a>);
 
-impl Handler for Components<'_> {
-    /// The components that read a changed file, each with whether it was serving.
-    type Before = Vec<(Component, bool)>;
-    const NAME: &'static str = "files";
-    const MIN_PASSING_TIME: Duration = Duration::ZERO;
+/// The components that read a changed file, each with whether it was serving.
+type Affected = [(Component, bool)];
 
-    fn reads(part: Part) -> bool {
-        matches!(part, Part::File(_))
-    }
-
-    async fn complete(&self, goal: &Goal, writes: &mut Writes) -> Result<()> {
-        goal.rekey.add_keys(writes)
-    }
-
-    async fn stage(&self, goal: &Goal, writes: &Writes) -> Result<Self::Before, NotProved> {
+impl Components<'_> {
+    pub async fn affected(
+        &self,
+        goal: &Goal,
+        writes: &Writes,
+    ) -> Result<Vec<(Component, bool)>, NotProved> {
         let trees = [read_tree(FILES, |_| true)?, subtree(&goal.parts, asset::FILES)];
         let has_keys = writes.keys().any(|path| path.starts_with(TLS));
         let mut affected = Vec::new();
@@ -71,7 +64,7 @@ impl Handler for Components<'_> {
     }
 
     /// Starts the copy before any file changes: a kept spec has no key files, so the copy reads the host's.
-    async fn make_way(&self, affected: &Self::Before) -> Result<()> {
+    pub async fn make_way(&self, affected: &Affected) -> Result<()> {
         if affected.contains(&(Component::ApiServer, true)) && self.serves(Component::ApiServer) {
             self.delete_pod(Component::ApiServer).await?;
             let mut view = self.0.view.subscribe();
@@ -81,7 +74,7 @@ impl Handler for Components<'_> {
         Ok(())
     }
 
-    async fn restart(&self, affected: &Self::Before, since: SystemTime) -> Result<()> {
+    pub async fn restart(&self, affected: &Affected, since: SystemTime) -> Result<()> {
         off_thread(keys_apart::refresh).await?;
         for &(component, _) in affected {
             let copy_pod = CopyPod { host: &self.0.agent.host, component };
@@ -104,7 +97,7 @@ impl Handler for Components<'_> {
         Ok(())
     }
 
-    async fn prove(&self, affected: &Self::Before, since: SystemTime) -> Result<(), NotProved> {
+    pub async fn prove(&self, affected: &Affected, since: SystemTime) -> Result<(), NotProved> {
         let mut not_proved = None;
         for &(component, _) in affected.iter().filter(|(_, served)| *served) {
             if let Some(bar) = self.history(component).bar()? {
@@ -125,24 +118,7 @@ impl Handler for Components<'_> {
         }
         not_proved.map(NotProved::Pending).map_or(Ok(()), Err)
     }
-}
 
-/// An encryption key is dropped only once a scan of etcd finds no Secret that needs it.
-async fn check_no_secret_is_lost(api_server: &Container, writes: &Writes) -> Result<(), NotProved> {
-    let Some(next) = writes.get(&Path::new(TLS).join(ENCRYPTION)) else { return Ok(()) };
-    let next = next.iter().map(|file| (ENCRYPTION.into(), file.0.clone())).collect();
-    let tls = host::read_tls()?;
-    let marks = Encryption::of(&tls)?.lost_with(Encryption::of(&next)?)?;
-    if !marks.is_empty()
-        && let Some(key) = scan::find_secret(&tls, api_server, &marks).await?
-    {
-        let cause = format!("{key} in etcd still needs a key that would be dropped");
-        return Err(NotProved::Failed(cause));
-    }
-    Ok(())
-}
-
-impl Components<'_> {
     /// The component's last log line, if it exited right after starting, as it does for a bad file.
     async fn gave_up(&self, component: Component, since: SystemTime) -> Result<Option<String>> {
         let Some(pod) = self.0.pod(component) else { return Ok(None) };
@@ -170,4 +146,19 @@ impl Components<'_> {
     fn history(&self, component: Component) -> History<'_> {
         History { store: &self.0.agent.store, component }
     }
+}
+
+/// An encryption key is dropped only once a scan of etcd finds no Secret that needs it.
+async fn check_no_secret_is_lost(api_server: &Container, writes: &Writes) -> Result<(), NotProved> {
+    let Some(next) = writes.get(&Path::new(TLS).join(ENCRYPTION)) else { return Ok(()) };
+    let next = next.iter().map(|file| (ENCRYPTION.into(), file.0.clone())).collect();
+    let tls = host::read_tls()?;
+    let marks = Encryption::of(&tls)?.lost_with(Encryption::of(&next)?)?;
+    if !marks.is_empty()
+        && let Some(key) = scan::find_secret(&tls, api_server, &marks).await?
+    {
+        let cause = format!("{key} in etcd still needs a key that would be dropped");
+        return Err(NotProved::Failed(cause));
+    }
+    Ok(())
 }

@@ -35,7 +35,7 @@ impl<'a> Installer<'a> {
         let mut missing = Vec::new();
         for release in releases {
             let secrets = Api::<Secret>::namespaced(client.clone(), release.namespace());
-            let records = ListParams::default().labels(&record::selector(release));
+            let records = ListParams::default().labels(&record::selector(&release.name));
             let list = async || Ok(secrets.list_metadata(&records).await?.items);
             if deadline.until("Helm's records", list).await?.is_empty() {
                 missing.push(release);
