@@ -8,7 +8,7 @@ use kube::Client;
 
 use super::assets_and_cluster::AssetsAndCluster;
 use super::backup_first::BackupFirst;
-use super::config::Config;
+use super::config::RenderInput;
 use super::diff;
 use super::render::{self, Rendered};
 use crate::assets::charts::alter::Alterations;
@@ -110,7 +110,7 @@ pub async fn run(args: Args) -> Result<()> {
     Live::new(client.clone(), Credentials::Kubeconfig(access), timeout).hold(COMMAND, work).await
 }
 
-fn render_first(config: Config) -> Result<()> {
+fn render_first(config: RenderInput) -> Result<()> {
     let present = render::secrets(&config.settings)?;
     if !render::has_keys(&present) {
         let folder = config.settings.secrets_dir.as_ref().unwrap_or(&config.settings.asset_dir);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::config::Config;
+use super::config::RenderInput;
 use crate::assets::{self, Assets, Checkout};
 use crate::k8s::Access;
 use crate::rollout::live::applied::Desk;
@@ -27,8 +27,8 @@ pub struct AssetsAndCluster {
 
 impl AssetsAndCluster {
     /// Reads the config file, if one is given, and settles where the assets and their kubeconfig are.
-    pub fn read_config(&mut self) -> Result<Option<Config>> {
-        let read = |path| Config::of_file(path, self.asset_dir.clone());
+    pub fn read_config(&mut self) -> Result<Option<RenderInput>> {
+        let read = |path| RenderInput::of_file(path, self.asset_dir.clone());
         let config = self.config.as_deref().map(read).transpose()?;
         let settings = config.as_ref().map(|config| &config.settings);
         self.asset_dir =

@@ -6,7 +6,7 @@ use anyhow::Result;
 use kube::Client;
 
 use super::assets_and_cluster::AssetsAndCluster;
-use super::config::Config;
+use super::config::RenderInput;
 use super::render::{self, Rendered};
 use crate::assets::Assets;
 use crate::assets::charts::helm::HelmClient;
@@ -70,7 +70,10 @@ async fn compare(client: &Client, access: &Access, assets: &Assets, desk: &Desk)
 }
 
 /// Renders with throwaway keys, and twice, to learn what depends on them.
-async fn preview(client: &Client, Config { mut settings, checkout }: Config) -> Result<bool> {
+async fn preview(
+    client: &Client,
+    RenderInput { mut settings, checkout }: RenderInput,
+) -> Result<bool> {
     let mut applied = Applied::load(client).await?;
     for name in throwaway::drop_secret_charts(&mut settings) {
         say::warning(format_args!(
@@ -84,8 +87,9 @@ async fn preview(client: &Client, Config { mut settings, checkout }: Config) -> 
     let defaults =
         applied.defaults.iter().map(|text| (asset::DEFAULTS.into(), text.clone().into()));
     let present: Tree = defaults.collect();
-    let render =
-        || Rendered::new(Config { settings: settings.clone(), checkout: None }, present.clone());
+    let render = || {
+        Rendered::new(RenderInput { settings: settings.clone(), checkout: None }, present.clone())
+    };
     let (first, (second, _)) = (render()?, say::overhear(render));
     show_preview(&Preview::of(&first.assets, &second?.assets, &applied, &desk)?)
 }

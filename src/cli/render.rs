@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use super::config::Config;
+use super::config::RenderInput;
 use crate::assets::charts::Release;
 use crate::assets::{self, Assets, Checkout, Rewrite, render, secrets_dir};
 use crate::config::{Cluster, Settings};
@@ -25,7 +25,7 @@ pub struct Rendered {
     checkout: Option<Checkout>,
 }
 
-pub fn run(config: Config) -> Result<()> {
+pub fn run(config: RenderInput) -> Result<()> {
     let dir = shell_quote(&config.settings.asset_dir.to_string_lossy());
     let present = secrets(&config.settings)?;
     let rendered = Rendered::new(config, present)?;
@@ -50,7 +50,7 @@ pub fn has_keys(secrets: &Tree) -> bool {
 }
 
 impl Rendered {
-    pub fn new(Config { settings, checkout }: Config, present: Tree) -> Result<Self> {
+    pub fn new(RenderInput { settings, checkout }: RenderInput, present: Tree) -> Result<Self> {
         let cluster = Cluster::new(settings, render::defaults::read(&present)?)?;
         cluster.warnings.iter().for_each(say::warning);
         let tree = render::render(&cluster, &present, SystemTime::now())?;

@@ -75,7 +75,9 @@ impl Mask {
                     hidden += more;
                 }
             } else if !value.is_empty()
-                && (is_in_data || is_variable || (is_secret_name(name) && name != "key"))
+                && (is_in_data
+                    || is_variable
+                    || (is_secret_name(name) && name != "key" && !is_switch(value)))
             {
                 hidden = value.into();
                 // Also hide the continuation lines of a block or of a long value.
@@ -111,6 +113,10 @@ impl Mask {
 pub fn split(line: &str) -> (&str, &str) {
     let (name, value) = line.split_once([':', '=']).unwrap_or((line, ""));
     (name.trim_matches([' ', '-', '"', '\'']), value.trim_start())
+}
+
+fn is_switch(value: &str) -> bool {
+    matches!(value, "true" | "false")
 }
 
 fn has_password(after_scheme: &str) -> bool {
@@ -156,7 +162,7 @@ mod tests {
 
     #[test]
     fn all_else_is_shown_and_a_changed_secret_is_seen_to_change() {
-        let open = "- --tls-private-key-file=/k\n- key: zone\n  secretName: a\n  topologyKey: b\nsecret:\n  url: https://a:1/@b\n";
+        let open = "automountServiceAccountToken: false\n- --tls-private-key-file=/k\n- key: zone\n  secretName: a\n  topologyKey: b\nsecret:\n  url: https://a:1/@b\n";
         assert_eq!(shown("manifests/a.yaml", open).unwrap(), open);
         let secret = |b: &str| format!("data:\n  a: same\n  b: {b}\nkind: Secret\n");
         let [old, new] =

@@ -78,7 +78,7 @@ pub enum Task<'a> {
     /// Saves the inventory, with the objects that are about to change marked as changing.
     OpenInventory(Inventory),
     /// Notes in the inventory that these objects are applied.
-    CloseInventory(&'a [Object]),
+    CloseInventory(&'a [Object<'a>]),
     Apply(Vec<&'a Manifest>),
     DefineCharts(Vec<&'a Release>),
     InstallCharts {

@@ -1,5 +1,6 @@
 //! The commands, each run by its real planner and the real runner, and a check of what each reports.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -57,7 +58,7 @@ impl Command {
         outcome
     }
 
-    fn look(&self, world: &mut World) -> (Found, RevisionData, Vec<Object>) {
+    fn look(&self, world: &mut World) -> (Found, RevisionData, Vec<Object<'static>>) {
         let running = |workload: Workload| {
             let pod = world.etcd.workloads.get(&workload)?["spec"]["template"]["spec"].clone();
             let is_well =
@@ -82,7 +83,9 @@ impl Command {
         let object = |given: Manifest| {
             let live = Workload::of(&given)
                 .map_or(&etcd.config_map, |workload| &etcd.workloads[&workload]);
-            Object { next: given.object.clone(), ..Object::new(given, Some(live.clone())) }
+            let mut object = Object::new(Cow::Owned(given), Some(live.clone()));
+            object.set_next(object.given.object.clone());
+            object
         };
         let objects = match self {
             Self::Apply(assets) => assets.manifests().into_iter().map(object).collect(),
@@ -97,7 +100,7 @@ impl Command {
         world: &Shared,
         found: Found,
         current: RevisionData,
-        mut objects: Vec<Object>,
+        mut objects: Vec<Object<'static>>,
     ) -> Result<()> {
         let source = &KubeletSource::default();
         match self {
@@ -155,7 +158,7 @@ impl Command {
     fn follows_upgrade(&self, objects: &[Object]) -> bool {
         let image =
             |object: &Value| object.pointer("/spec/template/spec/containers/0/image").cloned();
-        objects.iter().any(|object| object.live.as_ref().and_then(image) != image(&object.next))
+        objects.iter().any(|object| object.live.as_ref().and_then(image) != image(object.next()))
     }
 
     fn check_what_it_says(&self, world: &mut World, outcome: &Result<()>) {

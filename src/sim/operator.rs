@@ -334,7 +334,7 @@ impl ClusterApi for Connection {
                 self.tell(|world| world.etcd.inventory = inventory.clone()).await
             }
             Task::CloseInventory(objects) => {
-                let applied = objects.iter().map(|object| &object.given);
+                let applied = objects.iter().map(|object| &*object.given);
                 self.tell(|world| world.etcd.inventory.note(applied)).await
             }
             Task::Apply(manifests) => {

@@ -53,10 +53,11 @@ fn own_files_are_copied_as_they_are_and_go_when_their_originals_do() {
     fs::remove_dir_all(sandbox.path("k8s/team")).unwrap();
     sandbox.write("pki/oidc/ca.crt", "another");
     let said = sandbox.run(RENDER).ok().stdout;
-    let changed: Vec<_> = said.lines().filter_map(|it| it.strip_prefix("  changed")).collect();
-    assert_eq!(
-        changed.concat().split_whitespace().collect::<Vec<_>>(),
-        ["files/oidc/ca.crt", "manifests/team/secret.yaml"]
+    assert!(
+        said.contains(
+            "  changed        files/oidc/ca.crt\n  removed        manifests/team/secret.yaml\n"
+        ),
+        "{said}"
     );
     assert!(!sandbox.path("assets/manifests/team").exists());
     assert_has(&sandbox.run(RENDER).ok().stdout, &["changed        nothing"]);

@@ -9,7 +9,8 @@ use crate::support::{Host, Lab, Outcome, Project, assert_has};
 const APPLY: &str = "bootkube apply --config cluster.yaml --yes";
 const DIFF: &str = "bootkube diff --config cluster.yaml";
 
-/// Ada and Bob each have a clone of `origin` in the folder of their name, and the `secrets-dir`.
+/// Ada and Bob each have a clone of `origin` in the folder of their name, and the `secrets-dir`. The
+/// kubeconfig `reader` has the reader's role.
 struct Team<'a> {
     project: Project<'a>,
     host: Host,
@@ -29,6 +30,8 @@ impl<'a> Team<'a> {
             git clone -q --bare . origin; rm -rf .git
             for who in ada bob; do git clone -q origin $who; cp -r secrets $who; done",
         );
+        host.kubectl("create clusterrolebinding ci --clusterrole bootkube:reader --user ci");
+        project.run("bootkube kubeconfig --user ci >reader").ok();
         Self { project, host }
     }
 
@@ -75,8 +78,7 @@ fn a_stale_clone_takes_nothing_back_and_controllers_and_charts_are_respected() {
 }
 
 fn a_reader_sees_a_change_with_no_key(team: &Team) {
-    team.host.kubectl("create clusterrolebinding ci --clusterrole bootkube:reader --user ci");
-    team.project.run("bootkube kubeconfig --user ci >reader; bootkube kubeconfig --user nobody >nobody; git clone -q origin ci").ok();
+    team.project.run("bootkube kubeconfig --user nobody >nobody; git clone -q origin ci").ok();
     let as_reader =
         |script: &str| team.as_user("ci", &format!("export KUBECONFIG=../reader; {script}"));
     team.project.run("bootkube status --kubeconfig nobody").fails_with(&["bootkube:reader"]);

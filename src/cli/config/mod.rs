@@ -27,13 +27,13 @@ pub struct RenderArgs {
 }
 
 /// What to render, and the commit that it is from.
-pub struct Config {
+pub struct RenderInput {
     pub settings: Settings,
     pub checkout: Option<Checkout>,
 }
 
 impl RenderArgs {
-    pub fn config(self, matches: &ArgMatches) -> Result<Config> {
+    pub fn config(self, matches: &ArgMatches) -> Result<RenderInput> {
         let given = matches
             .ids()
             // A group of flags has an id too, which is the name of its type.
@@ -44,7 +44,7 @@ impl RenderArgs {
     }
 
     /// `given` names the flags that are on the command line.
-    fn with_flags(self, given: Vec<String>) -> Result<Config> {
+    fn with_flags(self, given: Vec<String>) -> Result<RenderInput> {
         let only_says_where = |flag: &String| {
             ["config", "force"].contains(&&**flag)
                 || flag.ends_with("-dir")
@@ -56,7 +56,7 @@ impl RenderArgs {
         let checkout = path.and_then(|path| Checkout::of_config(&path, &settings));
         let checkout =
             checkout.map(|it| Checkout { is_exact: it.is_exact && is_all_in_file, ..it });
-        Ok(Config { settings, checkout })
+        Ok(RenderInput { settings, checkout })
     }
 
     /// Makes the input paths absolute, so that the saved settings work from any folder.
@@ -89,7 +89,7 @@ impl RenderArgs {
     }
 }
 
-impl Config {
+impl RenderInput {
     pub fn of_file(path: &Path, asset_dir: Option<PathBuf>) -> Result<Self> {
         let given = asset_dir.iter().map(|_| "asset-dir".into()).collect();
         let mut flags = Settings::default();

@@ -7,6 +7,7 @@ mod stale;
 mod steps;
 mod units;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -82,11 +83,12 @@ impl<'a> Comparison<'a> {
             SettingsChange { current, given, kubelet: kubelet_release(source, &version, &found) };
 
         let applier = &Applier::new(client.clone(), Deadline::after(DRY_RUN_TIMEOUT), true);
-        let manifests = assets.manifests.iter().filter(|manifest| !is_token(manifest)).cloned();
+        let manifests =
+            assets.manifests.iter().filter(|manifest| !is_token(manifest)).map(Cow::Borrowed);
         let mut objects = Object::inspect_all(applier, manifests, MANAGER, &applied).await?;
         let leftovers = Leftover::all(applier, assets, &mut inventory).await?;
         compare_with_inventory(&mut objects, &mut inventory, &found.journal);
-        units::mark(applier, &mut objects).await?;
+        units::mark(applier, &mut objects).await;
         let chart = |release| ChartChange::of(client, applier, helm, release, assets, &applied);
         let charts = try_join_all(assets.releases.iter().map(chart)).await?;
         for (subject, deployed) in
@@ -272,9 +274,9 @@ pub fn compare_with_inventory(
             inventory.has(&object.given) && !object.is_under_way && !has_stranded_keys(object);
         object.live.iter().for_each(|live| inventory.record_found(&object.given, live));
     }
-    inventory.expect(objects.iter().map(|object| &object.given));
+    inventory.expect(objects.iter().map(|object| &*object.given));
     inventory.mark_changing(
-        objects.iter().filter(|object| object.differs()).map(|object| &object.given),
+        objects.iter().filter(|object| object.differs()).map(|object| &*object.given),
     );
 }
 

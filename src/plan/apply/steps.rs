@@ -24,7 +24,7 @@ pub struct Changes<'a> {
     pub settings: SettingsChange,
     /// The inventory to save before the first change.
     pub inventory: Inventory,
-    pub objects: Vec<Object>,
+    pub objects: Vec<Object<'a>>,
     /// What was applied once, and is no longer in the assets.
     pub leftovers: Vec<Leftover>,
     pub charts: Vec<ChartChange<'a>>,
@@ -75,7 +75,7 @@ impl Changes<'_> {
         let (foundations, others): (Vec<_>, Vec<_>) =
             others.partition(|object| object.is_foundation());
         let apply = |objects: Vec<&'a Object>| {
-            let manifests: Vec<_> = objects.iter().map(|object| &object.wanted).collect();
+            let manifests: Vec<_> = objects.iter().map(|object| &*object.wanted).collect();
             (!manifests.is_empty()).then_some(Step::Task(Task::Apply(manifests)))
         };
         let new: Vec<_> = self.charts.iter().filter(|chart| chart.is_new()).collect();

@@ -1,12 +1,12 @@
 //! The workloads that the cluster itself depends on, each with its inputs: its ConfigMaps and Secrets.
 
-use anyhow::Result;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::json;
 
 use crate::fallback::Spec;
 use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
+use crate::k8s::manifest::Manifest;
 use crate::plan::Found;
 use crate::rollout::live::Object;
 use crate::rollout::live::images::Images;
@@ -20,20 +20,20 @@ const INPUTS: &str = "bootkube.io/inputs";
 pub struct Unit<'a> {
     /// The position of `object` among all objects.
     index: usize,
-    object: &'a Object,
-    inputs: Vec<&'a Object>,
+    object: &'a Object<'a>,
+    inputs: Vec<&'a Object<'a>>,
     workload: Workload,
     pod: PodSpec,
 }
 
-pub fn changing(objects: &[Object]) -> Vec<Unit<'_>> {
+pub fn changing<'a>(objects: &'a [Object]) -> Vec<Unit<'a>> {
     all(objects)
         .filter(|unit| unit.object.is_under_way || unit.objects().any(Object::differs))
         .collect()
 }
 
 /// In the order of an upgrade.
-fn all(objects: &[Object]) -> impl Iterator<Item = Unit<'_>> {
+fn all<'a>(objects: &'a [Object]) -> impl Iterator<Item = Unit<'a>> {
     Workload::own().filter_map(|workload| {
         let is_workload = |object: &Object| Workload::of(&object.given).as_ref() == Some(&workload);
         let index = objects.iter().position(is_workload)?;
@@ -49,7 +49,7 @@ fn all(objects: &[Object]) -> impl Iterator<Item = Unit<'_>> {
 }
 
 /// Restarts each workload whose inputs change. Otherwise the kubelet would update running pods, unproved.
-pub async fn mark(applier: &Applier, objects: &mut [Object]) -> Result<()> {
+pub async fn mark(applier: &Applier, objects: &mut [Object<'_>]) {
     let mark_of = |unit: Unit| {
         let live = unit.object.live.as_ref()?;
         let present = live["spec"]["template"]["metadata"]["annotations"][INPUTS].as_str();
@@ -64,12 +64,14 @@ pub async fn mark(applier: &Applier, objects: &mut [Object]) -> Result<()> {
     for (index, mark) in all(objects).filter_map(mark_of).collect::<Vec<_>>() {
         let template = json!({"metadata": {"annotations": {INPUTS: mark}}});
         let object = &mut objects[index];
-        json_patch::merge(&mut object.wanted.object, &json!({"spec": {"template": template}}));
+        json_patch::merge(
+            &mut object.wanted.to_mut().object,
+            &json!({"spec": {"template": template}}),
+        );
         // A difference that the mark alone makes is no edit.
         object.is_as_applied &= object.differs();
-        object.dry_run(applier, MANAGER).await?;
+        object.dry_run(applier, MANAGER).await;
     }
-    Ok(())
 }
 
 impl Unit<'_> {
@@ -81,7 +83,9 @@ impl Unit<'_> {
         let before = || Write::Objects(self.objects().filter_map(Object::as_live).collect());
         Step::Workload(WorkloadChange {
             workload: self.workload.clone(),
-            write: Write::Objects(self.objects().map(|object| object.wanted.clone()).collect()),
+            write: Write::Objects(
+                self.objects().map(|object| Manifest::clone(&object.wanted)).collect(),
+            ),
             before: self.object.live.is_some().then(before),
             was_well: found.running(&self.workload).is_some_and(|running| running.is_well),
         })
@@ -101,7 +105,7 @@ impl Unit<'_> {
     }
 
     /// The inputs, and then the workload.
-    fn objects(&self) -> impl Iterator<Item = &Object> {
+    fn objects(&self) -> impl Iterator<Item = &Object<'_>> {
         self.inputs.iter().copied().chain([self.object])
     }
 }

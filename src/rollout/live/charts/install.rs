@@ -71,7 +71,7 @@ impl ChartChange<'_> {
         let is_its_own = |live| record::is_marked(self.release, live);
         let made = self.objects.iter().filter(|object| object.live.as_ref().is_none_or(is_its_own));
         let mut made: Vec<_> =
-            made.map(|object| &object.given).filter(|it| !it.holds_data()).collect();
+            made.map(|object| &*object.given).filter(|it| !it.holds_data()).collect();
         made.sort_by_key(|manifest| ApplyPhase::of(manifest));
         for manifest in made.into_iter().rev() {
             if applier.find(manifest).await?.is_some() {

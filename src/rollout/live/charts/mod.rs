@@ -6,6 +6,8 @@ mod installer;
 mod leftover;
 mod upgrade;
 
+use std::borrow::Cow;
+
 use anyhow::Result;
 use kube::Client;
 
@@ -36,9 +38,9 @@ pub struct ChartChange<'a> {
     deployed: Option<HelmRecord>,
     /// Why the release needs an upgrade, if it does.
     origin: Option<Origin>,
-    pub objects: Vec<Object>,
+    pub objects: Vec<Object<'a>>,
     /// The objects in Helm's record that the assets no longer have.
-    dropped: Vec<Object>,
+    dropped: Vec<Object<'a>>,
     /// The rest of the assets, to which a dropped object may have moved.
     assets: &'a Assets,
 }
@@ -62,7 +64,7 @@ impl<'a> ChartChange<'a> {
             false => release.objects.clone(),
         };
         let marked = wanted.iter().map(|object| record::marked(release, object));
-        let all = release.crds.iter().cloned().chain(marked);
+        let all = release.crds.iter().map(Cow::Borrowed).chain(marked.map(Cow::Owned));
         let mut objects = Object::inspect_all(applier, all, HELM, applied).await?;
         let mut dropped = Vec::new();
         if let Some(deployed) = &deployed {
@@ -70,14 +72,16 @@ impl<'a> ChartChange<'a> {
             for (secret, keys) in dropped_keys(&recorded, &wanted) {
                 let is_same = |object: &&mut Object| object.given.identity() == secret.identity();
                 if let Some(object) = objects.iter_mut().find(is_same) {
-                    secret::remove_keys(&mut object.next, keys);
+                    let mut next = object.next().clone();
+                    secret::remove_keys(&mut next, keys);
+                    object.set_next(next);
                 }
             }
             let is_dropped = |old: &Manifest| {
                 release.manifests().chain(&wanted).all(|kept| kept.identity() != old.identity())
             };
             for manifest in recorded.into_iter().filter(|old| origin.is_some() && is_dropped(old)) {
-                dropped.push(Object::find(applier, manifest).await?);
+                dropped.push(Object::find(applier, Cow::Owned(manifest)).await?);
             }
             dropped.retain(|object| object.live.is_some());
         }
@@ -107,7 +111,7 @@ impl<'a> ChartChange<'a> {
     }
 
     /// If the release is unchanged, only hand edits count: Helm or an operator wrote the rest.
-    pub fn changing(&self) -> impl Iterator<Item = &Object> {
+    pub fn changing(&self) -> impl Iterator<Item = &Object<'a>> {
         let counts = |object: &Object| self.origin.is_some() || by_hand(object).is_some();
         self.objects.iter().filter(move |object| object.differs() && counts(object))
     }
@@ -139,7 +143,7 @@ impl<'a> ChartChange<'a> {
         dropped.given.holds_data() || self.assets.has(&dropped.given)
     }
 
-    fn object_for(&self, manifest: &Manifest) -> Option<&Object> {
+    fn object_for(&self, manifest: &Manifest) -> Option<&Object<'a>> {
         self.objects.iter().find(|object| object.given.identity() == manifest.identity())
     }
 }

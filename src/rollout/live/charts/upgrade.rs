@@ -36,7 +36,7 @@ impl ChartChange<'_> {
         let release = self.release;
         let applier = Applier::new(client.clone(), Deadline::after(timeout), true);
         let Some(deployed) = self.deployed.as_ref().filter(|_| self.origin.is_some()) else {
-            let edited = self.changing().map(|object| &object.wanted);
+            let edited = self.changing().map(|object| &*object.wanted);
             return applier.apply(edited, HELM).await.map(drop);
         };
         say::step(format_args!("upgrading release {}", release.name));

@@ -1,5 +1,6 @@
 //! An object that was applied once and is no longer in the assets, and what `--prune` does with it.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
@@ -18,7 +19,7 @@ use crate::util::error::Hint;
 use crate::util::say;
 
 pub struct Leftover {
-    pub object: Object,
+    pub object: Object<'static>,
     fate: Fate,
 }
 
@@ -42,7 +43,7 @@ impl Leftover {
         let of_charts = by_key(assets.releases.iter().flat_map(Release::manifests));
         let find = async |manifest| {
             let served = applier.as_served(manifest).await.hint("see `bootkube status`")?;
-            Object::find(applier, served).await
+            Object::find(applier, Cow::Owned(served)).await
         };
         let absent = inventory.all().filter(|entry| !own.contains_key(&inventory::key(entry)));
         let found: Vec<_> = stream::iter(absent).map(find).buffered(AT_ONCE).try_collect().await?;
@@ -71,7 +72,7 @@ impl Leftover {
         if self.fate == Fate::Disown {
             match applier.dry_run(&self.object.given.name_only(), MANAGER).await {
                 Ok(next) if self.would_cut_traffic(&next) => self.fate = Fate::Spare,
-                Ok(next) => self.object.next = next,
+                Ok(next) => self.object.set_next(next),
                 // The object is invalid without our fields, as a Deployment is without its selector.
                 Err(error) if matches!(k8s::status_of(&error), Some(400 | 403 | 422)) => {
                     self.fate = Fate::Spare;
@@ -102,7 +103,7 @@ impl Leftover {
         let subject = self.object.given.subject();
         let uid = self.object.uid().with_context(|| format!("{subject} has no uid"))?;
         // An earlier step may have changed its CRD.
-        let manifest = || applier.as_served(self.object.given.clone());
+        let manifest = || applier.as_served(Manifest::clone(&self.object.given));
         match self.fate {
             Fate::Delete => {
                 applier.delete_exactly(&manifest().await?, uid).await?;

@@ -40,9 +40,13 @@ pub async fn apply(client: &Client, manifests: &[&Manifest], deadline: Deadline)
     Ok(())
 }
 
-pub async fn note_applied(client: &Client, objects: &[Object], deadline: Deadline) -> Result<()> {
+pub async fn note_applied(
+    client: &Client,
+    objects: &[Object<'_>],
+    deadline: Deadline,
+) -> Result<()> {
     let mut inventory = load_inventory(client, deadline).await?;
-    inventory.note(objects.iter().map(|object| &object.given));
+    inventory.note(objects.iter().map(|object| &*object.given));
     inventory.save(client).await
 }
 

@@ -1,5 +1,6 @@
 //! One object: as the assets have it, as it is, and as applying would leave it.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
@@ -18,14 +19,16 @@ use crate::util::error::{Hint, describe};
 use crate::util::text::join;
 use crate::util::yaml;
 
-pub struct Object {
-    pub given: Manifest,
+/// There may be ten thousand of these, so each borrows what it can.
+pub struct Object<'a> {
+    pub given: Cow<'a, Manifest>,
     /// `given`, without the fields that are `taken`, and with any annotation that restarts its pods.
-    pub wanted: Manifest,
+    pub wanted: Cow<'a, Manifest>,
     /// The fields that are left to controllers.
     pub taken: Vec<TakenField>,
     pub live: Option<Value>,
-    pub next: Value,
+    /// What applying would make of `live`. `None` if that is no different, or there is no `live`.
+    changed: Option<Value>,
     /// Why the API refused the dry run.
     pub rejection: Option<String>,
     /// The manifest is as it was last applied, so a difference does not come from the assets.
@@ -34,10 +37,10 @@ pub struct Object {
     pub is_under_way: bool,
 }
 
-impl Object {
+impl<'a> Object<'a> {
     pub async fn inspect_all(
         applier: &Applier,
-        manifests: impl Iterator<Item = Manifest>,
+        manifests: impl Iterator<Item = Cow<'a, Manifest>>,
         manager: &str,
         applied: &Applied,
     ) -> Result<Vec<Self>> {
@@ -50,13 +53,14 @@ impl Object {
 
     async fn inspect(
         applier: &Applier,
-        given: Manifest,
+        given: Cow<'a, Manifest>,
         manager: &str,
         applied: &Applied,
     ) -> Result<Self> {
         let mut object = Self::find(applier, given).await?;
         object.leave_to_controllers(manager, applied);
-        object.dry_run(applier, manager).await.map(|()| object)
+        object.dry_run(applier, manager).await;
+        Ok(object)
     }
 
     /// A field that a controller has taken stays its own until the assets change it, and an autoscaler's
@@ -70,7 +74,7 @@ impl Object {
         });
         if !self.taken.is_empty() {
             self.taken.iter().for_each(|field| drop(field.pointer.delete(&mut sent)));
-            self.wanted.object = sent;
+            self.wanted.to_mut().object = sent;
         }
     }
 
@@ -80,43 +84,49 @@ impl Object {
     }
 
     /// Reads the live object, with no dry run.
-    pub async fn find(applier: &Applier, given: Manifest) -> Result<Self> {
+    pub async fn find(applier: &Applier, given: Cow<'a, Manifest>) -> Result<Self> {
         let live = applier.find(&given).await.hint("see `bootkube status`")?;
         Ok(Self::new(given, live))
     }
 
-    pub fn new(given: Manifest, live: Option<Value>) -> Self {
-        let (wanted, next) = (given.clone(), live.clone().unwrap_or_default());
+    pub fn new(given: Cow<'a, Manifest>, live: Option<Value>) -> Self {
         Self {
+            wanted: given.clone(),
             given,
-            wanted,
             taken: Vec::new(),
             live,
-            next,
+            changed: None,
             rejection: None,
             is_as_applied: false,
             is_under_way: false,
         }
     }
 
-    pub async fn dry_run(&mut self, applier: &Applier, manager: &str) -> Result<()> {
-        self.next = match applier.dry_run(&self.wanted, manager).await {
-            Ok(next) if self.live.is_some() => next,
-            Ok(_) => self.wanted.object.clone(),
-            Err(error) => {
-                // Its kind, its namespace or its account may be as new as it is.
-                let is_early =
-                    error.is::<UnknownKind>() || matches!(k8s::status_of(&error), Some(403 | 404));
-                self.rejection = (self.live.is_some() || !is_early).then(|| describe(&error));
-                self.wanted.object.clone()
-            }
-        };
-        Ok(())
+    pub async fn dry_run(&mut self, applier: &Applier, manager: &str) {
+        let next = applier.dry_run(&self.wanted, manager).await.unwrap_or_else(|error| {
+            // Its kind, its namespace or its account may be as new as it is.
+            let is_early =
+                error.is::<UnknownKind>() || matches!(k8s::status_of(&error), Some(403 | 404));
+            self.rejection = (self.live.is_some() || !is_early).then(|| describe(&error));
+            self.wanted.object.clone()
+        });
+        self.set_next(next);
+    }
+
+    /// The object as applying would leave it.
+    pub fn next(&self) -> &Value {
+        self.changed.as_ref().or(self.live.as_ref()).unwrap_or(&self.wanted.object)
+    }
+
+    pub fn set_next(&mut self, next: Value) {
+        let differs =
+            self.live.as_ref().is_some_and(|live| *live != next && plain(live) != plain(&next));
+        self.changed = differs.then_some(next);
     }
 
     pub fn differs(&self) -> bool {
         match &self.live {
-            Some(live) => plain(live) != plain(&self.next),
+            Some(_) => self.changed.is_some(),
             None => !(self.is_as_applied && self.given.expires()),
         }
     }
@@ -124,14 +134,14 @@ impl Object {
     /// Whether its pods would be replaced.
     pub fn restarts(&self) -> bool {
         let live = self.live.as_ref().filter(|_| self.given.group() == "apps");
-        live.is_some_and(|live| live["spec"]["template"] != self.next["spec"]["template"])
+        live.is_some_and(|live| live["spec"]["template"] != self.next()["spec"]["template"])
     }
 
     /// The people's tools that would lose a field.
     pub fn editors(&self) -> BTreeSet<&str> {
         let writes =
             |object| Value::pointer(object, "/metadata/managedFields").and_then(Value::as_array);
-        let Some((before, after)) = self.live.as_ref().and_then(writes).zip(writes(&self.next))
+        let Some((before, after)) = self.live.as_ref().and_then(writes).zip(writes(self.next()))
         else {
             return BTreeSet::new();
         };
@@ -164,7 +174,7 @@ impl Object {
             subject: self.given.subject(),
             source: self.given.file.clone(),
             old: self.live.as_ref().map(text).transpose()?.unwrap_or_default().into(),
-            new: if is_gone { Vec::new() } else { text(&self.next)?.into() },
+            new: if is_gone { Vec::new() } else { text(self.next())?.into() },
             origin,
         })
     }
@@ -222,7 +232,8 @@ mod tests {
         let origin = |live: Option<Value>, is_as_applied| {
             let given = Manifest { file: String::new(), object: Value::Null };
             let next = with(&[(MANAGER, "f:a"), ("kubectl-label", "f:labels")]);
-            Object { next, is_as_applied, ..Object::new(given, live) }.origin()
+            Object { changed: Some(next), is_as_applied, ..Object::new(Cow::Owned(given), live) }
+                .origin()
         };
         let ours = with(&[(MANAGER, "f:b"), ("kubectl-label", "f:labels")]);
         assert_eq!(origin(Some(ours.clone()), false), Origin::Assets);
