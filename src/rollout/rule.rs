@@ -2,6 +2,7 @@
 
 use super::journal::{Restore, Rollout};
 use super::step::{Plan, Step, Undo};
+use super::workload::Workload;
 use crate::util::wait::Failed;
 
 /// What the runner does after a step has failed.
@@ -32,6 +33,10 @@ pub fn begin(unfinished: Option<Rollout>, plan: &Plan, step: &Step) -> Option<Ro
     // Keep an earlier run's undo: it has the original state, while this plan may have seen a half-changed one.
     let is_noted = restores.iter().any(|earlier| takes_up(step, earlier));
     restores.extend(restore.filter(|_| !is_noted));
+    if step.is_of_control_plane() {
+        // The API server goes back last, even if an earlier run began with another component.
+        restores.sort_by_key(|restore| restore.workload().and_then(Workload::component));
+    }
     Some(Rollout {
         command: plan.command.clone(),
         step: step.to_string(),

@@ -179,8 +179,10 @@ impl Command {
             (Self::Upgrade { target, .. }, Ok(())) => {
                 WORKLOADS.iter().all(|name| world.version_of(name) == *target)
             }
-            (Self::Rotate { .. }, Ok(())) => {
-                revision.keys.underway.is_none() && world.kept_keys == revision.keys
+            (Self::Rotate { subject, .. }, Ok(())) => {
+                // The last phase of a CA's rotation may wait on, behind that of another key.
+                revision.keys.underway.iter().all(|waits| !waits.subjects.contains(subject))
+                    && world.kept_keys == revision.keys
             }
             (_, Err(error)) if describe(error).contains("was undone") => {
                 let versions: BTreeSet<_> =

@@ -34,7 +34,7 @@ fn run(seed: u64) -> Result<(), (String, String)> {
 #[test]
 fn no_seed_breaks_a_rule() {
     let replayed = number("SIM_SEED");
-    let next = AtomicU64::new(replayed.unwrap_or(0));
+    let next = AtomicU64::new(replayed.or(number("SIM_FIRST")).unwrap_or(0));
     let end = replayed.map_or(number("SIM_SEEDS").unwrap_or(SEEDS), |seed| seed + 1);
     let work = || {
         let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

@@ -32,7 +32,7 @@ use crate::util::wait::{off_thread, within};
 use crate::util::yaml;
 
 const API_CALL_TIMEOUT: Duration = Duration::from_secs(10);
-
+/// A kubelet that has just started has not judged its pods yet.
 const MIN_PASSING_TIME: Duration = Duration::from_secs(5);
 
 pub struct Kubelet<'a> {
@@ -54,7 +54,6 @@ pub struct KubeletBefore {
 impl Handler for Kubelet<'_> {
     type Before = KubeletBefore;
     const NAME: &'static str = "the kubelet";
-    /// A kubelet that has just started has not judged its pods yet.
 
     fn min_passing_time(_: &Self::Before) -> Duration {
         MIN_PASSING_TIME
