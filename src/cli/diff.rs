@@ -42,7 +42,7 @@ pub async fn run(mut target: AssetsAndCluster) -> Result<bool> {
     if Inventory::is_readable(client).await {
         let present = render::secrets(&config.settings)?;
         if render::has_keys(&present) {
-            let (assets, checkout) = Rendered::new(config, present)?.as_if_written()?;
+            let (assets, checkout) = Rendered::new(config, present)?.outcome()?;
             return compare(client, access, &assets, &Desk::at(&target.asset_dir(), checkout))
                 .await;
         }

@@ -85,7 +85,7 @@ impl Rendered {
     }
 
     /// The assets as [`Self::write`] would leave them, with the files that the user has put among them.
-    pub fn as_if_written(self) -> Result<(Assets, Option<Checkout>)> {
+    pub fn outcome(self) -> Result<(Assets, Option<Checkout>)> {
         let Settings { asset_dir, force, .. } = &self.cluster.settings;
         if !asset_dir.join(asset::MANIFESTS).is_dir() {
             return Ok((self.assets, self.checkout));

@@ -79,6 +79,7 @@ fn agents_are_replaced_with_no_failed_request_and_one_that_cannot_start_is_put_b
     first.copy_to(&worker, "/assets/auth");
     worker.sh("bootkube join --kubeconfig /assets/auth/kubeconfig-kubelet");
     let original = agents(&first).remove(0);
+    let chunks = first.kubectl("get chunks -o name");
     let load = Load::outside(&first, &[&first.url()]);
 
     first.sh(SECOND_BUILD);
@@ -97,11 +98,7 @@ fn agents_are_replaced_with_no_failed_request_and_one_that_cannot_start_is_put_b
     let replaced = agents(&first);
     assert!(replaced[0] == replaced[1] && replaced[0] != original, "{replaced:?}");
     assert_eq!(first.sh("/second upgrade --agents | grep -c 'has it'"), "2");
-    assert_eq!(
-        first.kubectl("get chunks -o name | wc -l"),
-        "1",
-        "only the sealed revision is left"
-    );
+    assert_eq!(first.kubectl("get chunks -o name"), chunks, "the uploads are deleted");
     load.stop().assert_none_failed();
 }
 
