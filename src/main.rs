@@ -14,6 +14,7 @@ mod migrate;
 mod ops;
 mod pki;
 mod plan;
+mod remote;
 mod revision;
 mod rollout;
 #[cfg(test)]

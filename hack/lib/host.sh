@@ -34,8 +34,9 @@ create() {
   case $kind in
     '' | bare | debian) ;;
     testing) locked refresh "$CACHE/testing.done" build_testing_disk "$CACHE/base.done" ;;
+    ssh) locked refresh "$CACHE/ssh.done" build_ssh_disk "$CACHE/base.done" "$HACK/lib/ssh-disk.sh" ;;
     vm) prepare_vm ;;
-    *) fail "a kind is bare, debian, testing or vm, not '$kind'" ;;
+    *) fail "a kind is bare, ssh, debian, testing or vm, not '$kind'" ;;
   esac
   make_disk "$n" "$CACHE/${kind:-base}"
   [[ $kind ]] || cp -lL "$BIN"/{kubelet,kubeadm} "$root/usr/local/bin"
@@ -44,6 +45,7 @@ create() {
   for database in "$STORE"/*/*.db; do
     cp --remove-destination "$database" "$root/var/lib/containerd${database#"$STORE"}"
   done
+  [[ $kind != ssh ]] || ssh-keygen -q -t ed25519 -N '' -C "node$n" -f "$root/etc/ssh/ssh_host_ed25519_key"
   [[ $kind != vm ]] || make_vm "$n"
   boot "$n"
 }

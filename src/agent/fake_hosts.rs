@@ -25,6 +25,7 @@ use super::control::{self, Controller};
 use super::{Agent, heartbeat, upstreams};
 use crate::cluster::published::Revision;
 use crate::cluster::turn::{HostSettings, OrderState, Progress};
+use crate::config::pools::WORKER_POOL;
 use crate::config::{KeyAlgorithm, Name};
 use crate::fallback::Prober;
 use crate::host::agent::Build;
@@ -122,7 +123,7 @@ async fn take_turns(agent: &Agent) {
                 turn.as_ref().map(|turn| Progress { id: turn.id.clone(), state: OrderState::Done });
             status.revision = revision.number;
             status.settings = Some(HostSettings {
-                fingerprint: Some(revision.fingerprint(false)),
+                fingerprint: Some(revision.fingerprint(WORKER_POOL)),
                 own_kubelet: true,
                 turn: done.or(status.settings.take().and_then(|old| old.turn)),
                 ..HostSettings::default()

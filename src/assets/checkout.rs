@@ -151,7 +151,10 @@ fn inputs(config: &Path, mut settings: Settings) -> Vec<PathBuf> {
 fn checksum(tree: &Tree) -> String {
     let folders =
         [asset::MANIFESTS, asset::STATIC_MANIFESTS, asset::FILES, "kubelet", charts::FOLDER];
-    let counts = |path: &str| path.split_once('/').is_some_and(|(top, _)| folders.contains(&top));
+    let counts = |path: &str| match path.split_once('/') {
+        Some((top, _)) => folders.contains(&top),
+        None => [asset::HOSTS, asset::POOLS].contains(&path),
+    };
     let counted = tree.iter().filter(|(path, _)| counts(path));
     sha256(counted.map(|(path, bytes)| format!("{} {path}\n", sha256(bytes))).collect::<String>())
 }

@@ -7,6 +7,7 @@ pub mod etcd_flags;
 mod facts;
 mod kubelet;
 mod launch;
+pub mod pools;
 pub mod render;
 pub mod secrets_dir;
 mod write;
@@ -23,7 +24,9 @@ pub use self::checkout::Checkout;
 pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
 pub use self::launch::Launch;
-pub use self::write::{Rewrite, mode, update};
+use self::pools::Pools;
+pub use self::write::{Rewrite, archive, mode, update};
+use crate::config::hosts::ListedHost;
 use crate::config::{Component, KUBE_SYSTEM, Name};
 use crate::k8s::kubeconfig::{self, Summary};
 use crate::k8s::manifest::Manifest;
@@ -41,6 +44,9 @@ pub struct Assets {
     /// Copied to every control-plane host.
     pub files: Tree,
     pub kubelet: KubeletFiles,
+    pub pools: Pools,
+    /// Empty if the config has no `hosts`.
+    pub hosts: Vec<ListedHost>,
     pub facts: Facts,
     /// The text of `defaults.yaml`, which older assets lack.
     pub defaults: Option<String>,
@@ -74,7 +80,10 @@ impl Assets {
         let kubelet = kubelet.context(asset::KUBELET_CONFIG)?;
         let join = kubeconfig::summarise(required(tree, asset::JOIN_KUBECONFIG)?)
             .context(asset::JOIN_KUBECONFIG)?;
+        let pools = pools::read(tree, &kubelet)?;
         let mut assets = Self {
+            hosts: pools::read_hosts(tree, &pools)?,
+            pools,
             facts: Facts::gather(&manifests, &static_pods, join.endpoint)?,
             releases: Release::all(tree)?,
             tls: files::subtree(tree, asset::TLS),
@@ -138,7 +147,7 @@ pub fn read_files(dir: &Path) -> Result<Tree> {
         Some((folder, _)) => {
             [asset::TLS, asset::FILES, "auth", "kubelet", charts::FOLDER].contains(&folder)
         }
-        None => path == asset::SETTINGS || path == asset::DEFAULTS,
+        None => [asset::SETTINGS, asset::DEFAULTS, asset::HOSTS, asset::POOLS].contains(&path),
     })?;
     check_format(&tree)?;
     Ok(tree)
@@ -153,7 +162,7 @@ pub fn read_secrets(dir: &Path) -> Result<Tree> {
         files::nested(asset::TLS, files::read_tree(dir.join(asset::TLS), |_| true)?).collect();
     let origins = files::read_tree(dir.join(charts::FOLDER), charts::is_origin)?;
     tree.extend(files::nested(charts::FOLDER, origins));
-    for path in [asset::JOIN_KUBECONFIG, asset::SETTINGS, asset::DEFAULTS] {
+    for path in [asset::JOIN_KUBECONFIG, asset::POOL_TOKENS, asset::SETTINGS, asset::DEFAULTS] {
         tree.extend(files::read_if_present(dir.join(path))?.map(|bytes| (path.to_owned(), bytes)));
     }
     check_format(&tree)?;

@@ -124,6 +124,20 @@ pub fn mode(path: &str, bytes: &[u8]) -> u32 {
     }
 }
 
+/// The files as a tar archive that is the same for the same files, with root as their owner.
+pub fn archive<'a>(files: impl IntoIterator<Item = (&'a String, &'a Vec<u8>)>) -> Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for (path, bytes) in files {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(bytes.len() as u64);
+        header.set_mode(mode(path, bytes));
+        header.set_uid(0);
+        header.set_gid(0);
+        archive.append_data(&mut header, path, bytes.as_slice())?;
+    }
+    Ok(archive.into_inner()?)
+}
+
 /// Whether anyone may read a private file, as after a copy that dropped the modes.
 fn is_exposed(dir: &Path, path: &str, bytes: &[u8]) -> bool {
     mode(path, bytes) == PRIVATE

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::config::RenderInput;
 use crate::assets::{self, Assets, Checkout};
 use crate::k8s::Access;
+use crate::remote::{Machines, SshOptions};
 use crate::rollout::live::applied::Desk;
 use crate::util::layout::asset;
 
@@ -23,6 +24,8 @@ pub struct AssetsAndCluster {
 
     #[command(flatten)]
     pub access: Access,
+    #[command(flatten)]
+    ssh: SshOptions,
 }
 
 impl AssetsAndCluster {
@@ -42,6 +45,11 @@ impl AssetsAndCluster {
         let dir = &self.asset_dir();
         let tree = assets::read_files(dir)?;
         Ok((Assets::parse(&tree)?, Desk::at(dir, Checkout::load(dir, &tree))))
+    }
+
+    /// `binaries` are the user's builds of bootkube, for the hosts.
+    pub fn machines(&mut self, binaries: Vec<PathBuf>) -> Machines {
+        Machines::new(std::mem::take(&mut self.ssh), binaries)
     }
 
     pub fn asset_dir(&self) -> PathBuf {

@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::ops::backup::{self, BackupAccess, StoredBackup};
+use crate::ops::desk::through_host::ThroughHost;
+use crate::remote::Errand;
 use crate::util::error::refuse;
 use crate::util::say;
+use crate::util::text::printable;
 
 #[derive(clap::Args)]
 #[command(mut_group("access-to-backups", |group| group.requires("verify")))]
@@ -22,22 +25,32 @@ pub struct Args {
 
     #[command(flatten)]
     access: BackupAccess,
+    #[command(flatten)]
+    through: ThroughHost,
 }
 
 pub async fn run(args: Args) -> Result<()> {
     match (&args.verify, &args.output) {
         (Some(given), _) => verify(&StoredBackup::open(given, &args.access).await?),
-        (None, Some(output)) => to_file(output).await,
+        (None, Some(output)) => to_file(output, args.through).await,
+        (None, None) if args.through.is_wanted() => {
+            let mut location = Vec::new();
+            args.through.run(Errand::of(["backup"]), None, &mut location).await?;
+            say::data(printable(&String::from_utf8_lossy(&location)))
+        }
         (None, None) => say::data(format!("{}\n", backup::as_scheduled().await?)),
     }
 }
 
-async fn to_file(output: &Path) -> Result<()> {
+async fn to_file(output: &Path, through: ThroughHost) -> Result<()> {
     let is_url = output.to_string_lossy().contains("://");
     if is_url || output.as_os_str() == "-" || (output.exists() && !output.is_file()) {
         refuse!("--output is not a file"; "give the path of a file, and copy that where you want it");
     }
-    backup::to_file(output).await?;
+    match through.is_wanted() {
+        true => through.fetch_backup(output).await?,
+        false => backup::to_file(output).await?,
+    }
     say::note(format_args!(
         "Wrote {}. It holds the cluster's keys: keep it secret, and off this host.",
         output.display()

@@ -1,6 +1,7 @@
 //! `bootkube diff`
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use kube::Client;
@@ -8,10 +9,11 @@ use kube::Client;
 use super::assets_and_cluster::AssetsAndCluster;
 use super::config::RenderInput;
 use super::render::{self, Rendered};
-use crate::assets::Assets;
 use crate::assets::charts::helm::HelmClient;
 use crate::assets::render::throwaway;
+use crate::cluster::published::Revision;
 use crate::k8s::{self, Access};
+use crate::ops::desk::{DIRECT_TIMEOUT, Founding, Site};
 use crate::plan::apply::{Comparison, Options, Preview};
 use crate::plan::kubelets::KubeletSource;
 use crate::rollout::Plan;
@@ -20,34 +22,54 @@ use crate::rollout::live::applied::{Applied, Desk};
 use crate::util::files::Tree;
 use crate::util::layout::asset;
 use crate::util::say;
+use crate::util::wait::within;
 
 /// Returns whether there are changes.
 pub async fn run(mut target: AssetsAndCluster) -> Result<bool> {
     let config = target.read_config()?;
-    let access = &target.access;
-    let connect = async || k8s::greeted(access.config().await?).await;
+    let machines = &target.machines(Vec::new());
     let Some(config) = config else {
         let (assets, desk) = &target.read_assets()?;
         assets.warnings.iter().for_each(say::warning);
-        let client = &connect().await?;
-        return match Inventory::is_readable(client).await {
-            true => compare(client, access, assets, desk).await,
-            false => {
-                show_preview(&Preview::of(assets, assets, &Applied::load(client).await?, desk)?)
+        return match reader(&target.access, !assets.hosts.is_empty()).await? {
+            Some(client) => {
+                show_preview(&Preview::of(assets, assets, &Applied::load(&client).await?, desk)?)
             }
+            None => compare(Site { assets, machines }, &mut target.access, desk).await,
         };
     };
-    let client = &connect().await?;
+    let has_hosts = config.settings.hosts.is_some();
     // A reader's keys are not even read: they may be there, and still encrypted.
-    if Inventory::is_readable(client).await {
-        let present = render::secrets(&config.settings)?;
-        if render::has_keys(&present) {
-            let (assets, checkout) = Rendered::new(config, present)?.outcome()?;
-            return compare(client, access, &assets, &Desk::at(&target.asset_dir(), checkout))
-                .await;
+    if let Some(client) = reader(&target.access, has_hosts).await? {
+        return preview(&client, config).await;
+    }
+    let present = render::secrets(&config.settings)?;
+    if !render::has_keys(&present) {
+        match connect(&target.access).await {
+            Ok(client) if !has_hosts || Revision::require(&client).await.is_ok() => {
+                return preview(&client, config).await;
+            }
+            Err(error) if !has_hosts => return Err(error),
+            _ => {}
         }
     }
-    preview(client, config).await
+    let (assets, checkout) = &Rendered::new(config, present)?.outcome()?;
+    let desk = &Desk::at(&target.asset_dir(), checkout.clone());
+    compare(Site { assets, machines }, &mut target.access, desk).await
+}
+
+async fn connect(access: &Access) -> Result<Client> {
+    k8s::greeted(access.config().await?).await
+}
+
+/// A client, if its user may read no Secrets. With a list of hosts, the API need not answer from here.
+async fn reader(access: &Access, has_hosts: bool) -> Result<Option<Client>> {
+    let limit = if has_hosts { DIRECT_TIMEOUT } else { Duration::MAX };
+    match within(limit, connect(access)).await {
+        Ok(client) => Ok((!Inventory::is_readable(&client).await).then_some(client)),
+        Err(_) if has_hosts => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
 /// Exits as `kubectl diff` does: 0 for no changes, 1 for changes and 2 for an error.
@@ -61,9 +83,13 @@ pub fn show(comparison: &Comparison, plan: &Plan) -> Result<()> {
     say::data(comparison.text(plan)?)
 }
 
-async fn compare(client: &Client, access: &Access, assets: &Assets, desk: &Desk) -> Result<bool> {
-    let source = &KubeletSource::default();
-    let comparison = Comparison::of(client, &HelmClient(access), assets, source).await?;
+async fn compare(site: Site<'_>, access: &mut Access, desk: &Desk) -> Result<bool> {
+    let Some(client) = &site.reach(access, false).await? else {
+        return say::data(Founding::plan(site).await?.text()).map(|()| true);
+    };
+    let (hosts, source) = (site.compare(client, false).await?, &KubeletSource::default());
+    let comparison =
+        Comparison::of(client, &HelmClient(access), site.assets, source, hosts).await?;
     show(&comparison, &comparison.changes.plan(Options::default())?)?;
     say::data(comparison.stale(true, desk).text())?;
     Ok(comparison.has_changes(true))

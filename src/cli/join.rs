@@ -28,6 +28,9 @@ pub struct Args {
     #[arg(long, value_name = "URLS", value_delimiter = ',')]
     server: Vec<String>,
 
+    /// Refuse a token that is not for this pool [default: join the token's]
+    #[arg(long, value_name = "NAME", conflicts_with = "control_plane")]
+    pool: Option<String>,
     /// Labels for a worker
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', conflicts_with = "control_plane")]
     node_labels: Vec<String>,
@@ -73,7 +76,8 @@ pub async fn run(args: Args) -> Result<()> {
         .await;
     };
     let name = args.node.node_name.clone().unwrap_or_else(|| hostname().to_lowercase());
-    let registration = Registration::parse(&name, &args.node_labels, &args.node_taints)?;
+    let mut registration = Registration::parse(&name, &args.node_labels, &args.node_taints)?;
+    registration.pool = args.pool;
     join::worker(&kubeconfig, args.context, &args.server, &args.node, registration, args.timeout)
         .await
 }

@@ -28,7 +28,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::releases::{NEWEST, OLDEST};
-use crate::ops::{recover, reset, revert, start, support};
+use crate::ops::{check_host, recover, reset, revert, start, support};
 use crate::util::say;
 
 /// Boots self-hosted Kubernetes clusters that stay up
@@ -49,7 +49,7 @@ enum Command {
     Start(start::Args),
     /// Show what `apply` would change; exits 0 for nothing, 1 for changes and 2 for an error
     Diff(assets_and_cluster::AssetsAndCluster),
-    /// Bring the cluster and its hosts to the assets; undoes a step that fails
+    /// Bring the cluster and its hosts to the assets, from blank hosts on; undoes a step that fails
     Apply(apply::Args),
     /// List the last 100 changes by `apply`, `upgrade` and `rotate`: who made each, and how it ended
     History(history::Args),
@@ -95,6 +95,8 @@ enum Command {
     #[command(hide = true)]
     Bridge(bridge::Args),
     #[command(hide = true)]
+    CheckHost(check_host::Args),
+    #[command(hide = true)]
     Door,
     #[command(hide = true)]
     PostRender { alterations: PathBuf },
@@ -138,6 +140,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Recover(args) => block_on(recover::run(args)),
         Command::Support(args) => block_on(support::run(args)),
         Command::Agent(args) => block_on(agent::run(args)),
+        Command::CheckHost(args) => block_on(check_host::run(args)),
         Command::Door => block_on(agent::door()),
         Command::Completions { shell } => completions(shell),
         Command::Bridge(args) => block_on(bridge::run(args)),

@@ -131,13 +131,14 @@ fn hosts<'a>(
             revision.as_deref(),
             host.kubelet.as_deref(),
             host.agent.as_deref(),
+            Some(&*host.pool),
         ];
         cells.map(|cell| cell.unwrap_or("-").to_owned())
     };
     let (listed, counted): (Vec<_>, Vec<_>) =
         workers.iter().partition(|host| workers.len() <= FEW_WORKERS || !host.warnings.is_empty());
     let rows = control_plane.chain(listed).map(row).collect();
-    let table = say::table(["HOST", "ROLE", "REVISION", "KUBELET", "AGENT"], rows);
+    let table = say::table(["HOST", "ROLE", "REVISION", "KUBELET", "AGENT", "POOL"], rows);
     match counted.len() {
         0 => table,
         well => {
@@ -157,6 +158,7 @@ mod tests {
             node: format!("w{number}"),
             reachable: number != 7,
             role: Role::Worker,
+            pool: "gpu".into(),
             revision: Some(1),
             kubelet: None,
             agent: None,
@@ -165,7 +167,7 @@ mod tests {
         let workers: Vec<_> = (0..1000).map(worker).collect();
         assert_eq!(
             hosts([].into_iter(), &workers),
-            "HOST  ROLE    REVISION  KUBELET  AGENT\nw7    worker  1         -        -\n\
+            "HOST  ROLE    REVISION  KUBELET  AGENT  POOL\nw7    worker  1         -        -      gpu\n\
              999 of the 1000 workers are well, and not listed.\n"
         );
         assert_eq!(hosts([].into_iter(), &workers[..FEW_WORKERS]).lines().count(), 1 + FEW_WORKERS);

@@ -9,6 +9,7 @@ use clap::{Args as _, Command};
 
 use crate::assets::{self, Assets};
 use crate::config::dns_name;
+use crate::config::pools::{self, WORKER_POOL};
 use crate::host::metadata_guard;
 use crate::host::prepare::web_url;
 use crate::ops::userdata::{self, Boot, BootRole, Bundle, Downloads, Format, limits};
@@ -35,6 +36,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
 
+    /// For a worker: the pool that it joins [default: the token's]
+    #[arg(long, value_name = "NAME")]
+    pool: Option<String>,
     /// Compress a cloud-init config
     #[arg(long)]
     gzip: bool,
@@ -65,7 +69,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     check_flags(args)?;
-    let call = args.role.arguments(&args.flags);
+    let mut call = args.role.arguments(&args.flags);
+    call.extend(args.pool.iter().map(|pool| format!("--pool={pool}")));
     let urls = check_call(args.role, &call)?;
     let mut boot = Boot::new(&call);
     let tree = assets::read_files(&args.asset_dir)?;
@@ -84,7 +89,11 @@ pub fn run(args: &Args) -> Result<()> {
         BootRole::ControlPlane | BootRole::ControlPlaneJoin => {
             Bundle::for_control_plane(tree, &assets)?
         }
-        BootRole::Worker => Bundle::for_worker(&tree, &assets, args.kubeconfig.as_deref(), &urls)?,
+        BootRole::Worker => {
+            let pool = args.pool.as_deref().unwrap_or(WORKER_POOL);
+            pools::check_takes_workers(pool, &assets.pools)?;
+            Bundle::for_worker(&tree, &assets, args.kubeconfig.as_deref(), pool, &urls)?
+        }
     };
     match &args.assets_url {
         Some(url) => boot.fetch(&bundle, &web_url("--assets-url", url)?),
@@ -109,6 +118,9 @@ fn check_flags(args: &Args) -> Result<()> {
     let is_worker = args.role == BootRole::Worker;
     if args.kubeconfig.is_some() && !is_worker {
         refuse!("--kubeconfig is for a worker: a control-plane host signs its own credentials"; "leave the flag out");
+    }
+    if args.pool.is_some() && !is_worker {
+        refuse!("--pool is for a worker: a control-plane host is in the pool control-plane"; "leave the flag out");
     }
     if args.assets_url.is_some() && is_worker {
         refuse!("--assets-url is for a control-plane host: a worker gets no assets"; "leave the flag out");

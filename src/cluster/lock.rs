@@ -24,6 +24,9 @@ use crate::util::random;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, Failed, failed, within};
 
+/// The variable in which a holder gives its name to a command that it runs on a host.
+pub const LENT_BY: &str = "BOOTKUBE_LOCK_HOLDER";
+
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 /// After this many polls with no renewal, the holder counts as dead.
 const POLLS_TO_TAKE_OVER: u32 = 10;
@@ -117,7 +120,10 @@ pub async fn queue<T>(
         };
         ended.send(runtime.block_on(async {
             let lock = Lock::on_changes(&k8s::as_admin(&server, &tls).await?);
-            hold(&lock, command, IfHeld::Wait, timeout, until_done).await
+            match std::env::var(LENT_BY) {
+                Ok(holder) => borrow(&lock, &holder, until_done).await,
+                Err(_) => hold(&lock, command, IfHeld::Wait, timeout, until_done).await,
+            }
         }))
     });
     let Ok(busy) = is_taken.await else {
@@ -127,6 +133,29 @@ pub async fn queue<T>(
     drop(busy);
     let _ = within(RELEASE_TIMEOUT, has_ended).await;
     outcome
+}
+
+/// Runs `work` as a step of `holder`. If that is killed, the lock is kept in its name until `work` ends.
+async fn borrow<T>(
+    store: &impl LeaseStore,
+    holder: &str,
+    work: impl AsyncFnOnce(&str) -> Result<T>,
+) -> Result<T> {
+    let mut last = within(LEASE_CALL_TIMEOUT, store.lease()).await?;
+    if last.as_ref().is_none_or(|lease| lease.holder != holder) {
+        return Err(problem!("{holder} has lost the lock"; "run that command again"));
+    }
+    let stand_in = async {
+        loop {
+            sleep(3 * RENEWAL_INTERVAL).await;
+            let Ok(now) = within(LEASE_CALL_TIMEOUT, store.lease()).await else { continue };
+            if now.as_ref().is_none_or(|lease| lease.holder == holder && now == last) {
+                let _ = within(LEASE_CALL_TIMEOUT, store.set_lease(holder, now.as_ref())).await;
+            }
+            last = now;
+        }
+    };
+    tokio::select! { outcome = work(holder) => outcome, never = stand_in => never }
 }
 
 /// Fails with [`Held`] if the Lease is being renewed. Otherwise returns any Lease that a dead holder left.

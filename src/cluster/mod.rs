@@ -3,8 +3,10 @@
 pub mod backups;
 pub mod blob;
 pub mod history;
+pub mod invitation;
 pub mod key;
 pub mod lock;
+pub mod pools;
 pub mod published;
 pub mod record;
 pub mod turn;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::blob::Blob;
 use super::{ClusterKey, key, record};
+use crate::config::{Endpoint, Name};
 use crate::k8s;
 use crate::revision::{Private, RevisionData};
 use crate::util::error::Hint;
@@ -55,6 +56,16 @@ impl RevisionSpec {
         let content = key::seal(&serde_json::to_vec(&private)?, &recipients)?;
         let (revision, sealed) = (revision.public(), Blob::of(&content));
         Ok((Self { revision, sealed, recipients, reader, servers }, content))
+    }
+
+    /// The servers that another host can join by: the endpoint, and then each control-plane host.
+    pub fn join_servers(&self) -> Result<Vec<Endpoint>> {
+        let endpoint = Endpoint::parse("the endpoint", &self.revision.endpoint)?;
+        let port = self.revision.control_plane.port;
+        let hosts = self.servers.iter().map(|&address| Endpoint { host: Name::Ip(address), port });
+        let mut servers = Vec::from_iter((!endpoint.host.is_loopback()).then(|| endpoint.clone()));
+        servers.extend(hosts.filter(|host| *host != endpoint));
+        Ok(servers)
     }
 
     /// Downloads and decrypts the private part, and returns the whole revision.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use kube::api::{ListParams, ObjectList};
+use kube::api::{GetParams, ListParams, ObjectList};
 use kube::{Api, Client, CustomResource, Resource};
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,7 @@ use super::Claim;
 use super::backups::Folder;
 use super::blob::Blob;
 use super::turn::{Fetch, HostSettings, Turn};
+use crate::config::pools::{CONTROL_PLANE_POOL, WORKER_POOL};
 use crate::fallback::report::Report;
 use crate::host::agent::Build;
 use crate::util::files::{self, PUBLIC, Tree};
@@ -32,6 +33,12 @@ pub struct HostSpec {
     /// Set for a control-plane host, and for one that is about to join as one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<Claim>,
+    /// A worker's pool. Read it by [`Self::pool`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+    /// Its entry in `hosts`, by which it is reset once it has left that list.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ssh: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub update: Option<Update>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -49,6 +56,12 @@ pub enum Order {
 }
 
 impl HostSpec {
+    /// Only a claim puts a host in the pool `control-plane`.
+    pub fn pool(&self) -> &str {
+        let named = self.pool.as_deref().filter(|&pool| pool != CONTROL_PLANE_POOL);
+        if self.claim.is_some() { CONTROL_PLANE_POOL } else { named.unwrap_or(WORKER_POOL) }
+    }
+
     pub fn has(&self, order: &Order) -> bool {
         match order {
             Order::Turn(turn) => self.turn.as_ref().is_some_and(|given| given.id == turn.id),
@@ -155,12 +168,15 @@ impl Host {
 
     /// `now` is by an API server's clock, as is the time of the last write.
     pub fn is_alive(&self, now: SystemTime) -> bool {
-        let writes = self.metadata.managed_fields.iter().flatten();
-        let beats = writes.filter(|write| write.subresource.as_deref() == Some("status"));
-        let last = beats.filter_map(|beat| Some(SystemTime::from(beat.time.as_ref()?.0))).max();
         let timeout = self.role().unwrap_or_default().heartbeat_timeout();
         self.status.as_ref().is_some_and(|status| !status.stopped)
-            && last.is_some_and(|last| now <= last + timeout)
+            && self.last_heartbeat().is_some_and(|last| now <= last + timeout)
+    }
+
+    pub fn last_heartbeat(&self) -> Option<SystemTime> {
+        let writes = self.metadata.managed_fields.iter().flatten();
+        let beats = writes.filter(|write| write.subresource.as_deref() == Some("status"));
+        beats.filter_map(|beat| Some(SystemTime::from(beat.time.as_ref()?.0))).max()
     }
 }
 
@@ -225,6 +241,15 @@ impl Loose {
         let status = status.and_then(|status| serde_json::from_value(status).ok());
         self.0.as_object_mut()?.entry("spec").or_insert(serde_json::json!({}));
         Some(Host { status, ..serde_json::from_value(self.0).ok()? })
+    }
+}
+
+pub async fn one(client: &Client, name: &str) -> Result<Option<Host>> {
+    let request =
+        kube::core::Request::new(Host::url_path(&(), None)).get(name, &GetParams::default())?;
+    match client.request::<Loose>(request).await {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+        found => Ok(found?.read()),
     }
 }
 

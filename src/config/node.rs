@@ -1,4 +1,4 @@
-//! The labels and taints that a node may give itself.
+//! The labels and taints of a node, and which of them it may give itself.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Taint;
@@ -53,9 +53,18 @@ pub fn taint(flag: &str, text: &str) -> Result<Taint> {
     })
 }
 
+/// `KEY:EFFECT`, which a Node may have only once.
+pub fn taint_id(taint: &Taint) -> String {
+    format!("{}:{}", taint.key, taint.effect)
+}
+
 /// `[DOMAIN/]NAME[=VALUE]`
 fn pair<'a>(flag: &str, text: &'a str) -> Result<(&'a str, &'a str)> {
     let (key, value) = text.split_once('=').unwrap_or((text, ""));
+    check_label(flag, key, value).map(|()| (key, value))
+}
+
+pub fn check_label(flag: &str, key: &str, value: &str) -> Result<()> {
     let is_word = |word: &str| {
         (1..=63).contains(&word.len())
             && word.trim_matches(['-', '_', '.']) == word
@@ -68,10 +77,11 @@ fn pair<'a>(flag: &str, text: &'a str) -> Result<(&'a str, &'a str)> {
         None => is_word(key),
     };
     if !is_key || !(value.is_empty() || is_word(value)) {
+        let text = if value.is_empty() { key.into() } else { format!("{key}={value}") };
         refuse!(
             "{flag} {text:?} is not a key and a value that Kubernetes takes";
             "write [domain/]name=value, each of up to 63 letters, digits and inner `-`, `_` or `.`"
         );
     }
-    Ok((key, value))
+    Ok(())
 }

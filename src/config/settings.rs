@@ -1,5 +1,6 @@
 //! What the user asked `render` for, unchecked. One struct is both the flags and the config file.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
@@ -8,6 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use super::additions::or_empty;
+use super::hosts::{self, HostList};
+use super::pools::{PoolSetting, values_or_empty};
 use super::releases::DEFAULT_VERSION;
 use super::{ChartSetting, Patch, SourceFile};
 use crate::util::format::FORMAT;
@@ -239,6 +242,15 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub etcd_private_key_path: Option<PathBuf>,
 
+    /// The hosts that `apply` installs over SSH
+    #[arg(skip)]
+    #[serde(deserialize_with = "hosts::if_present", skip_serializing_if = "Option::is_none")]
+    pub hosts: Option<HostList>,
+    /// Labels, taints and kubelet settings for groups of hosts
+    #[arg(skip)]
+    #[serde(deserialize_with = "values_or_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, Option<PoolSetting>>")]
+    pub pools: BTreeMap<String, PoolSetting>,
     /// Changes to the rendered objects and configuration files, in order
     #[arg(skip)]
     #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
@@ -273,8 +285,13 @@ impl Settings {
             &mut self.etcd_certificate_path,
             &mut self.etcd_private_key_path,
         ];
+        let hosts = match &mut self.hosts {
+            Some(HostList::File(path)) => Some(path),
+            _ => None,
+        };
         keys.into_iter()
             .flatten()
+            .chain(hosts)
             .chain(&mut self.manifests)
             .chain(&mut self.files)
             .chain(self.charts.iter_mut().flat_map(|chart| &mut chart.values_files))
@@ -316,7 +333,9 @@ fn list<'de, D: Deserializer<'de>, T: From<String>>(deserializer: D) -> Result<V
 }
 
 /// Like [`list`], but also split at commas, as the flag is.
-fn comma_list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+pub(super) fn comma_list<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<String>, D::Error> {
     Ok(list::<_, String>(deserializer)?
         .iter()
         .flat_map(|item| item.split(','))

@@ -8,10 +8,13 @@ use kube::api::ObjectMeta;
 use serde_json::Value;
 
 use super::KUBE_SYSTEM;
+use super::pools::{CONTROL_PLANE_POOL, WORKER_POOL};
 use crate::util::{random, text};
 
 pub const SECRET_TYPE: &str = "bootstrap.kubernetes.io/token";
 pub const GROUP: &str = "system:bootstrappers:bootkube";
+/// A token for a pool other than `worker` has a second group: this, and the pool's name.
+const POOL_GROUP: &str = "system:bootstrappers:bootkube:pool:";
 pub const SECRET_PREFIX: &str = "bootstrap-token-";
 /// On a rendered token: its lifetime, which `start` turns into an expiry.
 pub const TTL_ANNOTATION: &str = "bootkube.io/ttl";
@@ -41,13 +44,17 @@ impl Token {
     }
 
     /// The Secret that makes the API server accept this token.
-    pub fn secret(&self, description: &str, expiry: Option<SystemTime>) -> Secret {
+    pub fn secret(&self, pool: &str, description: &str, expiry: Option<SystemTime>) -> Secret {
+        let groups = match pool {
+            WORKER_POOL => GROUP.into(),
+            _ => format!("{GROUP},{POOL_GROUP}{pool}"),
+        };
         let data = [
             ("description", description),
             ("token-id", &self.id),
             ("token-secret", &self.secret),
             (USAGE, "true"),
-            ("auth-extra-groups", GROUP),
+            ("auth-extra-groups", &groups),
         ];
         let data = data.into_iter().map(|(key, value)| (key.into(), value.into()));
         let expiration = expiry.map(|time| (EXPIRATION.into(), text::date(time)));
@@ -62,6 +69,12 @@ impl Token {
             ..Secret::default()
         }
     }
+}
+
+/// The pool that a token with these groups joins.
+pub fn pool_of<'a>(groups: impl IntoIterator<Item = &'a str>) -> &'a str {
+    let pool = groups.into_iter().find_map(|group| group.strip_prefix(POOL_GROUP));
+    pool.filter(|&pool| pool != CONTROL_PLANE_POOL).unwrap_or(WORKER_POOL)
 }
 
 /// When a token expires. `None` if `ttl` is zero, which means never.

@@ -17,9 +17,8 @@ use crate::host::containers::Containers;
 use crate::host::process::Process;
 use crate::host::{LocalHost, install, static_pod};
 use crate::k8s::pod::{Flags, main_container, main_container_mut};
-use crate::pki;
 use crate::util::error::refuse;
-use crate::util::files::{self, PRIVATE, Tree};
+use crate::util::files::{self, PRIVATE};
 use crate::util::layout::host::ETCD_DATA;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
@@ -79,7 +78,11 @@ pub fn data_dir(pod: &Pod) -> PathBuf {
 }
 
 pub fn has_data(pod: &Pod) -> bool {
-    data_dir(pod).join("member").exists()
+    holds_data(&data_dir(pod))
+}
+
+pub fn holds_data(dir: &Path) -> bool {
+    dir.join("member").exists()
 }
 
 /// Renames the member's data within its folder, which may be a disk of its own.
@@ -98,13 +101,12 @@ pub fn delete_data(dir: &Path) -> Result<()> {
     if dir.join(OWNER).exists() { files::empty_folder(dir) } else { Ok(()) }
 }
 
-pub fn check_owner(pod: &Pod, tls: &Tree) -> Result<()> {
-    let dir = data_dir(pod);
-    if !has_data(pod) {
+pub fn check_owner(dir: &Path, is_cluster: impl Fn(&str) -> Result<bool>) -> Result<()> {
+    if !holds_data(dir) {
         return Ok(());
     }
     let owner = files::read_if_present(dir.join(OWNER))?.unwrap_or_default();
-    if !pki::is_cluster(tls, &String::from_utf8_lossy(&owner))? {
+    if !is_cluster(&String::from_utf8_lossy(&owner))? {
         refuse!("{} holds the data of another cluster", dir.display(); "move it away, or use that cluster's assets");
     }
     Ok(())

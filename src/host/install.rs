@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use rustix::fs::{Access, access};
 
 use super::agent::THIS_PROGRAM;
 use super::{LocalHost, preserve, selinux};
@@ -66,6 +67,16 @@ pub fn this_program(host: &mut LocalHost) -> Result<()> {
         files::write_with(program, EXECUTABLE, |file| Ok(io::copy(&mut running, file)?))?;
     }
     selinux::label_as_program(program);
+    Ok(())
+}
+
+/// Lets an operator who logs in run `bootkube`, unless the host has one or, as on Flatcar, /usr is read-only.
+pub fn link_onto_path(host: &mut LocalHost) -> Result<()> {
+    let link = Path::new("/usr/local/bin/bootkube");
+    if !is_file_or_link(link) && access(files::folder_of(link), Access::WRITE_OK).is_ok() {
+        claim(host, [link])?;
+        symlink(PROGRAM, link)?;
+    }
     Ok(())
 }
 

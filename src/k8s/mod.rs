@@ -25,8 +25,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Resource;
 
 pub use self::access::{
-    Access, as_admin, certificate_error, check_same_cluster, configure, direct, greeted, local,
-    local_config, read, renewing, trusted_ca,
+    Access, as_admin, certificate_error, check_is_silent, check_same_cluster, configure, direct,
+    greeted, local, local_config, read, renewing, trusted_ca,
 };
 pub use self::connect::client;
 

@@ -16,19 +16,18 @@ pub async fn make_control_plane(client: &Client, name: &str, taint: bool) -> Res
     let node = nodes.get_opt(name).await?.context("its kubelet has not registered it")?;
     let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
     taints.retain(|taint| taint.key != CONTROL_PLANE);
-    if taint {
-        taints.push(Taint {
-            key: CONTROL_PLANE.into(),
-            effect: "NoSchedule".into(),
-            ..Taint::default()
-        });
-    }
+    taints.extend(taint.then(usual_taint));
     // The patch replaces all taints, so `resourceVersion` protects any that others have just set.
     let metadata =
         json!({"resourceVersion": node.metadata.resource_version, "labels": {CONTROL_PLANE: ""}});
     let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"taints": taints}}));
     nodes.patch(name, &PatchParams::default(), &patch).await?;
     Ok(())
+}
+
+/// The taint that keeps ordinary pods off the control plane.
+pub fn usual_taint() -> Taint {
+    Taint { key: CONTROL_PLANE.into(), effect: "NoSchedule".into(), ..Taint::default() }
 }
 
 /// Whether the node has the control-plane taint.

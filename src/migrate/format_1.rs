@@ -44,6 +44,8 @@ impl StoredSettings {
             trust: pki::trust(&tls, CA)?,
             keys: Default::default(),
             kubelet: KubeletFiles::new(shared.kubelet_config, shared.kubelet_unit)?,
+            pools: Default::default(),
+            moved: Default::default(),
             kubelet_release: None,
             etcd_image: None,
             adopted: Default::default(),

@@ -9,6 +9,7 @@ use super::format_1::StoredSettings;
 use crate::agent::{self, control::Controller};
 use crate::cluster::ClusterKey;
 use crate::cluster::published::Revision;
+use crate::config::pools;
 use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::store::Store;
@@ -66,7 +67,8 @@ pub(super) async fn run(here: &LocalHost) {
                 None => spec.revision,
             };
             // What differs from the cluster's revision stays, as hand edits.
-            Given { fingerprint: None, ..Given::all_of(&revision, here)? }.save(store)?;
+            let pool = pools::of_role(here.control_plane.is_some());
+            Given { fingerprint: None, ..Given::all_of(&revision, here, pool)? }.save(store)?;
         }
         // A worker of format 2 that joined a cluster of format 1 has only half of a revision.
         if store

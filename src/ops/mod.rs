@@ -3,6 +3,8 @@
 pub mod agent;
 pub mod backup;
 pub mod boot;
+pub mod check_host;
+pub mod desk;
 #[cfg(test)]
 mod fuzz;
 pub mod grant;

@@ -12,6 +12,7 @@ use kube::{Client, ResourceExt};
 use rustls::CertificateError;
 
 use crate::agent::follow::attempt;
+use crate::config::pools::CONTROL_PLANE_POOL;
 use crate::config::{Component, KUBELET_PORT};
 use crate::etcd::{self, Etcd, restore};
 use crate::fallback::{CopyPod, History};
@@ -25,10 +26,10 @@ use crate::k8s::node;
 use crate::migrate;
 use crate::ops::backup::{Backup, BackupAccess, StoredBackup};
 use crate::ops::boot::{self, waits};
-use crate::ops::reset::leave;
 use crate::pki::https::{self, Https};
 use crate::pki::{self, table::CA};
 use crate::revision::parts;
+use crate::rollout::live::members;
 use crate::rollout::live::{Credentials, Live};
 use crate::util::error::{Problems, refuse};
 use crate::util::files::{self, PRIVATE, Tree};
@@ -87,7 +88,7 @@ pub async fn run(args: Args) -> Result<()> {
     if earlier.is_none() {
         found.check(boot::check_address_is_free(revision).await);
     }
-    let needs = revision.needs(&version, true);
+    let needs = revision.needs(&version, CONTROL_PLANE_POOL);
     let mut host = preflight::check_host(&args.node, &needs, earlier, found).await?;
     prepare::run(&args.node, &needs, &mut host).await?;
 
@@ -219,7 +220,7 @@ async fn take_the_lost_hosts_place(
     for name in
         lost.iter().map(ResourceExt::name_any).filter(|name| are_gone && *name != host.node.name)
     {
-        let forget = async || leave::forget_node(client, &name).await;
+        let forget = async || members::forget(client, &name).await;
         deadline.until(&format!("removing node {name}"), forget).await?;
         say::step(format_args!("removed node {name}, which is not part of the recovered etcd"));
     }

@@ -11,6 +11,7 @@ use super::boot::add_ons::AddOns;
 use super::boot::waits::{self, RequiredPod};
 use crate::assets::charts::Release;
 use crate::assets::{self, Assets};
+use crate::config::pools::CONTROL_PLANE_POOL;
 use crate::config::token::{self, TTL_ANNOTATION};
 use crate::config::{Component, Endpoint};
 use crate::fallback::{Specs, copy};
@@ -87,7 +88,7 @@ pub async fn run(args: Args) -> Result<()> {
         found.check(boot::check_address_is_free(&revision).await);
     }
     let version = assets.facts.version.clone();
-    let needs = revision.needs(&version, true);
+    let needs = revision.needs(&version, CONTROL_PLANE_POOL);
     let mut host = preflight::check_host(&args.node, &needs, earlier, found).await?;
     if host.node.is_unnamed() {
         say::warning(format_args!(
@@ -99,6 +100,7 @@ pub async fn run(args: Args) -> Result<()> {
     start_tokens(&mut assets, host.first_boot)?;
     prepare::run(&args.node, &needs, &mut host).await?;
 
+    boot::become_founder()?;
     let deadline = Deadline::after(args.timeout);
     revision.install_control_plane(&mut host)?;
     boot::found_etcd(private, &mut host).await?;
@@ -117,9 +119,10 @@ pub async fn run(args: Args) -> Result<()> {
     inventory.save(&client).await?;
 
     charts.define().await?;
+    let taint = revision.has_usual_taint(!args.no_taint)?;
     let (mut rejected, (), ()) = tokio::try_join!(
         apply(&client, &applier, &early, &mut inventory),
-        waits::control_plane_node(&client, &host, !args.no_taint, deadline),
+        waits::control_plane_node(&client, &host, taint, deadline),
         boot::publish(&client, &revision, deadline),
     )?;
     let add_ons = AddOns::of(&client, &assets.manifests);

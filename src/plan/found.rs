@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use kube::Client;
 
 use crate::cluster::published::{Revision, RevisionSpec};
+use crate::config::pools::WORKER_POOL;
 use crate::config::{Component, Version};
 use crate::etcd;
 use crate::revision::RevisionData;
@@ -75,8 +76,9 @@ pub fn hosts_step<'a>(
     } else {
         None
     };
-    let skips_workers =
-        from.etcd_image != to.etcd_image && from.fingerprint(false) == to.fingerprint(false);
+    let of_workers =
+        |it: &RevisionData| (it.fingerprint(WORKER_POOL), it.pools.clone(), it.moved.clone());
+    let skips_workers = from.etcd_image != to.etcd_image && of_workers(from) == of_workers(to);
     Step::Hosts(Box::new(HostsChange {
         subject,
         revision: to.clone(),

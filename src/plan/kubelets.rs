@@ -11,7 +11,7 @@ use crate::rollout::{Step, Task};
 #[derive(clap::Args, Default)]
 #[command(about = None, long_about = None)]
 pub struct KubeletSource {
-    /// Have hosts download a new kubelet from here, under the path of its release [default: as at the last upgrade, or else as each host was installed]
+    /// Have hosts download their programs from here, under the paths of the releases [default: for a new kubelet as at the last upgrade, or else as each host was installed]
     #[arg(long, value_name = "URL")]
     mirror: Option<String>,
 
@@ -22,7 +22,12 @@ pub struct KubeletSource {
 
 impl KubeletSource {
     pub fn check(&self) -> Result<()> {
-        Sources { mirror: self.mirror.clone(), ..Sources::default() }.mirror().map(drop)
+        self.for_new_hosts().mirror().map(drop)
+    }
+
+    pub fn for_new_hosts(&self) -> Sources {
+        let (mirror, kubelet_sha256) = (self.mirror.clone(), self.kubelet_sha256.clone());
+        Sources { mirror, kubelet_sha256, ..Sources::default() }
     }
 
     /// The release that hosts must fetch. `None` if no host needs to be told about `version`.

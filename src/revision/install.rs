@@ -6,6 +6,8 @@ use anyhow::{Context, Result};
 
 use super::parts::Given;
 use super::{Private, RevisionData};
+use crate::config::node::taint_id;
+use crate::config::pools::CONTROL_PLANE_POOL;
 use crate::host::install::Install;
 use crate::host::store::Store;
 use crate::host::{self, LocalHost, agent, keys_apart, kubelet};
@@ -32,12 +34,17 @@ impl RevisionData {
         for (file, pod) in &private.static_pods {
             install.add(host.static_pod_dir.join(file), pod.clone(), PRIVATE);
         }
-        self.commit(install, host, kubelet::Extras::default())?;
+        self.commit(install, host, CONTROL_PLANE_POOL, kubelet::Extras::default())?;
         keys_apart::refresh()
     }
 
     /// Installs everything but the content of the [`BOOTSTRAP`] kubeconfig, which depends on the door.
-    pub fn install_worker(&self, host: &mut LocalHost, mut extras: kubelet::Extras) -> Result<()> {
+    pub fn install_worker(
+        &self,
+        host: &mut LocalHost,
+        pool: &str,
+        mut extras: kubelet::Extras,
+    ) -> Result<()> {
         let path = paths::kubeconfig(BOOTSTRAP);
         extras.flags.push(format!("--bootstrap-kubeconfig={path}"));
         let mut install = Install::default();
@@ -45,21 +52,26 @@ impl RevisionData {
         install.add(format!("{TLS}/{CA}.crt"), self.trust.clone(), PUBLIC);
         // The kubelet writes this one, once it has its certificate.
         host.installed.insert(paths::kubeconfig(KUBELET).into());
-        self.commit(install, host, extras)
+        self.commit(install, host, pool, extras)
     }
 
     fn commit(
         &self,
         mut install: Install,
         host: &mut LocalHost,
-        extras: kubelet::Extras,
+        pool: &str,
+        mut extras: kubelet::Extras,
     ) -> Result<()> {
         agent::add_units(&mut install);
         if host.own_kubelet {
-            kubelet::add_files(&mut install, host, &self.kubelet, extras)?;
+            // The Node is made with its pool's taints, so no pod can land before them.
+            let of_pool = self.taints_of(pool)?;
+            extras.taints.retain(|own| of_pool.iter().all(|it| taint_id(it) != taint_id(own)));
+            extras.taints.extend(of_pool);
+            kubelet::add_files(&mut install, host, self.kubelet_of(pool), extras)?;
         }
         install.commit(host)?;
-        Given::all_of(self, host)?.save(&Store::host())?;
+        Given::all_of(self, host, pool)?.save(&Store::host())?;
         self.save(&Store::host())
     }
 }

@@ -6,9 +6,10 @@
 mod install;
 mod keys;
 pub mod parts;
+mod pools;
 mod private;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
@@ -19,7 +20,9 @@ pub use self::install::BOOTSTRAP;
 pub use self::keys::{Keys, Rotation};
 use self::parts::{Given, Part};
 pub use self::private::{Leaves, Private};
+use crate::assets::pools::Pools;
 use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
+use crate::config::pools::CONTROL_PLANE_POOL;
 use crate::config::{Endpoint, Version};
 use crate::etcd;
 use crate::fallback::Specs;
@@ -46,6 +49,11 @@ pub struct RevisionData {
     #[serde(default, skip_serializing_if = "Keys::are_the_first")]
     pub keys: Keys,
     pub kubelet: KubeletFiles,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub pools: Pools,
+    /// The workers that are moving to another pool, until their Hosts name it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub moved: BTreeMap<String, String>,
     /// A host whose kubelet is older takes this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubelet_release: Option<KubeletRelease>,
@@ -77,6 +85,8 @@ impl RevisionData {
             trust: pki::trust(&assets.tls, CA)?,
             keys: Keys::default(),
             kubelet: assets.kubelet.clone(),
+            pools: assets.pools.clone(),
+            moved: BTreeMap::new(),
             kubelet_release: None,
             etcd_image: None,
             adopted: BTreeSet::new(),
@@ -161,8 +171,9 @@ impl RevisionData {
         asked(self) == asked(other)
     }
 
-    /// A checksum of all that the revision asks of a host in that role.
-    pub fn fingerprint(&self, on_control_plane: bool) -> String {
+    /// A checksum of all that the revision asks of a host in that pool.
+    pub fn fingerprint(&self, pool: &str) -> String {
+        let on_control_plane = pool == CONTROL_PLANE_POOL;
         let kubelet = self.kubelet_release.as_ref().map(|release| &release.version);
         let of_role = match on_control_plane {
             true => json!([self.private_digest, self.etcd_image, self.virtual_address]),
@@ -174,8 +185,10 @@ impl RevisionData {
         };
         // Included so that each host gets a turn, and checks its kernel, before the add-on is added.
         let queue = self.network.nftables_queue.then(|| json!("queue"));
-        let asked =
-            [json!(self.kubelet), json!(kubelet), of_role].into_iter().chain(keys).chain(queue);
+        let asked = [json!(self.kubelet_of(pool)), json!(kubelet), of_role]
+            .into_iter()
+            .chain(keys)
+            .chain(queue);
         text::sha256(asked.collect::<Value>().to_string())
     }
 
@@ -191,12 +204,13 @@ impl RevisionData {
     }
 
     /// `version` is the API server's, which an upgrade changes without a new revision.
-    pub fn needs<'a>(&'a self, version: &'a Version, on_control_plane: bool) -> Needs<'a> {
+    pub fn needs<'a>(&'a self, version: &'a Version, pool: &str) -> Needs<'a> {
+        let on_control_plane = pool == CONTROL_PLANE_POOL;
         Needs {
             cluster: &self.cluster,
             trust: &self.trust,
             version,
-            kubelet: &self.kubelet.parsed,
+            kubelet: &self.kubelet_of(pool).parsed,
             network: &self.network,
             control_plane: on_control_plane.then_some(self.control_plane),
             virtual_address: self.virtual_address.filter(|_| on_control_plane),
@@ -233,8 +247,8 @@ pub mod tests {
     fn a_change_of_files_is_no_change_to_a_worker() {
         let first = sample();
         let second = RevisionData { number: 2, private_digest: "other".into(), ..sample() };
-        assert_eq!(first.fingerprint(false), second.fingerprint(false));
-        assert_ne!(first.fingerprint(true), second.fingerprint(true));
+        assert_eq!(first.fingerprint("worker"), second.fingerprint("worker"));
+        assert_ne!(first.fingerprint(CONTROL_PLANE_POOL), second.fingerprint(CONTROL_PLANE_POOL));
         assert!(
             !first.is_alike(&second) && first.is_alike(&RevisionData { number: 2, ..sample() })
         );

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::RevisionData;
+use crate::assets::KubeletFiles;
 use crate::config::Version;
 use crate::etcd;
 use crate::host::store::Store;
@@ -106,10 +107,19 @@ impl<'a> Part<'a> {
 impl RevisionData {
     /// Every part, by name. A revision without its private part has only the kubelet's.
     pub fn parts(&self) -> Result<Tree> {
-        let config = Part::KubeletConfig.normal(self.kubelet.config.as_bytes())?;
+        self.parts_with(&self.kubelet)
+    }
+
+    /// Like [`Self::parts`], with the pool's patch of the kubelet.
+    pub fn parts_of(&self, pool: &str) -> Result<Tree> {
+        self.parts_with(self.kubelet_of(pool))
+    }
+
+    fn parts_with(&self, kubelet: &KubeletFiles) -> Result<Tree> {
+        let config = Part::KubeletConfig.normal(kubelet.config.as_bytes())?;
         let mut parts = Tree::from([
             (asset::KUBELET_CONFIG.into(), config),
-            (asset::KUBELET_UNIT.into(), self.kubelet.unit.clone().into()),
+            (asset::KUBELET_UNIT.into(), kubelet.unit.clone().into()),
         ]);
         if let Some(private) = &self.private {
             parts.extend(files::nested(asset::FILES, private.files.clone()));
@@ -131,11 +141,17 @@ impl RevisionData {
     }
 
     /// The parts as [`Part::read`] would find them on `host`. `kubelet` is `None` if the operator runs it.
-    pub fn parts_on(&self, host: &LocalHost, kubelet: Option<&Version>) -> Result<Tree> {
+    pub fn parts_on(
+        &self,
+        host: &LocalHost,
+        pool: &str,
+        kubelet: Option<&Version>,
+    ) -> Result<Tree> {
         let mut parts = self.parts()?;
         match kubelet {
             Some(version) => {
-                let config = yaml::to_string(&kubelet::config_for(host, &self.kubelet, version)?)?;
+                let config =
+                    yaml::to_string(&kubelet::config_for(host, self.kubelet_of(pool), version)?)?;
                 let config = Part::KubeletConfig.normal(config.as_bytes())?;
                 parts.insert(asset::KUBELET_CONFIG.into(), config);
             }
@@ -147,12 +163,12 @@ impl RevisionData {
 
 impl Given {
     /// The record of a host that is assumed to have been given all of `revision`.
-    pub fn all_of(revision: &RevisionData, host: &LocalHost) -> Result<Self> {
+    pub fn all_of(revision: &RevisionData, host: &LocalHost, pool: &str) -> Result<Self> {
         let kubelet = kubelet::own_version(host)?;
         let is_behind = kubelet.as_ref().is_some_and(|old| revision.kubelet_after(old).is_some());
-        let parts = revision.parts_on(host, kubelet.as_ref())?;
+        let parts = revision.parts_on(host, pool, kubelet.as_ref())?;
         Ok(Self {
-            fingerprint: (!is_behind).then(|| revision.fingerprint(host.control_plane.is_some())),
+            fingerprint: (!is_behind).then(|| revision.fingerprint(pool)),
             parts: parts.into_iter().map(|(name, bytes)| (name, text::sha256(bytes))).collect(),
         })
     }

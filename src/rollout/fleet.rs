@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use crate::cluster::record::{HostSpec, Order};
 use crate::cluster::turn::{Edits, HostSettings, OrderState, Progress};
 use crate::config::Version;
+use crate::config::pools::CONTROL_PLANE_POOL;
 use crate::etcd::members;
 use crate::host::agent::Build;
 use crate::revision::RevisionData;
@@ -17,6 +18,8 @@ pub struct FleetHost {
     /// The resource version of its Host object.
     pub version: Option<String>,
     pub on_control_plane: bool,
+    /// The addresses and host names that its Node shows.
+    pub addresses: Vec<String>,
     pub agent_reports: bool,
     pub kubelet_reports: bool,
     pub kubelet: Option<Version>,
@@ -43,7 +46,16 @@ impl FleetHost {
     }
 
     pub fn runs(&self, revision: &RevisionData) -> bool {
-        self.fingerprint() == Some(&revision.fingerprint(self.on_control_plane))
+        self.fingerprint() == Some(&revision.fingerprint(self.pool_in(revision)))
+    }
+
+    /// The pool that its Host names.
+    pub fn pool(&self) -> &str {
+        if self.on_control_plane { CONTROL_PLANE_POOL } else { self.orders.pool() }
+    }
+
+    pub fn pool_in<'a>(&'a self, revision: &'a RevisionData) -> &'a str {
+        revision.pool_of(&self.name, self.pool())
     }
 
     /// `None` while the host is between two revisions.
@@ -130,10 +142,8 @@ pub fn next_batch<'a>(
     revision: &RevisionData,
     force: bool,
 ) -> Vec<&'a FleetHost> {
-    let [of_workers, of_control_plane] = [false, true].map(|role| revision.fingerprint(role));
     let is_due = |host: &&FleetHost| {
-        let wanted = if host.on_control_plane { &of_control_plane } else { &of_workers };
-        host.fingerprint() != Some(wanted) || host.has_open_turn() || (force && host.is_edited())
+        !host.runs(revision) || host.has_open_turn() || (force && host.is_edited())
     };
     let waiting = fleet.iter().filter(|host| host.can_change() && !visited.contains(&host.name));
     let mut due: Vec<_> = waiting.filter(is_due).collect();

@@ -8,6 +8,7 @@ pub mod fleet;
 mod hosts;
 pub mod journal;
 pub mod live;
+pub mod membership;
 pub mod rotation;
 mod rule;
 mod runner;

@@ -6,6 +6,7 @@ use std::fmt;
 use super::journal::Restore;
 use super::live::images::Images;
 use super::live::{ChartChange, Inventory, Leftover, LeftoverRelease, Object};
+use super::membership::{Enrolment, Leaver, Newcomer};
 use super::rotation::Gate;
 use super::workload::{Workload, Write};
 use crate::assets::charts::{self, Release};
@@ -14,7 +15,7 @@ use crate::host::agent::Build;
 use crate::host::prepare::KubeletRelease;
 use crate::k8s::manifest::Manifest;
 use crate::revision::RevisionData;
-use crate::util::text::join;
+use crate::util::text::{join, some_of};
 
 pub struct Plan<'a> {
     /// The command that resumes this plan, without the leading `bootkube`.
@@ -88,6 +89,15 @@ pub enum Task<'a> {
     UpgradeChart(&'a ChartChange<'a>),
     UninstallChart(&'a LeftoverRelease),
     Prune(&'a [Leftover]),
+    /// Installs these machines side by side. Control-plane hosts then join one at a time.
+    Join(&'a [Newcomer]),
+    /// Drains a host, takes it out of etcd and resets it. `helpers` are SSH targets of the control plane.
+    Remove {
+        leaver: &'a Leaver,
+        helpers: &'a [String],
+    },
+    /// Writes pools and SSH targets to Hosts, and gives each Node its pool's labels and taints.
+    Enrol(Vec<Enrolment>),
     /// A [`Gate`]'s checks of everything but hosts.
     PassGate(&'a Gate),
     /// Gives the operator's assets the keys of this revision.
@@ -140,6 +150,8 @@ impl Step<'_> {
             Self::Task(Task::Prune(_) | Task::UninstallChart(_)) => {
                 Undo::None("what is deleted is gone")
             }
+            Self::Task(Task::Join(_)) => Undo::None("a host that has joined stays"),
+            Self::Task(Task::Remove { .. }) => Undo::None("a host that is removed must join anew"),
             _ => Undo::Needless,
         }
     }
@@ -194,6 +206,12 @@ impl fmt::Display for Task<'_> {
                 write!(f, "the removal of release {}", leftover.name.name)
             }
             Self::Prune(leftovers) => write!(f, "the pruning of {} objects", leftovers.len()),
+            Self::Join(newcomers) => {
+                let names = some_of(newcomers.iter().map(|host| &host.name));
+                write!(f, "the installation of {}", names.unwrap_or_default())
+            }
+            Self::Remove { leaver, .. } => write!(f, "the removal of {}", leaver.name),
+            Self::Enrol(_) => f.write_str("the pools' labels and taints"),
             Self::PassGate(gate) => write!(f, "the checks before {}", gate.phase),
             Self::KeepKeys(_) => f.write_str("the new keys of the assets"),
         }

@@ -129,6 +129,9 @@ impl Command {
                     charts,
                     leftover_releases: Vec::new(),
                     install_order,
+                    hosts: Default::default(),
+                    unsettled: Vec::new(),
+                    edited_workers: Default::default(),
                 };
                 runner.run(&changes.plan(Options::default())?).await
             }

@@ -24,6 +24,7 @@ use crate::cluster::published::RevisionSpec;
 use crate::cluster::record::HostStatus;
 use crate::cluster::turn::{HostSettings, OrderState, Progress, Turn};
 use crate::config::Version;
+use crate::config::pools;
 use crate::fallback::proof::NotProved;
 use crate::revision::RevisionData;
 use crate::revision::parts::{self, Given, Part};
@@ -67,7 +68,7 @@ impl SimHost {
     ) -> Self {
         let revision = if on_control_plane { revision.clone() } else { revision.public() };
         let files = parts_of(&revision, &kubelet);
-        let fingerprint = Some(revision.fingerprint(on_control_plane));
+        let fingerprint = Some(revision.fingerprint(pools::of_role(on_control_plane)));
         let parts = files.iter().map(|(name, content)| (name.clone(), sha256(content))).collect();
         let given =
             serde_json::to_value(Given { fingerprint: fingerprint.clone(), parts }).unwrap();
@@ -203,8 +204,8 @@ impl Machine for Agent {
         &self.name
     }
 
-    fn on_control_plane(&self) -> bool {
-        self.on_control_plane
+    fn pool(&self, _: &RevisionData) -> String {
+        pools::of_role(self.on_control_plane).into()
     }
 
     fn now(&self) -> SystemTime {

@@ -83,6 +83,8 @@ impl Assets {
             static_pods: BTreeMap::new(),
         };
         let public = RevisionData {
+            pools: Default::default(),
+            moved: Default::default(),
             number: 0,
             cluster: String::new(),
             endpoint: String::new(),

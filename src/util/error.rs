@@ -82,7 +82,23 @@ pub struct Problems(pub Vec<anyhow::Error>);
 
 impl Problems {
     pub fn check<T>(&mut self, result: anyhow::Result<T>) -> Option<T> {
-        result.map_err(|error| self.0.push(error)).ok()
+        result.map_err(|error| self.add(error)).ok()
+    }
+
+    /// Several problems stay several, each with its hint.
+    fn add(&mut self, mut error: anyhow::Error) {
+        let is_bare = error.chain().count() == 1;
+        match error.downcast_mut::<Self>().filter(|_| is_bare) {
+            Some(several) => self.0.append(&mut several.0),
+            None => self.0.push(error),
+        }
+    }
+
+    /// The values, or else every error.
+    pub fn all<T>(results: impl IntoIterator<Item = anyhow::Result<T>>) -> anyhow::Result<Vec<T>> {
+        let mut problems = Self::default();
+        let values = results.into_iter().filter_map(|result| problems.check(result)).collect();
+        problems.finish().map(|()| values)
     }
 
     pub fn finish(mut self) -> anyhow::Result<()> {

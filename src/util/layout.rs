@@ -7,6 +7,10 @@ pub mod asset {
     pub const DEFAULTS: &str = "defaults.yaml";
     pub const ADMIN_KUBECONFIG: &str = "auth/kubeconfig";
     pub const JOIN_KUBECONFIG: &str = "auth/kubeconfig-kubelet";
+    /// The rendered join token of each pool, but for the two that are built in.
+    pub const POOL_TOKENS: &str = "auth/pool-tokens.yaml";
+    pub const HOSTS: &str = "hosts.yaml";
+    pub const POOLS: &str = "pools.yaml";
     pub const TLS: &str = "tls";
     pub const FILES: &str = "files";
     pub const MANIFESTS: &str = "manifests";

@@ -7,6 +7,7 @@ pub mod files;
 pub mod format;
 pub mod hashing;
 pub mod layout;
+pub mod progress;
 pub mod random;
 pub mod say;
 pub mod span;

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail};
 use clap::builder::styling::{AnsiColor, Style};
 
 use crate::util::error::{Problems, describe, hint_of, refuse};
+use crate::util::progress;
 
 static FIRST_STEP: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -52,7 +53,7 @@ pub fn note(message: impl Display) {
         return;
     }
     // With stderr gone there is nowhere left to complain.
-    let _ = writeln!(io::stderr(), "{message}");
+    progress::above(|| drop(writeln!(io::stderr(), "{message}")));
 }
 
 pub fn last_said() -> Option<tokio::time::Instant> {
@@ -67,8 +68,20 @@ pub fn overhear<T>(work: impl FnOnce() -> T) -> (T, String) {
 }
 
 pub fn step(message: impl Display) {
-    let elapsed = format!("[{:5.1}s]", FIRST_STEP.elapsed().as_secs_f32());
-    labelled(Style::new().dimmed(), &elapsed, message);
+    labelled(Style::new().dimmed(), &elapsed(), message);
+}
+
+/// A step of one of several hosts that are at work together.
+pub fn step_of(host: &str, message: impl Display) {
+    if progress::show(host, format_args!("{} {host}: {message}", elapsed())) {
+        LAST_SAID.set(Some(tokio::time::Instant::now()));
+    } else {
+        step(format_args!("{host}: {message}"));
+    }
+}
+
+fn elapsed() -> String {
+    format!("[{:5.1}s]", FIRST_STEP.elapsed().as_secs_f32())
 }
 
 pub fn warning(message: impl Display) {
@@ -76,6 +89,7 @@ pub fn warning(message: impl Display) {
 }
 
 pub fn error(error: &anyhow::Error) {
+    progress::end();
     if let Some(problems) = error.downcast_ref::<Problems>() {
         return problems.0.iter().for_each(self::error);
     }

@@ -24,6 +24,7 @@ spec:
     - {name: Revision, type: integer, jsonPath: .status.revision}
     - {name: Agent, type: string, jsonPath: .status.agent.version}
     - {name: Heartbeat, type: date, jsonPath: .status.heartbeat}
+    - {name: SSH, type: string, jsonPath: .spec.ssh, priority: 1}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

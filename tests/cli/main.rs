@@ -12,6 +12,7 @@ mod config;
 mod defaults;
 mod dry_run;
 mod generated;
+mod hosts;
 mod images;
 mod in_git;
 mod kubeconfig;

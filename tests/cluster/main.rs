@@ -8,6 +8,7 @@ mod charts;
 mod dns;
 mod endpoint;
 mod faults;
+mod from_the_desk;
 mod handshake;
 mod harm;
 mod insight;

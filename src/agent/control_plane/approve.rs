@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::Plane;
 use super::review::{self, KnownHosts, NotYet};
 use crate::agent::control::{Again, Controller};
+use crate::cluster::pools;
 use crate::config::Name;
 use crate::host;
 use crate::k8s;
@@ -87,6 +88,10 @@ async fn decide(
     let name = request.name_any();
     match verdict {
         Ok(node) => {
+            if request.spec.signer_name == CLIENT {
+                // The pool is on record before the kubelet can register.
+                pools::record(&plane.admin, &node, review::pool_asked(&request.spec)).await?;
+            }
             let condition =
                 json!({"type": "Approved", "status": "True", "reason": "BootkubeAgent"});
             let version = json!({"resourceVersion": request.resource_version()});

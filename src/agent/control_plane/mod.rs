@@ -16,6 +16,7 @@ mod local_component;
 mod membership;
 mod metrics;
 mod node;
+mod pools;
 mod pre_stop;
 mod publisher;
 mod readers;
@@ -123,6 +124,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         boxed(membership::run(plane)),
         boxed(metrics::run(plane)),
         boxed(node::run(plane)),
+        boxed(pools::run(plane)),
         boxed(renew::run(plane)),
         boxed(repair::run(plane, cluster::own_objects()?)),
         boxed(reporter::run(plane)),

@@ -10,6 +10,7 @@ use super::Plane;
 use crate::agent::control::{Again, Controller};
 use crate::cluster::published::{self, Revision, RevisionSpec};
 use crate::cluster::record::{self, Host, HostStatus};
+use crate::config::pools::CONTROL_PLANE_POOL;
 use crate::host;
 use crate::k8s::{cache, gone};
 use crate::revision::RevisionData;
@@ -73,6 +74,6 @@ async fn all_hosts_are_alike(plane: &Plane<'_>, current: &RevisionData) -> Resul
     let mut others = record::members(&plane.admin).await?;
     others.retain(|other| other.role().is_some() && other.name_any() != plane.agent.name());
     Ok(plane.agent.is_set_up()?
-        && own.0 == Some(current.fingerprint(true))
+        && own.0 == Some(current.fingerprint(CONTROL_PLANE_POOL))
         && others.iter().all(|other| other.status.as_ref().map(state).as_ref() == Some(&own)))
 }

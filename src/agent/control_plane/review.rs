@@ -7,7 +7,8 @@ use k8s_openapi::api::certificates::v1::CertificateSigningRequestSpec as Request
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-use crate::config::{CONTROL_PLANE, Name};
+use crate::config::pools::POOL_LABEL;
+use crate::config::{CONTROL_PLANE, Name, token};
 use crate::k8s::csr::{Parsed, SERVING};
 use crate::k8s::node;
 
@@ -46,10 +47,24 @@ pub fn review(
         request.usages.iter().flatten().all(|usage| allowed.contains(&usage.as_str())),
         "it has a usage that a kubelet does not need"
     );
-    if is_serving { serving(request, parsed, node, known) } else { first(parsed, node, known) }
+    if is_serving {
+        serving(request, parsed, node, known)
+    } else {
+        first(request, parsed, node, known)
+    }
 }
 
-fn first(parsed: &Parsed, node: Option<&Node>, known: &KnownHosts) -> Result<()> {
+/// The pool of the token that the request was made with.
+pub fn pool_asked(request: &Request) -> &str {
+    token::pool_of(request.groups.iter().flatten().map(String::as_str))
+}
+
+fn first(
+    request: &Request,
+    parsed: &Parsed,
+    node: Option<&Node>,
+    known: &KnownHosts,
+) -> Result<()> {
     let name = &parsed.node;
     ensure!(parsed.names.is_empty(), "a client's certificate needs no further names");
     ensure!(!node.is_some_and(node::is_alive), "the node {name} is alive");
@@ -58,6 +73,14 @@ fn first(parsed: &Parsed, node: Option<&Node>, known: &KnownHosts) -> Result<()>
         known.awaited.as_ref() == Some(name) || !(is_labelled || known.taken.contains(name)),
         "{name} is a control-plane host"
     );
+    // The Node's pods, and with them their Secrets, would go to whoever gets its name.
+    if let Some(pool) = node.and_then(|node| node.labels().get(POOL_LABEL)) {
+        ensure!(
+            pool == pool_asked(request) || known.awaited.as_ref() == Some(name),
+            "the node {name} is in the pool {pool}, and the token is for {}",
+            pool_asked(request)
+        );
+    }
     Ok(())
 }
 

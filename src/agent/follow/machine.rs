@@ -17,7 +17,8 @@ use crate::revision::parts::Part;
 /// The power may fail between any two of these calls. Each write is whole or has not happened.
 pub trait Machine {
     fn name(&self) -> &str;
-    fn on_control_plane(&self) -> bool;
+    /// The pool that `revision` has this host in.
+    fn pool(&self, revision: &RevisionData) -> String;
     fn now(&self) -> SystemTime;
 
     /// This host's turn, and the cluster's revision. `None` until both have been read.

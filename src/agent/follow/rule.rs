@@ -59,12 +59,12 @@ fn orders(machine: &impl Machine) -> Option<Targets> {
     let (turn, spec) = machine.orders()?;
     Some(Targets {
         turn: turn.map(|turn| Target { id: turn.id, spec: turn.spec, force: turn.force }),
-        current: Target {
-            id: spec.revision.fingerprint(machine.on_control_plane()),
-            spec,
-            force: false,
-        },
+        current: Target { id: fingerprint_here(machine, &spec.revision), spec, force: false },
     })
+}
+
+fn fingerprint_here(machine: &impl Machine, revision: &RevisionData) -> String {
+    revision.fingerprint(&machine.pool(revision))
 }
 
 async fn obey(machine: &impl Machine) -> Result<()> {
@@ -83,7 +83,7 @@ async fn obey(machine: &impl Machine) -> Result<()> {
     };
     // Force applies only once, so a later hand edit stays.
     order.force &= !outcomes.contains_key(&order.id);
-    let fingerprint = order.spec.revision.fingerprint(machine.on_control_plane());
+    let fingerprint = fingerprint_here(machine, &order.spec.revision);
     take(machine, &order, &fingerprint, own).await?;
     // A turn that has brought this host to a revision also cures an earlier failure to follow it.
     outcomes.remove(&fingerprint);

@@ -15,8 +15,9 @@ use super::{Goal, Machine, attempt, rule};
 use crate::agent::{Agent, control};
 use crate::cluster::ClusterKey;
 use crate::cluster::published::RevisionSpec;
-use crate::cluster::record::HostStatus;
+use crate::cluster::record::{HostSpec, HostStatus};
 use crate::cluster::turn::Turn;
+use crate::config::pools::CONTROL_PLANE_POOL;
 use crate::fallback::{Health, Prober};
 use crate::host::virtual_address::Link;
 use crate::host::{self, LocalHost, certificates, install, preserve};
@@ -65,7 +66,7 @@ impl<H: Handlers> ThisHost<'_, H> {
     /// A worker's kubelet goes through the door or, in a cluster with none, to the endpoint.
     fn new_server(&self, revision: &RevisionData) -> Result<Option<String>> {
         let wanted = match revision.door() {
-            _ if self.on_control_plane() => None,
+            _ if self.agent.host.control_plane.is_some() => None,
             Some(_) => self.agent.door.borrow().as_ref().map(ToString::to_string),
             None => Some(revision.endpoint.clone()),
         };
@@ -79,8 +80,13 @@ impl<H: Handlers> Machine for ThisHost<'_, H> {
         self.agent.name()
     }
 
-    fn on_control_plane(&self) -> bool {
-        self.agent.host.control_plane.is_some()
+    fn pool(&self, revision: &RevisionData) -> String {
+        if self.agent.host.control_plane.is_some() {
+            return CONTROL_PLANE_POOL.into();
+        }
+        let recorded = cache::only(&self.agent.record).flatten().map(|host| host.spec);
+        let recorded = HostSpec { claim: None, ..recorded.unwrap_or_default() };
+        revision.pool_of(self.name(), recorded.pool()).into()
     }
 
     fn now(&self) -> SystemTime {
@@ -189,7 +195,7 @@ impl<H: Handlers> Machine for ThisHost<'_, H> {
         Ok(Goal {
             order: String::new(),
             force: false,
-            parts: revision.parts_on(host, version)?,
+            parts: revision.parts_on(host, &self.pool(public), version)?,
             server: self.new_server(public)?,
             rekey: Rekey::of(&own_keys, &revision)?,
             kubelet,

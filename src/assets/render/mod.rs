@@ -5,7 +5,8 @@ mod blame;
 pub mod defaults;
 mod fix_up;
 mod flags;
-mod merge;
+mod hosts;
+pub(super) mod merge;
 mod mistakes;
 mod own;
 mod patches;
@@ -27,7 +28,8 @@ use crate::util::layout::asset;
 
 /// `present` holds the secrets of an earlier render, which are kept.
 pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
-    let mut tree = secrets::make(cluster, present, now)?;
+    let mut tree = hosts::files(&cluster.settings)?;
+    tree.append(&mut secrets::make(cluster, present, now)?);
     tree.append(&mut templates::fill(cluster)?);
     tree.append(&mut backups::files(cluster)?);
     tree.append(&mut charts::render(cluster, present)?);

@@ -1,5 +1,6 @@
 //! The secret assets: keys, certificates, the join token and the kubeconfigs that hold them.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -7,6 +8,8 @@ use kube::ResourceExt;
 
 use super::pinned;
 use super::sources::OwnFile;
+use crate::assets::pools;
+use crate::config::pools::{CONTROL_PLANE_POOL, WORKER_POOL};
 use crate::config::token::{TTL_ANNOTATION, Token, USAGE};
 use crate::config::{Cluster, Settings};
 use crate::k8s::kubeconfig;
@@ -54,20 +57,36 @@ pub fn make(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> 
         .get(asset::JOIN_KUBECONFIG)
         .and_then(|bytes| kubeconfig::summarise(bytes).ok()?.token);
     let token = earlier.map_or_else(Token::generate, Ok)?;
-    let mut secret = token.secret("Rendered with the cluster", None);
-    secret.annotations_mut().insert(TTL_ANNOTATION.into(), settings.token_ttl.to_string());
-    secret.string_data.iter_mut().for_each(|data| drop(data.remove(USAGE)));
+    let mut secrets = vec![token_manifest(&token, WORKER_POOL, settings)?];
+    let mut of_pools = BTreeMap::new();
+    for pool in
+        settings.pools.keys().filter(|&pool| ![CONTROL_PLANE_POOL, WORKER_POOL].contains(&&**pool))
+    {
+        let token = pools::rendered_token(present, pool).map_or_else(Token::generate, Ok)?;
+        secrets.push(token_manifest(&token, pool, settings)?);
+        of_pools.insert(pool, token.expose());
+    }
 
     let name = &settings.cluster_name;
     let ca = pki::trust(&tls, CA)?;
     let texts = [
         (asset::ADMIN_KUBECONFIG, kubeconfig::admin(name, &cluster.endpoint, &tls)?),
         (asset::JOIN_KUBECONFIG, kubeconfig::join(name, &cluster.endpoint, ca.as_bytes(), &token)?),
-        (asset::TOKEN, yaml::to_string(&secret)?),
+        (asset::TOKEN, secrets.join("---\n")),
     ];
+    let of_pools =
+        (!of_pools.is_empty()).then_some((asset::POOL_TOKENS, yaml::to_string(&of_pools)?));
+    let texts = texts.into_iter().chain(of_pools);
     Ok(files::nested(asset::TLS, tls)
         .chain(texts.map(|(path, text)| (path.into(), text.into())))
         .collect())
+}
+
+fn token_manifest(token: &Token, pool: &str, settings: &Settings) -> Result<String> {
+    let mut secret = token.secret(pool, "Rendered with the cluster", None);
+    secret.annotations_mut().insert(TTL_ANNOTATION.into(), settings.token_ttl.to_string());
+    secret.string_data.iter_mut().for_each(|data| drop(data.remove(USAGE)));
+    yaml::to_string(&secret)
 }
 
 /// Gives a new cluster its id. A cluster that has a CA and no id keeps that CA's hash as its id.

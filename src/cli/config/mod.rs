@@ -18,7 +18,7 @@ use crate::util::{files, yaml};
 
 #[derive(clap::Args)]
 pub struct RenderArgs {
-    /// A YAML file whose keys are these flags' names, plus `patches` and `charts`; flags win
+    /// A YAML file whose keys are these flags' names, plus `hosts`, `pools`, `patches` and `charts`; flags win
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 

@@ -109,7 +109,9 @@ mod tests {
         let mut revision = sample();
         revision.network.flannel_dir = Some("/opt/cni/bin".into());
         let version = "1.34.3".parse().unwrap();
-        let warning = |role| firewall_warning("ufw", &revision.needs(&version, role));
+        let warning = |role| {
+            firewall_warning("ufw", &revision.needs(&version, crate::config::pools::of_role(role)))
+        };
         assert!(
             warning(true).contains("allow 6443/tcp, 2379/tcp, 2380/tcp, 10250/tcp, 8472/udp from")
         );

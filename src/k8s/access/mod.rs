@@ -19,7 +19,7 @@ use kube::{Client, Config};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 pub use self::file::read;
-pub use self::trust::{certificate_error, check_same_cluster};
+pub use self::trust::{certificate_error, check_is_silent, check_same_cluster};
 use super::client;
 use crate::config::Endpoint;
 use crate::k8s::kubeconfig;
@@ -60,6 +60,11 @@ pub struct Access {
 }
 
 impl Access {
+    pub fn by(kubeconfig: PathBuf) -> Self {
+        let (asset_dirs, piped) = Default::default();
+        Self { kubeconfig: Some(kubeconfig), context: None, server: None, asset_dirs, piped }
+    }
+
     pub async fn client(&self) -> Result<Client> {
         client(self.config().await?)
     }

@@ -9,7 +9,9 @@ use kube::Config;
 use rustls::CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext as OtherKindOfKey;
 use rustls::CertificateError::{self, BadSignature, UnknownIssuer};
 
-use crate::k8s::client;
+use crate::config::Endpoint;
+use crate::k8s::{client, status_of};
+use crate::pki::Certificate;
 use crate::util::error::refuse;
 use crate::util::wait::within;
 
@@ -38,6 +40,21 @@ pub async fn check_same_cluster(config: &Config, source: impl Display) -> Result
             server.trim_end_matches('/');
             "use that cluster's current assets, or a kubeconfig made from them. \
             If `render` made new keys because the cluster's secrets were missing, put those back and render again"
+        );
+    }
+    Ok(())
+}
+
+/// Refuses an endpoint at which any API server answers. A load balancer with no backend does not count.
+pub async fn check_is_silent(endpoint: &Endpoint, trust: &str) -> Result<()> {
+    let mut config = Config::new(endpoint.to_string().parse()?);
+    config.root_cert =
+        Some(Certificate::parse_all(trust.as_bytes())?.into_iter().map(|ca| ca.der).collect());
+    let answer = within(HANDSHAKE_TIMEOUT, client(config)?.apiserver_version()).await;
+    if answer.err().is_none_or(|it| status_of(&it).is_some() || certificate_error(&it).is_some()) {
+        refuse!(
+            "an API server answers at {endpoint} already, so no cluster is founded";
+            "if it is this config's cluster, list a control-plane host of it and put its keys in place; otherwise choose another endpoint"
         );
     }
     Ok(())

@@ -19,7 +19,7 @@ use crate::util::{files, say, text};
 const STAGING: &str = "/var/tmp";
 const AGE: &[u8] = b"age-encryption.org/";
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(about = None, long_about = None)]
 #[group(id = "access-to-backups")]
 pub struct BackupAccess {

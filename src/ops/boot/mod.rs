@@ -11,7 +11,6 @@ use kube::Client;
 
 use crate::cluster;
 use crate::cluster::published::{self, Revision};
-use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::store::Store;
 use crate::host::virtual_address::Link;
@@ -19,10 +18,27 @@ use crate::host::{LocalHost, systemd};
 use crate::revision::{Private, RevisionData};
 use crate::util::say;
 use crate::util::wait::Deadline;
+use crate::{etcd, pki};
+
+/// The record that `remote::Survey` looks for.
+const FOUNDER: &str = "founder";
 
 /// Refuses etcd data that an earlier cluster left: its Secrets would not decrypt with these keys.
 pub fn check_data(private: &Private) -> Result<()> {
-    private.etcd.iter().try_for_each(|pod| etcd::pod::check_owner(pod, &private.tls))
+    let is_cluster = |id: &str| pki::is_cluster(&private.tls, id);
+    private
+        .etcd
+        .iter()
+        .try_for_each(|pod| etcd::pod::check_owner(&etcd::pod::data_dir(pod), is_cluster))
+}
+
+/// Marks this as the host that runs `start`, so that `apply` resumes that here and on no other.
+pub fn become_founder() -> Result<()> {
+    Store::host().save(FOUNDER, &true).map(drop)
+}
+
+pub fn is_founder() -> Result<bool> {
+    Ok(Store::host().load(FOUNDER)?.unwrap_or(false))
 }
 
 /// The first host takes the virtual address even if another machine has it, so check before. An address

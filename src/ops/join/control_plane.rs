@@ -14,6 +14,7 @@ use crate::assets::Assets;
 use crate::cluster::published::Revision;
 use crate::cluster::record::{self, Host};
 use crate::cluster::{Claim, ClusterKey, lock};
+use crate::config::pools::CONTROL_PLANE_POOL;
 use crate::config::{Endpoint, KUBE_SYSTEM};
 use crate::etcd::{self, Etcd, members};
 use crate::fallback::Specs;
@@ -23,9 +24,10 @@ use crate::host::store::Store;
 use crate::host::{self, LocalHost, prepare};
 use crate::k8s::{self, gone, node};
 use crate::ops::boot::{self, waits};
-use crate::ops::reset::{leave, teardown};
+use crate::ops::reset::teardown;
 use crate::revision::{Private, RevisionData};
 use crate::rollout::live::fleet;
+use crate::rollout::live::members::forget;
 use crate::util::error::{Hint, Problems, describe};
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, unless_interrupted};
@@ -55,7 +57,7 @@ pub async fn join(
     let revision = Revision::require(&cluster).await?.spec.revision;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
     let is_resumed = earlier.is_some();
-    let needs = revision.needs(&version, true);
+    let needs = revision.needs(&version, CONTROL_PLANE_POOL);
     let mut host = preflight::check_host(options, &needs, earlier, Problems::default()).await?;
     check_name(&cluster, options, &host, is_resumed).await?;
 
@@ -92,7 +94,7 @@ impl Admission<'_> {
             members::check_may_enter(&etcd, host, pod).await?;
         }
 
-        prepare::run(options, &revision.needs(&specs.version()?, true), host).await?;
+        prepare::run(options, &revision.needs(&specs.version()?, CONTROL_PLANE_POOL), host).await?;
         revision.install_control_plane(host)?;
         Membership { peers, ..Membership::default() }.save(&Store::host())?;
         let deadline = Deadline::after(timeout);
@@ -128,6 +130,7 @@ async fn enter(
     if let Some(pod) = &revision.private()?.etcd {
         members::enter(etcd, host, pod, deadline).await?;
     }
+    let taint = revision.has_usual_taint(taint)?;
     waits::control_plane_node(&client, host, taint, deadline).await?;
     waits::handover(&client, host, revision, deadline).await?;
     waits::host_status(&client, host, deadline).await
@@ -151,7 +154,7 @@ async fn withdraw(
         etcd::pod::set_data_aside(pod)?;
     }
     // Retried, as the endpoint may have led to this host, whose API has just stopped.
-    let forget = async || leave::forget_node(cluster, &host.node.name).await;
+    let forget = async || forget(cluster, &host.node.name).await;
     Deadline::after(REPLY_TIMEOUT).until("removing this host's Node", forget).await
 }
 

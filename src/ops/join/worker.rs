@@ -54,7 +54,8 @@ pub async fn join(
     let published = Revision::require(&client).await?.spec;
     let revision = &published.revision;
     say::step(format_args!("{endpoint} runs Kubernetes {version}; checking this host"));
-    let needs = revision.needs(&version, false);
+    let pool = &registration.join_pool(&client, revision).await?;
+    let needs = revision.needs(&version, pool);
     let is_resumed = earlier.is_some();
     let mut host = preflight::check_host(options, &needs, earlier, Problems::default()).await?;
     if !host.own_kubelet {
@@ -63,7 +64,7 @@ pub async fn join(
     check_name(&client, options, &host, is_resumed).await?;
 
     prepare::run(options, &needs, &mut host).await?;
-    revision.install_worker(&mut host, registration.into_extras())?;
+    revision.install_worker(&mut host, pool, registration.into_extras())?;
     let server = match Upstreams::of(&published, endpoint.to_string()) {
         Some(upstreams) => open_door(&upstreams).await.unwrap_or(endpoint),
         None => endpoint,

@@ -6,22 +6,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 
 use crate::cluster::lock;
-use crate::cluster::record::Host;
-use crate::config::{Endpoint, KUBE_SYSTEM, Name};
+use crate::config::{Endpoint, Name};
 use crate::etcd::{Etcd, Member, members, pod as local};
 use crate::fallback::{Health, Prober};
 use crate::host::membership::Membership;
 use crate::host::store::Store;
 use crate::host::virtual_address::Link;
 use crate::host::{self, LocalHost, addresses};
-use crate::k8s::{self, gone, node};
+use crate::k8s::{self, node};
 use crate::pki::table::ADMIN;
 use crate::revision::RevisionData;
+use crate::rollout::live::members::forget;
 use crate::util::error::{Hint, describe, refuse};
 use crate::util::say;
 use crate::util::span::Span;
@@ -120,7 +118,7 @@ impl Departure {
         let mut failure = String::new();
         for peer in self.peers {
             let client = k8s::as_admin(&Endpoint { host: Name::Ip(peer), port }, &tls).await?;
-            match within(API_CALL_TIMEOUT, forget_node(&client, name)).await {
+            match within(API_CALL_TIMEOUT, forget(&client, name)).await {
                 Ok(()) => return Ok(()),
                 Err(error) => failure = describe(&error),
             }
@@ -159,7 +157,7 @@ pub async fn remove_dead(name: &str) -> Result<()> {
     let Some(address) =
         member.and_then(|member| member.address()).or(address.filter(|_| node.is_some()))
     else {
-        refuse!("{name} is not a control-plane host"; "see `bootkube status`; a worker is removed with `kubectl delete node`");
+        return remove_dead_worker(&client, name).await;
     };
     let serves =
         Prober::new().api_server(SocketAddr::new(address, plane.port)).await == Health::Ready;
@@ -173,7 +171,7 @@ pub async fn remove_dead(name: &str) -> Result<()> {
         if let Some(member) = member {
             members::leave(&etcd, member).await?;
         }
-        within(API_CALL_TIMEOUT, forget_node(&client, name)).await.hint("run the command again")
+        within(API_CALL_TIMEOUT, forget(&client, name)).await.hint("run the command again")
     };
     let server = Endpoint::local(plane.port);
     lock::queue(&server, &host::read_tls()?, "reset", ROLLOUT_LOCK_TIMEOUT, remove).await?;
@@ -183,15 +181,15 @@ pub async fn remove_dead(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Deletes a control-plane host's Node, and what its agent published.
-pub async fn forget_node(client: &Client, name: &str) -> Result<()> {
-    let now = &DeleteParams::default();
-    let slices = Api::<EndpointSlice>::namespaced(client.clone(), "default");
-    gone(slices.delete(&node::slice_name(name), now).await)?;
-    gone(Api::<Host>::all(client.clone()).delete(name, now).await)?;
-    gone(Api::<Node>::all(client.clone()).delete(name, now).await)?;
-    // Kubernetes would take a minute to collect the node's pods, and any rollout would wait for that.
-    let its_pods = ListParams::default().fields(&format!("spec.nodeName={name}"));
-    let pods = Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM);
-    gone(pods.delete_collection(&now.clone().grace_period(0), &its_pods).await)
+async fn remove_dead_worker(client: &Client, name: &str) -> Result<()> {
+    let node = within(API_CALL_TIMEOUT, Api::<Node>::all(client.clone()).get_opt(name)).await?;
+    match node {
+        None => refuse!("{name} is not a host of this cluster"; "see `bootkube status`"),
+        Some(node) if node::is_alive(&node) => {
+            refuse!("{name} is alive"; "run `bootkube reset` on that host")
+        }
+        Some(_) => within(API_CALL_TIMEOUT, forget(client, name)).await?,
+    }
+    say::note(format_args!("{name} is removed."));
+    Ok(())
 }

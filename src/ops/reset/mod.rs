@@ -10,12 +10,15 @@ use crate::etcd;
 use crate::host::kubelet::RunningKubelet;
 use crate::host::store::Store;
 use crate::host::{self, LocalHost, metadata_guard, systemd};
+use crate::ops::desk::through_host::ThroughHost;
+use crate::remote::Errand;
 use crate::revision::RevisionData;
 use crate::util::error::refuse;
 use crate::util::layout::host::{ETCD_DATA, USER_DATA_SECRETS};
 use crate::util::{files, say};
 
 #[derive(clap::Args)]
+#[command(mut_arg("asset_dir", |arg| arg.requires("node")), mut_arg("ssh_config", |arg| arg.requires("node")))]
 pub struct Args {
     /// Do not ask
     #[arg(long, short)]
@@ -29,16 +32,26 @@ pub struct Args {
     #[arg(long)]
     force: bool,
 
-    /// Leave this host alone, and remove a dead control-plane host from the cluster
+    /// Leave this host alone, and remove a dead host from the cluster
     #[arg(long, value_name = "NAME", conflicts_with_all = ["delete_data", "force"])]
     node: Option<String>,
+    #[command(flatten)]
+    through: ThroughHost,
 }
 
 pub async fn run(args: Args) -> Result<()> {
     if let Some(name) = args.node {
         say::confirm(args.yes, &format!("This removes {name} from etcd and from the cluster."))
             .await?;
-        return leave::remove_dead(&name).await;
+        if !args.through.is_wanted() {
+            return leave::remove_dead(&name).await;
+        }
+        let errand = Errand::of(["reset", "--yes", &format!("--node={name}")]);
+        args.through.run(errand, Some(&name), &mut std::io::sink()).await?;
+        say::note(format_args!(
+            "{name} is removed. Take it out of `hosts`, or reinstall it and run `bootkube apply`."
+        ));
+        return Ok(());
     }
     host::require_root()?;
     let data = if args.delete_data {

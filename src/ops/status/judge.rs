@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::backups::Backups;
 use super::rollout::Unfinished;
 use crate::cluster::record::{EtcdMember, HostStatus, Role};
-use crate::config::CONTROL_PLANE;
+use crate::config::{CONTROL_PLANE, pools};
 use crate::fallback::report::{ComponentReport, Mode, Report};
 use crate::revision::Rotation;
 
@@ -17,6 +17,7 @@ use crate::revision::Rotation;
 pub struct Seen {
     /// `None` if there is no Host object.
     pub role: Option<Role>,
+    pub pool: Option<String>,
     pub status: Option<HostStatus>,
     pub report: Option<Report>,
     pub kubelet: Option<String>,
@@ -68,6 +69,7 @@ pub struct HostSummary {
     /// If false, the other fields are from before the host or its agent stopped reporting.
     pub reachable: bool,
     pub role: Role,
+    pub pool: String,
     pub revision: Option<u64>,
     pub kubelet: Option<String>,
     pub agent: Option<String>,
@@ -199,6 +201,7 @@ impl HostSummary {
             virtual_address: status
                 .filter(|_| seen.is_alive && !is_worker)
                 .and_then(|status| status.virtual_address),
+            pool: seen.pool.clone().unwrap_or(pools::of_role(!is_worker).into()),
             kubelet: seen.kubelet.clone(),
             agent: status.map(|status| printable(&status.agent.version)),
             warnings: ours.chain(reported.map(|text| printable(text))).collect(),

@@ -145,6 +145,7 @@ async fn from_api(client: &Client) -> Result<BTreeMap<String, Seen>> {
         let Some(role) = host.role() else { continue };
         let seen = hosts.entry(host.metadata.name.clone().unwrap_or_default()).or_default();
         seen.role = Some(role);
+        seen.pool = Some(host.spec.pool().into());
         seen.is_alive &= host.is_alive(now);
         seen.report = host.status.as_ref().and_then(|status| status.report.clone());
         seen.status = host.status;

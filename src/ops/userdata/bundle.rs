@@ -44,9 +44,10 @@ impl Bundle {
         tree: &Tree,
         assets: &Assets,
         kubeconfig: Option<&Path>,
+        pool: &str,
         urls: &[String],
     ) -> Result<Self> {
-        let kubeconfig = worker::kubeconfig(tree, assets, kubeconfig, urls)?;
+        let kubeconfig = worker::kubeconfig(tree, assets, kubeconfig, pool, urls)?;
         Self::pack(&Tree::from([(asset::JOIN_KUBECONFIG.into(), kubeconfig)]))
     }
 
@@ -55,19 +56,10 @@ impl Bundle {
     }
 
     fn pack(tree: &Tree) -> Result<Self> {
-        let mut archive = tar::Builder::new(Vec::new());
         let (encoded, plain): (Vec<_>, Vec<_>) =
             tree.iter().partition(|(path, _)| [asset::TLS, "auth"].contains(&folder(path)));
         // YAML and base64 compress better apart, as each then gets its own Huffman code.
-        for (path, bytes) in plain.into_iter().chain(encoded) {
-            let mut header = tar::Header::new_gnu();
-            header.set_size(bytes.len() as u64);
-            header.set_mode(assets::mode(path, bytes));
-            header.set_uid(0);
-            header.set_gid(0);
-            archive.append_data(&mut header, path, bytes.as_slice())?;
-        }
-        Ok(Self(gzip(&archive.into_inner()?)?))
+        Ok(Self(gzip(&assets::archive(plain.into_iter().chain(encoded))?)?))
     }
 }
 
@@ -80,7 +72,7 @@ fn is_needed(path: &str, policy: &Policy) -> bool {
         }
         Some(("auth", _)) => path == asset::JOIN_KUBECONFIG,
         Some((charts::FOLDER, file)) => !file.ends_with(charts::ARCHIVE),
-        _ => path != asset::SETTINGS,
+        _ => ![asset::SETTINGS, asset::HOSTS].contains(&path),
     }
 }
 

@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use crate::assets::Assets;
-use crate::k8s::kubeconfig;
+use crate::assets::{Assets, pools};
+use crate::config::pools::WORKER_POOL;
+use crate::k8s::kubeconfig::{self, Summary};
 use crate::ops::join;
 use crate::pki::table::CA;
 use crate::pki::{self, Certificate};
@@ -22,15 +23,29 @@ pub fn kubeconfig(
     tree: &Tree,
     assets: &Assets,
     given: Option<&Path>,
+    pool: &str,
     urls: &[String],
 ) -> Result<Vec<u8>> {
     let bytes = match given {
         Some(path) => files::read(path).hint(CURE)?,
-        None => tree.get(JOIN_KUBECONFIG).context(JOIN_KUBECONFIG)?.clone(),
+        None => rendered(tree, assets, pool)?,
     };
     let name = given.unwrap_or(Path::new(JOIN_KUBECONFIG)).display();
     check(&bytes, assets, urls).with_context(|| name.to_string()).hint(CURE)?;
     Ok(bytes)
+}
+
+fn rendered(tree: &Tree, assets: &Assets, pool: &str) -> Result<Vec<u8>> {
+    let of_workers = tree.get(JOIN_KUBECONFIG).context(JOIN_KUBECONFIG)?;
+    if pool == WORKER_POOL {
+        return Ok(of_workers.clone());
+    }
+    let token = pools::rendered_token(tree, pool);
+    let token =
+        token.with_context(|| format!("the assets have no token for pool {pool}")).hint(CURE)?;
+    let Summary { cluster, endpoint, .. } = kubeconfig::summarise(of_workers)?;
+    Ok(kubeconfig::join(&cluster, &endpoint, pki::trust(&assets.tls, CA)?.as_bytes(), &token)?
+        .into())
 }
 
 fn check(bytes: &[u8], assets: &Assets, urls: &[String]) -> Result<()> {

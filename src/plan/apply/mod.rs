@@ -1,5 +1,6 @@
 //! `diff` and `apply`: compares the assets with the cluster and its hosts. The comparison writes nothing.
 
+pub mod hosts;
 mod preview;
 mod refusals;
 mod settings;
@@ -8,13 +9,14 @@ mod steps;
 mod units;
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use kube::Client;
+use kube::{Client, ResourceExt};
 
+use self::hosts::HostChanges;
 pub use self::preview::Preview;
 #[cfg(test)]
 pub use self::refusals::check_version;
@@ -26,8 +28,8 @@ use super::kubelets::{self, KubeletSource};
 use crate::assets::Assets;
 use crate::assets::charts::ReleaseName;
 use crate::assets::charts::helm::HelmClient;
-use crate::cluster::ClusterKey;
 use crate::cluster::history::Entry;
+use crate::cluster::{ClusterKey, pools};
 use crate::config::Version;
 use crate::fallback::Specs;
 use crate::host::prepare::KubeletRelease;
@@ -42,7 +44,7 @@ use crate::rollout::journal::Journal;
 use crate::rollout::live::applied::item::{self, Items};
 use crate::rollout::live::applied::{Achieved, Applied, Desk};
 use crate::rollout::live::{
-    ChartChange, Difference, Inventory, Leftover, LeftoverRelease, Object, is_token,
+    ChartChange, Difference, Inventory, Leftover, LeftoverRelease, Object, Origin, is_token,
 };
 use crate::rollout::workload::Workload;
 use crate::util::error::{Hint, Problems, problem, refuse};
@@ -66,8 +68,9 @@ impl<'a> Comparison<'a> {
         helm: &HelmClient<'_>,
         assets: &'a Assets,
         source: &KubeletSource,
+        hosts: HostChanges,
     ) -> Result<Self> {
-        let given = RevisionData::from_assets(assets, &Specs::from_assets(assets)?)?;
+        let mut given = RevisionData::from_assets(assets, &Specs::from_assets(assets)?)?;
         let key = ClusterKey::of(&assets.tls)?;
         let (found, mut inventory, mut applied, leftover_releases) = tokio::try_join!(
             Found::in_cluster(client),
@@ -78,6 +81,8 @@ impl<'a> Comparison<'a> {
         let current = open_revision(client, assets, &found, &key).await?;
         let items = item::all_of(assets, &given)?;
         applied.adopt_all(&inventory, &current, &items)?;
+        given.moved = moves(&current, &hosts, &found.fleet);
+        let unsettled = unsettled_nodes(client, &current).await?;
         let version = assets.facts.version.clone();
         let settings =
             SettingsChange { current, given, kubelet: kubelet_release(source, &version, &found) };
@@ -104,7 +109,7 @@ impl<'a> Comparison<'a> {
         check_accepted(&objects, &charts)?;
         let order = assets.install_order();
         let install_order = [order.early, order.late].concat();
-        let changes = Changes {
+        let mut changes = Changes {
             found,
             version,
             settings,
@@ -114,8 +119,17 @@ impl<'a> Comparison<'a> {
             charts,
             leftover_releases,
             install_order,
+            hosts,
+            unsettled,
+            edited_workers: BTreeSet::new(),
         };
-        Ok(Self { assets, differences: differences(&changes, &key)?, changes, items, applied })
+        let differences = differences(&changes, &key)?;
+        for difference in &differences {
+            if let Origin::WorkerEdit(worker) = &difference.origin {
+                changes.edited_workers.insert(worker.clone());
+            }
+        }
+        Ok(Self { assets, differences, changes, items, applied })
     }
 
     pub fn has_changes(&self, prune: bool) -> bool {
@@ -173,6 +187,7 @@ impl<'a> Comparison<'a> {
     pub fn warnings(&self) -> Vec<String> {
         let Changes { found: Found { fleet, .. }, version, settings, .. } = &self.changes;
         let mut warnings: Vec<_> = fleet.iter().filter_map(FleetHost::warning).collect();
+        warnings.extend(self.changes.hosts.warnings.clone());
         warnings.extend(kubelets::left_alone(fleet, version));
         match &settings.kubelet {
             Some(release) => warnings.extend(kubelets::warning(release, fleet)),
@@ -246,7 +261,12 @@ impl<'a> Comparison<'a> {
             found.fleet.iter().filter(|host| host.can_change() && !left_out.contains(&host.name));
         let apart = counted.filter(|host| !host.runs(&settings.current));
         let apart = apart.map(|host| format!("{} does not run the cluster's revision.", host.name));
-        apart.chain(found.journal.unfinished.iter().map(|rollout| format!("{rollout}."))).collect()
+        let unsettled = some_of(&self.changes.unsettled)
+            .map(|nodes| format!("The labels or taints of {nodes} are not those of their pools."));
+        let rollout = found.journal.unfinished.iter().map(|rollout| format!("{rollout}."));
+        let moving = some_of(settings.current.moved.keys())
+            .map(|workers| format!("The move of {workers} to another pool is unfinished."));
+        apart.chain(unsettled).chain(moving).chain(rollout).collect()
     }
 }
 
@@ -259,6 +279,27 @@ pub fn kubelet_release(
     let is_held = found.journal.kubelets_held_behind.as_ref() == Some(version)
         && found.version().is_ok_and(|running| running == *version);
     source.release(version, &found.published.revision, &found.fleet).filter(|_| !is_held)
+}
+
+/// The workers that are to be in another pool than their Hosts name. An unfinished move goes on.
+fn moves(
+    current: &RevisionData,
+    hosts: &HostChanges,
+    fleet: &[FleetHost],
+) -> BTreeMap<String, String> {
+    let move_of = |host: &FleetHost| {
+        let listed = hosts.pools.get(&host.name).map(String::as_str);
+        let pool = listed.unwrap_or(host.pool_in(current));
+        (pool != host.pool()).then(|| (host.name.clone(), pool.to_owned()))
+    };
+    fleet.iter().filter_map(move_of).collect()
+}
+
+async fn unsettled_nodes(client: &Client, current: &RevisionData) -> Result<Vec<String>> {
+    if current.pools.is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(pools::unsettled(client, current).await?.iter().map(ResourceExt::name_any).collect())
 }
 
 /// Marks which objects are unchanged in the assets since the last apply, and prepares the inventory.
@@ -282,6 +323,7 @@ pub fn compare_with_inventory(
 
 fn differences(changes: &Changes, key: &ClusterKey) -> Result<Vec<Difference>> {
     let mut all = changes.settings.differences(&changes.found.fleet, key)?;
+    all.extend(changes.hosts.differences(&changes.found.fleet));
     for object in changes.objects.iter().filter(|object| object.differs()) {
         all.push(object.difference(object.origin())?);
     }

@@ -18,6 +18,7 @@ use crate::rollout::live::applied::item;
 use crate::rollout::live::{Difference, Origin};
 use crate::util::files::Tree;
 use crate::util::layout::asset;
+use crate::util::text::some_of;
 use crate::util::yaml;
 
 pub struct SettingsChange {
@@ -34,13 +35,15 @@ pub enum Stage {
     /// A stage of its own, as etcd may have to wait, and no undo may cross an etcd upgrade.
     Etcd,
     Kubelets,
+    /// The Hosts name the pools that workers have moved to, so the revision need not.
+    Moved,
     Prune,
 }
 
 impl Stage {
     pub fn subject(self) -> &'static str {
         match self {
-            Self::Files | Self::Prune => "the settings",
+            Self::Files | Self::Moved | Self::Prune => "the settings",
             Self::Etcd => "etcd",
             Self::Kubelets => "the kubelet",
         }
@@ -64,12 +67,19 @@ impl SettingsChange {
                 to.virtual_address = self.given.virtual_address;
                 to.network.clone_from(&self.given.network);
                 to.registry.clone_from(&self.given.registry);
+                to.moved.clone_from(&self.given.moved);
+                to.pools.clone_from(&self.given.pools);
+                // A pool's kubelet settings wait with those for all hosts, until `kubelet_stage`.
+                for (name, pool) in &mut to.pools {
+                    pool.kubelet = from.pools.get(name).and_then(|old| old.kubelet.clone());
+                }
             }
             Stage::Etcd => {
                 private.etcd.clone_from(&given.etcd);
                 to.adopted.remove(parts::ETCD);
             }
             Stage::Kubelets => to.kubelet_release = self.kubelet.clone().or(to.kubelet_release),
+            Stage::Moved => to.moved.clear(),
             Stage::Prune => {
                 let leftovers = self.leftovers(from)?;
                 let stays =
@@ -81,6 +91,9 @@ impl SettingsChange {
         let kubelet_stage = if self.kubelet.is_some() { Stage::Kubelets } else { Stage::Files };
         if stage == kubelet_stage && from.public().parts()? != self.given.public().parts()? {
             to.kubelet = self.given.kubelet.clone();
+        }
+        for (name, pool) in to.pools.iter_mut().filter(|_| stage == kubelet_stage) {
+            pool.kubelet = self.given.pools.get(name).and_then(|given| given.kubelet.clone());
         }
         if &private == from.private()? { Ok(to) } else { to.with(private) }
     }
@@ -129,6 +142,22 @@ impl SettingsChange {
             after?.into(),
             Origin::Assets,
         ));
+        for name in
+            self.current.pools.keys().chain(self.given.pools.keys()).collect::<BTreeSet<_>>()
+        {
+            let text = |revision: &RevisionData| {
+                revision.pools.get(name).map(|pool| yaml::to_string(&pool.setting)).transpose()
+            };
+            let [old, new] =
+                [text(&self.current)?, text(&self.given)?].map(Option::unwrap_or_default);
+            all.extend(difference(
+                item::pool_subject(name),
+                asset::POOLS,
+                old.into(),
+                new.into(),
+                Origin::Assets,
+            ));
+        }
         if let Some(to) = self.kubelet.as_ref().map(|release| &release.version) {
             let behind = fleet.iter().filter(|host| host.owns_kubelet() && host.is_behind(to));
             let lines = |(host, from)| [from, to].map(|version| format!("{host}: {version}\n"));
@@ -147,6 +176,8 @@ impl SettingsChange {
         for host in fleet.iter().filter(|host| host.can_change()) {
             let Some(edits) = host.edits() else { continue };
             let mut contents = edits.contents(key);
+            let old = self.current.parts_of(host.pool_in(&self.current))?;
+            let new = self.given.parts_of(host.pool_in(&self.given))?;
             for name in &edits.names {
                 let found = contents
                     .remove(name)
@@ -156,7 +187,10 @@ impl SettingsChange {
                 // An edit that the assets now contain too is no longer a difference.
                 if found != wanted || old.get(name) == new.get(name) {
                     let subject = format!("{name} on {}", host.name);
-                    let origin = Origin::Edit("on that host".into());
+                    let origin = match host.on_control_plane {
+                        true => Origin::Edit("on that host".into()),
+                        false => Origin::WorkerEdit(host.name.clone()),
+                    };
                     all.push(Difference {
                         subject,
                         source: name.clone(),
@@ -177,6 +211,15 @@ impl SettingsChange {
         );
         let components: Vec<_> = assets.manifests.iter().filter_map(Launch::of).collect();
         let mut restarts = Vec::from_iter(self.kubelet.as_ref().map(|_| "the kubelet".to_owned()));
+        if !names.iter().any(|name| Part::of(name).is_of_kubelet()) {
+            let differs = |host: &&FleetHost| {
+                let [old, new] =
+                    [&self.current, &self.given].map(|it| it.pool(host.pool_in(it)).kubelet);
+                old != new
+            };
+            let hosts = some_of(fleet.iter().filter(differs).map(|host| &host.name));
+            restarts.extend(hosts.map(|hosts| format!("the kubelet of {hosts}")));
+        }
         for name in &names {
             match Part::of(name) {
                 Part::Etcd => restarts.push("etcd".into()),

@@ -1,7 +1,10 @@
 //! The differences between the assets and the cluster, as steps in a safe order.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
+use super::hosts::HostChanges;
 use super::settings::{SettingsChange, Stage};
 use super::units::{self, Unit};
 use crate::assets::charts;
@@ -12,6 +15,7 @@ use crate::revision::RevisionData;
 use crate::rollout::fleet::{self, FleetHost};
 use crate::rollout::live::images::Images;
 use crate::rollout::live::{ChartChange, Inventory, Leftover, LeftoverRelease, Object};
+use crate::rollout::membership::Enrolment;
 use crate::rollout::{BackupPurpose, Plan, Step, Task};
 
 pub const COMMAND: &str = "apply";
@@ -30,6 +34,11 @@ pub struct Changes<'a> {
     pub charts: Vec<ChartChange<'a>>,
     pub leftover_releases: Vec<LeftoverRelease>,
     pub install_order: Vec<charts::InstallStep<'a>>,
+    pub hosts: HostChanges,
+    /// The Nodes whose labels or taints are not their pool's.
+    pub unsettled: Vec<String>,
+    /// The workers with a hand edit that the assets do not have.
+    pub edited_workers: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -51,6 +60,9 @@ impl Changes<'_> {
         steps.extend(
             self.settings.kubelet.iter().flat_map(|release| kubelets::preparation(release, fleet)),
         );
+        let drained = self.hosts.leaving(options.prune).filter(|leaver| !leaver.is_dead);
+        let drained: Vec<_> = drained.map(|leaver| leaver.name.clone()).collect();
+        steps.extend((!drained.is_empty()).then_some(Step::Task(Task::CheckBudgets(drained))));
         steps.push(Step::Task(Task::PullImages(self.new_images(&units))));
         if options.backs_up && (is_upgrade || self.settings.new_etcd_image().is_some()) {
             steps.push(Step::Task(Task::BackUp(BackupPurpose::BeforeChange)));
@@ -61,7 +73,31 @@ impl Changes<'_> {
         if self.settings.changes_backups()? {
             steps.push(Step::Task(Task::BackUp(BackupPurpose::Trial)));
         }
-        Ok(self.found.plan(COMMAND, steps))
+        Ok(Plan { left_out: self.left_out(options), ..self.found.plan(COMMAND, steps) })
+    }
+
+    fn left_out(&self, options: Options) -> BTreeSet<String> {
+        let edited = self.edited_workers.iter().filter(|_| !options.force).cloned();
+        self.found.left_out().into_iter().chain(edited).collect()
+    }
+
+    fn removals(&self, options: Options, of_dead: bool) -> impl Iterator<Item = Step<'_>> {
+        let leaving =
+            self.hosts.leaving(options.prune).filter(move |leaver| leaver.is_dead == of_dead);
+        leaving.map(|leaver| Step::Task(Task::Remove { leaver, helpers: &self.hosts.helpers }))
+    }
+
+    /// `None` if the Hosts and the Nodes are as they should be, and will stay so.
+    fn enrolment(&self) -> Option<Step<'static>> {
+        let SettingsChange { current, given, .. } = &self.settings;
+        let moved = given.moved.iter().map(|(name, pool)| Enrolment {
+            name: name.clone(),
+            ssh: None,
+            pool: pool.clone(),
+        });
+        let all: Vec<_> = moved.chain(self.hosts.enrolments.iter().cloned()).collect();
+        let is_due = !all.is_empty() || !self.unsettled.is_empty() || current.pools != given.pools;
+        is_due.then_some(Step::Task(Task::Enrol(all)))
     }
 
     fn changes<'a>(&'a self, units: &[Unit<'a>], options: Options) -> Result<Vec<Step<'a>>> {
@@ -83,13 +119,19 @@ impl Changes<'_> {
         let upgraded = self.charts.iter().filter(|chart| chart.needs_upgrade());
 
         // A flag may name a new file, so files go first. An etcd that must wait holds up nothing else.
-        let mut steps = Vec::from_iter(hosts.take(Stage::Files)?);
+        let mut steps = Vec::from_iter(self.removals(options, true));
+        steps.extend(hosts.take(Stage::Files)?);
+        steps.extend(self.enrolment());
+        steps.extend(hosts.take(Stage::Moved)?);
         if fleet::etcd_may_roll(&self.found.fleet) {
             steps.extend(hosts.take(Stage::Etcd)?);
         }
         steps.extend((!new.is_empty()).then_some(Step::Task(Task::DefineCharts(releases))));
         steps.extend(apply(foundations));
         steps.extend(units.iter().map(|unit| unit.step(&self.found)));
+        // New hosts take the new settings and versions, and charts may need them to run on.
+        let newcomers = &self.hosts.newcomers;
+        steps.extend((!newcomers.is_empty()).then_some(Step::Task(Task::Join(newcomers))));
         steps.extend(upgraded.map(|chart| Step::Task(Task::UpgradeChart(chart))));
         if !new.is_empty() {
             steps.push(Step::Task(Task::InstallCharts { new, order: self.install_order.clone() }));
@@ -98,6 +140,7 @@ impl Changes<'_> {
         steps.push(Step::Task(Task::CloseInventory(&self.objects)));
         steps.extend(hosts.take(Stage::Kubelets)?);
         steps.extend(hosts.take(Stage::Etcd)?);
+        steps.extend(self.removals(options, false));
         if options.prune {
             if !self.leftovers.is_empty() {
                 steps.push(Step::Task(Task::Prune(&self.leftovers)));
@@ -106,7 +149,7 @@ impl Changes<'_> {
             steps.extend(self.leftover_releases.iter().map(Task::UninstallChart).map(Step::Task));
             steps.extend(hosts.take(Stage::Prune)?);
         }
-        let left_out = self.found.left_out();
+        let left_out = self.left_out(options);
         let needs_turn = |host: &FleetHost| {
             !left_out.contains(&host.name)
                 && (!host.runs(&hosts.last) || (options.force && host.is_edited()))

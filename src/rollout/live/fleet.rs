@@ -31,6 +31,7 @@ pub async fn list(client: &Client) -> Result<Vec<FleetHost>> {
                 Some(host) => host.role() == Some(Role::ControlPlane),
                 None => node.labels().contains_key(CONTROL_PLANE),
             },
+            addresses: node::addresses(node).map(|entry| entry.address.clone()).collect(),
             agent_reports: host.as_ref().is_some_and(|host| host.is_alive(now)),
             kubelet_reports: node::is_alive(node),
             kubelet: node::kubelet_version(node),

@@ -9,7 +9,9 @@ pub mod fleet;
 mod gates;
 mod history;
 pub mod images;
+mod installer;
 pub mod journal;
+pub mod members;
 mod objects;
 mod pods;
 mod secrets;
@@ -18,12 +20,14 @@ pub mod workload;
 use std::cell::RefCell;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use kube::Client;
 
 pub use self::charts::{ChartChange, Installer, LeftoverRelease};
 pub use self::credentials::{Credentials, KeyFolders};
 pub use self::gates::OldPods;
+pub use self::installer::HostInstaller;
+use self::members::Removal;
 pub use self::objects::{Difference, Inventory, Leftover, Object, Origin, is_token};
 use super::cluster::Sealed;
 use super::fleet::FleetHost;
@@ -38,6 +42,7 @@ use crate::cluster::published::{Revision, RevisionSpec};
 use crate::cluster::record::{self, Order};
 use crate::k8s;
 use crate::revision::RevisionData;
+use crate::util::progress;
 use crate::util::span::Span;
 use crate::util::wait::{Deadline, interruption, within};
 
@@ -49,11 +54,21 @@ pub struct Live<'a> {
     credentials: Credentials<'a>,
     /// Bounds the wait for each host, and for each pod.
     timeout: Span,
+    installer: Option<&'a HostInstaller<'a>>,
 }
 
 impl<'a> Live<'a> {
     pub fn new(client: Client, credentials: Credentials<'a>, timeout: Span) -> Self {
-        Self { client: RefCell::new(client), credentials, timeout }
+        Self { client: RefCell::new(client), credentials, timeout, installer: None }
+    }
+
+    /// Allows the steps that need SSH.
+    pub fn with_installer(self, installer: &'a HostInstaller<'a>) -> Self {
+        Self { installer: Some(installer), ..self }
+    }
+
+    fn installer(&self) -> Result<&HostInstaller<'_>> {
+        self.installer.context("only `apply` installs and removes hosts")
     }
 
     /// Runs a command's `work` under the lock on changes.
@@ -218,6 +233,23 @@ impl ClusterApi for Live<'_> {
             Task::UninstallChart(leftover) => {
                 leftover.prune(client, &self.helm()?, self.timeout).await
             }
+            Task::Join(newcomers) => {
+                let holder = self.journal().await?.holder;
+                let joined = self
+                    .installer()?
+                    .join(client, &Vec::from_iter(*newcomers), Some(&holder))
+                    .await;
+                progress::end();
+                joined
+            }
+            Task::Remove { leaver, helpers } => {
+                let (machines, lock_holder) =
+                    (self.installer()?.machines, self.journal().await?.holder);
+                Removal { client, machines, lock_holder, timeout: self.timeout }
+                    .run(leaver, helpers)
+                    .await
+            }
+            Task::Enrol(all) => members::enrol_all(client, all, deadline).await,
             Task::PassGate(gate) => gates::pass(client, gate, self.timeout).await,
             Task::KeepKeys(revision) => {
                 let folders = self.credentials.key_folders()?;

@@ -8,6 +8,7 @@ pub mod harms;
 mod load;
 mod project;
 mod session;
+mod site;
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -23,12 +24,14 @@ pub use self::desk::{Desk, FIXTURES};
 pub use self::load::{Clients, Load, Tally};
 pub use self::project::Project;
 pub use self::session::Session;
+pub use self::site::{SUDO_PASSWORD, Site};
 
 /// What a failed test prints of each host.
 const POST_MORTEM: &str = "timeout 8 bootkube status; kubectl get pods -A -o wide --request-timeout=3s
     journalctl -u 'bootkube*' -o short-unix -n 60 | cut -c-260; journalctl -u kubelet -o cat | grep ^E | tail -n 6 | cut -c-300
     grep -hE 'became (leader|follower)|lost leader|received signal' /var/log/pods/kube-system_etcd*/*/*.log | cut -c-200 | tail";
 
+pub const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/hack/lab");
 pub const MIRROR: &str = "http://198.18.0.1:8000";
 
 /// How many times longer than usual a test waits before it gives up.
@@ -53,7 +56,7 @@ pub fn bootkube() -> String {
 }
 
 pub fn lab(arguments: &[&str]) -> Command {
-    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/hack/lab"));
+    let mut command = Command::new(LAB);
     command.args(arguments).stdin(Stdio::null()).env_remove("LAB_IMAGES");
     command
 }
@@ -103,6 +106,13 @@ impl Lab {
     pub fn stock(&self, number: u8, kind: &str) -> Host {
         SLOWNESS.fetch_max(if kind == "vm" { 10 } else { 1 }, Ordering::Relaxed);
         self.add(Host(number), &mut lab(&["create", &number.to_string(), kind]))
+    }
+
+    /// A bare host with sshd, and no bootkube.
+    pub fn with_sshd(&self, number: u8) -> Host {
+        let host = self.stock(number, "ssh");
+        host.sh("rm /usr/local/bin/bootkube");
+        host
     }
 
     /// Runs a command of `hack/lab` that serves until it is killed.

@@ -23,12 +23,16 @@ impl<'a> Project<'a> {
 
     #[track_caller]
     pub fn render(&self) {
+        self.write_config();
+        self.desk.sh("bootkube render --config cluster.yaml");
+    }
+
+    pub fn write_config(&self) {
         let mut config = self.config.clone();
         let of_lab = lab_extra_args().into_iter().map(Value::from);
         config.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         config["extra-arg"].as_array_mut().unwrap().extend(of_lab);
         fs::write(self.desk.path("cluster.yaml"), config.to_string()).unwrap();
-        self.desk.sh("bootkube render --config cluster.yaml");
     }
 
     /// Gives each host the first day's assets, starts the first, and joins the workers.

@@ -7,7 +7,7 @@ mod table;
 
 use anyhow::{Context, Result};
 use json_patch::jsonptr::Pointer;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::fields::{Misfit, misfits, parts};
 use self::programs::ProgramBuild;
@@ -47,9 +47,10 @@ pub fn check(cluster: &Cluster, tree: &Tree, patched: &[Patched], own: &Tree) ->
     let settings = &cluster.settings;
     let own_files = files::subtree(own, asset::FILES);
     let mut mistakes = flags::mistakes(cluster, tree, patched);
-    if !patched.is_empty() || !own_files.is_empty() {
+    if !patched.is_empty() || !own_files.is_empty() || !settings.pools.is_empty() {
         let known = ProgramBuild::of(cluster, tree, API_SERVER).known_by(&FIELDS);
         mistakes.extend(patched.iter().flat_map(|patch| in_patch(&known, settings, patch)));
+        mistakes.extend(in_pools(&known, settings));
         for (name, bytes) in &own_files {
             let file = SourceFile::new(&own::original(settings, name), bytes);
             mistakes.extend(in_file(&known, name, &file)?);
@@ -94,6 +95,25 @@ fn in_patch(known: &Known, settings: &Settings, patch: &Patched) -> Vec<Mistake>
     let placed =
         found.into_iter().map(|(path, misfit)| (patches::place(settings, *index, &path), misfit));
     placed.map(|(place, misfit)| Mistake::of_field(place, misfit, known)).collect()
+}
+
+fn in_pools(known: &Known, settings: &Settings) -> Vec<Mistake> {
+    let object =
+        json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"});
+    let kubelet = Manifest { file: asset::KUBELET_CONFIG.into(), object };
+    let mut mistakes = Vec::new();
+    for (name, pool) in &settings.pools {
+        for misfit in misfits(known, &kubelet, &[], &pool.kubelet.clone().into()) {
+            let start = ["pools".into(), name.clone(), "kubelet".into()];
+            let place = settings.source.place(&[&start, &misfit.path[..]].concat());
+            mistakes.push(Mistake::of_field(
+                place.unwrap_or(format!("pool {name}")),
+                misfit,
+                known,
+            ));
+        }
+    }
+    mistakes
 }
 
 /// The misfits of one operation of a JSON patch, each with its path in the patch.

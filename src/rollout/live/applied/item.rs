@@ -40,6 +40,10 @@ pub fn all_of<'a>(assets: &'a Assets, revision: &RevisionData) -> Result<Items<'
     let own = assets.manifests.iter().filter(|manifest| !is_token(manifest));
     let objects = own.chain(assets.releases.iter().flat_map(Release::without_hooks));
     let mut items = of_hosts(revision)?;
+    for host in &assets.hosts {
+        let content = yaml::to_string(host)?.into();
+        items.insert(host_subject(&host.ssh), Item::Text { source: asset::HOSTS.into(), content });
+    }
     items.extend(objects.map(|manifest| (manifest.subject(), Item::Object(manifest))));
     items.extend(assets.releases.iter().map(|release| {
         (
@@ -55,7 +59,21 @@ pub fn of_hosts(revision: &RevisionData) -> Result<Items<'static>> {
         |(source, content): (String, _)| (part_subject(&source), Item::Text { source, content });
     let summary =
         Item::Text { source: asset::SETTINGS.into(), content: revision.summary()?.into() };
-    Ok(revision.parts()?.into_iter().map(part).chain([(CERTIFICATES.into(), summary)]).collect())
+    let mut items: Items =
+        revision.parts()?.into_iter().map(part).chain([(CERTIFICATES.into(), summary)]).collect();
+    for (name, pool) in &revision.pools {
+        let content = yaml::to_string(&pool.setting)?.into();
+        items.insert(pool_subject(name), Item::Text { source: asset::POOLS.into(), content });
+    }
+    Ok(items)
+}
+
+pub fn host_subject(ssh: &str) -> String {
+    format!("host {ssh}")
+}
+
+pub fn pool_subject(name: &str) -> String {
+    format!("pool {name}")
 }
 
 pub fn part_subject(name: &str) -> String {

@@ -32,6 +32,14 @@ pub enum Origin {
     Dropped,
     /// No longer in the assets. What becomes of it is not known.
     Removed,
+    /// A listed machine that is no host yet. It may be a member's, reinstalled.
+    Blank {
+        replaces: Option<String>,
+    },
+    /// A host that has left the list.
+    Unlisted,
+    /// A hand edit on this worker, which holds up no other host.
+    WorkerEdit(String),
 }
 
 impl Difference {
@@ -41,7 +49,10 @@ impl Difference {
 
     /// Whether only `--prune` resolves it.
     pub fn is_left_over(&self) -> bool {
-        matches!(self.origin, Origin::Leftover | Origin::Disowned | Origin::Spared)
+        matches!(
+            self.origin,
+            Origin::Leftover | Origin::Disowned | Origin::Spared | Origin::Unlisted
+        )
     }
 
     pub fn text(&self) -> String {
@@ -56,6 +67,10 @@ impl Difference {
             }
             Origin::Dropped => "no longer in its chart, so Helm deletes it".into(),
             Origin::Removed => "no longer in the assets".into(),
+            Origin::Blank { replaces: None } => "to be installed".into(),
+            Origin::Blank { replaces: Some(old) } => format!("to be installed again; the old member {old} goes"),
+            Origin::Unlisted => "no longer in the list; only --prune drains, removes and resets it".into(),
+            Origin::WorkerEdit(_) => "edited on that host, which is left as it is; only --force overwrites that".into(),
             Origin::Spared => {
                 "no longer in the assets; --prune leaves it to you, and forgets it".into()
             }
