@@ -16,6 +16,7 @@ use crate::assets::charts::alter::Alterations;
 use crate::assets::charts::helm::HelmClient;
 use crate::cluster::history::Entry;
 use crate::cluster::published::Revision;
+use crate::host::prepare::{Sources, checksum};
 use crate::k8s::Access;
 use crate::ops::desk::{Founding, Site};
 use crate::plan::apply::{COMMAND, Comparison, Options};
@@ -51,6 +52,9 @@ pub struct Args {
     #[command(flatten)]
     source: KubeletSource,
 
+    /// The checksum of the CNI plugins' archive, for new hosts [default: the one published beside it]
+    #[arg(long, value_name = "HEX", value_parser = checksum)]
+    cni_sha256: Option<String>,
     /// Install new hosts with this bootkube, for another architecture or a build that is not static; repeatable [default: this program]
     #[arg(long, value_name = "FILE")]
     bootkube_binary: Vec<PathBuf>,
@@ -121,13 +125,9 @@ impl Args {
         machines: &'a Machines,
         asset_dir: &'a Path,
     ) -> HostInstaller<'a> {
-        HostInstaller {
-            machines,
-            assets,
-            asset_dir,
-            sources: self.source.for_new_hosts(),
-            timeout: self.timeout,
-        }
+        let sources =
+            Sources { cni_sha256: self.cni_sha256.clone(), ..self.source.for_new_hosts() };
+        HostInstaller::new(machines, assets, asset_dir, sources, self.timeout)
     }
 
     async fn approve_founding(&self, installer: &HostInstaller<'_>) -> Result<Founding> {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::endpoint::VIRTUAL;
+use crate::endpoint::{ADDRESS, VIRTUAL};
 use crate::support::{Clients, Host, LAB, Lab, MIRROR, SUDO_PASSWORD, Site, assert_has, bootkube};
 use crate::upgrades::{assert_all_calls_were_answered, serve_and_call};
 
@@ -75,7 +75,7 @@ fn one_command_makes_five_blank_hosts_a_cluster_and_then_keeps_their_pools() {
         "echo 'AllowUsers root@{}' >>/etc/ssh/sshd_config; systemctl restart ssh",
         bastion.address()
     ));
-    site.project.config["virtual-address"] = VIRTUAL.into();
+    site.project.config["virtual-address"] = ADDRESS.into();
     site.project.config["pools"] = json!({"gpu": gpu_pool()});
 
     site.list(&[
@@ -189,16 +189,12 @@ fn one_host_grows_to_five_and_hosts_are_replaced_and_removed_with_no_failed_requ
     let site = &mut Site::new(&lab);
     let [first, second, third, ..] = [2, 3, 4, 5, 6].map(|number| site.machine(number));
     let _mirror = lab.mirror(&first);
-    site.project.config["virtual-address"] = VIRTUAL.into();
+    site.project.config["virtual-address"] = ADDRESS.into();
     site.project.config["pools"] = json!({PLANE: {"taints": []}, "gpu": gpu_pool()});
     site.list(&[("node2", PLANE)]);
     site.apply("").ok();
     serve_and_call(&first);
-    let clients = Clients::with(
-        &first,
-        &format!("https://{VIRTUAL}:6443"),
-        &site.project.desk.path("assets/tls"),
-    );
+    let clients = Clients::with(&first, VIRTUAL, &site.project.desk.path("assets/tls"));
 
     let five = [
         ("node2", PLANE),
@@ -370,4 +366,43 @@ fn a_bad_pool_is_undone_and_an_edit_holds_up_one_worker(
     assert_eq!(capacities(), "90 60 110");
     site.apply("--force").ok();
     assert_eq!(capacities(), "90 60 90");
+}
+
+/// Each stand-in is a user of one host, who logs in to namespaces of her own. So each is sent this program,
+/// runs its checks, and fails them.
+#[test]
+#[ignore = "it needs the static binary: run hack/soak"]
+fn fifty_hosts_get_this_very_program_and_are_checked_in_little_memory() {
+    let lab = Lab::new();
+    let site = &mut Site::new(&lab);
+    let host = site.machine(2);
+    host.write(
+        "/enter",
+        "exec nsenter -at $(cat /run/stand-in-$USER) sh -c \"$SSH_ORIGINAL_COMMAND\"",
+    );
+    host.sh(r#"for user in w{1..50}; do
+          useradd -ou 0 -d /root -p '*' $user 2>/dev/null
+          systemd-run -q -u $user unshare --pid --net --uts --fork --mount-proc sh -c "
+            echo $user >/proc/sys/kernel/hostname || busybox hostname $user; mount -t tmpfs - /opt; mount -t tmpfs - /run; exec sleep 900"
+          until pgrep -xP $(systemctl show -P MainPID $user) sleep >/run/stand-in-$user; do sleep 0.01; done
+        done
+        printf 'Match User w*\nForceCommand sh /enter\n' >>/etc/ssh/sshd_config; systemctl restart ssh"#);
+    let targets: Vec<_> = (1..=50).map(|number| format!("w{number}@node2")).collect();
+    let pool = |index| if index == 0 { PLANE } else { "worker" };
+    site.list(&Vec::from_iter(
+        targets.iter().enumerate().map(|(index, ssh)| (&**ssh, pool(index))),
+    ));
+    site.project.write_config();
+
+    let apply = "apply --config cluster.yaml --ssh-config ssh_config --yes";
+    site.project
+        .run(&format!("bootkube {apply}"))
+        .fails_with(&["not a static build", "--bootkube-binary"]);
+    let release = std::env::var("BOOTKUBE_RELEASE").expect("hack/soak sets this");
+    let peak = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)";
+    let run = site.project.run(&format!("python3 -c '{peak}' '{release}' {apply}"));
+    assert_eq!(run.stderr.matches("does not run systemd").count(), 50);
+    let kibibytes: u32 = run.ok().parse().unwrap();
+    println!("the peak was {} MB", kibibytes / 1000);
+    assert!(kibibytes < 100_000);
 }

@@ -240,6 +240,7 @@ fn a_changed_file_restarts_etcd_and_static_pods_and_the_history_survives_a_recov
     host.sh("pgrep -fx 'sleep 2222'");
     team.as_user("ada", &format!("echo 'exit 3' >files/run.sh; {APPLY}"))
         .fails_with(&["was undone", "status 3"]);
+    host.sh("! journalctl -u bootkube-agent | grep 'is as it was, but'");
     host.sh("pgrep -fx 'sleep 2222'");
     assert_eq!(etcd(), first);
     let plan = team
@@ -253,7 +254,7 @@ fn a_changed_file_restarts_etcd_and_static_pods_and_the_history_survives_a_recov
 
     let history = team.history();
     host.settle();
-    host.sh("bootkube backup --output /backup.tar.gz; bootkube reset --force --yes; bootkube recover --from /backup.tar.gz");
+    host.sh("bootkube backup --output /backup.tar.gz; bootkube reset --force --yes --delete-data; bootkube recover --from /backup.tar.gz");
     assert_eq!(team.history(), history);
     team.as_user("bob", &format!("{APPLY} --prune")).fails_with(&["never seen", "ada@"]);
 }

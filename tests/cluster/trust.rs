@@ -151,7 +151,11 @@ fn root_on_a_worker_stays_a_worker(first: &Host, worker: &Host) {
 
     let revision = worker.sh(&format!("{AS_NODE} get revision current -o json"));
     assert!(!["ca.key", "audit-policy", "secretbox"].iter().any(|word| revision.contains(word)));
-    let chunk = first.kubectl("get chunks -o name");
+    let blob = first.kubectl("get revision current -o jsonpath='{.spec.sealed.sha256}'");
+    let chunk = format!("chunk {blob}-0");
+    for unlisted in ["chunks", "histories"] {
+        worker.run(&format!("{AS_NODE} get {unlisted}")).fails_with(&["Forbidden"]);
+    }
     let sealed =
         worker.sh(&format!("{AS_NODE} get {chunk} -o jsonpath='{{.spec.data}}' | base64 -d"));
     assert!(sealed.starts_with("age-encryption.org/v1") && !sealed.contains("ca.key"));

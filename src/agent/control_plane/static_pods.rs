@@ -57,10 +57,15 @@ impl Handler for StaticPods<'_> {
 }
 
 impl StaticPods<'_> {
-    /// Restarts a pod whose manifest is unchanged, unless it has started since `since`.
+    /// Restarts a pod whose manifest is unchanged, unless it has started since `since`. A run that has
+    /// failed goes in any case: it may have begun just before a change was taken back, and would count against that.
     pub async fn restart_unchanged(&self, path: &Path, since: SystemTime) -> Result<()> {
         let name = self.running_name(&static_pod::read(path)?.name_any());
-        if containers::runs_in(&name).await?.iter().any(|run| run.started() < since) {
+        if containers::runs_in(&name)
+            .await?
+            .iter()
+            .any(|run| run.started() < since || run.exit_code != 0)
+        {
             containers::restart_named(&name).await?;
         }
         Ok(())

@@ -14,7 +14,7 @@ use crate::config::Endpoint;
 use crate::config::hosts::ListedHost;
 use crate::k8s::{self, Access};
 use crate::pki;
-use crate::plan::apply::hosts::{self, HostChanges, Members, Surveys};
+use crate::plan::apply::hosts::{self, HostChanges, KnownMembers, Surveys};
 use crate::remote::{Installed, Machines};
 use crate::rollout::fleet::FleetHost;
 use crate::rollout::live::fleet;
@@ -82,7 +82,11 @@ impl Site<'_> {
         fleet: &[FleetHost],
         surveys: Surveys,
     ) -> Result<HostChanges> {
-        HostChanges::of(listed, &Members { fleet, is_cluster: &|id| self.is_cluster(id) }, surveys)
+        HostChanges::of(
+            listed,
+            &KnownMembers { fleet, is_cluster: &|id| self.is_cluster(id) },
+            surveys,
+        )
     }
 
     async fn survey(&self, fleet: &[FleetHost], prune: bool) -> Surveys {

@@ -1,5 +1,6 @@
 //! Installs machines, with the `start` and `join` that an operator would run on them.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
@@ -37,18 +38,37 @@ const KUBECONFIG_FILE: &str = "kubeconfig";
 pub struct HostInstaller<'a> {
     pub machines: &'a Machines,
     pub assets: &'a Assets,
-    pub asset_dir: &'a Path,
-    pub sources: Sources,
+    asset_dir: &'a Path,
+    sources: Sources,
     /// Bounds each host's `start` or `join`.
     pub timeout: Span,
+    /// The SSH targets of the machines that this run has prepared.
+    prepared: RefCell<BTreeSet<String>>,
 }
 
-impl HostInstaller<'_> {
+impl<'a> HostInstaller<'a> {
+    pub fn new(
+        machines: &'a Machines,
+        assets: &'a Assets,
+        asset_dir: &'a Path,
+        sources: Sources,
+        timeout: Span,
+    ) -> Self {
+        Self { machines, assets, asset_dir, sources, timeout, prepared: RefCell::default() }
+    }
+
     /// Runs every machine's preflight checks at once, and changes none.
     pub async fn check(&self, newcomers: &[Newcomer], founder: Option<&Newcomer>) -> Result<()> {
         let architectures: BTreeSet<_> = newcomers.iter().map(|new| &new.architecture).collect();
         Problems::all(architectures.into_iter().map(|it| self.machines.binary_for(it)))?;
-        let check = async |new| self.ready(new, Some(new) == founder, Readying::Nothing).await;
+        let check = async |new: &Newcomer| {
+            let node = self.ready(new, Some(new) == founder, Readying::Nothing).await;
+            say::step_of(
+                &new.listed.ssh,
+                if node.is_ok() { "its checks have passed" } else { "its checks have failed" },
+            );
+            node
+        };
         let nodes = Problems::all(join_all(newcomers.iter().map(check)).await);
         progress::end();
         let mut owners = BTreeMap::new();
@@ -87,23 +107,25 @@ impl HostInstaller<'_> {
         machines
             .run(ssh, &Errand { files, ..self.errand(new, &["check-host", CHECK_FILE]) }, &mut node)
             .await?;
-        say::step_of(
-            ssh,
-            if then == Readying::Prepare { "it is prepared" } else { "its checks have passed" },
-        );
         Ok(serde_json::from_slice(&node)?)
     }
 
-    pub async fn prepare_all<'a>(
-        &self,
-        newcomers: impl IntoIterator<Item = &'a Newcomer>,
-    ) -> Result<()> {
-        let each = newcomers.into_iter().map(|new| self.ready(new, false, Readying::Prepare));
+    async fn prepare(&self, new: &Newcomer, is_founder: bool) -> Result<()> {
+        if !self.prepared.borrow().contains(&new.listed.ssh) {
+            self.ready(new, is_founder, Readying::Prepare).await?;
+            self.prepared.borrow_mut().insert(new.listed.ssh.clone());
+            say::step_of(&new.listed.ssh, "it is prepared");
+        }
+        Ok(())
+    }
+
+    pub async fn prepare_all(&self, newcomers: impl IntoIterator<Item = &Newcomer>) -> Result<()> {
+        let each = newcomers.into_iter().map(|new| self.prepare(new, false));
         Problems::all(join_all(each).await).map(drop)
     }
 
     pub async fn start(&self, founder: &Newcomer) -> Result<()> {
-        self.ready(founder, true, Readying::Prepare).await?;
+        self.prepare(founder, true).await?;
         let start = self.errand(founder, &["start", "--timeout", &self.timeout.to_string()]);
         self.machines
             .run(
@@ -175,7 +197,7 @@ impl HostInstaller<'_> {
         new: &Newcomer,
         spec: &RevisionSpec,
     ) -> Result<()> {
-        self.ready(new, false, Readying::Prepare).await?;
+        self.prepare(new, false).await?;
         let description = format!("Made by bootkube apply, for {}", new.name);
         let ttl = Span(2 * self.timeout.0);
         let invitation =
@@ -214,12 +236,13 @@ impl HostInstaller<'_> {
 
     /// `command`, with the flags that say what the machine is and where it finds its programs.
     fn errand(&self, new: &Newcomer, command: &[&str]) -> Errand {
-        let Sources { mirror, kubelet_sha256, .. } = &self.sources;
+        let Sources { mirror, kubelet_sha256, cni_sha256, .. } = &self.sources;
         let flags = [("node-name", &new.name)]
             .into_iter()
             .chain(new.listed.node_ip.iter().map(|address| ("node-ip", address)))
             .chain(mirror.iter().map(|url| ("mirror", url)))
-            .chain(kubelet_sha256.iter().map(|sum| ("kubelet-sha256", sum)));
+            .chain(kubelet_sha256.iter().map(|sum| ("kubelet-sha256", sum)))
+            .chain(cni_sha256.iter().map(|sum| ("cni-sha256", sum)));
         let mut errand = Errand::of(command.iter().chain(&["--prepare-host"]));
         errand.arguments.extend(flags.map(|(flag, value)| format!("--{flag}={value}")));
         errand

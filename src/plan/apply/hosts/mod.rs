@@ -40,7 +40,7 @@ pub struct HostChanges {
 }
 
 /// What the machines are compared with.
-pub struct Members<'a> {
+pub struct KnownMembers<'a> {
     pub fleet: &'a [FleetHost],
     /// Whether that id is the cluster's.
     pub is_cluster: &'a dyn Fn(&str) -> bool,
@@ -63,7 +63,7 @@ pub fn to_survey<'a>(
 
 impl HostChanges {
     /// Reports all that is wrong with the machines together. With no list, nothing changes.
-    pub fn of(listed: &[ListedHost], members: &Members, mut surveys: Surveys) -> Result<Self> {
+    pub fn of(listed: &[ListedHost], members: &KnownMembers, mut surveys: Surveys) -> Result<Self> {
         let mut changes = Self::default();
         let mut problems = Problems::default();
         // By the name that each has or will have.
@@ -100,9 +100,9 @@ impl HostChanges {
         &mut self,
         entry: &ListedHost,
         survey: Option<Result<Survey>>,
-        members: &Members,
+        members: &KnownMembers,
     ) -> Result<String> {
-        let Members { fleet, is_cluster } = members;
+        let KnownMembers { fleet, is_cluster } = members;
         let ssh = &entry.ssh;
         let recorded = on_record(entry, fleet);
         let survey = match (survey, recorded) {
@@ -198,7 +198,7 @@ impl HostChanges {
         host: &FleetHost,
         ssh: &str,
         survey: Option<&Result<Survey>>,
-        members: &Members,
+        members: &KnownMembers,
     ) {
         let found = survey.and_then(|survey| survey.as_ref().ok());
         let is_it = |it: &Installed| it.name == host.name && (members.is_cluster)(&it.cluster);

@@ -50,8 +50,11 @@ fn compare<const N: usize>(
     let listed: Vec<_> = listed.split_whitespace().map(entry).collect();
     let surveys: Surveys = found.into_iter().map(|(ssh, survey)| (ssh.into(), survey)).collect();
     assert_eq!(to_survey(&listed, fleet, true), surveys.keys().collect::<Vec<_>>());
-    let changes =
-        HostChanges::of(&listed, &Members { fleet, is_cluster: &|id| id == CLUSTER }, surveys)?;
+    let changes = HostChanges::of(
+        &listed,
+        &KnownMembers { fleet, is_cluster: &|id| id == CLUSTER },
+        surveys,
+    )?;
     changes.check(true, fleet, &Endpoint::parse("", "https://cp9:6443")?).map(|()| changes)
 }
 
