@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::endpoint::{ADDRESS, VIRTUAL};
-use crate::support::{Clients, Host, LAB, Lab, MIRROR, SUDO_PASSWORD, Site, assert_has, bootkube};
+use crate::support::{Clients, Host, Lab, MIRROR, SUDO_PASSWORD, Site, assert_has, bootkube};
 use crate::upgrades::{assert_all_calls_were_answered, serve_and_call};
 
 const PLANE: &str = "control-plane";
@@ -250,10 +250,10 @@ fn a_run_that_is_killed_or_cut_off_in_any_stage_is_finished_by_the_next() {
     for (words, harm) in [
         ("sending bootkube", CUT),
         ("node2: its checks have passed", KILL),
-        ("node2: .*(MiB|download|install)", KILL),
+        ("node2: installing containerd", KILL),
         (
             "node2: the API is ready",
-            &format!("{KILL}; {LAB} exec 2 pkill -KILL -f '^/opt/.bootkube-upload start'"),
+            &format!("{KILL}; ssh -F ssh_config node2 pkill -KILL -f ^/opt/.bootkube-upload.start"),
         ),
         ("node5: starting the kubelet", CUT),
         ("node3: this host is an etcd learner", KILL),

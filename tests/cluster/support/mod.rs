@@ -31,7 +31,6 @@ const POST_MORTEM: &str = "timeout 8 bootkube status; kubectl get pods -A -o wid
     journalctl -u 'bootkube*' -o short-unix -n 60 | cut -c-260; journalctl -u kubelet -o cat | grep ^E | tail -n 6 | cut -c-300
     grep -hE 'became (leader|follower)|lost leader|received signal' /var/log/pods/kube-system_etcd*/*/*.log | cut -c-200 | tail";
 
-pub const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/hack/lab");
 pub const MIRROR: &str = "http://198.18.0.1:8000";
 
 /// How many times longer than usual a test waits before it gives up.
@@ -56,7 +55,7 @@ pub fn bootkube() -> String {
 }
 
 pub fn lab(arguments: &[&str]) -> Command {
-    let mut command = Command::new(LAB);
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/hack/lab"));
     command.args(arguments).stdin(Stdio::null()).env_remove("LAB_IMAGES");
     command
 }
