@@ -267,15 +267,11 @@ fn a_run_that_is_killed_or_cut_off_in_any_stage_is_finished_by_the_next() {
     first.resolves_names();
     first.kubectl("delete pod web");
 
+    site.list(&[("node2", PLANE), ("node3", PLANE)]);
+    site.interrupt("--prune", "draining node5", CUT);
+    site.interrupt("--prune", "node5: removed .* pods", KILL);
     site.list(&[("node2", PLANE)]);
-    for (words, harm) in [
-        ("draining node3", KILL),
-        ("node3 is no longer a member", CUT),
-        ("node5: removed .* pods", KILL),
-    ] {
-        println!("--- {harm} at {words}");
-        site.interrupt("--prune", words, harm);
-    }
+    site.interrupt("--prune", "node3 is no longer a member", KILL);
     site.apply("--prune").ok();
     first.settle();
     assert_eq!(first.kubectl("get nodes,hosts -o name"), "node/node2\nhost.bootkube.io/node2");
