@@ -36,6 +36,8 @@ use crate::{host, k8s};
 /// A thousand workers must not rush at an API that has just come back.
 const WORKER_WATCH_BACKOFF: Duration = Duration::from_secs(10);
 
+const ROUTE_CHECK_INTERVAL: Duration = Duration::from_secs(10);
+
 /// What every controller may use.
 pub struct Agent {
     host: LocalHost,
@@ -67,6 +69,7 @@ pub async fn run(mut host: LocalHost) -> Result<()> {
     let outcome = tokio::select! {
         outcome = role => outcome,
         outcome = update::run(agent) => outcome,
+        () = route_services(agent) => Ok(()),
         _ = stop.recv() => {
             let let_go = control_plane::address::let_go(agent).await;
             Failures::new("let go of the virtual address", Duration::ZERO).note(let_go);
@@ -83,6 +86,13 @@ pub fn client(host: &LocalHost) -> Client {
         Some(_) => k8s::renewing(AGENT, host::certificate_path(AGENT)),
         None => k8s::renewing(KUBELET, host::kubelet::CLIENT_CERTIFICATE.into()),
     }
+}
+
+async fn route_services(agent: &Agent) {
+    let round = async || {
+        host::service_routes::add_missing(&agent.host).await.map(|()| Some(ROUTE_CHECK_INTERVAL))
+    };
+    control::Controller::new("route the cluster's ranges").run(round).await;
 }
 
 async fn work(agent: &Agent) -> Result<()> {

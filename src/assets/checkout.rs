@@ -153,7 +153,7 @@ fn checksum(tree: &Tree) -> String {
         [asset::MANIFESTS, asset::STATIC_MANIFESTS, asset::FILES, "kubelet", charts::FOLDER];
     let counts = |path: &str| match path.split_once('/') {
         Some((top, _)) => folders.contains(&top),
-        None => [asset::HOSTS, asset::POOLS].contains(&path),
+        None => asset::LISTS.contains(&path),
     };
     let counted = tree.iter().filter(|(path, _)| counts(path));
     sha256(counted.map(|(path, bytes)| format!("{} {path}\n", sha256(bytes))).collect::<String>())

@@ -3,6 +3,7 @@
 pub mod charts;
 mod check;
 mod checkout;
+pub mod downloads;
 pub mod etcd_flags;
 mod facts;
 mod kubelet;
@@ -21,6 +22,7 @@ use serde_json::Value;
 
 use self::charts::Release;
 pub use self::checkout::Checkout;
+use self::downloads::AssetDownloads;
 pub use self::facts::{Facts, NetworkNeeds};
 pub use self::kubelet::{KubeletConfig, KubeletFiles};
 pub use self::launch::Launch;
@@ -44,6 +46,7 @@ pub struct Assets {
     /// Copied to every control-plane host.
     pub files: Tree,
     pub kubelet: KubeletFiles,
+    pub downloads: AssetDownloads,
     pub pools: Pools,
     /// Empty if the config has no `hosts`.
     pub hosts: Vec<ListedHost>,
@@ -84,6 +87,7 @@ impl Assets {
         let mut assets = Self {
             hosts: pools::read_hosts(tree, &pools)?,
             pools,
+            downloads: AssetDownloads::read(tree)?,
             facts: Facts::gather(&manifests, &static_pods, join.endpoint)?,
             releases: Release::all(tree)?,
             tls: files::subtree(tree, asset::TLS),
@@ -147,7 +151,7 @@ pub fn read_files(dir: &Path) -> Result<Tree> {
         Some((folder, _)) => {
             [asset::TLS, asset::FILES, "auth", "kubelet", charts::FOLDER].contains(&folder)
         }
-        None => [asset::SETTINGS, asset::DEFAULTS, asset::HOSTS, asset::POOLS].contains(&path),
+        None => [asset::SETTINGS, asset::DEFAULTS].contains(&path) || asset::LISTS.contains(&path),
     })?;
     check_format(&tree)?;
     Ok(tree)
@@ -162,7 +166,13 @@ pub fn read_secrets(dir: &Path) -> Result<Tree> {
         files::nested(asset::TLS, files::read_tree(dir.join(asset::TLS), |_| true)?).collect();
     let origins = files::read_tree(dir.join(charts::FOLDER), charts::is_origin)?;
     tree.extend(files::nested(charts::FOLDER, origins));
-    for path in [asset::JOIN_KUBECONFIG, asset::POOL_TOKENS, asset::SETTINGS, asset::DEFAULTS] {
+    for path in [
+        asset::JOIN_KUBECONFIG,
+        asset::POOL_TOKENS,
+        asset::LOGINS,
+        asset::SETTINGS,
+        asset::DEFAULTS,
+    ] {
         tree.extend(files::read_if_present(dir.join(path))?.map(|bytes| (path.to_owned(), bytes)));
     }
     check_format(&tree)?;

@@ -11,18 +11,19 @@ use super::backup_first::BackupFirst;
 use super::config::RenderInput;
 use super::diff;
 use super::render::{self, Rendered};
-use crate::assets::Assets;
 use crate::assets::charts::alter::Alterations;
 use crate::assets::charts::helm::HelmClient;
+use crate::assets::downloads;
 use crate::cluster::history::Entry;
 use crate::cluster::published::Revision;
-use crate::host::prepare::{Sources, checksum};
+use crate::config::mirror;
+use crate::host::prepare::Sources;
 use crate::k8s::Access;
 use crate::ops::desk::{Founding, Site};
 use crate::plan::apply::{COMMAND, Comparison, Options};
-use crate::plan::kubelets::KubeletSource;
 use crate::remote::Machines;
 use crate::rollout::Runner;
+use crate::rollout::live::Provisions;
 use crate::rollout::live::applied::Desk;
 use crate::rollout::live::{Credentials, HostInstaller, Live, fleet};
 use crate::util::error::{describe, refuse};
@@ -50,11 +51,7 @@ pub struct Args {
     force: bool,
 
     #[command(flatten)]
-    source: KubeletSource,
-
-    /// The checksum of the CNI plugins' archive, for new hosts [default: the one published beside it]
-    #[arg(long, value_name = "HEX", value_parser = checksum)]
-    cni_sha256: Option<String>,
+    sources: Sources,
     /// Install new hosts with this bootkube, for another architecture or a build that is not static; repeatable [default: this program]
     #[arg(long, value_name = "FILE")]
     bootkube_binary: Vec<PathBuf>,
@@ -70,9 +67,9 @@ pub struct Args {
 }
 
 pub async fn run(mut args: Args) -> Result<()> {
-    args.source.check()?;
+    args.sources.supply()?;
     let machines = &args.target.machines(std::mem::take(&mut args.bootkube_binary));
-    let outcome = apply(args, machines).await;
+    let outcome = machines.unless_cut(apply(args, machines)).await;
     machines.tidy().await;
     outcome
 }
@@ -83,20 +80,22 @@ async fn apply(mut args: Args, machines: &Machines) -> Result<()> {
     let asset_dir = &args.target.asset_dir();
     let mut founding = None;
     if let Some(config) = config {
+        let local_mirror = config.settings.mirror.clone().filter(|place| mirror::is_path(place));
         let (rendered, has_new_keys) = render_first(config)?;
         // New keys are kept only for a new cluster. Beside one that runs, they would pass for its own.
         if has_new_keys {
-            founding = Some(
-                args.approve_founding(&args.installer(&rendered.assets, machines, asset_dir))
-                    .await?,
-            );
+            let provisions = &Provisions::of(&rendered.assets, local_mirror, &args.sources)?;
+            let installer =
+                HostInstaller::new(machines, &rendered.assets, asset_dir, provisions, args.timeout);
+            founding = Some(args.approve_founding(&installer).await?);
         }
         rendered.write()?;
     }
     let (assets, desk) = &mut args.target.read_assets()?;
     assets.warnings.iter().filter(|_| !is_rendered).for_each(say::warning);
     let site = Site { assets, machines };
-    let installer = &args.installer(assets, machines, asset_dir);
+    let provisions = &Provisions::of(assets, downloads::local_mirror(asset_dir), &args.sources)?;
+    let installer = &HostInstaller::new(machines, assets, asset_dir, provisions, args.timeout);
     let founding = match founding {
         Some(founding) => founding,
         None => match site.reach(&mut args.target.access, args.prune).await? {
@@ -119,17 +118,6 @@ async fn apply(mut args: Args, machines: &Machines) -> Result<()> {
 }
 
 impl Args {
-    fn installer<'a>(
-        &self,
-        assets: &'a Assets,
-        machines: &'a Machines,
-        asset_dir: &'a Path,
-    ) -> HostInstaller<'a> {
-        let sources =
-            Sources { cni_sha256: self.cni_sha256.clone(), ..self.source.for_new_hosts() };
-        HostInstaller::new(machines, assets, asset_dir, sources, self.timeout)
-    }
-
     async fn approve_founding(&self, installer: &HostInstaller<'_>) -> Result<Founding> {
         let HostInstaller { assets, machines, .. } = *installer;
         let founding = Founding::plan(Site { assets, machines }).await?;
@@ -149,7 +137,7 @@ impl Args {
         let access = &self.target.access;
         let compare = async || {
             let hosts = Site { assets, machines }.compare(client, prune).await?;
-            Comparison::of(client, &HelmClient(access), assets, &self.source, hosts).await
+            Comparison::of(client, &HelmClient(access), assets, installer.provisions, hosts).await
         };
         let work = async |runner: &Runner<Live>| {
             if let Some(earlier) = runner.finish_undo().await? {
@@ -157,6 +145,7 @@ impl Args {
             }
             runner.journal().check_may_begin(COMMAND)?;
             let comparison = compare().await?;
+            installer.remembered.replace(comparison.changes.settings.programs.supply.clone());
             let backs_up = self.backup_first.backs_up();
             let plan = comparison.changes.plan(Options { prune, force, backs_up })?;
             if !is_approved {

@@ -10,14 +10,17 @@ use super::assets_and_cluster::AssetsAndCluster;
 use super::config::RenderInput;
 use super::render::{self, Rendered};
 use crate::assets::charts::helm::HelmClient;
+use crate::assets::downloads;
 use crate::assets::render::throwaway;
 use crate::cluster::published::Revision;
+use crate::config::mirror;
+use crate::host::prepare::Sources;
 use crate::k8s::{self, Access};
 use crate::ops::desk::{DIRECT_TIMEOUT, Founding, Site};
 use crate::plan::apply::{Comparison, Options, Preview};
-use crate::plan::kubelets::KubeletSource;
 use crate::rollout::Plan;
 use crate::rollout::live::Inventory;
+use crate::rollout::live::Provisions;
 use crate::rollout::live::applied::{Applied, Desk};
 use crate::util::files::Tree;
 use crate::util::layout::asset;
@@ -35,7 +38,10 @@ pub async fn run(mut target: AssetsAndCluster) -> Result<bool> {
             Some(client) => {
                 show_preview(&Preview::of(assets, assets, &Applied::load(&client).await?, desk)?)
             }
-            None => compare(Site { assets, machines }, &mut target.access, desk).await,
+            None => {
+                let mirror = downloads::local_mirror(&target.asset_dir());
+                compare(Site { assets, machines }, &mut target.access, desk, mirror).await
+            }
         };
     };
     let has_hosts = config.settings.hosts.is_some();
@@ -53,9 +59,10 @@ pub async fn run(mut target: AssetsAndCluster) -> Result<bool> {
             _ => {}
         }
     }
+    let mirror = config.settings.mirror.clone().filter(|place| mirror::is_path(place));
     let (assets, checkout) = &Rendered::new(config, present)?.outcome()?;
     let desk = &Desk::at(&target.asset_dir(), checkout.clone());
-    compare(Site { assets, machines }, &mut target.access, desk).await
+    compare(Site { assets, machines }, &mut target.access, desk, mirror).await
 }
 
 async fn connect(access: &Access) -> Result<Client> {
@@ -83,13 +90,19 @@ pub fn show(comparison: &Comparison, plan: &Plan) -> Result<()> {
     say::data(comparison.text(plan)?)
 }
 
-async fn compare(site: Site<'_>, access: &mut Access, desk: &Desk) -> Result<bool> {
+async fn compare(
+    site: Site<'_>,
+    access: &mut Access,
+    desk: &Desk,
+    local_mirror: Option<String>,
+) -> Result<bool> {
+    let provisions = &Provisions::of(site.assets, local_mirror, &Sources::default())?;
     let Some(client) = &site.reach(access, false).await? else {
         return say::data(Founding::plan(site).await?.text()).map(|()| true);
     };
-    let (hosts, source) = (site.compare(client, false).await?, &KubeletSource::default());
+    let hosts = site.compare(client, false).await?;
     let comparison =
-        Comparison::of(client, &HelmClient(access), site.assets, source, hosts).await?;
+        Comparison::of(client, &HelmClient(access), site.assets, provisions, hosts).await?;
     show(&comparison, &comparison.changes.plan(Options::default())?)?;
     say::data(comparison.stale(true, desk).text())?;
     Ok(comparison.has_changes(true))

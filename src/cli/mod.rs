@@ -1,6 +1,7 @@
 //! The command line.
 
 mod agent;
+mod airgap;
 mod apply;
 mod assets_and_cluster;
 mod backup;
@@ -55,6 +56,8 @@ enum Command {
     History(history::Args),
     /// List every image that the assets use
     Images(images::Args),
+    /// Write the programs and images that hosts would download to one file, for a site with no network
+    Airgap(airgap::Args),
     /// Print a cloud-init or Ignition config for a host
     Userdata(userdata::Args),
     /// Keep pods, and users other than root, from this host's user data; a boot config runs this
@@ -125,6 +128,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Schema => say::json(&crate::config::schema::of_config()),
         Command::Start(args) => block_on(start::run(args)),
         Command::Images(args) => images::run(&args),
+        Command::Airgap(args) => block_on(airgap::run(args)),
         Command::Userdata(args) => userdata::run(&args),
         Command::MetadataGuard(args) => metadata_guard::run(&args),
         Command::Status(args) => block_on(status::run(args)),

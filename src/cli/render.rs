@@ -75,6 +75,7 @@ impl Rendered {
         // The `secrets-dir` is written first, so that the assets never hold a key that it lacks.
         secrets.iter().chain([&rewrite]).try_for_each(Rewrite::carry_out)?;
         Checkout::save(self.checkout.as_ref(), asset_dir)?;
+        assets::downloads::save_local_mirror(self.cluster.settings.mirror.as_ref(), asset_dir)?;
 
         let changed = match rewrite.changed {
             Some(paths) if paths.is_empty() => vec![("changed", "nothing".into())],

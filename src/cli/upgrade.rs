@@ -11,9 +11,9 @@ use kube::{Client, ResourceExt};
 use super::backup_first::BackupFirst;
 use crate::config::Version;
 use crate::host::agent::{Build, THIS_PROGRAM};
+use crate::host::prepare::Sources;
 use crate::k8s::{Access, node};
 use crate::ops::status::Overview;
-use crate::plan::kubelets::KubeletSource;
 use crate::plan::upgrade::{Upgrade, UpgradeRequest};
 use crate::plan::{Found, agents};
 use crate::rollout::Runner;
@@ -23,18 +23,18 @@ use crate::util::say;
 use crate::util::span::Span;
 
 #[derive(clap::Args)]
-#[command(mut_arg("mirror", |arg| arg.requires("kubelets")), mut_arg("kubelet_sha256", |arg| arg.requires("kubelets")))]
+#[command(mut_group("Sources", |group| group.requires("kubelets")))]
 pub struct Args {
     /// The version to go to: a patch of the current minor version, or of the next
     #[arg(long, value_name = "VERSION", required_unless_present_any = ["agents", "kubelets"])]
     kubernetes_version: Option<String>,
 
-    /// Also upgrade the kubelets, etcd and CoreDNS; with no version, to the control plane's
+    /// Also upgrade the kubelets, etcd, CoreDNS and the runtime that bootkube installed; with no version, to the control plane's
     #[arg(long)]
     kubelets: bool,
 
     #[command(flatten)]
-    source: KubeletSource,
+    sources: Sources,
 
     /// Instead, give every host this bootkube as its agent, one host at a time
     #[arg(long, conflicts_with_all = ["kubernetes_version", "kubelets"])]
@@ -64,7 +64,7 @@ pub async fn run(args: Args) -> Result<()> {
     if let Some(target) = &given {
         target.check_supported()?.into_iter().for_each(say::warning);
     }
-    args.source.check()?;
+    args.sources.supply()?;
     let client = &args.access.client().await?;
     let upgrade = async |runner: Option<&Runner<Live>>| {
         if args.agents {
@@ -93,9 +93,10 @@ async fn upgrade_kubernetes(
     args: &Args,
 ) -> Result<()> {
     let found = Found::in_cluster(client).await?;
+    let flags = args.sources.supply()?;
     let request = UpgradeRequest {
         target: given.map_or_else(|| found.version(), Ok)?,
-        kubelets: args.kubelets.then_some(&args.source),
+        kubelets: args.kubelets.then_some(&flags),
         backs_up: args.backup_first.backs_up(),
     };
     found.journal.check_may_begin(&request.command())?;

@@ -9,9 +9,9 @@ use clap::{Args as _, Command};
 
 use crate::assets::{self, Assets};
 use crate::config::dns_name;
+use crate::config::mirror::web_url;
 use crate::config::pools::{self, WORKER_POOL};
 use crate::host::metadata_guard;
-use crate::host::prepare::web_url;
 use crate::ops::userdata::{self, Boot, BootRole, Bundle, Downloads, Format, limits};
 use crate::ops::{join, start};
 use crate::util::error::{Hint, problem, refuse};
@@ -72,6 +72,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut call = args.role.arguments(&args.flags);
     call.extend(args.pool.iter().map(|pool| format!("--pool={pool}")));
     let urls = check_call(args.role, &call)?;
+    call.extend(args.downloads.flags()?);
     let mut boot = Boot::new(&call);
     let tree = assets::read_files(&args.asset_dir)?;
     let assets = Assets::parse(&tree)?;
@@ -151,7 +152,7 @@ fn check_call(role: BootRole, arguments: &[String]) -> Result<Vec<String>> {
     if matches!(call.try_get_one("dry_run"), Ok(Some(true))) {
         refuse!("with --dry-run, the host would boot no cluster"; "leave the flag out");
     }
-    if call.contains_id("Sources") {
+    if ["Sources", "kubelet_version", "pause_image"].iter().any(|id| call.contains_id(id)) {
         refuse!("a flag that says where to download is after --"; "put it before --, where it is `bootkube userdata`'s own");
     }
     let values = |flag| -> Vec<String> {

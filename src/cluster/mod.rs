@@ -6,6 +6,7 @@ pub mod history;
 pub mod invitation;
 pub mod key;
 pub mod lock;
+pub mod logins;
 pub mod pools;
 pub mod published;
 pub mod record;

@@ -9,7 +9,7 @@ use kube::{Api, Client, CustomResource};
 use serde::{Deserialize, Serialize};
 
 use super::blob::Blob;
-use super::{ClusterKey, key, record};
+use super::{ClusterKey, key, logins, record};
 use crate::config::{Endpoint, Name};
 use crate::k8s;
 use crate::revision::{Private, RevisionData};
@@ -49,6 +49,8 @@ impl Revision {
 impl RevisionSpec {
     /// Also returns the content of the blob, which the caller must upload.
     pub async fn seal(admin: &Client, revision: &RevisionData) -> Result<(Self, Vec<u8>)> {
+        let current = Revision::fetch(admin).await?;
+        logins::share(admin, revision, current.as_ref().map(|it| &it.spec.revision)).await?;
         let private = revision.private()?.shared()?;
         let reader = ClusterKey::of(&private.tls)?.recipient();
         let recipients = ClusterKey::recipients(&private.tls)?;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::published::RevisionSpec;
 use super::{ClusterKey, key};
+use crate::config::programs::{Supply, Versions};
 use crate::host::prepare::KubeletRelease;
 use crate::util::text::printable;
 
@@ -24,11 +25,14 @@ pub struct Turn {
     pub force: bool,
 }
 
-/// Has a host download and check a kubelet, and change nothing.
+/// Has a host download and check its next programs, and take the images of an air-gap file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fetch {
     pub id: String,
-    pub release: KubeletRelease,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub release: Option<KubeletRelease>,
+    #[serde(default, skip_serializing_if = "Supply::is_empty")]
+    pub supply: Supply,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,6 +44,12 @@ pub struct HostSettings {
     pub own_kubelet: bool,
     /// Whether the host was installed with a `--mirror` over plain HTTP.
     pub has_http_mirror: bool,
+    /// The programs that bootkube has installed there, but for the kubelet.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub programs: Versions,
+    /// The id of the last air-gap file whose images it took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site: Option<String>,
     pub edits: Option<Edits>,
     /// What keeps the host from following a revision, such as a full disk.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -11,6 +11,8 @@ use serde_json::Value;
 use super::additions::or_empty;
 use super::hosts::{self, HostList};
 use super::pools::{PoolSetting, values_or_empty};
+use super::programs::{HostProgram, ProgramSetting};
+use super::registries::RegistrySetting;
 use super::releases::DEFAULT_VERSION;
 use super::{ChartSetting, Patch, SourceFile};
 use crate::util::format::FORMAT;
@@ -164,6 +166,10 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image_registry: Option<String>,
 
+    /// Where hosts get their programs: a URL, a folder, or what `bootkube airgap` wrote
+    #[arg(long, value_name = "PLACE", help_heading = "Cluster")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<String>,
     /// Add a flag to a component, or replace ours of the same name; a list that we rely on keeps our items; repeatable
     #[arg(long, value_name = "COMPONENT=--FLAG=VALUE", help_heading = "Cluster")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
@@ -251,6 +257,15 @@ pub struct Settings {
     #[serde(deserialize_with = "values_or_empty", skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(with = "BTreeMap<String, Option<PoolSetting>>")]
     pub pools: BTreeMap<String, PoolSetting>,
+    /// Mirrors, CAs and credentials, by the name of a registry
+    #[arg(skip)]
+    #[serde(deserialize_with = "values_or_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, Option<RegistrySetting>>")]
+    pub registries: BTreeMap<String, RegistrySetting>,
+    /// Versions and checksums of your own for the hosts' programs
+    #[arg(skip)]
+    #[serde(deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    pub programs: BTreeMap<HostProgram, ProgramSetting>,
     /// Changes to the rendered objects and configuration files, in order
     #[arg(skip)]
     #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
@@ -292,6 +307,11 @@ impl Settings {
         keys.into_iter()
             .flatten()
             .chain(hosts)
+            .chain(
+                self.registries
+                    .values_mut()
+                    .flat_map(|it| it.ca.iter_mut().chain(&mut it.credentials)),
+            )
             .chain(&mut self.manifests)
             .chain(&mut self.files)
             .chain(self.charts.iter_mut().flat_map(|chart| &mut chart.values_files))

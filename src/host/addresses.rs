@@ -44,6 +44,10 @@ pub fn choose(given: &[IpAddr], network: &NetworkNeeds) -> Result<(IpAddr, Optio
     Ok((pick(primary)?, is_used(!primary).then(|| pick(!primary)).transpose()?))
 }
 
+pub fn has_default_route(ipv4: bool) -> bool {
+    default_source(ipv4).is_some()
+}
+
 /// The source address of the default route. Connecting a UDP socket finds it and sends nothing.
 fn default_source(ipv4: bool) -> Option<IpAddr> {
     let (any, documentation): (IpAddr, IpAddr) = match ipv4 {

@@ -15,6 +15,8 @@ use crate::util::wait::within;
 const CRI_CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const RUNTIME_SERVICE: &str = "runtime.v1.RuntimeService";
 const INTROSPECTION: &str = "containerd.services.introspection.v1.Introspection";
+/// containerd keeps what is Kubernetes' in this namespace.
+pub const NAMESPACE: &str = "k8s.io";
 const UNIMPLEMENTED: &str = "12";
 const CREATED: i32 = 0;
 const RUNNING: i32 = 1;
@@ -257,7 +259,17 @@ impl Cri {
         self.call_at(RUNTIME_SERVICE, method, request).await
     }
 
-    async fn call_at<T: Message + Default>(
+    pub(super) async fn call_at<T: Message + Default>(
+        &self,
+        service: &str,
+        method: &'static str,
+        request: &impl Message,
+    ) -> Result<T> {
+        within(CRI_CALL_TIMEOUT, self.call_at_length(service, method, request)).await
+    }
+
+    /// With no limit on its time.
+    pub(super) async fn call_at_length<T: Message + Default>(
         &self,
         service: &str,
         method: &'static str,
@@ -268,8 +280,7 @@ impl Cri {
         framed.put_u8(0);
         framed.put_u32(request.encoded_len().try_into()?);
         request.encode(&mut framed)?;
-        let answer =
-            within(CRI_CALL_TIMEOUT, self.exchange(service, method, framed.freeze())).await?;
+        let answer = self.exchange(service, method, framed.freeze()).await?;
         Ok(T::decode(answer.get(5..).unwrap_or_default())?)
     }
 
@@ -283,6 +294,8 @@ impl Cri {
         let head = http::Request::post(url)
             .header("content-type", "application/grpc")
             .header("te", "trailers")
+            // containerd's own services need this, and CRI ignores it.
+            .header("containerd-namespace", NAMESPACE)
             .body(())?;
         let (response, mut sending) = self.0.clone().ready().await?.send_request(head, false)?;
         sending.send_data(request, true)?;

@@ -73,6 +73,13 @@ fn read_config(path: &str) -> KubeletConfig {
     files::read(path).and_then(|bytes| yaml::parse(&bytes)).unwrap_or_default()
 }
 
+/// Whether a kubelet with this unit would have a Docker config file or a credential provider.
+pub fn has_own_logins(unit: &str) -> bool {
+    let files =
+        [ROOT, "/root/.docker", "/.docker"].map(|folder| Path::new(folder).join("config.json"));
+    unit.contains("--image-credential-provider-config") || files.iter().any(|file| file.exists())
+}
+
 pub fn find_program() -> Result<PathBuf> {
     let searched = program::SEARCHED.join(", ");
     program::find("kubelet").with_context(|| format!("no kubelet is on the PATH or in {searched}"))

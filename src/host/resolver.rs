@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
+use super::install::Install;
 use crate::assets::KubeletConfig;
 use crate::util::error::{Hint, refuse};
 use crate::util::files;
@@ -30,6 +31,22 @@ pub fn choose(config: &KubeletConfig) -> Option<&'static str> {
         return Some(OVERRIDE);
     }
     Some(best_of(&CANDIDATES, &config.cluster_dns)).filter(|&file| file != SYSTEM)
+}
+
+/// Whether no file names any name server.
+pub fn has_none() -> bool {
+    let is_empty = |file: &&str| {
+        let (config, _) =
+            resolv_conf::Config::parse_with_errors(&files::read(file).unwrap_or_default());
+        config.nameservers.is_empty()
+    };
+    CANDIDATES.iter().chain([&OVERRIDE]).all(is_empty)
+}
+
+/// CoreDNS does not start with no server to forward to, so it gets one that never answers.
+pub fn add_stand_in(install: &mut Install) {
+    let text = "# This host has no name server. The address is one that is kept for documentation.\nnameserver 192.0.2.53\n";
+    install.add(OVERRIDE, text, files::PUBLIC);
 }
 
 /// Refuses a host on which CoreDNS would have no server to forward to, or would forward to itself.

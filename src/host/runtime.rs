@@ -39,6 +39,8 @@ pub struct Runtime {
     pub runs_loopback_plugin: bool,
     /// The runtime handler for a pod that names no RuntimeClass.
     pub default_handler: String,
+    /// `None` if the runtime does not say.
+    pub pause_image: Option<String>,
 }
 
 impl Runtime {
@@ -71,6 +73,10 @@ impl Runtime {
             plugin_dirs: dirs.map(PathBuf::from).collect(),
             runs_loopback_plugin: cni.is_object() && cni["useInternalLoopback"] != true,
             default_handler: handler.to_owned(),
+            pause_image: settings["sandboxImage"]
+                .as_str()
+                .filter(|it| !it.is_empty())
+                .map(String::from),
             ..Self::default()
         }
     }

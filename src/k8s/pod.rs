@@ -18,6 +18,14 @@ fn main_index(spec: &PodSpec, name: &str) -> usize {
     spec.containers.iter().position(|container| container.name == name).unwrap_or(0)
 }
 
+/// The images of a pod's containers, its init containers included.
+pub fn images(pod: &PodSpec) -> impl Iterator<Item = &String> {
+    pod.containers
+        .iter()
+        .chain(pod.init_containers.iter().flatten())
+        .flat_map(|container| &container.image)
+}
+
 pub fn is_ready(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_none() && has_condition(pod, "Ready")
 }

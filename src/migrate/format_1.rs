@@ -46,6 +46,8 @@ impl StoredSettings {
             kubelet: KubeletFiles::new(shared.kubelet_config, shared.kubelet_unit)?,
             pools: Default::default(),
             moved: Default::default(),
+            supply: Default::default(),
+            registries: Default::default(),
             kubelet_release: None,
             etcd_image: None,
             adopted: Default::default(),
@@ -56,6 +58,7 @@ impl StoredSettings {
             private: None,
         };
         public.with(Private {
+            logins: None,
             leaves: Leaves::of(&Policy::of(&tls)?),
             etcd: etcd.map(etcd::pod::portable),
             static_pods: shared.static_pods,

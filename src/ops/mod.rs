@@ -1,6 +1,7 @@
 //! The operations on a host or a cluster, each as its list of steps.
 
 pub mod agent;
+pub mod airgap;
 pub mod backup;
 pub mod boot;
 pub mod check_host;

@@ -18,7 +18,7 @@ use crate::etcd::{self, Etcd, restore};
 use crate::fallback::{CopyPod, History};
 use crate::host::containers::Containers;
 use crate::host::membership::Membership;
-use crate::host::preflight::{self, NodeOptions};
+use crate::host::preflight::{self, Needs, NodeOptions};
 use crate::host::process::Process;
 use crate::host::store::Store;
 use crate::host::{self, LocalHost, addresses, prepare, systemd};
@@ -88,9 +88,13 @@ pub async fn run(args: Args) -> Result<()> {
     if earlier.is_none() {
         found.check(boot::check_address_is_free(revision).await);
     }
-    let needs = revision.needs(&version, CONTROL_PLANE_POOL);
+    let needs = Needs {
+        offline_images: boot::images(specs, private),
+        ..revision.needs(&version, CONTROL_PLANE_POOL)
+    };
     let mut host = preflight::check_host(&args.node, &needs, earlier, found).await?;
     prepare::run(&args.node, &needs, &mut host).await?;
+    boot::pull(revision, &revision.own_logins(), boot::images(specs, private), &mut host).await?;
 
     let deadline = Deadline::after(args.timeout);
     forget_the_old_cluster()?;

@@ -15,7 +15,7 @@ use crate::config::pools::CONTROL_PLANE_POOL;
 use crate::config::token::{self, TTL_ANNOTATION};
 use crate::config::{Component, Endpoint};
 use crate::fallback::{Specs, copy};
-use crate::host::preflight::{self, NodeOptions};
+use crate::host::preflight::{self, Needs, NodeOptions};
 use crate::host::{self, addresses, prepare};
 use crate::k8s::apply::{Applier, Rejected};
 use crate::k8s::manifest::{ApplyPhase, Manifest};
@@ -61,7 +61,7 @@ pub struct Args {
     node: NodeOptions,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(mut args: Args) -> Result<()> {
     let mut assets = Assets::read(&args.asset_dir)?;
     assets.warnings.iter().for_each(say::warning);
     let specs = Specs::from_assets(&assets)?;
@@ -88,7 +88,14 @@ pub async fn run(args: Args) -> Result<()> {
         found.check(boot::check_address_is_free(&revision).await);
     }
     let version = assets.facts.version.clone();
-    let needs = revision.needs(&version, CONTROL_PLANE_POOL);
+    let needs = Needs {
+        offline_images: assets.offline_images(),
+        ..revision.needs(&version, CONTROL_PLANE_POOL)
+    };
+    // The assets may be from another machine, whose path of the mirror means nothing here.
+    let of_config =
+        assets::downloads::local_mirror(&args.asset_dir).filter(|path| Path::new(path).exists());
+    args.node.sources.mirror = args.node.sources.mirror.or(of_config);
     let mut host = preflight::check_host(&args.node, &needs, earlier, found).await?;
     if host.node.is_unnamed() {
         say::warning(format_args!(
@@ -101,6 +108,7 @@ pub async fn run(args: Args) -> Result<()> {
     prepare::run(&args.node, &needs, &mut host).await?;
 
     boot::become_founder()?;
+    boot::pull(&revision, &revision.own_logins(), boot::images(&specs, private), &mut host).await?;
     let deadline = Deadline::after(args.timeout);
     revision.install_control_plane(&mut host)?;
     boot::found_etcd(private, &mut host).await?;

@@ -69,8 +69,10 @@ pub fn hosts_step<'a>(
 ) -> Step<'a> {
     let etcd_minor =
         |revision: &RevisionData| etcd::version::minor_of(revision.etcd_image.as_ref()?);
-    let no_way_back = if to.kubelet_release != from.kubelet_release {
-        Some("a kubelet that fails is put back, and those that have proved themselves stay")
+    let no_way_back = if to.kubelet_release != from.kubelet_release
+        || to.supply.upgraded_to != from.supply.upgraded_to
+    {
+        Some("a program that fails is put back, and those that have proved themselves stay")
     } else if etcd_minor(from).zip(etcd_minor(to)).is_some_and(|(old, new)| old != new) {
         Some("a member that has served on the new minor version stays on it")
     } else {

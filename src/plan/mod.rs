@@ -4,7 +4,7 @@
 pub mod agents;
 pub mod apply;
 mod found;
-pub mod kubelets;
+pub mod programs;
 pub mod rotate;
 pub mod upgrade;
 

@@ -6,7 +6,9 @@ use serde_json::{Map, Value, json};
 
 use super::Found;
 use super::found::{check_admission, hosts_step};
-use super::kubelets::{self, KubeletSource};
+use super::programs::{self, NextPrograms};
+use crate::config::mirror::Mirror;
+use crate::config::programs::{HostProgram, Supply};
 use crate::config::{Version, image_numbers, split_image};
 use crate::etcd;
 use crate::revision::RevisionData;
@@ -25,8 +27,8 @@ const COREDNS: &str = "coredns";
 
 pub struct UpgradeRequest<'a> {
     pub target: Version,
-    /// If set, etcd, CoreDNS and the kubelets are upgraded too.
-    pub kubelets: Option<&'a KubeletSource>,
+    /// If set, etcd, CoreDNS and the hosts' programs are upgraded too. It holds what the flags say.
+    pub kubelets: Option<&'a Supply>,
     pub backs_up: bool,
 }
 
@@ -90,21 +92,35 @@ impl UpgradeRequest<'_> {
         let hold = Some(target.clone()).filter(|_| self.kubelets.is_none());
         let sets_hold = self.kubelets.is_some() || !changes.is_empty();
 
-        if let Some(source) = self.kubelets {
-            let behind = || fleet.iter().filter(|host| host.is_behind(target));
+        if let Some(flags) = self.kubelets {
+            let behind = fleet.iter().filter(|host| host.is_behind(target));
             warnings.extend(
-                behind().filter_map(FleetHost::warning).chain(kubelets::left_alone(fleet, target)),
+                behind.filter_map(FleetHost::warning).chain(programs::left_alone(fleet, target)),
             );
-            if let Some(release) = source.release(target, current, fleet) {
-                warnings.extend(kubelets::warning(&release, fleet));
-                steps.extend(kubelets::preparation(&release, fleet));
-                let next = RevisionData { kubelet_release: Some(release), ..revision.clone() };
-                changes.push(hosts_step("the kubelet", &revision, &next, false));
-                for host in behind().filter(|host| host.owns_kubelet()) {
-                    let Some(from) = &host.kubelet else { continue };
-                    let program = format!("kubelet of {}", host.name);
-                    program_rows.push([program, from.to_string(), target.to_string()]);
-                }
+            // With no assets at hand, the versions that the config holds are known from the revision.
+            let mut pins =
+                Supply { programs: current.supply.programs.clone(), ..Supply::default() };
+            pins.programs.retain(|_, setting| setting.version.is_some());
+            let next = NextPrograms::of(&pins.overlaid(flags), Some(target), current, fleet);
+            warnings.extend(next.warnings(fleet));
+            let has_images =
+                Mirror::parse(next.supply.mirror.as_deref())?.is_offline() && !changes.is_empty();
+            steps.extend(next.check(fleet));
+            steps.extend(
+                next.fetching(fleet, |_| has_images).map(|fetching| Step::Fetch(fetching.into())),
+            );
+            if next.changes(current) {
+                let mut upgraded = revision.clone();
+                next.apply_to(&mut upgraded);
+                changes.push(hosts_step(next.subject(), &revision, &upgraded, false));
+            }
+            for (host, from, release) in next.rows(fleet) {
+                let to = if release.program == HostProgram::Kubelet {
+                    target.to_string()
+                } else {
+                    release.version
+                };
+                program_rows.push([format!("{} of {}", release.program, host.name), from, to]);
             }
         }
         steps.push(Step::Task(Task::PullImages(images)));

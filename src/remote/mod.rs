@@ -1,6 +1,7 @@
 //! Other machines, over SSH. That only puts bootkube on a machine and takes it off.
 
 mod binary;
+mod delivery;
 mod errand;
 mod ssh;
 mod sudo;
@@ -13,13 +14,14 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use futures::future::join_all;
+use tokio::sync::SetOnce;
 
 pub use self::errand::{Errand, HostCheck, Readying};
 pub use self::ssh::Silent;
 use self::ssh::Ssh;
 use self::sudo::{Root, SudoPassword};
 pub use self::survey::{Installed, Survey};
-use crate::util::error::{Problem, describe, hint_of};
+use crate::util::error::{Problem, describe, hint_of, problem};
 
 #[derive(clap::Args, Default)]
 #[command(about = None, long_about = None)]
@@ -37,6 +39,8 @@ pub struct Machines {
     /// By SSH target. A failure is kept too, so that nobody is asked or waited for twice.
     roots: RefCell<BTreeMap<String, Result<Rc<Root>, Refusal>>>,
     warnings: RefCell<BTreeSet<String>>,
+    /// The machine that carries the tunnel to the API.
+    tunnelled: SetOnce<Rc<Root>>,
 }
 
 /// Why a login has failed.
@@ -51,12 +55,34 @@ impl Machines {
     /// `binaries` are the user's builds of bootkube, to send in place of this program.
     pub fn new(options: SshOptions, binaries: Vec<PathBuf>) -> Self {
         let (ssh, password) = (Ssh::new(options.ssh_config), SudoPassword::default());
-        Self { ssh, password, binaries, roots: RefCell::default(), warnings: RefCell::default() }
+        Self {
+            ssh,
+            password,
+            binaries,
+            roots: RefCell::default(),
+            warnings: RefCell::default(),
+            tunnelled: SetOnce::new(),
+        }
     }
 
     /// Returns a port on this machine's loopback that leads to `port` on the target's.
     pub async fn tunnel(&self, target: &str, port: u16) -> Result<u16> {
-        self.root(target).await?.login.forward(port).await
+        let root = self.root(target).await?;
+        let _ = self.tunnelled.set(root.clone());
+        root.login.forward(port).await
+    }
+
+    /// Ends `work` if the tunnel is cut, as it would else wait for an API that cannot come back.
+    pub async fn unless_cut<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let cut = async {
+            let login = &self.tunnelled.wait().await.login;
+            login.ended().await;
+            problem!("the SSH connection to {} has ended", login.target; "run the command again: it goes on where it stopped")
+        };
+        tokio::select! {
+            outcome = work => outcome,
+            error = cut => Err(error),
+        }
     }
 
     /// Deletes the programs that were sent. One that is left is harmless, and the next run replaces it.

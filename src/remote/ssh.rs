@@ -16,7 +16,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::timeout;
 
 use crate::config::hosts::check_target;
@@ -63,6 +63,8 @@ pub struct Login {
     pub target: String,
     socket: PathBuf,
     _master: Child,
+    /// Closed once the connection has ended.
+    open: watch::Receiver<()>,
 }
 
 impl Ssh {
@@ -104,11 +106,13 @@ impl Ssh {
             master.stdout.as_mut().zip(master.stderr.take()).context("ssh has no pipes")?;
         match timeout(limit, skip_to_mark(&mut BufReader::new(stdout))).await {
             Ok(Ok(true)) => {
-                // A full pipe would stall the connection.
-                tokio::spawn(
-                    async move { tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await },
-                );
-                Ok(Login { target: target.into(), socket, _master: master })
+                let (while_open, open) = watch::channel(());
+                tokio::spawn(async move {
+                    // A full pipe would stall the connection.
+                    let _ = tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await;
+                    drop(while_open);
+                });
+                Ok(Login { target: target.into(), socket, _master: master, open })
             }
             Ok(_) => {
                 let mut said = Vec::new();
@@ -149,6 +153,10 @@ impl Login {
             refuse!("cannot open a tunnel to {}: {said}", self.target; "run the command again");
         }
         Ok(local)
+    }
+
+    pub async fn ended(&self) {
+        let _ = self.open.clone().changed().await;
     }
 
     /// If the connection has ended, this fails rather than open another.

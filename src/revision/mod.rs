@@ -23,6 +23,8 @@ pub use self::private::{Leaves, Private};
 use crate::assets::pools::Pools;
 use crate::assets::{Assets, KubeletFiles, NetworkNeeds};
 use crate::config::pools::CONTROL_PLANE_POOL;
+use crate::config::programs::Supply;
+use crate::config::registries::{Logins, Registries};
 use crate::config::{Endpoint, Version};
 use crate::etcd;
 use crate::fallback::Specs;
@@ -57,6 +59,10 @@ pub struct RevisionData {
     /// A host whose kubelet is older takes this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubelet_release: Option<KubeletRelease>,
+    #[serde(default, skip_serializing_if = "Supply::is_empty")]
+    pub supply: Supply,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub registries: Registries,
     /// Overrides the image in etcd's pod, so that an upgrade need not open the private part.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub etcd_image: Option<String>,
@@ -88,6 +94,8 @@ impl RevisionData {
             pools: assets.pools.clone(),
             moved: BTreeMap::new(),
             kubelet_release: None,
+            supply: assets.downloads.supply.clone(),
+            registries: assets.downloads.registries.clone(),
             etcd_image: None,
             adopted: BTreeSet::new(),
             network: assets.facts.network(),
@@ -146,6 +154,11 @@ impl RevisionData {
         self.private.as_ref().context("the revision lacks the control plane's part")
     }
 
+    /// Empty without the private part.
+    pub fn own_logins(&self) -> Logins {
+        self.private.as_ref().and_then(|private| private.logins.clone()).unwrap_or_default()
+    }
+
     /// What any node and any join token may read.
     pub fn public(&self) -> Self {
         Self { private: None, ..self.clone() }
@@ -185,10 +198,12 @@ impl RevisionData {
         };
         // Included so that each host gets a turn, and checks its kernel, before the add-on is added.
         let queue = self.network.nftables_queue.then(|| json!("queue"));
+        let programs =
+            (!self.supply.upgraded_to.is_empty()).then(|| json!(self.supply.upgraded_to));
+        let registries = (!self.registries.is_empty()).then(|| json!(self.registries));
         let asked = [json!(self.kubelet_of(pool)), json!(kubelet), of_role]
             .into_iter()
-            .chain(keys)
-            .chain(queue);
+            .chain([keys, queue, programs, registries].into_iter().flatten());
         text::sha256(asked.collect::<Value>().to_string())
     }
 
@@ -215,6 +230,8 @@ impl RevisionData {
             control_plane: on_control_plane.then_some(self.control_plane),
             virtual_address: self.virtual_address.filter(|_| on_control_plane),
             registry: self.registry.as_deref(),
+            supply: &self.supply,
+            offline_images: BTreeSet::new(),
         }
     }
 }

@@ -10,7 +10,9 @@ use serde_json::{Map, Value};
 use super::RevisionData;
 use crate::assets::KubeletFiles;
 use crate::config::Version;
+use crate::config::programs;
 use crate::etcd;
+use crate::host::prepare;
 use crate::host::store::Store;
 use crate::host::{LocalHost, kubelet, systemd};
 use crate::util::files::{self, Tree};
@@ -166,6 +168,9 @@ impl Given {
     pub fn all_of(revision: &RevisionData, host: &LocalHost, pool: &str) -> Result<Self> {
         let kubelet = kubelet::own_version(host)?;
         let is_behind = kubelet.as_ref().is_some_and(|old| revision.kubelet_after(old).is_some());
+        let is_behind = is_behind
+            || !programs::due(&prepare::programs::installed()?, &revision.supply.upgraded_to)
+                .is_empty();
         let parts = revision.parts_on(host, pool, kubelet.as_ref())?;
         Ok(Self {
             fingerprint: (!is_behind).then(|| revision.fingerprint(pool)),

@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
 use crate::assets::{Assets, is_etcd};
+use crate::config::registries::Logins;
 use crate::config::{Endpoint, KeyAlgorithm, Name};
 use crate::etcd;
 use crate::host::{self, LocalHost};
@@ -30,6 +31,8 @@ pub struct Private {
     pub etcd: Option<Pod>,
     /// The user's own static pods, by file name in the kubelet's folder.
     pub static_pods: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logins: Option<Logins>,
 }
 
 /// How each host issues its certificates, to which it adds its own names.
@@ -51,6 +54,7 @@ impl Private {
         Ok(Self {
             tls: assets.tls.clone(),
             files: assets.files.clone(),
+            logins: assets.downloads.logins.clone(),
             leaves: Leaves::of(&assets.pki_policy()?),
             etcd: assets.etcd()?.map(etcd::pod::portable),
             static_pods,
@@ -83,6 +87,7 @@ impl Private {
                 .transpose()?,
             tls,
             leaves,
+            logins: self.logins.clone(),
             static_pods,
         })
     }
@@ -122,6 +127,7 @@ impl Private {
             tls: Tree::new(),
             files: Tree::new(),
             leaves: self.leaves.clone(),
+            logins: self.logins.clone(),
             etcd: self.etcd.clone(),
             static_pods: self.static_pods.clone(),
         }

@@ -6,6 +6,7 @@ use crate::cluster::record::{HostSpec, Order};
 use crate::cluster::turn::{Edits, HostSettings, OrderState, Progress};
 use crate::config::Version;
 use crate::config::pools::CONTROL_PLANE_POOL;
+use crate::config::programs::{self, Versions};
 use crate::etcd::members;
 use crate::host::agent::Build;
 use crate::revision::RevisionData;
@@ -87,6 +88,14 @@ impl FleetHost {
         self.kubelet.as_ref().is_some_and(|kubelet| kubelet.is_behind(version))
     }
 
+    /// The programs other than the kubelet that bootkube has installed there, and that are older than `wanted`.
+    pub fn due_programs(&self, wanted: &Versions) -> Versions {
+        self.settings
+            .as_ref()
+            .map(|settings| programs::due(&settings.programs, wanted))
+            .unwrap_or_default()
+    }
+
     /// A worker is drained before it gets a kubelet of a newer minor version.
     pub fn needs_drain(&self, version: &Version) -> bool {
         let is_older = self.kubelet.as_ref().is_some_and(|kubelet| kubelet.minor < version.minor);
@@ -135,7 +144,8 @@ pub fn etcd_may_roll(fleet: &[FleetHost]) -> bool {
 }
 
 /// The next hosts to take `revision`. Control-plane hosts go first, one at a time: any that is already
-/// changing first, and etcd's leader last. Then comes one worker, and then a tenth of them at a time.
+/// changing first, and etcd's leader last. Then comes one worker, and then a tenth of them at a time,
+/// or one at a time while any is to get a new runtime.
 pub fn next_batch<'a>(
     fleet: &'a [FleetHost],
     visited: &BTreeSet<String>,
@@ -152,7 +162,11 @@ pub fn next_batch<'a>(
 
     let workers = || fleet.iter().filter(|host| !host.on_control_plane);
     let is_tried = workers().any(|host| visited.contains(&host.name));
-    let is_alone = due.first().is_some_and(|host| host.on_control_plane) || !is_tried;
+    let gets_runtime =
+        |host: &&FleetHost| !host.due_programs(&revision.supply.upgraded_to).is_empty();
+    let is_alone = due.first().is_some_and(|host| host.on_control_plane)
+        || !is_tried
+        || due.iter().any(gets_runtime);
     due.truncate(if is_alone { 1 } else { (workers().count() / 10).clamp(1, LARGEST_BATCH) });
     due
 }

@@ -7,15 +7,16 @@ use futures::future::try_join_all;
 
 use super::cluster::Sealed;
 use super::fleet::{self, FleetHost};
-use super::{ClusterApi, HostsChange, Runner};
+use super::{ClusterApi, Fetching, HostsChange, Runner};
 use crate::cluster::blob::Blob;
 use crate::cluster::published::RevisionSpec;
 use crate::cluster::record::{Order, Update};
 use crate::cluster::turn::{Fetch, OrderState, Turn};
+use crate::config::programs::releases;
 use crate::host::agent::Build;
 use crate::host::prepare::KubeletRelease;
 use crate::util::error::{Hint, Problems};
-use crate::util::text::join;
+use crate::util::text::{join, some_of};
 use crate::util::wait::Failed;
 use crate::util::{random, say};
 
@@ -101,27 +102,19 @@ impl<C: ClusterApi> Runner<'_, C> {
         self.deadline().gently(&what, async || self.cluster.drain(host).await).await
     }
 
-    pub(super) async fn fetch_kubelet(
-        &self,
-        release: &KubeletRelease,
-        left_out: &Names,
-    ) -> Result<()> {
+    pub(super) async fn fetch(&self, fetching: &Fetching, left_out: &Names) -> Result<()> {
         let mut behind = self.fleet(left_out).await?;
-        behind.retain(|host| {
-            host.can_change() && host.owns_kubelet() && host.is_behind(&release.version)
-        });
-        say::step(format_args!(
-            "downloading the kubelet {} on {} hosts",
-            release.version,
-            behind.len()
-        ));
-        let order = Order::Fetch(Fetch { id: random::hex::<8>()?, release: release.clone() });
+        behind.retain(|host| host.can_change() && fetching.hosts.contains(&host.name));
+        let Fetching { kubelet, supply, .. } = fetching.clone();
+        let programs =
+            kubelet.iter().map(KubeletRelease::release).chain(releases(&supply.upgraded_to));
+        let what = some_of(programs).unwrap_or("the images".into());
+        say::step(format_args!("downloading {what} on {} hosts", behind.len()));
+        let order = Order::Fetch(Fetch { id: random::hex::<8>()?, release: kubelet, supply });
         for hosts in behind.chunks(DOWNLOADS_AT_ONCE) {
             let asked =
                 self.ask(&hosts.iter().map(|host| host.name.clone()).collect(), &order).await;
-            asked.hint(
-                "check --mirror and --kubelet-sha256, and that the hosts reach that server",
-            )?;
+            asked.hint("check --mirror and the checksums, and that the hosts reach that server")?;
         }
         Ok(())
     }
@@ -243,7 +236,11 @@ mod tests {
     fn a_worker_that_was_off_is_passed_over_and_one_that_dies_at_work_pauses_the_rest() {
         let release =
             KubeletRelease { version: "1.34.3".parse().unwrap(), mirror: None, sha256: None };
-        let order = Order::Fetch(Fetch { id: "a".into(), release });
+        let order = Order::Fetch(Fetch {
+            id: "a".into(),
+            release: Some(release),
+            supply: Default::default(),
+        });
         let judge = |state: Option<OrderState>, agent_reports| {
             let fetch = state.map(|state| Progress { id: "a".into(), state });
             let settings = Some(HostSettings { fetch, ..HostSettings::default() });

@@ -1,6 +1,7 @@
 //! The machines that a plan installs, and the hosts that it removes.
 
 use crate::config::hosts::ListedHost;
+use crate::config::programs::ProgramRelease;
 
 /// A listed machine that is to become a host.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,4 +28,11 @@ pub struct Enrolment {
     pub name: String,
     pub ssh: Option<String>,
     pub pool: String,
+}
+
+/// A host that is to be sent its part of an air-gap file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Delivery {
+    pub ssh: String,
+    pub releases: Vec<ProgramRelease>,
 }

@@ -17,4 +17,4 @@ pub mod workload;
 
 pub use self::cluster::ClusterApi;
 pub use self::runner::{Runner, Undone, abandon, hold};
-pub use self::step::{BackupPurpose, HostsChange, Plan, Step, Task, WorkloadChange};
+pub use self::step::{BackupPurpose, Fetching, HostsChange, Plan, Step, Task, WorkloadChange};

@@ -119,7 +119,7 @@ impl<C: ClusterApi> Runner<'_, C> {
                 let expected = Expectation { may_wait_for_room: !change.was_well, left_out };
                 self.cluster.await_rollout(&change.workload, expected).await
             }
-            Step::FetchKubelet(release) => self.fetch_kubelet(release, left_out).await,
+            Step::Fetch(fetching) => self.fetch(fetching, left_out).await,
             Step::Agents { hosts, build, program } => {
                 self.replace_agents(hosts, build, program).await
             }

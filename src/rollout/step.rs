@@ -6,11 +6,12 @@ use std::fmt;
 use super::journal::Restore;
 use super::live::images::Images;
 use super::live::{ChartChange, Inventory, Leftover, LeftoverRelease, Object};
-use super::membership::{Enrolment, Leaver, Newcomer};
+use super::membership::{Delivery, Enrolment, Leaver, Newcomer};
 use super::rotation::Gate;
 use super::workload::{Workload, Write};
 use crate::assets::charts::{self, Release};
 use crate::config::Version;
+use crate::config::programs::Supply;
 use crate::host::agent::Build;
 use crate::host::prepare::KubeletRelease;
 use crate::k8s::manifest::Manifest;
@@ -29,8 +30,8 @@ pub enum Step<'a> {
     /// Each host takes a revision in its turn, and then that becomes the cluster's.
     Hosts(Box<HostsChange>),
     Workload(WorkloadChange),
-    /// Hosts download and check a kubelet, and change nothing.
-    FetchKubelet(KubeletRelease),
+    /// Hosts download and check their next programs and images, and change nothing that runs.
+    Fetch(Box<Fetching>),
     /// These hosts, one at a time, get this program as their agent.
     Agents {
         hosts: Vec<String>,
@@ -55,6 +56,14 @@ pub struct HostsChange {
     pub skips_workers: bool,
     /// Why a host that has taken the revision cannot go back.
     pub no_way_back: Option<&'static str>,
+}
+
+#[derive(Clone, Default)]
+pub struct Fetching {
+    pub kubelet: Option<KubeletRelease>,
+    pub supply: Supply,
+    /// The hosts that lack something.
+    pub hosts: BTreeSet<String>,
 }
 
 pub struct WorkloadChange {
@@ -89,6 +98,8 @@ pub enum Task<'a> {
     UpgradeChart(&'a ChartChange<'a>),
     UninstallChart(&'a LeftoverRelease),
     Prune(&'a [Leftover]),
+    /// Sends each of these hosts what it lacks of an air-gap file.
+    SendSite(Vec<Delivery>),
     /// Installs these machines side by side. Control-plane hosts then join one at a time.
     Join(&'a [Newcomer]),
     /// Drains a host, takes it out of etcd and resets it. `helpers` are SSH targets of the control plane.
@@ -176,9 +187,7 @@ impl fmt::Display for Step<'_> {
         match self {
             Self::Hosts(change) => write!(f, "the change of {}", change.subject),
             Self::Workload(change) => write!(f, "the change of {}", change.workload.name),
-            Self::FetchKubelet(release) => {
-                write!(f, "the download of the kubelet {}", release.version)
-            }
+            Self::Fetch(_) => f.write_str("the download of programs and images"),
             Self::Agents { hosts, .. } => write!(f, "the new agent for {}", join(hosts, ", ")),
             Self::Gate(gate) => write!(f, "the checks before {}", gate.phase),
             Self::HoldKubelets(_) => f.write_str("recording whether the kubelets stay behind"),
@@ -206,6 +215,7 @@ impl fmt::Display for Task<'_> {
                 write!(f, "the removal of release {}", leftover.name.name)
             }
             Self::Prune(leftovers) => write!(f, "the pruning of {} objects", leftovers.len()),
+            Self::SendSite(_) => f.write_str("the upload of programs and images"),
             Self::Join(newcomers) => {
                 let names = some_of(newcomers.iter().map(|host| &host.name));
                 write!(f, "the installation of {}", names.unwrap_or_default())

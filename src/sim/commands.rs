@@ -11,10 +11,10 @@ use super::operator::{self, Assets, Connection, WORKLOADS};
 use super::rules;
 use super::world::{Shared, World};
 use crate::config::Version;
+use crate::config::programs::Supply;
 use crate::k8s::manifest::Manifest;
 use crate::pki::rotation::{Phase, Subject};
 use crate::plan::apply::{self, Changes, Options, SettingsChange};
-use crate::plan::kubelets::KubeletSource;
 use crate::plan::{Found, rotate, upgrade};
 use crate::revision::RevisionData;
 use crate::rollout::live::workload::RunningWorkload;
@@ -102,7 +102,7 @@ impl Command {
         current: RevisionData,
         mut objects: Vec<Object<'static>>,
     ) -> Result<()> {
-        let source = &KubeletSource::default();
+        let source = &Supply::default();
         match self {
             Self::Apply(assets) => {
                 runner.journal().check_may_begin(apply::COMMAND)?;
@@ -114,9 +114,9 @@ impl Command {
                 };
                 let blames_an_edit = objects.iter().any(is_edit) && !self.follows_upgrade(&objects);
                 world.borrow_mut().require(!blames_an_edit, || "what the command said is what is so, but it takes its own write for a hand edit".into());
-                let kubelet = apply::kubelet_release(source, &assets.version, &found);
+                let programs = apply::next_programs(source, &assets.version, &found);
                 let settings =
-                    SettingsChange { given: assets.revision(&current.keys), current, kubelet };
+                    SettingsChange { given: assets.revision(&current.keys), current, programs };
                 let (version, leftovers, charts, install_order) =
                     (assets.version.clone(), vec![], vec![], vec![]);
                 let changes = Changes {
@@ -131,6 +131,7 @@ impl Command {
                     install_order,
                     hosts: Default::default(),
                     unsettled: Vec::new(),
+                    offline: Default::default(),
                     edited_workers: Default::default(),
                 };
                 runner.run(&changes.plan(Options::default())?).await

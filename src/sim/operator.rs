@@ -76,6 +76,7 @@ impl Assets {
             lifetime: Duration::ZERO,
         };
         let private = Private {
+            logins: None,
             tls: Tree::new(),
             files: [("file".into(), self.file.clone().into())].into(),
             leaves: Leaves::of(&policy),
@@ -85,6 +86,8 @@ impl Assets {
         let public = RevisionData {
             pools: Default::default(),
             moved: Default::default(),
+            supply: Default::default(),
+            registries: Default::default(),
             number: 0,
             cluster: String::new(),
             endpoint: String::new(),

@@ -9,8 +9,15 @@ pub mod asset {
     pub const JOIN_KUBECONFIG: &str = "auth/kubeconfig-kubelet";
     /// The rendered join token of each pool, but for the two that are built in.
     pub const POOL_TOKENS: &str = "auth/pool-tokens.yaml";
+    pub const LOGINS: &str = "auth/registry-logins.json";
+    pub const REGISTRIES: &str = "registries.yaml";
+    pub const PROGRAMS: &str = "programs.yaml";
+    /// The config's `mirror`, if that is a path of the machine that rendered.
+    pub const LOCAL_MIRROR: &str = ".mirror";
     pub const HOSTS: &str = "hosts.yaml";
     pub const POOLS: &str = "pools.yaml";
+    /// The files that assets have only if their config has that key.
+    pub const LISTS: [&str; 4] = [HOSTS, POOLS, REGISTRIES, PROGRAMS];
     pub const TLS: &str = "tls";
     pub const FILES: &str = "files";
     pub const MANIFESTS: &str = "manifests";
@@ -38,6 +45,8 @@ pub mod host {
     pub const UNITS: &str = "/etc/systemd/system";
     pub const STATE: &str = "/var/lib/bootkube";
     pub const BEFORE_ETCD_UPGRADE: &str = "/var/lib/bootkube/before-etcd-upgrade.tar.gz";
+    /// Where `apply` puts what a host lacks of an air-gap file.
+    pub const SENT_SITE: &str = "/var/lib/bootkube-site";
     pub const BACKUPS: &str = "/var/backups/bootkube";
     pub const RUN: &str = "/run/bootkube";
     /// For pods on the host's network. On a host with no agent, the kubelet creates it empty.

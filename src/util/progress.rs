@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, IsTerminal};
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
@@ -17,9 +19,20 @@ thread_local! {
     static BOARD: RefCell<Option<Board>> = const { RefCell::new(None) };
 }
 
+fn is_redrawn() -> bool {
+    io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
+}
+
+/// How often a line that counts something is worth showing.
+pub fn interval() -> Duration {
+    static INTERVAL: LazyLock<Duration> =
+        LazyLock::new(|| Duration::from_millis(if is_redrawn() { 200 } else { 5000 }));
+    *INTERVAL
+}
+
 /// Replaces the line of `host`. Returns false if there is no terminal on which to do that.
 pub(super) fn show(host: &str, message: impl Display) -> bool {
-    if !io::stderr().is_terminal() || std::env::var_os("TERM").is_none_or(|term| term == "dumb") {
+    if !is_redrawn() {
         return false;
     }
     BOARD.with_borrow_mut(|board| {

@@ -1,6 +1,7 @@
 //! Waiting, within a deadline, for something to come true.
 
 use std::cell::RefCell;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -104,31 +105,42 @@ impl Deadline {
 }
 
 /// Runs `work`, and prints `line` after some seconds of no output. Of nested calls, the innermost prints.
-pub async fn telling<T>(line: impl Fn() -> String, work: impl Future<Output = T>) -> T {
+pub fn telling<T>(
+    line: impl Fn() -> String,
+    work: impl Future<Output = T>,
+) -> impl Future<Output = T> {
+    // An `async fn` would hold `work` twice, and nested waits would fill the stack.
+    let work = Box::pin(work);
+    async {
+        tokio::select! { biased; outcome = work => outcome, never = keep_telling(line) => match never {} }
+    }
+}
+
+async fn keep_telling(line: impl Fn() -> String) -> Infallible {
     let began = Instant::now();
-    let tell = async {
-        loop {
-            let silence = say::last_said().map_or(began.elapsed(), |at| at.elapsed());
-            match MAX_SILENCE.checked_sub(silence).filter(|left| !left.is_zero()) {
-                Some(left) => sleep(left).await,
-                // A wait that has only just begun has nothing to report yet.
-                None if began.elapsed() < SLOW_CHECK_INTERVAL => sleep(SLOW_CHECK_INTERVAL).await,
-                None => say::step(line()),
-            }
+    loop {
+        let silence = say::last_said().map_or(began.elapsed(), |at| at.elapsed());
+        match MAX_SILENCE.checked_sub(silence).filter(|left| !left.is_zero()) {
+            Some(left) => sleep(left).await,
+            // A wait that has only just begun has nothing to report yet.
+            None if began.elapsed() < SLOW_CHECK_INTERVAL => sleep(SLOW_CHECK_INTERVAL).await,
+            None => say::step(line()),
         }
-    };
-    tokio::select! { biased; outcome = work => outcome, never = tell => never }
+    }
 }
 
 /// Gives up on a call that hangs, as one to a host that lost power does.
-pub async fn within<T, E: Into<anyhow::Error>>(
+pub fn within<T, E: Into<anyhow::Error>>(
     limit: Duration,
     call: impl Future<Output = Result<T, E>>,
-) -> Result<T> {
-    timeout(limit, call)
-        .await
-        .map_err(|_| anyhow!("no answer within {}", Span(limit)))?
-        .map_err(Into::into)
+) -> impl Future<Output = Result<T>> {
+    let call = Box::pin(call);
+    async move {
+        timeout(limit, call)
+            .await
+            .map_err(|_| anyhow!("no answer within {}", Span(limit)))?
+            .map_err(Into::into)
+    }
 }
 
 /// Runs blocking work, such as another program, on another thread. On this one it would stall every

@@ -184,6 +184,48 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "bootkub
 subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:bootkube"}
 ---
+# A node pulls with these logins in any case.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: bootkube:registries
+  namespace: kube-system
+rules:
+- {apiGroups: [""], resources: [secrets], resourceNames: [bootkube-registries], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: bootkube:registries
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "bootkube:registries"}
+subjects:
+- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# An agent labels its host's API server while it lacks the image for a temporary one.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: held.bootkube.io
+spec:
+  matchConstraints:
+    namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}
+    objectSelector: {matchLabels: {bootkube.io/held: "true"}}
+    resourceRules:
+    - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
+  validations:
+  - expression: >-
+      has(oldObject.metadata.deletionTimestamp) || !(request.userInfo.username in [
+      'system:serviceaccount:kube-system:daemon-set-controller',
+      'system:serviceaccount:kube-system:generic-garbage-collector', 'system:kube-controller-manager'])
+    message: this API server stays, as its host lacks an image to run another with; see `bootkube status`
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: held.bootkube.io
+spec: {policyName: held.bootkube.io, validationActions: [Deny]}
+---
 # For `status`, `history` and `diff`. Nobody is bound to it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

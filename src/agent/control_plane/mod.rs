@@ -11,6 +11,7 @@ mod endpoints;
 mod etcd;
 mod failover;
 mod hangs;
+mod images;
 mod lease;
 mod local_component;
 mod membership;
@@ -120,6 +121,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         boxed(endpoints::run(plane)),
         boxed(etcd::run(plane)),
         boxed(heartbeat::run(agent, plane.claim.subscribe())),
+        boxed(images::run(plane)),
         boxed(pre_stop::run(plane)),
         boxed(membership::run(plane)),
         boxed(metrics::run(plane)),

@@ -8,6 +8,7 @@ use kube::{Api, ResourceExt};
 
 use super::Plane;
 use crate::agent::control::{Again, Controller};
+use crate::cluster::logins;
 use crate::cluster::published::{self, Revision, RevisionSpec};
 use crate::cluster::record::{self, Host, HostStatus};
 use crate::config::pools::CONTROL_PLANE_POOL;
@@ -42,6 +43,12 @@ async fn round(plane: &Plane<'_>) -> Result<Again> {
         let hosts = Api::<Host>::all(plane.admin.clone());
         return gone(hosts.delete(&joining.name_any(), &DeleteParams::default()).await)
             .map(|()| None);
+    }
+    let own = RevisionData::load(&plane.agent.store)?;
+    if let Some(own) = own.filter(|own| own.registries == current.spec.revision.registries)
+        && !logins::are_shared(&plane.admin, &own).await
+    {
+        logins::share(&plane.admin, &own, None).await?;
     }
     let servers = record::servers(&members, &tls);
     if !servers.is_empty() && servers != current.spec.servers {

@@ -1,4 +1,4 @@
-//! The handler for the kubelet: its Node must be as ready as before, and the pods that ran must run.
+//! The handler for the kubelet and the other programs of a node: its Node must be as ready as before, and the pods that ran must run.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -16,11 +16,13 @@ use serde_json::Value;
 
 use super::Goal;
 use super::attempt::{Handler, Writes};
+use super::fetch;
+use super::unit::{self, CONTAINERD, KUBELET};
 use crate::agent::Agent;
+use crate::config::programs::{HostProgram, ProgramRelease};
 use crate::fallback::proof::NotProved;
-use crate::host::prepare::next_kubelet;
-use crate::host::process::Process;
-use crate::host::systemd::{self, KUBELET};
+use crate::host::prepare::programs;
+use crate::host::systemd;
 use crate::host::{LocalHost, kubelet};
 use crate::k8s::{node, pod};
 use crate::pki::table;
@@ -49,6 +51,12 @@ pub struct KubeletBefore {
     renews_tokens: bool,
     /// A newer kubelet may write these in a form that stops the older one.
     state_files: Option<BTreeMap<PathBuf, ByteString>>,
+    /// The releases that replace programs.
+    #[serde(default)]
+    releases: Vec<ProgramRelease>,
+    /// Set if containerd is among them.
+    #[serde(default)]
+    runtime_exits: Option<i32>,
 }
 
 impl Handler for Kubelet<'_> {
@@ -64,8 +72,12 @@ impl Handler for Kubelet<'_> {
     }
 
     async fn complete(&self, goal: &Goal, writes: &mut Writes) -> Result<()> {
+        if !due(goal)?.is_empty() {
+            writes.insert(programs::ON_TRIAL.into(), Some(ByteString(Vec::new())));
+        }
         if goal.kubelet.is_some() {
-            let environment = kubelet::environment_with(next_kubelet::PATH.as_ref())?;
+            let environment =
+                kubelet::environment_with(&programs::home(HostProgram::Kubelet).join("kubelet"))?;
             writes.insert(kubelet::ENVIRONMENT.into(), Some(ByteString(environment.into())));
         }
         if let Some(server) = &goal.server {
@@ -76,10 +88,9 @@ impl Handler for Kubelet<'_> {
     }
 
     async fn stage(&self, goal: &Goal, _: &Writes) -> Result<KubeletBefore, NotProved> {
-        if let Some(release) = &goal.kubelet
-            && !next_kubelet::is(&release.version).await
-        {
-            next_kubelet::fetch(release).await?;
+        let releases = due(goal)?;
+        if !releases.iter().all(programs::is_fetched) {
+            fetch::fetch(goal.kubelet.as_ref(), &goal.revision.supply, &releases).await?;
         }
         let (node, pods) = within(API_CALL_TIMEOUT, self.listed()).await?;
         let config = goal.parts.get(asset::KUBELET_CONFIG).map(|file| yaml::parse::<Value>(file));
@@ -93,20 +104,37 @@ impl Handler for Kubelet<'_> {
             pod.spec.iter().any(|spec| spec.restart_policy.as_deref() == Some("Always"))
         };
         let ready = pods.iter().filter(lasts).filter(|pod| pod::is_ready(pod));
+        let (mut host, replacing) =
+            (LocalHost::load()?.context("this host was reset")?, releases.clone());
+        off_thread(move || {
+            replacing.iter().try_for_each(|release| programs::set_aside(&mut host, release))
+        })
+        .await?;
+        let has_runtime = releases.iter().any(|release| release.program == HostProgram::Containerd);
         Ok(KubeletBefore {
+            runtime_exits: if has_runtime { Some(CONTAINERD.exits().await?) } else { None },
+            releases,
             was_ready: node::is_ready(&node),
             ready_pods: ready.filter_map(ResourceExt::uid).collect(),
-            exits: exits().await?,
+            exits: KUBELET.exits().await?,
             renews_tokens: goal.rekey.restarts_kubelet(),
             state_files: goal.kubelet.as_ref().map(|_| state_files()).transpose()?,
         })
     }
 
     async fn restart(&self, before: &KubeletBefore, since: SystemTime) -> Result<()> {
-        let is_on_trial = files::read(kubelet::ENVIRONMENT)?
-            == kubelet::environment_with(next_kubelet::PATH.as_ref())?.into_bytes();
+        let is_on_trial = Path::new(programs::ON_TRIAL).exists();
+        let releases = before.releases.clone();
+        let place = move |release: &ProgramRelease| {
+            if is_on_trial {
+                programs::switch(release)
+            } else {
+                programs::put_back(release.program)
+            }
+        };
+        off_thread(move || releases.iter().try_for_each(place)).await?;
         if let Some(saved) = before.state_files.as_ref().filter(|_| !is_on_trial) {
-            off_thread(|| systemd::stop(KUBELET)).await?;
+            off_thread(|| systemd::stop(systemd::KUBELET)).await?;
             for path in state_files()?.keys().filter(|path| !saved.contains_key(*path)) {
                 files::remove(path)?;
             }
@@ -114,25 +142,20 @@ impl Handler for Kubelet<'_> {
                 files::write(path, &content.0, PRIVATE)?;
             }
         }
-        if started().await? < Some(since) {
-            off_thread(|| systemd::reload().and_then(|()| systemd::start_anew(KUBELET))).await?;
+        // A program that has started meanwhile may still be the one of before.
+        let since = if before.releases.is_empty() { since } else { SystemTime::now() };
+        if before.runtime_exits.is_some() {
+            CONTAINERD.restart_if_older(since).await?;
         }
-        Ok(())
+        KUBELET.restart_if_older(since).await
     }
 
     async fn prove(&self, before: &KubeletBefore, since: SystemTime) -> Result<(), NotProved> {
         let pending = |not_proved: String| Err(NotProved::Pending(not_proved));
-        let exits = exits().await?;
-        let started = started().await?;
-        if keeps_exiting(before.exits, exits, started.and_then(|at| at.elapsed().ok())) {
-            let last_line = off_thread(|| Ok(systemd::last_lines(KUBELET).pop())).await?;
-            let last_line = last_line.unwrap_or_default();
-            let cause = format!("the kubelet keeps exiting; last line: {last_line}");
-            return Err(NotProved::Failed(cause));
+        if let Some(exits) = before.runtime_exits {
+            unit::prove_runtime(exits, since).await?;
         }
-        let Some(started) = started.filter(|&started| started >= since) else {
-            return pending("the kubelet has not started".into());
-        };
+        let started = KUBELET.prove(before.exits, since).await?;
         let leases = Api::<Lease>::namespaced(self.as_kubelet.clone(), "kube-node-lease");
         let ask =
             async { anyhow::Ok((leases.get_opt(self.agent.name()).await?, self.listed().await?)) };
@@ -167,14 +190,16 @@ impl Handler for Kubelet<'_> {
     }
 
     async fn finish(&self, before: &KubeletBefore, is_kept: bool) -> Result<()> {
-        match before.state_files {
-            Some(_) if is_kept => {
-                next_kubelet::keep(LocalHost::load()?.context("this host was reset")?).await
-            }
-            Some(_) => next_kubelet::discard(),
-            None => Ok(()),
+        if before.releases.is_empty() {
+            return Ok(());
         }
+        let kept = if is_kept { before.releases.clone() } else { Vec::new() };
+        off_thread(move || programs::keep(&kept).and_then(|()| programs::discard())).await
     }
+}
+
+fn due(goal: &Goal) -> Result<Vec<ProgramRelease>> {
+    fetch::due(goal.kubelet.as_ref(), &goal.revision.supply)
 }
 
 impl Kubelet<'_> {
@@ -188,35 +213,8 @@ impl Kubelet<'_> {
     }
 }
 
-/// A restart that coincides with systemd's own does not reset the count, so only a young kubelet is blamed.
-fn keeps_exiting(exits_before: i32, exits: i32, age: Option<Duration>) -> bool {
-    exits > 1 && exits != exits_before && age < Some(MIN_PASSING_TIME)
-}
-
-async fn exits() -> Result<i32> {
-    off_thread(|| systemd::number(KUBELET, "NRestarts")).await
-}
-
-async fn started() -> Result<Option<SystemTime>> {
-    let pid = off_thread(|| systemd::number(KUBELET, "MainPID")).await?;
-    Ok(Process::of(pid).and_then(Process::started))
-}
-
 fn state_files() -> Result<BTreeMap<PathBuf, ByteString>> {
     let paths = fs::read_dir(Path::new(kubelet::ROOT))?.flatten().map(|entry| entry.path());
     let paths = paths.filter(|path| path.to_string_lossy().ends_with("_state"));
     paths.map(|path| Ok((path.clone(), ByteString(files::read(path)?)))).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_kubelet_that_was_put_back_is_not_blamed_for_the_exits_of_the_one_before() {
-        let [young, old] = [1, 9].map(|seconds| Some(Duration::from_secs(seconds)));
-        assert!(keeps_exiting(0, 2, None) && keeps_exiting(0, 2, young));
-        assert!(!keeps_exiting(0, 2, old));
-        assert!(!keeps_exiting(2, 2, young) && !keeps_exiting(2, 1, young));
-    }
 }

@@ -9,8 +9,10 @@ mod fetch;
 mod keys;
 mod kubelet;
 mod machine;
+mod registries;
 pub mod rule;
 mod this_host;
+mod unit;
 
 use std::time::Duration;
 

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use super::edits::Watched;
 use super::keys::{self, Rekey};
 use super::kubelet::Kubelet;
+use super::registries::RegistriesHandler;
 use super::{Goal, Machine, attempt, rule};
 use crate::agent::{Agent, control};
 use crate::cluster::ClusterKey;
@@ -52,6 +53,7 @@ impl<H: Handlers> ThisHost<'_, H> {
         let recipient = self.orders().map(|(_, current)| current.reader);
         let edits = watched.edits(agent, &rule::given(self)?, recipient.as_ref())?;
         let mirror = host::prepare::remembered_mirror().unwrap_or_default();
+        let programs = host::prepare::programs::installed()?;
         let address = self.revision()?.and_then(|own| own.virtual_address);
         control::update(&agent.virtual_address, |held| *held = address);
         self.tell(|status| {
@@ -59,6 +61,7 @@ impl<H: Handlers> ThisHost<'_, H> {
             settings.own_kubelet = agent.host.own_kubelet;
             settings.has_http_mirror = mirror.is_some_and(|url| url.starts_with("http:"));
             settings.edits = edits;
+            (settings.programs, settings.site) = (programs, host::site::last_imported());
         });
         Ok(())
     }
@@ -204,6 +207,8 @@ impl<H: Handlers> Machine for ThisHost<'_, H> {
     }
 
     async fn attempt(&self, goal: Option<&Goal>) -> Result<()> {
+        // Whatever restarts next may need to pull.
+        attempt::run(self, &RegistriesHandler(&self.kubelet.as_kubelet), goal).await?;
         self.handlers.attempt(self, goal).await?;
         attempt::run(self, &self.kubelet, goal).await
     }

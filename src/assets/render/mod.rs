@@ -3,6 +3,7 @@
 mod backups;
 mod blame;
 pub mod defaults;
+mod downloads;
 mod fix_up;
 mod flags;
 mod hosts;
@@ -29,6 +30,7 @@ use crate::util::layout::asset;
 /// `present` holds the secrets of an earlier render, which are kept.
 pub fn render(cluster: &Cluster, present: &Tree, now: SystemTime) -> Result<Tree> {
     let mut tree = hosts::files(&cluster.settings)?;
+    tree.append(&mut downloads::files(&cluster.settings, present)?);
     tree.append(&mut secrets::make(cluster, present, now)?);
     tree.append(&mut templates::fill(cluster)?);
     tree.append(&mut backups::files(cluster)?);

@@ -17,7 +17,8 @@ pub fn text(settings: &Settings) -> Result<String> {
     let is_partial = settings.secrets_dir.is_some();
     let is_path = |key: &str| {
         key.ends_with("-path")
-            || ["secrets-dir", "manifests", "files", "charts", "hosts"].contains(&key)
+            || ["secrets-dir", "manifests", "files", "charts", "hosts", "registries", "mirror"]
+                .contains(&key)
     };
     let mut saved = serde_json::to_value(settings)?;
     if let Some(keys) = saved.as_object_mut() {

@@ -10,6 +10,7 @@ use crate::config::{Cluster, Settings};
 use crate::pki::table::{ETCD_CA, ETCD_CLIENT};
 use crate::util::files::{self, PRIVATE, Tree};
 use crate::util::layout::asset;
+use crate::util::text::sha256;
 
 const CREDENTIALS: &str = "AWS_ACCESS_KEY_ID=none\nAWS_SECRET_ACCESS_KEY=none\nAWS_REGION=none\n";
 
@@ -31,6 +32,12 @@ pub fn settings(mut settings: Settings, scratch: &TempDir) -> Result<Settings> {
     (settings.ca_certificate_path, settings.ca_private_key_path) = (None, None);
     if settings.backup_credentials_path.is_some() {
         settings.backup_credentials_path = put("credentials", CREDENTIALS.as_bytes())?;
+    }
+    for (name, registry) in
+        settings.registries.iter_mut().filter(|(_, it)| it.credentials.is_some())
+    {
+        let logins = serde_json::json!({"auths": {name: {"username": "none", "password": "none"}}});
+        registry.credentials = put(&sha256(name), logins.to_string().as_bytes())?;
     }
     if settings.etcd_private_key_path.is_some() {
         let other = Cluster::new(Settings::default(), None)?;

@@ -11,14 +11,14 @@ use serde_json::{Value, json};
 
 use crate::assets::Checkout;
 use crate::assets::render::saved;
-use crate::config::{Settings, SourceFile};
+use crate::config::{Settings, SourceFile, mirror};
 use crate::util::error::{Hint, refuse};
 use crate::util::format::{self, FORMAT};
 use crate::util::{files, yaml};
 
 #[derive(clap::Args)]
 pub struct RenderArgs {
-    /// A YAML file whose keys are these flags' names, plus `hosts`, `pools`, `patches` and `charts`; flags win
+    /// A YAML file whose keys are these flags' names, plus `hosts`, `pools`, `registries`, `programs`, `patches` and `charts`; flags win
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
@@ -122,6 +122,9 @@ fn read(bytes: &[u8], path: &Path) -> Result<Option<Settings>> {
 fn resolve_paths(settings: &mut Settings, base: &Path) -> Result<()> {
     for path in settings.input_paths() {
         *path = path::absolute(base.join(&path))?;
+    }
+    if let Some(path) = settings.mirror.as_mut().filter(|place| mirror::is_path(place)) {
+        *path = path::absolute(base.join(&path))?.to_string_lossy().into_owned();
     }
     for chart in settings.charts.iter_mut().filter(|chart| chart.is_local()) {
         chart.chart = path::absolute(base.join(&chart.chart))?.to_string_lossy().into_owned();

@@ -20,6 +20,8 @@ pub struct File {
 pub enum Setting<'a> {
     /// The path of a setting within the runtime's table.
     Runtime(&'a [&'a str]),
+    /// The path of a setting within the table `registry`.
+    Registry(&'a [&'a str]),
     PauseImage,
 }
 
@@ -137,6 +139,12 @@ impl File {
         };
         match setting {
             Setting::Runtime(path) => [&["plugins", plugin], path].concat(),
+            Setting::Registry(path) if self.version <= 2 => {
+                [&["plugins", plugin, "registry"], path].concat()
+            }
+            Setting::Registry(path) => {
+                [&["plugins", "io.containerd.cri.v1.images", "registry"], path].concat()
+            }
             Setting::PauseImage if self.version <= 2 => vec!["plugins", plugin, "sandbox_image"],
             Setting::PauseImage => {
                 vec!["plugins", "io.containerd.cri.v1.images", "pinned_images", "sandbox"]

@@ -7,15 +7,17 @@ use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use toml_edit::{Array, Item, Value};
+use toml_edit::{Array, InlineTable, Item, Value};
 
 pub use self::file::File;
 use self::file::Setting;
 use super::process::Process;
 use super::runtime::{PLUGIN_DIR, Runtime};
+use crate::config::registries::RegistryLogin;
 use crate::k8s::pod::find_flag;
 use crate::util::text::join;
 
+const REGISTRY_FOLDER: &str = "/etc/containerd/certs.d";
 const DEFAULT_PATH: &str = "/etc/containerd/config.toml";
 
 #[derive(Default, PartialEq)]
@@ -120,6 +122,36 @@ impl Config {
             config.set(Setting::Runtime(&handler_key(&["options", "SystemdCgroup"])), systemd)?;
         }
         Ok(())
+    }
+
+    /// Returns the folder in which containerd looks for each registry's `hosts.toml`, and names one if need be.
+    pub fn registry_folder(&mut self, runtime: &Runtime) -> Result<PathBuf> {
+        self.set_missing_version();
+        let mut config = self.in_force(runtime);
+        let setting = Setting::Registry(&["config_path"]);
+        let named =
+            config.deciding_file(setting).and_then(|file| config.0[file].get(setting)?.as_str());
+        match named.and_then(|folders| folders.split(':').next()).filter(|first| !first.is_empty())
+        {
+            Some(first) => Ok(first.into()),
+            None => config.set(setting, REGISTRY_FOLDER).map(|()| REGISTRY_FOLDER.into()),
+        }
+    }
+
+    /// `None` removes the login. A file's `changes` then hold a password, and must not be shown.
+    pub fn set_login(
+        &mut self,
+        server: &str,
+        login: Option<&RegistryLogin>,
+        runtime: &Runtime,
+    ) -> Result<()> {
+        let path = ["configs", server, "auth"];
+        let setting = Setting::Registry(&path);
+        let Some(RegistryLogin { username, password }) = login else {
+            return self.0.iter_mut().try_for_each(|file| file.remove(setting));
+        };
+        let pair = InlineTable::from_iter([("username", username), ("password", password)]);
+        self.in_force(runtime).set(setting, pair)
     }
 
     /// A main file with no version counts as the obsolete version 1. Set a newer one, unless a file needs 1.

@@ -17,12 +17,15 @@ use self::options::Check;
 pub use self::options::NodeOptions;
 use self::runtime::MachineFacts;
 use super::kubelet::RunningKubelet;
+use super::prepare::lacking;
 use super::virtual_address::Link;
 use super::{ControlPlane, LocalHost, containerd_config, resolver};
 use crate::assets::{KubeletConfig, NetworkNeeds};
 use crate::config::Version;
+use crate::config::programs::Supply;
 use crate::util::error::{Hint, Problems, problem, refuse};
 use crate::util::say;
+use crate::util::text::some_of;
 
 /// What the cluster asks of a host.
 pub struct Needs<'a> {
@@ -35,6 +38,9 @@ pub struct Needs<'a> {
     pub virtual_address: Option<IpAddr>,
     /// The registry of the control plane's images.
     pub registry: Option<&'a str>,
+    pub supply: &'a Supply,
+    /// The images that an air-gap file must have, as far as the command knows them.
+    pub offline_images: BTreeSet<String>,
 }
 
 impl Needs<'_> {
@@ -79,13 +85,16 @@ pub async fn check_host(
     ));
     problems.check(checks::systemd());
     problems.check(checks::clock(needs.trust));
-    problems.check(options.sources.mirror());
+    problems.check(options.supply(needs));
+    if let Some(names) = some_of(lacking::packages(needs)).filter(|_| options.is_offline(needs)) {
+        problems.0.push(problem!("this host lacks the packages {names}, which an air-gap file does not have"; "install them from your distribution"));
+    }
     problems.check(needs.virtual_address.map(Link::of).transpose());
     if !options.prepare_host {
         problems.0.extend(check_programs(needs, own_kubelet, false).await.0);
     }
     if own_kubelet {
-        let to_install = options.sources.kubelet_version.as_ref().unwrap_or(needs.version);
+        let to_install = options.kubelet_version.as_ref().unwrap_or(needs.version);
         let kubelet = checks::kubelet(None, needs.version).unwrap_or_else(|_| to_install.clone());
         problems.check(checks::cgroups(has_cgroup_v2(), &kubelet, needs.kubelet));
         problems.check(checks::swap(needs.kubelet));
@@ -94,7 +103,8 @@ pub async fn check_host(
     if needs.network.nftables_queue && is_wanted(Check::NftablesQueue) {
         problems.check(network::nftables_queue());
     }
-    if !needs.network.ignores_resolv_conf && is_wanted(Check::ResolvConf) {
+    let gets_stand_in = options.is_offline(needs) && own_kubelet && resolver::has_none();
+    if !needs.network.ignores_resolv_conf && !gets_stand_in && is_wanted(Check::ResolvConf) {
         let config = running.as_ref().map_or(needs.kubelet, |kubelet| &kubelet.config);
         problems.check(resolver::check(config, own_kubelet));
     }

@@ -5,8 +5,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use super::Needs;
 use crate::assets::{KubeletConfig, NetworkNeeds};
-use crate::config::dns_name;
+use crate::config::mirror::Mirror;
+use crate::config::programs::Supply;
+use crate::config::{Version, dns_name, releases};
 use crate::host::kubelet::RunningKubelet;
 use crate::host::prepare::Sources;
 use crate::host::{LocalHost, LocalNode, addresses, hostname};
@@ -37,8 +40,41 @@ pub struct NodeOptions {
     #[arg(long, help_heading = "For a host that lacks a program")]
     pub prepare_host: bool,
 
+    /// The kubelet's version [default: that of the API server]
+    #[arg(
+        long,
+        value_name = "VERSION",
+        requires = "prepare_host",
+        help_heading = "For a host that lacks a program"
+    )]
+    pub kubelet_version: Option<Version>,
+    /// The image that containerd starts pods with [default: pause, from the control plane's registry]
+    #[arg(
+        long,
+        value_name = "IMAGE",
+        requires = "prepare_host",
+        help_heading = "For a host that lacks a program"
+    )]
+    pub pause_image: Option<String>,
     #[command(flatten, next_help_heading = "For a host that lacks a program")]
     pub sources: Sources,
+}
+
+impl NodeOptions {
+    /// The flags win over what the cluster says.
+    pub fn supply(&self, needs: &Needs) -> Result<Supply> {
+        Ok(needs.supply.clone().overlaid(&self.sources.supply()?))
+    }
+
+    /// Whether the host is prepared from an air-gap file or a folder, and so may have no network.
+    pub fn is_offline(&self, needs: &Needs) -> bool {
+        let mirror = self.supply(needs).and_then(|supply| Mirror::parse(supply.mirror.as_deref()));
+        self.prepare_host && mirror.is_ok_and(|mirror| mirror.is_offline())
+    }
+
+    pub fn pause_image(&self, needs: &Needs) -> String {
+        self.pause_image.clone().unwrap_or_else(|| releases::pause_image(needs.registry))
+    }
 }
 
 /// The checks that guard an add-on, which a node can run without.

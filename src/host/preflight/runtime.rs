@@ -206,6 +206,8 @@ mod tests {
             ..NetworkNeeds::default()
         };
         let needs = Needs {
+            supply: &Default::default(),
+            offline_images: Default::default(),
             cluster: "",
             trust: "",
             version: &version.parse().unwrap(),

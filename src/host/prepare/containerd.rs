@@ -1,4 +1,4 @@
-//! Installs containerd if there is none, and corrects the settings that a kubelet cannot work with.
+//! Starts containerd, and corrects the settings that a kubelet cannot work with.
 
 use std::fs;
 use std::path::Path;
@@ -7,37 +7,50 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
 
-use super::{packages, proxy};
+use super::{programs, proxy};
+use crate::config::programs::HostProgram;
+use crate::host::cgroups;
 use crate::host::containerd_config::{self, Config, ConfigChanges};
 use crate::host::preflight::Needs;
 use crate::host::runtime::{NoCri, PACKAGED_PLUGIN_DIRS, PLUGIN_DIR, Runtime};
 use crate::host::systemd::{self, CONTAINERD};
 use crate::host::{LocalHost, install, preserve, program};
 use crate::util::error::Hint;
-use crate::util::files::PUBLIC;
+use crate::util::files::{self, PUBLIC};
+use crate::util::layout::host::UNITS;
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
 
-/// The portmap plugin runs iptables, and `reset` runs nft.
-const PACKAGES: [&str; 3] = ["containerd", "iptables", "nftables"];
+const UNIT: &str = include_str!("../../../templates/host/containerd.service");
 const START_TIMEOUT: Span = Span(Duration::from_secs(120));
 
-pub async fn set_up(host: &mut LocalHost, needs: &Needs<'_>, pause_image: &str) -> Result<()> {
+/// `is_new` says that bootkube has just installed it.
+pub async fn set_up(
+    host: &mut LocalHost,
+    needs: &Needs<'_>,
+    pause_image: &str,
+    is_new: bool,
+) -> Result<()> {
     let socket = needs.kubelet.runtime_socket();
-    let is_new = program::find("containerd").is_none() && !Path::new(socket).exists();
     if is_new {
-        packages::install(&PACKAGES)?;
+        let unit =
+            UNIT.replace("{{folder}}", &programs::home(HostProgram::Containerd).to_string_lossy());
+        files::write(Path::new(UNITS).join(CONTAINERD), unit, PUBLIC)?;
+        systemd::reload()?;
     }
     if !Path::new(socket).exists() || is_new {
         systemd::enable(&[CONTAINERD])?;
         say::step("started containerd, which now starts at every boot");
     }
 
-    // A package that we installed has no file of the operator's to put back.
+    // A containerd that we installed has no file of the operator's to put back.
     let mut editor = Editor { host, socket, keeps_originals: !is_new };
     let mut runtime = await_runtime(socket).await?;
-    let is_first_use = is_new || runtime.is_none();
+    let is_first_use = is_new
+        || runtime.is_none()
+        || !containerd_config::main_path().exists()
+            && programs::installed()?.contains_key(&HostProgram::Containerd);
     if runtime.is_none() && editor.edit(Config::let_cri_load)? {
         runtime = editor.restart().await?;
     }
@@ -86,12 +99,24 @@ impl Editor<'_> {
     }
 
     async fn restart(&self) -> Result<Option<Runtime>> {
-        systemd::reload()?;
-        // Restarts in quick succession would run into systemd's limit on starts.
-        program::run("systemctl", &["reset-failed", CONTAINERD])?;
-        systemd::enable(&[CONTAINERD])?;
+        restart_unit()?;
         await_runtime(self.socket).await
     }
+}
+
+/// Fails unless it serves CRI again.
+pub async fn restart(socket: &str) -> Result<()> {
+    restart_unit()?;
+    await_runtime(socket).await?;
+    Runtime::ask(socket).await.map(drop).hint(containerd_config::correction())
+}
+
+fn restart_unit() -> Result<()> {
+    systemd::reload()?;
+    cgroups::gather_strays();
+    // Restarts in quick succession would run into systemd's limit on starts.
+    program::run("systemctl", &["reset-failed", CONTAINERD])?;
+    systemd::enable(&[CONTAINERD])
 }
 
 /// `None` if containerd runs without CRI.

@@ -18,9 +18,11 @@ const APT_INSTALL: [&str; 6] = [
     "-oDPkg::Lock::Timeout=300",
 ];
 const CHECK_SOURCES: &str = "check this host's package sources";
-const DOCKER_REPOSITORY: &str = "https://download.docker.com/linux/rhel/docker-ce.repo";
 
 pub fn install(packages: &[&str]) -> Result<()> {
+    if packages.is_empty() {
+        return Ok(());
+    }
     let names = packages.join(", ");
     say::step(format_args!("installing {names} from this host's package sources"));
     if program::find("apt-get").is_some() {
@@ -29,20 +31,10 @@ pub fn install(packages: &[&str]) -> Result<()> {
         run(&["apt-get", "-q", "update"]).hint(CHECK_SOURCES)?;
         run(&[&APT_INSTALL, packages].concat()).hint(CHECK_SOURCES)
     } else if program::find("dnf").is_some() {
-        run(&[&["dnf", "-y", "install"], packages].concat()).hint(dnf_hint(packages))
+        run(&[&["dnf", "-y", "install"], packages].concat()).hint(CHECK_SOURCES)
     } else {
         refuse!("this host has neither apt-get nor dnf to install {names} with"; "install {names}")
     }
-}
-
-fn dnf_hint(packages: &[&str]) -> String {
-    if !packages.contains(&"containerd") {
-        return CHECK_SOURCES.into();
-    }
-    format!(
-        "{CHECK_SOURCES}. RHEL, Rocky and Alma have no containerd of their own: \
-        add Docker's with `dnf config-manager --add-repo {DOCKER_REPOSITORY}`"
-    )
 }
 
 fn run(words: &[&str]) -> Result<()> {

@@ -6,15 +6,22 @@
 pub mod add_ons;
 pub mod waits;
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use kube::Client;
 
 use crate::cluster;
 use crate::cluster::published::{self, Revision};
+use crate::config::images::ImageName;
+use crate::config::registries::Logins;
 use crate::fallback::Specs;
+use crate::host::images::HostImages;
+use crate::host::runtime::Runtime;
 use crate::host::store::Store;
 use crate::host::virtual_address::Link;
-use crate::host::{LocalHost, systemd};
+use crate::host::{LocalHost, kubelet, registries, systemd};
+use crate::k8s::pod;
 use crate::revision::{Private, RevisionData};
 use crate::util::say;
 use crate::util::wait::Deadline;
@@ -48,6 +55,33 @@ pub async fn check_address_is_free(revision: &RevisionData) -> Result<()> {
         Some(link) => link.check_is_free().await,
         None => Ok(()),
     }
+}
+
+/// The images without which a control-plane host cannot come up, by their whole names.
+pub fn images(specs: &Specs, private: &Private) -> BTreeSet<String> {
+    let pods =
+        specs.0.values().map(|spec| &spec.pod).chain(private.etcd.iter().flat_map(|pod| &pod.spec));
+    pods.flat_map(pod::images).map(|image| ImageName::parse(image).to_string()).collect()
+}
+
+/// Tells the runtime of the registries, and pulls `images`, so that a pull that cannot work fails here.
+pub async fn pull(
+    revision: &RevisionData,
+    logins: &Logins,
+    mut images: BTreeSet<String>,
+    host: &mut LocalHost,
+) -> Result<()> {
+    let socket = &match host.own_kubelet {
+        true => revision.kubelet.parsed.runtime_socket().to_owned(),
+        false => kubelet::runtime_socket(),
+    };
+    registries::install(host, &revision.registries, logins, socket).await?;
+    // A kubelet with logins of its own may pull what the runtime alone cannot.
+    if !host.own_kubelet || kubelet::has_own_logins(&revision.kubelet.unit) {
+        return Ok(());
+    }
+    images.extend(Runtime::ask(socket).await?.pause_image);
+    HostImages::at(socket).await?.pull_missing(&images).await
 }
 
 /// Has the kubelet run an etcd of this one member, unless etcd is external.

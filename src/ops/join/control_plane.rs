@@ -19,7 +19,7 @@ use crate::config::{Endpoint, KUBE_SYSTEM};
 use crate::etcd::{self, Etcd, members};
 use crate::fallback::Specs;
 use crate::host::membership::Membership;
-use crate::host::preflight::{self, NodeOptions};
+use crate::host::preflight::{self, Needs, NodeOptions};
 use crate::host::store::Store;
 use crate::host::{self, LocalHost, prepare};
 use crate::k8s::{self, gone, node};
@@ -94,7 +94,13 @@ impl Admission<'_> {
             members::check_may_enter(&etcd, host, pod).await?;
         }
 
-        prepare::run(options, &revision.needs(&specs.version()?, CONTROL_PLANE_POOL), host).await?;
+        let (version, images) = (specs.version()?, boot::images(&specs, private));
+        let needs = Needs {
+            offline_images: images.clone(),
+            ..revision.needs(&version, CONTROL_PLANE_POOL)
+        };
+        prepare::run(options, &needs, host).await?;
+        boot::pull(&revision, &revision.own_logins(), images, host).await?;
         revision.install_control_plane(host)?;
         Membership { peers, ..Membership::default() }.save(&Store::host())?;
         let deadline = Deadline::after(timeout);

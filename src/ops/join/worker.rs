@@ -1,5 +1,6 @@
 //! Makes this host a worker, from a bootstrap kubeconfig alone.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -8,13 +9,14 @@ use kube::{Api, Client};
 
 use super::{Registration, check_name, earlier, greet_any, has_joined, servers};
 use crate::agent::upstreams::Upstreams;
+use crate::cluster::logins;
 use crate::cluster::published::Revision;
 use crate::config::Endpoint;
 use crate::config::token::Token;
 use crate::host::preflight::{self, NodeOptions};
 use crate::host::{self, LocalHost, kubelet, prepare, systemd};
 use crate::k8s::{self, csr, kubeconfig};
-use crate::ops::boot::waits;
+use crate::ops::boot::{self, waits};
 use crate::pki::table::KUBELET;
 use crate::revision::BOOTSTRAP;
 use crate::util::error::{Hint, Problems, describe, problem, refuse};
@@ -76,8 +78,14 @@ pub async fn join(
     systemd::enable(&[systemd::KUBELET])?;
 
     let deadline = Deadline::after(timeout);
+    let name = &host.node.name.clone();
     let joined = async {
         let node = await_node(&host, deadline).await?;
+        // The registries' logins can be read only with the node's certificate.
+        let logins = deadline
+            .until("the registries' logins", async || logins::of(revision, &node).await)
+            .await?;
+        boot::pull(revision, &logins, BTreeSet::new(), &mut host).await?;
         systemd::enable(&[systemd::AGENT])?;
         if revision.kubelet.parsed.server_tls_bootstrap {
             await_serving_certificate(deadline).await?;
@@ -86,7 +94,7 @@ pub async fn join(
     };
     tokio::select! {
         joined = joined => joined?,
-        refusal = refusal(&client, &host, &earlier_requests) => return Err(refusal),
+        refusal = refusal(&client, name, &earlier_requests) => return Err(refusal),
     }
     say::note(format_args!(
         "Node {} has joined. It is Ready once the pod network runs on it.",
@@ -148,10 +156,10 @@ async fn await_serving_certificate(deadline: Deadline) -> Result<()> {
 }
 
 /// Returns only if an agent refuses a request of this host's that is not among the `earlier` ones.
-async fn refusal(client: &Client, host: &LocalHost, earlier: &[(String, String)]) -> anyhow::Error {
+async fn refusal(client: &Client, node: &str, earlier: &[(String, String)]) -> anyhow::Error {
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        let refusals = csr::refusals(client, &host.node.name).await;
+        let refusals = csr::refusals(client, node).await;
         if let Some((name, reason)) = refusals.iter().find(|refusal| !earlier.contains(refusal)) {
             return problem!(
                 "the kubelet's certificate is refused: {reason}";

@@ -9,6 +9,7 @@ use futures::TryStreamExt;
 
 use crate::agent::bridge;
 use crate::host::program::run;
+use crate::host::service_routes;
 use crate::util::{files, say};
 
 const FLANNEL_CONFIG: &str = "/etc/cni/net.d/10-flannel.conflist";
@@ -40,6 +41,7 @@ const IPTABLES: [&str; 6] = [
 
 pub async fn remove() -> Result<()> {
     bridge::routes::set(&BTreeSet::new()).await?;
+    service_routes::remove().await?;
     remove_link(bridge::LINK).await?;
     files::remove(bridge::CNI_CONFIG)?;
     if Path::new(FLANNEL_CONFIG).exists() {

@@ -12,12 +12,12 @@ use crate::config::Component;
 use crate::etcd::pod::RESTORE_MANIFEST;
 use crate::fallback::CopyPod;
 use crate::host::cri::Cri;
-use crate::host::prepare::next_kubelet;
+use crate::host::prepare::programs;
 use crate::host::virtual_address::Link;
 use crate::host::{LocalHost, agent, install, kubelet, systemd};
 use crate::util::error::Hint;
 use crate::util::layout::host::{
-    AUDIT_LOGS, KEYS, KUBELET_CONFIG, POD_LOGS, PODS_KUBECONFIG, RUN, STATE,
+    AUDIT_LOGS, KEYS, KUBELET_CONFIG, POD_LOGS, PODS_KUBECONFIG, RUN, SENT_SITE, STATE,
 };
 use crate::util::span::Span;
 use crate::util::wait::Deadline;
@@ -77,7 +77,7 @@ pub async fn remove(host: &LocalHost, audit_logs: bool) -> Result<()> {
     }
     remove_copies(host)?;
     agent::end_trial()?;
-    next_kubelet::discard()?;
+    programs::discard()?;
     files::remove(host.static_pod_dir.join(RESTORE_MANIFEST))?;
     files::remove(KEYS)?;
     host.installed.iter().try_for_each(|path| install::undo(path))?;
@@ -105,7 +105,7 @@ pub async fn remove(host: &LocalHost, audit_logs: bool) -> Result<()> {
     if audit_logs {
         files::remove(AUDIT_LOGS)?;
     }
-    [PODS_KUBECONFIG, STATE, RUN].into_iter().try_for_each(files::remove)
+    [PODS_KUBECONFIG, SENT_SITE, STATE, RUN].into_iter().try_for_each(files::remove)
 }
 
 pub fn remove_copies(host: &LocalHost) -> Result<()> {

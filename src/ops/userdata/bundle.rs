@@ -70,7 +70,7 @@ fn is_needed(path: &str, policy: &Policy) -> bool {
             !policy.is_leaf(file)
                 || matches!(file.strip_suffix(".crt"), Some(API_SERVER | ETCD_SERVER))
         }
-        Some(("auth", _)) => path == asset::JOIN_KUBECONFIG,
+        Some(("auth", _)) => [asset::JOIN_KUBECONFIG, asset::LOGINS].contains(&path),
         Some((charts::FOLDER, file)) => !file.ends_with(charts::ARCHIVE),
         _ => ![asset::SETTINGS, asset::HOSTS].contains(&path),
     }

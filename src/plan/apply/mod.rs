@@ -22,17 +22,18 @@ pub use self::preview::Preview;
 pub use self::refusals::check_version;
 pub use self::settings::SettingsChange;
 use self::stale::Stale;
+use self::steps::Offline;
 pub use self::steps::{COMMAND, Changes, Options};
 use super::Found;
-use super::kubelets::{self, KubeletSource};
+use super::programs::{self, NextPrograms};
 use crate::assets::Assets;
 use crate::assets::charts::ReleaseName;
 use crate::assets::charts::helm::HelmClient;
 use crate::cluster::history::Entry;
 use crate::cluster::{ClusterKey, pools};
 use crate::config::Version;
+use crate::config::programs::Supply;
 use crate::fallback::Specs;
-use crate::host::prepare::KubeletRelease;
 use crate::k8s::MANAGER;
 use crate::k8s::apply::Applier;
 use crate::k8s::manifest::secret;
@@ -41,6 +42,7 @@ use crate::revision::RevisionData;
 use crate::rollout::Plan;
 use crate::rollout::fleet::FleetHost;
 use crate::rollout::journal::Journal;
+use crate::rollout::live::Provisions;
 use crate::rollout::live::applied::item::{self, Items};
 use crate::rollout::live::applied::{Achieved, Applied, Desk};
 use crate::rollout::live::{
@@ -67,7 +69,7 @@ impl<'a> Comparison<'a> {
         client: &Client,
         helm: &HelmClient<'_>,
         assets: &'a Assets,
-        source: &KubeletSource,
+        provisions: &Provisions,
         hosts: HostChanges,
     ) -> Result<Self> {
         let mut given = RevisionData::from_assets(assets, &Specs::from_assets(assets)?)?;
@@ -84,8 +86,11 @@ impl<'a> Comparison<'a> {
         given.moved = moves(&current, &hosts, &found.fleet);
         let unsettled = unsettled_nodes(client, &current).await?;
         let version = assets.facts.version.clone();
-        let settings =
-            SettingsChange { current, given, kubelet: kubelet_release(source, &version, &found) };
+        let settings = SettingsChange {
+            current,
+            given,
+            programs: next_programs(&provisions.supply, &version, &found),
+        };
 
         let applier = &Applier::new(client.clone(), Deadline::after(DRY_RUN_TIMEOUT), true);
         let manifests =
@@ -121,6 +126,7 @@ impl<'a> Comparison<'a> {
             install_order,
             hosts,
             unsettled,
+            offline: Offline::of(provisions)?,
             edited_workers: BTreeSet::new(),
         };
         let differences = differences(&changes, &key)?;
@@ -188,16 +194,12 @@ impl<'a> Comparison<'a> {
         let Changes { found: Found { fleet, .. }, version, settings, .. } = &self.changes;
         let mut warnings: Vec<_> = fleet.iter().filter_map(FleetHost::warning).collect();
         warnings.extend(self.changes.hosts.warnings.clone());
-        warnings.extend(kubelets::left_alone(fleet, version));
-        match &settings.kubelet {
-            Some(release) => warnings.extend(kubelets::warning(release, fleet)),
-            None if fleet.iter().any(|host| {
-                host.can_change() && host.owns_kubelet() && host.is_behind(version)
-            }) =>
-            {
-                warnings.push(format!("`upgrade` has left kubelets behind {version}; `bootkube upgrade --kubelets` replaces them"));
-            }
-            None => {}
+        warnings.extend(programs::left_alone(fleet, version));
+        warnings.extend(settings.programs.warnings(fleet));
+        let is_behind =
+            |host: &FleetHost| host.can_change() && host.owns_kubelet() && host.is_behind(version);
+        if settings.programs.kubelet.is_none() && fleet.iter().any(is_behind) {
+            warnings.push(format!("`upgrade` has left kubelets behind {version}; `bootkube upgrade --kubelets` replaces them"));
         }
         warnings
     }
@@ -266,19 +268,24 @@ impl<'a> Comparison<'a> {
         let rollout = found.journal.unfinished.iter().map(|rollout| format!("{rollout}."));
         let moving = some_of(settings.current.moved.keys())
             .map(|workers| format!("The move of {workers} to another pool is unfinished."));
-        apart.chain(unsettled).chain(moving).chain(rollout).collect()
+        let lacking =
+            found.fleet.iter().filter(|host| self.changes.lacks_site(host)).map(|host| &host.name);
+        let lacking = some_of(lacking)
+            .map(|hosts| format!("The images of the air-gap file are to be sent to {hosts}."));
+        apart.chain(lacking).chain(unsettled).chain(moving).chain(rollout).collect()
     }
 }
 
-/// `None` if no kubelet is to be replaced, as after an `upgrade` that was meant to leave them behind.
-pub fn kubelet_release(
-    source: &KubeletSource,
-    version: &Version,
-    found: &Found,
-) -> Option<KubeletRelease> {
+/// No kubelet is replaced after an `upgrade` that was meant to leave them behind.
+pub fn next_programs(asked: &Supply, version: &Version, found: &Found) -> NextPrograms {
     let is_held = found.journal.kubelets_held_behind.as_ref() == Some(version)
         && found.version().is_ok_and(|running| running == *version);
-    source.release(version, &found.published.revision, &found.fleet).filter(|_| !is_held)
+    NextPrograms::of(
+        asked,
+        Some(version).filter(|_| !is_held),
+        &found.published.revision,
+        &found.fleet,
+    )
 }
 
 /// The workers that are to be in another pool than their Hosts name. An unfinished move goes on.

@@ -146,7 +146,7 @@ mod tests {
         let settings = SettingsChange {
             current: sample(),
             given: given.with(private).unwrap(),
-            kubelet: None,
+            programs: Default::default(),
         };
         of_settings(&settings).err().map(|error| error.to_string()).unwrap_or_default()
     }

@@ -8,9 +8,11 @@ use serde_json::{Map, Value};
 use crate::assets::{self, Assets, Launch};
 use crate::cluster::ClusterKey;
 use crate::config::backups::{CREDENTIALS, SCHEDULE};
+use crate::config::programs::{HostProgram, Supply};
+use crate::config::registries::logins_id;
 use crate::fallback::files::{named_in, read_by_pod};
 use crate::host::kubelet::HOST_KEYS;
-use crate::host::prepare::KubeletRelease;
+use crate::plan::programs::NextPrograms;
 use crate::revision::parts::{self, Part};
 use crate::revision::{Private, RevisionData};
 use crate::rollout::fleet::FleetHost;
@@ -25,8 +27,8 @@ pub struct SettingsChange {
     pub current: RevisionData,
     /// The revision that the assets alone make.
     pub given: RevisionData,
-    /// Set if kubelets are to be upgraded. Their new settings go with that, as an old one may reject them.
-    pub kubelet: Option<KubeletRelease>,
+    /// If kubelets are upgraded, their new settings go with that, as an old one may reject them.
+    pub programs: NextPrograms,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,17 +42,15 @@ pub enum Stage {
     Prune,
 }
 
-impl Stage {
-    pub fn subject(self) -> &'static str {
-        match self {
-            Self::Files | Self::Moved | Self::Prune => "the settings",
-            Self::Etcd => "etcd",
-            Self::Kubelets => "the kubelet",
+impl SettingsChange {
+    pub fn subject(&self, stage: Stage) -> &'static str {
+        match stage {
+            Stage::Files | Stage::Moved | Stage::Prune => "the settings",
+            Stage::Etcd => "etcd",
+            Stage::Kubelets => self.programs.subject(),
         }
     }
-}
 
-impl SettingsChange {
     /// Returns `from` with the changes of `stage`.
     pub fn after(&self, stage: Stage, from: &RevisionData) -> Result<RevisionData> {
         let given = self.given.private()?;
@@ -67,6 +67,11 @@ impl SettingsChange {
                 to.virtual_address = self.given.virtual_address;
                 to.network.clone_from(&self.given.network);
                 to.registry.clone_from(&self.given.registry);
+                to.registries.clone_from(&self.given.registries);
+                private.logins.clone_from(&given.logins);
+                // New hosts need the mirror and the checksums before any program is upgraded.
+                to.supply =
+                    Supply { upgraded_to: to.supply.upgraded_to, ..self.programs.supply.clone() };
                 to.moved.clone_from(&self.given.moved);
                 to.pools.clone_from(&self.given.pools);
                 // A pool's kubelet settings wait with those for all hosts, until `kubelet_stage`.
@@ -78,7 +83,7 @@ impl SettingsChange {
                 private.etcd.clone_from(&given.etcd);
                 to.adopted.remove(parts::ETCD);
             }
-            Stage::Kubelets => to.kubelet_release = self.kubelet.clone().or(to.kubelet_release),
+            Stage::Kubelets => self.programs.apply_to(&mut to),
             Stage::Moved => to.moved.clear(),
             Stage::Prune => {
                 let leftovers = self.leftovers(from)?;
@@ -88,7 +93,8 @@ impl SettingsChange {
                 private.static_pods.retain(|file, _| stays(asset::STATIC_MANIFESTS, file));
             }
         }
-        let kubelet_stage = if self.kubelet.is_some() { Stage::Kubelets } else { Stage::Files };
+        let kubelet_stage =
+            if self.programs.kubelet.is_some() { Stage::Kubelets } else { Stage::Files };
         if stage == kubelet_stage && from.public().parts()? != self.given.public().parts()? {
             to.kubelet = self.given.kubelet.clone();
         }
@@ -142,30 +148,32 @@ impl SettingsChange {
             after?.into(),
             Origin::Assets,
         ));
-        for name in
-            self.current.pools.keys().chain(self.given.pools.keys()).collect::<BTreeSet<_>>()
-        {
-            let text = |revision: &RevisionData| {
-                revision.pools.get(name).map(|pool| yaml::to_string(&pool.setting)).transpose()
-            };
-            let [old, new] =
-                [text(&self.current)?, text(&self.given)?].map(Option::unwrap_or_default);
-            all.extend(difference(
-                item::pool_subject(name),
-                asset::POOLS,
-                old.into(),
-                new.into(),
-                Origin::Assets,
-            ));
+        let (before, after) = (item::of_lists(&self.current)?, item::of_lists(&self.given)?);
+        let listed = before.iter().chain(&after).map(|(subject, (source, _))| (subject, *source));
+        for (subject, source) in listed.collect::<BTreeSet<_>>() {
+            let [old, new] = [&before, &after].map(|all| {
+                all.get(subject).map(|(_, text)| text.clone().into()).unwrap_or_default()
+            });
+            all.extend(difference(subject.clone(), source, old, new, Origin::Assets));
         }
-        if let Some(to) = self.kubelet.as_ref().map(|release| &release.version) {
-            let behind = fleet.iter().filter(|host| host.owns_kubelet() && host.is_behind(to));
-            let lines = |(host, from)| [from, to].map(|version| format!("{host}: {version}\n"));
-            let (old, new): (String, String) = behind
-                .filter_map(|host| Some(lines((&host.name, host.kubelet.as_ref()?)).into()))
+        for (subject, of_kubelet) in [("the kubelets", true), ("the runtimes", false)] {
+            let rows = self
+                .programs
+                .rows(fleet)
+                .filter(|(.., to)| (to.program == HostProgram::Kubelet) == of_kubelet);
+            let (old, new): (String, String) = rows
+                .map(|(host, from, to)| match of_kubelet {
+                    true => (
+                        format!("{}: {from}\n", host.name),
+                        format!("{}: v{}\n", host.name, to.version),
+                    ),
+                    false => [from, to.version]
+                        .map(|version| format!("{}: {} {version}\n", host.name, to.program))
+                        .into(),
+                })
                 .unzip();
             all.extend(difference(
-                "the kubelets".into(),
+                subject.into(),
                 asset::SETTINGS,
                 old.into(),
                 new.into(),
@@ -210,7 +218,17 @@ impl SettingsChange {
             fleet.iter().filter_map(FleetHost::edits).flat_map(|edits| edits.names.clone()),
         );
         let components: Vec<_> = assets.manifests.iter().filter_map(Launch::of).collect();
-        let mut restarts = Vec::from_iter(self.kubelet.as_ref().map(|_| "the kubelet".to_owned()));
+        let mut restarts = Vec::new();
+        for (.., release) in self.programs.rows(fleet) {
+            restarts.push("the kubelet".to_owned());
+            restarts
+                .extend((release.program == HostProgram::Containerd).then(|| "containerd".into()));
+        }
+        let logins = |revision: &RevisionData| logins_id(&revision.registries);
+        let is_first = self.current.registries.is_empty() && !self.given.registries.is_empty();
+        restarts.extend(
+            (is_first || logins(&self.current) != logins(&self.given)).then(|| "containerd".into()),
+        );
         if !names.iter().any(|name| Part::of(name).is_of_kubelet()) {
             let differs = |host: &&FleetHost| {
                 let [old, new] =
@@ -287,6 +305,7 @@ mod tests {
     use super::*;
     use crate::cluster::key::tests::any_key;
     use crate::etcd;
+    use crate::host::prepare::KubeletRelease;
     use crate::revision::tests::sample;
     use crate::util::text::join;
 
@@ -297,7 +316,11 @@ mod tests {
         private.files.insert("new".into(), "new".into());
         etcd::pod::set_image(private.etcd.as_mut().unwrap(), "etcd:3.6.99");
         given.kubelet.config += "maxPods: 7\n";
-        SettingsChange { current: sample(), given: given.with(private).unwrap(), kubelet }
+        SettingsChange {
+            current: sample(),
+            given: given.with(private).unwrap(),
+            programs: NextPrograms { kubelet, ..Default::default() },
+        }
     }
 
     /// The parts that each stage changes.

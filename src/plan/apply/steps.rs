@@ -9,14 +9,16 @@ use super::settings::{SettingsChange, Stage};
 use super::units::{self, Unit};
 use crate::assets::charts;
 use crate::config::Version;
+use crate::config::mirror::Mirror;
+use crate::plan::Found;
 use crate::plan::found::{check_admission, hosts_step};
-use crate::plan::{Found, kubelets};
 use crate::revision::RevisionData;
 use crate::rollout::fleet::{self, FleetHost};
+use crate::rollout::live::Provisions;
 use crate::rollout::live::images::Images;
 use crate::rollout::live::{ChartChange, Inventory, Leftover, LeftoverRelease, Object};
-use crate::rollout::membership::Enrolment;
-use crate::rollout::{BackupPurpose, Plan, Step, Task};
+use crate::rollout::membership::{Delivery, Enrolment};
+use crate::rollout::{BackupPurpose, Fetching, Plan, Step, Task};
 
 pub const COMMAND: &str = "apply";
 
@@ -37,8 +39,33 @@ pub struct Changes<'a> {
     pub hosts: HostChanges,
     /// The Nodes whose labels or taints are not their pool's.
     pub unsettled: Vec<String>,
+    pub offline: Offline,
     /// The workers with a hand edit that the assets do not have.
     pub edited_workers: BTreeSet<String>,
+}
+
+/// Whether hosts take their images from an air-gap file, and how it gets to them.
+#[derive(Clone, Default)]
+pub enum Offline {
+    #[default]
+    No,
+    /// Each host reads it by itself, and only there is its content known.
+    OnHosts,
+    /// This machine sends it. With the file's id, unless it is a folder with only programs.
+    Sent(Option<String>),
+}
+
+impl Offline {
+    /// A file that the cluster only remembers has been taken already, and does not count.
+    pub fn of(provisions: &Provisions) -> Result<Self> {
+        Ok(match &provisions.site {
+            Some(site) => Self::Sent(site.index.as_ref().map(|index| index.id())),
+            None if Mirror::parse(provisions.supply.mirror.as_deref())?.is_offline() => {
+                Self::OnHosts
+            }
+            None => Self::No,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -57,9 +84,13 @@ impl Changes<'_> {
         let is_upgrade = self.found.version().ok().as_ref() != Some(&self.version);
 
         let mut steps = vec![Step::Task(Task::CheckAgents), check_admission(&changes)];
-        steps.extend(
-            self.settings.kubelet.iter().flat_map(|release| kubelets::preparation(release, fleet)),
-        );
+        steps.extend(self.settings.programs.check(fleet));
+        if let Some(fetching) = self.fetching(!changes.is_empty()) {
+            if matches!(self.offline, Offline::Sent(_)) {
+                steps.push(Step::Task(Task::SendSite(self.deliveries(&fetching))));
+            }
+            steps.push(Step::Fetch(fetching.into()));
+        }
         let drained = self.hosts.leaving(options.prune).filter(|leaver| !leaver.is_dead);
         let drained: Vec<_> = drained.map(|leaver| leaver.name.clone()).collect();
         steps.extend((!drained.is_empty()).then_some(Step::Task(Task::CheckBudgets(drained))));
@@ -74,6 +105,42 @@ impl Changes<'_> {
             steps.push(Step::Task(Task::BackUp(BackupPurpose::Trial)));
         }
         Ok(Plan { left_out: self.left_out(options), ..self.found.plan(COMMAND, steps) })
+    }
+
+    fn fetching(&self, has_changes: bool) -> Option<Fetching> {
+        self.settings.programs.fetching(&self.found.fleet, |host| match &self.offline {
+            Offline::OnHosts => has_changes && self.has_new_images(),
+            _ => self.lacks_site(host),
+        })
+    }
+
+    fn has_new_images(&self) -> bool {
+        let runs_pods = |object: &Object| {
+            object.differs() && object.given.object.to_string().contains("\"image\"")
+        };
+        self.objects.iter().any(runs_pods)
+            || self.charts.iter().any(|chart| chart.needs_helm() || chart.is_new())
+    }
+
+    /// Whether this machine has a file to send that a listed host has not taken.
+    pub fn lacks_site(&self, host: &FleetHost) -> bool {
+        let Offline::Sent(Some(id)) = &self.offline else { return false };
+        let has_it = host.settings.iter().any(|settings| settings.site.as_ref() == Some(id));
+        host.can_change()
+            && !host.is_outdated
+            && self.hosts.targets.contains_key(&host.name)
+            && !has_it
+    }
+
+    fn deliveries(&self, fetching: &Fetching) -> Vec<Delivery> {
+        let due = self.found.fleet.iter().filter(|host| fetching.hosts.contains(&host.name));
+        let delivery = |host: &FleetHost| {
+            Some(Delivery {
+                ssh: self.hosts.targets.get(&host.name)?.clone(),
+                releases: self.settings.programs.due_on(host),
+            })
+        };
+        due.filter_map(delivery).collect()
     }
 
     fn left_out(&self, options: Options) -> BTreeSet<String> {
@@ -158,7 +225,12 @@ impl Changes<'_> {
             steps.iter().any(|step| matches!(step, Step::Hosts(change) if !change.skips_workers));
         if !visits_all && self.found.fleet.iter().any(|host| host.can_change() && needs_turn(host))
         {
-            steps.push(hosts_step(Stage::Files.subject(), &hosts.last, &hosts.last, options.force));
+            steps.push(hosts_step(
+                self.settings.subject(Stage::Files),
+                &hosts.last,
+                &hosts.last,
+                options.force,
+            ));
         }
         Ok(steps)
     }
@@ -184,8 +256,8 @@ impl HostSteps<'_> {
     /// `None` if `stage` changes nothing.
     fn take(&mut self, stage: Stage) -> Result<Option<Step<'static>>> {
         let next = self.settings.after(stage, &self.last)?;
-        let step =
-            (next != self.last).then(|| hosts_step(stage.subject(), &self.last, &next, self.force));
+        let step = (next != self.last)
+            .then(|| hosts_step(self.settings.subject(stage), &self.last, &next, self.force));
         self.last = next;
         Ok(step)
     }

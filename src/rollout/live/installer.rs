@@ -10,11 +10,12 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
 
-use super::members;
+use super::{Provisions, members};
 use crate::assets::{self, Assets};
 use crate::cluster::invitation::Invitation;
 use crate::cluster::pools;
 use crate::cluster::published::{Revision, RevisionSpec};
+use crate::config::programs::Supply;
 use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::LocalNode;
@@ -22,7 +23,7 @@ use crate::host::prepare::Sources;
 use crate::k8s::node;
 use crate::remote::{Errand, HostCheck, Machines, Readying};
 use crate::revision::RevisionData;
-use crate::rollout::membership::{Enrolment, Newcomer};
+use crate::rollout::membership::{Delivery, Enrolment, Newcomer};
 use crate::util::error::{Problems, problem};
 use crate::util::files::{self, Tree};
 use crate::util::layout::asset;
@@ -39,11 +40,13 @@ pub struct HostInstaller<'a> {
     pub machines: &'a Machines,
     pub assets: &'a Assets,
     asset_dir: &'a Path,
-    sources: Sources,
+    pub provisions: &'a Provisions,
     /// Bounds each host's `start` or `join`.
     pub timeout: Span,
     /// The SSH targets of the machines that this run has prepared.
     prepared: RefCell<BTreeSet<String>>,
+    /// The mirror and the checksums that the cluster has from earlier runs.
+    pub remembered: RefCell<Supply>,
 }
 
 impl<'a> HostInstaller<'a> {
@@ -51,16 +54,27 @@ impl<'a> HostInstaller<'a> {
         machines: &'a Machines,
         assets: &'a Assets,
         asset_dir: &'a Path,
-        sources: Sources,
+        provisions: &'a Provisions,
         timeout: Span,
     ) -> Self {
-        Self { machines, assets, asset_dir, sources, timeout, prepared: RefCell::default() }
+        Self {
+            machines,
+            assets,
+            asset_dir,
+            provisions,
+            timeout,
+            prepared: RefCell::default(),
+            remembered: RefCell::default(),
+        }
     }
 
     /// Runs every machine's preflight checks at once, and changes none.
     pub async fn check(&self, newcomers: &[Newcomer], founder: Option<&Newcomer>) -> Result<()> {
         let architectures: BTreeSet<_> = newcomers.iter().map(|new| &new.architecture).collect();
-        Problems::all(architectures.into_iter().map(|it| self.machines.binary_for(it)))?;
+        Problems::all(architectures.iter().map(|it| self.machines.binary_for(it)))?;
+        for architecture in architectures {
+            self.provisions.verify(self.assets, architecture).await?;
+        }
         let check = async |new: &Newcomer| {
             let node = self.ready(new, Some(new) == founder, Readying::Nothing).await;
             say::step_of(
@@ -95,7 +109,10 @@ impl<'a> HostInstaller<'a> {
         machines.send_binary(ssh, &new.architecture).await?;
         let etcd = assets.etcd()?.filter(|_| new.listed.on_control_plane());
         let check = HostCheck {
-            revision: RevisionData::from_assets(assets, &Specs::from_assets(assets)?)?.public(),
+            revision: RevisionData {
+                supply: self.remembered.borrow().clone().overlaid(&assets.downloads.supply),
+                ..RevisionData::from_assets(assets, &Specs::from_assets(assets)?)?.public()
+            },
             version: assets.facts.version.clone(),
             pool: new.listed.pool().into(),
             etcd_data: etcd.as_ref().map(etcd::pod::data_dir),
@@ -112,6 +129,11 @@ impl<'a> HostInstaller<'a> {
 
     async fn prepare(&self, new: &Newcomer, is_founder: bool) -> Result<()> {
         if !self.prepared.borrow().contains(&new.listed.ssh) {
+            if let Some(site) = &self.provisions.site {
+                self.machines
+                    .send_site(&new.listed.ssh, site, &self.provisions.releases(self.assets))
+                    .await?;
+            }
             self.ready(new, is_founder, Readying::Prepare).await?;
             self.prepared.borrow_mut().insert(new.listed.ssh.clone());
             say::step_of(&new.listed.ssh, "it is prepared");
@@ -122,6 +144,22 @@ impl<'a> HostInstaller<'a> {
     pub async fn prepare_all(&self, newcomers: impl IntoIterator<Item = &Newcomer>) -> Result<()> {
         let each = newcomers.into_iter().map(|new| self.prepare(new, false));
         Problems::all(join_all(each).await).map(drop)
+    }
+
+    /// Nothing is sent unless every member can be logged in to, and the file is whole for each.
+    pub async fn deliver(&self, deliveries: &[Delivery]) -> Result<()> {
+        let Some(site) = &self.provisions.site else { return Ok(()) };
+        let surveys =
+            self.machines.survey_all(deliveries.iter().map(|it| &*it.ssh).collect()).await;
+        for survey in Problems::all(surveys.into_values())? {
+            self.provisions.verify(self.assets, &survey.architecture).await?;
+        }
+        let sent = join_all(
+            deliveries.iter().map(|it| self.machines.send_site(&it.ssh, site, &it.releases)),
+        )
+        .await;
+        progress::end();
+        Problems::all(sent).map(drop)
     }
 
     pub async fn start(&self, founder: &Newcomer) -> Result<()> {
@@ -236,15 +274,12 @@ impl<'a> HostInstaller<'a> {
 
     /// `command`, with the flags that say what the machine is and where it finds its programs.
     fn errand(&self, new: &Newcomer, command: &[&str]) -> Errand {
-        let Sources { mirror, kubelet_sha256, cni_sha256, .. } = &self.sources;
         let flags = [("node-name", &new.name)]
             .into_iter()
-            .chain(new.listed.node_ip.iter().map(|address| ("node-ip", address)))
-            .chain(mirror.iter().map(|url| ("mirror", url)))
-            .chain(kubelet_sha256.iter().map(|sum| ("kubelet-sha256", sum)))
-            .chain(cni_sha256.iter().map(|sum| ("cni-sha256", sum)));
+            .chain(new.listed.node_ip.iter().map(|address| ("node-ip", address)));
         let mut errand = Errand::of(command.iter().chain(&["--prepare-host"]));
         errand.arguments.extend(flags.map(|(flag, value)| format!("--{flag}={value}")));
+        errand.arguments.extend(Sources::flags(&self.provisions.supply));
         errand
     }
 

@@ -14,6 +14,7 @@ pub mod journal;
 pub mod members;
 mod objects;
 mod pods;
+mod provisions;
 mod secrets;
 pub mod workload;
 
@@ -29,6 +30,7 @@ pub use self::gates::OldPods;
 pub use self::installer::HostInstaller;
 use self::members::Removal;
 pub use self::objects::{Difference, Inventory, Leftover, Object, Origin, is_token};
+pub use self::provisions::Provisions;
 use super::cluster::Sealed;
 use super::fleet::FleetHost;
 use super::journal::Journal;
@@ -233,6 +235,7 @@ impl ClusterApi for Live<'_> {
             Task::UninstallChart(leftover) => {
                 leftover.prune(client, &self.helm()?, self.timeout).await
             }
+            Task::SendSite(deliveries) => self.installer()?.deliver(deliveries).await,
             Task::Join(newcomers) => {
                 let holder = self.journal().await?.holder;
                 let joined = self

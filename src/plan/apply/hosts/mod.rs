@@ -32,6 +32,8 @@ pub struct HostChanges {
     pub enrolments: Vec<Enrolment>,
     /// The pool of each listed member, by its name.
     pub pools: BTreeMap<String, String>,
+    /// The SSH target of each listed member, by its name.
+    pub targets: BTreeMap<String, String>,
     /// The SSH targets of the control-plane hosts that are up and stay.
     pub helpers: Vec<String>,
     pub warnings: Vec<String>,
@@ -168,6 +170,7 @@ impl HostChanges {
         if member.orders.ssh != ssh || member.pool() != entry.pool() {
             self.enrolments.push(Enrolment { name: name.clone(), ssh, pool: entry.pool().into() });
         }
+        self.targets.insert(name.clone(), entry.ssh.clone());
         self.pools.insert(name.clone(), entry.pool().into());
         self.helpers.extend((member.on_control_plane && is_up(member)).then(|| entry.ssh.clone()));
         Ok(name)

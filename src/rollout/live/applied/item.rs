@@ -61,19 +61,25 @@ pub fn of_hosts(revision: &RevisionData) -> Result<Items<'static>> {
         Item::Text { source: asset::SETTINGS.into(), content: revision.summary()?.into() };
     let mut items: Items =
         revision.parts()?.into_iter().map(part).chain([(CERTIFICATES.into(), summary)]).collect();
-    for (name, pool) in &revision.pools {
-        let content = yaml::to_string(&pool.setting)?.into();
-        items.insert(pool_subject(name), Item::Text { source: asset::POOLS.into(), content });
+    for (subject, (source, text)) in of_lists(revision)? {
+        items.insert(subject, Item::Text { source: source.into(), content: text.into() });
     }
     Ok(items)
 }
 
-pub fn host_subject(ssh: &str) -> String {
-    format!("host {ssh}")
+/// Each pool and each registry, by its subject: its file in the assets, and its text.
+pub fn of_lists(revision: &RevisionData) -> Result<BTreeMap<String, (&'static str, String)>> {
+    let pools = revision.pools.iter().map(|(name, pool)| {
+        Ok((format!("pool {name}"), (asset::POOLS, yaml::to_string(&pool.setting)?)))
+    });
+    let registries = revision.registries.iter().map(|(name, it)| {
+        Ok((format!("registry {name}"), (asset::REGISTRIES, yaml::to_string(it)?)))
+    });
+    pools.chain(registries).collect()
 }
 
-pub fn pool_subject(name: &str) -> String {
-    format!("pool {name}")
+pub fn host_subject(ssh: &str) -> String {
+    format!("host {ssh}")
 }
 
 pub fn part_subject(name: &str) -> String {
