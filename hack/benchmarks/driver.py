@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import Figures, Runs, door, table
+from . import Figures, Runs, airgap, door, table
 from .address import VIRTUAL
 from .tools import LAB_FLAGS
 
@@ -33,6 +33,8 @@ HOSTS = [
     ("kubeadm", ["blackout"]),
     ("bootkube", ["backup"]),
     ("etcdctl", ["backup"]),
+    ("bootkube", ["airgap"]),
+    ("skopeo", ["airgap"]),
     ("bootkube", ["scale"]),
     ("bootkube", ["door"]),
     ("haproxy", ["door"]),
@@ -197,6 +199,8 @@ def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
         on_host("bootkube", "boot")
     elif name == "door":
         lab("install", HOST, *door.PACKAGES)
+    elif name == "airgap":
+        lab("install", HOST, *airgap.PACKAGES)
     on_many = {
         "idle": idle_cluster,
         "blackout": three_in_the_dark,

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from . import Figures, address, backup, blackout, door, idle, live, offline, scale
+from . import Figures, address, airgap, backup, blackout, door, idle, live, offline, scale
 from .tools import Bootkube, Kubeadm, Tool
 
 TOOLS: dict[str, Tool] = {"bootkube": Bootkube(), "kubeadm": Kubeadm()}
@@ -30,6 +30,7 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
 }
 # These have other peers than kubeadm, and take a tool's name. `scale` has none, and takes a count.
 OTHERS: dict[str, Callable[[str], Figures]] = {
+    "airgap": airgap.measure,
     "backup": backup.measure,
     "door": door.measure,
     "scale": scale.measure,

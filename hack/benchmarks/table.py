@@ -52,6 +52,11 @@ ROWS = {
         Row("backup_s", "back up a 1 GB etcd, against `etcdctl snapshot save` and `gzip -1`", "s"),
         Row("backup_mb", "… peak memory", "MB"),
     ],
+    "airgap": [
+        Row("airgap_s", "write an air-gap file of 2 GB, against `skopeo copy` of each image", "s"),
+        Row("airgap_mb", "… peak memory", "MB"),
+        Row("import_mb", "… peak memory of the `start` that imports it", "MB"),
+    ],
     "door": [
         Row("gigabits", "one connection through the door, against HAProxy", "Gbit/s"),
         Row("connections", "… new connections", "a second", 0),

@@ -9,6 +9,7 @@ prepare() {
   [[ -d $STORE ]] || rm -f "$IMAGES/done"
   locked refresh "$IMAGES/done" build_version "$HACK/lib/images.sh" "$CACHE/base.done" <(rendered_tags) <(given_images)
   locked publish_kubelet
+  locked refresh "$CACHE/runtime.done" publish_runtime "$HACK/lib/runtimes.sh" "$CACHE/base.done"
 }
 
 build_version() {

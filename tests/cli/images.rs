@@ -14,6 +14,7 @@ fn each_image_is_listed_once_in_the_chosen_registry() {
         "kube-proxy:v1.36.6",
         "kube-scheduler:v1.36.6",
         "networking/kube-network-policies:v1.1.1",
+        "pause:3.10.1",
     ];
     assert_eq!(listed, expected.map(|image| format!("mirror.test/{image}\n")).concat());
 }

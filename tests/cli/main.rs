@@ -26,6 +26,7 @@ mod rerender;
 mod rotate;
 mod schema;
 mod servers;
+mod supplies;
 mod support;
 mod trust;
 mod userdata;

@@ -251,10 +251,10 @@ fn downloads_follow_the_assets_and_the_mirror() {
     assert_eq!(official.setting("PAUSE_IMAGE"), "images.test/k8s/pause:3.10.1");
 
     let run =
-        sandbox.run(&format!("{call} --mirror http://files.test/k8s/ --kubelet-version 1.34.1"));
+        sandbox.run(&format!("{call} --mirror http://files.test/k8s/ --kubelet-version 1.34.99"));
     assert_has(&run.stderr, &["over http", "may not run under", "must have bootkube"]);
     let mirrored = Disk::of(run);
-    assert_eq!(mirrored.setting("KUBELET_VERSION"), "v1.34.1");
+    assert_eq!(mirrored.setting("KUBELET_VERSION"), "v1.34.99");
     assert_eq!(mirrored.setting("MIRROR"), "http://files.test/k8s/");
 }
 

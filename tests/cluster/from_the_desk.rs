@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::endpoint::{ADDRESS, VIRTUAL};
-use crate::support::{Clients, Host, Lab, MIRROR, SUDO_PASSWORD, Site, assert_has, bootkube};
+use crate::support::{Clients, Host, Lab, SUDO_PASSWORD, Site, assert_has, bootkube};
 use crate::upgrades::{assert_all_calls_were_answered, serve_and_call};
 
 const PLANE: &str = "control-plane";
@@ -250,7 +250,7 @@ fn a_run_that_is_killed_or_cut_off_in_any_stage_is_finished_by_the_next() {
     for (words, harm) in [
         ("sending bootkube", CUT),
         ("node2: its checks have passed", KILL),
-        ("node2: installing containerd", KILL),
+        ("node2: installing iptables", KILL),
         (
             "node2: the API is ready",
             &format!("{KILL}; ssh -F ssh_config node2 pkill -KILL -f ^/opt/.bootkube-upload.start"),
@@ -293,15 +293,13 @@ fn a_cluster_that_was_booted_by_hand_is_recognised_and_no_second_one_is_ever_fou
     site.project.config["api-servers"] = first.url().into();
     site.project.config["pools"] = json!({"gpu": gpu_pool()});
     site.project.render();
-    let prepared = format!("--prepare-host --mirror {MIRROR}");
+    let prepared = "--prepare-host";
     for host in hosts {
         host.put(bootkube().as_ref(), "/usr/local/bin/bootkube");
     }
     first.put(&site.project.desk.path("assets"), "/assets");
     first.sh(&format!("bootkube start {prepared}"));
-    site.project.desk.sh(&format!(
-        "bootkube userdata --format cloud-init --role worker --pool gpu --mirror {MIRROR} >config"
-    ));
+    site.project.desk.sh("bootkube userdata --format cloud-init --role worker --pool gpu >config");
     gpu.lab("provision", &[site.project.desk.path("config").to_str().unwrap()]).ok();
     worker.write("/token", &site.project.run("bootkube token create").ok());
     worker
@@ -312,6 +310,8 @@ fn a_cluster_that_was_booted_by_hand_is_recognised_and_no_second_one_is_ever_fou
         .fails_with(&["only a pool may"]);
     worker.sh(&format!("bootkube join --kubeconfig /token {prepared}"));
     gpu.until("test -e /etc/bootkube/finished");
+    // cloud-init has given it a new host key.
+    site.trust(&gpu);
     first.until("kubectl get nodes -l node-role.kubernetes.io/gpu -o name | grep node5");
     assert_eq!(marks(&first, "node5"), "gpu a100 example.com/gpu 60");
 

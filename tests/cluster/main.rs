@@ -21,6 +21,7 @@ mod soak;
 mod space;
 mod stays_up;
 mod stock;
+mod supplies;
 mod support;
 mod team;
 mod three_hosts;

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::json;
 
 use crate::support::events::{API_SERVER, SCHEDULER};
+use crate::support::mirror::KUBELETS;
 use crate::support::{Clients, Host, Lab, MIRROR, assert_has, lab_extra_args};
 
 const JOIN: &str = "join --kubeconfig /assets/auth/kubeconfig-kubelet";
@@ -151,7 +152,8 @@ fn every_command_works(
     ]);
     let _mirror = lab.mirror(&first);
     println!("{}", first.sh("bootkube apply --yes --force 2>&1"));
-    first.sh(&format!("bootkube upgrade --kubelets --mirror {MIRROR}; bootkube diff"));
+    first
+        .sh(&format!("bootkube upgrade --kubelets --mirror {MIRROR} {}; bootkube diff", *KUBELETS));
     assert_eq!(first.sh(resources), before);
     let keys = first
         .sh("cd /proc/$(pgrep -o kube-scheduler)/root/etc/kubernetes/tls; find . -name '*.key'");

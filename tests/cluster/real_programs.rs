@@ -2,13 +2,14 @@
 
 use serde_json::json;
 
+use crate::support::mirror::FROM_MIRROR;
 use crate::support::{
-    Clients, Host, Lab, MIRROR, Project, assert_has, eventually, lab_extra_args, lab_flags, version,
+    Clients, Host, Lab, Project, assert_has, eventually, lab_extra_args, lab_flags, version,
 };
 use crate::upgrades::{VERSIONS, assert_all_calls_were_answered, serve_and_call};
 
 fn prepared(host: &Host, command: &str) -> String {
-    let said = host.sh(&format!("bootkube {command} --prepare-host --mirror {MIRROR} 2>&1"));
+    let said = host.sh(&format!("bootkube {command} --prepare-host {} 2>&1", *FROM_MIRROR));
     println!("{said}");
     said
 }

@@ -7,6 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::support::events::API_SERVER;
+use crate::support::mirror::{FROM_MIRROR, RUNTIME};
 use crate::support::{Host, Lab, Load, MIRROR, Server, assert_has, eventually, lab, run, version};
 
 const ENDPOINT: &str = "--api-servers https://api.lab.test:6443";
@@ -16,7 +17,7 @@ const DROP_IN: &str = "/etc/containerd/conf.d/registry.toml";
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
 fn prepared(command: &str) -> String {
-    format!("bootkube {command} --prepare-host --mirror {MIRROR} 2>&1")
+    format!("bootkube {command} --prepare-host {} 2>&1", *FROM_MIRROR)
 }
 
 /// Replaces the host's bootkube with the static one.
@@ -55,10 +56,12 @@ fn a_bare_host_with_one_cpu_boots_and_a_debian_worker_joins_it_by_name() {
         "CNI plugins",
         "give --prepare-host",
     ]);
-    let wrong = format!("start --cni-sha256 {}", "0".repeat(64));
-    first.run(&prepared(&wrong)).fails_with(&["wrong checksum"]);
+    // The checksums of the official releases hold for a mirror too.
+    first
+        .run(&format!("bootkube start --prepare-host --mirror {MIRROR}"))
+        .fails_with(&["wrong checksum"]);
     first.sh(
-        "test ! -e /var/lib/bootkube -a ! -e /usr/local/bin/kubelet -a ! -e /usr/bin/containerd",
+        "test ! -e /var/lib/bootkube -a ! -e /usr/local/bin/kubelet -a ! -e /usr/local/bin/containerd",
     );
     assert_eq!(first.read(FORWARDING), "0\n");
 
@@ -116,7 +119,7 @@ fn a_bare_host_with_one_cpu_boots_and_a_debian_worker_joins_it_by_name() {
     // The mirror lacks this release, so the upgrade ends before it has changed anything.
     let absent = format!("v{}.99", version().rsplit_once('.').unwrap().0);
     first
-        .run(&format!("bootkube upgrade --kubelets --kubernetes-version {absent}"))
+        .run(&format!("bootkube upgrade --kubelets --kubernetes-version {absent} {}", *RUNTIME))
         .fails_with(&["over http", &format!("cannot download {MIRROR}/release/{absent}/")]);
 
     worker.sh(&format!("bootkube reset --yes; cmp {CONFIG} /theirs; ! ls /etc/sysctl.d /etc/modules-load.d | grep bootkube"));

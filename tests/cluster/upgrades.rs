@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::json;
 
 use crate::endpoint::{VIRTUAL, on_virtual_address};
+use crate::support::mirror::KUBELETS;
 use crate::support::{Clients, Host, Lab, MIRROR, Project, assert_has, lab, lab_dir, run};
 use crate::three_hosts::join_at_once;
 
@@ -48,8 +49,7 @@ pub fn assert_all_calls_were_answered(host: &Host) {
 fn crashing_kubelet(lab: &Lab, project: &Project, version: &str) -> crate::support::Server {
     project.desk.sh(&format!(
         "mkdir -p www/release/{version}/bin/linux/amd64; cd www/release/{version}/bin/linux/amd64
-        printf '#!/bin/sh\\ntest $1 = --version && echo Kubernetes {version} || {{ echo it crashes >&2; exit 2; }}\\n' >kubelet
-        sha256sum kubelet >kubelet.sha256"
+        printf '#!/bin/sh\\ntest $1 = --version && echo Kubernetes {version} || {{ echo it crashes >&2; exit 2; }}\\n' >kubelet"
     ));
     let www = project.desk.path("www").display().to_string();
     lab.serve(&["outside", "python3", "-m", "http.server", "-b", "198.18.0.1", "-d", &www, "8001"])
@@ -111,14 +111,14 @@ fn from_1_32_to_1_34(
     let clients = Clients::at(&first, url);
 
     let to_1_33 = format!("{UPGRADE} --kubernetes-version v1.33.4");
-    project.run(&format!("{to_1_33} --mirror http://198.18.0.1:8001")).fails_with(&[
+    project.run(&format!("{to_1_33} --mirror http://198.18.0.1:8001 --kubelet-sha256 $(cat www/release/*/bin/*/*/kubelet | sha256sum | cut -c-64)")).fails_with(&[
         "is paused",
         "keeps exiting",
         "it crashes",
     ]);
     assert_has(&first.kubectl("get --raw /version"), &["v1.33.4"]);
     assert_eq!(first.kubectl(VERSIONS), vec!["v1.32.3"; all.len()].join(" "));
-    project.run(&format!("{UPGRADE} --mirror {MIRROR}")).ok();
+    project.run(&format!("{UPGRADE} --mirror {MIRROR} {}", *KUBELETS)).ok();
     assert_eq!(first.kubectl(VERSIONS), vec!["v1.33.4"; all.len()].join(" "));
     project.apply("").fails_with(&["would be a downgrade"]);
 

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::Command;
 
+use crate::support::mirror::{KUBELETS, RUNTIME};
 use crate::support::{
     Host, Lab, MIRROR as SERVER, Server, assert_has, bootkube, eventually, lab_dir, lab_flags, run,
     version,
@@ -46,7 +47,7 @@ impl Laptop {
         ]);
         let laptop = Self { home, _server: server };
         laptop.sh(&format!(
-            "mkdir www; ln -s {}/cache/mirror/apt www
+            "mkdir www; ln -s {}/cache/mirror/{{apt,containerd,opencontainers}} www
             bootkube render {} --network-provider bridge --api-servers {} --kubernetes-version {} {flags}",
             lab_dir(),
             lab_flags(),
@@ -84,13 +85,12 @@ impl Laptop {
 
     fn copy_programs(&self, host: &Host) -> String {
         self.publish(&kubelet(), host, "cat /usr/local/bin/kubelet");
-        self.publish(
-            PLUGINS,
-            host,
-            "cd /opt/cni/bin; tar -c bridge host-local loopback portmap | gzip -1",
-        );
+        self.sh(&format!("install -D {}/cache/mirror/{PLUGINS} www/{PLUGINS}", lab_dir()));
         let checksum = self.publish("bootkube", host, "cat /usr/local/bin/bootkube");
-        format!("--bootkube-url {SERVER}/bootkube --bootkube-sha256 {checksum}")
+        format!(
+            "--bootkube-url {SERVER}/bootkube --bootkube-sha256 {checksum} {} {}",
+            *KUBELETS, *RUNTIME
+        )
     }
 
     #[track_caller]
@@ -334,11 +334,10 @@ fn a_wrong_checksum_stops_the_boot_until_it_is_corrected() {
     let lab = Lab::new();
     let host = lab.host(2);
     let laptop = Laptop::new(&lab, &host);
-    let from_server = laptop.take_programs(&host);
     let wrong = "0".repeat(64);
-    let flags = format!(
-        "{from_server} --kubelet-sha256 {wrong} --assets-url {SERVER}/assets.tgz --bundle www/assets.tgz"
-    );
+    let right = KUBELETS.rsplit(' ').next().unwrap();
+    let from_server = laptop.take_programs(&host).replace(right, &wrong);
+    let flags = format!("{from_server} --assets-url {SERVER}/assets.tgz --bundle www/assets.tgz");
     laptop.write_config("ignition", "control-plane", &flags);
     laptop.sh("cp www/assets.tgz intact; echo changed >>www/assets.tgz");
     laptop.boot(&host, "ignition");
@@ -355,6 +354,8 @@ fn a_wrong_checksum_stops_the_boot_until_it_is_corrected() {
     laptop.sh(&format!("mv intact www/assets.tgz; cd www; echo changed >>{PLUGINS}"));
     host.sh("systemctl restart bootkube-boot");
     stops_at(&kubelet(), "/usr/local/bin/kubelet");
-    host.sh(&format!("sed -i s/{wrong}// /etc/bootkube/boot.env; systemctl restart bootkube-boot"));
+    host.sh(&format!(
+        "sed -i s/{wrong}/{right}/ /etc/bootkube/boot.env; systemctl restart bootkube-boot"
+    ));
     stops_at(PLUGINS, "/opt/cni/bin");
 }

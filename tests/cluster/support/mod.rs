@@ -6,7 +6,9 @@ mod desk;
 pub mod events;
 pub mod harms;
 mod load;
+pub mod mirror;
 mod project;
+pub mod registry;
 mod session;
 mod site;
 
@@ -22,6 +24,7 @@ pub use self::bucket::Bucket;
 pub use self::cluster::{lab_extra_args, lab_flags};
 pub use self::desk::{Desk, FIXTURES};
 pub use self::load::{Clients, Load, Tally};
+pub use self::mirror::MIRROR;
 pub use self::project::Project;
 pub use self::session::Session;
 pub use self::site::{SUDO_PASSWORD, Site};
@@ -30,8 +33,6 @@ pub use self::site::{SUDO_PASSWORD, Site};
 const POST_MORTEM: &str = "timeout 8 bootkube status; kubectl get pods -A -o wide --request-timeout=3s
     journalctl -u 'bootkube*' -o short-unix -n 60 | cut -c-260; journalctl -u kubelet -o cat | grep ^E | tail -n 6 | cut -c-300
     grep -hE 'became (leader|follower)|lost leader|received signal' /var/log/pods/kube-system_etcd*/*/*.log | cut -c-200 | tail";
-
-pub const MIRROR: &str = "http://198.18.0.1:8000";
 
 /// How many times longer than usual a test waits before it gives up.
 static SLOWNESS: AtomicU32 = AtomicU32::new(1);

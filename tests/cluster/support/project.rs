@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use super::mirror::KUBELETS;
 use super::{Desk, Host, Lab, MIRROR, Outcome, lab_extra_args, version};
 
 pub struct Project<'a> {
@@ -74,7 +75,8 @@ impl<'a> Project<'a> {
 
     pub fn apply(&self, flags: &str) -> Outcome {
         self.render();
-        self.run(&format!("bootkube apply --yes --mirror {MIRROR} {flags}"))
+        let kubelets = if flags.contains("--kubelet-sha256") { "" } else { &KUBELETS };
+        self.run(&format!("bootkube apply --yes --mirror {MIRROR} {kubelets} {flags}"))
     }
 
     /// Starts an apply, and returns once it has said `words`. `$(cat apply.pid)` is its process.
@@ -82,9 +84,9 @@ impl<'a> Project<'a> {
     pub fn apply_until(&self, words: &str) {
         self.render();
         self.run(&format!(
-            ": >said; '{}' apply --yes --mirror {MIRROR} >said 2>&1 & echo $! >apply.pid
+            ": >said; '{}' apply --yes --mirror {MIRROR} {} >said 2>&1 & echo $! >apply.pid
             timeout 900 sh -c 'until grep -q \"{words}\" said; do sleep 0.1; done' || {{ cat said; exit 1; }}",
-            super::bootkube()
+            super::bootkube(), *KUBELETS
         ))
         .ok();
     }

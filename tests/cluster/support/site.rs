@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use super::mirror::PROGRAMS;
 use super::{Host, Lab, MIRROR, Outcome, Project, bootkube};
 
 pub const SUDO_PASSWORD: &str = "correct 'horse' $1";
@@ -20,6 +21,8 @@ impl<'a> Site<'a> {
     pub fn new(lab: &'a Lab) -> Self {
         let mut project = Project::new(lab, 4, "https://127.0.0.1:6443");
         project.config["hosts"] = json!([]);
+        project.config["mirror"] = MIRROR.into();
+        project.config["programs"] = PROGRAMS.clone();
         fs::write(project.desk.path("ssh_config"), SSH_CONFIG).unwrap();
         fs::write(project.desk.path("password"), SUDO_PASSWORD).unwrap();
         project.desk.sh("ssh-keygen -q -t ed25519 -N '' -f id
@@ -67,7 +70,7 @@ impl<'a> Site<'a> {
         let program = bootkube();
         format!(
             "env SUDO_ASKPASS=./askpass '{program}' apply --config cluster.yaml --ssh-config ssh_config --yes \
-            --mirror {MIRROR} --bootkube-binary '{program}' {flags}"
+            --bootkube-binary '{program}' {flags}"
         )
     }
 
