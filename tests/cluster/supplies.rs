@@ -2,8 +2,11 @@
 
 use serde_json::json;
 
-use crate::support::mirror::checksum_of;
-use crate::support::{Clients, Host, Lab, Site, assert_has, lab, lab_dir, registry, run, version};
+use crate::support::mirror::{PROGRAMS, checksum_of};
+use crate::support::{
+    Clients, Host, Lab, MIRROR, Project, Site, assert_has, bootkube, lab, lab_dir, registry, run,
+    version,
+};
 use crate::upgrades::{VERSIONS, assert_all_calls_were_answered, serve_and_call};
 
 const TWO_HOSTS: [(&str, &str); 2] = [("node2", "control-plane"), ("node5", "worker")];
@@ -75,6 +78,50 @@ fn hosts_with_no_image_pull_from_a_private_registry_through_a_new_password_and_a
     worker.copy_to(&first, "/backup");
     first.sh("bootkube recover --from /backup --prepare-host");
     assert_pulls(&first, &first);
+}
+
+#[test]
+fn start_and_user_data_take_an_air_gap_file_that_a_killed_run_had_begun() {
+    let lab = Lab::new();
+    let [first, worker] = [2, 3].map(|number| with_no_image(lab.stock(number, "bare")));
+    let mut project = Project::new(&lab, 4, &first.url());
+    let servers =
+        (lab.mirror(&first), registry::serve(&lab, &mut project, &[&version()], "a-secret"));
+    project.config["programs"] = PROGRAMS.clone();
+    project.render();
+    let airgap = format!(
+        "'{}' airgap --mirror {MIRROR} --image docker.io/lab/busybox:1 --output www/site.tar",
+        bootkube()
+    );
+    project.run(&format!(
+        "mkdir www; {airgap} & until [[ $(ls www/site.tar.partial/blobs/sha256 2>&-) ]]; do kill -0 $!; sleep 0.01; done
+        kill -KILL $!; ! wait $!; test ! -e www/site.tar; {airgap}; test $(ls www) = site.tar"
+    )).ok();
+    drop(servers);
+    for host in [first, worker] {
+        host.lab("install", &["iptables", "nftables"]).ok();
+    }
+
+    first.put(&project.desk.path("assets"), "/assets");
+    first.put(&project.desk.path("www/site.tar"), "/site.tar");
+    first.sh("ip route del default; : >/etc/resolv.conf; bootkube start --prepare-host --mirror site.tar");
+    let www = project.desk.path("www").display().to_string();
+    let _server = lab.serve(&[
+        "outside",
+        "python3",
+        "-m",
+        "http.server",
+        "-b",
+        "198.18.0.1",
+        "-d",
+        &www,
+        "8001",
+    ]);
+    project.desk.sh("bootkube userdata --format cloud-init --role worker --mirror http://198.18.0.1:8001/site.tar >config");
+    worker.lab("provision", &[project.desk.path("config").to_str().unwrap()]).ok();
+    worker.until("test -e /etc/bootkube/finished");
+    first.serve("web", &worker);
+    first.resolves_names();
 }
 
 #[test]
@@ -168,6 +215,15 @@ fn containerd_goes_to_version_2_under_running_pods_and_one_that_crashes_is_put_b
     first.serve("client", &worker);
     first.call("client", "web");
     assert_eq!(site.diff().ok(), "");
+
+    // A containerd 2 that was never a containerd 1 has another format of configuration.
+    let newcomer = with_no_image(site.machine(6));
+    let _registry = registry::serve(&lab, &mut site.project, &[&version()], "a-secret");
+    site.list(&[TWO_HOSTS[0], TWO_HOSTS[1], ("node6", "worker")]);
+    let before = pods();
+    site.apply("").ok();
+    [first, worker, newcomer].iter().for_each(|host| assert_pulls(&first, host));
+    assert_eq!(pods(), before);
 }
 
 #[test]
