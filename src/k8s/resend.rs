@@ -1,4 +1,4 @@
-//! Resends a request that a stopping server has dropped, as Kubernetes' own clients do.
+//! Resends a request that a stopping server has dropped, or a busy one has put off, as Kubernetes' own clients do.
 //!
 //! By then the door sends new connections to the copy, but a pooled connection ends with its server.
 
@@ -16,6 +16,9 @@ use tower::retry::Policy;
 /// Long enough for the stopping server to close the other pooled connections too.
 const RESEND_DELAY: Duration = Duration::from_millis(50);
 const MAX_RESENDS: u8 = 3;
+/// After etcd has restarted, a server puts lists off for some seconds, until it has filled its caches.
+const BUSY_DELAY: Duration = Duration::from_millis(500);
+const MAX_WHILE_BUSY: u8 = 30;
 
 #[derive(Clone, Default)]
 pub struct Resend {
@@ -30,7 +33,13 @@ impl<B> Policy<Request<Body>, Response<B>, legacy::Error> for Resend {
         request: &mut Request<Body>,
         outcome: &mut Result<Response<B>, legacy::Error>,
     ) -> Option<Sleep> {
+        self.times += 1;
         let is_dropped = match outcome {
+            // To a write, such as an eviction, this can be the answer itself.
+            Ok(answer) if answer.status() == StatusCode::TOO_MANY_REQUESTS => {
+                let may_wait = request.method() == Method::GET && self.times <= MAX_WHILE_BUSY;
+                return may_wait.then(|| sleep(BUSY_DELAY));
+            }
             Ok(answer) => {
                 answer.status() == StatusCode::SERVICE_UNAVAILABLE
                     && answer.headers().contains_key(RETRY_AFTER)
@@ -38,7 +47,6 @@ impl<B> Policy<Request<Body>, Response<B>, legacy::Error> for Resend {
             // The request may have been carried out, and a second POST would make a second object.
             Err(error) => request.method() != Method::POST && is_cut_off(error),
         };
-        self.times += 1;
         (is_dropped && self.times <= MAX_RESENDS).then(|| sleep(RESEND_DELAY))
     }
 
@@ -74,6 +82,7 @@ mod tests {
     const RESET: &str = "reset";
     const STOPPING: &str = "503 Service Unavailable\r\nRetry-After: 1";
     const BROKEN: &str = "503 Service Unavailable";
+    const BUSY: &str = "429 Too Many Requests";
     const OK: &str = "200 OK";
 
     /// Whether one call succeeds, at a server that treats each connection as the script says.
@@ -102,6 +111,12 @@ mod tests {
         assert!(succeeds(Method::GET, &[CLOSE, OK]).await);
         assert!(succeeds(Method::PATCH, &[STOPPING, RESET, CLOSE, OK]).await);
         assert!(succeeds(Method::POST, &[STOPPING, OK]).await);
+    }
+
+    #[tokio::test]
+    async fn a_read_waits_for_a_server_that_fills_its_caches() {
+        assert!(succeeds(Method::GET, &[BUSY, BUSY, OK]).await);
+        assert!(!succeeds(Method::POST, &[BUSY, OK]).await);
     }
 
     #[tokio::test]

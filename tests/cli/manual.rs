@@ -53,6 +53,10 @@ fn every_config_file_in_it_renders_or_gets_as_far_as_helm() {
         for named in ["net/Chart.yaml", "k8s/app.yaml", "oidc-ca.crt"] {
             sandbox.write(named, "");
         }
+        sandbox.write("docker.json", r#"{"auths": {"registry.example.com": {"auth": "YTpi"}}}"#);
+        sandbox
+            .openssl("req -x509 -newkey ed25519 -nodes -subj /CN=corp -keyout key -out corp-ca.crt")
+            .ok();
         sandbox.write("audit-policy.yaml", include_str!("../../templates/files/audit-policy.yaml"));
         let run = Run::of(sandbox.command().env("PATH", "").args(["render", "--config", "c.yaml"]));
         if config.contains("charts:") {

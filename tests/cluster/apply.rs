@@ -351,23 +351,13 @@ fn a_change_reaches_a_host_that_was_off_one_that_joins_from_old_user_data_and_a_
     let [first, worker, off, late] = [2, 3, 4, 5].map(|number| lab.host(number));
     let mut project = with_chart(Project::new(&lab, 3, &first.url()));
     project.boot(&first, "", &[worker, off]);
-    let www = project.desk.path("www").display().to_string();
+    let www = project.desk.path("www");
     project.desk.sh(&format!(
         "mkdir www; cp '{}' www/bootkube; bootkube userdata --format cloud-init --role worker --mirror http://198.18.0.1:8001 \
         --bootkube-url http://198.18.0.1:8001/bootkube --bootkube-sha256 $(sha256sum www/bootkube | cut -c-64) >first-day",
         bootkube()
     ));
-    let _server = lab.serve(&[
-        "outside",
-        "python3",
-        "-m",
-        "http.server",
-        "-b",
-        "198.18.0.1",
-        "-d",
-        &www,
-        "8001",
-    ]);
+    let _server = lab.serve_folder(&www, 8001);
 
     first.sh("kubectl drain node4 --ignore-daemonsets; bootkube backup --output /old-backup");
     off.lab("halt", &[]).ok();

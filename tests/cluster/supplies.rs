@@ -105,18 +105,8 @@ fn start_and_user_data_take_an_air_gap_file_that_a_killed_run_had_begun() {
     first.put(&project.desk.path("assets"), "/assets");
     first.put(&project.desk.path("www/site.tar"), "/site.tar");
     first.sh("ip route del default; : >/etc/resolv.conf; bootkube start --prepare-host --mirror site.tar");
-    let www = project.desk.path("www").display().to_string();
-    let _server = lab.serve(&[
-        "outside",
-        "python3",
-        "-m",
-        "http.server",
-        "-b",
-        "198.18.0.1",
-        "-d",
-        &www,
-        "8001",
-    ]);
+    let www = project.desk.path("www");
+    let _server = lab.serve_folder(&www, 8001);
     project.desk.sh("bootkube userdata --format cloud-init --role worker --mirror http://198.18.0.1:8001/site.tar >config");
     worker.lab("provision", &[project.desk.path("config").to_str().unwrap()]).ok();
     worker.until("test -e /etc/bootkube/finished");

@@ -51,8 +51,8 @@ fn crashing_kubelet(lab: &Lab, project: &Project, version: &str) -> crate::suppo
         "mkdir -p www/release/{version}/bin/linux/amd64; cd www/release/{version}/bin/linux/amd64
         printf '#!/bin/sh\\ntest $1 = --version && echo Kubernetes {version} || {{ echo it crashes >&2; exit 2; }}\\n' >kubelet"
     ));
-    let www = project.desk.path("www").display().to_string();
-    lab.serve(&["outside", "python3", "-m", "http.server", "-b", "198.18.0.1", "-d", &www, "8001"])
+    let www = project.desk.path("www");
+    lab.serve_folder(&www, 8001)
 }
 
 fn on_version<'a>(lab: &'a Lab, endpoint: &str, version: &str) -> Project<'a> {

@@ -33,18 +33,8 @@ impl Laptop {
 
     fn rendering(lab: &Lab, first: &Host, flags: &str) -> Self {
         let home = tempfile::tempdir().unwrap();
-        let www = home.path().join("www").display().to_string();
-        let server = lab.serve(&[
-            "outside",
-            "python3",
-            "-m",
-            "http.server",
-            "-b",
-            "198.18.0.1",
-            "-d",
-            &www,
-            "8000",
-        ]);
+        let www = home.path().join("www");
+        let server = lab.serve_folder(&www, 8000);
         let laptop = Self { home, _server: server };
         laptop.sh(&format!(
             "mkdir www; ln -s {}/cache/mirror/{{apt,containerd,opencontainers}} www

@@ -120,6 +120,22 @@ impl Lab {
         Server::of(self.with_images(&mut lab(arguments)))
     }
 
+    /// Serves a folder at `http://198.18.0.1:PORT`.
+    pub fn serve_folder(&self, folder: &Path, port: u16) -> Server {
+        let (folder, port) = (folder.to_str().unwrap(), port.to_string());
+        self.serve(&[
+            "outside",
+            "python3",
+            "-m",
+            "http.server",
+            "-b",
+            "198.18.0.1",
+            "-d",
+            folder,
+            &port,
+        ])
+    }
+
     /// Returns once `client` reaches it.
     pub fn mirror(&self, client: &Host) -> Server {
         let server = self.serve(&["mirror"]);
