@@ -222,7 +222,11 @@ pub async fn all(client: &Client) -> Result<(Vec<Host>, SystemTime)> {
             Ok((listed.items.into_iter().filter_map(Loose::read).collect(), now))
         }
         404 => Err(NotServed.into()),
-        _ => anyhow::bail!("cannot list the hosts: {}", head.status),
+        code => {
+            let status = kube::core::Status::failure(&head.status.to_string(), "").with_code(code);
+            Err(anyhow::Error::new(kube::Error::Api(status.boxed()))
+                .context("cannot list the hosts"))
+        }
     }
 }
 
