@@ -315,6 +315,7 @@ fn a_cluster_that_was_booted_by_hand_is_recognised_and_no_second_one_is_ever_fou
     first.until("kubectl get nodes -l node-role.kubernetes.io/gpu -o name | grep node5");
     assert_eq!(marks(&first, "node5"), "gpu a100 example.com/gpu 60");
 
+    hosts.iter().for_each(|host| host.until("pgrep -f '[b]ootkube bridge'"));
     let processes = || hosts.map(|host| host.sh(PROCESSES));
     let before = processes();
     let listed = [("node2", PLANE), ("node5", "gpu"), ("node6", "worker")];
