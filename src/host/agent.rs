@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::install::Install;
 use super::{LocalHost, selinux, systemd};
 use crate::util::files::{self, EXECUTABLE, PUBLIC};
-use crate::util::hashing::Hashing;
+use crate::util::hashing::sha256_of;
 use crate::util::layout::host::{PROGRAM, UNITS};
 
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
@@ -42,12 +42,6 @@ impl Build {
     pub fn is_installed(&self) -> bool {
         sha256_of(PROGRAM.as_ref()).is_ok_and(|installed| installed == self.sha256)
     }
-}
-
-fn sha256_of(path: &Path) -> Result<String> {
-    let mut hashed = Hashing::new(io::sink());
-    io::copy(&mut File::open(path)?, &mut hashed).with_context(|| path.display().to_string())?;
-    Ok(hashed.sha256())
 }
 
 pub fn add_units(install: &mut Install) {

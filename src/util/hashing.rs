@@ -1,8 +1,17 @@
 //! A writer that computes the SHA-256 of data too large to hold in memory.
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::path::Path;
 
+use anyhow::{Context as _, Result};
 use aws_lc_rs::digest::{Context, SHA256};
+
+pub fn sha256_of(path: &Path) -> Result<String> {
+    let mut hashed = Hashing::new(io::sink());
+    io::copy(&mut File::open(path)?, &mut hashed).with_context(|| path.display().to_string())?;
+    Ok(hashed.sha256())
+}
 
 pub struct Hashing<W>(W, Context);
 

@@ -6,7 +6,6 @@ mod pull;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -22,7 +21,7 @@ use crate::host::site::{INDEX, SiteFile, SiteIndex, blob_path};
 use crate::util::error::Hint;
 use crate::util::files::{self, PRIVATE};
 use crate::util::format::FORMAT;
-use crate::util::hashing::Hashing;
+use crate::util::hashing::sha256_of;
 use crate::util::wait::{off_thread, telling};
 use crate::util::{progress, say};
 
@@ -87,7 +86,7 @@ impl SiteOrder<'_> {
                 let path = release.path(architecture);
                 let (file, expected) =
                     (folder.join(&path), self.supply.checksums(&release, architecture));
-                let sum = match sha256_of(&file).filter(|found| expected.contains(found)) {
+                let sum = match sha256_of(&file).ok().filter(|found| expected.contains(found)) {
                     Some(found) => found,
                     None => {
                         files::create_folder(files::folder_of(&file))?;
@@ -101,10 +100,4 @@ impl SiteOrder<'_> {
         }
         Ok(sums)
     }
-}
-
-fn sha256_of(path: &Path) -> Option<String> {
-    let mut hashed = Hashing::new(io::sink());
-    io::copy(&mut File::open(path).ok()?, &mut hashed).ok()?;
-    Some(hashed.sha256())
 }
