@@ -94,7 +94,7 @@ fn start_and_user_data_take_an_air_gap_file_that_a_killed_run_had_begun() {
         bootkube()
     );
     project.run(&format!(
-        "mkdir www; {airgap} & until [[ $(ls www/site.tar.partial/blobs/sha256 2>&-) ]]; do kill -0 $!; sleep 0.01; done
+        "mkdir www; {airgap} & until [[ $(find www/site.tar.partial -name '*.tar' -printf '%k' 2>&-) -gt 5000 ]]; do kill -0 $!; sleep 0.01; done
         kill -KILL $!; ! wait $!; test ! -e www/site.tar; {airgap}; test $(ls www) = site.tar"
     )).ok();
     drop(servers);

@@ -168,13 +168,8 @@ impl SiteFile {
     ) -> Result<()> {
         let mut archive = tar::Builder::new(BufWriter::with_capacity(BUFFER, out));
         let mut add = |path: &str, size, content: &mut dyn Read| {
-            let mut header = tar::Header::new_gnu();
-            header.set_size(size);
-            header.set_mode(0o644);
-            header.set_uid(0);
-            header.set_gid(0);
-            header.set_mtime(0);
-            archive.append_data(&mut header, path, BufReader::with_capacity(BUFFER, content))
+            let content = BufReader::with_capacity(BUFFER, content);
+            archive.append_data(&mut entry_header(size), path, content)
         };
         for path in paths {
             let (size, mut content) = self.read(&path)?;
@@ -215,6 +210,17 @@ impl SiteFile {
         let names = BTreeSet::from([format!("{path}.sha256"), format!("{path}.sha256sum"), of_all]);
         names.into_iter().filter(|name| self.has(name)).collect()
     }
+}
+
+/// It says nothing of this machine, so the same content gives the same file.
+pub fn entry_header(size: u64) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(size);
+    header.set_mode(0o644);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header
 }
 
 /// Reads from an offset of its own, so that several threads can share the file.

@@ -2,6 +2,7 @@
 //!
 //! It is first gathered in a folder beside that file, from which a run that was cut short goes on.
 
+mod draft;
 mod pull;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,6 +12,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 
+use self::draft::Draft;
 use self::pull::Puller;
 use crate::assets::Assets;
 use crate::config::images::ImageName;
@@ -19,7 +21,7 @@ use crate::config::programs::{HostProgram, ProgramRelease, Supply, releases};
 use crate::host::prepare::Depot;
 use crate::host::site::{INDEX, SiteFile, SiteIndex, blob_path};
 use crate::util::error::Hint;
-use crate::util::files::{self, PRIVATE};
+use crate::util::files;
 use crate::util::format::FORMAT;
 use crate::util::hashing::sha256_of;
 use crate::util::wait::{off_thread, telling};
@@ -50,17 +52,23 @@ impl SiteOrder<'_> {
         let puller = &Puller::new(&self.assets.downloads, folder, &self.architectures);
         let names = self.assets.images().into_iter().chain(self.more_images.iter().cloned());
         let names: BTreeSet<_> = names.map(|name| ImageName::parse(&name).to_string()).collect();
-        let pull = async |name: String| {
-            puller.pull(&ImageName::parse(&name)).await.map(|image| (name, image))
-        };
-        let images = stream::iter(names).map(pull).buffer_unordered(IMAGES_AT_ONCE).try_collect();
-        (index.programs, index.images) = tokio::try_join!(self.fetch_programs(folder), images)?;
+        let find = async |name: String| puller.find(ImageName::parse(&name)).await;
+        let images = stream::iter(names).map(find).buffer_unordered(IMAGES_AT_ONCE).try_collect();
+        let images: Vec<_> = images.await?;
+        let layers: BTreeMap<_, _> = images.iter().flat_map(|it| it.layers.clone()).collect();
+        let draft = Draft::open(folder, &layers)
+            .with_context(|| format!("cannot write in {}", folder.display()))?;
+        let pulls = stream::iter(&images).map(|image| puller.pull(image, &draft));
+        let pulls = pulls.buffer_unordered(IMAGES_AT_ONCE).try_collect::<()>();
+        (index.programs, ()) = tokio::try_join!(self.fetch_programs(folder), pulls)?;
+        index.images = images.into_iter().map(|it| (it.name.to_string(), it.image)).collect();
         progress::end();
 
         let blobs: BTreeSet<_> = self
             .architectures
             .iter()
             .flat_map(|it| index.blobs(it))
+            .filter(|(_, digest)| !layers.contains_key(*digest))
             .map(|(_, digest)| blob_path(digest))
             .collect();
         let paths: Vec<_> = index.programs.keys().cloned().chain(blobs).collect();
@@ -70,7 +78,7 @@ impl SiteOrder<'_> {
         let (gathered, file) = (SiteFile::open(folder)?, output.to_owned());
         say::step(format_args!("writing {}", output.display()));
         let write = off_thread(move || {
-            files::write_with(&file, PRIVATE, |out| gathered.write_archive(paths, &lists, out))
+            draft.finish(&file, |out| gathered.write_archive(paths, &lists, out))
         });
         telling(|| format!("still writing {}", output.display()), write).await?;
         files::remove(folder).map(|()| index)

@@ -1,9 +1,7 @@
-//! Pulls an image's manifests and blobs into a folder, byte for byte as its registry serves them.
+//! Pulls an image byte for byte as its registry serves it: its manifests into a folder, and its layers into a draft.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{self, Write};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -23,6 +21,7 @@ use oci_client::{Client, Reference};
 use serde_json::Value;
 use tokio::sync::Mutex;
 
+use super::draft::Draft;
 use crate::assets::downloads::AssetDownloads;
 use crate::config::images::{ImageName, server_of};
 use crate::config::programs::checksum;
@@ -31,8 +30,8 @@ use crate::host::site::{SiteImage, blob_path};
 use crate::pki;
 use crate::util::error::{Hint, describe};
 use crate::util::files::{self, PRIVATE};
-use crate::util::hashing::Hashing;
 use crate::util::text::{join, sha256};
+use crate::util::wait::off_thread;
 use crate::util::{progress, say};
 
 const MANIFESTS: [&str; 4] = [
@@ -43,14 +42,25 @@ const MANIFESTS: [&str; 4] = [
 ];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-const BLOBS_AT_ONCE: usize = 3;
+const LAYERS_AT_ONCE: usize = 3;
+const MAX_LAYER: u64 = 1 << 40;
 
 pub struct Puller<'a> {
     downloads: &'a AssetDownloads,
     folder: &'a Path,
     architectures: &'a BTreeSet<String>,
-    /// By digest. Images share layers, and only one of them may write each.
-    writers: RefCell<BTreeMap<String, Rc<Mutex<()>>>>,
+    /// By digest. Images share layers, so each has one writer at a time, who notes when it is whole.
+    writers: RefCell<BTreeMap<String, Rc<Mutex<bool>>>>,
+}
+
+/// An image whose manifests have come.
+pub struct FoundImage {
+    pub name: ImageName,
+    pub image: SiteImage,
+    /// The size of each, by its digest.
+    pub layers: BTreeMap<String, u64>,
+    /// The source that had it, and those after that one.
+    repositories: Vec<Repository>,
 }
 
 /// One image's repository, at its registry or at a mirror.
@@ -70,17 +80,37 @@ impl<'a> Puller<'a> {
         Self { downloads, folder, architectures, writers: RefCell::default() }
     }
 
-    /// Tries each mirror in order, as the hosts would.
-    pub async fn pull(&self, name: &ImageName) -> Result<SiteImage> {
-        let mut failures = Vec::new();
-        for source in registries::sources(&name.registry, &self.downloads.registries)? {
-            match async { self.pull_from(&self.repository(&source, name)?, name).await }.await {
-                Ok(image) => return Ok(image),
-                Err(error) => failures.push(describe(&error).replace('\n', " ")),
-            }
-        }
-        Err(anyhow!("cannot pull {name}: {}", join(failures, "; ")))
-            .hint("check the name, and `registries` in the config; then run the command again, and it goes on from here")
+    pub async fn find(&self, name: ImageName) -> Result<FoundImage> {
+        let sources = registries::sources(&name.registry, &self.downloads.registries)?;
+        let each = sources.iter().map(|source| self.repository(source, &name));
+        let mut repositories = each.collect::<Result<Vec<_>>>()?;
+        let find = async |repository: &Repository| self.find_in(repository, &name).await;
+        let (failed, (image, layers)) = first_that_works(&name, &repositories, find).await?;
+        repositories.drain(..failed);
+        Ok(FoundImage { name, image, layers, repositories })
+    }
+
+    pub async fn pull(&self, image: &FoundImage, draft: &Draft) -> Result<()> {
+        let pull = async |repository: &Repository| {
+            repository.client.store_auth_if_needed(&repository.server, &repository.auth).await;
+            let progress = &Transfer::new(image.name.to_string(), image.layers.values().sum());
+            let each = image.layers.iter().map(async |(digest, &size)| {
+                let writer = self.writers.borrow_mut().entry(digest.into()).or_default().clone();
+                let mut is_whole = writer.lock().await;
+                if *is_whole {
+                    progress.add(size);
+                } else {
+                    let pulled = repository.layer(digest, draft, progress).await;
+                    *is_whole =
+                        pulled.map(|()| true).with_context(|| format!("its layer {digest}"))?;
+                }
+                anyhow::Ok(())
+            });
+            stream::iter(each).buffer_unordered(LAYERS_AT_ONCE).try_collect::<()>().await?;
+            progress.show();
+            Ok(())
+        };
+        first_that_works(&image.name, &image.repositories, pull).await.map(drop)
     }
 
     fn repository(&self, source: &PullSource, name: &ImageName) -> Result<Repository> {
@@ -122,7 +152,11 @@ impl<'a> Puller<'a> {
         })
     }
 
-    async fn pull_from(&self, repository: &Repository, name: &ImageName) -> Result<SiteImage> {
+    async fn find_in(
+        &self,
+        repository: &Repository,
+        name: &ImageName,
+    ) -> Result<(SiteImage, BTreeMap<String, u64>)> {
         let (top, digest, size) = self.manifest(repository, &name.suffix).await?;
         let mut sizes = BTreeMap::new();
         let of_architecture = async |architecture: &String| {
@@ -144,44 +178,27 @@ impl<'a> Puller<'a> {
         let manifests = try_join_all(self.architectures.iter().map(of_architecture)).await?;
         let mut blobs = BTreeMap::new();
         for (architecture, manifest, own) in &manifests {
-            let mut digests = BTreeSet::from([digest.clone(), own.clone()]);
-            for blob in
-                manifest["layers"].as_array().into_iter().flatten().chain([&manifest["config"]])
-            {
-                sizes.insert(
-                    digest_of(blob)?,
-                    blob["size"].as_u64().context("its manifest gives no size")?,
-                );
-                digests.insert(digest_of(blob)?.into());
+            let config = digest_of(&manifest["config"])?;
+            let built_for = &self.config(repository, config).await?["architecture"];
+            ensure!(
+                built_for.as_str().is_none_or(|built_for| built_for == architecture),
+                "it has no build for {architecture}"
+            );
+            let mut digests = BTreeSet::from([digest.clone(), own.clone(), config.into()]);
+            for layer in manifest["layers"].as_array().into_iter().flatten() {
+                let size = layer["size"].as_u64().filter(|&size| size < MAX_LAYER);
+                sizes.insert(digest_of(layer)?.into(), size.context("its manifest gives no size")?);
+                digests.insert(digest_of(layer)?.into());
             }
             blobs.insert(architecture.clone(), digests);
         }
-
-        let progress = &Transfer::new(name.to_string(), sizes.values().sum());
-        let each =
-            sizes.into_iter().map(|(digest, size)| self.blob(repository, digest, size, progress));
-        stream::iter(each).buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
-        for (architecture, manifest, _) in &manifests {
-            let config: Value = serde_json::from_slice(&files::read(
-                self.folder.join(blob_path(digest_of(&manifest["config"])?)),
-            )?)?;
-            ensure!(
-                config["architecture"].as_str().is_none_or(|built| built == architecture),
-                "it has no build for {architecture}"
-            );
-        }
-        progress.show();
         let implied = if top["manifests"].is_array() {
             OCI_IMAGE_INDEX_MEDIA_TYPE
         } else {
             OCI_IMAGE_MEDIA_TYPE
         };
-        Ok(SiteImage {
-            media_type: top["mediaType"].as_str().unwrap_or(implied).into(),
-            digest,
-            size,
-            blobs,
-        })
+        let media_type = top["mediaType"].as_str().unwrap_or(implied).into();
+        Ok((SiteImage { media_type, digest, size, blobs }, sizes))
     }
 
     /// Stores a manifest, and returns it with its digest and its size.
@@ -207,54 +224,58 @@ impl<'a> Puller<'a> {
         ))
     }
 
-    /// Goes on from what an earlier run has left of the blob.
-    async fn blob(
-        &self,
-        repository: &Repository,
-        digest: &str,
-        size: u64,
-        progress: &Transfer,
-    ) -> Result<()> {
-        let writer = self.writers.borrow_mut().entry(digest.into()).or_default().clone();
-        let _only_writer = writer.lock().await;
-        let path = self.folder.join(blob_path(digest));
-        files::create_folder(files::folder_of(&path))?;
-        let mut file = File::options().read(true).append(true).create(true).open(&path)?;
-        let mut hashed = Hashing::new(io::sink());
-        let mut length = io::copy(&mut file, &mut hashed)?;
-        if length < size {
-            let mut chunks = match repository
-                .client
-                .pull_blob_stream_partial(&repository.reference(""), digest, length, None)
-                .await?
-            {
-                BlobResponse::Partial(rest) => rest.stream,
-                BlobResponse::Full(whole) => {
-                    file.set_len(0)?;
-                    (hashed, length) = (Hashing::new(io::sink()), 0);
-                    whole.stream
-                }
-            };
-            progress.add(length);
-            while let Some(chunk) = chunks.try_next().await? {
-                length += chunk.len() as u64;
-                ensure!(length <= size, "its blob {digest} is larger than its manifest says");
-                file.write_all(&chunk)?;
-                hashed.write_all(&chunk)?;
-                progress.add(chunk.len() as u64);
-            }
-        } else {
-            progress.add(size);
-        }
-        if digest != format!("sha256:{}", hashed.sha256()) {
-            files::remove(path)?;
-            return Err(anyhow!("its blob {digest} is damaged"));
-        }
-        Ok(())
+    /// Stores an image's configuration, and returns it.
+    async fn config(&self, repository: &Repository, digest: &str) -> Result<Value> {
+        let mut bytes = Vec::new();
+        repository.client.pull_blob(&repository.reference(""), digest, &mut bytes).await?;
+        files::write(self.folder.join(blob_path(digest)), &bytes, PRIVATE)?;
+        serde_json::from_slice(&bytes).context("its configuration is not JSON")
     }
 }
 
+/// Tries each mirror in order, as the hosts would. Also returns how many have failed.
+async fn first_that_works<T>(
+    name: &ImageName,
+    repositories: &[Repository],
+    attempt: impl AsyncFn(&Repository) -> Result<T>,
+) -> Result<(usize, T)> {
+    let mut failures = Vec::new();
+    for repository in repositories {
+        match attempt(repository).await {
+            Ok(outcome) => return Ok((failures.len(), outcome)),
+            Err(error) => failures.push(describe(&error).replace('\n', " ")),
+        }
+    }
+    Err(anyhow!("cannot pull {name}: {}", join(failures, "; ")))
+        .hint("check the name, and `registries` in the config; then run the command again, and it goes on from here")
+}
+
 impl Repository {
+    /// Goes on from what an earlier run has left of it.
+    async fn layer(&self, digest: &str, draft: &Draft, progress: &Transfer) -> Result<()> {
+        let slot = draft.empty_slot(digest);
+        let mut slot = off_thread(|| slot.resume()).await?;
+        if slot.is_full() {
+            progress.add(slot.filled);
+            return slot.check(digest);
+        }
+        let reference = self.reference("");
+        let rest = self.client.pull_blob_stream_partial(&reference, digest, slot.filled, None);
+        let mut chunks = match rest.await? {
+            BlobResponse::Partial(rest) => rest.stream,
+            BlobResponse::Full(whole) => {
+                slot = draft.empty_slot(digest);
+                whole.stream
+            }
+        };
+        progress.add(slot.filled);
+        while let Some(chunk) = chunks.try_next().await? {
+            progress.add(chunk.len() as u64);
+            slot = off_thread(move || slot.add(&chunk)).await?;
+        }
+        slot.check(digest)
+    }
+
     fn reference(&self, suffix: &str) -> Reference {
         let (server, path) = (self.server.clone(), self.path.clone());
         match suffix.split_at_checked(1) {
