@@ -10,6 +10,7 @@ no-proxy-cluster-cidr: false
 cluster-domain: cluster.local
 api-servers:
 - https://127.0.0.1:6443
+no-graceful-shutdown: false
 cluster-name: bootkube
 kubernetes-version: v1.36.6
 token-ttl: 1d

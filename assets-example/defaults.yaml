@@ -2,4 +2,5 @@
 kubernetes-version: v1.36.6
 network-provider: flannel
 no-network-policies: false
+no-graceful-shutdown: false
 etcd-cpu: 150m

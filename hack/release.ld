@@ -12,7 +12,7 @@ SECTIONS {
     /* The other commands. */
     *(.text*_3ops* .text*bootkube3ops* .text*6assets6render* .text*6charts* .text*6config8settings* .text*9additions*)
     *(.text*_4plan* .text*bootkube4plan* .text*_7rollout* .text*bootkube7rollout* .text*_6remote* .text*bootkube6remote*)
-    *(.text*_6assets* .text*bootkube6assets* .text*3cli5apply* .text*3cli4diff* .text*3cli7upgrade* .text*3cli6rotate* .text*3cli6render*)
+    *(.text*_6assets* .text*bootkube6assets* .text*3cli5apply* .text*3cli4diff* .text*3cli7upgrade* .text*3cli6rotate* .text*3cli6reboot* .text*3cli6render*)
     *(.text*oci_client* .text*oci_spec* .text*jsonwebtoken* .text*schemars* .text*similar* .text*4host4site* .text*9preflight*)
     *(.text*_3age* .text*age_core* .text*i18n_embed* .text*fluent_* .text*tar7builder* .text*tar7archive* .text*miniz_oxide*)
     *(.text*handlebars* .text*pest* .text*regex* .text*aho_corasick* .text*jsonpath* .text*annotate_snippets* .text*toml_* .text*clap_complete*)

@@ -54,6 +54,10 @@ spec:
       initialDelaySeconds: 240
       timeoutSeconds: 15
       failureThreshold: 8
+    # When the host shuts down, its agent answers once the API server has stopped.
+    lifecycle:
+      preStop:
+        httpGet: {host: "127.0.0.3", port: 10261, path: "/etcd" }
     terminationMessagePolicy: FallbackToLogsOnError
     volumeMounts:
     - name: data

@@ -26,6 +26,9 @@ make_disk() {
   : >"$root/etc/machine-id"
   rm -f "$root/var/lib/dbus/machine-id"
   touch "$root/etc/cloud/cloud-init.disabled"
+  # shellcheck disable=SC2016
+  printf '#!/bin/sh\n[ "$1" != reboot ] || : >%s\n' "$REBOOT_MARK" |
+    install -D /dev/stdin "$root/usr/lib/systemd/system-shutdown/lab"
 }
 
 create() {
@@ -50,20 +53,45 @@ create() {
   boot "$n"
 }
 
+# The last number of host N's addresses.
+address_of() { cat "$LAB/node$1/address" 2>/dev/null || echo "$1"; }
+
+# renumber N ADDRESS: as a DHCP server would, from the next boot on.
+renumber() {
+  check_number "${2:-}"
+  [[ -d $LAB/node$1/rootfs && $(driver "$1") == container ]] || fail "node$1 is no container host"
+  echo "$2" >"$LAB/node$1/address"
+}
+
+# A host's firmware and a command may both reach for its switch. Closing descriptor 8 unlocks.
+power_lock() {
+  exec 8>"/run/lab-node$1.lock"
+  flock 8
+}
+
+power_on() {
+  network
+  "$(driver "$1")_boot" "$1" 8>&-
+}
+
+power_off() {
+  "$(driver "$1")_halt" "$1"
+  ip -n "$SWITCH" link del "port$1" 2>/dev/null || true
+  # It boots with another hardware address, which the gateway would not ask for at once.
+  ip -n "$SWITCH" neighbour flush to "198.18.0.$(address_of "$1")" 2>/dev/null || true
+}
+
 boot() {
   [[ -d $LAB/node$1 ]] || fail "there is no node$1: make it with 'lab create $1'"
-  network
-  "$(driver "$1")_boot" "$1"
+  (power_lock "$1"; power_on "$1")
   await "$1" 120 on "$1" sh -c 'systemctl -q is-active basic.target &&
     { test -S /run/containerd/containerd.sock || ! systemctl -q is-enabled containerd; }'
 }
 
-halt() {
-  "$(driver "$1")_halt" "$1"
-  ip -n "$SWITCH" link del "port$1" 2>/dev/null || true
-  # It boots with another hardware address, which the gateway would not ask for at once.
-  ip -n "$SWITCH" neighbour flush to "198.18.0.$1" 2>/dev/null || true
-}
+halt() (
+  power_lock "$1"
+  power_off "$1"
+)
 
 provision() {
   local n=$1 config=$2 seed=/var/lib/cloud/seed/nocloud

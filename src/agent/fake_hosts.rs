@@ -44,7 +44,7 @@ pub async fn run(join_kubeconfig: PathBuf, count: u32) -> Result<()> {
     let build = &Build::this()?;
     let live = async |number: u32| {
         let address = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + number).into();
-        let node = host::LocalNode { name: format!("fake{number}"), address, second_address: None };
+        let node = host::LocalNode::new(format!("fake{number}"), address);
         let place = gate.acquire().await?;
         let client = join(token, &node).await.with_context(|| node.name.clone())?;
         drop(place);

@@ -1,18 +1,19 @@
-//! Writes this host's Host object: at once when its status changes, and otherwise as a heartbeat.
+//! Writes this host's Host object: at once when its status changes or at a roll call, and otherwise as a heartbeat.
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, PatchParams, PostParams};
-use kube::{Api, Resource};
+use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
 use tokio::sync::watch;
 
 use super::Agent;
-use super::control::Controller;
-use crate::cluster::Claim;
+use super::control::{self, Controller};
 use crate::cluster::record::{Host, HostSpec, HostStatus, Role};
+use crate::cluster::{Claim, roll_call};
+use crate::host::power;
 use crate::k8s::{MANAGER, cache};
 use crate::util::text;
 use crate::util::wait::within;
@@ -20,7 +21,20 @@ use crate::util::wait::within;
 /// A control-plane host writes its Host only while it has a `claim` to be one.
 pub async fn run(agent: &Agent, claim: watch::Receiver<Option<Claim>>) {
     let status = agent.status.subscribe();
+    let (mut last_call, mut dnf_asks) = (None, false);
     let beat = async || {
+        let call = agent
+            .published
+            .borrow()
+            .iter()
+            .flatten()
+            .find_map(|it| it.annotations().get(roll_call::ANNOTATION).cloned());
+        if call.is_some() && call != std::mem::replace(&mut last_call, call.clone()) {
+            dnf_asks = power::dnf_asks_for_reboot().await;
+        }
+        control::update(&agent.status, |status| {
+            status.needs_reboot = dnf_asks || power::is_marked_for_reboot()
+        });
         let status = status.borrow().clone();
         let claim = claim.borrow().clone();
         let role = status.role;
@@ -49,7 +63,7 @@ pub async fn run(agent: &Agent, claim: watch::Receiver<Option<Claim>>) {
     };
     let controller = Controller::new("update this host's Host object").on(&status).on(&claim);
     tokio::join!(
-        controller.on(&agent.record).run(beat),
+        controller.on(&agent.record).on(&agent.published).run(beat),
         Controller::new("write the status").on(&status).run(on_disk),
     );
 }

@@ -10,6 +10,10 @@ mod control_plane;
 pub mod fake_hosts;
 pub mod follow;
 mod heartbeat;
+pub mod mend;
+mod network;
+mod reboot;
+mod renumber;
 mod update;
 pub mod upstreams;
 
@@ -27,7 +31,7 @@ use crate::cluster::record::{Host, HostStatus, PROTOCOL, Role};
 use crate::config::Endpoint;
 use crate::host::agent::{self, Build};
 use crate::host::store::Store;
-use crate::host::{LocalHost, systemd};
+use crate::host::{LocalHost, power, systemd};
 use crate::k8s::cache::{Cache, Watch};
 use crate::pki::table::{AGENT, KUBELET};
 use crate::revision::RevisionData;
@@ -35,8 +39,6 @@ use crate::{host, k8s};
 
 /// A thousand workers must not rush at an API that has just come back.
 const WORKER_WATCH_BACKOFF: Duration = Duration::from_secs(10);
-
-const ROUTE_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What every controller may use.
 pub struct Agent {
@@ -50,16 +52,21 @@ pub struct Agent {
     door: watch::Sender<Option<Endpoint>>,
     /// The virtual address of this host's revision.
     virtual_address: watch::Sender<Option<IpAddr>>,
+    /// Wakes the controllers that own a record, once a lost one is out of their way.
+    mended: watch::Sender<()>,
 }
 
-/// Returns on SIGTERM, or once the agent has put a new program in its place.
+/// Returns on SIGTERM, or once the agent has put a new program in its place or its host has moved.
 pub async fn run(mut host: LocalHost) -> Result<()> {
     let mut stop = signal(SignalKind::terminate())?;
     if agent::is_on_trial() {
         agent::install_units(&mut host)?;
         systemd::start(systemd::DOOR)?;
     }
+    Failures::new("give this host's files its address", Duration::ZERO)
+        .note(Box::pin(renumber::rewrite(&host)).await);
     let agent = &Agent::new(host)?;
+    let routes = &host::routes::changes()?;
     let role = async {
         match agent.host.control_plane {
             Some(plane) => control_plane::run(agent, plane).await,
@@ -69,10 +76,15 @@ pub async fn run(mut host: LocalHost) -> Result<()> {
     let outcome = tokio::select! {
         outcome = role => outcome,
         outcome = update::run(agent) => outcome,
-        () = route_services(agent) => Ok(()),
+        () = Box::pin(renumber::run(agent, routes)) => Ok(()),
+        () = Box::pin(network::run(agent, routes)) => Ok(()),
+        () = Box::pin(mend::run(agent)) => Ok(()),
         _ = stop.recv() => {
             let let_go = control_plane::address::let_go(agent).await;
             Failures::new("let go of the virtual address", Duration::ZERO).note(let_go);
+            if agent.host.control_plane.is_some() {
+                control_plane::end_api_server_if_shutting_down();
+            }
             Ok(())
         }
     };
@@ -88,13 +100,6 @@ pub fn client(host: &LocalHost) -> Client {
     }
 }
 
-async fn route_services(agent: &Agent) {
-    let round = async || {
-        host::service_routes::add_missing(&agent.host).await.map(|()| Some(ROUTE_CHECK_INTERVAL))
-    };
-    control::Controller::new("route the cluster's ranges").run(round).await;
-}
-
 async fn work(agent: &Agent) -> Result<()> {
     let follow = follow::run(agent, agent.client.clone(), ());
     let heartbeat = heartbeat::run(agent, watch::channel(None).1);
@@ -104,14 +109,23 @@ async fn work(agent: &Agent) -> Result<()> {
         steered.notified().await;
         agent.come_up().await;
     };
-    tokio::join!(upstreams::run(agent, || steered.notify_one()), come_up, follow, heartbeat);
+    let reboot = reboot::run(agent, async || Ok(()));
+    tokio::join!(
+        upstreams::run(agent, || steered.notify_one()),
+        come_up,
+        follow,
+        heartbeat,
+        reboot
+    );
     Ok(())
 }
 
 impl Agent {
     fn new(host: LocalHost) -> Result<Self> {
         let client = client(&host);
-        Ok(Self::with(host, client, Build::this()?))
+        let (agent, boot) = (Self::with(host, client, Build::this()?), power::boot_id()?);
+        agent.status.send_modify(|status| status.boot = boot);
+        Ok(agent)
     }
 
     fn with(host: LocalHost, client: Client, build: Build) -> Self {
@@ -132,6 +146,7 @@ impl Agent {
         let revision = RevisionData::load(&store).ok().flatten();
         Self {
             door: watch::Sender::default(),
+            mended: watch::Sender::default(),
             virtual_address: watch::Sender::new(revision.and_then(|own| own.virtual_address)),
             record: record.trimmed(without_status).pausing_at_most(pause).start(),
             published: published.pausing_at_most(pause).start(),
@@ -149,7 +164,7 @@ impl Agent {
     /// False while `start`, `join` or `recover` is still at work, and so in charge of the host.
     fn is_set_up(&self) -> Result<bool> {
         Ok(self.host.finished
-            || self.store.load::<LocalHost>("host")?.is_some_and(|host| host.finished))
+            || self.store.load::<LocalHost>(host::RECORD)?.is_some_and(|host| host.finished))
     }
 
     /// A new agent on trial leaves the host's settings and specs alone, as the previous one may come back.
@@ -160,6 +175,11 @@ impl Agent {
     /// Sets a warning that `status` shows until it is cleared with `None`.
     fn warn(&self, subject: &str, warning: Option<String>) {
         control::update(&self.status, |status| status.warn(subject, warning));
+    }
+
+    /// Like [`Self::warn`], for what makes the host unwell.
+    fn fault(&self, subject: &str, fault: Option<String>) {
+        control::update(&self.status, |status| status.fault(subject, fault));
     }
 
     /// Lets systemd start the kubelet, and then ends any trial.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -19,9 +19,12 @@ use crate::fallback::{Health, Prober};
 use crate::host::kubelet;
 use crate::host::store::Store;
 use crate::k8s::{cache, kubeconfig};
+use crate::revision::RevisionData;
 use crate::util::dns;
+use crate::util::error::refuse;
 use crate::util::files::{self, PUBLIC};
 use crate::util::layout::host::PODS_KUBECONFIG;
+use crate::util::text::join;
 use crate::util::wait::within;
 
 const RECORD: &str = "way";
@@ -68,7 +71,27 @@ impl Upstreams {
         self.steer(&checker.pool).await
     }
 
-    fn save(&self, store: &Store) -> Result<()> {
+    /// This worker's upstreams with other servers, if one of those is ready.
+    pub async fn at(servers: &[IpAddr]) -> Result<Self> {
+        let mut upstreams = Self::load(&Store::host())
+            .context("this worker has no door, and calls the cluster's endpoint")?;
+        upstreams.servers = servers.iter().copied().collect();
+        if !HealthChecker::new().probe(&upstreams.hosts()).await.values().any(|&count| count == 0) {
+            refuse!("no API server of this cluster is ready at {}", join(upstreams.hosts(), ", "); "see `bootkube status` on a control-plane host");
+        }
+        Ok(upstreams)
+    }
+
+    /// If the record is lost, the revision still has the endpoint.
+    fn load(store: &Store) -> Option<Self> {
+        store.load(RECORD).ok().flatten().or_else(|| {
+            let revision = RevisionData::load(store).ok()??;
+            let (port, endpoint) = (revision.door()?, revision.endpoint);
+            Some(Self { port, servers: BTreeSet::new(), joined_by: endpoint.clone(), endpoint })
+        })
+    }
+
+    pub fn save(&self, store: &Store) -> Result<()> {
         store.save(RECORD, self).map(drop)
     }
 
@@ -104,14 +127,13 @@ pub fn lead_pods(port: u16) -> Result<Endpoint> {
 
 /// `is_steered` is called after each order, whether or not the door has taken it.
 pub(super) async fn run(agent: &Agent, is_steered: impl Fn()) {
-    let mut upstreams: Option<Upstreams> = agent.store.load(RECORD).ok().flatten();
+    let mut upstreams = Upstreams::load(&agent.store);
     let mut checker = HealthChecker::new();
     let round = async || {
         if let Some(published) = cache::only(&agent.published).flatten() {
             let joined_by = upstreams.as_ref().map(|old| old.joined_by.clone());
             let next = Upstreams::of(&published.spec, joined_by.map_or_else(kubelet::server, Ok)?);
             if let Some(next) = next.filter(|next| Some(next) != upstreams.as_ref()) {
-                next.save(&agent.store)?;
                 (upstreams, checker.checked) = (Some(next), None);
             }
         }
@@ -127,8 +149,12 @@ pub(super) async fn run(agent: &Agent, is_steered: impl Fn()) {
         let door = Some(steered?);
         control::update(&agent.door, |shared| *shared = door);
         if checker.checked.is_none_or(|at| at.elapsed() >= BETWEEN_CHECKS) {
+            control::update(&agent.status, |status| {
+                status.upstreams.clone_from(&upstreams.servers)
+            });
             checker.check(upstreams).await;
             upstreams.steer(&checker.pool).await?;
+            upstreams.save(&agent.store)?;
         }
         Ok(Some(ORDER_INTERVAL))
     };

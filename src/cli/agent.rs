@@ -7,11 +7,14 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::host::{self, LocalHost};
+use crate::host;
 use crate::ops::agent::install_here;
 use crate::util::error::Hint;
 use crate::util::failures::Failures;
 use crate::{agent, door, migrate};
+
+/// systemd starts an agent that has failed again at once.
+const PAUSE_WITHOUT_RECORD: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +25,11 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let _only_one = host::lock(if args.install { "command" } else { "agent" })?;
-    let host = LocalHost::load()?.context("this host is not part of a cluster");
+    let host = agent::mend::local_host();
+    if host.is_err() && !args.install {
+        tokio::time::sleep(PAUSE_WITHOUT_RECORD).await;
+    }
+    let host = host?.context("this host is not part of a cluster");
     let host = host.hint("run `bootkube start` or `bootkube join` first")?;
     if args.install {
         return install_here(host).await;

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::pin::pin;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
@@ -12,13 +11,10 @@ use kube::{Api, Config};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::bridge;
-use crate::k8s;
 use crate::util::error::describe;
 use crate::util::layout::host::PODS_KUBECONFIG;
 use crate::util::say;
-
-/// Routes are lost when a link goes down, and no Node event reports that.
-const ROUTES_RECHECK: Duration = Duration::from_secs(30);
+use crate::{host, k8s};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,13 +37,15 @@ pub async fn run(args: Args) -> Result<()> {
     let mut events = pin!(events.modify(bridge::trim).reflect(writer));
     // Process 1 of a container ignores SIGTERM unless it has a handler.
     let mut stop = signal(SignalKind::terminate())?;
-    let mut recheck = tokio::time::interval(ROUTES_RECHECK);
+    let mut routes = host::routes::changes()?;
+    let mut masquerade = pin!(bridge::keep_masquerading());
     let mut is_listed = false;
     let mut applied = None;
     loop {
         tokio::select! {
             _ = stop.recv() => return Ok(()),
-            _ = recheck.tick() => applied = None,
+            failure = &mut masquerade => return failure,
+            _ = routes.changed() => applied = None,
             Some(event) = events.next() => match event {
                 Ok(event) => is_listed |= matches!(event, watcher::Event::InitDone),
                 Err(error) => say::warning(describe(&error.into())),

@@ -15,6 +15,7 @@ mod images;
 mod join;
 mod kubeconfig;
 mod metadata_guard;
+mod reboot;
 mod render;
 mod rotate;
 mod status;
@@ -29,7 +30,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::releases::{NEWEST, OLDEST};
-use crate::ops::{check_host, recover, reset, revert, start, support};
+use crate::ops::{check_host, recover, renumber, reset, revert, start, support};
 use crate::util::say;
 
 /// Boots self-hosted Kubernetes clusters that stay up
@@ -52,7 +53,7 @@ enum Command {
     Diff(assets_and_cluster::AssetsAndCluster),
     /// Bring the cluster and its hosts to the assets, from blank hosts on; undoes a step that fails
     Apply(apply::Args),
-    /// List the last 100 changes by `apply`, `upgrade` and `rotate`: who made each, and how it ended
+    /// List the last 100 changes by `apply`, `upgrade`, `rotate` and `reboot`: who made each, and how it ended
     History(history::Args),
     /// List every image that the assets use
     Images(images::Args),
@@ -75,6 +76,10 @@ enum Command {
     Reset(reset::Args),
     /// Move the control plane and kube-proxy, or all with --kubelets, to another version; rolls back if that fails
     Upgrade(upgrade::Args),
+    /// Drain and reboot hosts in a safe order, and wait until each is well; needs no login
+    Reboot(reboot::Args),
+    /// Move this host to another address, or tell a worker where the control plane has moved
+    Renumber(renumber::Args),
     /// Serve a component on this host from the spec before, until its DaemonSet changes; needs no API
     Revert(revert::Args),
     /// Check and renew certificates
@@ -137,6 +142,8 @@ pub fn run() -> Result<ExitCode> {
         Command::Kubeconfig(args) => block_on(kubeconfig::run(args)),
         Command::Reset(args) => block_on(reset::run(args)),
         Command::Upgrade(args) => block_on(upgrade::run(args)),
+        Command::Reboot(args) => block_on(reboot::run(args)),
+        Command::Renumber(args) => block_on(renumber::run(args)),
         Command::Revert(args) => block_on(revert::run(args)),
         Command::Certs(command) => block_on(certs::run(command)),
         Command::Rotate(args) => block_on(rotate::run(args)),

@@ -10,6 +10,7 @@ use crate::cluster::record::Role;
 use crate::k8s::Access;
 use crate::ops::status::{Backups, HostSummary, Overview};
 use crate::util::say;
+use crate::util::span::Span;
 use crate::util::text::join;
 
 /// With more workers than this, only those that have a warning are listed.
@@ -23,15 +24,27 @@ pub struct Args {
     /// How to print it
     #[arg(long, short, value_name = "FORMAT", default_value = "table")]
     output: Output,
+
+    /// Wait until every host, workers too, has said anew that it is well
+    #[arg(long)]
+    wait: bool,
+
+    /// How long to wait for that
+    #[arg(long, value_name = "DURATION", default_value = "10m", requires = "wait")]
+    timeout: Span,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let overview = Overview::gather(&args.access).await?;
+    let (overview, waited) = match args.wait {
+        true => Overview::await_well(&args.access, args.timeout).await?,
+        false => (Overview::gather(&args.access).await?, Ok(())),
+    };
     match args.output {
         Output::Json => say::json(&overview)?,
         Output::Table => say::data(text(&overview)?)?,
     }
     overview.warnings.iter().for_each(say::warning);
+    waited?;
     if !overview.healthy {
         bail!("the control plane is degraded");
     }
@@ -157,6 +170,7 @@ mod tests {
             virtual_address: None,
             node: format!("w{number}"),
             reachable: number != 7,
+            trouble: None,
             role: Role::Worker,
             pool: "gpu".into(),
             revision: Some(1),

@@ -113,8 +113,7 @@ pub mod tests {
 
     #[test]
     fn a_claim_holds_only_as_it_was_made_and_only_under_its_cas_key() {
-        let node =
-            LocalNode { name: "a".into(), address: [192, 0, 2, 1].into(), second_address: None };
+        let node = LocalNode::new("a".into(), [192, 0, 2, 1].into());
         let ours = tls();
         let claim = Claim::new(&node, &ours).unwrap();
         assert!(claim.is_proved(&ours) && !claim.is_proved(&tls()));

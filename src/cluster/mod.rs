@@ -10,6 +10,7 @@ pub mod logins;
 pub mod pools;
 pub mod published;
 pub mod record;
+pub mod roll_call;
 pub mod turn;
 
 use anyhow::Result;

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Node;
 use kube::api::{GetParams, ListParams, ObjectList};
 use kube::{Api, Client, CustomResource, Resource};
 use serde::{Deserialize, Serialize};
@@ -45,6 +46,9 @@ pub struct HostSpec {
     pub turn: Option<Turn>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fetch: Option<Fetch>,
+    /// The id of a boot that is to end. A later boot ignores it, so no order reboots a host twice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reboot: Option<String>,
 }
 
 /// What a rollout asks of one host. Each variant has a field in [`HostSpec`].
@@ -53,6 +57,7 @@ pub enum Order {
     Turn(Box<Turn>),
     Fetch(Fetch),
     Update(Update),
+    Reboot(String),
 }
 
 impl HostSpec {
@@ -67,11 +72,15 @@ impl HostSpec {
             Order::Turn(turn) => self.turn.as_ref().is_some_and(|given| given.id == turn.id),
             Order::Fetch(fetch) => self.fetch.as_ref() == Some(fetch),
             Order::Update(update) => self.update.as_ref() == Some(update),
+            Order::Reboot(boot) => self.reboot.as_ref() == Some(boot),
         }
     }
 
     pub fn has_any(&self) -> bool {
-        self.turn.is_some() || self.fetch.is_some() || self.update.is_some()
+        self.turn.is_some()
+            || self.fetch.is_some()
+            || self.update.is_some()
+            || self.reboot.is_some()
     }
 }
 
@@ -102,6 +111,13 @@ pub struct HostStatus {
     pub failed_update: Option<String>,
     pub heartbeat: String,
     pub stopped: bool,
+    /// The kernel's id of the boot in which all this was said.
+    pub boot: String,
+    /// The host's distribution asks for a reboot.
+    pub needs_reboot: bool,
+    /// The control-plane hosts that a worker knows of.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub upstreams: BTreeSet<IpAddr>,
     pub report: Option<Report>,
     /// etcd's members, as this host last saw them.
     pub etcd_members: Vec<EtcdMember>,
@@ -116,6 +132,9 @@ pub struct HostStatus {
     pub virtual_address: Option<IpAddr>,
     /// Keyed by subject.
     pub warnings: BTreeMap<String, String>,
+    /// Like `warnings`, but the host is not well until they are gone.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub faults: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -183,14 +202,18 @@ impl Host {
 impl HostStatus {
     /// Sets a warning for `bootkube status` to show. `None` clears it.
     pub fn warn(&mut self, subject: &str, warning: Option<String>) {
-        match warning {
-            Some(warning) if self.warnings.get(subject) != Some(&warning) => {
-                tracing::warn!("{warning}");
-                self.warnings.insert(subject.to_owned(), warning);
-            }
-            Some(_) => {}
-            None => drop(self.warnings.remove(subject)),
-        }
+        note(&mut self.warnings, subject, warning);
+    }
+
+    /// Like [`Self::warn`], for what makes the host unwell.
+    pub fn fault(&mut self, subject: &str, fault: Option<String>) {
+        note(&mut self.faults, subject, fault);
+    }
+
+    /// Whether the agent and the kubelet speak of different boots, so that one of them is out of date.
+    pub fn is_of_other_boot(&self, node: &Node) -> bool {
+        let kubelets = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+        !self.boot.is_empty() && kubelets.is_some_and(|info| info.boot_id != self.boot)
     }
 
     /// Reads this host's status from its file, with no API.
@@ -206,6 +229,17 @@ impl HostStatus {
 
     pub fn write_local(&self) -> Result<()> {
         files::write(format!("{RUN}/{LOCAL}"), serde_json::to_vec(self)?, PUBLIC).map(drop)
+    }
+}
+
+fn note(notes: &mut BTreeMap<String, String>, subject: &str, text: Option<String>) {
+    match text {
+        Some(text) if notes.get(subject) != Some(&text) => {
+            tracing::warn!("{text}");
+            notes.insert(subject.to_owned(), text);
+        }
+        Some(_) => {}
+        None => drop(notes.remove(subject)),
     }
 }
 

@@ -25,6 +25,8 @@ pub const ETCD_METRICS_PORT: u16 = 2381;
 pub const KUBELET_PORT: u16 = 10250;
 /// The port at [`SELF_HOSTED`] where the agent answers an API server's `preStop` hook.
 pub const PRE_STOP_PORT: u16 = 10261;
+/// Tells etcd's hook from the API server's.
+pub const ETCD_PRE_STOP_PATH: &str = "/etcd";
 /// Where a control-plane host's agent serves its own metrics, and proxies those of loopback ports.
 pub const METRICS_PORT: u16 = 10262;
 

@@ -132,6 +132,19 @@ pub struct Settings {
     #[serde(deserialize_with = "comma_list")]
     pub api_servers: Vec<String>,
 
+    /// Let a host shut down without stopping its pods in order; `=false` has it do so [default: as last time, or false]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        hide_possible_values = true,
+        help_heading = "Cluster"
+    )]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_graceful_shutdown: Option<bool>,
+
     /// A free address on the hosts' link, for one healthy control-plane host to hold; it is the default endpoint
     #[arg(long, value_name = "IP", help_heading = "Cluster")]
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -25,6 +25,9 @@ const NODE_GRACE: Duration = Duration::from_secs(50);
 pub const NOT_READY_AFTER: Duration =
     Duration::from_secs(LEASE.as_secs() + NODE_GRACE.as_secs() + 20);
 
+/// How soon a flush of the packet rules is noticed.
+pub const RULES_POLL: Duration = Duration::from_millis(400);
+
 const _: () = {
     let look = PROBE.as_secs() + PROBE_INTERVAL.as_secs();
     assert!(HOLD.as_secs() < 10, "Go gives up on a TLS handshake after ten seconds");

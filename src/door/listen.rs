@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use nix::libc::{BPF_K, BPF_RET, sock_filter, sock_fprog};
 use nix::sys::socket::{setsockopt, sockopt::AttachReusePortCbpf};
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{Domain, SockFilter, SockRef, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 
 /// Two sockets on one address. A server bound to that same address would share the connections, but a
@@ -38,19 +38,32 @@ impl Listener {
     }
 }
 
+/// Takes the address, and answers no new connection. Unlike a refusal, that has clients send it again.
+pub fn deaf(address: SocketAddr) -> io::Result<Socket> {
+    let socket = sharing(address)?;
+    socket.attach_filter(&[SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 0)])?;
+    socket.listen(1)?;
+    Ok(socket)
+}
+
 pub fn is_unavailable(error: &io::Error) -> bool {
     use rustix::io::Errno;
     matches!(Errno::from_io_error(error), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
 }
 
 pub fn shared(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    socket.set_reuse_port(true)?;
+    let socket = sharing(address)?;
     socket.set_nonblocking(true)?;
     // A client that lost power would otherwise hold its connection, and ours to the server, for ever.
     socket.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
-    socket.bind(&address.into())?;
     socket.listen(4096)?;
     TcpListener::from_std(socket.into())
+}
+
+fn sharing(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_reuse_port(true)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
 }

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
+pub use self::listen::deaf;
 pub use self::pool::{Pool, Rank};
 use self::proxy::Proxy;
 use crate::config::LOCAL;

@@ -15,12 +15,14 @@ use tokio::time::{sleep, timeout};
 
 use super::relay;
 use crate::config::timing::HOLD;
+use crate::util::reach;
 
 /// How long one server has to itself, before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(200);
-/// A host's kernel acknowledges sooner, however busy its server is. An idle connection is probed
-/// once a second, so it outlasts two lost probes in a row.
-const DEAD_HOST_TIMEOUT: Duration = Duration::from_millis(3500);
+/// A server that leaves a client unanswered for this long is asked whether its host is alive.
+const SUSPICION: Duration = Duration::from_millis(600);
+/// A connection that nobody uses is probed once a second, and outlasts that many lost probes.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pool(pub BTreeMap<SocketAddr, Rank>);
@@ -49,8 +51,9 @@ impl Pool {
     }
 }
 
-pub async fn lead(client: TcpStream, mut pool: watch::Receiver<Pool>) -> io::Result<()> {
+pub async fn lead(client: TcpStream, shared: watch::Sender<Pool>) -> io::Result<()> {
     static TURN: AtomicUsize = AtomicUsize::new(0);
+    let mut pool = shared.subscribe();
     let servers = pool.borrow().in_order(TURN.fetch_add(1, Ordering::Relaxed));
     let upstream = connect(servers).await?;
     let server = upstream.peer_addr()?;
@@ -70,7 +73,43 @@ pub async fn lead(client: TcpStream, mut pool: watch::Receiver<Pool>) -> io::Res
             pool.changed().await.map_err(io::Error::other)?;
         }
     };
-    tokio::select! { ended = relay::run(&client, &upstream) => ended, ended = until_unusable => ended }
+    let awaits_answer = watch::Sender::new(false);
+    let note =
+        |is_so| _ = awaits_answer.send_if_modified(|was| std::mem::replace(was, is_so) != is_so);
+    let until_dead = async {
+        until_silent(server, &awaits_answer, || shared.borrow().0.len() > 1).await?;
+        // This ends the server's other connections too. The agent's next order ranks it anew.
+        shared.send_modify(|pool| _ = pool.0.entry(server).and_modify(|rank| *rank = Rank::Bad));
+        Ok(())
+    };
+    tokio::select! {
+        ended = relay::run(&client, &upstream, note) => ended,
+        ended = until_unusable => ended,
+        ended = until_dead => ended,
+    }
+}
+
+/// Returns once a call has found the server's host dead. A sole server is waited for.
+async fn until_silent(
+    server: SocketAddr,
+    awaits_answer: &watch::Sender<bool>,
+    has_others: impl Fn() -> bool,
+) -> io::Result<()> {
+    let mut state = awaits_answer.subscribe();
+    loop {
+        state.wait_for(|&is_so| is_so).await.map_err(io::Error::other)?;
+        let is_dead = async {
+            sleep(SUSPICION).await;
+            has_others() && !reach::answers(server).await
+        };
+        tokio::select! {
+            _ = state.changed() => {}
+            is_dead = is_dead => match is_dead {
+                true => return Ok(()),
+                false => _ = awaits_answer.send_replace(false),
+            }
+        }
+    }
 }
 
 async fn connect(servers: Vec<SocketAddr>) -> io::Result<TcpStream> {
@@ -92,13 +131,13 @@ fn end_on_silence(upstream: &TcpStream) -> io::Result<()> {
     let socket = SockRef::from(upstream);
     let second = Duration::from_secs(1);
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(second).with_interval(second))?;
-    socket.set_tcp_user_timeout(Some(DEAD_HOST_TIMEOUT))
+    socket.set_tcp_user_timeout(Some(IDLE_TIMEOUT))
 }
 
 #[cfg(test)]
 mod tests {
     use nix::libc::{BPF_K, BPF_RET};
-    use tokio::io::AsyncReadExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
     use tokio::net::TcpListener;
 
     use super::Rank::*;
@@ -117,17 +156,30 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn an_idle_connection_ends_on_silence_but_not_before_three_probes_are_lost() {
-        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let began = std::time::Instant::now();
-        let mut upstream = TcpStream::connect(server.local_addr().unwrap()).await.unwrap();
-        let (deaf, _) = server.accept().await.unwrap();
-        let drop_all = [socket2::SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 0)];
-        SockRef::from(&deaf).attach_filter(&drop_all).unwrap();
+    async fn a_call_to_a_dead_host_ends_all_of_its_connections_but_a_slow_server_keeps_them() {
+        let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (door, server) = (bind().await, bind().await);
+        let other = ([127, 0, 0, 1], 0).into();
+        let pool = watch::Sender::new(Pool(
+            [(server.local_addr().unwrap(), Good), (other, Doubtful)].into(),
+        ));
+        let open = async || {
+            let client = TcpStream::connect(door.local_addr().unwrap()).await.unwrap();
+            tokio::spawn(lead(door.accept().await.unwrap().0, pool.clone()));
+            (client, server.accept().await.unwrap().0)
+        };
+        let ((mut caller, mut called), (mut watcher, _watched)) = (open().await, open().await);
 
-        end_on_silence(&upstream).unwrap();
-        assert_eq!(upstream.read_u8().await.unwrap_err().kind(), io::ErrorKind::TimedOut);
-        assert!(began.elapsed() > Duration::from_secs(3));
+        caller.write_u8(1).await.unwrap();
+        let _probe = server.accept().await.unwrap();
+        called.write_u8(2).await.unwrap();
+        assert_eq!(caller.read_u8().await.unwrap(), 2);
+
+        let drop_all = [socket2::SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 0)];
+        SockRef::from(&server).attach_filter(&drop_all).unwrap();
+        caller.write_u8(3).await.unwrap();
+        assert_eq!(caller.read(&mut [0]).await.unwrap(), 0);
+        assert_eq!(watcher.read(&mut [0]).await.unwrap(), 0);
     }
 
     #[tokio::test]
@@ -139,10 +191,10 @@ mod tests {
         let closed = ([127, 0, 0, 1], 0).into();
         let pool = watch::Sender::new(Pool([(closed, Good), (open, Doubtful)].into()));
         let mut client = TcpStream::connect(door.local_addr().unwrap()).await.unwrap();
-        tokio::spawn(lead(door.accept().await.unwrap().0, pool.subscribe()));
+        tokio::spawn(lead(door.accept().await.unwrap().0, pool.clone()));
 
         let (mut upstream, _) = server.accept().await.unwrap();
-        tokio::io::AsyncWriteExt::write_u8(&mut upstream, 7).await.unwrap();
+        upstream.write_u8(7).await.unwrap();
         assert_eq!(client.read_u8().await.unwrap(), 7);
         pool.send_modify(|pool| _ = pool.0.insert(open, Bad));
         assert_eq!(client.read(&mut [0]).await.unwrap(), 0);

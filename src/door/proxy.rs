@@ -95,7 +95,7 @@ impl Proxy {
         let server = self.server;
         let course = self.course.subscribe();
         let permits = self.permits.clone();
-        match self.pool.as_ref().map(watch::Sender::subscribe) {
+        match self.pool.clone() {
             Some(pool) => {
                 let lead = move |client| pool::lead(client, pool.clone());
                 tokio::spawn(serve(listener, closed, permits, lead))
@@ -157,7 +157,7 @@ async fn lead(
         Ok(Ok(upstream)) => upstream,
         _ => TcpStream::connect(server).await?,
     };
-    relay::run(&client, &upstream).await
+    relay::run(&client, &upstream, drop).await
 }
 
 fn is_calling(process: Process, from: SocketAddr) -> bool {

@@ -15,24 +15,32 @@ use tokio::time::timeout;
 const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(60);
 const CHUNK: usize = 64 << 10;
 
-pub async fn run(client: &TcpStream, server: &TcpStream) -> io::Result<()> {
+/// `awaits_answer` is told `true` when the client has sent something, and `false` when the server has.
+pub async fn run(
+    client: &TcpStream,
+    server: &TcpStream,
+    awaits_answer: impl Fn(bool),
+) -> io::Result<()> {
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    let requests = pin!(pass(client, server));
-    let answers = pin!(pass(server, client));
+    let requests = pin!(pass(client, server, || awaits_answer(true)));
+    let answers = pin!(pass(server, client, || awaits_answer(false)));
     let (ended, other) = future::select(requests, answers).await.factor_first();
     ended?;
     timeout(HALF_CLOSED_TIMEOUT, other).await?
 }
 
-async fn pass(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
+async fn pass(from: &TcpStream, to: &TcpStream, has_read: impl Fn()) -> io::Result<()> {
     loop {
         // Unlike `readable`, this gives other connections their turn.
         future::poll_fn(|context| from.poll_read_ready(context)).await?;
         let mut chunk = Vec::with_capacity(CHUNK);
         match from.try_read_buf(&mut chunk) {
             Ok(0) => return SockRef::from(to).shutdown(Shutdown::Write),
-            Ok(_) => write_all(to, &chunk).await?,
+            Ok(_) => {
+                has_read();
+                write_all(to, &chunk).await?;
+            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(error) => return Err(error),
         }

@@ -141,6 +141,12 @@ impl Etcd {
         self.call::<Value>("cluster/member/promote", json!({"ID": member.id})).await.map(drop)
     }
 
+    pub async fn set_peer_url(&self, member: &Member, url: &str) -> Result<()> {
+        self.call::<Value>("cluster/member/update", json!({"ID": member.id, "peerURLs": [url]}))
+            .await
+            .map(drop)
+    }
+
     pub async fn remove(&self, member: &Member) -> Result<()> {
         self.call::<Value>("cluster/member/remove", json!({"ID": member.id})).await.map(drop)
     }

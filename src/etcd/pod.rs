@@ -11,11 +11,11 @@ use k8s_openapi::api::core::v1::{
 
 use crate::assets::{Launch, etcd_flags};
 use crate::config::flags::ETCD;
-use crate::config::{ETCD_CLIENT_PORT, LOCAL};
+use crate::config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint, LOCAL};
 use crate::etcd::peer_url;
 use crate::host::containers::Containers;
 use crate::host::process::Process;
-use crate::host::{LocalHost, install, static_pod};
+use crate::host::{LocalHost, install, preserve, static_pod};
 use crate::k8s::pod::{Flags, main_container, main_container_mut};
 use crate::util::error::refuse;
 use crate::util::files::{self, PRIVATE};
@@ -39,6 +39,8 @@ const MEMBER_FLAGS: [&str; 7] = [
     "initial-cluster",
     "initial-cluster-state",
 ];
+
+pub const ADVERTISED_PEER_URL: &str = "ETCD_INITIAL_ADVERTISE_PEER_URLS";
 
 /// The static pod that restores a snapshot.
 pub const RESTORE_MANIFEST: &str = "restore-etcd.yaml";
@@ -66,7 +68,8 @@ pub async fn stop(host: &LocalHost) -> Result<()> {
 }
 
 pub async fn processes(containers: &Containers) -> Result<Vec<Process>> {
-    let is_ours = |process: &Process| process.has_variable("ETCD_INITIAL_CLUSTER_STATE");
+    let is_ours =
+        |process: &Process| process.variables().contains_key("ETCD_INITIAL_CLUSTER_STATE");
     Ok(containers.named("etcd").await?.into_iter().filter(is_ours).collect())
 }
 
@@ -141,6 +144,29 @@ pub fn successor(host: &LocalHost, pod: &Pod) -> Result<Pod> {
     }
     pod.metadata.uid = Some(before.metadata.uid.map_or_else(static_pod::new_uid, Ok)?);
     Ok(pod)
+}
+
+/// Where the installed member tells its peers to call it. `None` if a flag of the user's says that.
+pub fn advertised_peer_url(host: &LocalHost) -> Option<String> {
+    let pod = installed(host).ok()?;
+    main(&pod)?.env.iter().flatten().find(|env| env.name == ADVERTISED_PEER_URL)?.value.clone()
+}
+
+/// Gives the installed member the host's present address. The rest of its file stays as it is.
+pub fn move_member(host: &LocalHost) -> Result<()> {
+    let advertised =
+        advertised_peer_url(host).and_then(|url| Endpoint::parse("", &url).ok()?.host.ip());
+    let Some(old) = advertised.filter(|&old| old != host.node.address) else { return Ok(()) };
+    let path = manifest_path(host);
+    let moved = [ETCD_CLIENT_PORT, ETCD_PEER_PORT].into_iter().fold(
+        text::decode(&files::read(&path)?)?.into_owned(),
+        |file, port| {
+            let [old, new] = [old, host.node.address]
+                .map(|address| format!("//{}", SocketAddr::new(address, port)));
+            file.replace(&old, &new)
+        },
+    );
+    preserve::rewrite(&path, moved, PRIVATE)
 }
 
 pub fn image(pod: &Pod) -> Option<&String> {

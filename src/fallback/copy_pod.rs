@@ -73,13 +73,17 @@ impl CopyPod<'_> {
         if !self.is_started() {
             // If staging fails, start the copy that was staged earlier: it is better than none.
             let staged = self.stage(spec);
-            return files::rename(self.staged(), self.manifest())
-                .or_else(|error| staged.and(Err(error)));
+            return self.start_staged().or_else(|error| staged.and(Err(error)));
         }
         match self.prepare(&self.manifest(), spec)? {
             Some(pod) => static_pod::replace(&self.manifest(), pod).await,
             None => Ok(()),
         }
+    }
+
+    /// Starts the copy that lies ready, which takes no spec.
+    pub fn start_staged(&self) -> Result<()> {
+        if self.is_started() { Ok(()) } else { files::rename(self.staged(), self.manifest()) }
     }
 
     pub fn stop_copy(&self) -> Result<()> {

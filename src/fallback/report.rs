@@ -62,7 +62,24 @@ pub struct Expiry {
     pub expires: String,
 }
 
+impl ComponentReport {
+    /// Whether a copy serves in its place, or should.
+    pub fn is_covered(&self) -> bool {
+        matches!(self.mode, Mode::Temporary | Mode::Down)
+    }
+}
+
 impl Report {
+    /// The first reason why the host is not at rest.
+    pub fn trouble(&self) -> Option<String> {
+        let etcd = self.etcd.as_ref().and_then(|etcd| etcd.cause.as_ref());
+        etcd.map(|cause| format!("its etcd is unhealthy: {cause}")).or_else(|| {
+            let covered = self.components.iter().find(|component| component.is_covered())?;
+            let cause = covered.cause.as_deref().unwrap_or_default();
+            Some(format!("{} is {}: {cause}", covered.name, covered.mode))
+        })
+    }
+
     pub fn read_local() -> Result<Self> {
         let bytes = files::read_if_present(format!("{RUN}/{REPORT}"))?
             .context("the agent has not reported yet")?;

@@ -49,7 +49,7 @@ pub fn has_default_route(ipv4: bool) -> bool {
 }
 
 /// The source address of the default route. Connecting a UDP socket finds it and sends nothing.
-fn default_source(ipv4: bool) -> Option<IpAddr> {
+pub fn default_source(ipv4: bool) -> Option<IpAddr> {
     let (any, documentation): (IpAddr, IpAddr) = match ipv4 {
         true => (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::new(203, 0, 113, 1).into()),
         false => {

@@ -118,6 +118,19 @@ pub async fn restart_named(pod: &str) -> Result<()> {
     try_join_all(uids.into_iter().map(restart)).await.map(drop)
 }
 
+/// Like [`restart`], for the pods with a running container whose name and process are wanted. Returns their names.
+pub async fn restart_where(is_wanted: impl Fn(&str, Process) -> bool) -> Result<Vec<String>> {
+    let (runtime, containers) = list(Container::is_running).await?;
+    let pids = try_join_all(containers.iter().map(|container| runtime.pid(container))).await?;
+    let wanted = containers.iter().zip(pids).filter(|(container, pid)| {
+        pid.and_then(Process::of).is_some_and(|process| is_wanted(container.label(NAME), process))
+    });
+    let pods: HashMap<_, _> =
+        wanted.map(|(each, _)| (each.label(POD_UID), each.label("pod.name").to_owned())).collect();
+    try_join_all(pods.keys().copied().map(restart)).await?;
+    Ok(pods.into_values().collect())
+}
+
 /// Like [`restart`], for a spec that has just been written. A busy kubelet may still hold the old spec,
 /// and would start that at its next sync.
 pub async fn restart_as_written(pod: &str) -> Result<()> {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rustix::fs::{Access, access};
+use walkdir::WalkDir;
 
 use super::agent::THIS_PROGRAM;
 use super::{LocalHost, preserve, selinux};
@@ -91,6 +92,16 @@ pub fn is_this_program() -> bool {
 pub fn undo(path: &Path) -> Result<()> {
     let kept = displaced(path);
     if is_file_or_link(&kept) { preserve::copy(&kept, path) } else { files::remove(path) }
+}
+
+/// The paths at which bootkube has replaced a file of the operator's.
+pub fn all_displaced() -> impl Iterator<Item = PathBuf> {
+    let folder = displaced("/".as_ref());
+    let kept =
+        WalkDir::new(&folder).into_iter().flatten().filter(|entry| !entry.file_type().is_dir());
+    kept.filter_map(move |entry| {
+        Some(Path::new("/").join(entry.path().strip_prefix(&folder).ok()?))
+    })
 }
 
 fn displaced(path: &Path) -> PathBuf {

@@ -32,6 +32,7 @@ pub const HOST_KEYS: [&str; 4] =
 
 const SERVER: &str = "/clusters/0/cluster/server";
 const PROGRAM_VARIABLE: &str = "KUBELET=";
+const FLAGS_VARIABLE: &str = "KUBELET_HOST_FLAGS=";
 /// Distribution packages ship this drop-in, which would replace our command line.
 const KUBEADM_DROP_IN: &str = "kubelet.service.d/10-kubeadm.conf";
 
@@ -46,16 +47,52 @@ pub struct RunningKubelet {
 impl RunningKubelet {
     pub fn find() -> Option<Self> {
         let process = Process::daemon("kubelet")?;
-        let arguments = process.arguments();
-        let flag = |name| find_flag(&arguments, name);
-        let node_ips = flag("--node-ip").unwrap_or_default().split(',');
-        Some(Self {
-            program: process.program(),
-            name: flag("--hostname-override").map(str::to_owned),
-            addresses: node_ips.filter_map(|ip| ip.parse().ok()).collect(),
-            config: flag("--config").map(read_config).unwrap_or_default().with_flags(&arguments),
-        })
+        Some(Self::of(process.program(), &process.arguments()))
     }
+
+    /// The kubelet that bootkube's unit runs, whether or not it does just now.
+    pub fn installed() -> Result<Self> {
+        let environment = String::from_utf8(files::read(ENVIRONMENT)?)?;
+        let words = shlex::split(&environment).unwrap_or_default();
+        let flags = words
+            .iter()
+            .filter_map(|line| line.strip_prefix(FLAGS_VARIABLE))
+            .flat_map(|flags| flags.split(' '));
+        let flags: Vec<_> =
+            flags.map(String::from).chain([format!("--config={KUBELET_CONFIG}")]).collect();
+        Ok(Self::of(PathBuf::new(), &flags))
+    }
+
+    fn of(program: PathBuf, arguments: &[String]) -> Self {
+        let flag = |name| find_flag(arguments, name);
+        let node_ips = flag("--node-ip").unwrap_or_default().split(',');
+        Self {
+            program,
+            name: flag("--hostname-override").map(str::to_owned),
+            addresses: node_ips
+                .filter_map(|ip| ip.parse().ok())
+                .filter(|ip: &IpAddr| !ip.is_unspecified())
+                .collect(),
+            config: flag("--config").map(read_config).unwrap_or_default().with_flags(arguments),
+        }
+    }
+}
+
+/// Gives bootkube's kubelet these addresses, and restarts it if it runs with others.
+pub fn move_to(addresses: Vec<IpAddr>) -> Result<()> {
+    let [old, new] =
+        [&RunningKubelet::installed()?.addresses, &addresses].map(|it| node_ip_flag(it));
+    files::write(
+        ENVIRONMENT,
+        String::from_utf8(files::read(ENVIRONMENT)?)?.replace(&old, &new),
+        PUBLIC,
+    )?;
+    let is_astray = RunningKubelet::find().is_some_and(|running| running.addresses != addresses);
+    if is_astray { systemd::restart_soon(systemd::KUBELET) } else { Ok(()) }
+}
+
+fn node_ip_flag(addresses: &[IpAddr]) -> String {
+    format!("--node-ip={}", join(addresses, ","))
 }
 
 /// The runtime socket of the running kubelet, or else of the one that bootkube has set up.
@@ -191,11 +228,11 @@ pub fn add_files(
     let flags = [
         format!("--kubeconfig={}", host::kubeconfig(KUBELET)),
         format!("--hostname-override={}", host.node.name),
-        format!("--node-ip={}", join(host.node.addresses(), ",")),
+        node_ip_flag(&host.node.addresses()),
     ];
     let flags = shell_quote(&join(flags.iter().chain(&extras.flags), " "));
     install.add(KUBELET_CONFIG, yaml::to_string(&config)?, PRIVATE);
-    install.add(ENVIRONMENT, environment(&program, &format!("KUBELET_HOST_FLAGS={flags}")), PUBLIC);
+    install.add(ENVIRONMENT, environment(&program, &format!("{FLAGS_VARIABLE}{flags}")), PUBLIC);
     install.add(format!("{UNITS}/{}", systemd::KUBELET), shared.unit.clone(), PRIVATE);
     let has_drop_in = |units| Path::new(units).join(KUBEADM_DROP_IN).exists();
     if has_drop_in(UNITS) || has_drop_in("/usr/lib/systemd/system") {

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::store::Store;
 
+pub const RECORD: &str = "membership";
+
 /// Kept on disk, because it is needed most when there is no API to ask.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
@@ -20,7 +22,7 @@ pub struct Membership {
 impl Membership {
     /// Without a record the host counts as not retired, so it still runs copies. That is the safe side.
     pub fn load(store: &Store) -> Self {
-        match store.load("membership") {
+        match store.load(RECORD) {
             Ok(saved) => saved.unwrap_or_default(),
             Err(_) => Self { is_lost: true, ..Self::default() },
         }
@@ -31,7 +33,7 @@ impl Membership {
     }
 
     pub fn save(&self, store: &Store) -> Result<()> {
-        store.save("membership", self).map(drop)
+        store.save(RECORD, self).map(drop)
     }
 }
 

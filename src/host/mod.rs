@@ -8,6 +8,7 @@ pub mod cgroups;
 mod containerd_config;
 pub mod containers;
 pub mod cri;
+pub mod former;
 pub mod images;
 pub mod install;
 mod kernel;
@@ -18,6 +19,8 @@ pub mod logs;
 pub mod membership;
 pub mod metadata_guard;
 mod nft_queue;
+pub mod nftables;
+pub mod power;
 pub mod preflight;
 pub mod prepare;
 pub mod preserve;
@@ -25,6 +28,7 @@ pub mod process;
 pub mod program;
 pub mod registries;
 mod resolver;
+pub mod routes;
 pub mod runtime;
 mod selinux;
 pub mod service_routes;
@@ -36,7 +40,7 @@ pub mod trouble;
 pub mod virtual_address;
 pub mod watchdog;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
@@ -53,6 +57,7 @@ use crate::util::files::{self, Tree};
 use crate::util::layout::host::{RUN, TLS};
 use crate::util::wait::off_thread;
 
+pub const RECORD: &str = "host";
 /// `reset` holds this lock to make the agent give the virtual address up.
 pub const DEPARTURE: &str = "departure";
 
@@ -75,12 +80,15 @@ pub struct LocalHost {
     pub installed: BTreeSet<PathBuf>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LocalNode {
     pub name: String,
     /// The primary address. A dual-stack node has the other family's in `second_address`.
     pub address: IpAddr,
     pub second_address: Option<IpAddr>,
+    /// The link of each address that the operator has not chosen. The node follows that link to a new one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub links: BTreeMap<IpAddr, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -90,6 +98,24 @@ pub struct ControlPlane {
 }
 
 impl LocalNode {
+    pub fn new(name: String, address: IpAddr) -> Self {
+        Self { name, address, second_address: None, links: BTreeMap::new() }
+    }
+
+    /// The node at the `given` addresses, and for a family that those lack at this host's likeliest.
+    pub fn choose(name: String, given: &[IpAddr], network: &NetworkNeeds) -> Result<Self> {
+        let (address, second_address) = addresses::choose(given, network)?;
+        let mut node = Self { second_address, ..Self::new(name, address) };
+        node.follow_links(|address| !given.contains(address))?;
+        Ok(node)
+    }
+
+    pub fn follow_links(&mut self, is_free: impl Fn(&IpAddr) -> bool) -> Result<()> {
+        let links = addresses::all()?.into_iter().map(|link| (link.ip(), link.name));
+        self.links = links.filter(|(ip, _)| self.addresses().contains(ip) && is_free(ip)).collect();
+        Ok(())
+    }
+
     pub fn addresses(&self) -> Vec<IpAddr> {
         [self.address].into_iter().chain(self.second_address).collect()
     }
@@ -103,7 +129,7 @@ impl LocalNode {
 impl LocalHost {
     pub fn load() -> Result<Option<Self>> {
         require_root()?;
-        Store::host().load("host")
+        Store::host().load(RECORD)
     }
 
     pub fn load_control_plane() -> Result<(Self, ControlPlane)> {
@@ -112,7 +138,7 @@ impl LocalHost {
     }
 
     pub fn save(&self) -> Result<()> {
-        Store::host().save("host", self).map(drop)
+        Store::host().save(RECORD, self).map(drop)
     }
 
     pub fn finish(mut self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! The processes of this host. Unlike pod status, they are never stale and need no API.
 
+use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
@@ -101,10 +103,10 @@ impl Process {
             .unwrap_or_default()
     }
 
-    pub fn has_variable(self, name: &str) -> bool {
-        let environment =
-            procfs::process::Process::new(self.pid).and_then(|process| process.environ());
-        environment.is_ok_and(|environment| environment.contains_key(std::ffi::OsStr::new(name)))
+    pub fn variables(self) -> HashMap<String, String> {
+        let all = procfs::process::Process::new(self.pid).and_then(|process| process.environ());
+        let text = |it: OsString| it.to_string_lossy().into_owned();
+        all.into_iter().flatten().map(|(name, value)| (text(name), text(value))).collect()
     }
 
     pub fn terminate(self) {

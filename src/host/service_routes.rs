@@ -2,14 +2,14 @@
 //!
 //! The kernel looks for a route before kube-proxy's rules translate a Service's address.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::io::ErrorKind;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use futures::TryStreamExt;
 use rtnetlink::RouteMessageBuilder;
-use rtnetlink::packet_route::route::{RouteMessage, RouteProtocol};
+use rtnetlink::packet_route::route::RouteProtocol;
 
-use super::{LocalHost, addresses, netlink};
+use super::{LocalHost, addresses, netlink, routes};
 
 /// Marks a route as ours: `ip route show proto 97`.
 const PROTOCOL: RouteProtocol = RouteProtocol::Other(97);
@@ -28,28 +28,20 @@ pub async fn add_missing(host: &LocalHost) -> Result<()> {
         let route = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(range.network(), range.prefix())?;
         let route = route.output_interface(link).priority(LAST_RESORT).protocol(PROTOCOL).build();
-        netlink()?
-            .route()
-            .add(route)
-            .replace()
-            .execute()
-            .await
-            .with_context(|| format!("cannot route {range}"))?;
+        // Replacing a route would count as a change, and so wake the caller again.
+        match netlink()?.route().add(route).execute().await {
+            Err(rtnetlink::Error::NetlinkError(error))
+                if error.to_io().kind() == ErrorKind::AlreadyExists => {}
+            added => added.with_context(|| format!("cannot route {range}"))?,
+        }
     }
     Ok(())
 }
 
 pub async fn remove() -> Result<()> {
     let netlink = netlink()?;
-    for family in [
-        RouteMessageBuilder::<Ipv4Addr>::new().build(),
-        RouteMessageBuilder::<Ipv6Addr>::new().build(),
-    ] {
-        let present: Vec<RouteMessage> =
-            netlink.route().get(family).execute().try_collect().await?;
-        for route in present.into_iter().filter(|route| route.header.protocol == PROTOCOL) {
-            netlink.route().del(route).execute().await.context("cannot remove a route")?;
-        }
+    for route in routes::marked(&netlink, PROTOCOL).await? {
+        netlink.route().del(route).execute().await.context("cannot remove a route")?;
     }
     Ok(())
 }

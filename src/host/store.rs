@@ -1,5 +1,6 @@
-//! The records in /var/lib/bootkube: versioned, checksummed, and each backed by the one before.
+//! The records in /var/lib/bootkube: versioned, checksummed, and each kept twice.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use walkdir::WalkDir;
 
 use crate::util::error::refuse;
 use crate::util::files::{self, PRIVATE};
@@ -48,7 +50,7 @@ impl Store {
         .await
     }
 
-    /// The newest intact record of that name, or `None` if none was ever saved.
+    /// The intact record of that name, or `None` if none was ever saved.
     pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let paths = self.paths(name);
         let mut failure = None;
@@ -68,8 +70,8 @@ impl Store {
         }
         match paths.iter().find(|path| path.exists()) {
             Some(path) => refuse!(
-                "{} is damaged, and there is no earlier copy", path.display();
-                "put it back from a copy of this host's disk, or reset the host and add it again"
+                "{} is damaged, and so is its second copy", path.display();
+                "start bootkube-agent, which rebuilds it"
             ),
             None => Ok(None),
         }
@@ -80,17 +82,42 @@ impl Store {
         let [current, previous] = self.paths(name);
         let data = serde_json::to_value(record)?;
         // An unreadable record is replaced, like a damaged one.
-        let before = open(&current, files::read(&current).ok())?;
-        if before.as_ref() == Some(&data) {
+        if open(&current, files::read(&current).ok())?.as_ref() == Some(&data) {
             return Ok(false);
         }
-        // The first record is its own fallback; a damaged one must not replace an intact one.
-        if let Some(before) = before.or_else(|| (!previous.exists()).then(|| data.clone())) {
-            write(&previous, before)?;
-        }
-        write(&current, data)?;
+        write(&current, data.clone())?;
+        write(&previous, data)?;
         fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
         Ok(true)
+    }
+
+    /// Makes the two copies of each record alike again. Returns the names of those with no intact copy.
+    pub fn mend(&self) -> Result<Vec<String>> {
+        let paths = WalkDir::new(&self.0).max_depth(2).into_iter().flatten();
+        let name_of = |path: &Path| {
+            let name = path.strip_prefix(&self.0).ok()?.to_str()?.strip_suffix(".json")?;
+            Some(name.trim_end_matches(".previous").to_owned())
+        };
+        let mut lost = Vec::new();
+        for name in paths.filter_map(|entry| name_of(entry.path())).collect::<BTreeSet<_>>() {
+            let copies = self.paths(&name);
+            let [current, previous] =
+                copies.each_ref().map(|path| open(path, files::read(path).ok()));
+            let found = [current?, previous?];
+            let Some(intact) = found.iter().flatten().next() else {
+                // A disk that fails to read may do better next time.
+                copies.iter().try_for_each(|path| files::read_if_present(path).map(drop))?;
+                lost.push(name);
+                continue;
+            };
+            for (path, _) in
+                copies.iter().zip(&found).filter(|(_, data)| data.as_ref() != Some(intact))
+            {
+                write(path, intact.clone())?;
+                tracing::info!("wrote {} anew, from the other copy", path.display());
+            }
+        }
+        Ok(lost)
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
@@ -125,7 +152,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_record_that_cannot_be_read_falls_back_to_the_one_before() {
+    fn a_record_that_cannot_be_read_falls_back_to_its_second_copy() {
         let dir = tempfile::tempdir().unwrap();
         let store = Store(dir.path().into());
         assert!(store.save("spec", &"old").unwrap() && store.save("spec", &"new").unwrap());
@@ -133,14 +160,14 @@ mod tests {
         // Reading a folder fails, even for root.
         fs::remove_file(&current).unwrap();
         fs::create_dir(&current).unwrap();
-        assert_eq!(store.load::<String>("spec").unwrap().unwrap(), "old");
+        assert_eq!(store.load::<String>("spec").unwrap().unwrap(), "new");
 
         fs::remove_file(previous).unwrap();
         assert!(store.load::<String>("spec").unwrap_err().is::<std::io::Error>());
     }
 
     #[test]
-    fn any_damage_to_a_record_falls_back_to_the_one_before() {
+    fn any_damage_to_a_record_falls_back_to_its_second_copy() {
         let dir = tempfile::tempdir().unwrap();
         let store = Store(dir.path().into());
         let path = dir.path().join("spec.json");
@@ -155,10 +182,24 @@ mod tests {
             flipped[at] ^= 0x04;
             for damaged in [&whole[..at], &flipped] {
                 fs::write(&path, damaged).unwrap();
-                assert_eq!(store.load::<String>("spec").unwrap().unwrap(), "old", "at byte {at}");
+                assert_eq!(store.load::<String>("spec").unwrap().unwrap(), "new", "at byte {at}");
             }
         }
         fs::write(dir.path().join("spec.previous.json"), "").unwrap();
         assert!(store.load::<String>("spec").unwrap_err().to_string().contains("damaged"));
+    }
+
+    #[test]
+    fn either_copy_is_mended_from_the_other_and_a_record_with_neither_is_named() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store(dir.path().into());
+        store.save("specs/a", &"kept").unwrap();
+        for path in store.paths("specs/a").iter().cycle().take(3) {
+            fs::write(path, "").unwrap();
+            assert!(store.mend().unwrap().is_empty());
+        }
+        assert_eq!(store.load::<String>("specs/a").unwrap().unwrap(), "kept");
+        store.paths("specs/a").iter().for_each(|path| fs::write(path, "{}").unwrap());
+        assert_eq!(store.mend().unwrap(), ["specs/a"]);
     }
 }

@@ -20,6 +20,7 @@ pub fn convert(mut secrets: Tree) -> Result<Tree> {
         "kubernetes-version": "v1.34.3",
         "network-provider": "flannel",
         "no-network-policies": true,
+        "no-graceful-shutdown": true,
         // A different CPU request would stop a single host's etcd for a minute.
         "etcd-cpu": if tls.contains_key(KEYS_APART) { "150m" } else { "200m" },
     });

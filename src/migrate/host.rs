@@ -6,10 +6,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::format_1::StoredSettings;
-use crate::agent::{self, control::Controller};
-use crate::cluster::ClusterKey;
-use crate::cluster::published::Revision;
-use crate::config::pools;
+use crate::agent::control::Controller;
 use crate::etcd;
 use crate::fallback::Specs;
 use crate::host::store::Store;
@@ -54,21 +51,12 @@ fn revision_of(
 }
 
 /// Never returns.
-pub(super) async fn run(here: &LocalHost) {
+pub(super) async fn run() {
     let store = &Store::host();
     let round = async || {
         if Given::load(store)?.is_none() {
-            let client = &agent::client(here);
-            let Some(Revision { spec, .. }) = Revision::fetch(client).await? else {
-                return Ok(Some(REVISION_POLL));
-            };
-            let revision = match here.control_plane {
-                Some(_) => spec.open(client, &ClusterKey::of(&host::read_tls()?)?).await?,
-                None => spec.revision,
-            };
-            // What differs from the cluster's revision stays, as hand edits.
-            let pool = pools::of_role(here.control_plane.is_some());
-            Given { fingerprint: None, ..Given::all_of(&revision, here, pool)? }.save(store)?;
+            // The agent makes that record from the cluster's revision, once there is one.
+            return Ok(Some(REVISION_POLL));
         }
         // A worker of format 2 that joined a cluster of format 1 has only half of a revision.
         if store

@@ -19,7 +19,7 @@ pub async fn beside_the_agent(here: &LocalHost) {
         tokio::time::sleep(PROBE_INTERVAL).await;
     }
     match here.control_plane {
-        Some(_) => drop(tokio::join!(host::run(here), cluster::run(here))),
-        None => host::run(here).await,
+        Some(_) => drop(tokio::join!(host::run(), cluster::run(here))),
+        None => host::run().await,
     }
 }

@@ -11,6 +11,7 @@ mod fuzz;
 pub mod grant;
 pub mod join;
 pub mod recover;
+pub mod renumber;
 pub mod reset;
 pub mod revert;
 pub mod start;

@@ -5,6 +5,7 @@ pub mod agents;
 pub mod apply;
 mod found;
 pub mod programs;
+pub mod reboot;
 pub mod rotate;
 pub mod upgrade;
 

@@ -36,6 +36,12 @@ pub struct FleetHost {
     /// The id of an update whose agent did not come up.
     pub failed_update: Option<String>,
     pub orders: HostSpec,
+    /// The id of the boot in which its agent last reported.
+    pub boot: String,
+    /// Its distribution asks for a reboot.
+    pub needs_reboot: bool,
+    /// Why it is not well, though its agent reports.
+    pub trouble: Option<String>,
 }
 
 impl FleetHost {
@@ -110,6 +116,7 @@ impl FleetHost {
         match order {
             Order::Turn(turn) => answer(&self.settings.as_ref()?.turn, &turn.id),
             Order::Fetch(fetch) => answer(&self.settings.as_ref()?.fetch, &fetch.id),
+            Order::Reboot(boot) => (self.boot != *boot).then_some(OrderState::Done),
             Order::Update(update) if self.failed_update.as_ref() == Some(&update.id) => {
                 let version = &update.build.version;
                 Some(OrderState::Failed(format!(
@@ -167,8 +174,12 @@ pub fn next_batch<'a>(
     let is_alone = due.first().is_some_and(|host| host.on_control_plane)
         || !is_tried
         || due.iter().any(gets_runtime);
-    due.truncate(if is_alone { 1 } else { (workers().count() / 10).clamp(1, LARGEST_BATCH) });
+    due.truncate(if is_alone { 1 } else { workers_at_once(fleet) });
     due
+}
+
+pub fn workers_at_once(fleet: &[FleetHost]) -> usize {
+    (fleet.iter().filter(|host| !host.on_control_plane).count() / 10).clamp(1, LARGEST_BATCH)
 }
 
 #[cfg(test)]

@@ -96,7 +96,7 @@ impl<C: ClusterApi> Runner<'_, C> {
         }
     }
 
-    async fn drain(&self, host: &FleetHost) -> Result<()> {
+    pub(super) async fn drain(&self, host: &FleetHost) -> Result<()> {
         say::step(format_args!("draining {}", host.name));
         let what = format!("the drain of {}", host.name);
         self.deadline().gently(&what, async || self.cluster.drain(host).await).await
@@ -162,16 +162,23 @@ impl<C: ClusterApi> Runner<'_, C> {
 
     /// Withdraws all orders and cordons, so that each host follows the cluster's revision again.
     pub(super) async fn release_hosts(&self) -> Result<()> {
-        let is_held = |host: &FleetHost| host.orders.has_any() || host.is_cordoned_by_us;
+        self.release(|_| true).await
+    }
+
+    /// Withdraws all orders, and the cordons of the hosts that `may_take_pods`.
+    pub(super) async fn release(&self, may_take_pods: impl Fn(&FleetHost) -> bool) -> Result<()> {
+        let is_held = |host: &FleetHost| {
+            host.orders.has_any() || (host.is_cordoned_by_us && may_take_pods(host))
+        };
         self.for_each_host("the Host objects", is_held, async |host| {
             self.cluster.withdraw_orders(host).await?;
-            self.cluster.uncordon(host).await
+            if may_take_pods(host) { self.cluster.uncordon(host).await } else { Ok(()) }
         })
         .await
     }
 
     /// Calls `write` for each host that is due. The lock is checked between reading the Hosts and writing.
-    async fn for_each_host(
+    pub(super) async fn for_each_host(
         &self,
         what: &str,
         is_due: impl Fn(&FleetHost) -> bool,
@@ -190,7 +197,7 @@ impl<C: ClusterApi> Runner<'_, C> {
         self.deadline().until(what, once).await
     }
 
-    async fn fleet(&self, left_out: &Names) -> Result<Vec<FleetHost>> {
+    pub(super) async fn fleet(&self, left_out: &Names) -> Result<Vec<FleetHost>> {
         let mut all = self
             .deadline()
             .gently("the list of hosts", async || self.cluster.hosts().await)

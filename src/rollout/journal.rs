@@ -7,6 +7,7 @@ use std::fmt;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::reboot::Boots;
 use super::workload::{Workload, Write};
 use crate::cluster::blob::Blob;
 use crate::config::Version;
@@ -36,6 +37,9 @@ pub struct Rollout {
     /// The cause, once the undo has begun.
     pub failure: Option<String>,
     pub left_out: BTreeSet<String>,
+    /// By these, a `reboot` that is run again knows which hosts it is done with.
+    #[serde(default, skip_serializing_if = "Boots::is_empty")]
+    pub boots: Boots,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

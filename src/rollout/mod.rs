@@ -9,6 +9,7 @@ mod hosts;
 pub mod journal;
 pub mod live;
 pub mod membership;
+pub mod reboot;
 pub mod rotation;
 mod rule;
 mod runner;

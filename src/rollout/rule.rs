@@ -29,7 +29,12 @@ pub fn begin(unfinished: Option<Rollout>, plan: &Plan, step: &Step) -> Option<Ro
         Undo::By(restore) => Some(restore),
         Undo::None(_) => None,
     };
-    let mut restores = unfinished.map(|earlier| earlier.restores).unwrap_or_default();
+    let (mut restores, mut boots) =
+        unfinished.map(|earlier| (earlier.restores, earlier.boots)).unwrap_or_default();
+    match step {
+        Step::Reboot(reboots) => boots.extend(reboots.boots.clone()),
+        _ => boots.clear(),
+    }
     // Keep an earlier run's undo: it has the original state, while this plan may have seen a half-changed one.
     let is_noted = restores.iter().any(|earlier| takes_up(step, earlier));
     restores.extend(restore.filter(|_| !is_noted));
@@ -43,6 +48,7 @@ pub fn begin(unfinished: Option<Rollout>, plan: &Plan, step: &Step) -> Option<Ro
         restores,
         failure: None,
         left_out: plan.left_out.clone(),
+        boots,
     })
 }
 
@@ -69,7 +75,7 @@ pub fn after_failure(step: &Step, error: &anyhow::Error) -> OnFailure {
     let is_hopeless = error.is::<Failed>() || step.is_of_control_plane();
     match (step.undo(), step) {
         (Undo::By(_), _) if is_hopeless => OnFailure::Undo,
-        (Undo::By(_), _) | (_, Step::Hosts(_)) => OnFailure::Pause,
+        (Undo::By(_), _) | (_, Step::Hosts(_) | Step::Reboot(_)) => OnFailure::Pause,
         _ => OnFailure::Stop,
     }
 }

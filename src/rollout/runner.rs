@@ -92,6 +92,11 @@ impl<C: ClusterApi> Runner<'_, C> {
 
     pub async fn run(&self, plan: &Plan<'_>) -> Result<()> {
         self.journal().check_may_begin(&plan.command)?;
+        let goes_on_rebooting = plan.steps.iter().any(|step| matches!(step, Step::Reboot(_)));
+        if self.unfinished().is_some_and(|earlier| !earlier.boots.is_empty() && !goes_on_rebooting)
+        {
+            self.await_ordered_reboots().await?;
+        }
         while let Some(restore) = rule::abandoned(self.unfinished().as_ref(), plan) {
             self.put_back(restore).await?.into_iter().for_each(say::warning);
         }
@@ -123,6 +128,7 @@ impl<C: ClusterApi> Runner<'_, C> {
             Step::Agents { hosts, build, program } => {
                 self.replace_agents(hosts, build, program).await
             }
+            Step::Reboot(reboots) => self.reboot(reboots).await,
             Step::Gate(gate) => {
                 say::step(gate.phase);
                 let check = async || {

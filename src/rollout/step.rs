@@ -7,6 +7,7 @@ use super::journal::Restore;
 use super::live::images::Images;
 use super::live::{ChartChange, Inventory, Leftover, LeftoverRelease, Object};
 use super::membership::{Delivery, Enrolment, Leaver, Newcomer};
+use super::reboot::Reboots;
 use super::rotation::Gate;
 use super::workload::{Workload, Write};
 use crate::assets::charts::{self, Release};
@@ -38,6 +39,8 @@ pub enum Step<'a> {
         build: Build,
         program: &'a [u8],
     },
+    /// Drains and reboots hosts in a safe order, and waits until each is well.
+    Reboot(Reboots),
     /// Waits until the next phase of a rotation is safe.
     Gate(Box<Gate>),
     /// Tells a later `apply` that the kubelets are meant to stay behind this version. `None` ends that.
@@ -83,6 +86,8 @@ pub enum Task<'a> {
     CheckAdmission(BTreeSet<Workload>),
     /// No disruption budget would hold up a drain of these workers for good.
     CheckBudgets(Vec<String>),
+    /// The pods that make these hosts working nodes, such as the network's, are ready.
+    CheckNodePods(&'a [String]),
     PullImages(Images),
     BackUp(BackupPurpose),
     /// Saves the inventory, with the objects that are about to change marked as changing.
@@ -152,6 +157,7 @@ impl Step<'_> {
                 None => Undo::None("it is new, and stays"),
             },
             Self::Agents { .. } => Undo::None("a host whose new agent fails keeps the one before"),
+            Self::Reboot(_) => Undo::None("a host that does not come back stops the rest"),
             Self::Task(Task::UpgradeChart(_)) => Undo::None("Helm rolls it back if it fails"),
             Self::Task(Task::InstallCharts { .. }) => Undo::None("one that fails is removed again"),
             Self::Task(Task::Apply(_) | Task::DefineCharts(_)) => {
@@ -189,6 +195,9 @@ impl fmt::Display for Step<'_> {
             Self::Workload(change) => write!(f, "the change of {}", change.workload.name),
             Self::Fetch(_) => f.write_str("the download of programs and images"),
             Self::Agents { hosts, .. } => write!(f, "the new agent for {}", join(hosts, ", ")),
+            Self::Reboot(reboots) => {
+                write!(f, "the reboot of {}", some_of(reboots.boots.keys()).unwrap_or_default())
+            }
             Self::Gate(gate) => write!(f, "the checks before {}", gate.phase),
             Self::HoldKubelets(_) => f.write_str("recording whether the kubelets stay behind"),
             Self::Task(task) => task.fmt(f),
@@ -202,6 +211,7 @@ impl fmt::Display for Task<'_> {
             Self::CheckAgents => f.write_str("the check of the agents"),
             Self::CheckAdmission(_) => f.write_str("the check that new pods are admitted"),
             Self::CheckBudgets(_) => f.write_str("the check of the disruption budgets"),
+            Self::CheckNodePods(_) => f.write_str("the check of the nodes' own pods"),
             Self::PullImages(_) => f.write_str("the pull of the images"),
             Self::BackUp(_) => f.write_str("a backup"),
             Self::OpenInventory(_) | Self::CloseInventory(_) => {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
+use super::host::SimHost;
 use super::operator::{self, Assets, Connection, WORKLOADS};
 use super::rules;
 use super::world::{Shared, World};
@@ -15,8 +16,9 @@ use crate::config::programs::Supply;
 use crate::k8s::manifest::Manifest;
 use crate::pki::rotation::{Phase, Subject};
 use crate::plan::apply::{self, Changes, Options, SettingsChange};
-use crate::plan::{Found, rotate, upgrade};
+use crate::plan::{Found, reboot, rotate, upgrade};
 use crate::revision::RevisionData;
+use crate::rollout::fleet::FleetHost;
 use crate::rollout::live::workload::RunningWorkload;
 use crate::rollout::live::{Object, Origin};
 use crate::rollout::workload::Workload;
@@ -32,6 +34,7 @@ pub enum Command {
     Apply(Assets),
     Upgrade { target: Version, kubelets: bool },
     Rotate { subject: Subject, without: BTreeSet<String> },
+    Reboot,
 }
 
 impl Command {
@@ -144,6 +147,21 @@ impl Command {
                 };
                 runner.run(&request.plan(&found)?.plan).await
             }
+            Self::Reboot => {
+                found.journal.check_may_begin("reboot")?;
+                let planned =
+                    reboot::RebootRequest::default().plan(&found.fleet, &found.journal)?;
+                runner.run(&planned.plan).await?;
+                let world = &mut *world.borrow_mut();
+                let is_left = |(before, now): (&FleetHost, &SimHost)| {
+                    planned.due.contains(&before.name) && before.boot == now.status.boot
+                };
+                let is_so = !found.fleet.iter().zip(&world.hosts).any(is_left);
+                world.require(is_so, || {
+                    "what the command said is what is so, but a host has not rebooted".into()
+                });
+                Ok(())
+            }
             Self::Rotate { subject, without } => {
                 let without = without.clone();
                 let request = rotate::RotateRequest {
@@ -193,7 +211,7 @@ impl Command {
                     WORKLOADS[..3].iter().map(|name| world.version_of(name)).collect();
                 versions.len() == 1 && !world.etcd.workloads.values().any(rules::has_bad_flag)
             }
-            (_, Err(_)) => true,
+            (Self::Reboot, _) | (_, Err(_)) => true,
         };
         let said = outcome.as_ref().map_err(describe).err().unwrap_or("success".into());
         world

@@ -42,6 +42,8 @@ pub struct SimHost {
     pub on_control_plane: bool,
     /// When the host was powered off, if it is off.
     pub off: Option<Instant>,
+    /// It is off by an order.
+    pub is_rebooting: bool,
     /// How many more effects the host has before its power fails.
     pub fuse: Option<usize>,
     /// Every change fails on this host, as on a worker whose disk is read-only or whose identity is stolen.
@@ -77,12 +79,17 @@ impl SimHost {
             name,
             on_control_plane,
             off: None,
+            is_rebooting: false,
             fuse: None,
             is_hostile: false,
             records: [(parts::GIVEN.into(), given)].into(),
             etcd_data: files.get(parts::ETCD).map_or(0, |pod| rules::etcd_minor(pod)),
             etcd_serves_from: Some(Instant::now()),
-            status: HostStatus { settings: Some(settings), ..HostStatus::default() },
+            status: HostStatus {
+                settings: Some(settings),
+                boot: "first".into(),
+                ..HostStatus::default()
+            },
             agent: None,
             news: Rc::default(),
             files,
@@ -128,6 +135,9 @@ impl SimHost {
             kubelet_reports: reports,
             kubelet: Some(self.kubelet.clone()),
             is_cordoned_by_us: etcd.cordoned.contains(&self.name),
+            agent: Some(Default::default()),
+            boot: self.status.boot.clone(),
+            trouble: (self.off.is_none() && !self.etcd_serves()).then(|| "it is starting".into()),
             settings,
             orders,
             ..fleet::FleetHost::default()
@@ -155,6 +165,8 @@ pub fn boot(shared: &Shared, index: usize) {
     }
     if host.off.take().is_some() {
         host.start_etcd();
+        host.is_rebooting = false;
+        host.status.boot += "+";
         host.status.settings.iter_mut().for_each(|settings| settings.turn = None);
     }
     let (name, on_control_plane, news) =
@@ -162,8 +174,9 @@ pub fn boot(shared: &Shared, index: usize) {
     let agent = Agent { world: shared.clone(), index, name, on_control_plane };
     let task = spawn_local(async move {
         loop {
+            let must_look_again = agent.reboot_if_ordered();
             match rule::round(&agent).await {
-                Ok(()) if agent.orders().is_some() => news.notified().await,
+                Ok(()) if agent.orders().is_some() && !must_look_again => news.notified().await,
                 Err(error) if error.is::<Refused>() => {}
                 _ => drop(timeout(Duration::from_secs(1), news.notified()).await),
             }
@@ -182,6 +195,28 @@ struct Agent {
 impl Agent {
     fn look<T>(&self, look: impl FnOnce(&SimHost) -> T) -> T {
         look(&self.world.borrow().hosts[self.index])
+    }
+
+    /// Returns whether there is an order. Like the real agent, this asks etcd whether it can spare the host.
+    fn reboot_if_ordered(&self) -> bool {
+        let (world, at) = (&mut *self.world.borrow_mut(), self.index);
+        let is_ordered =
+            world.etcd.records[&self.name].0.reboot.as_ref() == Some(&world.hosts[at].status.boot);
+        if is_ordered && (world.has_one_member() || world.has_quorum_without(Some(at))) {
+            world.narrate(format_args!("{} reboots", self.name));
+            rules::before_reboot(world, at);
+            world.hosts[at].cut_power();
+            world.hosts[at].is_rebooting = true;
+            let (shared, takes, returns) =
+                (self.world.clone(), world.some_time(10), !world.fault(0.1));
+            spawn_local(async move {
+                sleep(takes).await;
+                if returns && shared.borrow().hosts[at].is_rebooting {
+                    boot(&shared, at);
+                }
+            });
+        }
+        is_ordered
     }
 
     /// Once the power has failed, nothing that the agent still does takes effect.

@@ -228,6 +228,9 @@ impl ClusterApi for Connection {
         self.call(|world| {
             ensure!(world.etcd.journal.version == journal.version, "the journal has changed");
             world.etcd.journal = Journal { version: Some(world.next_version()), ..journal.clone() };
+            if journal.unfinished.as_ref().is_none_or(|rollout| rollout.boots.is_empty()) {
+                world.rebooted.clear();
+            }
             Ok(())
         })
         .await
@@ -239,10 +242,14 @@ impl ClusterApi for Connection {
     }
 
     async fn order(&self, host: &FleetHost, order: &Order) -> Result<()> {
+        if let Order::Reboot(_) = order {
+            rules::before_reboot_order(&mut self.world.borrow_mut(), host);
+        }
         self.edit_orders(host, |orders| match order.clone() {
             Order::Turn(turn) => orders.turn = Some(*turn),
             Order::Fetch(fetch) => orders.fetch = Some(fetch),
             Order::Update(update) => orders.update = Some(update),
+            Order::Reboot(boot) => orders.reboot = Some(boot),
         })
         .await
     }

@@ -2,10 +2,12 @@
 
 use serde_json::Value;
 
+use super::host::SimHost;
 use super::operator::{BAD, WORKLOADS};
 use super::world::World;
 use crate::pki::rotation::{PHASES, Phase, Subject};
 use crate::revision::{Keys, parts};
+use crate::rollout::fleet::FleetHost;
 
 /// Counts the phases of all rotations so far.
 pub fn level(keys: &Keys) -> usize {
@@ -56,6 +58,26 @@ pub fn before_etcd_restarts(world: &mut World, at: usize) {
     world.require(keeps_quorum || is_going_back, || {
         format!("etcd keeps its quorum, but {name} stopped its member")
     });
+}
+
+pub fn before_reboot_order(world: &mut World, host: &FleetHost) {
+    let is_on_its_way = |other: &SimHost| {
+        let is_ordered =
+            world.etcd.records[&other.name].0.reboot.as_ref() == Some(&other.status.boot);
+        other.on_control_plane && other.name != host.name && (is_ordered || other.is_rebooting)
+    };
+    let goes_alone = !host.on_control_plane || !world.hosts.iter().any(is_on_its_way);
+    world.require(goes_alone, || {
+        "etcd keeps its quorum, but two of its hosts are to reboot at once".into()
+    });
+}
+
+pub fn before_reboot(world: &mut World, at: usize) {
+    let name = world.hosts[at].name.clone();
+    let is_drained = world.hosts.len() == 1 || world.etcd.cordoned.contains(&name);
+    world.require(is_drained, || format!("a host is drained before it reboots, but not {name}"));
+    let is_first = world.rebooted.insert(name.clone());
+    world.require(is_first, || format!("no host reboots twice, but {name} does"));
 }
 
 /// A host is about to replace its backup from before an upgrade of etcd.

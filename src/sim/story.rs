@@ -61,7 +61,8 @@ impl Story {
         let next: Version = format!("1.{}.0", self.assets.version.minor + 1).parse().unwrap();
         let fresh = world.next_version();
         let mut assets = self.assets.clone();
-        match world.below(10) {
+        match world.below(12) {
+            10 | 11 => return Command::Reboot,
             0 | 1 => return Command::Upgrade { target: next, kubelets: world.chance(0.5) },
             2 => {
                 return Command::Rotate {
@@ -245,6 +246,7 @@ impl Story {
             ["upgrade", _, version, ref rest @ ..] => {
                 Command::Upgrade { target: version.parse().unwrap(), kubelets: !rest.is_empty() }
             }
+            ["reboot"] => Command::Reboot,
             ["rotate", subject] => {
                 let subject = if subject == "ca" { Subject::Ca } else { Subject::Encryption };
                 Command::Rotate { subject, without: unfinished.left_out }

@@ -40,6 +40,8 @@ pub struct World {
     pub kept_keys: Keys,
     /// The content of each blob, kept even after the blob is deleted.
     pub sealed: Vec<(Blob, Private)>,
+    /// The hosts that have obeyed an order of the `reboot` that is unfinished.
+    pub rebooted: BTreeSet<String>,
     /// The latest backup that a host took before an upgrade of etcd.
     pub backup: Option<(Stored, RevisionData)>,
 }
@@ -96,6 +98,7 @@ impl World {
             etcd,
             kept_keys: Keys::default(),
             sealed: vec![(sealed, revision.private().unwrap().clone())],
+            rebooted: BTreeSet::new(),
             backup: None,
         };
         let (control_plane, workers) = (if world.chance(0.5) { 1 } else { 3 }, world.below(3));

@@ -9,6 +9,7 @@ pub mod hashing;
 pub mod layout;
 pub mod progress;
 pub mod random;
+pub mod reach;
 pub mod say;
 pub mod span;
 #[cfg(test)]

@@ -21,3 +21,9 @@ rotateCertificates: true
 serverTLSBootstrap: true
 enableProfilingHandler: false
 enableDebugFlagsHandler: false
+{{#if shutdown}}
+# A shutdown waits this long for pods. Debian's unattended-upgrades allows no more.
+shutdownGracePeriod: 30s
+# The last part of it is the control plane's and the network's.
+shutdownGracePeriodCriticalPods: 15s
+{{/if}}

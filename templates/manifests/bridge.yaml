@@ -100,6 +100,7 @@ spec:
           capabilities: {drop: [ALL], add: [NET_ADMIN]}
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:
+        - {name: config, mountPath: /etc/bridge, readOnly: true}
         - {name: bootkube, mountPath: /host/bootkube, readOnly: true}
         - {name: usr, mountPath: /usr, readOnly: true}
         - {name: lib, mountPath: /lib, readOnly: true}

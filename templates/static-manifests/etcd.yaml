@@ -42,6 +42,12 @@ spec:
       initialDelaySeconds: 240
       timeoutSeconds: 15
       failureThreshold: 8
+    {{#if shutdown}}
+    # When the host shuts down, its agent answers once the API server has stopped.
+    lifecycle:
+      preStop:
+        httpGet: {host: {{shutdown.host}}, port: {{{shutdown.port}}}, path: {{shutdown.path}} }
+    {{/if}}
     terminationMessagePolicy: FallbackToLogsOnError
     volumeMounts:
     - name: data

@@ -22,6 +22,15 @@ pub fn on_virtual_address(mut project: Project) -> Project {
     project
 }
 
+/// Three control-plane hosts behind the virtual address, and these workers.
+pub fn three_and<'a>(lab: &'a Lab, workers: &[Host]) -> (Project<'a>, [Host; 3]) {
+    let hosts = [2, 3, 4].map(|it| lab.host(it));
+    let project = on_virtual_address(Project::new(lab, 3, ""));
+    project.boot(&hosts[0], "", workers);
+    join_at_once(&hosts[0], &hosts[1..], VIRTUAL);
+    (project, hosts)
+}
+
 fn holders(hosts: &[Host], address: &str) -> Vec<Host> {
     let holds = |host: &Host| host.run(&format!("ip address | grep ' {address}/'")).succeeded();
     hosts.iter().copied().filter(holds).collect()
@@ -29,7 +38,7 @@ fn holders(hosts: &[Host], address: &str) -> Vec<Host> {
 
 /// Waits until there is exactly one.
 #[track_caller]
-fn holder(hosts: &[Host], address: &str) -> Host {
+pub fn holder(hosts: &[Host], address: &str) -> Host {
     let mut found = Vec::new();
     eventually("one host holds the address", || {
         found = holders(hosts, address);
@@ -38,7 +47,7 @@ fn holder(hosts: &[Host], address: &str) -> Host {
     found[0]
 }
 
-fn without(hosts: &[Host], left_out: Host) -> Vec<Host> {
+pub fn without(hosts: &[Host], left_out: Host) -> Vec<Host> {
     hosts.iter().copied().filter(|it| it.name() != left_out.name()).collect()
 }
 

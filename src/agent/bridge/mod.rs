@@ -5,6 +5,7 @@ pub mod routes;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use ipnetwork::IpNetwork;
@@ -13,16 +14,21 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use self::routes::PodRoute;
-use crate::host::addresses;
+use crate::config::timing::RULES_POLL;
+use crate::host::nftables::{Family, Nftables, Rules};
+use crate::host::{addresses, program};
 use crate::k8s::node;
 use crate::util::files::{self, PUBLIC};
 use crate::util::say;
 use crate::util::text::join;
+use crate::util::wait::off_thread;
 
 pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-bootkube.conflist";
 pub const LINK: &str = "bootkube0";
 /// Under /run, so that a reboot frees every address.
 const LEASES: &str = "/run/bootkube/ipam";
+const MASQUERADE_RULES: &str = "/etc/bridge/masquerade.nft";
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, PartialEq)]
 pub struct BridgeNetwork {
@@ -37,6 +43,25 @@ pub fn trim(node: &mut Node) {
         (None, None, None);
     if let Some(status) = node.status.take() {
         node.status = Some(NodeStatus { addresses: status.addresses, ..NodeStatus::default() });
+    }
+}
+
+/// Loads the table again whenever a firewall's reload has flushed it. The pod's first container has loaded it once.
+pub async fn keep_masquerading() -> Result<()> {
+    let kernel = Nftables::open()?;
+    let mut pause = RULES_POLL;
+    loop {
+        tokio::time::sleep(pause).await;
+        pause = RULES_POLL;
+        if !kernel.has(&Rules(Family::Inet, "bootkube", None))? {
+            match off_thread(|| program::run("nft", &["--file", MASQUERADE_RULES])).await {
+                Ok(_) => say::note("the masquerading rules were flushed, and are back"),
+                Err(error) => {
+                    say::error(&error);
+                    pause = PAUSE_AFTER_FAILURE;
+                }
+            }
+        }
     }
 }
 

@@ -1,10 +1,9 @@
 //! The kernel's routes to other nodes' pods.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use futures::TryStreamExt;
 use ipnetwork::IpNetwork;
 use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol};
@@ -23,18 +22,11 @@ pub async fn set(wanted: &BTreeSet<PodRoute>) -> Result<()> {
     let netlink = host::netlink()?;
     let mut missing = wanted.clone();
     let mut problems = Problems::default();
-    for family in [
-        RouteMessageBuilder::<Ipv4Addr>::new().build(),
-        RouteMessageBuilder::<Ipv6Addr>::new().build(),
-    ] {
-        let present: Vec<RouteMessage> =
-            netlink.route().get(family).execute().try_collect().await?;
-        for message in present.into_iter().filter(|message| message.header.protocol == PROTOCOL) {
-            if !route_of(&message).is_some_and(|route| missing.remove(&route)) {
-                problems.check(
-                    netlink.route().del(message).execute().await.context("cannot remove a route"),
-                );
-            }
+    for message in host::routes::marked(&netlink, PROTOCOL).await? {
+        if !route_of(&message).is_some_and(|route| missing.remove(&route)) {
+            problems.check(
+                netlink.route().del(message).execute().await.context("cannot remove a route"),
+            );
         }
     }
     for (range, via) in missing {

@@ -47,7 +47,7 @@ async fn round(
     let own = SocketAddr::new(plane.agent.host.node.address, plane.settings.port);
     let (ours, others): (Vec<_>, Vec<_>) =
         all.into_iter().partition(|slice| slice.name_any() == name);
-    if plane.membership.borrow().retired {
+    if plane.is_out_of_service() {
         if !ours.is_empty() {
             k8s::gone(slices.delete(&name, &DeleteParams::default()).await)?;
         }

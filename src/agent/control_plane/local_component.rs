@@ -17,7 +17,7 @@ use crate::fallback::rule::Route;
 use crate::fallback::{CopyPod, Health, History, crash};
 use crate::host::process::Process;
 use crate::host::watchdog::Watchdog;
-use crate::host::{addresses, containers};
+use crate::host::{addresses, containers, power};
 use crate::k8s::pod::{find_flag, main_container};
 use crate::k8s::pods;
 
@@ -115,7 +115,7 @@ impl<'a> ComponentHost for LocalComponent<'a> {
     }
 
     fn is_retired(&self) -> bool {
-        self.plane.membership.borrow().retired
+        self.plane.is_out_of_service()
     }
 
     async fn probe(&self, is_covered: bool) -> Health {
@@ -182,13 +182,21 @@ impl<'a> ComponentHost for LocalComponent<'a> {
 
     async fn start_copy(&mut self) -> Result<()> {
         let component = self.copy_pod.component;
-        let fallback_specs =
-            History { store: &self.plane.agent.store, component }.fallback_specs()?;
+        if !self.is_started() && power::is_about_to_shut_down().await {
+            return Ok(());
+        }
+        let fallback_specs = History { store: &self.plane.agent.store, component }.fallback_specs();
+        let Some(fallback_specs) = fallback_specs.ok().filter(|specs| !specs.is_empty()) else {
+            return self
+                .copy_pod
+                .start_staged()
+                .context("this host has no spec to make a copy from");
+        };
         let spec =
             |spec_index: usize| fallback_specs.get(spec_index.checked_rem(fallback_specs.len())?);
         let main =
             spec(self.spec_index).and_then(|spec| main_container(&spec.pod, component.name()));
-        let main = main.context("this host has no spec to make a copy from")?;
+        let main = main.context("its spec has no container")?;
         // An agent that was restarted must not take a copy that runs back to the first spec.
         if let Some(serving) = self.copy.and_then(|_| self.copy_pod.spec_index(&fallback_specs)) {
             self.spec_index = serving;
@@ -227,7 +235,11 @@ impl<'a> ComponentHost for LocalComponent<'a> {
             }
             Route::Peer => {
                 let probe = async |peer| plane.prober.api_server(peer).await;
-                door.open(&LOOPBACK, plane.healthy_peer(port, probe).await).await
+                match plane.healthy_peer(port, probe).await {
+                    // A kubelet that is stopping its pods must not wait for calls that nobody will answer.
+                    None if plane.view.borrow().shutdown.is_some() => door.close().await,
+                    peer => door.open(&LOOPBACK, peer).await,
+                }
             }
         }
     }

@@ -12,7 +12,7 @@ use super::{Plane, first_ready};
 use crate::agent::control::{self, Again, Controller};
 use crate::cluster::Claim;
 use crate::cluster::record::{self, EtcdMember, Role};
-use crate::etcd::{Etcd, Member};
+use crate::etcd::{self, Member};
 use crate::host::membership::Membership;
 use crate::host::{self, LocalNode};
 use crate::k8s::cache;
@@ -32,7 +32,12 @@ pub struct Peer {
 
 pub async fn run(plane: &Plane<'_>) {
     let controller = Controller::new("list the control-plane hosts");
-    controller.on(&plane.labelled).on(&plane.members).run(async || round(plane).await).await;
+    controller
+        .on(&plane.labelled)
+        .on(&plane.members)
+        .on(&plane.agent.mended.subscribe())
+        .run(async || round(plane).await)
+        .await;
 }
 
 pub async fn round(plane: &Plane<'_>) -> Result<Again> {
@@ -43,8 +48,7 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
     hosts.retain(|host| host.role() == Some(Role::ControlPlane));
     let claims = record::claims(&hosts, &tls);
     let roster = if plane.settings.runs_etcd {
-        let known = [&[own.address], &plane.membership.borrow().peers[..]].concat();
-        let members = Etcd::new(&tls, known)?.members().await?;
+        let members = members_with_own_corrected(plane).await?;
         control::update(&agent.status, |status| {
             status.etcd_members = members.iter().map(listed).collect()
         });
@@ -68,10 +72,8 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
     };
     let peers = peers.iter().map(|peer| peer.address).collect();
     let membership = Membership { peers, retired, is_lost: false };
-    if membership != before {
-        let changed = membership.clone();
-        agent.store.change(move |store| changed.save(store)).await?;
-    }
+    let saved = membership.clone();
+    agent.store.change(move |store| saved.save(store)).await?;
     match (before.retired, retired) {
         (false, true) => tracing::info!("this host has left the control plane"),
         (true, false) => tracing::info!("this host is in the control plane again"),
@@ -82,6 +84,24 @@ pub async fn round(plane: &Plane<'_>) -> Result<Again> {
     control::update(&plane.roster, |shared| *shared = Some(roster));
     control::update(&plane.claim, |shared| *shared = claim);
     Ok(Some(if is_member || agent.is_set_up()? { MEMBERS_POLL } else { JOINING_POLL }))
+}
+
+/// A member that has a new address still reaches those that have not moved, and is corrected through them.
+async fn members_with_own_corrected(plane: &Plane<'_>) -> Result<Vec<Member>> {
+    let (host, etcd) = (&plane.agent.host, plane.etcd()?);
+    let members = etcd.members().await?;
+    let is_astray = |member: &&Member| {
+        member.name == host.node.name && member.address() != Some(host.node.address)
+    };
+    let advertised = |member| Some((member, etcd::pod::advertised_peer_url(host)?));
+    match members.iter().find(is_astray).and_then(advertised) {
+        Some((member, url)) if !member.peer_urls.contains(&url) && plane.agent.is_set_up()? => {
+            etcd.set_peer_url(member, &url).await?;
+            tracing::info!("etcd now calls this host's member at {url}");
+            etcd.members().await
+        }
+        _ => Ok(members),
+    }
 }
 
 fn listed(member: &Member) -> EtcdMember {
@@ -130,7 +150,7 @@ mod tests {
 
     #[test]
     fn the_peers_are_etcds_voters_whatever_their_members_are_named() {
-        let own = LocalNode { name: "a".into(), address: address(1), second_address: None };
+        let own = LocalNode::new("a".into(), address(1));
         let members = [member("renamed", 1, false), member("b", 2, false), member("c", 3, true)];
         let peer = |name: &str, number| Peer { name: name.into(), address: address(number) };
         assert_eq!(voters(&own, &members, &[]), [peer("a", 1), peer("b", 2)]);

@@ -26,6 +26,7 @@ mod renew;
 mod repair;
 mod reporter;
 mod review;
+mod shutdown;
 mod spread_dns;
 mod static_pods;
 mod verify;
@@ -44,14 +45,16 @@ use tokio::sync::watch;
 
 use self::local_component::LocalComponent;
 use self::membership::Roster;
+pub use self::shutdown::end_api_server_if_shutting_down;
 use self::view::View;
 use super::control::Failures;
 use super::follow::{self, Goal, Handlers, Machine, attempt};
-use super::{Agent, heartbeat, upstreams, without_status};
+use super::{Agent, heartbeat, reboot, upstreams, without_status};
 use crate::cluster::backups::Log;
 use crate::cluster::record::{Host, MEMBER};
 use crate::cluster::{self, Claim};
 use crate::config::{CONTROL_PLANE, Component, KUBE_SYSTEM};
+use crate::etcd::Etcd;
 use crate::etcd::quota::Space;
 use crate::fallback::{Health, Prober};
 use crate::host::containers::Containers;
@@ -131,6 +134,8 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         boxed(repair::run(plane, cluster::own_objects()?)),
         boxed(reporter::run(plane)),
         boxed(publisher::run(plane)),
+        boxed(reboot::run(agent, async || shutdown::prepare_reboot(plane).await)),
+        boxed(shutdown::run(plane)),
         boxed(spread_dns::run(plane)),
     ];
     join_all(controllers).await;
@@ -183,6 +188,17 @@ impl<'a> Plane<'a> {
 
     fn is_alone(&self) -> bool {
         self.membership.borrow().is_alone()
+    }
+
+    /// Whether this host leaves its clients to the others.
+    fn is_out_of_service(&self) -> bool {
+        self.membership.borrow().retired || self.view.borrow().shutdown.is_some()
+    }
+
+    /// A client of this host's member, or else of a peer's.
+    fn etcd(&self) -> Result<Etcd> {
+        let known = [&[self.agent.host.node.address], &self.membership.borrow().peers[..]].concat();
+        Etcd::new(&host::read_tls()?, known)
     }
 
     /// Asks etcd again: a host is removed from etcd just before its Node and its Host are deleted.

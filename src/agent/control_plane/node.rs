@@ -17,7 +17,7 @@ pub async fn run(plane: &Plane<'_>) {
     let own = Watch::of(Api::all(plane.agent.client.clone())).named(plane.agent.name());
     let own = own.trimmed(keep_lasting_fields).start();
     let controller = Controller::new("keep this host's Node").on(&own).on(&plane.claim.subscribe());
-    controller.run(async || round(plane, &own).await).await;
+    controller.on(&plane.agent.mended.subscribe()).run(async || round(plane, &own).await).await;
 }
 
 async fn round(plane: &Plane<'_>, own: &Cache<Node>) -> Result<Again> {

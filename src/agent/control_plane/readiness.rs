@@ -34,7 +34,7 @@ async fn round(plane: &Plane<'_>, component: Component) -> Result<Again> {
         Some(&Standing::Cleared(process)) => plane.containers.pod_of(process).await == pod.uid(),
         _ => false,
     };
-    let is_open = pod::has_condition(pod, GATE);
+    let is_open = is_open(pod);
     if is_open != should_be_open(is_open, &state.own, is_cleared) {
         let status = if is_open { "False" } else { "True" };
         let patch = json!({"status": {"conditions": [{"type": GATE, "status": status}]}});
@@ -43,6 +43,10 @@ async fn round(plane: &Plane<'_>, component: Component) -> Result<Again> {
             .await?;
     }
     Ok(None)
+}
+
+pub fn is_open(pod: &Pod) -> bool {
+    pod::has_condition(pod, GATE)
 }
 
 fn is_gated(pod: &Pod) -> bool {

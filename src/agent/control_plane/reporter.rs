@@ -52,15 +52,11 @@ async fn report(plane: &Plane<'_>, events: &watch::Sender<VecDeque<Unsent>>) {
                 });
             }
         }
-        let is_covering = report.components.iter().any(is_covered);
+        let is_covering = report.components.iter().any(ComponentReport::is_covered);
         control::update(status, |status| status.report = Some(report));
         Ok(Some(if is_covering { POLL_WHILE_COVERING } else { IDLE_POLL }))
     };
     Controller::new("report").on(&plane.view.subscribe()).on(&plane.pods).run(round).await;
-}
-
-fn is_covered(component: &ComponentReport) -> bool {
-    matches!(component.mode, Mode::Temporary | Mode::Down)
 }
 
 fn event(node: &str, before: Option<&ComponentReport>, now: &ComponentReport) -> Option<Unsent> {
@@ -68,18 +64,19 @@ fn event(node: &str, before: Option<&ComponentReport>, now: &ComponentReport) ->
     let covering =
         format!("a temporary {name} runs on {node}: {}", now.cause.as_deref().unwrap_or_default());
     let is_new_failure = now.undo.is_some() && before.is_none_or(|old| old.cause != now.cause);
-    let (kind, reason, note) = match (before.is_some_and(is_covered), is_covered(now)) {
-        (_, true) if is_new_failure => (EventType::Warning, "Covering", covering),
-        (false, true) => (EventType::Normal, "Covering", covering),
-        (true, false) if now.mode == Mode::Retired => {
-            (EventType::Normal, "Retired", format!("{node} no longer covers {name}"))
-        }
-        (true, false) => {
-            let note = format!("the self-hosted {name} has taken over on {node}");
-            (EventType::Normal, "HandedOver", note)
-        }
-        _ => return None,
-    };
+    let (kind, reason, note) =
+        match (before.is_some_and(ComponentReport::is_covered), now.is_covered()) {
+            (_, true) if is_new_failure => (EventType::Warning, "Covering", covering),
+            (false, true) => (EventType::Normal, "Covering", covering),
+            (true, false) if now.mode == Mode::Retired => {
+                (EventType::Normal, "Retired", format!("{node} no longer covers {name}"))
+            }
+            (true, false) => {
+                let note = format!("the self-hosted {name} has taken over on {node}");
+                (EventType::Normal, "HandedOver", note)
+            }
+            _ => return None,
+        };
     Some(Unsent { about: name, kind, reason, note })
 }
 

@@ -24,6 +24,8 @@ pub struct View {
     /// When the API server's preStop hook called. `leaving` expires, and `last_pre_stop` does not.
     pub leaving: Option<SystemTime>,
     pub last_pre_stop: Option<SystemTime>,
+    /// Written by the shutdown, while this host is about to go down.
+    pub shutdown: Option<Shutdown>,
     /// This field and the rest are written by etcd's controllers.
     pub etcd: Option<Health>,
     etcd_ready_since: Option<SystemTime>,
@@ -32,6 +34,13 @@ pub struct View {
     pub etcd_is_full: bool,
     /// Set while the member is being defragmented.
     pub etcd_pauses_until: Option<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shutdown {
+    Begun,
+    /// The API server has stopped.
+    Done,
 }
 
 /// Whether a self-hosted component may serve.

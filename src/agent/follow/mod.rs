@@ -65,6 +65,6 @@ pub async fn run(agent: &Agent, as_kubelet: Client, handlers: impl Handlers) {
     };
     let controller = Controller::new("follow the cluster's revision").taking_at_most(Duration::MAX);
     let controller = controller.on(&agent.published).on(&agent.record).on(&watched.changes());
-    let controller = controller.on(&agent.door.subscribe());
+    let controller = controller.on(&agent.door.subscribe()).on(&agent.mended.subscribe());
     tokio::join!(controller.run(round), watched.run(), fetch::run(agent));
 }

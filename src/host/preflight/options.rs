@@ -103,15 +103,14 @@ pub fn node(
     if let Some(existing) = existing.filter(|existing| *existing != name) {
         refuse!("--node-name is {name}, but this host's kubelet is {existing}"; "leave the flag out, or run `bootkube reset` first");
     }
-    let given = match (&options.node_ip[..], earlier, running) {
-        ([], Some(host), _) => host.node.addresses(),
-        ([], _, Some(kubelet)) => {
-            kubelet.addresses.iter().copied().filter(|ip| !ip.is_unspecified()).collect()
+    match (&options.node_ip[..], earlier, running) {
+        ([], Some(host), _) => {
+            addresses::choose(&host.node.addresses(), network)?;
+            Ok(host.node.clone())
         }
-        (given, ..) => given.to_vec(),
-    };
-    let (address, second_address) = addresses::choose(&given, network)?;
-    Ok(LocalNode { name, address, second_address })
+        ([], _, Some(kubelet)) => LocalNode::choose(name, &kubelet.addresses, network),
+        (given, ..) => LocalNode::choose(name, given, network),
+    }
 }
 
 pub fn static_pod_dir(

@@ -11,15 +11,12 @@ use if_addrs::{IfAddr, Interface};
 use ipnetwork::IpNetwork;
 use rtnetlink::Handle;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, CacheInfo};
-use rtnetlink::packet_route::neighbour::{NeighbourAddress, NeighbourAttribute};
+use rtnetlink::packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourState};
 
 pub use self::neighbours::{Heard, Mac, Neighbours};
 use super::{addresses, netlink};
 use crate::util::error::{problem, refuse};
 use crate::util::text::join;
-
-/// How many neighbours to ask: enough for one of them to be up.
-const WITNESSES: usize = 16;
 
 pub struct Link {
     pub address: IpAddr,
@@ -30,19 +27,16 @@ pub struct Link {
 
 impl Link {
     pub fn of(address: IpAddr) -> Result<Self> {
-        let mut own = addresses::all()?;
-        own.retain(|link| link.ip() != address);
-        let link = own.iter().find(|link| network(link).is_some_and(|net| net.contains(address)));
-        let link = link.ok_or_else(|| {
-            problem!(
-                "the virtual address {address} is on no link of this host";
-                "choose a free address in one of {}", join(own.iter().filter_map(network), ", ")
-            )
-        })?;
+        let link = &find(address)?;
         let neighbours = Neighbours::on(link, address)
             .with_context(|| format!("cannot announce {address} on {}", link.name))?;
         let index = link.index.context("its link has no index")?;
         Ok(Self { address, neighbours, index, netlink: netlink()? })
+    }
+
+    /// False once the link was made anew, or has other addresses.
+    pub fn is_as_opened(&self) -> Result<bool> {
+        Ok(self.neighbours.are_on(&find(self.address)?))
     }
 
     /// Fails if this host has the address, or another machine answers for it.
@@ -84,27 +78,49 @@ impl Link {
         Ok(())
     }
 
-    /// Asks known neighbours for an answer, which shows that the link works.
-    pub async fn call_witnesses(&self) -> Result<()> {
-        let known: Vec<_> = self.netlink.neighbours().get().execute().try_collect().await?;
-        let here = known.into_iter().filter(|entry| entry.header.ifindex == self.index);
+    /// Asks a known neighbour for an answer, which shows that the link works. The likeliest come first.
+    pub async fn call_witness(&self, number: usize) -> Result<()> {
+        let mut known: Vec<_> = self.netlink.neighbours().get().execute().try_collect().await?;
+        known.retain(|entry| entry.header.ifindex == self.index);
+        known.sort_by_key(|entry| {
+            [NeighbourState::Stale, NeighbourState::Reachable]
+                .iter()
+                .position(|&it| it == entry.header.state)
+        });
         let address = |attribute| match attribute {
             NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => Some(IpAddr::V4(ip)),
             NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => Some(IpAddr::V6(ip)),
             _ => None,
         };
-        here.flat_map(|entry| entry.attributes)
+        let witnesses: Vec<_> = known
+            .into_iter()
+            .rev()
+            .flat_map(|entry| entry.attributes)
             .filter_map(address)
             .filter(|ip| ip.is_ipv4() == self.address.is_ipv4())
             .filter(|ip| !ip.is_multicast() && !ip.is_unspecified() && *ip != self.address)
-            .take(WITNESSES)
-            .try_for_each(|witness| Ok(self.neighbours.ask(witness, None)?))
+            .collect();
+        let witness = number.checked_rem(witnesses.len()).map(|at| witnesses[at]);
+        witness.map_or(Ok(()), |witness| Ok(self.neighbours.ask(witness, None)?))
     }
 
     fn request(&self) -> rtnetlink::AddressAddRequest {
         let whole = IpNetwork::from(self.address).prefix();
         self.netlink.address().add(self.index, self.address, whole)
     }
+}
+
+/// The link whose network holds `address`.
+fn find(address: IpAddr) -> Result<Interface> {
+    let mut own = addresses::all()?;
+    own.retain(|link| link.ip() != address);
+    let link = own.iter().find(|link| network(link).is_some_and(|net| net.contains(address)));
+    link.cloned().ok_or_else(|| {
+        problem!(
+            "the virtual address {address} is on no link of this host";
+            "choose a free address in one of {}", join(own.iter().filter_map(network), ", ")
+        )
+    })
 }
 
 fn network(interface: &Interface) -> Option<IpNetwork> {

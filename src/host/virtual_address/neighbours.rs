@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
 use if_addrs::Interface;
+use nix::sys::socket::LinkAddr;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::util::text::join;
@@ -44,12 +45,7 @@ pub struct Neighbours {
 impl Neighbours {
     pub fn on(link: &Interface, watched: IpAddr) -> Result<Self> {
         let index = link.index.context("it has no index")?;
-        let hardware = nix::ifaddrs::getifaddrs()?
-            .filter_map(|entry| entry.address?.as_link_addr().copied())
-            .find(|addr| addr.ifindex() == index as usize && addr.halen() == 6);
-        let (hardware, mac) = hardware
-            .and_then(|addr| Some((addr, Mac(addr.addr()?))))
-            .context("it is not Ethernet")?;
+        let (hardware, mac) = hardware_of(index)?;
         let socket = match watched {
             IpAddr::V4(_) => {
                 let protocol = Protocol::from(i32::from(ARP.to_be()));
@@ -68,6 +64,12 @@ impl Neighbours {
         };
         socket.set_nonblocking(true)?;
         Ok(Self { socket, index, mac, own: link.ip(), watched })
+    }
+
+    /// Whether this still speaks on that link, and with its addresses.
+    pub fn are_on(&self, link: &Interface) -> bool {
+        (link.index, link.ip()) == (Some(self.index), self.own)
+            && hardware_of(self.index).is_ok_and(|(_, mac)| mac == self.mac)
     }
 
     /// Asks who has `target`. Over IPv4, naming the `expected` holder avoids a broadcast.
@@ -115,6 +117,13 @@ impl Neighbours {
         let packet = [&head[..], &target.octets(), &[option, 1], &self.mac.0].concat();
         self.socket.send_to(&packet, &SocketAddrV6::new(to, 0, 0, self.index).into()).map(drop)
     }
+}
+
+fn hardware_of(index: u32) -> Result<(LinkAddr, Mac)> {
+    let hardware = nix::ifaddrs::getifaddrs()?
+        .filter_map(|entry| entry.address?.as_link_addr().copied())
+        .find(|addr| addr.ifindex() == index as usize && addr.halen() == 6);
+    hardware.and_then(|addr| Some((addr, Mac(addr.addr()?)))).context("it is not Ethernet")
 }
 
 fn arp(to: Mac, from: Mac, sender: IpAddr, target: IpAddr) -> Vec<u8> {

@@ -26,6 +26,8 @@ use crate::util::{files, say};
 /// The runtime refuses to remove a container that it is still starting.
 const POD_REMOVAL_TIMEOUT: Span = Span(Duration::from_secs(60));
 
+/// With this, a kubelet lets itself delay a shutdown.
+const KUBELETS_LOGIND_SETTING: &str = "/etc/systemd/logind.conf.d/99-kubelet.conf";
 /// What a kubelet makes in its folder. An operator's registry credentials may lie beside them.
 const KUBELET_MADE: [&str; 12] = [
     "pods",
@@ -73,6 +75,7 @@ pub async fn remove(host: &LocalHost, audit_logs: bool) -> Result<()> {
             unmount_under(&entry)?;
             files::remove(entry)?;
         }
+        files::remove(KUBELETS_LOGIND_SETTING)?;
         [POD_LOGS, "/var/log/containers"].into_iter().try_for_each(files::empty_folder)?;
     }
     remove_copies(host)?;

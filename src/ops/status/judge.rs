@@ -1,6 +1,7 @@
 //! What is wrong with a cluster, from what is known of its hosts. `status --output json` prints the result.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::SystemTime;
 
 use serde::Serialize;
@@ -9,8 +10,9 @@ use super::backups::Backups;
 use super::rollout::Unfinished;
 use crate::cluster::record::{EtcdMember, HostStatus, Role};
 use crate::config::{CONTROL_PLANE, pools};
-use crate::fallback::report::{ComponentReport, Mode, Report};
+use crate::fallback::report::{ComponentReport, Report};
 use crate::revision::Rotation;
+use crate::util::text::some_of;
 
 /// All that the cluster, or the host itself, tells of one host.
 #[derive(Default)]
@@ -25,13 +27,32 @@ pub struct Seen {
     pub is_labelled: bool,
     /// The kubelet reports, and so does the agent if there is a Host object.
     pub is_alive: bool,
+    /// Its Node is Ready.
+    pub is_ready: bool,
+    /// A control-plane host's address.
+    pub address: Option<IpAddr>,
 }
 
 impl Seen {
-    /// A local fault that keeps the host from following the revision, such as a full disk.
-    fn fault(&self) -> Option<String> {
-        let settings = self.status.as_ref().filter(|_| self.is_alive)?.settings.as_ref()?;
-        settings.fault.as_deref().map(printable)
+    /// What the host's agent says is wrong there, such as a full disk.
+    fn faults(&self) -> Vec<String> {
+        let Some(status) = self.status.as_ref().filter(|_| self.is_alive) else {
+            return Vec::new();
+        };
+        let of_revision = status.settings.as_ref().and_then(|settings| settings.fault.as_ref());
+        let of_revision =
+            of_revision.map(|fault| format!("it cannot follow the cluster's revision: {fault}"));
+        of_revision.iter().chain(status.faults.values()).map(|fault| printable(fault)).collect()
+    }
+
+    /// Why a silent worker may be up all the same. `servers` are the control plane's addresses.
+    fn has_lost_its_way(&self, servers: &BTreeSet<IpAddr>) -> Option<String> {
+        let known = &self.status.as_ref().filter(|_| !self.is_alive)?.upstreams;
+        let server = servers.first().filter(|_| !known.is_empty() && known.is_disjoint(servers))?;
+        Some(format!(
+            "it knows the control plane only at {}, and that has moved; on this worker, run `bootkube renumber --control-plane {server}`",
+            some_of(known)?
+        ))
     }
 }
 
@@ -75,8 +96,11 @@ pub struct HostSummary {
     pub agent: Option<String>,
     /// Set only on the host that holds the address.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub virtual_address: Option<std::net::IpAddr>,
+    pub virtual_address: Option<IpAddr>,
     pub warnings: Vec<String>,
+    /// Why `--wait` waits for this host.
+    #[serde(skip)]
+    pub trouble: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -96,9 +120,14 @@ pub struct MemberSummary {
 }
 
 impl Overview {
+    pub fn all_hosts(&self) -> impl Iterator<Item = &HostSummary> {
+        self.hosts.iter().map(|plane| &plane.host).chain(&self.workers)
+    }
+
     /// `api_error` is why the API does not answer. Only the local host is known then.
     pub(super) fn judge(seen: BTreeMap<String, Seen>, api_error: Option<String>) -> Self {
         let listed = members(&seen);
+        let servers = seen.values().filter_map(|host| host.address).collect();
         let mut problems: Vec<_> =
             api_error.iter().map(|why| format!("The API does not answer: {why}")).collect();
         let mut hosts = Vec::new();
@@ -113,15 +142,16 @@ impl Overview {
                 continue;
             }
             let mut host = HostSummary::of(node, &seen);
-            let fault =
-                seen.fault().map(|fault| format!("cannot follow the cluster's revision: {fault}"));
             match host.role {
                 Role::Worker => {
-                    host.warnings.extend(fault.map(|fault| format!("it {fault}")));
+                    host.warnings
+                        .extend(seen.faults().into_iter().chain(seen.has_lost_its_way(&servers)));
                     workers.push(host);
                 }
                 Role::ControlPlane => {
-                    problems.extend(fault.map(|fault| format!("{} {fault}", host.node)));
+                    problems.extend(
+                        seen.faults().iter().map(|fault| format!("{}: {fault}", host.node)),
+                    );
                     if seen.is_alive && seen.status.is_some_and(|status| status.leads_etcd_alone) {
                         problems.push(format!(
                             "etcd on {0} takes itself for the only voter, and the others do not get its writes.\n  see docs/troubleshooting.md, and take a backup on each host first",
@@ -195,7 +225,14 @@ impl HostSummary {
         let ours = ours.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
         let status = seen.status.as_ref();
         let reported = status.iter().flat_map(|status| status.warnings.values());
+        let trouble = match (seen.is_alive, seen.is_ready) {
+            (false, _) => Some("it does not report".into()),
+            (_, is_ready) => {
+                seen.faults().pop().or((!is_ready).then(|| "its Node is not ready".into()))
+            }
+        };
         Self {
+            trouble,
             reachable: seen.is_alive && (is_worker || seen.report.is_some()),
             revision: status.map(|status| status.revision).filter(|&number| number > 0),
             virtual_address: status
@@ -231,10 +268,8 @@ impl ControlPlaneHost {
             )];
         }
         let mut problems = Vec::new();
-        for ComponentReport { name, mode, cause, undo, accept, .. } in components {
-            if !matches!(mode, Mode::Temporary | Mode::Down) {
-                continue;
-            }
+        let covered = components.iter().filter(|component| component.is_covered());
+        for ComponentReport { name, mode, cause, undo, accept, .. } in covered {
             let commands = [("to undo", undo), ("if you mean it", accept)].into_iter();
             let undo: String = commands
                 .filter_map(|(why, how)| Some(format!("\n  {why}: {}", how.as_ref()?)))
@@ -326,7 +361,7 @@ mod tests {
             seen
         };
         let overview = judge([("a", full(control_plane(&["a"]))), ("w", full(worker()))]);
-        assert_eq!(overview.problems, ["a cannot follow the cluster's revision: no space"]);
+        assert_eq!(overview.problems, ["a: it cannot follow the cluster's revision: no space"]);
         assert_eq!(overview.warnings, ["w: it cannot follow the cluster's revision: no space"]);
     }
 
@@ -341,6 +376,20 @@ mod tests {
         assert!(overview.problems[0].starts_with("b does not report"));
         let etcd = overview.etcd.unwrap();
         assert_eq!((etcd.voters, etcd.healthy_voters, etcd.has_quorum), (2, 1, false));
+    }
+
+    #[test]
+    fn a_silent_worker_that_knows_no_present_address_is_given_the_cure() {
+        let warnings = |knows: [u8; 4]| {
+            let moved = Seen { address: Some([192, 0, 2, 9].into()), ..control_plane(&["a"]) };
+            let mut silent = Seen { is_alive: false, ..worker() };
+            silent.status.as_mut().unwrap().upstreams.insert(knows.into());
+            judge([("a", moved), ("w", silent)]).warnings.join("\n")
+        };
+        assert!(
+            warnings([192, 0, 2, 1]).ends_with("`bootkube renumber --control-plane 192.0.2.9`")
+        );
+        assert!(!warnings([192, 0, 2, 9]).contains("renumber"));
     }
 
     #[test]

@@ -3,13 +3,14 @@
 mod backups;
 mod judge;
 mod rollout;
+mod wait;
 mod write;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use kube::Client;
+use kube::{Client, ResourceExt};
 
 pub use self::backups::Backups;
 use self::backups::HostFolder;
@@ -127,26 +128,30 @@ async fn from_api(client: &Client) -> Result<BTreeMap<String, Seen>> {
         }
     };
     let (nodes, (objects, now)) = tokio::try_join!(node::all(client), objects)?;
+    let nodes: BTreeMap<_, _> = nodes.into_iter().map(|node| (node.name_any(), node)).collect();
     let mut hosts = BTreeMap::new();
-    for node in nodes {
-        let name = node.metadata.name.clone().unwrap_or_default();
+    for (name, node) in &nodes {
         let is_labelled =
             node.metadata.labels.iter().any(|labels| labels.contains_key(CONTROL_PLANE));
         let seen = Seen {
-            kubelet: node::kubelet_version(&node).map(|version| version.to_string()),
-            is_alive: node::is_alive(&node),
+            kubelet: node::kubelet_version(node).map(|version| version.to_string()),
+            is_alive: node::is_alive(node),
+            is_ready: node::is_ready(node),
             has_node: true,
             is_labelled,
             ..Seen::default()
         };
-        hosts.insert(name, seen);
+        hosts.insert(name.clone(), seen);
     }
     for host in objects {
         let Some(role) = host.role() else { continue };
-        let seen = hosts.entry(host.metadata.name.clone().unwrap_or_default()).or_default();
+        let seen = hosts.entry(host.name_any()).or_default();
         seen.role = Some(role);
         seen.pool = Some(host.spec.pool().into());
-        seen.is_alive &= host.is_alive(now);
+        seen.address = host.spec.claim.as_ref().and_then(|claim| claim.addresses.first().copied());
+        let both = host.status.as_ref().zip(nodes.get(&host.name_any()));
+        seen.is_alive &=
+            host.is_alive(now) && !both.is_some_and(|(status, node)| status.is_of_other_boot(node));
         seen.report = host.status.as_ref().and_then(|status| status.report.clone());
         seen.status = host.status;
     }

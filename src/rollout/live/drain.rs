@@ -1,8 +1,9 @@
-//! Drains a worker before it gets a kubelet of a newer minor version.
+//! Drains a node before it is rebooted, or gets a kubelet of a newer minor version.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
+use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -17,6 +18,7 @@ use crate::util::error::{Problems, describe, problem};
 
 /// The label of a Node that bootkube has cordoned. The operator's cordons are left as they are.
 pub(super) const CORDONED: &str = "bootkube.io/cordoned";
+const LISTS_AT_ONCE: usize = 16;
 
 /// Refuses the budgets that would hold up a drain of these nodes for good.
 pub async fn check_budgets(client: &Client, nodes: &[String]) -> Result<()> {
@@ -38,7 +40,7 @@ pub async fn check_budgets(client: &Client, nodes: &[String]) -> Result<()> {
         let here: Vec<_> = budgets.iter().filter(in_namespace).collect();
         let obstacles: BTreeSet<_> = all.iter().filter_map(|pod| obstacle(pod, &here)).collect();
         problems.0.extend(obstacles.iter().map(|obstacle| {
-            problem!("in {namespace}, {obstacle}, so a worker could not be drained"; "add a replica or loosen the budget, and run the command again")
+            problem!("in {namespace}, {obstacle}, so a node could not be drained"; "add a replica or loosen the budget, and run the command again")
         }));
     }
     problems.finish()
@@ -92,8 +94,7 @@ async fn set_cordon(nodes: &Api<Node>, node: &str, is_on: bool) -> Result<()> {
 
 /// Evicts one pod of each owner at a time, so that a workload with no budget, such as DNS, keeps running.
 async fn evict(client: &Client, node: &str) -> Result<()> {
-    let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
-    let mut left = Api::<Pod>::all(client.clone()).list(&here).await?.items;
+    let mut left = pods_on(client, node).await?;
     left.retain(is_evicted);
     left.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
     let mut owners = BTreeSet::new();
@@ -110,6 +111,43 @@ async fn evict(client: &Client, node: &str) -> Result<()> {
         waiting_for = Some(format!("{namespace}/{name}: {why}"));
     }
     waiting_for.map_or(Ok(()), |pod| bail!(pod))
+}
+
+/// Fails until the DaemonSets that a node cannot work without are ready on each of these.
+pub async fn check_node_pods(client: &Client, nodes: &[String]) -> Result<()> {
+    let is_vital = |pod: &&Pod| {
+        owner(pod).is_some_and(|owner| owner.kind == "DaemonSet")
+            && pod
+                .spec
+                .iter()
+                .any(|spec| spec.priority_class_name.as_deref() == Some("system-node-critical"))
+    };
+    for node in nodes {
+        if let Some(late) =
+            pods_on(client, node).await?.iter().filter(is_vital).find(|it| !pod::is_ready(it))
+        {
+            let why = pods::failure(late).unwrap_or("it is not ready yet".into());
+            bail!("{} on {node}: {why}", late.name_any());
+        }
+    }
+    Ok(())
+}
+
+/// The running pods on these nodes that no controller would make again, as `NAMESPACE/NAME`.
+pub async fn unowned_pods(client: &Client, nodes: &[String]) -> Result<Vec<String>> {
+    let each = stream::iter(nodes).map(|node| pods_on(client, node)).buffered(LISTS_AT_ONCE);
+    let unowned = each.map_ok(|pods| {
+        let unowned = pods.iter().filter(|pod| owner(pod).is_none() && !pod::has_ended(pod));
+        unowned
+            .map(|pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any()))
+            .collect()
+    });
+    unowned.try_concat().await
+}
+
+async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>> {
+    let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    Ok(Api::all(client.clone()).list(&here).await?.items)
 }
 
 /// A pod with no owner would be lost for good, so it stays, like a DaemonSet's pod or a static pod.

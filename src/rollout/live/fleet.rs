@@ -9,13 +9,14 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::drain::CORDONED;
-use crate::cluster::record::{self, Host, Order, PROTOCOL, Role};
+use crate::cluster::record::{self, Host, HostStatus, Order, PROTOCOL, Role};
 use crate::config::CONTROL_PLANE;
 use crate::config::timing::NOT_READY_AFTER;
 use crate::k8s::{gone, node};
 use crate::rollout::fleet::FleetHost;
 use crate::util::error::refuse;
 use crate::util::span::Span;
+use crate::util::text::printable;
 use crate::util::wait::{Deadline, failed};
 
 pub async fn list(client: &Client) -> Result<Vec<FleetHost>> {
@@ -37,6 +38,9 @@ pub async fn list(client: &Client) -> Result<Vec<FleetHost>> {
             kubelet: node::kubelet_version(node),
             leads_etcd: status.leads_etcd,
             is_cordoned_by_us: node.labels().contains_key(CORDONED),
+            trouble: trouble(node, &status).map(|text| printable(&text)),
+            needs_reboot: status.needs_reboot,
+            boot: status.boot,
             settings: status.settings,
             agent: host.as_ref().and_then(|host| Some(host.status.as_ref()?.agent.clone())),
             is_outdated: status.protocol < PROTOCOL,
@@ -47,6 +51,19 @@ pub async fn list(client: &Client) -> Result<Vec<FleetHost>> {
         }
     };
     Ok(nodes.iter().map(fleet_host).collect())
+}
+
+fn trouble(node: &Node, status: &HostStatus) -> Option<String> {
+    if let Some(fault) = status.faults.values().next() {
+        return Some(fault.clone());
+    }
+    if status.is_of_other_boot(node) || !node::is_ready(node) {
+        return Some("its Node is not ready".into());
+    }
+    match &status.report {
+        Some(report) => report.trouble(),
+        None => (status.role == Role::ControlPlane).then(|| "its agent is starting".into()),
+    }
 }
 
 /// Each control-plane host must either be off, or have a current agent that can cover it and change it.
@@ -82,6 +99,7 @@ pub async fn order(client: &Client, host: &FleetHost, order: &Order) -> Result<(
         Order::Turn(turn) => ("turn", json!(turn)),
         Order::Fetch(fetch) => ("fetch", json!(fetch)),
         Order::Update(update) => ("update", json!(update)),
+        Order::Reboot(boot) => ("reboot", json!(boot)),
     };
     let whole = json!([
         {"op": "replace", "path": "/metadata/resourceVersion", "value": host.version},
@@ -91,7 +109,7 @@ pub async fn order(client: &Client, host: &FleetHost, order: &Order) -> Result<(
 }
 
 pub async fn withdraw_orders(client: &Client, host: &FleetHost) -> Result<()> {
-    let spec = json!({"turn": null, "fetch": null, "update": null});
+    let spec = json!({"turn": null, "fetch": null, "update": null, "reboot": null});
     let merge = json!({"metadata": {"resourceVersion": host.version}, "spec": spec});
     patch(client, host, Patch::Merge(merge)).await
 }

@@ -4,7 +4,7 @@ pub mod applied;
 mod backup;
 mod charts;
 mod credentials;
-mod drain;
+pub mod drain;
 pub mod fleet;
 mod gates;
 mod history;
@@ -221,6 +221,7 @@ impl ClusterApi for Live<'_> {
             Task::CheckAgents => fleet::check_agents(client).await,
             Task::CheckAdmission(workloads) => workload::check_admission(client, workloads).await,
             Task::CheckBudgets(nodes) => drain::check_budgets(client, nodes).await,
+            Task::CheckNodePods(nodes) => drain::check_node_pods(client, nodes).await,
             Task::PullImages(images) => images.pull(client, deadline).await,
             Task::BackUp(purpose) => backup::take(client, *purpose, deadline).await,
             Task::OpenInventory(inventory) => inventory.save(client).await,

@@ -212,7 +212,9 @@ impl Pods {
         let (mut all, on_dead): (Vec<_>, Vec<_>) =
             (list::<Pod>(client, workload, &selector).await?.into_iter())
                 .partition(|pod| pods::node(pod).is_none_or(|node| !dead.contains(node)));
-        all.retain(|pod| pod.labels().contains_key(label));
+        // A Deployment keeps the pods that a node's shutdown has ended, beside their successors.
+        let is_replaced = |pod: &Pod| workload.kind == Kind::Deployment && pod::has_ended(pod);
+        all.retain(|pod| pod.labels().contains_key(label) && !is_replaced(pod));
         let hash = |pod: &Pod| pod.labels().get(label).cloned().unwrap_or_default();
         if workload.kind == Kind::Deployment {
             // A node that is left out may take a new pod, and never start it.

@@ -218,6 +218,17 @@ impl Host {
         self.lab("boot", &[]).ok();
     }
 
+    /// The host comes back from a power cut with the addresses of that number.
+    pub fn boot_as(&self, number: u8) {
+        self.lab("renumber", &[&number.to_string()]).ok();
+        self.cut_power();
+    }
+
+    /// How often the host has booted. 0 while it is off.
+    pub fn boots(&self) -> usize {
+        self.run("journalctl --list-boots --quiet").stdout.lines().count()
+    }
+
     /// At the switch, so that the host's own link stays up.
     pub fn plug(&self, is_plugged: bool) {
         // Off the bridge, the gateway's kernel would still answer ARP on that port.

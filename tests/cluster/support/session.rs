@@ -1,6 +1,6 @@
 //! A client as Kubernetes' own are: one HTTP/2 connection at 100 requests a second, and a watch.
 //!
-//! Like them, it sends again only what a server says that it has not begun: with GOAWAY, or with Retry-After.
+//! Like them, it sends again only what a server says that it has not begun: with GOAWAY, REFUSED_STREAM or Retry-After.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -187,6 +187,7 @@ impl Client {
             match answer.await {
                 Err(error)
                     if error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR) => {}
+                Err(error) if error.reason() == Some(h2::Reason::REFUSED_STREAM) => {}
                 Ok(answer) if answer.headers().contains_key("retry-after") => {
                     sleep(Duration::from_secs(1)).await;
                 }

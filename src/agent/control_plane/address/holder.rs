@@ -4,17 +4,18 @@ use std::cell::Cell;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::Result;
-use tokio::net::TcpStream;
+use anyhow::{Result, ensure};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::rule::{Candidacy, Election};
-use crate::agent::control::{self, Failures};
+use crate::agent::control;
 use crate::config::timing::{PROBE_INTERVAL, SILENCE};
 use crate::fallback::{Health, Prober};
 use crate::host::virtual_address::{Link, Mac};
 use crate::host::{self, addresses};
+use crate::util::error::describe;
+use crate::util::reach;
 
 const TICK: Duration = Duration::from_millis(200);
 /// The address's lifetime in the kernel, in seconds. Long enough to outlast a restart of the agent.
@@ -23,9 +24,6 @@ const RENEWAL_INTERVAL: Duration = Duration::from_millis(700);
 /// How long a holder may refuse connections, or answer "not ready", before it is replaced.
 const MAX_REFUSING: Duration = Duration::from_secs(1);
 const MAX_UNREADY: Duration = Duration::from_secs(5);
-/// Time for one lost packet to be sent again.
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(1200);
-
 #[derive(Clone, PartialEq)]
 pub struct Inputs {
     pub address: Option<IpAddr>,
@@ -37,27 +35,34 @@ pub struct Holder {
     pub own: SocketAddr,
     pub inputs: watch::Receiver<Inputs>,
     pub holds: watch::Sender<Option<IpAddr>>,
+    /// Why this host cannot take part.
+    pub trouble: watch::Sender<Option<String>>,
 }
 
 impl Holder {
     /// Returns once the sender of `inputs` is dropped. The address then stays until it expires.
     pub async fn run(mut self) {
-        let mut failures = Failures::new("hold the virtual address", PROBE_INTERVAL);
         while self.inputs.has_changed().is_ok() {
             let Some(address) = self.inputs.borrow_and_update().address else {
+                self.tell(&Ok(()));
                 let _ = self.inputs.changed().await;
                 continue;
             };
-            let outcome = self.stand_for(address, &mut failures).await;
+            let outcome = self.stand_for(address).await;
             control::update(&self.holds, |held| *held = None);
+            self.tell(&outcome);
             if outcome.is_err() {
                 sleep(PROBE_INTERVAL).await;
             }
-            failures.note(outcome);
         }
     }
 
-    async fn stand_for(&self, address: IpAddr, failures: &mut Failures) -> Result<()> {
+    fn tell(&self, outcome: &Result<()>) {
+        control::update(&self.trouble, |trouble| *trouble = outcome.as_ref().err().map(describe));
+    }
+
+    /// Also returns if the link was made anew, as its socket then hears nothing.
+    async fn stand_for(&self, address: IpAddr) -> Result<()> {
         let link = Link::of(address)?;
         let holder = Cell::new(None);
         let failing = Cell::new(None);
@@ -87,14 +92,20 @@ impl Holder {
                     failing.set(None);
                 }
                 control::update(&self.holds, |held| *held = election.held.map(|_| address));
-                failures.note(speak(&link, &election, candidacy.is_alone).await);
+                self.tell(&speak(&link, &election, candidacy.is_alone).await);
                 sleep(TICK).await;
             }
             Ok(())
         };
         control::update(&self.holds, |held| *held = addresses::is_own(address).then_some(address));
         let judge = self.judge(SocketAddr::new(address, self.own.port()), &holder, &failing);
-        tokio::select! { outcome = elect => outcome, () = judge => Ok(()) }
+        let until_remade = async {
+            while link.is_as_opened()? {
+                sleep(PROBE_INTERVAL).await;
+            }
+            Ok(())
+        };
+        tokio::select! { outcome = elect => outcome, outcome = until_remade => outcome, () = judge => Ok(()) }
     }
 
     /// Sets `failing` to a holder that has not served for too long, while this host's own API was ready.
@@ -133,16 +144,20 @@ async fn speak(link: &Link, election: &Election, is_alone: bool) -> Result<()> {
     if election.must_announce() {
         link.neighbours.announce()?;
     }
-    if election.held.is_none() {
+    if election.must_ask() {
         link.neighbours.ask(link.address, election.holder())?;
     }
-    if election.needs_witnesses() && !is_alone { link.call_witnesses().await } else { Ok(()) }
+    if let Some(number) = election.witness().filter(|_| !is_alone) {
+        link.call_witness(number).await?;
+        ensure!(!election.is_cut_off(), "it hears nobody on its link");
+    }
+    Ok(())
 }
 
 /// Returns only if not even the holder's kernel answers, which load cannot explain.
 async fn unreachable(api: SocketAddr) {
     sleep(2 * TICK).await;
-    if timeout(CONNECT_TIMEOUT, TcpStream::connect(api)).await.is_ok() {
+    if reach::answers(api).await {
         std::future::pending().await
     }
 }

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use self::holder::{Holder, Inputs};
 use self::rule::Candidacy;
 use super::Plane;
+use super::view::Shutdown;
 use crate::agent::Agent;
 use crate::agent::control::{self, Controller};
 use crate::config::timing::PROBE_INTERVAL;
@@ -21,6 +22,7 @@ use crate::host::virtual_address::Link;
 pub(super) async fn run(plane: &Plane<'_>) {
     let agent = plane.agent;
     let (holds, held) = watch::channel(None);
+    let (trouble, troubles) = watch::channel(None);
     let mut input_sender = None;
     let round = async || {
         let inputs = inputs(plane)?;
@@ -29,7 +31,7 @@ pub(super) async fn run(plane: &Plane<'_>) {
             Some(input_sender) => control::update(input_sender, |sent| *sent = inputs),
             // Most clusters never need the thread.
             None if inputs.address.is_none() => return Ok(None),
-            None => input_sender = Some(spawn(plane, inputs, holds.clone())?),
+            None => input_sender = Some(spawn(plane, inputs, holds.clone(), trouble.clone())?),
         }
         let held = *held.borrow();
         match (agent.status.borrow().virtual_address, held) {
@@ -38,6 +40,11 @@ pub(super) async fn run(plane: &Plane<'_>) {
             _ => {}
         }
         control::update(&agent.status, |status| status.virtual_address = held);
+        let fault = troubles
+            .borrow()
+            .as_ref()
+            .map(|why| format!("it cannot hold the virtual address: {why}"));
+        agent.fault("virtual address", fault);
         Ok((!is_set_up).then_some(PROBE_INTERVAL))
     };
     Controller::new("take part in the virtual address's election")
@@ -45,6 +52,7 @@ pub(super) async fn run(plane: &Plane<'_>) {
         .on(&plane.view.subscribe())
         .on(&plane.membership.subscribe())
         .on(&held)
+        .on(&troubles)
         .run(round)
         .await;
 }
@@ -68,9 +76,13 @@ fn inputs(plane: &Plane) -> Result<Inputs> {
     let ahead = membership.peers.iter().filter(|&&peer| peer < agent.host.node.address);
     let candidacy = Candidacy {
         is_alone: membership.is_alone(),
-        may_hold: address.is_some() && !membership.retired && agent.is_set_up()?,
-        is_eligible: view.api_is_up() && has_etcd,
+        may_hold: address.is_some()
+            && !membership.retired
+            && view.shutdown != Some(Shutdown::Done)
+            && agent.is_set_up()?,
+        is_eligible: view.api_is_up() && has_etcd && view.shutdown.is_none(),
         rank: ahead.count().try_into()?,
+        peers: membership.peers.len().try_into()?,
     };
     Ok(Inputs { address, candidacy })
 }
@@ -79,12 +91,13 @@ fn spawn(
     plane: &Plane,
     inputs: Inputs,
     holds: watch::Sender<Option<IpAddr>>,
+    trouble: watch::Sender<Option<String>>,
 ) -> Result<watch::Sender<Inputs>> {
     let (input_sender, inputs) = watch::channel(inputs);
     let own = SocketAddr::new(plane.agent.host.node.address, plane.settings.port);
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
     std::thread::Builder::new()
-        .spawn(move || runtime.block_on(Holder { own, inputs, holds }.run()))?;
+        .spawn(move || runtime.block_on(Holder { own, inputs, holds, trouble }.run()))?;
     Ok(input_sender)
 }

@@ -46,7 +46,8 @@ struct Search {
 
 pub async fn run(plane: &Plane<'_>) {
     let api = Api::namespaced(plane.agent.client.clone(), KUBE_SYSTEM);
-    let pods = Watch::of(api).labels(DNS_PODS).start();
+    let pods =
+        Watch::of(api).labels(DNS_PODS).keeping(|it| !crate::k8s::pod::has_ended(it)).start();
     let controller = Controller::new("spread CoreDNS").taking_at_most(ROUND_TIMEOUT);
     let controller = controller.on(&pods).on(&plane.claim.subscribe());
     controller.run(async || round(plane, &pods).await).await;

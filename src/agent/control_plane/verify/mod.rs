@@ -13,9 +13,9 @@ use kube::ResourceExt;
 use tokio::time::Instant;
 
 use self::relapse::Crashes;
-use super::Plane;
 use super::lease::Lease;
 use super::view::Standing;
+use super::{Plane, readiness};
 use crate::agent::control::{self, Again, Controller};
 use crate::config::{Component, SELF_HOSTED, TEMPORARY};
 use crate::fallback::proof::{self, NotProved};
@@ -82,6 +82,7 @@ pub async fn run(plane: &Plane<'_>, component: Component, lease: Option<&Lease>)
     Controller::new(format!("verify {component}"))
         .on(&plane.pods)
         .on(&plane.view.subscribe())
+        .on(&plane.agent.mended.subscribe())
         .taking_at_most(4 * proof::controller::PROOF_TIMEOUT)
         .run(async || verifier.round().await)
         .await;
@@ -90,6 +91,11 @@ pub async fn run(plane: &Plane<'_>, component: Component, lease: Option<&Lease>)
 impl Verifier<'_> {
     async fn round(&mut self) -> Result<Again> {
         self.stage_copy()?;
+        if let Some(serving) = self.candidate.as_mut().filter(|it| it.stage == CandidateStage::Kept)
+            && self.history.current()?.is_none()
+        {
+            serving.stage = CandidateStage::Proved;
+        }
         if let Some(ended) = self.candidate.take_if(|run| !run.process.is_running()) {
             self.announce(None);
             self.note_exit(&ended).await?;
@@ -111,7 +117,16 @@ impl Verifier<'_> {
     }
 
     fn stage_copy(&self) -> Result<()> {
-        let Some(spec) = self.history.fallback_specs()?.into_iter().next() else { return Ok(()) };
+        let spec = self.history.fallback_specs().map(|specs| specs.into_iter().next());
+        let fault = format!(
+            "it has lost its spec of {}, and keeps it again once that is self-hosted",
+            self.component
+        );
+        self.plane.agent.fault(
+            &format!("spec of {}", self.component),
+            (!matches!(spec, Ok(Some(_)))).then_some(fault),
+        );
+        let Some(spec) = spec? else { return Ok(()) };
         let failure = self.copy_pod.stage(&spec).err();
         let warning = failure.map(|error| format!("no copy lies ready: {}", describe(&error)));
         self.plane.agent.warn(&format!("copy of {}", self.component), warning);
@@ -162,7 +177,9 @@ impl Verifier<'_> {
         else {
             return Ok(None);
         };
-        let kept = self.history.current()?.unwrap_or_default();
+        let kept = self.history.current()?;
+        let served_before_loss = kept.is_none() && readiness::is_open(&pod);
+        let kept = kept.unwrap_or_default();
         let mut spec = Spec::new(pod.spec.clone().unwrap_or_default());
         spec.revision = pods::revision(&pod).cloned();
         if let Some(main) = main_container(&spec.pod, self.component.name()) {
@@ -171,8 +188,10 @@ impl Verifier<'_> {
         let agent = self.plane.agent;
         let served_under_last_agent = agent.is_on_trial() && spec.revision == kept.revision;
         // At the first boot there is nothing else to fall back on.
-        let needs_no_proof =
-            spec.is_known_as(&kept) || served_under_last_agent || !agent.is_set_up()?;
+        let needs_no_proof = spec.is_known_as(&kept)
+            || served_under_last_agent
+            || served_before_loss
+            || !agent.is_set_up()?;
         let stage = if needs_no_proof {
             CandidateStage::Proved
         } else {
