@@ -18,6 +18,8 @@ mod update;
 pub mod upstreams;
 
 use std::net::IpAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -43,6 +45,8 @@ const WORKER_WATCH_BACKOFF: Duration = Duration::from_secs(10);
 /// What every controller may use.
 pub struct Agent {
     host: LocalHost,
+    /// Once true it stays so, even if the host's record is damaged.
+    set_up: AtomicBool,
     store: Store,
     client: Client,
     status: watch::Sender<HostStatus>,
@@ -147,6 +151,7 @@ impl Agent {
         Self {
             door: watch::Sender::default(),
             mended: watch::Sender::default(),
+            set_up: host.finished.into(),
             virtual_address: watch::Sender::new(revision.and_then(|own| own.virtual_address)),
             record: record.trimmed(without_status).pausing_at_most(pause).start(),
             published: published.pausing_at_most(pause).start(),
@@ -163,8 +168,11 @@ impl Agent {
 
     /// False while `start`, `join` or `recover` is still at work, and so in charge of the host.
     fn is_set_up(&self) -> Result<bool> {
-        Ok(self.host.finished
-            || self.store.load::<LocalHost>(host::RECORD)?.is_some_and(|host| host.finished))
+        if !self.set_up.load(Relaxed) {
+            let host = self.store.load::<LocalHost>(host::RECORD)?;
+            self.set_up.store(host.is_some_and(|host| host.finished), Relaxed);
+        }
+        Ok(self.set_up.load(Relaxed))
     }
 
     /// A new agent on trial leaves the host's settings and specs alone, as the previous one may come back.

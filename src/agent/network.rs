@@ -30,7 +30,10 @@ const WRITERS: [(&str, Rules); 9] = [
 ];
 
 pub async fn run(agent: &Agent, routes: &watch::Receiver<()>) {
-    let route = async || service_routes::add_missing(&agent.host).await.map(|()| None);
+    let route = async || {
+        service_routes::add_missing(&agent.host).await?;
+        service_routes::refuse_untranslated(&agent.host).await.map(|()| None)
+    };
     tokio::join!(Controller::new("route the cluster's ranges").on(routes).run(route), keep_rules());
 }
 

@@ -38,8 +38,9 @@ pub struct Observation {
     pub copy: Health,
     /// The copy's and etcd's processes are running, so the copy needs nothing more from the kubelet.
     pub copy_is_starting: bool,
-    /// The component is a controller, and no API server is running or starting on this host.
-    pub lacks_api: bool,
+    /// The component is a controller whose copy would be of no use yet: no API server is running or starting
+    /// on this host, or the host has just booted and the self-hosted one is on its way.
+    pub copy_may_wait: bool,
     pub first_boot: bool,
     /// This host was taken out of the control plane, and another carries on.
     pub retired: bool,
@@ -70,8 +71,7 @@ pub fn next_stance(last: Stance, seen: &Observation) -> Stance {
         (_, _, Route::HoldAllButKubelet) if seen.lasted < HOLD => Route::HoldAllButKubelet,
         _ => Route::Nowhere,
     };
-    // A controller that is refused by the API backs off, and would then lie idle for up to a minute.
-    Stance { needs_copy: last.needs_copy || !seen.lacks_api, route }
+    Stance { needs_copy: last.needs_copy || !seen.copy_may_wait, route }
 }
 
 #[cfg(test)]
@@ -97,7 +97,7 @@ mod tests {
                     lasted,
                     copy: copy.clone(),
                     copy_is_starting: *copy != Absent,
-                    lacks_api: false,
+                    copy_may_wait: false,
                     first_boot: false,
                     retired,
                 };
@@ -174,18 +174,18 @@ mod tests {
 
     #[test]
     fn the_copy_of_a_controller_waits_for_an_api_server_and_then_outlasts_it() {
-        let seen = |lacks_api| Observation {
+        let seen = |copy_may_wait| Observation {
             own: Absent,
             lasted: Duration::ZERO,
             copy: Absent,
             copy_is_starting: false,
-            lacks_api,
+            copy_may_wait,
             first_boot: false,
             retired: false,
         };
         let mut stance = IDLE;
-        let covers = [true, false, true].map(|lacks_api| {
-            stance = next_stance(stance, &seen(lacks_api));
+        let covers = [true, false, true].map(|copy_may_wait| {
+            stance = next_stance(stance, &seen(copy_may_wait));
             stance.needs_copy
         });
         assert_eq!(covers, [false, true, true]);

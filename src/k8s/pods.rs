@@ -87,7 +87,53 @@ pub fn lacks_image(container: &ContainerStatus) -> bool {
     reason.is_some_and(|reason| reason.contains("Image"))
 }
 
-/// Whether a container is crash-looping or cannot pull its image, so that waiting will not help.
+/// Whether a container is crash-looping, refuses a flag or cannot pull its image, so that waiting will not help.
 pub fn keeps_failing(pod: &Pod) -> bool {
-    containers(pod).any(|status| !status.ready && (status.restart_count > 1 || lacks_image(status)))
+    let is_hopeless = |status: &ContainerStatus| {
+        status.restart_count > 1 || lacks_image(status) || refuses_a_flag(status)
+    };
+    containers(pod).any(|status| !status.ready && is_hopeless(status))
+}
+
+/// Goes by the last words of Go's two flag parsers, and of Kubernetes' own checks of flags.
+fn refuses_a_flag(container: &ContainerStatus) -> bool {
+    const REFUSALS: [[&str; 2]; 5] = [
+        ["unknown", " flag: "],
+        ["flag provided but not defined", ""],
+        ["flag needs an argument", ""],
+        ["invalid argument \"", "\" flag: "],
+        ["\"command failed\" err=\"--", ""],
+    ];
+    let exits = [&container.state, &container.last_state]
+        .into_iter()
+        .flatten()
+        .filter_map(|state| state.terminated.as_ref());
+    let mut lines = exits
+        .filter(|exit| exit.exit_code != 0)
+        .filter_map(|exit| exit.message.as_deref())
+        .flat_map(str::lines);
+    lines.any(|line| REFUSALS.iter().any(|words| words.iter().all(|word| line.contains(word))))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_first_exit_is_final_only_if_it_refuses_a_flag() {
+        let is_final = |message: &str| {
+            let state = json!({"terminated": {"exitCode": 1, "message": message}});
+            let status = json!({"name": "a", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": state});
+            keeps_failing(&from_value(json!({"status": {"containerStatuses": [status]}})).unwrap())
+        };
+        assert!(is_final("Usage:\nError: unknown flag: --no-such-flag"));
+        assert!(is_final(
+            r#"Error: invalid argument "x" for "--event-ttl" flag: time: invalid duration"#
+        ));
+        assert!(!is_final(
+            r#""command failed" err="failed to listen on 0.0.0.0:6443: address already in use""#
+        ));
+    }
 }

@@ -2,18 +2,20 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use futures::{StreamExt, stream};
 use http::Request;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{Client, ResourceExt};
+use kube::api::PostParams;
+use kube::{Api, Client, ResourceExt};
 use rustls::CertificateError;
 
 use crate::agent::follow::attempt;
 use crate::config::pools::CONTROL_PLANE_POOL;
-use crate::config::{Component, KUBELET_PORT};
+use crate::config::{Component, KUBE_SYSTEM, KUBELET_PORT};
 use crate::etcd::{self, Etcd, restore};
 use crate::fallback::{CopyPod, History};
 use crate::host::containers::Containers;
@@ -109,9 +111,15 @@ pub async fn run(args: Args) -> Result<()> {
         restore::run(&host, pod, humantime::parse_rfc3339(created)?, unpack, deadline).await?;
     }
     boot::found_etcd(private, &mut host).await?;
+    let restored = SystemTime::now();
     boot::launch(specs, &host)?;
 
     let client = waits::api(&host, deadline).await?;
+    if private.etcd.is_some() {
+        deadline
+            .until("the controllers' leases", async || free_lost_leases(&client, restored).await)
+            .await?;
+    }
     take_the_lost_hosts_place(&client, &host, deadline).await?;
     let whole = async || migrate::cluster::with_endpoint(&client, revision).await;
     boot::publish(&client, &deadline.until("the endpoint", whole).await?, deadline).await?;
@@ -208,6 +216,20 @@ async fn stop_the_old_api_server(host: &LocalHost) -> Result<()> {
     CopyPod { host, component: Component::ApiServer }.remove()?;
     let running = Containers::default().named(Component::ApiServer.name()).await?;
     running.into_iter().for_each(Process::kill);
+    Ok(())
+}
+
+/// Their holders are gone with the old etcd, and the new controllers would wait for each lease to run out.
+async fn free_lost_leases(client: &Client, restored: SystemTime) -> Result<()> {
+    let leases = Api::<Lease>::namespaced(client.clone(), KUBE_SYSTEM);
+    for name in [Component::ControllerManager, Component::Scheduler].map(Component::name) {
+        let Some(mut lease) = leases.get_opt(name).await? else { continue };
+        let spec = lease.spec.get_or_insert_default();
+        if spec.renew_time.as_ref().is_some_and(|renewed| SystemTime::from(renewed.0) < restored) {
+            spec.holder_identity = Some(String::new());
+            leases.replace(name, &PostParams::default(), &lease).await?;
+        }
+    }
     Ok(())
 }
 

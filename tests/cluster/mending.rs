@@ -22,6 +22,8 @@ fn damaged_records_and_flushed_rules_and_routes_come_back() {
     let project = Project::new(&lab, 3, &first.url());
     project.boot(&first, "--no-taint", &[worker]);
 
+    first.serve("web", &first);
+    first.run("kubectl exec web -- wget -T 5 http://10.3.0.200").fails_with(&["unreachable"]);
     comes_back(&worker, "nft flush ruleset", "nft list table inet bootkube");
     worker.until("curl -fskm 1 https://10.3.0.1/readyz");
     comes_back(&first, "nft flush ruleset", "iptables -t nat -S | grep -q default/kubernetes");
@@ -35,18 +37,22 @@ fn damaged_records_and_flushed_rules_and_routes_come_back() {
     comes_back(&worker, reconfigure, "ip route show proto 98 | grep -q 198.18.0.2");
     comes_back(&worker, "ip route flush proto 98", "ip route show proto 98 | grep -q 198.18.0.2");
 
+    worker.sh("truncate -s 0 /var/lib/bootkube/host.*json");
     let while_stopped = |host: Host, records: &str| {
         host.sh(&format!("systemctl stop bootkube-agent; cd /var/lib/bootkube; truncate -s 0 {records}; systemctl start bootkube-agent"));
         host.until("test -z \"$(find /var/lib/bootkube -name '*.json' -empty)\"");
     };
     while_stopped(first, "{specs,history}/*.json {host,given,membership,node}.*json revision.json");
+    worker.until("test -s /var/lib/bootkube/host.json");
     while_stopped(worker, "{way,given,revision}.*json host.previous.json");
     project.run("bootkube status --wait --timeout 1m").ok();
     first.sh("bootkube backup --output /backup.tar.gz");
     first.cut_power();
     project.run("bootkube status --wait --timeout 2m").ok();
     project.assert_no_difference();
-    first.sh("bootkube reset --yes --force; test ! -e /etc/kubernetes");
+    first.sh(
+        "bootkube reset --yes --force; test ! -e /etc/kubernetes; ! ip rule | grep unreachable",
+    );
 }
 
 #[test]

@@ -12,6 +12,7 @@ use ipnetwork::IpNetwork;
 use k8s_openapi::api::core::v1::{Node, NodeStatus};
 use kube::ResourceExt;
 use serde_json::json;
+use tokio::time::sleep;
 
 use self::routes::PodRoute;
 use crate::config::timing::RULES_POLL;
@@ -49,19 +50,22 @@ pub fn trim(node: &mut Node) {
 /// Loads the table again whenever a firewall's reload has flushed it. The pod's first container has loaded it once.
 pub async fn keep_masquerading() -> Result<()> {
     let kernel = Nftables::open()?;
-    let mut pause = RULES_POLL;
+    let is_loaded = || kernel.has(&Rules(Family::Inet, "bootkube", None));
     loop {
-        tokio::time::sleep(pause).await;
-        pause = RULES_POLL;
-        if !kernel.has(&Rules(Family::Inet, "bootkube", None))? {
+        if !is_loaded()? {
             match off_thread(|| program::run("nft", &["--file", MASQUERADE_RULES])).await {
-                Ok(_) => say::note("the masquerading rules were flushed, and are back"),
+                Ok(_) if is_loaded()? => {
+                    say::note("the masquerading rules were flushed, and are back")
+                }
+                // The user has patched the table away.
+                Ok(_) => return std::future::pending().await,
                 Err(error) => {
                     say::error(&error);
-                    pause = PAUSE_AFTER_FAILURE;
+                    sleep(PAUSE_AFTER_FAILURE).await;
                 }
             }
         }
+        sleep(RULES_POLL).await;
     }
 }
 

@@ -18,6 +18,8 @@ use crate::fallback::rule::{Observation, Route, Stance, next_stance};
 const HANDOVER_POLL: Duration = Duration::from_millis(100);
 /// A kubelet that is still cleaning up after one copy delays the next by ten seconds.
 const KUBELET_CLEANUP_TIME: Duration = Duration::from_millis(1500);
+/// After a boot, a kubelet starts its pods within this time of having an API.
+const POD_START_TIME: Duration = Duration::from_secs(12);
 /// The loop pauses this many times as long as it has worked, which leaves a slow host its cores.
 const IDLE_SHARE: u32 = 4;
 
@@ -25,6 +27,8 @@ const IDLE_SHARE: u32 = 4;
 pub trait ComponentHost {
     fn is_first_boot(&self) -> bool;
     fn is_retired(&self) -> bool;
+    /// Whether the kubelet has a pod of the component to start, or another host can make one.
+    fn expects_pod(&self) -> bool;
     /// Asks the self-hosted component. `judge` then weighs the answer against its process and its proof.
     async fn probe(&self, is_covered: bool) -> Health;
     async fn judge(&mut self, probed: Health, is_covered: bool) -> Health;
@@ -47,6 +51,8 @@ struct Failover<S> {
     is_api_server: bool,
     stance: Stance,
     first_boot: bool,
+    /// The self-hosted component has been ready since the agent started.
+    has_served: bool,
     /// The self-hosted component's last health, and since when it has had that.
     own: (Health, Instant),
     copy_runs: bool,
@@ -95,6 +101,7 @@ impl<S: ComponentHost> Failover<S> {
             is_api_server: component == Component::ApiServer,
             stance: Stance { needs_copy, route: Route::Nowhere },
             first_boot: host.is_first_boot(),
+            has_served: false,
             own: (Health::Absent, Instant::now()),
             // After a restart of the agent the door may lead to the copy, and must not close on it.
             copy_runs: host.copy_runs(needs_copy).await,
@@ -148,6 +155,7 @@ impl<S: ComponentHost> Failover<S> {
         if !is_fresh {
             self.copy_ready = (copy == Health::Ready).then(Instant::now);
         }
+        self.has_served |= !matches!(own, Health::Absent | Health::Unready(_) | Health::Slow);
         if own != self.own.0 {
             self.own = (own.clone(), Instant::now());
         }
@@ -158,13 +166,21 @@ impl<S: ComponentHost> Failover<S> {
             && (needs_no_etcd || self.host.has_etcd().await);
         Observation {
             lasted: self.own.1.elapsed(),
-            lacks_api: !self.is_api_server && !view.borrow().api_is_expected(),
+            copy_may_wait: !self.is_api_server && self.copy_may_wait(&view.borrow()),
             first_boot: self.first_boot,
             retired: self.host.is_retired(),
             copy_is_starting,
             own,
             copy,
         }
+    }
+
+    /// A controller that is refused by the API backs off, and would then lie idle for up to a minute.
+    fn copy_may_wait(&self, view: &View) -> bool {
+        let is_in_time = view.api_up_for().is_none_or(|time| time < POD_START_TIME);
+        let is_on_its_way =
+            !self.has_served && !self.first_boot && is_in_time && self.host.expects_pod();
+        !view.api_is_expected() || is_on_its_way
     }
 
     /// Returns whether the door has accepted the stance's route.
@@ -272,6 +288,9 @@ mod tests {
         fn is_retired(&self) -> bool {
             false
         }
+        fn expects_pod(&self) -> bool {
+            true
+        }
         async fn probe(&self, _: bool) -> Health {
             let now = self.began.elapsed().as_secs();
             let health = self.script.iter().rfind(|(from, _)| *from <= now).unwrap().1.clone();
@@ -355,6 +374,25 @@ mod tests {
         host.exit.set(Some(host.began + Duration::from_secs(11)));
         assert_eq!(host.watch_for(30).await, Mode::Temporary);
         assert_eq!(host.last("HoldAllButKubelet"), Duration::from_secs(11));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn after_a_boot_a_controller_gets_a_copy_only_if_its_own_pod_is_late() {
+        let first_copy = async |script: &[(u64, Health)]| {
+            let (host, view) = (Scripted::new(script), watch::Sender::<View>::default());
+            view.send_modify(|view| {
+                view.note(Component::ApiServer, Mode::Temporary, Route::Copy, Health::Absent)
+            });
+            let _ = tokio::time::timeout(
+                Duration::from_secs(60),
+                run(&host, Component::Scheduler, &view),
+            )
+            .await;
+            host.events().contains(&"start".into()).then(|| host.last("start").as_secs())
+        };
+        assert_eq!(first_copy(&[(0, Health::Absent), (8, Health::Ready)]).await, None);
+        assert_eq!(first_copy(&[(0, Health::Absent)]).await, Some(POD_START_TIME.as_secs()));
+        assert_eq!(first_copy(&[(0, Health::Ready), (3, Health::Absent)]).await, Some(3));
     }
 
     #[tokio::test(start_paused = true)]

@@ -18,7 +18,7 @@ use crate::fallback::{CopyPod, Health, History, crash};
 use crate::host::process::Process;
 use crate::host::watchdog::Watchdog;
 use crate::host::{addresses, containers, power};
-use crate::k8s::pod::{find_flag, main_container};
+use crate::k8s::pod::{find_flag, has_ended, main_container};
 use crate::k8s::pods;
 
 /// Debian resolves the host's own name to 127.0.1.1.
@@ -116,6 +116,14 @@ impl<'a> ComponentHost for LocalComponent<'a> {
 
     fn is_retired(&self) -> bool {
         self.plane.is_out_of_service()
+    }
+
+    fn expects_pod(&self) -> bool {
+        let is_listed = self.plane.pods.borrow().is_some();
+        let will_start = |it: Pod| !has_ended(&it) && it.metadata.deletion_timestamp.is_none();
+        !self.plane.is_alone()
+            || !is_listed
+            || self.plane.pod(self.copy_pod.component).is_some_and(will_start)
     }
 
     async fn probe(&self, is_covered: bool) -> Health {

@@ -122,6 +122,12 @@ impl View {
         self.components.get(&Component::ApiServer).is_some_and(|state| state.mode != Mode::Down)
     }
 
+    /// For how long the API server has been served as it is now, by its copy or by itself.
+    pub fn api_up_for(&self) -> Option<Duration> {
+        let state = self.components.get(&Component::ApiServer).filter(|_| self.api_is_up());
+        state.map(|state| state.since.elapsed())
+    }
+
     /// Whether a call to this host's API would be answered, if only after a wait at the door.
     pub fn api_is_expected(&self) -> bool {
         self.api_route().is_some_and(|route| route != Route::Nowhere)

@@ -17,7 +17,11 @@ pub struct OwnAddress {
 /// The node as it should be, or an address that it has lost and cannot replace.
 ///
 /// Another link is never followed: at a boot, a public one may well be up before the cluster's.
-pub fn next(node: &LocalNode, origin: &[IpAddr], present: &[OwnAddress]) -> Result<LocalNode, IpAddr> {
+pub fn next(
+    node: &LocalNode,
+    origin: &[IpAddr],
+    present: &[OwnAddress],
+) -> Result<LocalNode, IpAddr> {
     let mut next = LocalNode { links: Default::default(), ..node.clone() };
     for address in [&mut next.address].into_iter().chain(&mut next.second_address) {
         let old = *address;

@@ -23,8 +23,9 @@ use crate::cluster::lock::{self, Held, Lock};
 use crate::config::KUBE_SYSTEM;
 use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::gone;
+use crate::k8s::pod::has_ended;
 
-const DNS_PODS: &str = "k8s-app=kube-dns";
+pub const DNS_PODS: &str = "k8s-app=kube-dns";
 /// Room on a node can come free with no change to the Node, so the watch is bounded.
 const NODE_WATCH_SECONDS: u32 = 60;
 const ROUND_TIMEOUT: Duration = Duration::from_secs(120);
@@ -46,8 +47,7 @@ struct Search {
 
 pub async fn run(plane: &Plane<'_>) {
     let api = Api::namespaced(plane.agent.client.clone(), KUBE_SYSTEM);
-    let pods =
-        Watch::of(api).labels(DNS_PODS).keeping(|it| !crate::k8s::pod::has_ended(it)).start();
+    let pods = Watch::of(api).labels(DNS_PODS).keeping(|it| !has_ended(it)).start();
     let controller = Controller::new("spread CoreDNS").taking_at_most(ROUND_TIMEOUT);
     let controller = controller.on(&pods).on(&plane.claim.subscribe());
     controller.run(async || round(plane, &pods).await).await;
