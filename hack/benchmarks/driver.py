@@ -23,7 +23,8 @@ WORKER = "3"
 # For each tool, the hosts of one run and the benchmarks on each, in order.
 HOSTS = [
     # bootkube applies manifests while it boots, so a thousand more would distort the rest.
-    ("bootkube", ["render", "dry-run", "start", "flag-change", "power-cut", "diff"]),
+    ("bootkube", ["render", "dry-run", "start", "flag-change", "refused-flag", "power-cut", "diff"]),
+    ("bootkube", ["recover"]),
     ("bootkube", ["apply"]),
     ("bootkube", ["prune"]),
     ("bootkube", ["idle"]),
@@ -165,6 +166,15 @@ def three_in_the_dark(tool: str, bootkube: Path) -> Figures:
     return {name: max(it[name] for it in moments) - began for name in moments[0]}
 
 
+def recovery(tool: str, bootkube: Path) -> Figures:
+    started = on_host(tool, "start")
+    backup = lab("exec", HOST, "sh", "-ec", "bootkube backup --output /backup.tar.gz >&2; cat /backup.tar.gz")
+    lab("destroy", HOST)
+    create(WORKER, bootkube)
+    write(WORKER, "/backup.tar.gz", backup)
+    return {"founding_s": started["done_s"], **on_host(tool, "recover", WORKER)}
+
+
 def moving_address(tool: str, bootkube: Path) -> Figures:
     first, *others = hosts = [HOST, "3", "4"]
     client = "5"
@@ -204,6 +214,7 @@ def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
     on_many = {
         "idle": idle_cluster,
         "blackout": three_in_the_dark,
+        "recover": recovery,
         "address": moving_address,
         "scale": many_workers,
     }

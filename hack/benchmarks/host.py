@@ -20,6 +20,8 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
     "idle": idle.control_plane,
     "idle-worker": idle.worker,
     "flag-change": live.flag_change,
+    "refused-flag": live.refused_flag,
+    "recover": live.recover,
     "power-cut": live.after_power_cut,
     "apply": live.apply,
     "diff": live.diff,

@@ -25,9 +25,6 @@ def start(tool: Tool) -> Figures:
         return bool(done.done() and done.result()) or anonymous.is_ready()
 
     tool.prepare()
-    # The lab's gateway drops packets silently, so a CoreDNS that starts before kube-proxy would
-    # hang for 30 s. This fails such a call at once, and kube-proxy's rules come before it.
-    run("ip route add unreachable 10.3.0.0/24")
     anonymous = Client()
     with ThreadPoolExecutor() as pool:
         began, done = time.time(), pool.submit(start_tool)
@@ -75,6 +72,26 @@ def flag_change(tool: Tool) -> Figures:
     failed = [number for number, outcome in enumerate(outcomes) if not outcome.result()]
     outage = (failed[-1] - failed[0] + 1) / 10 if failed else 0
     return {"failed": len(failed), "sent": len(outcomes), "change_s": took, "outage_s": outage}
+
+
+def refused_flag(tool: Tool) -> Figures:
+    """Counts from the last words of the API server that refuses it."""
+    boot(tool)
+    manifest, program = "/assets/manifests/kube-apiserver.yaml", "        - kube-apiserver\n"
+    before = Path(manifest).read_text()
+    edit(manifest, program, f"{program}        - --event-ttl=never\n")
+    figures: Figures = {}
+    with subprocess.Popen("bootkube apply --yes --force".split(), stderr=subprocess.PIPE, text=True) as applying:
+        for line in applying.stderr or []:
+            if "undoing" in line and not figures:
+                first_runs = Path("/var/log/pods").glob("kube-system_kube-apiserver-*/*/0.log")
+                figures["undo_s"] = time.time() - max(log.stat().st_mtime for log in first_runs)
+    Path(manifest).write_text(before)
+    return figures or sys.exit("the flag was not undone")
+
+
+def recover(_: Tool) -> Figures:
+    return {"recover_s": cost(["bootkube recover --from /backup.tar.gz"]).milliseconds / 1000}
 
 
 def apply(tool: Tool) -> Figures:

@@ -37,6 +37,8 @@ ROWS = {
         Row("change_s", "… until the new server is alone", "s"),
         Row("outage_s", "… from the first failure to the last", "s"),
     ],
+    "refused-flag": [Row("undo_s", "a flag that the API server refuses, from its exit until the undo begins", "s")],
+    "recover": [Row("recover_s", "`recover` on another host", "s"), Row("founding_s", "… the `start` of that cluster", "s")],
     "apply": [Row("apply_s", "`start` applies 1,000 manifests, against `kubectl apply --server-side`", "s")],
     "diff": [
         Row("change_many_s", "`apply` 1,000 new manifests to a running cluster, against kubectl", "s"),

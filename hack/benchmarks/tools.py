@@ -166,6 +166,9 @@ class Kubeadm:
         write("/etc/cni/net.d/10-bench.conflist", json.dumps(network))
         write("/etc/systemd/system/kubelet.service", KUBELET_UNIT)
         run("systemctl enable kubelet")
+        # The lab's gateway drops packets silently, so a CoreDNS that starts before kube-proxy would
+        # hang for 30 s. This spares kubeadm that, as bootkube's agent does by a rule of its own.
+        run("ip route replace unreachable 10.3.0.0/24")
 
     def adapt_to_lab(self, admin: Client) -> None:
         # kubeadm keeps a Corefile that is there already.
