@@ -15,7 +15,7 @@ SECTIONS {
     *(.text*_6assets* .text*bootkube6assets* .text*3cli5apply* .text*3cli4diff* .text*3cli7upgrade* .text*3cli6rotate* .text*3cli6reboot* .text*3cli6render*)
     *(.text*oci_client* .text*oci_spec* .text*jsonwebtoken* .text*schemars* .text*similar* .text*4host4site* .text*9preflight*)
     *(.text*_3age* .text*age_core* .text*i18n_embed* .text*fluent_* .text*tar7builder* .text*tar7archive* .text*miniz_oxide*)
-    *(.text*handlebars* .text*pest* .text*regex* .text*aho_corasick* .text*jsonpath* .text*annotate_snippets* .text*toml_* .text*clap_complete*)
+    *(.text*handlebars* .text*pest* .text*regex* .text*aho_corasick* .text*jsonpath* .text*annotate_snippets* .text*toml_* .text*clap_complete* .text*clap_mangen* .text*roff*)
     *(.text*object_store* .text*quick_xml* .text*reqwest* .text*crc_fast* .text*hickory* .text*moka* .text*zopfli*)
     *(.text*backtrace_rs* .text*addr2line* .text*gimli* .text*4sort6stable*)
   }

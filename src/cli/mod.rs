@@ -107,6 +107,8 @@ enum Command {
     #[command(hide = true)]
     Door,
     #[command(hide = true)]
+    ManPages { folder: PathBuf },
+    #[command(hide = true)]
     PostRender { alterations: PathBuf },
     #[cfg(feature = "fake-hosts")]
     #[command(hide = true)]
@@ -154,6 +156,7 @@ pub fn run() -> Result<ExitCode> {
         Command::CheckHost(args) => block_on(check_host::run(args)),
         Command::Door => block_on(agent::door()),
         Command::Completions { shell } => completions(shell),
+        Command::ManPages { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
         Command::Bridge(args) => block_on(bridge::run(args)),
         #[cfg(feature = "fake-hosts")]
         Command::FakeHosts { join_kubeconfig, count } => {

@@ -233,3 +233,23 @@ fn the_lab_takes_a_release_from_a_url() {
     assert_has(&host.kubectl("-n kube-system get pods -o jsonpath='{..image}'"), &[RELEASE]);
     lab.outside(&forget).ok();
 }
+
+#[test]
+#[ignore = "it needs the release: run hack/soak"]
+fn the_debian_package_installs_on_a_bare_host_and_boots_it() {
+    let package = std::env::var("BOOTKUBE_PACKAGE").expect("hack/soak names the package");
+    let lab = Lab::new();
+    let host = lab.stock(2, "bare");
+    let _mirror = lab.mirror(&host);
+    host.put(package.as_ref(), "/bootkube.deb");
+    host.sh("rm /usr/local/bin/bootkube; dpkg --install /bootkube.deb");
+    assert_has(&host.sh("zcat /usr/share/man/man1/bootkube-reboot.1.gz"), &["if\\-required"]);
+    host.sh("source /usr/share/bash-completion/completions/bootkube; complete -p bootkube");
+    host.render("");
+    host.sh(&format!("bootkube start --no-taint --prepare-host {}", *FROM_MIRROR));
+    host.sh("dpkg --remove bootkube");
+    host.cut_power();
+    host.settle();
+    host.serve("web", &host);
+    host.resolves_names();
+}
