@@ -30,7 +30,7 @@ pub struct RebootPlan {
     pub warnings: Vec<String>,
 }
 
-enum Fate {
+enum BootFate {
     /// This boot of the host is to end, unless it has.
     Ends(String),
     NotRequired,
@@ -55,25 +55,25 @@ impl RebootRequest {
         for host in self.chosen(fleet)? {
             let name = &host.name;
             let fate = match self.fate(host, &earlier) {
-                Fate::Ends(boot) => {
+                BootFate::Ends(boot) => {
                     let is_due = boot == host.boot;
                     due.extend(is_due.then_some(host));
                     boots.insert(name.clone(), boot);
                     if is_due { "reboots" } else { "has rebooted" }
                 }
-                Fate::NotRequired => "needs no reboot",
-                Fate::Silent if self.hosts.contains(name) => {
+                BootFate::NotRequired => "needs no reboot",
+                BootFate::Silent if self.hosts.contains(name) => {
                     refuse!("{name} does not report"; "start it, or its bootkube-agent")
                 }
-                Fate::Silent => {
+                BootFate::Silent => {
                     warnings.push(format!("{name} is left alone: it does not report"));
                     "left alone"
                 }
-                Fate::NoAgent if self.hosts.contains(name) || host.agent.is_some() => refuse!(
+                BootFate::NoAgent if self.hosts.contains(name) || host.agent.is_some() => refuse!(
                     "{name} has no agent that can reboot it";
                     "run `bootkube upgrade --agents`, or on that host `bootkube agent --install`"
                 ),
-                Fate::NoAgent => {
+                BootFate::NoAgent => {
                     warnings.push(format!("{name} is left alone: it has no agent"));
                     "left alone"
                 }
@@ -136,14 +136,14 @@ impl RebootRequest {
     }
 
     /// `earlier` is from a `reboot` that is unfinished.
-    fn fate(&self, host: &FleetHost, earlier: &Boots) -> Fate {
+    fn fate(&self, host: &FleetHost, earlier: &Boots) -> BootFate {
         match earlier.get(&host.name) {
-            Some(boot) if !host.needs_reboot => Fate::Ends(boot.clone()),
-            Some(_) => Fate::Ends(host.boot.clone()),
-            None if host.agent.is_some() && !host.agent_reports => Fate::Silent,
-            None if host.boot.is_empty() => Fate::NoAgent,
-            None if self.if_required && !host.needs_reboot => Fate::NotRequired,
-            None => Fate::Ends(host.boot.clone()),
+            Some(boot) if !host.needs_reboot => BootFate::Ends(boot.clone()),
+            Some(_) => BootFate::Ends(host.boot.clone()),
+            None if host.agent.is_some() && !host.agent_reports => BootFate::Silent,
+            None if host.boot.is_empty() => BootFate::NoAgent,
+            None if self.if_required && !host.needs_reboot => BootFate::NotRequired,
+            None => BootFate::Ends(host.boot.clone()),
         }
     }
 }
