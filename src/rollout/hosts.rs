@@ -23,7 +23,7 @@ use crate::util::{random, say};
 /// So that the mirror is not swamped.
 const DOWNLOADS_AT_ONCE: usize = 50;
 
-type Names = BTreeSet<String>;
+pub(super) type Names = BTreeSet<String>;
 
 impl<C: ClusterApi> Runner<'_, C> {
     pub(super) async fn change_hosts(&self, change: &HostsChange, left_out: &Names) -> Result<()> {

@@ -1,11 +1,12 @@
 //! The step that reboots hosts: which go next, and what each is taken through.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 use futures::future::try_join_all;
 
 use super::fleet::{self, FleetHost};
+use super::hosts::Names;
 use super::{ClusterApi, Runner, Task};
 use crate::cluster::record::Order;
 use crate::etcd::members;
@@ -15,7 +16,6 @@ use crate::util::text::join;
 
 /// The boot that is to end, by host. A host that reports another one has been rebooted.
 pub type Boots = BTreeMap<String, String>;
-type Names = BTreeSet<String>;
 
 pub struct Reboots {
     pub boots: Boots,

@@ -68,7 +68,30 @@ pub fn swap(config: &KubeletConfig) -> Result<()> {
         return Ok(());
     }
     // A kernel without swap has no such file.
-    swap_in(&fs::read_to_string("/proc/swaps").unwrap_or_default())
+    swap_in(&fs::read_to_string("/proc/swaps").unwrap_or_default())?;
+    let is_masked = fs::read_link("/etc/systemd/system/swap.target")
+        .is_ok_and(|it| it == Path::new("/dev/null"));
+    if is_masked {
+        Ok(())
+    } else {
+        swap_at_boot(&fs::read_to_string("/etc/fstab").unwrap_or_default())
+    }
+}
+
+/// `swapoff` alone leaves a host that works until its first reboot.
+fn swap_at_boot(fstab: &str) -> Result<()> {
+    for line in fstab.lines() {
+        if let [area, _, "swap", ref rest @ ..] = Vec::from_iter(line.split_whitespace())[..]
+            && !area.starts_with('#')
+            && !rest.first().is_some_and(|options| options.split(',').any(|it| it == "noauto"))
+        {
+            refuse!(
+                "/etc/fstab turns swap on at the next boot, at {area}, and the kubelet would then refuse to start";
+                "remove that line, or set failSwapOn: false in kubelet/config.yaml"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn swap_in(table: &str) -> Result<()> {
@@ -127,6 +150,26 @@ mod tests {
         assert!(zram.contains("zram-generator") && !zram.contains("fstab"));
         let file = cure("/swap.img  file\t2097148\t0\t-2\n").unwrap();
         assert!(file.contains("fstab") && !file.contains("zram"));
+    }
+
+    #[test]
+    fn swap_that_would_return_at_the_next_boot_is_refused() {
+        for on in [
+            "/swap.img\tnone\tswap\tsw\t0\t0",
+            "UUID=1 / ext4 defaults\r\n  /dev/sda2 swap swap\r\n",
+        ] {
+            assert!(swap_at_boot(on).unwrap_err().to_string().contains("at the next boot, at /"));
+        }
+        for off in [
+            "",
+            "#/swap.img none swap sw",
+            "# on swap was",
+            "# /a none swap",
+            "/a none swap sw,noauto 0 0",
+            "/a /swap ext4",
+        ] {
+            assert!(swap_at_boot(off).is_ok(), "{off}");
+        }
     }
 
     #[test]
