@@ -3,22 +3,19 @@
 import argparse
 import contextlib
 import fcntl
-import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import Figures, Runs, airgap, door, table
+from . import Figures, Runs, airgap, door, five_hosts, table
 from .address import VIRTUAL
+from .lab import HACK, HOST, create, lab, on_host, write
 from .tools import LAB_FLAGS
 
-HACK = Path(__file__).resolve().parent.parent
-HOST = "2"
 WORKER = "3"
 # For each tool, the hosts of one run and the benchmarks on each, in order.
 HOSTS = [
@@ -30,6 +27,8 @@ HOSTS = [
     ("bootkube", ["idle"]),
     # kubectl too meets an API server that has only just become ready.
     ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply", "diff"]),
+    ("bootkube", ["five-hosts"]),
+    ("kubeadm", ["five-hosts"]),
     ("bootkube", ["blackout"]),
     ("kubeadm", ["blackout"]),
     ("bootkube", ["backup"]),
@@ -108,18 +107,6 @@ def fresh_host(bootkube: Path) -> Iterator[None]:
         yield
     finally:
         lab("destroy")
-
-
-def create(host: str, bootkube: Path) -> None:
-    lab("create", host)
-    lab("put", host, bootkube, "/usr/local/bin/bootkube")
-    lab("put", host, HACK / "benchmarks", "/benchmarks")
-
-
-def write(host: str, path: str, content: bytes) -> None:
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(content)
-        lab("put", host, file.name, path)
 
 
 def idle_cluster(tool: str, bootkube: Path) -> Figures:
@@ -213,6 +200,7 @@ def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
         lab("install", HOST, *airgap.PACKAGES)
     on_many = {
         "idle": idle_cluster,
+        "five-hosts": five_hosts.measure,
         "blackout": three_in_the_dark,
         "recover": recovery,
         "address": moving_address,
@@ -222,15 +210,3 @@ def benchmark(tool: str, name: str, bootkube: Path) -> Figures:
     for figure, value in figures.items():
         print(f"  {figure}: {value:.4g}", file=sys.stderr)
     return figures
-
-
-def on_host(tool: str, step: str, host: str = HOST) -> Figures:
-    figures: Figures = json.loads(lab("exec", host, "python3", "-m", "benchmarks.host", tool, step))
-    return figures
-
-
-def lab(*arguments: str | Path) -> bytes:
-    environment = {**os.environ, "LAB_KUBERNETES": "1.34.3"}
-    return subprocess.check_output(
-        [HACK / "lab", *arguments], stdin=subprocess.DEVNULL, env=environment
-    )

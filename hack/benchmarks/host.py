@@ -17,6 +17,8 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
     "dry-run": offline.dry_run,
     "start": live.start,
     "boot": live.boot,
+    "prepare": live.prepare,
+    "three-servers": live.three_servers,
     "idle": idle.control_plane,
     "idle-worker": idle.worker,
     "flag-change": live.flag_change,

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import Figures
-from .api import Client
-from .manifests import RESOLVED, RESOLVER, write_config_maps
+from .api import PORT, Client
+from .manifests import RESOLVED, RESOLVER_PATH, resolver, write_config_maps
 from .system import cost, edit, run, until
 from .tools import Tool
 
@@ -32,8 +32,8 @@ def start(tool: Tool) -> Figures:
         ready, admin = time.time(), Client(tool.admin)
         tool.adapt_to_lab(admin)
         # It is refused until the namespace has its service account.
-        pod = "/api/v1/namespaces/default/pods/resolver"
-        until("the pod is admitted", lambda: admin.apply(pod, RESOLVER), every=0.2)
+        pod = resolver(tolerations=["node-role.kubernetes.io/control-plane"])
+        until("the pod is admitted", lambda: admin.apply(RESOLVER_PATH, pod), every=0.2)
         finished = done.result()
     until("the pod resolves a Service", Path(RESOLVED).exists)
     return {
@@ -46,6 +46,23 @@ def start(tool: Tool) -> Figures:
 def boot(tool: Tool) -> Figures:
     """Starts a cluster, unless an earlier benchmark did."""
     return {} if Path(tool.admin).exists() else start(tool)
+
+
+def three_servers(tool: Tool) -> Figures:
+    """Gives workers the pod that resolves a Service, and then the moment at which three servers are ready."""
+    first, *others = (Client(server=(f"198.18.0.{host}", PORT)) for host in [2, 3, 4])
+    until("the API is ready", first.is_ready, every=0.25)
+    admin = Client(tool.admin)
+    tool.adapt_to_lab(admin)
+    until("the pod is admitted", lambda: admin.apply(RESOLVER_PATH, resolver(tolerations=[])), every=0.2)
+    for server in others:
+        until("another API server is ready", server.is_ready, every=0.25)
+    return {"at": time.time()}
+
+
+def prepare(tool: Tool) -> Figures:
+    tool.prepare()
+    return {}
 
 
 def after_power_cut(_: Tool) -> Figures:

@@ -3,33 +3,7 @@
 from .system import write
 
 RESOLVED = "/run/resolver/resolved"
-
-# It leaves a file on the host, so that nobody has to poll the API for its result.
-RESOLVER = {
-    "apiVersion": "v1",
-    "kind": "Pod",
-    "metadata": {"name": "resolver"},
-    "spec": {
-        "restartPolicy": "Never",
-        "tolerations": [{"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}],
-        "volumes": [
-            {"name": "out", "hostPath": {"path": "/run/resolver", "type": "DirectoryOrCreate"}}
-        ],
-        "containers": [
-            {
-                "name": "resolver",
-                "image": "docker.io/lab/busybox:1",
-                "volumeMounts": [{"name": "out", "mountPath": "/run/resolver"}],
-                "command": [
-                    "sh",
-                    "-c",
-                    "until timeout 1 nslookup -type=a kubernetes.default.svc.cluster.local;"
-                    f" do sleep 0.1; done; touch {RESOLVED}",
-                ],
-            }
-        ],
-    },
-}
+RESOLVER_PATH = "/api/v1/namespaces/default/pods/resolver"
 
 # kubeadm's own Corefile, less the `disable` lines that the lab's older CoreDNS refuses.
 COREFILE = {
@@ -41,6 +15,24 @@ COREFILE = {
         "prometheus :9153\nforward . /etc/resolv.conf\ncache 30\nloop\nreload\nloadbalance\n}\n"
     },
 }
+
+
+def resolver(tolerations: list[str]) -> object:
+    """A pod that leaves a file on its host, so that nobody has to poll the API for its result."""
+    lookup = "timeout 1 nslookup -type=a kubernetes.default.svc.cluster.local"
+    container = {
+        "name": "resolver",
+        "image": "docker.io/lab/busybox:1",
+        "volumeMounts": [{"name": "out", "mountPath": "/run/resolver"}],
+        "command": ["sh", "-c", f"until {lookup}; do sleep 0.1; done; touch {RESOLVED}"],
+    }
+    spec = {
+        "restartPolicy": "Never",
+        "tolerations": [{"key": key, "operator": "Exists"} for key in tolerations],
+        "volumes": [{"name": "out", "hostPath": {"path": "/run/resolver", "type": "DirectoryOrCreate"}}],
+        "containers": [container],
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "resolver"}, "spec": spec}
 
 
 def write_config_maps(folder: str, count: int) -> None:

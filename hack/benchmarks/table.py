@@ -26,6 +26,10 @@ ROWS = {
         Row("done_s", "start, until the handover or `kubeadm init` is done", "s"),
         Row("resolved_s", "start, until a pod resolves a Service", "s"),
     ],
+    "five-hosts": [
+        Row("five_s", "five blank hosts, until three API servers serve and a worker's pod resolves a Service", "s"),
+        Row("five_done_s", "… until `apply` or the script ends", "s"),
+    ],
     "power-cut": [Row("returned_s", "power on after a cut, until the API is ready", "s")],
     "blackout": [
         Row("all_apis_s", "three hosts after a power cut, until each one's API is ready", "s"),
