@@ -24,6 +24,7 @@ HOSTS = [
     ("bootkube", ["recover"]),
     ("bootkube", ["apply"]),
     ("bootkube", ["prune"]),
+    ("bootkube", ["commands"]),
     ("bootkube", ["idle"]),
     # kubectl too meets an API server that has only just become ready.
     ("kubeadm", ["render", "start", "flag-change", "power-cut", "apply", "diff"]),
@@ -41,8 +42,8 @@ HOSTS = [
     ("bootkube", ["address"]),
     ("keepalived", ["address"]),
 ]
-# They take minutes, and are averages already.
-ONCE = {"idle", "scale"}
+# They take minutes.
+ONCE = {"commands", "idle", "scale"}
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from . import Figures, address, airgap, backup, blackout, door, idle, live, offline, scale
+from . import Figures, address, airgap, backup, blackout, commands, door, idle, live, offline, scale
 from .tools import Bootkube, Kubeadm, Tool
 
 TOOLS: dict[str, Tool] = {"bootkube": Bootkube(), "kubeadm": Kubeadm()}
@@ -28,6 +28,7 @@ STEPS: dict[str, Callable[[Tool], Figures]] = {
     "apply": live.apply,
     "diff": live.diff,
     "prune": live.prune,
+    "commands": commands.measure,
     "invite": blackout.invite,
     "join": blackout.join,
     "blackout": blackout.watch,

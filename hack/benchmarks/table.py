@@ -4,6 +4,7 @@ import statistics
 from typing import NamedTuple
 
 from . import Figures, Runs
+from .commands import COMMANDS, SIZES
 
 
 class Row(NamedTuple):
@@ -53,6 +54,11 @@ ROWS = {
         Row("diff_all_s", "… `diff` them", "s"),
         Row("prune_all_s", "… prune them", "s"),
         Row("all_mb", "… peak memory of the three", "MB", 0),
+    ],
+    "commands": [
+        Row(f"{command} {size}", f"`{command}`, with {size:,} manifests", "s", 2)
+        for command in COMMANDS
+        for size in SIZES
     ],
     "backup": [
         Row("backup_s", "back up a 1 GB etcd, against `etcdctl snapshot save` and `gzip -1`", "s"),

@@ -26,10 +26,12 @@ fn blocks(language: &str) -> Vec<String> {
 #[test]
 fn every_call_in_it_has_flags_that_exist() {
     let sandbox = Sandbox::new();
+    let sessions = blocks("console").concat();
+    let typed = sessions.lines().filter(|line| line.trim_start().starts_with("$ "));
     let script = blocks("sh").concat().replace("\\\n", "");
-    let is_prefix = |word: &&str| ["sudo", "hack/lab", "exec", "2"].contains(word);
+    let is_prefix = |word: &&str| ["$", "sudo", "hack/lab", "exec", "2"].contains(word);
     let mut calls = 0;
-    for line in script.lines() {
+    for line in script.lines().chain(typed) {
         let mut words = line.split_whitespace().skip_while(is_prefix);
         if words.next() == Some("bootkube") {
             let own = words.take_while(|&word| word != "--" && !word.starts_with(['#', '>', '|']));
