@@ -176,7 +176,7 @@ impl<'a> HostInstaller<'a> {
         Ok(())
     }
 
-    /// Workers join all at once, and control-plane hosts beside them one at a time. A failure stops no worker.
+    /// All join at once, and a failure stops no other. Control-plane hosts take turns only at etcd.
     pub async fn join(
         &self,
         client: &Client,
@@ -186,20 +186,23 @@ impl<'a> HostInstaller<'a> {
         let spec = &Revision::require(client).await?.spec;
         let (planes, workers): (Vec<&Newcomer>, Vec<_>) =
             newcomers.iter().partition(|new| new.listed.on_control_plane());
-        let planes = async {
-            self.prepare_all(planes.iter().copied()).await?;
-            for new in &planes {
-                self.join_control_plane(client, new, lock_holder).await?;
-                self.welcome(client, new, spec).await?;
+        let one = async |new: &Newcomer| {
+            match new.listed.on_control_plane() {
+                true => self.join_control_plane(client, new, lock_holder).await?,
+                false => self.join_worker(client, new, spec).await?,
             }
-            Ok(())
-        };
-        let worker = async |new| {
-            self.join_worker(client, new, spec).await?;
             self.welcome(client, new, spec).await
         };
-        let (planes, workers) = tokio::join!(planes, join_all(workers.into_iter().map(worker)));
-        Problems::all([planes].into_iter().chain(workers)).map(drop)
+        let each = async |hosts: &[&Newcomer]| {
+            Problems::all(join_all(hosts.iter().map(|new| one(new))).await).map(drop)
+        };
+        // Unless all are prepared, etcd could be left with an even number of voters.
+        let planes = async {
+            self.prepare_all(planes.iter().copied()).await?;
+            each(&planes).await
+        };
+        let (planes, workers) = tokio::join!(planes, each(&workers));
+        Problems::all([planes, workers]).map(drop)
     }
 
     async fn join_control_plane(
