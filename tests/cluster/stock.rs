@@ -247,7 +247,8 @@ fn the_debian_package_installs_on_a_bare_host_and_boots_it() {
     host.sh("source /usr/share/bash-completion/completions/bootkube; complete -p bootkube");
     host.render("");
     host.sh(&format!("bootkube start --no-taint --prepare-host {}", *FROM_MIRROR));
-    host.sh("dpkg --remove bootkube");
+    // The agent has a copy of its own, which then serves for `status` too.
+    host.sh("dpkg --remove bootkube; ln -s /opt/bin/bootkube /usr/local/bin");
     host.cut_power();
     host.settle();
     host.serve("web", &host);
