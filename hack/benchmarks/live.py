@@ -98,7 +98,8 @@ def refused_flag(tool: Tool) -> Figures:
     before = Path(manifest).read_text()
     edit(manifest, program, f"{program}        - --event-ttl=never\n")
     figures: Figures = {}
-    with subprocess.Popen("bootkube apply --yes --force".split(), stderr=subprocess.PIPE, text=True) as applying:
+    command = "bootkube apply --yes --force".split()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as applying:
         for line in applying.stderr or []:
             if "undoing" in line and not figures:
                 first_runs = Path("/var/log/pods").glob("kube-system_kube-apiserver-*/*/0.log")
