@@ -7,7 +7,7 @@ SECTIONS {
     /* Every command runs these, whatever types they are named for. */
     *(.text*drop_in_place* .text*clap_builder*)
     /* A control-plane host's agent. */
-    *(.text*13control_plane* .text*netlink* .text*prometheus* .text*procfs* .text*rust_decimal* .text*kube_quantity*)
+    *(.text*13control_plane* .text*prometheus* .text*procfs* .text*rust_decimal* .text*kube_quantity*)
     *(.text*k8s_openapi*3api* .text*ContentDeserializer*)
     /* The other commands. */
     *(.text*_3ops* .text*bootkube3ops* .text*6assets6render* .text*6charts* .text*6config8settings* .text*9additions*)
