@@ -156,6 +156,20 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn an_idle_connection_ends_on_silence_but_not_before_many_probes_are_lost() {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let began = std::time::Instant::now();
+        let mut upstream = TcpStream::connect(server.local_addr().unwrap()).await.unwrap();
+        let (deaf, _) = server.accept().await.unwrap();
+        let drop_all = [socket2::SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 0)];
+        SockRef::from(&deaf).attach_filter(&drop_all).unwrap();
+
+        end_on_silence(&upstream).unwrap();
+        assert_eq!(upstream.read_u8().await.unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert!(began.elapsed() > Duration::from_secs(14));
+    }
+
+    #[tokio::test]
     async fn a_call_to_a_dead_host_ends_all_of_its_connections_but_a_slow_server_keeps_them() {
         let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (door, server) = (bind().await, bind().await);
