@@ -61,7 +61,7 @@ spec:
             add: [NET_BIND_SERVICE]
         readinessProbe:
           httpGet: {port: 8181, path: /ready}
-          periodSeconds: 2
+          periodSeconds: 1
           timeoutSeconds: 5
         livenessProbe:
           httpGet: {port: 8080, path: /health}

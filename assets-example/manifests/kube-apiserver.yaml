@@ -94,7 +94,7 @@ spec:
               fieldPath: status.hostIP
         resources:
           requests:
-            cpu: 300m
+            cpu: 250m
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:

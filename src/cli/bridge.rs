@@ -31,6 +31,7 @@ pub async fn run(args: Args) -> Result<()> {
         _ => Config::incluster().context("this command runs only in the bridge DaemonSet")?,
     };
     let client = k8s::client(config)?;
+    bridge::masquerade().await?;
     let (nodes, writer) = reflector::store();
     let events =
         watcher(Api::<Node>::all(client), watcher::Config::default().timeout(60)).default_backoff();

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::Health::{self, Absent, Barred, Doubled, Ready, Slow, Stopping, Unproved, Unready};
 use crate::config::timing::{HOLD, PROBATION, SILENCE};
 
-/// At the first boot the copy is made from the same spec, and only has to finish its requests.
-const FIRST_PROBATION: Duration = Duration::from_millis(300);
+/// A copy that was made from the same spec only has to finish its requests.
+const SHORT_PROBATION: Duration = Duration::from_millis(300);
 
 /// Where the door sends new connections to the API.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,13 +41,14 @@ pub struct Observation {
     /// The component is a controller whose copy would be of no use yet: no API server is running or starting
     /// on this host, or the host has just booted and the self-hosted one is on its way.
     pub copy_may_wait: bool,
-    pub first_boot: bool,
+    /// The host is booting, and the self-hosted component has the very spec that its copy has.
+    pub is_like_copy: bool,
     /// This host was taken out of the control plane, and another carries on.
     pub retired: bool,
 }
 
 pub fn next_stance(last: Stance, seen: &Observation) -> Stance {
-    let probation = if seen.first_boot { FIRST_PROBATION } else { PROBATION };
+    let probation = if seen.is_like_copy { SHORT_PROBATION } else { PROBATION };
     let route = match (&seen.own, &seen.copy, last.route) {
         (Ready, ..) => {
             return Stance {
@@ -98,7 +99,7 @@ mod tests {
                     copy: copy.clone(),
                     copy_is_starting: *copy != Absent,
                     copy_may_wait: false,
-                    first_boot: false,
+                    is_like_copy: false,
                     retired,
                 };
                 let stance = next_stance(last, &seen);
@@ -180,7 +181,7 @@ mod tests {
             copy: Absent,
             copy_is_starting: false,
             copy_may_wait,
-            first_boot: false,
+            is_like_copy: false,
             retired: false,
         };
         let mut stance = IDLE;

@@ -66,22 +66,8 @@ spec:
       securityContext:
         seLinuxOptions:
           type: spc_t
-      initContainers:
-      # The kube-proxy image is on every node already. Its own nft may crash on the sets that a
-      # newer one has made, so the mounts put the host's in its place.
-      - name: masquerade
-        image: {{images.proxy}}
-        command: [nft, --file, /etc/bridge/masquerade.nft]
-        securityContext:
-          capabilities: {drop: [ALL], add: [NET_ADMIN]}
-        terminationMessagePolicy: FallbackToLogsOnError
-        volumeMounts:
-        - {name: config, mountPath: /etc/bridge, readOnly: true}
-        - {name: usr, mountPath: /usr, readOnly: true}
-        - {name: lib, mountPath: /lib, readOnly: true}
-        - {name: lib64, mountPath: /lib64, readOnly: true}
       containers:
-      # The host's bootkube, with the host's libraries in case it is not a static build.
+      # The host's bootkube and nft, with the host's libraries. The kube-proxy image is on every node already.
       - name: routes
         image: {{images.proxy}}
         command: [/host/bootkube, bridge, --node-name=$(NODE_NAME)]

@@ -39,6 +39,9 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: spec.nodeName
+        # With no request, a busy host would starve it, and its Services would lag.
+        resources:
+          requests: {cpu: 75m}
         securityContext:
           privileged: true
         terminationMessagePolicy: FallbackToLogsOnError

@@ -163,7 +163,7 @@ fn stock_debian_on_its_own_kernel_boots_rests_loses_no_write_and_resets() {
     host.serve("web", &host);
     host.resolves_names();
 
-    let raised = || host.sh("journalctl -u bootkube-agent | grep -c 'a temporary'");
+    let raised = || host.sh("journalctl -u bootkube-agent | grep -c 'does not serve'");
     let ticks = || -> f64 {
         host.sh("awk '{ print $14 + $15 }' /proc/$(pgrep -f 'bootkube agent$')/stat")
             .parse()

@@ -47,18 +47,22 @@ pub fn trim(node: &mut Node) {
     }
 }
 
-/// Loads the table again whenever a firewall's reload has flushed it. The pod's first container has loaded it once.
+pub async fn masquerade() -> Result<()> {
+    off_thread(|| program::run("nft", &["--file", MASQUERADE_RULES])).await.map(drop)
+}
+
+/// Loads the table again whenever a firewall's reload has flushed it.
 pub async fn keep_masquerading() -> Result<()> {
     let kernel = Nftables::open()?;
     let is_loaded = || kernel.has(&Rules(Family::Inet, "bootkube", None));
     loop {
         if !is_loaded()? {
-            match off_thread(|| program::run("nft", &["--file", MASQUERADE_RULES])).await {
-                Ok(_) if is_loaded()? => {
+            match masquerade().await {
+                Ok(()) if is_loaded()? => {
                     say::note("the masquerading rules were flushed, and are back")
                 }
                 // The user has patched the table away.
-                Ok(_) => return std::future::pending().await,
+                Ok(()) => return std::future::pending().await,
                 Err(error) => {
                     say::error(&error);
                     sleep(PAUSE_AFTER_FAILURE).await;

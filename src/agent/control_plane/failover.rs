@@ -29,6 +29,8 @@ pub trait ComponentHost {
     fn is_retired(&self) -> bool;
     /// Whether the kubelet has a pod of the component to start, or another host can make one.
     fn expects_pod(&self) -> bool;
+    /// Whether that pod is of the revision that this host has kept.
+    fn has_kept_revision(&self) -> bool;
     /// Asks the self-hosted component. `judge` then weighs the answer against its process and its proof.
     async fn probe(&self, is_covered: bool) -> Health;
     async fn judge(&mut self, probed: Health, is_covered: bool) -> Health;
@@ -50,7 +52,8 @@ struct Failover<S> {
     host: S,
     is_api_server: bool,
     stance: Stance,
-    first_boot: bool,
+    /// The first handover since the agent started has not ended.
+    is_booting: bool,
     /// The self-hosted component has been ready since the agent started.
     has_served: bool,
     /// The self-hosted component's last health, and since when it has had that.
@@ -100,7 +103,7 @@ impl<S: ComponentHost> Failover<S> {
         Self {
             is_api_server: component == Component::ApiServer,
             stance: Stance { needs_copy, route: Route::Nowhere },
-            first_boot: host.is_first_boot(),
+            is_booting: true,
             has_served: false,
             own: (Health::Absent, Instant::now()),
             // After a restart of the agent the door may lead to the copy, and must not close on it.
@@ -116,6 +119,10 @@ impl<S: ComponentHost> Failover<S> {
 
     fn alarm(&self) -> impl Future<Output = ()> + use<S> {
         self.host.alarm(self.stance.needs_copy && self.door_is_closed())
+    }
+
+    fn is_first_boot(&self) -> bool {
+        self.is_booting && self.host.is_first_boot()
     }
 
     fn door_is_closed(&self) -> bool {
@@ -149,7 +156,7 @@ impl<S: ComponentHost> Failover<S> {
         };
         let (own, copy) = tokio::join!(self.host.probe(self.stance.needs_copy), copy);
         let own = match self.host.judge(own, self.stance.needs_copy).await {
-            Health::Unproved if self.first_boot => Health::Ready,
+            Health::Unproved if self.is_first_boot() => Health::Ready,
             own => own,
         };
         if !is_fresh {
@@ -167,7 +174,8 @@ impl<S: ComponentHost> Failover<S> {
         Observation {
             lasted: self.own.1.elapsed(),
             copy_may_wait: !self.is_api_server && self.copy_may_wait(&view.borrow()),
-            first_boot: self.first_boot,
+            is_like_copy: self.is_first_boot()
+                || (self.is_booting && own == Health::Ready && self.host.has_kept_revision()),
             retired: self.host.is_retired(),
             copy_is_starting,
             own,
@@ -178,15 +186,14 @@ impl<S: ComponentHost> Failover<S> {
     /// A controller that is refused by the API backs off, and would then lie idle for up to a minute.
     fn copy_may_wait(&self, view: &View) -> bool {
         let is_in_time = view.api_up_for().is_none_or(|time| time < POD_START_TIME);
-        let is_on_its_way =
-            !self.has_served && !self.first_boot && is_in_time && self.host.expects_pod();
+        let is_on_its_way = !self.has_served && is_in_time && self.host.expects_pod();
         !view.api_is_expected() || is_on_its_way
     }
 
     /// Returns whether the door has accepted the stance's route.
     async fn act(&mut self, stance: Stance) -> bool {
         let last = std::mem::replace(&mut self.stance, stance);
-        self.first_boot &= stance.needs_copy || stance.route != Route::SelfHosted;
+        self.is_booting &= stance.needs_copy || stance.route != Route::SelfHosted;
         let steered = self.host.steer(stance.route).await;
         let is_led = steered.is_ok();
         self.door_failures.note(steered);
@@ -247,6 +254,7 @@ mod tests {
         started_at: Cell<Option<Instant>>,
         exit: Cell<Option<Instant>>,
         door_works: bool,
+        is_kept: bool,
         log: RefCell<Vec<(String, Duration)>>,
     }
 
@@ -254,7 +262,15 @@ mod tests {
         fn new(script: &[(u64, Health)]) -> Self {
             let began = Instant::now();
             let (started_at, exit, log) = Default::default();
-            Self { began, script: script.into(), door_works: true, started_at, exit, log }
+            Self {
+                began,
+                script: script.into(),
+                door_works: true,
+                is_kept: true,
+                started_at,
+                exit,
+                log,
+            }
         }
 
         /// Returns the last mode.
@@ -290,6 +306,9 @@ mod tests {
         }
         fn expects_pod(&self) -> bool {
             true
+        }
+        fn has_kept_revision(&self) -> bool {
+            self.is_kept
         }
         async fn probe(&self, _: bool) -> Health {
             let now = self.began.elapsed().as_secs();
@@ -354,6 +373,16 @@ mod tests {
         assert_eq!(host.events(), ["SelfHosted", "start", "Copy", "SelfHosted", "stop"]);
         assert!(host.last("Copy").as_secs() < end);
         assert!(host.last("stop") >= host.last("SelfHosted") + PROBATION);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn after_a_boot_only_a_revision_that_was_not_kept_has_a_probation() {
+        for is_kept in [true, false] {
+            let host =
+                Scripted { is_kept, ..Scripted::new(&[(0, Health::Absent), (9, Health::Ready)]) };
+            assert_eq!(host.watch_for(20).await, Mode::SelfHosted);
+            assert_eq!(host.last("stop") < host.last("SelfHosted") + PROBATION, is_kept);
+        }
     }
 
     #[tokio::test(start_paused = true)]

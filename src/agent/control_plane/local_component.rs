@@ -121,9 +121,15 @@ impl<'a> ComponentHost for LocalComponent<'a> {
     fn expects_pod(&self) -> bool {
         let is_listed = self.plane.pods.borrow().is_some();
         let will_start = |it: Pod| !has_ended(&it) && it.metadata.deletion_timestamp.is_none();
-        !self.plane.is_alone()
-            || !is_listed
-            || self.plane.pod(self.copy_pod.component).is_some_and(will_start)
+        let has_pod = !is_listed || self.plane.pod(self.copy_pod.component).is_some_and(will_start);
+        !self.plane.is_alone() || (has_pod && !self.is_first_boot())
+    }
+
+    fn has_kept_revision(&self) -> bool {
+        let component = self.copy_pod.component;
+        let kept = History { store: &self.plane.agent.store, component }.current().ok().flatten();
+        let both = kept.and_then(|kept| kept.revision).zip(self.plane.pod(component));
+        both.is_some_and(|(kept, pod)| pods::revision(&pod) == Some(&kept))
     }
 
     async fn probe(&self, is_covered: bool) -> Health {
@@ -253,7 +259,7 @@ impl<'a> ComponentHost for LocalComponent<'a> {
     }
 }
 
-/// Returns once two self-hosted servers exist. Polls the runtime only while the API shows two pods.
+/// Returns once two self-hosted servers exist: they share the port, and the new one answers 403 at first. Polls the runtime only while the API shows two pods.
 async fn until_doubled(plane: &Plane<'_>, copy_pod: CopyPod<'_>) -> Result<()> {
     let is_own = |pod: &&Pod| pods::is_of(pod, copy_pod.component.name());
     let mut cache = plane.pods.clone();

@@ -61,8 +61,8 @@ async fn report(plane: &Plane<'_>, events: &watch::Sender<VecDeque<Unsent>>) {
 
 fn event(node: &str, before: Option<&ComponentReport>, now: &ComponentReport) -> Option<Unsent> {
     let name = now.name;
-    let covering =
-        format!("a temporary {name} runs on {node}: {}", now.cause.as_deref().unwrap_or_default());
+    let cause = now.cause.as_deref().unwrap_or_default();
+    let covering = format!("the self-hosted {name} does not serve on {node}: {cause}");
     let is_new_failure = now.undo.is_some() && before.is_none_or(|old| old.cause != now.cause);
     let (kind, reason, note) =
         match (before.is_some_and(ComponentReport::is_covered), now.is_covered()) {

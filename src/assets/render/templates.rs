@@ -124,7 +124,7 @@ fn component_values(cluster: &Cluster, component: Component) -> Value {
         "flags": flags::all(cluster, component.name()),
         // These requests fit on one CPU, together with the temporary copies and the add-ons.
         "cpu": match component {
-            Component::ApiServer => "300m",
+            Component::ApiServer => "250m",
             Component::ControllerManager => "100m",
             Component::Scheduler => "50m",
         },

@@ -12,8 +12,8 @@ use kube::{Api, Client, ResourceExt};
 use crate::cluster::record::Host;
 use crate::config::{Component, KUBE_SYSTEM};
 use crate::etcd;
-use crate::fallback::copy;
-use crate::fallback::report::{Mode, Report};
+use crate::fallback::report::{ComponentReport, Mode, Report};
+use crate::fallback::{CopyPod, copy};
 use crate::host::{LocalHost, systemd, trouble};
 use crate::k8s::{self, node, pod, pods};
 use crate::pki::table::ADMIN;
@@ -58,14 +58,11 @@ fn copy_trouble(component: Component) -> anyhow::Error {
     trouble::of_static_pod(&component.temporary_name(), component.name(), &file)
 }
 
-/// Waits until each component is served, by its copy or by the self-hosted pod.
-pub async fn copies(deadline: Deadline) -> Result<()> {
-    let check = async || check_none_down(&Report::read_local()?);
-    deadline.until("the temporary control plane", check).await
-}
-
-fn check_none_down(report: &Report) -> Result<()> {
-    match report.components.iter().find(|component| component.mode == Mode::Down) {
+fn check_no_copy_is_down(report: &Report, host: &LocalHost) -> Result<()> {
+    let is_down = |it: &&ComponentReport| {
+        it.mode == Mode::Down && CopyPod { host, component: it.name }.is_started()
+    };
+    match report.components.iter().find(is_down) {
         Some(down) => Err(copy_trouble(down.name)),
         None => Ok(()),
     }
@@ -116,7 +113,7 @@ pub async fn handover(
                 pending.retain(|&other| other != component.name);
             }
         }
-        check_none_down(&report)?;
+        check_no_copy_is_down(&report, host)?;
         if let Some(late) = report.components.iter().find(|part| part.mode != Mode::SelfHosted) {
             let name = late.name;
             let cause = late.cause.as_deref().unwrap_or_default();

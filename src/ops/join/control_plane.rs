@@ -118,7 +118,7 @@ impl Admission<'_> {
     }
 }
 
-/// The temporary copies first run on the other hosts' etcd, which tests this host's keys, files and images.
+/// The temporary API server first runs on the other hosts' etcd, which tests this host's keys, files and images.
 async fn enter(
     revision: &RevisionData,
     specs: &Specs,
@@ -129,7 +129,6 @@ async fn enter(
 ) -> Result<()> {
     boot::launch(specs, host)?;
     let client = waits::api(host, deadline).await?;
-    waits::copies(deadline).await?;
     let secrets = Api::<Secret>::namespaced(client.clone(), KUBE_SYSTEM);
     let decrypts = async || Ok(secrets.list_metadata(&ListParams::default().limit(20)).await?);
     deadline.until("this host's API to read Secrets", decrypts).await?;
