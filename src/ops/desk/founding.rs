@@ -3,13 +3,17 @@
 use anyhow::{Context, Result, ensure};
 use futures::FutureExt;
 use futures::future::{join_all, select_ok};
-use kube::Client;
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::{Api, Client};
 
 use super::Site;
+use crate::cluster::lock::{self, IfHeld, Lock};
 use crate::cluster::published::Revision;
 use crate::config::hosts::ListedHost;
+use crate::config::{Component, KUBE_SYSTEM};
 use crate::k8s;
 use crate::pki::{self, table::CA};
+use crate::plan::apply::COMMAND;
 use crate::plan::apply::hosts::HostChanges;
 use crate::remote::{Installed, Readying};
 use crate::revision::Private;
@@ -85,27 +89,30 @@ impl Founding {
         installer.check(&self.hosts.newcomers, Some(&self.founder)).await
     }
 
-    /// Boots the first host while the others are prepared. Workers join as soon as its API serves, as
-    /// charts may need them. The other control-plane hosts are left to the rollout that follows.
+    /// Boots the first host while the others are prepared. They join as soon as its control plane serves.
+    ///
+    /// A `start` that runs again may restart etcd, so it leaves the control-plane hosts to the rollout that follows.
     pub async fn run(&self, installer: &HostInstaller<'_>) -> Result<()> {
         let others = || self.hosts.newcomers.iter().filter(|&new| *new != self.founder);
-        let (planes, workers): (Vec<_>, Vec<_>) =
-            others().partition(|new| new.listed.on_control_plane());
+        let planes = || others().filter(|new| new.listed.on_control_plane());
         if !self.is_resumed {
             // Each claim is made under that host's lock, so of two runs at once only one gets them all.
             installer.ready(&self.founder, true, Readying::Claim).await?;
             Problems::all(
-                join_all(planes.iter().map(|new| installer.ready(new, false, Readying::Claim)))
-                    .await,
+                join_all(planes().map(|new| installer.ready(new, false, Readying::Claim))).await,
             )?;
         }
-        let join_workers = async {
+        let join = async {
             let (client, ()) =
                 tokio::try_join!(self.await_api(installer), installer.prepare_all(others()))?;
-            installer.join(&client, &workers, None).await
+            let now: Vec<_> =
+                others().filter(|new| !self.is_resumed || !new.listed.on_control_plane()).collect();
+            let join = async |holder: &str| installer.join(&client, &now, Some(holder)).await;
+            lock::hold(&Lock::on_changes(&client), COMMAND, IfHeld::Wait, installer.timeout, join)
+                .await
         };
-        // A worker's failure lets `start` go on, but without the first host nothing can.
-        let outcome = tokio::try_join!(installer.start(&self.founder), join_workers.map(Ok));
+        // Another host's failure lets `start` go on, but without the first host nothing can.
+        let outcome = tokio::try_join!(installer.start(&self.founder), join.map(Ok));
         progress::end();
         outcome?.1
     }
@@ -122,6 +129,11 @@ impl Founding {
                 !Revision::require(&client).await?.spec.servers.is_empty(),
                 "no agent has reported yet"
             );
+            let daemon_sets = Api::<DaemonSet>::namespaced(client.clone(), KUBE_SYSTEM);
+            for name in Component::ALL.map(Component::name) {
+                let status = daemon_sets.get(name).await?.status.unwrap_or_default();
+                ensure!(status.current_number_scheduled > 0, "{name} has no pod yet");
+            }
             Ok(client)
         };
         let any = async || {
