@@ -64,6 +64,14 @@ fn a_killed_or_frozen_server_and_a_changed_etcd_are_soon_back() {
         println!("after {flag}, writes paused for {gap:.1} s");
         assert!(gap < 15.0, "the kubelet has backed off, or waited for the mirror pod");
     }
+    let more_memory = || {
+        let before = host.sh("pgrep -x etcd");
+        host.sh(&format!("sed -i 's/memory: 100Mi/memory: 120Mi/' {ETCD}"));
+        host.until(&format!("pgrep -x etcd | grep -vx {before}"));
+    };
+    let gap = during(&host, more_memory).longest_write_gap();
+    println!("after a change of etcd's resources, writes paused for {gap:.1} s");
+    assert!(gap < 30.0, "the kubelet has waited for its calls about the mirror pod");
     // Each edit lands at another moment between two looks of the kubelet.
     for tenths in (6..24).step_by(3) {
         let typo_and_cure = format!(

@@ -32,6 +32,8 @@ pub struct View {
     /// This host's member is not well, and the door leads to another.
     pub borrows_etcd: bool,
     pub etcd_is_full: bool,
+    /// The member's process, and the time, when it was about to be restarted.
+    pub etcd_leaves: Option<(Process, Instant)>,
     /// Set while the member is being defragmented.
     pub etcd_pauses_until: Option<Instant>,
 }

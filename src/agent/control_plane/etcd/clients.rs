@@ -24,6 +24,12 @@ pub fn cut(member: Process) {
     connections(member).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
 }
 
+/// Ends the connections that `client` has made to `port`, and so fails the calls that hang there.
+pub fn cut_calls(client: Process, port: u16) {
+    let made = client.sockets().filter(|it| ends(it).is_some_and(|(_, far)| far.port() == port));
+    made.for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+}
+
 /// Keeps new calls from a member that is about to stop.
 ///
 /// etcd breaks off what it has begun, and the API server fails those requests. A call that

@@ -15,9 +15,13 @@ use crate::fallback::crash;
 use crate::host::process::Process;
 use crate::host::{containers, static_pod};
 use crate::k8s::pod::main_container_mut;
+use crate::util::wait::off_thread;
 
 /// An editor's scratch file can make the kubelet end the pod itself, this long after at most.
 const EDIT_WINDOW: Duration = Duration::from_secs(10);
+
+/// By then the kubelet's calls about the mirror pod have timed out by themselves.
+const NEW_POD_WINDOW: Duration = Duration::from_secs(60);
 
 pub async fn run(plane: &Plane<'_>) {
     let path = etcd::pod::manifest_path(&plane.agent.host);
@@ -42,6 +46,9 @@ pub async fn run(plane: &Plane<'_>) {
         if let Some(uid) = uid.filter(|_| edited.is_some_and(|at| at.elapsed() < EDIT_WINDOW)) {
             start_again_if_ended(uid).await?;
         }
+        if let Some(uid) = uid.filter(|_| edited.is_some_and(|at| at.elapsed() < NEW_POD_WINDOW)) {
+            free_kubelet_if_stuck(plane, uid).await?;
+        }
         Ok(Some(PROBE_INTERVAL / 2))
     };
     Controller::new("follow the edits of etcd's pod").run(round).await;
@@ -53,6 +60,16 @@ async fn start_again_if_ended(pod: &str) -> Result<()> {
         Some(run) if !crash::gave_up_at_once(&run) => containers::end_back_off(pod).await,
         _ => Ok(()),
     }
+}
+
+/// A kubelet starts a new pod only after its calls about the mirror pod, which hang while there is no etcd.
+async fn free_kubelet_if_stuck(plane: &Plane<'_>, pod: &str) -> Result<()> {
+    let has_no_etcd = !plane.view.borrow().borrows_etcd && super::process(plane).await.is_none();
+    if has_no_etcd && containers::last_run(pod, ETCD).await?.is_none() {
+        let kubelet = off_thread(|| Ok(Process::daemon("kubelet"))).await?;
+        kubelet.into_iter().for_each(|it| super::clients::cut_calls(it, plane.settings.port));
+    }
+    Ok(())
 }
 
 /// The pod as etcd runs it. If the file was edited while no agent ran, the flags come from the process.

@@ -121,6 +121,7 @@ impl Handler for EtcdHandler<'_> {
             before.new_files().next().is_some() && !self.runs_with_old_files(before).await;
         if let Some(member) = super::process(self.0).await.filter(|_| before.restarts && !is_done) {
             let _ = within(MIRROR_POD_TIMEOUT, self.await_mirror_pods_gone()).await;
+            super::lead_away_from(self.0, member).await;
             super::clients::drain(member).await;
             if before.status.is_some() {
                 members::relieve(&self.client()?, self.0.agent.host.node.address).await;

@@ -1,4 +1,6 @@
 //! Looks after this host's etcd member. While that is unhealthy, a door leads the API server to another.
+//!
+//! API servers dial only loopback, so their DaemonSet needs no list of members, and a new host rolls nothing.
 
 mod clients;
 mod defragment;
@@ -8,8 +10,9 @@ mod space;
 mod split;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 pub use self::member::{EtcdHandler, MemberBefore};
 use super::{Plane, hangs};
@@ -21,6 +24,9 @@ use crate::etcd;
 use crate::fallback::Health;
 use crate::host::process::Process;
 use crate::host::watchdog::Watchdog;
+
+/// A member that was to be restarted, and still runs after this long, gets its clients back.
+const LEAVING_TIME: Duration = Duration::from_secs(30);
 
 pub async fn run(plane: &Plane<'_>) {
     if plane.settings.runs_etcd {
@@ -50,7 +56,11 @@ async fn lead_to_healthy_member(plane: &Plane<'_>) {
         let sick = if is_ready || health == Health::Absent { None } else { process(plane).await };
         watchdog.check("etcd", sick.filter(|_| health == Health::Slow));
 
-        let peer = if is_ready { None } else { plane.healthy_peer(ETCD_CLIENT_PORT, probe).await };
+        let leaves = plane.view.borrow().etcd_leaves;
+        let stays = is_ready
+            && !leaves
+                .is_some_and(|(member, at)| member.is_running() && at.elapsed() < LEAVING_TIME);
+        let peer = if stays { None } else { plane.healthy_peer(ETCD_CLIENT_PORT, probe).await };
         let was_led_away = plane.view.borrow().borrows_etcd;
         if is_ready && plane.view.borrow().etcd != Some(Health::Ready) {
             door.close().await?;
@@ -65,9 +75,18 @@ async fn lead_to_healthy_member(plane: &Plane<'_>) {
         if was_led_away && peer.is_some() {
             sick.into_iter().for_each(clients::cut);
         }
-        Ok(Some(if is_ready { PROBE_INTERVAL } else { PROBE_INTERVAL / 4 }))
+        Ok(Some(if stays { PROBE_INTERVAL } else { PROBE_INTERVAL / 4 }))
     };
     Controller::new("lead to another etcd member").run(round).await;
+}
+
+/// Has the door lead to another member before this one stops. An API server that is refused twice waits for seconds.
+async fn lead_away_from(plane: &Plane<'_>, member: Process) {
+    if !plane.is_alone() {
+        control::update(&plane.view, |view| view.etcd_leaves = Some((member, Instant::now())));
+        let mut view = plane.view.subscribe();
+        let _ = timeout(2 * PROBE_INTERVAL, view.wait_for(|view| view.borrows_etcd)).await;
+    }
 }
 
 /// A pod whose file names no uid has one that its kubelet made up.
