@@ -139,13 +139,18 @@ impl Entry {
             began: text::date(SystemTime::now()),
             command: command.into(),
             user: Deadline::after(WRITE_TIMEOUT).until("this user's name", ask).await?,
-            local_user: format!("{}@{}", local_user(), host::hostname()),
+            local_user: local_user(),
             commit: checkout.map(|checkout| checkout.commit.clone()),
             clean: checkout.map(|checkout| checkout.is_clean),
             changes: first.len() + changed.count(),
             changed: first,
             ..Self::default()
         })
+    }
+
+    pub fn is_anothers_unfinished_apply(&self) -> bool {
+        let is_unfinished = [Outcome::Unfinished, Outcome::Interrupted].contains(&self.outcome);
+        is_unfinished && self.command == "apply" && self.local_user != local_user()
     }
 
     /// The commit as git abbreviates it, marked if the tree was not clean.
@@ -173,7 +178,8 @@ async fn api_user(client: &Client) -> Result<String> {
 fn local_user() -> String {
     let name =
         ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
-    name.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()))
+    let name = name.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
+    format!("{name}@{}", host::hostname())
 }
 
 #[cfg(test)]

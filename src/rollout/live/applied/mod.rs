@@ -40,6 +40,9 @@ pub struct Applied {
     /// From the inventory, which is a Secret. A reader has none.
     #[serde(skip)]
     salt: Option<String>,
+    /// Someone else's `apply` that was cut short, and so may have made changes that are in no record.
+    #[serde(skip)]
+    cut_short: Option<Entry>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -109,7 +112,7 @@ impl Applied {
         before.is_some() && before == Item::Object(manifest).shown().as_deref().and_then(field)
     }
 
-    /// Takes the inventory's salt, and [adopts](Self::adopt) its objects and the parts of `current`.
+    /// Takes the inventory's salt, and [catches up](Self::catch_up) with its objects and the parts of `current`.
     pub fn adopt_all(
         &mut self,
         inventory: &Inventory,
@@ -119,11 +122,11 @@ impl Applied {
         self.salt = Some(inventory.salt.clone());
         for listed in inventory.all() {
             if let Some(checksum) = inventory.checksum_of(&listed) {
-                self.adopt(listed.subject(), checksum, wanted);
+                self.catch_up(listed.subject(), checksum, wanted);
             }
         }
         for (subject, part) in item::of_hosts(current)? {
-            self.adopt(subject, &part.checksum(), wanted);
+            self.catch_up(subject, &part.checksum(), wanted);
         }
         Ok(())
     }
@@ -145,15 +148,32 @@ impl Applied {
 
     /// Records an item that has no record as it was found, by the [`Item::checksum`] that it had.
     pub fn adopt(&mut self, subject: String, checksum: &str, wanted: &Items) {
-        if self.items.contains_key(&subject) {
-            return;
+        if !self.items.contains_key(&subject) {
+            self.set_as_found(subject, checksum, wanted);
         }
-        let mut record = ItemRecord::default();
-        match wanted.get(&subject).filter(|item| item.checksum() == checksum) {
-            Some(item) => record.set(Some(item), self.salted(checksum)),
-            None => record.value = Some(Fingerprint { salted: self.salted(checksum), open: None }),
-        }
-        self.items.insert(subject, record);
+    }
+
+    /// Like [`Self::adopt`], but an item that differs from its record is the change of an `apply` that was cut short.
+    fn catch_up(&mut self, subject: String, checksum: &str, wanted: &Items) {
+        let recorded = self.items.get(&subject).and_then(|record| record.value.as_ref());
+        let differs = recorded.is_none_or(|value| value.salted != self.salted(checksum));
+        let Some(entry) = self.cut_short.clone().filter(|_| differs) else {
+            return self.adopt(subject, checksum, wanted);
+        };
+        let commit = entry.commit.clone().filter(|_| entry.clean == Some(true));
+        let author = Author { text: entry.to_string(), is_in_git: commit.is_some() };
+        self.authors.insert(entry.id.clone(), author);
+        let record = self.set_as_found(subject, checksum, wanted);
+        (record.change, record.seen_from) = (Some(entry.id), Vec::from_iter(commit));
+    }
+
+    fn set_as_found(&mut self, subject: String, checksum: &str, wanted: &Items) -> &mut ItemRecord {
+        let item = wanted.get(&subject).filter(|item| item.checksum() == checksum);
+        let salted = self.salted(checksum);
+        let record = self.items.entry(subject).or_default();
+        record.set(item, salted.clone());
+        record.value.get_or_insert(Fingerprint { salted, open: None });
+        record
     }
 
     /// If making `wanted` of the item would take back a change that `desk` has not seen: who made that.

@@ -11,7 +11,7 @@ use kube::Client;
 
 use super::Applied;
 use crate::cluster::blob::Blob;
-use crate::cluster::history::History;
+use crate::cluster::history::{Entry, History};
 use crate::util::error::Hint;
 use crate::util::wait::Deadline;
 
@@ -35,6 +35,7 @@ impl Applied {
             )?;
             let recent: BTreeSet<_> = history.entries.iter().map(|entry| &entry.id).collect();
             applied.forget_removed(|change| recent.contains(change));
+            applied.cut_short = history.entries.pop().filter(Entry::is_anothers_unfinished_apply);
             return Ok(applied);
         }
     }

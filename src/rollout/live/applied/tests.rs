@@ -81,6 +81,20 @@ fn a_checkout_that_lacks_a_commit_may_take_back_nothing_of_it() {
 }
 
 #[test]
+fn what_a_killed_apply_has_changed_or_made_is_guarded_like_any_change() {
+    let mut team = Team::started_with("a=1 b=1");
+    let commit = Some("1".into());
+    team.applied.cut_short =
+        Some(Entry { id: "killed".into(), commit, clean: Some(true), ..Entry::default() });
+    for found in manifests("a=2 b=1 c=1") {
+        team.applied.catch_up(found.subject(), &found.checksum(), &Items::new());
+        team.live.insert(found.subject(), found.object);
+    }
+    assert_eq!(team.apply(&mut clone("0"), "a=1"), "ac");
+    assert_eq!(team.apply(&mut clone("0 1 revert"), "a=1 b=1"), "");
+}
+
+#[test]
 fn a_squash_merge_is_marked_by_the_apply_that_finds_it_done() {
     let mut team = Team::started_with("a=1");
     assert_eq!(team.apply(&mut clone("0 branch"), "a=2"), "");
