@@ -7,7 +7,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::host;
+use crate::host::{self, LocalHost};
 use crate::ops::agent::install_here;
 use crate::util::error::Hint;
 use crate::util::failures::Failures;
@@ -29,8 +29,7 @@ pub async fn run(args: Args) -> Result<()> {
     if host.is_err() && !args.install {
         tokio::time::sleep(PAUSE_WITHOUT_RECORD).await;
     }
-    let host = host?.context("this host is not part of a cluster");
-    let host = host.hint("run `bootkube start` or `bootkube join` first")?;
+    let host = LocalHost::require(host?)?;
     if args.install {
         return install_here(host).await;
     }

@@ -20,6 +20,7 @@ use crate::host::agent::Build;
 use crate::util::files::{self, PUBLIC, Tree};
 use crate::util::layout::host::RUN;
 use crate::util::span::Span;
+use crate::util::text::printable;
 
 /// The label of a Host with a claim, so that agents can watch only those.
 pub const MEMBER: &str = "bootkube.io/member";
@@ -208,6 +209,17 @@ impl HostStatus {
     /// Like [`Self::warn`], for what makes the host unwell.
     pub fn fault(&mut self, subject: &str, fault: Option<String>) {
         note(&mut self.faults, subject, fault);
+    }
+
+    /// The first reason why a host that reports is not well.
+    pub fn trouble(&self, is_node_ready: bool) -> Option<String> {
+        let trouble = match (self.faults.values().next(), &self.report) {
+            (Some(fault), _) => Some(fault.clone()),
+            _ if !is_node_ready => Some("its Node is not ready".into()),
+            (_, Some(report)) => report.trouble(),
+            _ => (self.role == Role::ControlPlane).then(|| "its agent is starting".into()),
+        };
+        trouble.as_deref().map(printable)
     }
 
     /// Whether the agent and the kubelet speak of different boots, so that one of them is out of date.

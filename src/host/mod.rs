@@ -132,6 +132,10 @@ impl LocalHost {
         Store::host().load(RECORD)
     }
 
+    pub fn require(found: Option<Self>) -> Result<Self> {
+        found.ok_or_else(|| problem!("this host is not part of a cluster"; "run `bootkube start` or `bootkube join` first"))
+    }
+
     pub fn load_control_plane() -> Result<(Self, ControlPlane)> {
         let found = Self::load()?.and_then(|host| host.control_plane.map(|plane| (host, plane)));
         found.ok_or_else(|| problem!("this is not a control-plane host"; "run the command on one"))

@@ -6,6 +6,7 @@ pub mod cache;
 mod connect;
 pub mod csr;
 pub mod kubeconfig;
+pub mod lease;
 pub mod log;
 pub mod managers;
 pub mod manifest;

@@ -9,7 +9,6 @@ use futures::{StreamExt, stream};
 use http::Request;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use rustls::CertificateError;
 
@@ -24,7 +23,7 @@ use crate::host::preflight::{self, Needs, NodeOptions};
 use crate::host::process::Process;
 use crate::host::store::Store;
 use crate::host::{self, LocalHost, addresses, prepare, systemd};
-use crate::k8s::node;
+use crate::k8s::{lease, node};
 use crate::migrate;
 use crate::ops::backup::{Backup, BackupAccess, StoredBackup};
 use crate::ops::boot::{self, waits};
@@ -223,11 +222,10 @@ async fn stop_the_old_api_server(host: &LocalHost) -> Result<()> {
 async fn free_lost_leases(client: &Client, restored: SystemTime) -> Result<()> {
     let leases = Api::<Lease>::namespaced(client.clone(), KUBE_SYSTEM);
     for name in [Component::ControllerManager, Component::Scheduler].map(Component::name) {
-        let Some(mut lease) = leases.get_opt(name).await? else { continue };
-        let spec = lease.spec.get_or_insert_default();
-        if spec.renew_time.as_ref().is_some_and(|renewed| SystemTime::from(renewed.0) < restored) {
-            spec.holder_identity = Some(String::new());
-            leases.replace(name, &PostParams::default(), &lease).await?;
+        let Some(lease) = leases.get_opt(name).await? else { continue };
+        let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
+        if renewed.is_some_and(|renewed| SystemTime::from(renewed.0) < restored) {
+            lease::free(&leases, lease).await?;
         }
     }
     Ok(())

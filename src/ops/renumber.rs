@@ -2,14 +2,14 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 use crate::agent::upstreams::Upstreams;
 use crate::cluster::record::HostStatus;
 use crate::host::former::FormerAddresses;
 use crate::host::store::Store;
 use crate::host::{self, LocalHost, LocalNode, addresses, systemd};
-use crate::util::error::{Hint, refuse};
+use crate::util::error::refuse;
 use crate::util::say;
 use crate::util::span::Span;
 use crate::util::text::join;
@@ -32,10 +32,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let _only_change = host::lock("command")?;
-    let host = LocalHost::load()?
-        .filter(|host| host.finished)
-        .context("this host is not part of a cluster");
-    let host = host.hint("run `bootkube start` or `bootkube join` first")?;
+    let host = LocalHost::require(LocalHost::load()?.filter(|host| host.finished))?;
     if !args.control_plane.is_empty() {
         if host.control_plane.is_some() {
             refuse!("a control-plane host finds the others through etcd"; "leave --control-plane out");

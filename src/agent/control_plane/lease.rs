@@ -8,7 +8,6 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use k8s_openapi::api::coordination::v1::{self as api, LeaseSpec};
 use kube::Api;
-use kube::api::PostParams;
 use tokio::time::Instant;
 
 use super::Plane;
@@ -19,6 +18,7 @@ use crate::config::{Component, KUBE_SYSTEM};
 use crate::fallback::report::Mode;
 use crate::host;
 use crate::host::process::Process;
+use crate::k8s;
 use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::pod::find_flag;
 
@@ -127,9 +127,7 @@ impl Lease {
             self.idlers.replace(idlers);
         }
         if self.holder_has_exited(plane, memory, spec).await? {
-            spec.holder_identity = Some(String::new());
-            // The lease carries its resource version, so this fails if anyone has renewed it meanwhile.
-            self.api.replace(name, &PostParams::default(), &lease).await?;
+            k8s::lease::free(&self.api, lease).await?;
             tracing::info!("freed the lease of {name}, whose holder has exited");
         }
         let is_alert = plane.view.borrow().is_changing() && since.elapsed() < SLOW_POLL;

@@ -225,11 +225,11 @@ impl HostSummary {
         let ours = ours.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
         let status = seen.status.as_ref();
         let reported = status.iter().flat_map(|status| status.warnings.values());
-        let trouble = match (seen.is_alive, seen.is_ready) {
-            (false, _) => Some("it does not report".into()),
-            (_, is_ready) => {
-                seen.faults().pop().or((!is_ready).then(|| "its Node is not ready".into()))
+        let trouble = match seen.is_alive {
+            true => {
+                seen.faults().pop().or(status.cloned().unwrap_or_default().trouble(seen.is_ready))
             }
+            false => Some("it does not report".into()),
         };
         Self {
             trouble,

@@ -9,14 +9,13 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::drain::CORDONED;
-use crate::cluster::record::{self, Host, HostStatus, Order, PROTOCOL, Role};
+use crate::cluster::record::{self, Host, Order, PROTOCOL, Role};
 use crate::config::CONTROL_PLANE;
 use crate::config::timing::NOT_READY_AFTER;
 use crate::k8s::{gone, node};
 use crate::rollout::fleet::FleetHost;
 use crate::util::error::refuse;
 use crate::util::span::Span;
-use crate::util::text::printable;
 use crate::util::wait::{Deadline, failed};
 
 pub async fn list(client: &Client) -> Result<Vec<FleetHost>> {
@@ -38,7 +37,7 @@ pub async fn list(client: &Client) -> Result<Vec<FleetHost>> {
             kubelet: node::kubelet_version(node),
             leads_etcd: status.leads_etcd,
             is_cordoned_by_us: node.labels().contains_key(CORDONED),
-            trouble: trouble(node, &status).map(|text| printable(&text)),
+            trouble: status.trouble(node::is_ready(node) && !status.is_of_other_boot(node)),
             needs_reboot: status.needs_reboot,
             boot: status.boot,
             settings: status.settings,
@@ -51,19 +50,6 @@ pub async fn list(client: &Client) -> Result<Vec<FleetHost>> {
         }
     };
     Ok(nodes.iter().map(fleet_host).collect())
-}
-
-fn trouble(node: &Node, status: &HostStatus) -> Option<String> {
-    if let Some(fault) = status.faults.values().next() {
-        return Some(fault.clone());
-    }
-    if status.is_of_other_boot(node) || !node::is_ready(node) {
-        return Some("its Node is not ready".into());
-    }
-    match &status.report {
-        Some(report) => report.trouble(),
-        None => (status.role == Role::ControlPlane).then(|| "its agent is starting".into()),
-    }
 }
 
 /// Each control-plane host must either be off, or have a current agent that can cover it and change it.

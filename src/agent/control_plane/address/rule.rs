@@ -228,8 +228,9 @@ mod tests {
         let mut link = Segment::new(&[true; 3]);
         link.after(50);
         (link.hosts[0].candidacy.is_eligible, link.failing) = (false, Some(Mac([0; 6])));
-        assert_eq!(link.after(NEW_HOLDER), [1]);
-        assert_eq!(link.after(100), [1]);
+        let holders: Vec<_> = (0..NEW_HOLDER).map(|_| link.after(1)).collect();
+        assert!(holders.iter().any(|it| it.ends_with(&[1, 2])), "{holders:?}");
+        assert_eq!([link.holders(), link.after(100)], [[1], [1]]);
     }
 
     #[test]
