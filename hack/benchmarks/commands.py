@@ -33,6 +33,8 @@ COMMANDS = [
     "support --output /support.tar.gz",
     "rotate encryption --yes",
 ]
+# These follow once, at the larger size.
+LAST = ["rotate all --yes", "reset --yes"]
 
 
 def measure(tool: Tool) -> Figures:
@@ -46,4 +48,6 @@ def measure(tool: Tool) -> Figures:
         for command in COMMANDS:
             figures[f"{command} {size}"] = cost([f"bootkube {command}"]).milliseconds / 1000
         run("rm /backup.tar.gz /support.tar.gz")
+    for command in LAST:
+        figures[command] = cost([f"bootkube {command}"]).milliseconds / 1000
     return figures

@@ -17,6 +17,7 @@ from .api import ADDRESS, PORT
 from .lab import HACK, HOST, lab, on_host
 from .manifests import RESOLVED
 from .system import until
+from .tools import LAB_SETTINGS
 
 CONTROL_PLANE, WORKERS = [HOST, "3", "4"], ["5", "6"]
 CACHE = Path(os.environ.get("LAB_DIR", "/var/lib/k8s-lab")) / "cache"
@@ -75,10 +76,7 @@ def apply(bootkube: Path, files: dict[str, Path], desk: Path) -> list[str | Path
     for name in programs.keys() - {"kubelet"}:
         programs[name]["version"] = files[name].parent.name
     config = {
-        "kubernetes-version": "v1.34.3",
-        "network-provider": "bridge",
-        "no-network-policies": True,
-        "extra-arg": ["kube-proxy=--conntrack-max-per-core=0"],
+        **LAB_SETTINGS,
         "api-servers": f"https://{ADDRESS}:{PORT}",
         "mirror": MIRROR,
         "programs": programs,

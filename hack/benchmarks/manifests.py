@@ -19,12 +19,13 @@ COREFILE = {
 
 def resolver(tolerations: list[str]) -> object:
     """A pod that leaves a file on its host, so that nobody has to poll the API for its result."""
-    lookup = "timeout 1 nslookup -type=a kubernetes.default.svc.cluster.local"
+    # A lookup that is refused still waits out its second, so they overlap.
+    lookup = f"timeout 1 nslookup -type=a kubernetes.default.svc.cluster.local && mkdir {RESOLVED}"
     container = {
         "name": "resolver",
         "image": "docker.io/lab/busybox:1",
         "volumeMounts": [{"name": "out", "mountPath": "/run/resolver"}],
-        "command": ["sh", "-c", f"until {lookup}; do sleep 0.1; done; touch {RESOLVED}"],
+        "command": ["sh", "-c", f"until [ -e {RESOLVED} ]; do {lookup} & sleep 0.2; done"],
     }
     spec = {
         "restartPolicy": "Never",

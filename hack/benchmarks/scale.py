@@ -17,6 +17,16 @@ AUDIT = {"kind": "Policy", "patch": [{"op": "add", "path": "/rules/0", "value": 
 MORE_PODS = {"kind": "KubeletConfiguration", "patch": {"maxPods": 120}}
 KUBECTL = "kubectl --kubeconfig /assets/auth/kubeconfig"
 IDLE_SECONDS = 30
+FLEET_COMMANDS = [
+    "diff",
+    "apply --yes",
+    "history",
+    "token create",
+    "upgrade --kubernetes-version v1.34.4 --dry-run",
+    "reboot --dry-run",
+    "backup --output /backup.tar.gz",
+    "support --output /support.tar.gz",
+]
 
 
 def measure(count: str) -> Figures:
@@ -33,6 +43,8 @@ def measure(count: str) -> Figures:
             figures["idle_calls"] = agent_calls() - figures["join_calls"]
             statuses = [cost(["bootkube status"]) for _ in range(SAMPLES)]
             figures["status_s"] = median(statuses).milliseconds / 1000
+            for each in FLEET_COMMANDS:
+                figures[each] = cost([f"bootkube {each}"]).milliseconds / 1000
             render([AUDIT, MORE_PODS])
             figures["rollout_s"] = cost(["bootkube apply --yes"]).milliseconds / 1000
             until("every worker has the revision", lambda: at_revision(2) == int(count), every=2)

@@ -4,7 +4,8 @@ import statistics
 from typing import NamedTuple
 
 from . import Figures, Runs
-from .commands import COMMANDS, SIZES
+from .commands import COMMANDS, LAST, SIZES
+from .scale import FLEET_COMMANDS
 
 
 class Row(NamedTuple):
@@ -59,7 +60,8 @@ ROWS = {
         Row(f"{command} {size}", f"`{command}`, with {size:,} manifests", "s", 2)
         for command in COMMANDS
         for size in SIZES
-    ],
+    ]
+    + [Row(command, f"`{command}`", "s") for command in LAST],
     "backup": [
         Row("backup_s", "back up a 1 GB etcd, against `etcdctl snapshot save` and `gzip -1`", "s"),
         Row("backup_mb", "… peak memory", "MB"),
@@ -94,6 +96,7 @@ ROWS = {
             Row(f"joins_s_{count}", f"{count:,} fake workers join", "s"),
             Row(f"rollout_s_{count}", "… take a revision", "s"),
             Row(f"status_s_{count}", "… `status`", "s", 2),
+            *(Row(f"{command}_{count}", f"… `{command}`", "s", 2) for command in FLEET_COMMANDS),
             Row(f"agent_mb_{count}", "… the control-plane agent's peak memory", "MB"),
             Row(f"join_calls_{count}", "… its calls until all have joined", "", 0),
             Row(f"idle_calls_{count}", "… its calls in the next 30 s", "", 0),

@@ -12,10 +12,13 @@ from . import manifests
 from .api import ADDRESS, PORT, Client
 from .system import edit, run, until, write
 
-LAB_FLAGS = (
-    "--kubernetes-version v1.34.3 --network-provider bridge --no-network-policies"
-    " --extra-arg kube-proxy=--conntrack-max-per-core=0"
-)
+LAB_SETTINGS = {
+    "kubernetes-version": "v1.34.3",
+    "network-provider": "bridge",
+    "no-network-policies": True,
+    "extra-arg": "kube-proxy=--conntrack-max-per-core=0",
+}
+LAB_FLAGS = " ".join(f"--{key}={str(value).lower()}" for key, value in LAB_SETTINGS.items())
 
 
 class Tool(Protocol):
