@@ -1,4 +1,6 @@
 //! bootkube boots self-hosted Kubernetes. docs/architecture.md is the map of these modules.
+//!
+//! There is no library: the promise is the commands, flags, output and stored formats.
 
 mod agent;
 mod assets;

@@ -1,5 +1,9 @@
 # shellcheck shell=bash
 # A host that is a runc container.
+#
+# It cannot load modules, and the systemd units that would change the kernel are masked. So is
+# /proc/sysrq-trigger, which is untested, as the lab has run only on a kernel without that file.
+# Its cgroup is below its creator's, whose limits therefore apply.
 
 # A host's systemd leaves this file if it shuts down for a reboot.
 REBOOT_MARK=/var/lib/lab-reboot

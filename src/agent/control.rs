@@ -1,4 +1,7 @@
 //! The loop of every controller: a round whenever an input changes, or when the last round asked for one.
+//!
+//! All controllers share one thread, and failover is among them. So a round waits for other programs, and
+//! for a disk, on another thread.
 
 use std::time::Duration;
 

@@ -1,4 +1,6 @@
 //! Writes this host's Host object: at once when its status changes or at a roll call, and otherwise as a heartbeat.
+//!
+//! A node may write no Lease but its kubelet's. The API server times the write, as hosts' clocks differ.
 
 use std::time::{Duration, SystemTime};
 

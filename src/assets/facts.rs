@@ -1,4 +1,6 @@
 //! What the manifests say of the cluster.
+//!
+//! They are the only truth, so `render` and `start` cannot disagree.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;

@@ -1,4 +1,6 @@
 //! The registries' logins, in a Secret that nodes may read and join tokens may not.
+//!
+//! The revision has a salted mark of each, which makes a new password a new revision.
 
 use anyhow::{Context, Result};
 use k8s_openapi::ByteString;

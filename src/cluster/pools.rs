@@ -1,4 +1,6 @@
 //! Gives Nodes the labels and taints of their pools, and keeps a node from taking another pool's.
+//!
+//! A worker's pool is in its Host, which outlives its Node, so a kubelet that registers again lands in the same.
 
 use std::collections::{BTreeMap, BTreeSet};
 

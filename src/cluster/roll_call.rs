@@ -1,4 +1,7 @@
 //! Has every agent report at once. What a host said earlier may be from before it rebooted.
+//!
+//! The call is an annotation of the revision, and an answer is a heartbeat that differs. That takes one
+//! write however many hosts there are, and compares no clocks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

@@ -1,4 +1,7 @@
 //! Spreads connections over the servers of other hosts.
+//!
+//! A server is suspected only once a call has had no answer. Short keepalives would cut live connections on
+//! a lossy link, and steady probes from a thousand workers would load the API.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -1,4 +1,6 @@
 //! etcd's membership, space and snapshots, through its JSON gateway.
+//!
+//! The `etcd-client` crate would need `protoc` to build.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;

@@ -26,7 +26,7 @@ use crate::util::{say, text};
 
 /// A marker file in the data folder, with the id of the cluster that owns the data.
 const OWNER: &str = ".bootkube-cluster";
-/// The volume that mounts the marker.
+/// The volume that mounts the marker. With its disk unmounted, etcd would otherwise found an empty cluster.
 const OWNER_VOLUME: &str = "bootkube-cluster";
 
 /// The flags that differ from one member to the next.

@@ -138,6 +138,7 @@ fn hosts_files(all: &Registries, folder: &Path) -> Result<BTreeMap<PathBuf, Stri
     for (name, registry) in all.iter().filter(|(_, it)| it.ca.is_some() || !it.mirrors.is_empty()) {
         let mut sources: Vec<_> = registries::sources(name, all)?.iter().map(settings).collect();
         // containerd tries each `host` and then the `server`, which would otherwise be the registry itself.
+        // Its timeout would hide the mirror's error.
         let (server, mut last) = sources.pop().unwrap_or_default();
         last["server"] = value(server);
         let mut hosts = Table::from_iter(

@@ -1,4 +1,6 @@
 //! `rotate`: each phase is a gate and then a revision, after which the assets get its keys.
+//!
+//! Each phase works with the next, so one that fails is undone like any revision.
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;

@@ -1,6 +1,8 @@
 //! Runs one bootkube command on a machine, and passes on what it says.
 //!
 //! The command runs to its end even if the connection is cut, and the next run waits for that.
+//!
+//! A join that stopped halfway could leave etcd a voter short.
 
 use std::io::Write;
 

@@ -1,6 +1,9 @@
 //! The system's OpenSSH client, with one shared connection for each machine.
 //!
 //! No option here concerns host keys or identities, so the user's `ssh_config` alone decides those.
+//!
+//! The `openssh` crate would override their check of host keys. The connection reads our pipe, and so
+//! ends even if this program is killed.
 
 use std::cell::{Cell, OnceCell};
 use std::fs::Permissions;

@@ -1,4 +1,6 @@
 //! What a revision asks of the hosts of one pool.
+//!
+//! A move to another pool is a revision too, so that it gets a turn, a proof and an undo.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Taint;

@@ -1,4 +1,7 @@
 //! The part of a revision that only control-plane hosts get.
+//!
+//! Keys become files, not Secrets: many can read those, and a certificate inside a dead cluster could
+//! not be renewed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

@@ -1,4 +1,6 @@
 //! Waiting, within a deadline, for something to come true.
+//!
+//! Commands poll, and only agents watch: a wait must outlast the API server that it talks to, and say what it last saw.
 
 use std::cell::RefCell;
 use std::convert::Infallible;

@@ -1,4 +1,7 @@
 //! YAML as kubectl reads it, within limits.
+//!
+//! serde-saphyr reads `0644` and `yes` as kubectl does, limits depth and aliases, and can keep a file's content
+//! out of errors.
 
 mod lines;
 

@@ -33,10 +33,12 @@ fn the_example_assets_are_current() {
 #[test]
 fn the_command_reference_is_current() {
     let preface = "# Commands\n\n\
-        This page is each command's `--help`. `UPDATE=1 cargo test --test cli generated` rewrites it.\n\n\
+        This page is made from `--help`, by `UPDATE=1 cargo test --test cli generated`. A flag that several\n\
+        commands share is explained where it first appears.\n\n\
         Data goes to standard output and progress to standard error. The exit status is 0 for\n\
         success, 1 for a failure and 2 for a wrong call.\n";
-    keep_current("docs/commands.md", Some(&(preface.to_owned() + &reference("bootkube"))));
+    let page = preface.to_owned() + &reference("bootkube", &mut BTreeSet::new());
+    keep_current("docs/commands.md", Some(&page));
 }
 
 /// `None` is a file that should not be there.
@@ -79,19 +81,46 @@ fn redact(text: &str) -> String {
     lines.into_iter().map(redact_line).collect()
 }
 
-/// The section of a command, and those of the commands that its help lists.
-fn reference(command: &str) -> String {
+/// The section of a command, or those of the commands that its help lists.
+fn reference(command: &str, explained: &mut BTreeSet<String>) -> String {
     let sandbox = Sandbox::new();
-    // Help shows the values of variables, and wraps at $COLUMNS.
-    let help =
-        Run::of(sandbox.command().env_clear().args(command.split(' ').skip(1)).arg("--help"));
-    let help = help.ok().stdout;
-    let listed = help.lines().skip_while(|&line| line != "Commands:").skip(1);
-    let names = listed
-        .take_while(|line| !line.is_empty())
-        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
-        .filter(|name| !["", "help"].contains(name));
-    let below: String = names.map(|name| reference(&format!("{command} {name}"))).collect();
-    let text: String = help.lines().map(|line| line.trim_end().to_owned() + "\n").collect();
-    format!("\n## {command}\n\n```text\n{text}```\n{below}")
+    let arguments = command.split(' ').skip(1).chain(["-h"]);
+    let help = Run::of(sandbox.command().env_clear().args(arguments)).ok().stdout;
+    let (about, rest) = help.split_once("\n\nUsage: ").unwrap();
+    let (usage, lists) = rest.split_once("\n\n").unwrap();
+    if let Some(commands) = lists.strip_prefix("Commands:\n") {
+        let listed = commands.lines().take_while(|line| !line.is_empty());
+        let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+        let names = names.filter(|name| !["", "help"].contains(name));
+        return names.map(|name| reference(&format!("{command} {name}"), explained)).collect();
+    }
+    let (own, shared): (Vec<_>, Vec<_>) =
+        flags(lists).into_iter().partition(|flag| explained.insert(format!("{flag:?}")));
+    let mut section = format!(
+        "\n## {}\n\n{}.\n",
+        usage.replace(" [OPTIONS]", "").replace(['<', '>'], ""),
+        unwrapped(about)
+    );
+    if !own.is_empty() {
+        section += "\n";
+        section.extend(own.iter().map(|(flag, text)| format!("- `{flag}`: {text}\n")));
+    }
+    if !shared.is_empty() {
+        let names: Vec<_> =
+            shared.iter().map(|(flag, _)| flag.split(" <").next().unwrap()).collect();
+        section += &format!("\nAs above: `{}`.\n", names.join("`, `"));
+    }
+    section
+}
+
+/// Each flag or argument in a command's help, with its text.
+fn flags(lists: &str) -> Vec<(String, String)> {
+    let entry =
+        regex::Regex::new(r"(?m)^ {2,6}([-<\[].*?)(?: {2,}|\n {10})(.*(?:\n {10,}.*)*)").unwrap();
+    let all = entry.captures_iter(lists).map(|found| (found[1].to_owned(), unwrapped(&found[2])));
+    all.filter(|(flag, _)| flag != "-h, --help").collect()
+}
+
+fn unwrapped(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }

@@ -1,4 +1,6 @@
 //! Keeps the images that this host's control plane needs, and its API server in place while one is missing.
+//!
+//! The DaemonSet's controller would delete the one server that can run, so a label and a policy keep its pod.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -1,4 +1,6 @@
 //! Keeps each Node as its pool has it. Only the Nodes that are in no pool yet are watched.
+//!
+//! So the agent's memory does not grow with the cluster.
 
 use std::time::{Duration, SystemTime};
 

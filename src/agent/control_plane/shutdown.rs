@@ -1,5 +1,8 @@
 //! Takes this host out of service before it goes down, so that no request fails. The kubelet would stop
 //! the API server and etcd at once, so both wait for this in their preStop hooks.
+//!
+//! New connections are dropped, not refused: a client sends its SYN again, by when another host has the
+//! virtual address.
 
 use std::net::SocketAddr;
 use std::time::Duration;

@@ -134,6 +134,7 @@ fn controller_manager(cluster: &Cluster) -> Vec<String> {
     flags
 }
 
+/// Flags, as with `--config` it silently ignores `--cluster-cidr`.
 fn proxy(cluster: &Cluster) -> Vec<String> {
     let mode =
         if cluster.settings.proxy_mode == ProxyMode::Nftables { "nftables" } else { "iptables" };

@@ -1,4 +1,6 @@
 //! This host's backup schedule, the backups that it holds, and the process that takes one.
+//!
+//! That process is outside the agent's unit: it would hold up failover, and the kubelet waits for that unit.
 
 pub mod names;
 

@@ -1,4 +1,7 @@
 //! The workloads that the cluster itself depends on, each with its inputs: its ConfigMaps and Secrets.
+//!
+//! A change of an input marks the pod template. A kubelet would otherwise slip the new content under pods
+//! that run, unproved.
 
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::json;

@@ -1,4 +1,6 @@
 //! Stores the journal in a Secret, as the data for an undo may include Secrets.
+//!
+//! It is in `kube-system`, as whoever writes it chooses what an undo runs.
 
 use anyhow::{Context, Result};
 use k8s_openapi::ByteString;

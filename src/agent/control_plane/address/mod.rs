@@ -1,4 +1,7 @@
 //! Elects one control-plane host to hold the virtual address, preferring a host that serves the API.
+//!
+//! The election is on the link, by ARP or NDP, and not by a Lease: the address must be there before any
+//! API, and with no quorum.
 
 mod holder;
 mod rule;

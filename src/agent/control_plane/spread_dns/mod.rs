@@ -1,6 +1,8 @@
 //! Evicts one of CoreDNS's pods while all are on one node and another node can take it.
 //!
 //! The scheduler keeps new pods apart, but never moves one, and the first two start on the only node.
+//!
+//! A required anti-affinity would leave one of them Pending on a single host.
 
 mod crowd;
 mod eligible;

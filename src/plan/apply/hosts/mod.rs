@@ -1,4 +1,6 @@
 //! Compares the list of hosts with the cluster's members, and with what was found on the machines.
+//!
+//! A machine is reset only if its own record names it, as an SSH target may lead to another by now.
 
 use std::collections::{BTreeMap, BTreeSet};
 
