@@ -22,8 +22,9 @@ use crate::util::error::{Hint, problem};
 use crate::util::say;
 use crate::util::wait::{Deadline, within};
 
-/// A kubelet that has been refused for this long waits up to a minute before it calls again.
-const KUBELET_BACKOFF_AFTER: Duration = Duration::from_secs(15);
+/// A kubelet that has been refused for this long has backed off, and for each kind of object apart. If
+/// it hears of its pods before it hears of Services, it fails them, and tries again 10 s later.
+const KUBELET_BACKOFF_AFTER: Duration = Duration::from_secs(5);
 
 /// Waits until this host's API is ready, and returns the administrator's client.
 pub async fn api(host: &LocalHost, deadline: Deadline) -> Result<Client> {

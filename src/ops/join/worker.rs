@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
 
@@ -128,21 +128,24 @@ fn token_of(config: &kube::Config, file: &Path) -> Result<Token> {
 
 /// Returns a client with the kubelet's identity.
 async fn await_node(host: &LocalHost, deadline: Deadline) -> Result<Client> {
-    let is_registered = async || {
-        ensure!(Path::new(&paths::kubeconfig(KUBELET)).exists(), "it has no certificate");
+    let find = async || {
         let client = k8s::local(KUBELET).await?;
-        Api::<Node>::all(client.clone()).get(&host.node.name).await?;
-        Ok(client)
+        let node = Api::<Node>::all(client.clone()).get_opt(&host.node.name).await?;
+        anyhow::Ok((client, node))
     };
-    let last_errors = |_| {
-        anyhow!(
-            "the kubelet's last errors:\n    {}",
-            systemd::last_lines(systemd::KUBELET).join("\n    ")
-        )
+    let last_errors = || {
+        let lines = systemd::last_lines(systemd::KUBELET).join("\n    ");
+        problem!("the kubelet's last errors:\n    {lines}"; "see `journalctl -u kubelet`")
     };
-    let check =
-        async || is_registered().await.map_err(last_errors).hint("see `journalctl -u kubelet`");
-    deadline.until("the node to register", check).await
+    let signs_in = async || find().await.map_err(|_| last_errors());
+    deadline.until("the kubelet's certificate", signs_in).await?;
+    // It was refused so far, and has backed off. If it heard of its pods before Services, it would fail them for 10 s.
+    systemd::restart(systemd::KUBELET)?;
+    let is_registered = async || match find().await {
+        Ok((client, Some(_))) => Ok(client),
+        _ => Err(last_errors()),
+    };
+    deadline.until("the node to register", is_registered).await
 }
 
 async fn await_serving_certificate(deadline: Deadline) -> Result<()> {
