@@ -4,11 +4,11 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::ByteString;
-use kube::api::{DeleteParams, PostParams};
+use kube::api::{DeleteParams, Patch, PatchParams};
 use kube::{Api, Client, CustomResource};
 use serde::{Deserialize, Serialize};
 
-use crate::k8s::gone;
+use crate::k8s::{MANAGER, gone};
 use crate::util::hashing::Hashing;
 use crate::util::text::sha256;
 
@@ -37,10 +37,8 @@ impl Blob {
         let blob = Self::of(bytes);
         for (name, data) in blob.names().zip(bytes.chunks(CHUNK)) {
             let chunk = Chunk::new(&name, ChunkSpec { data: ByteString(data.into()) });
-            match Api::all(admin.clone()).create(&PostParams::default(), &chunk).await {
-                Err(kube::Error::Api(status)) if status.is_already_exists() => {}
-                created => drop(created?),
-            }
+            let apply = PatchParams::apply(MANAGER).force();
+            Api::<Chunk>::all(admin.clone()).patch(&name, &apply, &Patch::Apply(chunk)).await?;
         }
         Ok(blob)
     }

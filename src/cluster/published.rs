@@ -4,16 +4,17 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use kube::api::PostParams;
+use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client, CustomResource};
 use serde::{Deserialize, Serialize};
 
 use super::blob::Blob;
 use super::{ClusterKey, key, logins, record};
 use crate::config::{Endpoint, Name};
-use crate::k8s;
+use crate::k8s::{self, MANAGER};
 use crate::revision::{Private, RevisionData};
 use crate::util::error::Hint;
+use crate::util::random;
 
 pub const NAME: &str = "current";
 
@@ -91,7 +92,11 @@ impl RevisionSpec {
         let revisions = Api::all(admin.clone());
         match before {
             Some(_) => revisions.replace(NAME, &PostParams::default(), &published).await?,
-            None => revisions.create(&PostParams::default(), &published).await?,
+            // The API holds a `create` of a new kind for 2 s. Under a name of its own, this too conflicts with any other writer.
+            None => {
+                let apply = PatchParams::apply(&format!("{MANAGER}-{}", random::hex::<4>()?));
+                revisions.patch(NAME, &apply, &Patch::Apply(&published)).await?
+            }
         };
         Ok(number)
     }
