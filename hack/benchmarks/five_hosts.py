@@ -75,7 +75,7 @@ def apply(bootkube: Path, files: dict[str, Path], desk: Path) -> list[str | Path
     programs = {name: {"sha256": hashlib.sha256(file.read_bytes()).hexdigest()} for name, file in files.items()}
     for name in programs.keys() - {"kubelet"}:
         programs[name]["version"] = files[name].parent.name
-    config = {
+    config: dict[str, object] = {
         **LAB_SETTINGS,
         "api-servers": f"https://{ADDRESS}:{PORT}",
         "mirror": MIRROR,
