@@ -138,10 +138,12 @@ fn flannel_dir(manifest: &Manifest) -> Option<PathBuf> {
     volume["hostPath"]["path"].as_str().map(PathBuf::from)
 }
 
+/// Whether a container has both the masquerading rules and the host's programs.
 fn runs_hosts_nft(pod: &Value) -> bool {
-    pod["initContainers"].as_array().into_iter().flatten().any(|container| {
-        let mut mounts = container["volumeMounts"].as_array().into_iter().flatten();
-        container["command"][0] == "nft" && mounts.any(|mount| mount["mountPath"] == "/usr")
+    let lists = ["initContainers", "containers"].map(|list| pod[list].as_array());
+    lists.into_iter().flatten().flatten().any(|container| {
+        let mounts = || container["volumeMounts"].as_array().into_iter().flatten();
+        ["/etc/bridge", "/usr"].iter().all(|path| mounts().any(|it| it["mountPath"] == *path))
     })
 }
 
@@ -222,6 +224,19 @@ mod tests {
         };
         assert_eq!(ports("flannel", true), [1, 3, 4]);
         assert!(ports("flannel", false).is_empty() && ports("node-exporter", true).is_empty());
+    }
+
+    #[test]
+    fn the_bridge_needs_the_hosts_nft_unless_its_rules_are_loaded_by_an_images() {
+        let needs_nft = |pod: &str| {
+            needs_of("DaemonSet", "bridge", &format!("spec: {{template: {{spec: {pod}}}}}"))
+                .runs_hosts_nft
+        };
+        let both = "[{volumeMounts: [{mountPath: /etc/bridge}, {mountPath: /usr}]}]";
+        let [rules, programs] =
+            ["/etc/bridge", "/usr"].map(|it| format!("[{{volumeMounts: [{{mountPath: {it}}}]}}]"));
+        assert!(needs_nft(&format!("{{containers: {both}}}")));
+        assert!(!needs_nft(&format!("{{initContainers: {rules}, containers: {programs}}}")));
     }
 
     #[test]

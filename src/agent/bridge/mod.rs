@@ -4,6 +4,7 @@ pub mod routes;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,7 +48,11 @@ pub fn trim(node: &mut Node) {
     }
 }
 
+/// A pod that has no rules mounted leaves them to another container.
 pub async fn masquerade() -> Result<()> {
+    if !Path::new(MASQUERADE_RULES).exists() {
+        return Ok(());
+    }
     off_thread(|| program::run("nft", &["--file", MASQUERADE_RULES])).await.map(drop)
 }
 
