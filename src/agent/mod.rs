@@ -10,8 +10,10 @@ mod control_plane;
 pub mod fake_hosts;
 pub mod follow;
 mod heartbeat;
+mod hooks;
 pub mod mend;
 mod network;
+mod policies;
 mod reboot;
 mod renumber;
 mod update;
@@ -82,6 +84,7 @@ pub async fn run(mut host: LocalHost) -> Result<()> {
         outcome = update::run(agent) => outcome,
         () = Box::pin(renumber::run(agent, routes)) => Ok(()),
         () = Box::pin(network::run(agent, routes)) => Ok(()),
+        () = Box::pin(policies::run(agent)) => Ok(()),
         () = Box::pin(mend::run(agent)) => Ok(()),
         _ = stop.recv() => {
             let let_go = control_plane::address::let_go(agent).await;

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 
 use super::Agent;
 use super::control::Controller;
+use crate::config::POLICY_ADD_ON;
 use crate::config::timing::RULES_POLL;
 use crate::host::nftables::Family::{Inet, Ip, Ip6};
 use crate::host::nftables::{Nftables, Rules};
@@ -26,7 +27,7 @@ const WRITERS: [(&str, Rules); 9] = [
     ("kube-proxy", Rules(Ip6, "kube-proxy", None)),
     ("flannel", Rules(Ip, "flannel-ipv4", None)),
     ("flannel", Rules(Ip6, "flannel-ipv6", None)),
-    ("kube-network-policies", Rules(Inet, "kube-network-policies", None)),
+    (POLICY_ADD_ON, Rules(Inet, POLICY_ADD_ON, None)),
 ];
 
 pub async fn run(agent: &Agent, routes: &watch::Receiver<()>) {

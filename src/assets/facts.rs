@@ -14,14 +14,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{daemon_set, etcd, find};
-use crate::config::{self, Component, Endpoint, Ranges, ServiceRanges, Version};
+use crate::config::{self, Component, Endpoint, POLICY_ADD_ON, Ranges, ServiceRanges, Version};
 use crate::k8s::manifest::Manifest;
 use crate::k8s::pod::{Flags, main_container};
 use crate::util::error::{Hint, problem};
 
 /// An annotation on the API server's DaemonSet.
 const VIRTUAL_ADDRESS: &str = "bootkube.io/virtual-address";
-const POLICY_ADD_ON: &str = "kube-network-policies";
 /// The DaemonSets of ours that run on every node.
 const NODE_ADD_ONS: [&str; 4] = ["bridge", "flannel", "kube-proxy", POLICY_ADD_ON];
 

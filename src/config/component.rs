@@ -11,6 +11,8 @@ pub const KUBE_SYSTEM: &str = "kube-system";
 pub const BOOTKUBE: &str = "bootkube";
 /// The key of both the label and the taint of a control-plane node.
 pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+/// The DaemonSet that enforces NetworkPolicies, its container, and its table of packet rules.
+pub const POLICY_ADD_ON: &str = "kube-network-policies";
 
 /// Where a control-plane host's own kubelet, controllers and agent reach the API.
 pub const LOCAL: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -23,7 +25,7 @@ pub const ETCD_CLIENT_PORT: u16 = 2379;
 pub const ETCD_PEER_PORT: u16 = 2380;
 pub const ETCD_METRICS_PORT: u16 = 2381;
 pub const KUBELET_PORT: u16 = 10250;
-/// The port at [`SELF_HOSTED`] where the agent answers an API server's `preStop` hook.
+/// Where the agent answers `preStop` hooks: the control plane's at [`SELF_HOSTED`], and the policy add-on's at [`LOCAL`].
 pub const PRE_STOP_PORT: u16 = 10261;
 /// Tells etcd's hook from the API server's.
 pub const ETCD_PRE_STOP_PATH: &str = "/etcd";

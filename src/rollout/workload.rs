@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::config::{Component, KUBE_SYSTEM};
+use crate::config::{Component, KUBE_SYSTEM, POLICY_ADD_ON};
 use crate::k8s::manifest::Manifest;
 
 pub struct AddOn {
@@ -26,7 +26,7 @@ pub const ADD_ONS: [AddOn; 5] = [
     AddOn { what: NETWORK, kind: "DaemonSet",  namespace: KUBE_SYSTEM,    name: "bridge" },
     AddOn { what: NETWORK, kind: "DaemonSet",  namespace: "kube-flannel", name: "flannel" },
     AddOn { what: "the enforcement of NetworkPolicies",
-                           kind: "DaemonSet",  namespace: KUBE_SYSTEM,    name: "kube-network-policies" },
+                           kind: "DaemonSet",  namespace: KUBE_SYSTEM,    name: POLICY_ADD_ON },
     AddOn { what: "DNS",   kind: "Deployment", namespace: KUBE_SYSTEM,    name: "coredns" },
 ];
 

@@ -131,6 +131,7 @@ rules:
 - {apiGroups: [bootkube.io], resources: [chunks], verbs: [get]}
 - {apiGroups: [bootkube.io], resources: [hosts], verbs: [create]}
 - {apiGroups: [bootkube.io], resources: [hosts/status], verbs: [patch]}
+- {apiGroups: [apps], resources: [daemonsets], resourceNames: [kube-network-policies], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -79,6 +79,10 @@ spec:
           httpGet: {host: 127.0.0.1, port: 10268, path: /metrics}
           periodSeconds: 5
           timeoutSeconds: 5
+        # The host's agent keeps the packet rules in force until the next pod runs.
+        lifecycle:
+          preStop:
+            httpGet: {host: {{policy_hook.host}}, port: {{{policy_hook.port}}} }
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:
         - {name: door, mountPath: /run/bootkube.kubeconfig, readOnly: true}

@@ -1,12 +1,17 @@
 //! Clusters on the images in the folder `$LAB_IMAGES`, in place of the lab's stand-ins.
 
-use serde_json::json;
+use std::path::Path;
+
+use serde_json::{Value, json};
 
 use crate::support::mirror::FROM_MIRROR;
 use crate::support::{
-    Clients, Host, Lab, Project, assert_has, eventually, lab_extra_args, lab_flags, version,
+    Clients, Host, Lab, Project, Site, assert_has, eventually, lab_extra_args, lab_flags, run,
+    version,
 };
 use crate::upgrades::{VERSIONS, assert_all_calls_were_answered, serve_and_call};
+
+const ADD_ON: &str = "kube-network-policies";
 
 fn prepared(host: &Host, command: &str) -> String {
     let said = host.sh(&format!("bootkube {command} --prepare-host {} 2>&1", *FROM_MIRROR));
@@ -52,6 +57,28 @@ fn with_the_defaults_a_pod_reaches_a_pod_on_another_host_over_flannel() {
     first.sh("bootkube status");
 }
 
+#[test]
+#[ignore = "it takes an hour: run hack/soak"]
+fn a_cluster_made_from_the_desk_passes_the_conformance_suite() {
+    let suite = std::env::var("LAB_E2E").expect("give a folder that has e2e.test and ginkgo");
+    let lab = Lab::on_real_programs(&version());
+    let site = &mut Site::new(&lab);
+    let [first, ..] = [2, 3, 4].map(|number| site.machine(number));
+    let _mirror = lab.mirror(&first);
+    site.project.config["api-servers"] = Value::Null;
+    site.project.config["network-provider"] = Value::Null;
+    site.list(&[("node2", "control-plane"), ("node3", "worker"), ("node4", "worker")]);
+    site.apply("").ok();
+    assert_runs_the_real_programs(&first);
+
+    first.put(Path::new(&suite), "/e2e");
+    let conformance = "cd /e2e; ./ginkgo --procs 10 --timeout 2h --no-color --silence-skips --focus '\\[Conformance\\]' \
+        ./e2e.test -- --kubeconfig /etc/kubernetes/auth/admin.kubeconfig &>log; passed=$?; tail -n 60 log; exit $passed";
+    println!("{}", run(&mut first.command(&["bash", "-c", conformance])).ok());
+    site.project.run("bootkube status --asset-dir assets").ok();
+    assert_eq!(site.diff().ok(), "");
+}
+
 /// The control plane is on a container host, as under emulation it leaves no time for pods.
 #[test]
 #[ignore = "it takes five minutes: run hack/soak"]
@@ -87,10 +114,27 @@ fn on_debians_own_kernel_a_network_policy_stops_traffic() {
     first.call("stranger", "friend");
     assert!(strangers.iter().all(|pod| is_stopped(pod, &web) && is_stopped(pod, "web")));
 
+    // A stranger keeps calling while the add-on's pod is replaced.
+    let on_vm = format!("-l k8s-app={ADD_ON} --field-selector spec.nodeName={}", vm.name());
+    let replaced = first.sh(&format!(
+        "{{ kubectl -n kube-system delete pods {on_vm}; kubectl -n kube-system wait pods {on_vm} --for=create --for=condition=Ready --timeout=5m; }} >/dev/null &
+        while kill -0 $! 2>/dev/null; do
+          kubectl exec far -- wget -T 1 -O- http://{web}/cgi-bin/me &>/dev/null && echo passed || echo stopped
+        done; wait $!"
+    ));
+    assert!(replaced.contains("stopped") && !replaced.contains("passed"), "{replaced}");
+    first.call("friend", "web");
+
     first.kubectl("delete -f /policy");
     strangers.iter().for_each(|pod| drop(first.call(pod, "web")));
-    let has_rules = "nft list tables | grep kube-network-policies";
-    vm.sh(has_rules);
+    let has_rules = format!("nft list tables | grep {ADD_ON}");
+    vm.sh(&has_rules);
+    let add_on = first.kubectl(&format!("-n kube-system get daemonset {ADD_ON} -o yaml"));
+    first.write("/add-on", &add_on);
+    first.kubectl("delete -f /add-on");
+    vm.until(&format!("! {has_rules}"));
+    first.kubectl("create -f /add-on");
+    vm.until(&has_rules);
     vm.sh(&format!("bootkube reset --yes; ! {has_rules}"));
 }
 

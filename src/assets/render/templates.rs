@@ -85,6 +85,7 @@ fn values(cluster: &Cluster) -> Value {
         "etcds_tls": readers::folder(ETCD),
         "etcd_cpu": cluster.defaults.etcd_cpu,
         "shutdown": (!cluster.defaults.no_graceful_shutdown).then(|| json!({"host": SELF_HOSTED, "port": PRE_STOP_PORT, "path": ETCD_PRE_STOP_PATH})),
+        "policy_hook": {"host": LOCAL, "port": PRE_STOP_PORT},
         "dns_address": cluster.services.dns(),
         "etcd_address": cluster.services.etcd(),
         "endpoint": {"url": endpoint.to_string(), "host": endpoint.host.to_string(), "port": endpoint.port},
