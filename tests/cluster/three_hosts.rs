@@ -111,6 +111,14 @@ fn two_hosts_join_at_once_and_carry_on_when_the_first_loses_power() {
     tally.assert_no_write_lost(&first);
 }
 
+/// They keep their names and lose their program. Unlike a missing image, that fails a join only after it has begun.
+fn spoil_images(host: &Host, word: &str) {
+    let images = "ctr -n k8s.io images";
+    host.sh(&format!(
+        "{images} tag --force docker.io/lab/busybox:1 $({images} list -q | grep {word})"
+    ));
+}
+
 #[test]
 #[ignore = "it is too slow for CI: run hack/soak"]
 fn a_join_takes_the_clusters_revision_and_a_failed_one_leaves_no_member() {
@@ -125,9 +133,14 @@ fn a_join_takes_the_clusters_revision_and_a_failed_one_leaves_no_member() {
         echo 'maxPods: 7' >>assets/kubelet/config.yaml; sed -i s/--snapshot-count/--stale/ assets/static-manifests/etcd.yaml
         ctr -n k8s.io images remove $(ctr -n k8s.io images list -q | grep kube-scheduler)");
 
+    let refused = second.run(JOIN);
+    assert!(!refused.stderr.contains("learner"), "{}", refused.stderr);
+    refused.fails_with(&["cannot pull registry.k8s.io/kube-scheduler"]);
+
+    second.lab("load", &[]).ok();
+    spoil_images(&second, "kube-scheduler:");
     let failed = second.run("bootkube join --control-plane --timeout 25s");
-    assert!(!failed.stderr.contains("learner"), "{}", failed.stderr);
-    failed.fails_with(&["container kube-scheduler has not started"]);
+    failed.fails_with(&["container kube-scheduler has not started", "executable file not found"]);
     assert_eq!(members(&first), ["node2 false"]);
     assert_eq!(first.kubectl("get nodes,hosts -o name"), "node/node2\nhost.bootkube.io/node2");
     first.sh("bootkube status");
@@ -193,7 +206,7 @@ fn three_hosts_outlive_a_partition_a_blackout_and_a_dead_host() {
     first.run(JOIN).fails_with(&["bootkube reset --node node2"]);
     first.sh("bootkube reset --yes");
     second.sh("bootkube reset --yes --node node2");
-    first.sh("for image in $(ctr -n k8s.io images list -q | grep etcd:); do ctr -n k8s.io images remove $image; done");
+    spoil_images(&first, "etcd:");
     first
         .run("bootkube join --control-plane --timeout 40s")
         .fails_with(&["gave up on this host's etcd"]);
