@@ -92,12 +92,6 @@ spec:
         command: [cp, -f, /flannel, /opt/cni/bin/flannel]
         volumeMounts:
         - {name: cni-plugins, mountPath: /opt/cni/bin}
-      - name: install-config
-        image: {{images.flannel}}
-        command: [/opt/bin/install-conf, /etc/kube-flannel/cni-conf.json, /etc/cni/net.d/10-flannel.conflist]
-        volumeMounts:
-        - {name: cni-config, mountPath: /etc/cni/net.d}
-        - {name: config, mountPath: /etc/kube-flannel, readOnly: true}
       containers:
       - name: flannel
         image: {{images.flannel}}
@@ -135,6 +129,16 @@ spec:
         securityContext:
           capabilities:
             add: [NET_ADMIN, NET_RAW]
+        # The CNI config makes the node Ready. A pod that came before flannel's subnet file would fail, and wait ten seconds.
+        lifecycle:
+          postStart:
+            exec:
+              command:
+              - sh
+              - -c
+              - |
+                timeout 10 sh -c 'until [ -e /run/flannel/subnet.env ]; do sleep 0.1; done'
+                /opt/bin/install-conf /etc/kube-flannel/cni-conf.json /etc/cni/net.d/10-flannel.conflist
         readinessProbe:
           httpGet: {host: 127.0.0.1, port: 10267, path: /readyz}
         livenessProbe:
@@ -143,6 +147,7 @@ spec:
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:
         - {name: run, mountPath: /run/flannel}
+        - {name: cni-config, mountPath: /etc/cni/net.d}
         - {name: config, mountPath: /etc/kube-flannel, readOnly: true}
         - {name: xtables-lock, mountPath: /run/xtables.lock}
         - {name: door, mountPath: /run/bootkube.kubeconfig, readOnly: true}

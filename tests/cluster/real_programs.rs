@@ -55,6 +55,7 @@ fn with_the_defaults_a_pod_reaches_a_pod_on_another_host_over_flannel() {
     assert_eq!(first.call("web", "client"), web);
     assert_has(&worker.sh(&format!("ip route get {web}")), &["flannel.1"]);
     first.sh("bootkube status");
+    assert_eq!(first.kubectl("get events -A --field-selector reason=FailedCreatePodSandBox"), "");
 }
 
 #[test]
