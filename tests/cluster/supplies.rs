@@ -241,6 +241,13 @@ fn the_control_planes_images_outlast_disk_pressure_and_a_lost_one_keeps_the_api_
     let config = "/etc/kubernetes/kubelet/config.yaml";
     host.sh(&format!("cp {config} /config; echo 'evictionHard: {{imagefs.available: 99.9%}}\nimageMinimumGCAge: 1s' >>{config}; systemctl restart kubelet"));
     host.until(&format!("! {IMAGES} ls -q | grep v1.33.4"));
+    host.until("kubectl get nodes -o jsonpath='{..taints}' | grep disk-pressure");
+    host.sh("sed -i 's/kube-proxy:v[0-9.]*/kube-proxy:next/' assets/manifests/kube-proxy.yaml");
+    host.run("bootkube apply --yes --force --timeout 1m").fails_with(&[
+        "nothing was changed",
+        "node2 cannot pull images",
+        "DiskPressure",
+    ]);
     host.kubectl(
         "-n kube-system set image ds/kube-scheduler '*=registry.k8s.io/kube-scheduler:absent'",
     );

@@ -122,10 +122,22 @@ fn progress(pullers: &[Pod]) -> Result<()> {
     }
     let is_done =
         |pod| pods::containers(pod).next().is_some() && pods::containers(pod).all(has_image);
-    match pullers.iter().find(|pod| !is_done(pod)) {
+    let mut waiting = pullers.iter().filter(|pod| !is_done(pod));
+    if let Some((pod, cause)) = waiting.clone().find_map(|pod| Some((pod, rejection(pod)?))) {
+        return Err(failed(
+            problem!("{} cannot pull images: {cause}", node(pod); "make room on that node, and run the command again"),
+        ));
+    }
+    match waiting.next() {
         Some(pod) => bail!("{} is still pulling", node(pod)),
         None => Ok(()),
     }
+}
+
+/// Why the kubelet has refused or evicted the pod, as it does on a full disk. It never runs that pod again.
+fn rejection(pod: &Pod) -> Option<&str> {
+    let status = pod.status.as_ref().filter(|status| status.phase.as_deref() == Some("Failed"))?;
+    status.message.as_deref().map(str::trim)
 }
 
 /// If the program is missing, containerd makes a container that cannot start. CRI-O makes none, and so
@@ -157,5 +169,19 @@ mod tests {
         assert_eq!(outcome("sha256:1", "RunContainerError"), Some(true));
         assert_eq!(outcome("", "CreateContainerError"), Some(true));
         assert_eq!(outcome("", "ErrImagePull"), Some(false));
+    }
+
+    #[test]
+    fn a_pod_that_the_kubelet_has_rejected_is_not_waited_for() {
+        let on = |node: &str, status| {
+            from_value(json!({"spec": {"nodeName": node, "containers": []}, "status": status}))
+                .unwrap()
+        };
+        let message = "Pod was rejected: The node had condition: [DiskPressure]. ";
+        let rejected = on("b", json!({"phase": "Failed", "reason": "Evicted", "message": message}));
+        let error = progress(&[on("a", json!({"phase": "Pending"})), rejected]).unwrap_err();
+        assert!(error.is::<crate::util::wait::Failed>());
+        let said = crate::util::error::describe(&error);
+        assert!(said.contains("b cannot pull images") && said.contains("DiskPressure"), "{said}");
     }
 }
