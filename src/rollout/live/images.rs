@@ -11,7 +11,7 @@ use kube::{Api, Client, ResourceExt};
 
 use super::workload::RunningWorkload;
 use crate::config::KUBE_SYSTEM;
-use crate::k8s::{node, pods};
+use crate::k8s::{node, pod, pods};
 use crate::rollout::fleet::FleetHost;
 use crate::rollout::workload::Kind;
 use crate::util::error::problem;
@@ -136,7 +136,7 @@ fn progress(pullers: &[Pod]) -> Result<()> {
 
 /// Why the kubelet has refused or evicted the pod, as it does on a full disk. It never runs that pod again.
 fn rejection(pod: &Pod) -> Option<&str> {
-    let status = pod.status.as_ref().filter(|status| status.phase.as_deref() == Some("Failed"))?;
+    let status = pod.status.as_ref().filter(|_| pod::phase(pod) == Some("Failed"))?;
     status.message.as_deref().map(str::trim)
 }
 
