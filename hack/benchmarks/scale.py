@@ -23,7 +23,6 @@ FLEET_COMMANDS = [
     "history",
     "token create",
     "upgrade --kubernetes-version v1.34.4 --dry-run",
-    "reboot --dry-run",
     "backup --output /backup.tar.gz",
     "support --output /support.tar.gz",
 ]
