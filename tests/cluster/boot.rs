@@ -225,7 +225,7 @@ fn an_ipv6_only_cluster_boots() {
     let lab = Lab::new();
     let host = lab.host(2);
     host.sh("ip -4 addr flush dev eth0; echo 'nameserver fd00:18::1' >/etc/resolv.conf");
-    host.start_cluster("--pod-cidr fd00:2::/56 --service-cidr fd00:3::/64 --api-servers 'https://[fd00:18::2]:6443'");
+    host.start_cluster("--pod-cidr fd00:2::/56 --service-cidr fd00:3::/108 --api-servers 'https://[fd00:18::2]:6443'");
     assert_handed_over(&host);
     host.serve("web", &host);
     host.serve("client", &host);
