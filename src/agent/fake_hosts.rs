@@ -22,7 +22,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
 
 use super::control::{self, Controller};
-use super::{Agent, heartbeat, upstreams};
+use super::{Agent, heartbeat, upstreams, vacate};
 use crate::cluster::published::Revision;
 use crate::cluster::turn::{HostSettings, OrderState, Progress};
 use crate::config::pools::WORKER_POOL;
@@ -50,7 +50,8 @@ pub async fn run(join_kubeconfig: PathBuf, count: u32) -> Result<()> {
         drop(place);
         let agent = &Agent::with(host(node), client, build.clone());
         let heartbeat = heartbeat::run(agent, watch::channel(None).1);
-        tokio::join!(heartbeat, renew_lease(agent), take_turns(agent), check(agent));
+        let vacate = vacate::run(agent, &agent.client);
+        tokio::join!(heartbeat, vacate, renew_lease(agent), take_turns(agent), check(agent));
         anyhow::Ok(())
     };
     try_join_all((0..count).map(|number| Box::pin(live(number)))).await.map(drop)

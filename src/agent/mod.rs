@@ -18,6 +18,7 @@ mod reboot;
 mod renumber;
 mod update;
 pub mod upstreams;
+mod vacate;
 
 use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
@@ -40,9 +41,6 @@ use crate::k8s::cache::{Cache, Watch};
 use crate::pki::table::{AGENT, KUBELET};
 use crate::revision::RevisionData;
 use crate::{host, k8s};
-
-/// A thousand workers must not rush at an API that has just come back.
-const WORKER_WATCH_BACKOFF: Duration = Duration::from_secs(10);
 
 /// What every controller may use.
 pub struct Agent {
@@ -122,7 +120,8 @@ async fn work(agent: &Agent) -> Result<()> {
         come_up,
         follow,
         heartbeat,
-        reboot
+        reboot,
+        vacate::run(agent, &agent.client)
     );
     Ok(())
 }
@@ -136,10 +135,8 @@ impl Agent {
     }
 
     fn with(host: LocalHost, client: Client, build: Build) -> Self {
-        let (role, pause) = match host.control_plane {
-            Some(_) => (Role::ControlPlane, Duration::from_secs(1)),
-            None => (Role::Worker, WORKER_WATCH_BACKOFF),
-        };
+        let role = if host.control_plane.is_some() { Role::ControlPlane } else { Role::Worker };
+        let pause = watch_backoff(&host);
         let record = Watch::of(Api::<Host>::all(client.clone())).named(&host.node.name);
         let published = Watch::of(Api::all(client.clone())).named(published::NAME);
         let status = HostStatus {
@@ -200,6 +197,11 @@ impl Agent {
             .note(told.map_err(Into::into));
         update::pass_trial(self).await;
     }
+}
+
+/// A thousand workers must not rush at an API that has just come back.
+fn watch_backoff(host: &LocalHost) -> Duration {
+    Duration::from_secs(if host.control_plane.is_some() { 1 } else { 10 })
 }
 
 /// Trims a cached Host, so that a heartbeat wakes no controller.

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
@@ -13,8 +14,20 @@ pub const OUT_OF_MEMORY: &str = "OOMKilled";
 
 /// The pods of `kube-system` on one node.
 pub async fn on_node(client: &Client, node: &str) -> Result<Vec<Pod>> {
-    let selector = ListParams::default().fields(&format!("spec.nodeName={node}"));
-    Ok(Api::namespaced(client.clone(), KUBE_SYSTEM).list(&selector).await?.items)
+    Ok(Api::namespaced(client.clone(), KUBE_SYSTEM).list(&bound_to(node)).await?.items)
+}
+
+pub async fn all_on_node(client: &Client, node: &str) -> Result<Vec<Pod>> {
+    Ok(Api::all(client.clone()).list(&bound_to(node)).await?.items)
+}
+
+fn bound_to(node: &str) -> ListParams {
+    ListParams::default().fields(&format!("spec.nodeName={node}"))
+}
+
+/// The controller that would make the pod again.
+pub fn owner(pod: &Pod) -> Option<&OwnerReference> {
+    pod.owner_references().iter().find(|owner| owner.controller == Some(true))
 }
 
 pub fn node(pod: &Pod) -> Option<&str> {

@@ -28,6 +28,18 @@ fn serve_and_call(host: &Host) {
     host.kubectl("rollout status deployment/web");
 }
 
+/// Gives the Service one more pod on each of these hosts.
+fn serve_from(desk: &Host, hosts: &[Host]) {
+    for (host, replicas) in hosts.iter().zip(3..) {
+        desk.sh(&format!(
+            "kubectl cordon -l kubernetes.io/hostname!={}; kubectl scale deployment/web --replicas {replicas}
+            kubectl wait deployment/web --for jsonpath='{{.status.readyReplicas}}'={replicas} --timeout 1m
+            kubectl uncordon -l kubernetes.io/hostname",
+            host.name()
+        ));
+    }
+}
+
 #[track_caller]
 fn assert_every_call_was_answered(workers: &[Host]) {
     let calls: String = workers.iter().map(|worker| worker.read("/var/log/calls")).collect();
@@ -64,6 +76,9 @@ fn five_hosts_reboot_once_each_though_the_command_is_killed_and_no_request_fails
     assert_eq!(first.kubectl("get nodes -o jsonpath='{..unschedulable}'"), "");
 
     let by_hand = holder(&hosts, ADDRESS);
+    serve_from(&first, &[by_hand, workers[0]]);
+    workers[0].sh("systemctl reboot");
+    eventually("the worker has booted again", || workers[0].boots() == 3);
     let began = Instant::now();
     by_hand.sh("systemctl poweroff");
     eventually("the host is off", || !by_hand.run("true").succeeded());

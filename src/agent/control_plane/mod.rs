@@ -49,7 +49,7 @@ pub use self::shutdown::end_api_server_if_shutting_down;
 use self::view::View;
 use super::control::Failures;
 use super::follow::{self, Goal, Handlers, Machine, attempt};
-use super::{Agent, heartbeat, reboot, upstreams, without_status};
+use super::{Agent, heartbeat, reboot, upstreams, vacate, without_status};
 use crate::cluster::backups::Log;
 use crate::cluster::record::{Host, MEMBER};
 use crate::cluster::{self, Claim};
@@ -137,6 +137,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         boxed(reboot::run(agent, async || shutdown::prepare_reboot(plane).await)),
         boxed(shutdown::run(plane)),
         boxed(spread_dns::run(plane)),
+        boxed(vacate::run(agent, &plane.admin)),
     ];
     join_all(controllers).await;
     Ok(())

@@ -9,18 +9,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
-use kube::api::{DeleteParams, ListParams};
 use socket2::Socket;
 use tokio::time::{sleep, timeout};
 
 use super::Plane;
-use super::spread_dns::DNS_PODS;
 use super::view::Shutdown;
 use crate::agent::control::{self, Controller};
+use crate::config::Component;
 use crate::config::timing::PROBE;
-use crate::config::{Component, KUBE_SYSTEM};
 use crate::door;
 use crate::etcd::members;
 use crate::host::process::Process;
@@ -84,9 +80,6 @@ async fn wind_down(plane: &Plane<'_>) -> Vec<Socket> {
     let servers = plane.containers.named(Component::ApiServer.name()).await.unwrap_or_default();
     let delay =
         servers.iter().filter_map(|&server| shutdown_delay(server)).max().unwrap_or_default();
-    if !plane.is_alone() {
-        let _ = timeout(PROBE, delete_dns_pods(plane)).await;
-    }
     if let Some(etcd) = plane.etcd().ok().filter(|_| plane.settings.runs_etcd && !plane.is_alone())
     {
         let _ = timeout(PROBE, members::relieve(&etcd, plane.agent.host.node.address)).await;
@@ -105,15 +98,6 @@ async fn wind_down(plane: &Plane<'_>) -> Vec<Socket> {
     .await;
     servers.into_iter().for_each(Process::kill);
     deaf_ports
-}
-
-/// A pod that its kubelet stops for a shutdown stays behind its Service until the controllers see the Node's status.
-async fn delete_dns_pods(plane: &Plane<'_>) -> Result<()> {
-    let here = ListParams::default()
-        .labels(DNS_PODS)
-        .fields(&format!("spec.nodeName={}", plane.agent.name()));
-    let pods = Api::<Pod>::namespaced(plane.admin.clone(), KUBE_SYSTEM);
-    Ok(pods.delete_collection(&DeleteParams::default(), &here).await.map(drop)?)
 }
 
 fn shutdown_delay(server: Process) -> Option<Duration> {

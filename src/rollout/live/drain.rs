@@ -12,7 +12,8 @@ use kube::core::{Selector, SelectorExt};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
-use crate::k8s::{gone, pod, pods};
+use crate::k8s::pods::{self, all_on_node, owner};
+use crate::k8s::{gone, pod};
 use crate::rollout::fleet::FleetHost;
 use crate::util::error::{Problems, describe, problem};
 
@@ -94,7 +95,7 @@ async fn set_cordon(nodes: &Api<Node>, node: &str, is_on: bool) -> Result<()> {
 
 /// Evicts one pod of each owner at a time, so that a workload with no budget, such as DNS, keeps running.
 async fn evict(client: &Client, node: &str) -> Result<()> {
-    let mut left = pods_on(client, node).await?;
+    let mut left = all_on_node(client, node).await?;
     left.retain(is_evicted);
     left.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
     let mut owners = BTreeSet::new();
@@ -124,7 +125,7 @@ pub async fn check_node_pods(client: &Client, nodes: &[String]) -> Result<()> {
     };
     for node in nodes {
         if let Some(late) =
-            pods_on(client, node).await?.iter().filter(is_vital).find(|it| !pod::is_ready(it))
+            all_on_node(client, node).await?.iter().filter(is_vital).find(|it| !pod::is_ready(it))
         {
             let why = pods::failure(late).unwrap_or("it is not ready yet".into());
             bail!("{} on {node}: {why}", late.name_any());
@@ -135,7 +136,7 @@ pub async fn check_node_pods(client: &Client, nodes: &[String]) -> Result<()> {
 
 /// The running pods on these nodes that no controller would make again, as `NAMESPACE/NAME`.
 pub async fn unowned_pods(client: &Client, nodes: &[String]) -> Result<Vec<String>> {
-    let each = stream::iter(nodes).map(|node| pods_on(client, node)).buffered(LISTS_AT_ONCE);
+    let each = stream::iter(nodes).map(|node| all_on_node(client, node)).buffered(LISTS_AT_ONCE);
     let unowned = each.map_ok(|pods| {
         let unowned = pods.iter().filter(|pod| owner(pod).is_none() && !pod::has_ended(pod));
         unowned
@@ -145,19 +146,10 @@ pub async fn unowned_pods(client: &Client, nodes: &[String]) -> Result<Vec<Strin
     unowned.try_concat().await
 }
 
-async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>> {
-    let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
-    Ok(Api::all(client.clone()).list(&here).await?.items)
-}
-
 /// A pod with no owner would be lost for good, so it stays, like a DaemonSet's pod or a static pod.
 fn is_evicted(pod: &Pod) -> bool {
     let is_movable = |owner: &OwnerReference| !["DaemonSet", "Node"].contains(&&*owner.kind);
     !pod::has_ended(pod) && owner(pod).is_some_and(is_movable)
-}
-
-fn owner(pod: &Pod) -> Option<&OwnerReference> {
-    pod.owner_references().iter().find(|owner| owner.controller == Some(true))
 }
 
 #[cfg(test)]

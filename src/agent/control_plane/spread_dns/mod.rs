@@ -27,7 +27,7 @@ use crate::k8s::cache::{self, Cache, Watch};
 use crate::k8s::gone;
 use crate::k8s::pod::has_ended;
 
-pub const DNS_PODS: &str = "k8s-app=kube-dns";
+const DNS_PODS: &str = "k8s-app=kube-dns";
 /// Room on a node can come free with no change to the Node, so the watch is bounded.
 const NODE_WATCH_SECONDS: u32 = 60;
 const ROUND_TIMEOUT: Duration = Duration::from_secs(120);
