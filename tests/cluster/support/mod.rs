@@ -12,7 +12,7 @@ pub mod registry;
 mod session;
 mod site;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
@@ -36,6 +36,16 @@ const POST_MORTEM: &str = "timeout 8 bootkube status; kubectl get pods -A -o wid
 
 /// How many times longer than usual a test waits before it gives up.
 static SLOWNESS: AtomicU32 = AtomicU32::new(1);
+
+thread_local!(static LAST_PANIC: Cell<Option<String>> = const { Cell::new(None) });
+
+fn remember_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        LAST_PANIC.set(Some(panic.to_string()));
+        report(panic);
+    }));
+}
 
 fn patience(seconds: u32) -> u32 {
     seconds * SLOWNESS.load(Ordering::Relaxed)
@@ -76,6 +86,7 @@ impl Lab {
             File::create("/run/k8s-lab.lock").expect("cluster tests need root: run hack/test");
         lock.lock().unwrap();
         SLOWNESS.store(1, Ordering::Relaxed);
+        remember_panics();
         run(&mut lab(&["destroy"])).ok();
         Self { hosts: RefCell::default(), images: None, began: Instant::now(), _lock: lock }
     }
@@ -166,6 +177,8 @@ impl Drop for Lab {
             let seen = host.run(&format!("set +e; exec 2>&1; {POST_MORTEM}"));
             println!("--- {} ---\n{}", host.name(), seen.stdout);
         }
+        // Again, as a reader may see only the end of a long log.
+        LAST_PANIC.take().into_iter().for_each(|panic| println!("{panic}"));
         println!("the test took {:.0?}", self.began.elapsed());
         // KEEP_LAB=1 leaves the hosts to look at.
         if std::env::var_os("KEEP_LAB").is_none() {
