@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::assets::KubeletConfig;
 use crate::config::{
-    Component, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, ETCD_PEER_PORT, KUBELET_PORT, Version,
+    Component, ETCD_CLIENT_PORT, ETCD_METRICS_PORT, ETCD_PEER_PORT, KUBELET_PORT, PRE_STOP_PORT,
+    Version,
 };
 use crate::host::ControlPlane;
 use crate::host::kubelet::{self, RunningKubelet};
@@ -124,7 +125,8 @@ pub fn ports(control_plane: Option<ControlPlane>, own_kubelet: bool) -> impl Ite
     let etcd = control_plane
         .filter(|plane| plane.runs_etcd)
         .map(|_| [ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT]);
-    components.into_iter().chain(etcd).flatten().chain(own_kubelet.then_some(KUBELET_PORT))
+    let on_any_host = [PRE_STOP_PORT].into_iter().chain(own_kubelet.then_some(KUBELET_PORT));
+    components.into_iter().chain(etcd).flatten().chain(on_any_host)
 }
 
 pub fn is_free(port: u16) -> Result<()> {
