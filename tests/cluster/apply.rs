@@ -442,7 +442,7 @@ fn a_failing_chart_flag_or_corefile_is_put_back_and_a_static_pod_comes_and_goes(
         "-n web get pvc data -o jsonpath='{.metadata.deletionTimestamp}' | wc -c | grep -x 0",
     );
     project.desk.helm(&lab, 3, "-n web upgrade web ./web --no-hooks --set greeting=manual");
-    project.apply("").fails_with(&["release web: edited in the cluster, by helm"]);
+    project.apply("").fails_with(&["release web/web: edited in the cluster, by helm"]);
     project.apply("--force").ok();
 
     let corefile = json!({"kind": "ConfigMap", "name": "coredns", "patch": {"data": {"Corefile": "cluster.local:53 {\n nonsense\n}"}}});
