@@ -82,7 +82,6 @@ pub async fn run(mut host: LocalHost) -> Result<()> {
         outcome = update::run(agent) => outcome,
         () = Box::pin(renumber::run(agent, routes)) => Ok(()),
         () = Box::pin(network::run(agent, routes)) => Ok(()),
-        () = Box::pin(policies::run(agent)) => Ok(()),
         () = Box::pin(mend::run(agent)) => Ok(()),
         _ = stop.recv() => {
             let let_go = control_plane::address::let_go(agent).await;

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::Agent;
-use super::control::Controller;
+use super::control::{self, Controller};
+use super::{Agent, policies};
 use crate::config::POLICY_ADD_ON;
 use crate::config::timing::RULES_POLL;
-use crate::host::nftables::Family::{Inet, Ip, Ip6};
+use crate::host::nftables::Family::{Ip, Ip6};
 use crate::host::nftables::{Nftables, Rules};
 use crate::host::process::Process;
 use crate::host::{containers, service_routes};
@@ -27,7 +27,7 @@ const WRITERS: [(&str, Rules); 9] = [
     ("kube-proxy", Rules(Ip6, "kube-proxy", None)),
     ("flannel", Rules(Ip, "flannel-ipv4", None)),
     ("flannel", Rules(Ip6, "flannel-ipv6", None)),
-    (POLICY_ADD_ON, Rules(Inet, POLICY_ADD_ON, None)),
+    (POLICY_ADD_ON, policies::RULES),
 ];
 
 pub async fn run(agent: &Agent, routes: &watch::Receiver<()>) {
@@ -35,17 +35,25 @@ pub async fn run(agent: &Agent, routes: &watch::Receiver<()>) {
         service_routes::add_missing(&agent.host).await?;
         service_routes::refuse_untranslated(&agent.host).await.map(|()| None)
     };
-    tokio::join!(Controller::new("route the cluster's ranges").on(routes).run(route), keep_rules());
+    let (present, rule_changes) = watch::channel(Vec::new());
+    tokio::join!(
+        Controller::new("route the cluster's ranges").on(routes).run(route),
+        keep_rules(present),
+        policies::run(agent, &rule_changes)
+    );
 }
 
-async fn keep_rules() {
-    let (mut kernel, mut were_there) = (None, Vec::new());
+/// `present` tells which of the [`WRITERS`] have their rules.
+async fn keep_rules(present: watch::Sender<Vec<bool>>) {
+    let mut kernel = None;
     let round = async || {
         kernel = kernel.take().or_else(|| Nftables::open().ok());
         let are_there = WRITERS.iter().map(|(_, rules)| kernel.as_ref()?.has(rules).ok());
         let Some(are_there) = are_there.collect::<Option<Vec<_>>>() else {
             return Ok(Some(POLL_WITHOUT_NFTABLES));
         };
+        let were_there = present.borrow().clone();
+        control::update(&present, |present| present.clone_from(&are_there));
         let changes = WRITERS.iter().zip(were_there.iter().zip(&are_there));
         let robbed: BTreeSet<_> =
             changes.filter(|(_, (was, is))| **was && !**is).map(|((name, _), _)| *name).collect();
@@ -57,7 +65,6 @@ async fn keep_rules() {
                 tracing::info!("restarted {pod}, as its packet rules were flushed");
             }
         }
-        were_there = are_there;
         Ok(Some(RULES_POLL))
     };
     Controller::new("bring the packet rules back").run(round).await;

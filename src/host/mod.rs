@@ -20,6 +20,7 @@ pub mod membership;
 pub mod metadata_guard;
 mod nft_queue;
 pub mod nftables;
+pub mod policy_hold;
 pub mod power;
 pub mod preflight;
 pub mod prepare;

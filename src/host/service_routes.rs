@@ -17,7 +17,7 @@ const PROTOCOL: RouteProtocol = RouteProtocol::Other(97);
 /// Any other route to these ranges wins.
 const LAST_RESORT: u32 = 1 << 30;
 /// Those of the bridge network and of flannel.
-const POD_BRIDGES: [&str; 2] = ["bootkube0", "cni0"];
+pub const POD_BRIDGES: [&str; 2] = ["bootkube0", "cni0"];
 /// Just before the rule of the main table.
 const RULE_PRIORITY: u32 = 32_765;
 

@@ -91,6 +91,6 @@ spec:
       # It leads to this host's door. On a host with no agent it is empty, and the variables count.
       - name: door
         hostPath: {path: /run/bootkube.kubeconfig, type: FileOrCreate}
-      # A runtime that has NRI names a pod's address here before the pod can send anything.
+      # A runtime that has NRI names a new pod's address here, so that the policies of its peers let it in at once.
       - name: nri
         hostPath: {path: /var/run/nri, type: DirectoryOrCreate}

@@ -129,6 +129,29 @@ fn on_debians_own_kernel_a_network_policy_stops_traffic() {
     assert!(replaced.contains("stopped") && !replaced.contains("passed"), "{replaced}");
     first.call("friend", "web");
 
+    // After a boot, the add-on is the last pod to start.
+    let set_image = |image: &str| {
+        let pod = format!("$(kubectl -n kube-system get pods {on_vm} -o name)");
+        first.kubectl(&format!("-n kube-system set image {pod} {ADD_ON}={image}"))
+    };
+    let image =
+        first.kubectl(&format!("-n kube-system get daemonset {ADD_ON} -o jsonpath='{{..image}}'"));
+    set_image("localhost/missing:1");
+    vm.sh("sync");
+    vm.cut_power();
+    first.until("kubectl exec web -- wget -O- http://127.0.0.1/cgi-bin/me");
+    first.until("kubectl exec stranger -- true");
+    let mut moved = String::new();
+    eventually("the pod has its new address", || {
+        moved = first.pod_addresses("web").remove(0);
+        vm.run(&format!("curl -fsS -m 5 http://{moved}/cgi-bin/me")).succeeded()
+    });
+    assert!(strangers.iter().all(|pod| is_stopped(pod, &moved)));
+    first.until(&format!("{{ bootkube status 2>&1 || true; }} | grep 'wait until {ADD_ON} runs'"));
+    set_image(&image);
+    first.call("friend", "web");
+    assert!(strangers.iter().all(|pod| is_stopped(pod, &moved)));
+
     first.kubectl("delete -f /policy");
     strangers.iter().for_each(|pod| drop(first.call(pod, "web")));
     let has_rules = format!("nft list tables | grep {ADD_ON}");
@@ -137,6 +160,7 @@ fn on_debians_own_kernel_a_network_policy_stops_traffic() {
     first.write("/add-on", &add_on);
     first.kubectl("delete -f /add-on");
     vm.until(&format!("! {has_rules}"));
+    strangers.iter().for_each(|pod| drop(first.call(pod, "web")));
     first.kubectl("create -f /add-on");
     vm.until(&has_rules);
     vm.sh(&format!("bootkube reset --yes; ! {has_rules}"));

@@ -20,8 +20,9 @@ const FLANNEL_FILES: [&str; 4] = [
     "/var/lib/cni/networks/flannel",
     "/opt/cni/bin/flannel",
 ];
-const NFT_TABLES: [&str; 6] = [
+const NFT_TABLES: [&str; 7] = [
     "inet bootkube",
+    "inet bootkube-policy-hold",
     "inet kube-network-policies",
     "ip kube-proxy",
     "ip6 kube-proxy",

@@ -1,8 +1,12 @@
-//! Questions to the kernel's packet filter, over netlink: a blank host has no `nft`, and running it is slow.
+//! The kernel's packet filter, over netlink: a blank host has no `nft`, and running it is slow.
 //!
 //! The numbers are those of linux/netfilter/*.h.
 
+pub mod rule;
+pub mod table;
+
 use std::io;
+use std::os::fd::{AsRawFd, RawFd};
 
 use rtnetlink::packet_core::{
     DefaultNla, Emitable, ErrorBuffer, NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader,
@@ -35,6 +39,10 @@ impl Nftables {
         // The kernel has answered by the time that `send` returns.
         socket.set_non_blocking(true)?;
         Ok(Self(socket))
+    }
+
+    pub fn socket(&self) -> RawFd {
+        self.0.as_raw_fd()
     }
 
     pub fn has(&self, Rules(family, table, chain): &Rules) -> io::Result<bool> {
