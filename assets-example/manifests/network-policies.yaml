@@ -61,6 +61,8 @@ spec:
         - --metrics-bind-address=127.0.0.1:10268
         # Otherwise a crash, or a flood that fills its queue, would let everything through.
         - --fail-open=false
+        # The host's agent sends the connections of new pods there too.
+        - --nfqueue-id=100
         env:
         - name: KUBERNETES_SERVICE_HOST
           value: "127.0.0.1"
@@ -91,6 +93,6 @@ spec:
       # It leads to this host's door. On a host with no agent it is empty, and the variables count.
       - name: door
         hostPath: {path: /run/bootkube.kubeconfig, type: FileOrCreate}
-      # A runtime that has NRI names a new pod's address here, so that the policies of its peers let it in at once.
+      # A runtime that has NRI names a pod's address here before the pod can send anything.
       - name: nri
         hostPath: {path: /var/run/nri, type: DirectoryOrCreate}

@@ -100,6 +100,13 @@ pub async fn run(mut host: LocalHost) -> Result<()> {
 pub fn client(host: &LocalHost) -> Client {
     match host.control_plane {
         Some(_) => k8s::renewing(AGENT, host::certificate_path(AGENT)),
+        None => kubelet_client(host),
+    }
+}
+
+fn kubelet_client(host: &LocalHost) -> Client {
+    match host.control_plane {
+        Some(_) => k8s::renewing(KUBELET, host::certificate_path(KUBELET)),
         None => k8s::renewing(KUBELET, host::kubelet::CLIENT_CERTIFICATE.into()),
     }
 }

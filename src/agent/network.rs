@@ -27,7 +27,7 @@ const WRITERS: [(&str, Rules); 9] = [
     ("kube-proxy", Rules(Ip6, "kube-proxy", None)),
     ("flannel", Rules(Ip, "flannel-ipv4", None)),
     ("flannel", Rules(Ip6, "flannel-ipv6", None)),
-    (POLICY_ADD_ON, policies::RULES),
+    (POLICY_ADD_ON, policies::ADD_ON_RULES),
 ];
 
 pub async fn run(agent: &Agent, routes: &watch::Receiver<()>) {
@@ -39,7 +39,7 @@ pub async fn run(agent: &Agent, routes: &watch::Receiver<()>) {
     tokio::join!(
         Controller::new("route the cluster's ranges").on(routes).run(route),
         keep_rules(present),
-        policies::run(agent, &rule_changes)
+        policies::run(agent, rule_changes)
     );
 }
 

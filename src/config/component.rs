@@ -13,6 +13,8 @@ pub const BOOTKUBE: &str = "bootkube";
 pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 /// The DaemonSet that enforces NetworkPolicies, its container, and its table of packet rules.
 pub const POLICY_ADD_ON: &str = "kube-network-policies";
+/// The number of the kernel's queue whose packets that add-on judges.
+pub const POLICY_QUEUE: u16 = 100;
 
 /// Where a control-plane host's own kubelet, controllers and agent reach the API.
 pub const LOCAL: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::support::mirror::FROM_MIRROR;
+use crate::support::mirror::{FROM_MIRROR, with_containerd};
 use crate::support::{
     Clients, Host, Lab, Project, Site, assert_has, eventually, lab_extra_args, lab_flags, run,
     version,
@@ -24,7 +24,11 @@ fn policy() -> String {
     let app = |name| json!({"matchLabels": {"app": name}});
     let spec =
         json!({"podSelector": app("web"), "ingress": [{"from": [{"podSelector": app("friend")}]}]});
-    json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "web"}, "spec": spec})
+    network_policy("web", &spec)
+}
+
+fn network_policy(name: &str, spec: &Value) -> String {
+    json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": name}, "spec": spec})
         .to_string()
 }
 
@@ -85,9 +89,10 @@ fn a_cluster_made_from_the_desk_passes_each_conformance_test_that_needs_no_regis
 
 /// The control plane is on a container host, as under emulation it leaves no time for pods.
 #[test]
-#[ignore = "it takes five minutes: run hack/soak"]
+#[ignore = "it takes eight minutes: run hack/soak"]
 fn on_debians_own_kernel_a_network_policy_stops_traffic() {
     let lab = Lab::on_real_programs(&version());
+    let containerd = run(&mut crate::support::lab(&["newer-containerd"])).ok();
     let [first, vm] = [(2, "bare"), (3, "vm")].map(|(number, kind)| lab.stock(number, kind));
     let _mirror = lab.mirror(&first);
     let for_containers = lab_extra_args().join(" --extra-arg ");
@@ -98,7 +103,10 @@ fn on_debians_own_kernel_a_network_policy_stops_traffic() {
     ));
     prepared(&first, "start --no-taint --skip-checks nftables-queue");
     vm.write("/token", &first.sh("bootkube token create"));
-    prepared(&vm, "join --kubeconfig /token");
+    vm.sh(&format!(
+        "bootkube join --kubeconfig /token --prepare-host {}",
+        with_containerd(&containerd)
+    ));
     for (pod, host) in [("web", &vm), ("friend", &vm), ("stranger", &vm), ("far", &first)] {
         first.serve(pod, host);
     }
@@ -117,6 +125,22 @@ fn on_debians_own_kernel_a_network_policy_stops_traffic() {
     first.call("friend", "web");
     first.call("stranger", "friend");
     assert!(strangers.iter().all(|pod| is_stopped(pod, &web) && is_stopped(pod, "web")));
+
+    // Each of these pods calls as its first act.
+    let first_call = |name: &str| {
+        let script = format!(
+            "wget -q -T 20 -O /dev/null http://{}/cgi-bin/me && echo passed || echo stopped",
+            first.pod_addresses("far")[0]
+        );
+        let placed = json!({"spec": {"nodeName": vm.name()}});
+        first.kubectl(&format!("run {name} --image docker.io/lab/busybox:1 --restart Never --overrides '{placed}' --command -- sh -c '{script}'"));
+        first.until(&format!("kubectl logs {name} | grep -Ex 'passed|stopped'"));
+        first.kubectl(&format!("logs {name} --tail 1"))
+    };
+    let spec =
+        json!({"podSelector": {"matchLabels": {"run": "shut-in"}}, "policyTypes": ["Egress"]});
+    first.apply(&network_policy("shut-in", &spec));
+    assert_eq!([first_call("free"), first_call("shut-in")], ["passed", "stopped"]);
 
     // A stranger keeps calling while the add-on's pod is replaced.
     let on_vm = format!("-l k8s-app={ADD_ON} --field-selector spec.nodeName={}", vm.name());
@@ -154,15 +178,15 @@ fn on_debians_own_kernel_a_network_policy_stops_traffic() {
 
     first.kubectl("delete -f /policy");
     strangers.iter().for_each(|pod| drop(first.call(pod, "web")));
-    let has_rules = format!("nft list tables | grep {ADD_ON}");
-    vm.sh(&has_rules);
+    vm.until(&format!("nft list set inet bootkube-policies covered-v4 | grep -w {moved}"));
+    let has_rules = "nft list tables | grep policies";
     let add_on = first.kubectl(&format!("-n kube-system get daemonset {ADD_ON} -o yaml"));
     first.write("/add-on", &add_on);
     first.kubectl("delete -f /add-on");
     vm.until(&format!("! {has_rules}"));
     strangers.iter().for_each(|pod| drop(first.call(pod, "web")));
     first.kubectl("create -f /add-on");
-    vm.until(&has_rules);
+    vm.until(&format!("{has_rules} | grep -c . | grep -x 2"));
     vm.sh(&format!("bootkube reset --yes; ! {has_rules}"));
 }
 

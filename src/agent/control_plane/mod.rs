@@ -49,7 +49,7 @@ pub use self::shutdown::end_api_server_if_shutting_down;
 use self::view::View;
 use super::control::Failures;
 use super::follow::{self, Goal, Handlers, Machine, attempt};
-use super::{Agent, heartbeat, reboot, upstreams, vacate, without_status};
+use super::{Agent, heartbeat, kubelet_client, reboot, upstreams, vacate, without_status};
 use crate::cluster::backups::Log;
 use crate::cluster::record::{Host, MEMBER};
 use crate::cluster::{self, Claim};
@@ -62,7 +62,7 @@ use crate::host::membership::Membership;
 use crate::host::{self, ControlPlane};
 use crate::k8s::cache::{Cache, Watch};
 use crate::k8s::{self, pods};
-use crate::pki::table::{ADMIN, KUBELET};
+use crate::pki::table::ADMIN;
 
 /// What the control plane's controllers share, beside [`Agent`]. Each channel's comment names its writer.
 struct Plane<'a> {
@@ -117,7 +117,7 @@ pub async fn run(agent: &Agent, settings: ControlPlane) -> Result<()> {
         boxed(join_all(Component::ALL.map(hangs))),
         boxed(join_all(leases.iter().map(|lease| lease.run(plane)))),
         boxed(come_up),
-        boxed(follow::run(agent, k8s::renewing(KUBELET, host::certificate_path(KUBELET)), plane)),
+        boxed(follow::run(agent, kubelet_client(&agent.host), plane)),
         boxed(address::run(plane)),
         boxed(approve::run(plane)),
         boxed(backups::run(plane)),

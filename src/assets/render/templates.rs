@@ -8,8 +8,8 @@ use super::flags;
 use crate::config::flags::{ETCD, KUBELET, PROXY};
 use crate::config::releases::REGISTRY;
 use crate::config::{
-    Cluster, Component, ETCD_PRE_STOP_PATH, KUBE_SYSTEM, LOCAL, Network, PRE_STOP_PORT, ProxyMode,
-    SELF_HOSTED,
+    Cluster, Component, ETCD_PRE_STOP_PATH, KUBE_SYSTEM, LOCAL, Network, POLICY_QUEUE,
+    PRE_STOP_PORT, ProxyMode, SELF_HOSTED,
 };
 use crate::pki::readers;
 use crate::util::files::Tree;
@@ -85,6 +85,7 @@ fn values(cluster: &Cluster) -> Value {
         "etcds_tls": readers::folder(ETCD),
         "etcd_cpu": cluster.defaults.etcd_cpu,
         "shutdown": (!cluster.defaults.no_graceful_shutdown).then(|| json!({"host": SELF_HOSTED, "port": PRE_STOP_PORT, "path": ETCD_PRE_STOP_PATH})),
+        "policy_queue": POLICY_QUEUE,
         "policy_hook": {"host": LOCAL, "port": PRE_STOP_PORT},
         "dns_address": cluster.services.dns(),
         "etcd_address": cluster.services.etcd(),

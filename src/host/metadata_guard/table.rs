@@ -18,14 +18,14 @@ use anyhow::Result;
 use netlink_packet_netfilter::nftables::{InetHookNumber, MetaKey, TableFlags};
 use nix::libc;
 
-use crate::host::nftables::rule::{Field, Rule, equals, mask, meta, other, read, verdict};
+use crate::host::nftables::rule::{
+    Field, Rule, Version, equals, mask, meta, octets, other, read, verdict,
+};
 use crate::host::nftables::table::{Chain, Table};
 
 const TABLE: Table = Table { name: "bootkube-metadata-guard", flags: TableFlags::Owner };
 const HTTP: u16 = 80;
 
-const IPV4_DESTINATION: Field = Field(libc::NFT_PAYLOAD_NETWORK_HEADER, 16, 4);
-const IPV6_DESTINATION: Field = Field(libc::NFT_PAYLOAD_NETWORK_HEADER, 24, 16);
 const DESTINATION_PORT: Field = Field(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2);
 const TCP_FLAGS: Field = Field(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
 const SYN: u8 = 0x02;
@@ -37,28 +37,26 @@ pub fn replace(socket: RawFd, addresses: &[IpAddr]) -> Result<()> {
     let accept_root =
         vec![meta(MetaKey::SocketUserId), equals(0u32.to_ne_bytes()), verdict(libc::NF_ACCEPT)];
     let chains = vec![
-        Chain("pods", InetHookNumber::Forward, refusals().collect()),
+        Chain("pods", InetHookNumber::Forward, 0, refusals().collect()),
         Chain(
             "users",
             InetHookNumber::LocalOut,
+            0,
             [accept_root].into_iter().chain(refusals()).collect(),
         ),
     ];
-    TABLE.replace(socket, chains)
+    TABLE.replace(socket, &[], chains)
 }
 
 /// Only SYN packets are refused: the closing packets of root's own connections no longer carry a user id.
 fn refuse(address: IpAddr) -> Rule {
-    let (family, destination, octets) = match address {
-        IpAddr::V4(ip) => (libc::NFPROTO_IPV4, IPV4_DESTINATION, ip.octets().to_vec()),
-        IpAddr::V6(ip) => (libc::NFPROTO_IPV6, IPV6_DESTINATION, ip.octets().to_vec()),
-    };
-    let reject = other("reject", &[(NFTA_REJECT_TYPE, libc::NFT_REJECT_TCP_RST)]);
+    let version = Version::of(address);
+    let reject = other("reject", &[(NFTA_REJECT_TYPE, &libc::NFT_REJECT_TCP_RST.to_be_bytes())]);
     vec![
         meta(MetaKey::Nfproto),
-        equals([family as u8]),
-        read(destination),
-        equals(octets),
+        equals([version as u8]),
+        read(version.destination()),
+        equals(octets(address)),
         meta(MetaKey::L4Proto),
         equals([libc::IPPROTO_TCP as u8]),
         read(DESTINATION_PORT),

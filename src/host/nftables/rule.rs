@@ -1,15 +1,51 @@
 //! The steps that a packet rule is made of.
 
+use std::net::IpAddr;
+
 use netlink_packet_netfilter::nftables::{
-    Bitwise, Cmp, DataAttribute, Expressions, Immediate, Meta, MetaKey, Operator, Payload,
+    Bitwise, Cmp, DataAttribute, Expressions, Immediate, Lookup, Meta, MetaKey, Operator, Payload,
     Register, Verdict, VerdictAttribute,
 };
+use nix::libc;
 use rtnetlink::packet_core::DefaultNla;
 
 pub type Rule = Vec<Expressions>;
 
 /// A part of a packet: the header that it is in, its offset there, and its length.
 pub struct Field(pub i32, pub u32, pub u32);
+
+/// A version of IP, as `MetaKey::Nfproto` gives it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    V4 = 2,
+    V6 = 10,
+}
+
+impl Version {
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    pub fn source(self) -> Field {
+        match self {
+            Self::V4 => Field(libc::NFT_PAYLOAD_NETWORK_HEADER, 12, 4),
+            Self::V6 => Field(libc::NFT_PAYLOAD_NETWORK_HEADER, 8, 16),
+        }
+    }
+
+    /// It follows the source.
+    pub fn destination(self) -> Field {
+        let Field(header, offset, length) = self.source();
+        Field(header, offset + length, length)
+    }
+}
+
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
+    }
+}
 
 pub fn meta(key: MetaKey) -> Expressions {
     Expressions::Meta(vec![Meta::Key(key), Meta::DestinationRegister(Register::Reg1)])
@@ -52,12 +88,18 @@ pub fn verdict(code: i32) -> Expressions {
     ])
 }
 
+/// Ends the rule if what was last read is in that set.
+pub fn is_not_in(set: &str) -> Expressions {
+    Expressions::Lookup(vec![
+        Lookup::Set(set.into()),
+        Lookup::SourceRegister(Register::Reg1),
+        Lookup::Flags(libc::NFT_LOOKUP_F_INV as u32),
+    ])
+}
+
 /// A step that the crate has no type for, with the number and the value of each attribute.
-pub fn other(kind: &str, attributes: &[(u16, i32)]) -> Expressions {
-    let encode =
-        |&(number, value): &(u16, i32)| DefaultNla::new(number, value.to_be_bytes().into());
-    Expressions::Other {
-        expression_type: kind.into(),
-        attributes: attributes.iter().map(encode).collect(),
-    }
+pub fn other(kind: &str, attributes: &[(u16, &[u8])]) -> Expressions {
+    let attributes =
+        attributes.iter().map(|&(number, value)| DefaultNla::new(number, value.into()));
+    Expressions::Other { expression_type: kind.into(), attributes: attributes.collect() }
 }

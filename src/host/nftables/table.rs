@@ -1,11 +1,14 @@
 //! Writes a whole table of the family `inet` in one transaction.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::os::fd::RawFd;
 
 use anyhow::{Context, Result};
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, Hook, HookNumber, InetHookNumber, NfTablesMessage, RuleAttribute,
-    RuleMessage, TableAttribute, TableFlags, TableMessage,
+    ChainAttribute, ChainMessage, DataAttribute, Hook, HookNumber, InetHookNumber, ListAttribute,
+    NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute, SetElementList,
+    SetElementMessage, SetMessage, TableAttribute, TableFlags, TableMessage,
 };
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
@@ -16,38 +19,81 @@ use rtnetlink::packet_core::{
     NLM_F_APPEND, NLM_F_CREATE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
 
-use super::rule::Rule;
+use super::rule::{Rule, Version, octets};
 
 pub struct Table {
     pub name: &'static str,
     pub flags: TableFlags,
 }
 
-/// A filter chain: its name, its hook and its rules.
-pub struct Chain(pub &'static str, pub InetHookNumber, pub Vec<Rule>);
+/// A filter chain: its name, its hook, its priority there, and its rules.
+pub struct Chain(pub &'static str, pub InetHookNumber, pub i32, pub Vec<Rule>);
+
+/// A set's name, and the version of IP that it takes from these addresses.
+pub struct AddressSet<'a>(pub &'static str, pub Version, pub &'a BTreeSet<IpAddr>);
 
 impl Table {
-    /// With no chains, the table is deleted.
-    pub fn replace(&self, socket: RawFd, chains: Vec<Chain>) -> Result<()> {
-        let attributes =
-            vec![TableAttribute::Name(self.name.into()), TableAttribute::Flags(self.flags)];
-        let table = TableMessage { attributes };
-        // Creating the table first lets the deletion succeed whether or not it existed.
-        let mut changes = vec![
-            NfTablesMessage::NewTable(table.clone()),
-            NfTablesMessage::DeleteTable(table.clone()),
-        ];
-        changes.extend((!chains.is_empty()).then_some(NfTablesMessage::NewTable(table)));
-        changes.extend(chains.into_iter().flat_map(|chain| self.add(chain)));
+    pub fn replace(&self, socket: RawFd, sets: &[AddressSet], chains: Vec<Chain>) -> Result<()> {
+        let mut changes = self.deletion();
+        changes.push(NfTablesMessage::NewTable(self.message()));
+        changes.extend(sets.iter().flat_map(|set| self.add_set(set)));
+        changes.extend(chains.into_iter().flat_map(|chain| self.add_chain(chain)));
         commit(socket, changes).context("the kernel refuses the packet rules")
     }
 
-    fn add(&self, Chain(name, hook, rules): Chain) -> Vec<NfTablesMessage> {
+    pub fn delete(&self, socket: RawFd) -> Result<()> {
+        commit(socket, self.deletion())
+            .with_context(|| format!("cannot delete the table {}", self.name))
+    }
+
+    /// Creating the table first lets the deletion succeed whether or not it existed.
+    fn deletion(&self) -> Vec<NfTablesMessage> {
+        vec![
+            NfTablesMessage::NewTable(self.message()),
+            NfTablesMessage::DeleteTable(self.message()),
+        ]
+    }
+
+    fn message(&self) -> TableMessage {
+        let attributes =
+            vec![TableAttribute::Name(self.name.into()), TableAttribute::Flags(self.flags)];
+        TableMessage { attributes }
+    }
+
+    fn add_set(&self, &AddressSet(name, version, addresses): &AddressSet) -> [NfTablesMessage; 2] {
+        // Only `nft list` reads the type.
+        let (key_type, length) = if version == Version::V4 { (7, 4) } else { (8, 16) };
+        let set = vec![
+            SetAttribute::Table(self.name.into()),
+            SetAttribute::Name(name.into()),
+            SetAttribute::Id(version as u32),
+            SetAttribute::KeyType(key_type),
+            SetAttribute::KeyLen(length),
+        ];
+        let members = addresses.iter().filter(|&&address| Version::of(address) == version);
+        let key = |&address| SetElementAttribute::Key(DataAttribute::Value(octets(address)));
+        let elements = vec![
+            SetElementList::Table(self.name.into()),
+            SetElementList::Set(name.into()),
+            SetElementList::Elements(
+                members.map(|it| ListAttribute::Element(vec![key(it)])).collect(),
+            ),
+        ];
+        [
+            NfTablesMessage::NewSet(SetMessage { attributes: set }),
+            NfTablesMessage::NewSetElement(SetElementMessage { attributes: elements }),
+        ]
+    }
+
+    fn add_chain(&self, Chain(name, hook, priority, rules): Chain) -> Vec<NfTablesMessage> {
         let attributes = vec![
             ChainAttribute::Table(self.name.into()),
             ChainAttribute::Name(name.into()),
             ChainAttribute::Type("filter".into()),
-            ChainAttribute::Hook(vec![Hook::Number(HookNumber::Inet(hook)), Hook::Priority(0)]),
+            ChainAttribute::Hook(vec![
+                Hook::Number(HookNumber::Inet(hook)),
+                Hook::Priority(priority as u32),
+            ]),
         ];
         let rules = rules.into_iter().map(|steps| {
             let attributes = vec![

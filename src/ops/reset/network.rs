@@ -22,7 +22,7 @@ const FLANNEL_FILES: [&str; 4] = [
 ];
 const NFT_TABLES: [&str; 7] = [
     "inet bootkube",
-    "inet bootkube-policy-hold",
+    "inet bootkube-policies",
     "inet kube-network-policies",
     "ip kube-proxy",
     "ip6 kube-proxy",

@@ -36,6 +36,13 @@ pub static RUNTIME: LazyLock<String> = LazyLock::new(|| {
         .join(" ")
 });
 
+/// [`FROM_MIRROR`], with another containerd.
+pub fn with_containerd(version: &str) -> String {
+    let sha256 = checksum_of(&format!("containerd/*/*/*/v{version}/*"));
+    let other = format!("--containerd-version {version} --containerd-sha256 {sha256}");
+    FROM_MIRROR.replace(&flags("containerd", "containerd"), &other)
+}
+
 /// The checksum of the first file of the mirror that matches.
 pub fn checksum_of(pattern: &str) -> String {
     in_mirror(&format!("sha256sum $(ls {pattern} | head -n1) | cut -c-64"))
