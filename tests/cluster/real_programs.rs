@@ -191,6 +191,28 @@ fn on_debians_own_kernel_a_network_policy_stops_traffic() {
 }
 
 #[test]
+#[ignore = "it takes ten minutes: run hack/soak"]
+fn a_sole_dual_stack_host_boots_with_the_policy_add_on_and_hands_its_pods_over_to_it() {
+    let lab = Lab::on_real_programs(&version());
+    let vm = lab.stock(2, "vm");
+    let _mirror = lab.mirror(&vm);
+    vm.sh(&format!(
+        "bootkube render --kubernetes-version {} --network-provider bridge \
+            --pod-cidr 10.2.0.0/16,fd00:2::/56 --service-cidr 10.3.0.0/24,fd00:3::/108",
+        version()
+    ));
+    assert_has(&prepared(&vm, "start --timeout 20m"), &["The cluster is up"]);
+    vm.serve("web", &vm);
+    vm.resolves_names();
+    let addresses = vm.pod_addresses("web");
+    assert_eq!(addresses.len(), 2);
+    for address in addresses {
+        vm.until(&format!("nft list table inet bootkube-policies | grep -w {address}"));
+    }
+    println!("{}", vm.sh("nft list table inet bootkube-policies"));
+}
+
+#[test]
 #[ignore = "it takes five minutes: run hack/soak"]
 fn a_cluster_goes_through_each_version_of_lab_upgrades_with_no_failed_request() {
     let versions = std::env::var("LAB_UPGRADES").expect("give versions such as '1.34.3 1.35.6'");
