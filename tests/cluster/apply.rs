@@ -410,10 +410,11 @@ fn what_is_broken_is_undone_unattended_when_the_power_is_cut_midway() {
         first.until(&format!(
             "! {is_there} && bootkube status 2>&1 | grep 'it has gone back from a change: {cause}'"
         ));
-        first.settle();
+        first.run("bootkube status").fails_with(&["`bootkube apply` is unfinished"]);
         project.pop(key);
+        project.apply("").ok();
+        first.settle();
     }
-    project.apply("").ok();
     first.until("test -z \"$(bootkube status 2>&1 >/dev/null)\"");
 }
 

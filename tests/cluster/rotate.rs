@@ -152,8 +152,9 @@ fn a_rotation_finishes_after_a_kill_and_a_power_cut_and_hosts_join_and_recover_a
     )).ok();
     first.sh("timeout 60 sh -c 'until grep -rqs . /var/lib/bootkube/attempts && test -n \"$(find /etc/kubernetes/tls -newer /var/lib/bootkube/attempts/files.json)\"; do sleep 0.05; done'");
     first.cut_power();
-    first.settle();
+    first.until("bootkube status 2>&1 | grep '`bootkube rotate.* is unfinished'");
     project.run(&format!("bootkube {ROTATE} all --now")).ok();
+    first.settle();
     assert_old_credentials_are_refused(&first);
     project.assert_no_difference();
 
