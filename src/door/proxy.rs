@@ -181,11 +181,14 @@ mod tests {
     use super::*;
     use crate::config::{LOCAL, SELF_HOSTED, TEMPORARY};
 
-    /// A server that answers each connection with its name.
+    /// A server that answers each connection with its name. Its port is kept free on all addresses, for the door.
     fn server(address: SocketAddr, name: &'static str) -> SocketAddr {
+        let reserved = listen::sharing(([0; 4], address.port()).into()).unwrap();
+        let port = reserved.local_addr().unwrap().as_socket().unwrap().port();
+        let address = SocketAddr::new(address.ip(), port);
         let listener = listen::shared(address).unwrap();
-        let address = listener.local_addr().unwrap();
         tokio::spawn(async move {
+            let _reserved = reserved;
             while let Ok((mut client, _)) = listener.accept().await {
                 let _ = client.read(&mut [0; 64]).await;
                 client.write_all(name.as_bytes()).await.unwrap();
