@@ -16,7 +16,7 @@ use anyhow::Result;
 use netlink_packet_netfilter::nftables::{InetHookNumber, MetaKey, TableFlags};
 use nix::libc;
 
-use super::nftables::rule::{Rule, Version, equals, is_not_in, mask, meta, other, read};
+use super::nftables::rule::{IpVersion, PacketRule, equals, is_not_in, mask, meta, other, read};
 use super::nftables::table::{AddressSet, Chain, Table};
 use super::nftables::{Family, Nftables, Rules};
 use super::service_routes::POD_BRIDGES;
@@ -24,7 +24,8 @@ use crate::config::POLICY_QUEUE;
 
 pub const RULES: Rules = Rules(Family::Inet, TABLE.name, None);
 const TABLE: Table = Table { name: "bootkube-policies", flags: TableFlags::empty() };
-const COVERED: [(Version, &str); 2] = [(Version::V4, "covered-v4"), (Version::V6, "covered-v6")];
+const COVERED: [(IpVersion, &str); 2] =
+    [(IpVersion::V4, "covered-v4"), (IpVersion::V6, "covered-v6")];
 /// A Service's address is translated by then. Queued in a later hook, one of two lookups that are sent
 /// together is lost on older kernels (netfilter's bug 1766).
 const AFTER_TRANSLATION: i32 = libc::NF_IP_PRI_NAT_DST + 10;
@@ -51,7 +52,7 @@ pub fn remove() -> Result<()> {
     TABLE.delete(Nftables::open()?.socket())
 }
 
-fn queue_new(link: MetaKey, bridge: &str, (version, covered): (Version, &str)) -> Rule {
+fn queue_new(link: MetaKey, bridge: &str, (version, covered): (IpVersion, &str)) -> PacketRule {
     let (register, state) = (libc::NFT_REG_1.to_be_bytes(), libc::NFT_CT_STATE.to_be_bytes());
     vec![
         meta(link),

@@ -19,7 +19,7 @@ use netlink_packet_netfilter::nftables::{InetHookNumber, MetaKey, TableFlags};
 use nix::libc;
 
 use crate::host::nftables::rule::{
-    Field, Rule, Version, equals, mask, meta, octets, other, read, verdict,
+    Field, IpVersion, PacketRule, equals, mask, meta, octets, other, read, verdict,
 };
 use crate::host::nftables::table::{Chain, Table};
 
@@ -49,8 +49,8 @@ pub fn replace(socket: RawFd, addresses: &[IpAddr]) -> Result<()> {
 }
 
 /// Only SYN packets are refused: the closing packets of root's own connections no longer carry a user id.
-fn refuse(address: IpAddr) -> Rule {
-    let version = Version::of(address);
+fn refuse(address: IpAddr) -> PacketRule {
+    let version = IpVersion::of(address);
     let reject = other("reject", &[(NFTA_REJECT_TYPE, &libc::NFT_REJECT_TCP_RST.to_be_bytes())]);
     vec![
         meta(MetaKey::Nfproto),

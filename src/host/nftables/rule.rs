@@ -9,19 +9,19 @@ use netlink_packet_netfilter::nftables::{
 use nix::libc;
 use rtnetlink::packet_core::DefaultNla;
 
-pub type Rule = Vec<Expressions>;
+pub type PacketRule = Vec<Expressions>;
 
 /// A part of a packet: the header that it is in, its offset there, and its length.
 pub struct Field(pub i32, pub u32, pub u32);
 
 /// A version of IP, as `MetaKey::Nfproto` gives it.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Version {
+pub enum IpVersion {
     V4 = 2,
     V6 = 10,
 }
 
-impl Version {
+impl IpVersion {
     pub fn of(address: IpAddr) -> Self {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
     }

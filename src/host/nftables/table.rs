@@ -19,7 +19,7 @@ use rtnetlink::packet_core::{
     NLM_F_APPEND, NLM_F_CREATE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
 
-use super::rule::{Rule, Version, octets};
+use super::rule::{IpVersion, PacketRule, octets};
 
 pub struct Table {
     pub name: &'static str,
@@ -27,10 +27,10 @@ pub struct Table {
 }
 
 /// A filter chain: its name, its hook, its priority there, and its rules.
-pub struct Chain(pub &'static str, pub InetHookNumber, pub i32, pub Vec<Rule>);
+pub struct Chain(pub &'static str, pub InetHookNumber, pub i32, pub Vec<PacketRule>);
 
 /// A set's name, and the version of IP that it takes from these addresses.
-pub struct AddressSet<'a>(pub &'static str, pub Version, pub &'a BTreeSet<IpAddr>);
+pub struct AddressSet<'a>(pub &'static str, pub IpVersion, pub &'a BTreeSet<IpAddr>);
 
 impl Table {
     pub fn replace(&self, socket: RawFd, sets: &[AddressSet], chains: Vec<Chain>) -> Result<()> {
@@ -62,7 +62,7 @@ impl Table {
 
     fn add_set(&self, &AddressSet(name, version, addresses): &AddressSet) -> [NfTablesMessage; 2] {
         // Only `nft list` reads the type.
-        let (key_type, length) = if version == Version::V4 { (7, 4) } else { (8, 16) };
+        let (key_type, length) = if version == IpVersion::V4 { (7, 4) } else { (8, 16) };
         let set = vec![
             SetAttribute::Table(self.name.into()),
             SetAttribute::Name(name.into()),
@@ -70,7 +70,7 @@ impl Table {
             SetAttribute::KeyType(key_type),
             SetAttribute::KeyLen(length),
         ];
-        let members = addresses.iter().filter(|&&address| Version::of(address) == version);
+        let members = addresses.iter().filter(|&&address| IpVersion::of(address) == version);
         let key = |&address| SetElementAttribute::Key(DataAttribute::Value(octets(address)));
         let elements = vec![
             SetElementList::Table(self.name.into()),
