@@ -45,14 +45,14 @@ pub async fn run(agent: &Agent, routes: &watch::Receiver<()>) {
 
 /// `present` tells which of the [`WRITERS`] have their rules.
 async fn keep_rules(present: watch::Sender<Vec<bool>>) {
-    let mut kernel = None;
+    // `were_there` follows only once the restarts have worked, so that one that fails is tried again.
+    let (mut kernel, mut were_there) = (None, Vec::new());
     let round = async || {
         kernel = kernel.take().or_else(|| Nftables::open().ok());
         let are_there = WRITERS.iter().map(|(_, rules)| kernel.as_ref()?.has(rules).ok());
         let Some(are_there) = are_there.collect::<Option<Vec<_>>>() else {
             return Ok(Some(POLL_WITHOUT_NFTABLES));
         };
-        let were_there = present.borrow().clone();
         control::update(&present, |present| present.clone_from(&are_there));
         let changes = WRITERS.iter().zip(were_there.iter().zip(&are_there));
         let robbed: BTreeSet<_> =
@@ -65,6 +65,7 @@ async fn keep_rules(present: watch::Sender<Vec<bool>>) {
                 tracing::info!("restarted {pod}, as its packet rules were flushed");
             }
         }
+        were_there = are_there;
         Ok(Some(RULES_POLL))
     };
     Controller::new("bring the packet rules back").run(round).await;
