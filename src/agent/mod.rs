@@ -26,6 +26,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
@@ -51,6 +52,7 @@ pub struct Agent {
     client: Client,
     status: watch::Sender<HostStatus>,
     record: Cache<Host>,
+    node: Cache<Node>,
     published: Cache<Revision>,
     /// A worker's door, once the kubelet may rely on it.
     door: watch::Sender<Option<Endpoint>>,
@@ -144,6 +146,7 @@ impl Agent {
         let role = if host.control_plane.is_some() { Role::ControlPlane } else { Role::Worker };
         let pause = watch_backoff(&host);
         let record = Watch::of(Api::<Host>::all(client.clone())).named(&host.node.name);
+        let node = Watch::of(Api::all(client.clone())).named(&host.node.name);
         let published = Watch::of(Api::all(client.clone())).named(published::NAME);
         let status = HostStatus {
             role,
@@ -160,6 +163,7 @@ impl Agent {
             set_up: host.finished.into(),
             virtual_address: watch::Sender::new(revision.and_then(|own| own.virtual_address)),
             record: record.trimmed(without_status).pausing_at_most(pause).start(),
+            node: node.pausing_at_most(pause).start(),
             published: published.pausing_at_most(pause).start(),
             status: watch::Sender::new(status),
             store,

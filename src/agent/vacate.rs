@@ -4,39 +4,35 @@
 //! that is deleted leaves its Services at once, as in a rolling update, and its successor starts elsewhere.
 
 use futures::future::try_join_all;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::api::DeleteParams;
 use kube::{Api, Client, ResourceExt};
 
+use super::Agent;
 use super::control::Controller;
-use super::{Agent, watch_backoff};
 use crate::host::power;
-use crate::k8s::cache::{self, Watch};
-use crate::k8s::{gone, node, pod, pods};
+use crate::k8s::{cache, gone, node, pods};
 
 /// The kubelet stops the pods of this priority, and higher ones, after all others.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
 /// `deleter` may delete this host's pods.
 pub async fn run(agent: &Agent, deleter: &Client) {
-    // The kubelet's first step in a shutdown is to report that its Node is not ready.
-    let unready = Watch::of(Api::<Node>::all(agent.client.clone()))
-        .named(agent.name())
-        .keeping(|own| !node::is_ready(own))
-        .pausing_at_most(watch_backoff(&agent.host))
-        .start();
     let delete = async |pod: Pod| {
         let api = Api::<Pod>::namespaced(deleter.clone(), &pod.namespace().unwrap_or_default());
         gone(api.delete(&pod.name_any(), &DeleteParams::default()).await)
     };
     let round = async || {
-        if cache::only(&unready).flatten().is_some() && power::is_about_to_shut_down().await {
-            let here = pods::all_on_node(deleter, agent.name()).await?;
+        // The kubelet's first step in a shutdown is to report that its Node is not ready.
+        let is_unready =
+            cache::only(&agent.node).flatten().is_some_and(|own| !node::is_ready(&own));
+        if is_unready && power::is_about_to_shut_down().await {
+            let here = pods::unended_on_node(deleter, agent.name()).await?;
             try_join_all(here.into_iter().filter(is_deleted).map(delete)).await?;
         }
         Ok(None)
     };
-    Controller::new("take this host's pods out of their Services").on(&unready).run(round).await;
+    Controller::new("take this host's pods out of their Services").on(&agent.node).run(round).await;
 }
 
 /// Only a pod whose controller would replace it in any case. The control plane and the network keep their turn.
@@ -47,7 +43,7 @@ fn is_deleted(pod: &Pod) -> bool {
         "DaemonSet" => priority < CRITICAL_PRIORITY,
         _ => false,
     });
-    is_replaced && !pod::has_ended(pod) && pod.metadata.deletion_timestamp.is_none()
+    is_replaced && pod.metadata.deletion_timestamp.is_none()
 }
 
 #[cfg(test)]

@@ -14,15 +14,25 @@ pub const OUT_OF_MEMORY: &str = "OOMKilled";
 
 /// The pods of `kube-system` on one node.
 pub async fn on_node(client: &Client, node: &str) -> Result<Vec<Pod>> {
-    Ok(Api::namespaced(client.clone(), KUBE_SYSTEM).list(&bound_to(node)).await?.items)
+    matching(Api::namespaced(client.clone(), KUBE_SYSTEM), &bound_to(node)).await
 }
 
 pub async fn all_on_node(client: &Client, node: &str) -> Result<Vec<Pod>> {
-    Ok(Api::all(client.clone()).list(&bound_to(node)).await?.items)
+    matching(Api::all(client.clone()), &bound_to(node)).await
 }
 
-fn bound_to(node: &str) -> ListParams {
-    ListParams::default().fields(&format!("spec.nodeName={node}"))
+pub async fn unended_on_node(client: &Client, node: &str) -> Result<Vec<Pod>> {
+    let unended = format!("{},status.phase!=Succeeded,status.phase!=Failed", bound_to(node));
+    matching(Api::all(client.clone()), &unended).await
+}
+
+/// The field selector for one node's pods.
+pub fn bound_to(node: &str) -> String {
+    format!("spec.nodeName={node}")
+}
+
+async fn matching(api: Api<Pod>, fields: &str) -> Result<Vec<Pod>> {
+    Ok(api.list(&ListParams::default().fields(fields)).await?.items)
 }
 
 /// The controller that would make the pod again.

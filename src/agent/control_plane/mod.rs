@@ -155,7 +155,7 @@ impl<'a> Plane<'a> {
     fn new(agent: &'a Agent, settings: ControlPlane) -> Self {
         let client = || agent.client.clone();
         let admin = k8s::renewing(ADMIN, host::certificate_path(ADMIN));
-        let on_this_host = format!("spec.nodeName={}", agent.name());
+        let on_this_host = k8s::pods::bound_to(agent.name());
         Self {
             prober: Prober::new(),
             containers: Containers::default(),

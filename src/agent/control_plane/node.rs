@@ -8,22 +8,25 @@ use kube::{Api, ResourceExt};
 use super::Plane;
 use crate::agent::control::{Again, Controller};
 use crate::config::CONTROL_PLANE;
-use crate::k8s::cache::{self, Cache, Watch};
-use crate::k8s::node;
+use crate::k8s::{cache, node};
 
 const RECORD: &str = "node";
 
 pub async fn run(plane: &Plane<'_>) {
-    let own = Watch::of(Api::all(plane.agent.client.clone())).named(plane.agent.name());
-    let own = own.trimmed(keep_lasting_fields).start();
-    let controller = Controller::new("keep this host's Node").on(&own).on(&plane.claim.subscribe());
-    controller.on(&plane.agent.mended.subscribe()).run(async || round(plane, &own).await).await;
+    Controller::new("keep this host's Node")
+        .on(&plane.agent.node)
+        .on(&plane.claim.subscribe())
+        .on(&plane.agent.mended.subscribe())
+        .run(async || round(plane).await)
+        .await;
 }
 
-async fn round(plane: &Plane<'_>, own: &Cache<Node>) -> Result<Again> {
+async fn round(plane: &Plane<'_>) -> Result<Again> {
     let store = &plane.agent.store;
-    let Some(present) = cache::only(own).filter(|_| plane.is_member()) else { return Ok(None) };
-    match (present, store.load::<Node>(RECORD)?) {
+    let Some(present) = cache::only(&plane.agent.node).filter(|_| plane.is_member()) else {
+        return Ok(None);
+    };
+    match (present.map(lasting_fields), store.load::<Node>(RECORD)?) {
         (None, Some(mut last)) if plane.is_still_member().await? => {
             last.metadata.uid = None;
             Api::all(plane.admin.clone()).create(&PostParams::default(), &last).await?;
@@ -47,11 +50,12 @@ fn is_labelled(node: &Node) -> bool {
 }
 
 /// Drops what the kubelet and the controllers would put back, or get wrong.
-fn keep_lasting_fields(node: &mut Node) {
+fn lasting_fields(mut node: Node) -> Node {
     let ObjectMeta { name, uid, labels, annotations, .. } = std::mem::take(&mut node.metadata);
     node.metadata = ObjectMeta { name, uid, labels, annotations, ..ObjectMeta::default() };
     node.status = None;
     for taints in node.spec.iter_mut().flat_map(|spec| &mut spec.taints) {
         taints.retain(|taint| !taint.key.starts_with("node.kubernetes.io/"));
     }
+    node
 }

@@ -9,7 +9,6 @@ use anyhow::{Context, Result};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -24,7 +23,7 @@ use crate::fallback::proof::NotProved;
 use crate::host::prepare::programs;
 use crate::host::systemd;
 use crate::host::{LocalHost, kubelet};
-use crate::k8s::{node, pod};
+use crate::k8s::{node, pod, pods};
 use crate::pki::table;
 use crate::revision::parts::Part;
 use crate::util::error::describe;
@@ -207,9 +206,8 @@ impl Kubelet<'_> {
     async fn listed(&self) -> Result<(Node, Vec<Pod>)> {
         let client = &self.as_kubelet;
         let name = self.agent.name();
-        let here = format!("spec.nodeName={name},status.phase!=Succeeded,status.phase!=Failed");
-        let pods = Api::all(client.clone()).list(&ListParams::default().fields(&here)).await?;
-        Ok((Api::all(client.clone()).get(name).await?, pods.items))
+        let pods = pods::unended_on_node(client, name).await?;
+        Ok((Api::all(client.clone()).get(name).await?, pods))
     }
 }
 

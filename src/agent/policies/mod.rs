@@ -21,7 +21,7 @@ pub const ADD_ON_RULES: Rules = Rules(Inet, POLICY_ADD_ON, None);
 /// Within the add-on's grace period.
 const HOOK_PATIENCE: Duration = Duration::from_secs(15);
 
-pub async fn run<T: 'static>(agent: &Agent, rule_changes: watch::Receiver<T>) {
+pub async fn run(agent: &Agent, rule_changes: watch::Receiver<Vec<bool>>) {
     tokio::join!(new_pods::run(agent, rule_changes), keep_rules_for_successor(agent));
 }
 

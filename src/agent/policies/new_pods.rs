@@ -20,12 +20,13 @@ use crate::config::timing::PROBE;
 use crate::host::nftables::{Nftables, Rules};
 use crate::host::{nft_queue, policy_queue};
 use crate::k8s::cache::{self, Watch};
+use crate::k8s::pods;
 use crate::revision::RevisionData;
 use crate::util::wait::off_thread;
 
 const POLL: Duration = Duration::from_secs(5);
 
-pub async fn run<T: 'static>(agent: &Agent, mut rule_changes: watch::Receiver<T>) {
+pub async fn run(agent: &Agent, mut rule_changes: watch::Receiver<Vec<bool>>) {
     let has =
         |rules: &Rules| Nftables::open().and_then(|kernel| kernel.has(rules)).unwrap_or(false);
     if !has(&policy_queue::RULES) {
@@ -38,7 +39,7 @@ pub async fn run<T: 'static>(agent: &Agent, mut rule_changes: watch::Receiver<T>
         }
     }
     let pods = Watch::of(Api::<Pod>::all(kubelet_client(&agent.host)))
-        .fields(&format!("spec.nodeName={}", agent.name()))
+        .fields(&pods::bound_to(agent.name()))
         .trimmed(coverage::trim)
         .pausing_at_most(watch_backoff(&agent.host))
         .start();

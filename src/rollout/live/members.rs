@@ -15,7 +15,7 @@ use crate::cluster::published::Revision;
 use crate::cluster::record::Host;
 use crate::config::KUBE_SYSTEM;
 use crate::config::pools::CONTROL_PLANE_POOL;
-use crate::k8s::{gone, node};
+use crate::k8s::{gone, node, pods};
 use crate::remote::{Errand, Machines};
 use crate::rollout::membership::{Enrolment, Leaver};
 use crate::util::error::Hint;
@@ -98,7 +98,7 @@ pub async fn forget(client: &Client, name: &str) -> Result<()> {
     gone(Api::<Node>::all(client.clone()).delete(name, now).await)?;
     gone(Api::<Host>::all(client.clone()).delete(name, now).await)?;
     // Kubernetes would take a minute to collect the node's pods, and any rollout would wait for that.
-    let its_pods = ListParams::default().fields(&format!("spec.nodeName={name}"));
+    let its_pods = ListParams::default().fields(&pods::bound_to(name));
     let pods = Api::<Pod>::namespaced(client.clone(), KUBE_SYSTEM);
     gone(pods.delete_collection(&now.clone().grace_period(0), &its_pods).await)
 }

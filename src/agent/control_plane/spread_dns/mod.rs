@@ -24,8 +24,8 @@ use crate::agent::control::{Again, Controller};
 use crate::cluster::lock::{self, Held, Lock};
 use crate::config::KUBE_SYSTEM;
 use crate::k8s::cache::{self, Cache, Watch};
-use crate::k8s::gone;
 use crate::k8s::pod::has_ended;
+use crate::k8s::{gone, pods};
 
 const DNS_PODS: &str = "k8s-app=kube-dns";
 /// Room on a node can come free with no change to the Node, so the watch is bounded.
@@ -98,7 +98,8 @@ async fn search(plane: &Plane<'_>, crowd: &Crowd) -> Result<Search> {
             } else if eligible::admits(node, &pod) && !tried.contains(&name) {
                 // One node with room is reason enough, so the others' pods are not read.
                 let is_settled = !search.candidates.is_empty();
-                if is_settled || eligible::has_room(node, &pods_on(plane, &name).await?, &pod) {
+                let its_pods = || pods::unended_on_node(&plane.admin, &name);
+                if is_settled || eligible::has_room(node, &its_pods().await?, &pod) {
                     search.candidates.insert(name);
                 }
             }
@@ -109,11 +110,6 @@ async fn search(plane: &Plane<'_>, crowd: &Crowd) -> Result<Search> {
             return Ok(search);
         }
     }
-}
-
-async fn pods_on(plane: &Plane<'_>, node: &str) -> Result<Vec<Pod>> {
-    let running = format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed");
-    Ok(Api::all(plane.admin.clone()).list(&ListParams::default().fields(&running)).await?.items)
 }
 
 /// Also returns when the watch times out.
