@@ -145,12 +145,12 @@ fn a_rotation_finishes_after_a_kill_and_a_power_cut_and_hosts_join_and_recover_a
     project.boot(&first, "", &[worker]);
     first.sh(&format!("{OLD_DAYS}; bootkube backup --output /old-backup"));
     project.run(&format!(
-        ": >said; '{}' {ROTATE} all --now >/dev/null 2>said &
-        timeout 400 sh -c 'until grep -qz \"phase 4.*changing\" said; do sleep 0.05; done' || {{ cat said; exit 1; }}
-        kill -KILL $!; cat said >&2",
+        ": >said; '{}' {ROTATE} all --now >/dev/null 2>said & echo $! >rotate.pid
+        timeout 400 sh -c 'until grep -qz \"phase 4.*changing\" said; do sleep 0.05; done' || {{ cat said; exit 1; }}",
         bootkube()
     )).ok();
     first.sh("timeout 60 sh -c 'until grep -rqs . /var/lib/bootkube/attempts && test -n \"$(find /etc/kubernetes/tls -newer /var/lib/bootkube/attempts/files.json)\"; do sleep 0.05; done'");
+    project.run("kill -KILL $(cat rotate.pid) && cat said >&2").ok();
     first.cut_power();
     first.until("bootkube status 2>&1 | grep '`bootkube rotate.* is unfinished'");
     project.run(&format!("bootkube {ROTATE} all --now")).ok();

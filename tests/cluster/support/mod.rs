@@ -17,6 +17,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -37,6 +38,7 @@ const POST_MORTEM: &str = "timeout 8 bootkube status; kubectl get pods -A -o wid
 /// How many times longer than usual a test waits before it gives up.
 static SLOWNESS: AtomicU32 = AtomicU32::new(1);
 
+static REMEMBERS_PANICS: Once = Once::new();
 thread_local!(static LAST_PANIC: Cell<Option<String>> = const { Cell::new(None) });
 
 fn remember_panics() {
@@ -86,7 +88,7 @@ impl Lab {
             File::create("/run/k8s-lab.lock").expect("cluster tests need root: run hack/test");
         lock.lock().unwrap();
         SLOWNESS.store(1, Ordering::Relaxed);
-        remember_panics();
+        REMEMBERS_PANICS.call_once(remember_panics);
         run(&mut lab(&["destroy"])).ok();
         Self { hosts: RefCell::default(), images: None, began: Instant::now(), _lock: lock }
     }
