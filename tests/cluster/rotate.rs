@@ -232,6 +232,7 @@ fn a_ca_near_its_end_gives_way_to_one_of_your_own_and_waits_for_a_worker_that_is
     project.use_ca("old");
     project.boot(&first, "", &[worker, off]);
     first.run("bootkube certs check").fails_with(&["near their end: ca", "bootkube rotate"]);
+    start_caller(&first, &worker);
 
     first.sh("kubectl drain node4 --ignore-daemonsets");
     off.lab("halt", &[]).ok();
@@ -241,7 +242,10 @@ fn a_ca_near_its_end_gives_way_to_one_of_your_own_and_waits_for_a_worker_that_is
     project.run(&rotate).fails_with(&["would lock out node4", "--without"]);
     off.lab("boot", &[]).ok();
     first.until("test -z \"$(bootkube status 2>&1 >/dev/null)\"");
-    project.run(&rotate).ok();
+    let rotated = project.run(&rotate);
+    assert_has(&rotated.stderr, &["the old ones are refused", "default/caller"]);
+    rotated.ok();
+    assert_caller_was_served(&worker);
     project.use_ca("next");
     replace_old_pods_and_end(&project, &first, "ca");
     [first, worker, off].iter().for_each(|host| drop(host.sh("bootkube certs check")));
